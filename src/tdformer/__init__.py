@@ -1,0 +1,1 @@
+"""Policy values with intervals from logged trajectories."""
