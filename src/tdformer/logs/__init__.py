@@ -1,0 +1,1 @@
+"""`Trajectories`, and the readers that end in it."""

@@ -1,0 +1,206 @@
+"""Named arrays from any source, read on demand and checked cell by cell."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from typing import Any, NoReturn
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from tdformer._messages import InputError, listed, printable, quoted
+
+Floats = NDArray[np.float64]
+Integers = NDArray[np.int64]
+Flags = NDArray[np.bool_]
+
+_TRUE = ("true", "t", "yes", "y", "1", "1.0")
+_FALSE = ("false", "f", "no", "n", "0", "0.0")
+# Also matches numbers that Python cannot parse, such as "1,5", "1 200", "12%" and "[0.1 0.2]".
+_LOOKS_NUMERIC = re.compile(r"[\[($€£+\-−\s]*[.,]?\d[\d\s.,'eE+\-−]*[%\])€]*")
+# Sums of squares of anything smaller stay finite in float64.
+_LARGEST = 1e100
+
+
+def canonical(name: str) -> str:
+    """A name without regard to letter case and separators."""
+    return re.sub(r"[\s\-._/]+", "_", name.strip().lower())
+
+
+@dataclass
+class Columns:
+    """One row per step. A column is a vector, or a matrix if its cells are vectors.
+
+    `place` names the source in messages, and `first_row` is the number they give its first row.
+    """
+
+    place: str
+    names: Sequence[str]
+    fetch: Callable[[str], Any]
+    first_row: int = 0
+    _arrays: dict[str, NDArray[Any]] = field(default_factory=dict, init=False)
+
+    def find(self, name: str, remedy: str) -> str:
+        """The column that a user means by `name`."""
+        if name in self.names:
+            return name
+        alike = [known for known in self.names if canonical(known) == canonical(name)]
+        if len(alike) == 1:
+            return alike[0]
+        close = get_close_matches(name, self.names, n=1)
+        hint = f" (did you mean {quoted(close[0])}?)" if close else ""
+        self.refuse(f"there is no column {quoted(name)}{hint}", f"{remedy}: {listed(self.names)}")
+
+    def refuse(self, cause: str, remedy: str) -> NoReturn:
+        raise InputError(f"In {self.place}, {cause}. {remedy}.")
+
+    def row(self, index: int) -> str:
+        return f"row {index + self.first_row} (counting from {self.first_row})"
+
+    def array(self, name: str) -> NDArray[Any]:
+        """Numbers, booleans or text. Missing cells are NaN or empty text."""
+        if name not in self._arrays:
+            if self.names.count(name) > 1:
+                self.refuse(f"several columns are called {quoted(name)}", "Rename all but one")
+            array = self._convert(name)
+            for other, known in list(self._arrays.items())[:1]:
+                if len(known) != len(array):
+                    self.refuse(
+                        f"{quoted(name)} has {len(array)} rows but {quoted(other)} has "
+                        f"{len(known)}",
+                        "Give every array the same length, with one row per step",
+                    )
+            self._arrays[name] = array
+        return self._arrays[name]
+
+    def is_text(self, name: str) -> bool:
+        """Whether a column holds labels, as opposed to numbers with some bad cells."""
+        array = self.array(name)
+        if array.dtype.kind != "U":
+            return False
+        sample = [cell for cell in array.ravel()[:: array.size // 1000 + 1] if cell]
+        return 2 * sum(bool(_LOOKS_NUMERIC.fullmatch(cell)) for cell in sample) < len(sample)
+
+    def numbers(self, name: str, needed: Flags | bool = True) -> Floats:
+        """Finite floats. Rows that are not `needed` may hold anything."""
+        array = self.array(name)
+        if array.dtype.kind == "U":
+            values = np.array([_parse(cell) for cell in array.ravel()]).reshape(array.shape)
+        else:
+            values = array.astype(np.float64)
+        bad = (~(np.abs(values) < _LARGEST).T & needed).T
+        self._require(name, bad, "a finite number such as 1.5")
+        return values
+
+    def flags(self, name: str) -> Flags:
+        array = self.single(name, self.array(name))
+        if array.dtype.kind == "U":
+            lowered = np.char.lower(array)
+            true, false = np.isin(lowered, _TRUE), np.isin(lowered, _FALSE)
+        else:
+            true, false = array == 1, array == 0
+        self._require(name, ~(true | false), "true or false (1 or 0)")
+        return true
+
+    def labels(self, name: str, needed: Flags | bool = True) -> NDArray[Any]:
+        """Ids of any type, none of them missing."""
+        array = self.array(name)
+        missing = array == "" if array.dtype.kind == "U" else ~np.isfinite(array)
+        self._require(name, (missing.T & needed).T, "a value")
+        return array
+
+    def single(self, name: str, array: NDArray[Any]) -> NDArray[Any]:
+        if array.ndim > 1:
+            self.refuse(
+                f"{quoted(name)} has {array.shape[1]} values in each row", "Give one value per step"
+            )
+        return array
+
+    def _require(self, name: str, bad: Flags, expected: str) -> None:
+        if not bad.any():
+            return
+        index = tuple(np.argwhere(bad)[0])
+        cell = self.array(name)[index]
+        entry = f", entry {index[1]}," if len(index) > 1 else ""
+        found = "empty or NaN" if str(cell) in ("", "nan") else quoted(cell)
+        others = f", one of {bad.sum():,} bad cells" if bad.sum() > 1 else ""
+        self.refuse(
+            f"column {quoted(name)}{entry} is {found} in {self.row(index[0])}{others}",
+            f"Put {expected} there, or remove that episode",
+        )
+
+    def _convert(self, name: str) -> NDArray[Any]:
+        try:
+            array = _as_array(self.fetch(name))
+        except (ValueError, TypeError, OverflowError, pa.ArrowException) as error:
+            self.refuse(
+                f"column {quoted(name)} cannot be read ({printable(error)})",
+                "Give it a number, a text or a vector of one fixed length in every row",
+            )
+        if array.ndim == 0:
+            self.refuse(f"{quoted(name)} is a single value", "Give an array with one row per step")
+        width = int(np.prod(array.shape[1:]))
+        if width == 0:
+            self.refuse(f"the rows of {quoted(name)} are empty", "Give at least one value per step")
+        return array.reshape(len(array), width) if width > 1 else array.reshape(len(array))
+
+
+def _parse(cell: str) -> float:
+    try:
+        return float(cell)
+    except ValueError:
+        return np.nan
+
+
+def _as_array(data: Any) -> NDArray[Any]:
+    if isinstance(data, pa.ChunkedArray):
+        data = data.combine_chunks()
+    if isinstance(data, pa.Array):
+        return _from_arrow(data)
+    if hasattr(data, "detach"):  # a torch tensor
+        data = data.detach().cpu().numpy()
+    if np.ma.is_masked(data):
+        raise ValueError("it has masked cells")
+    array = np.asarray(data)
+    if array.dtype.kind in "biuf" or array.ndim == 0:
+        return array
+    if array.dtype.kind not in "OSUTMm":
+        raise TypeError(f"its type is {array.dtype}")
+    cells = _from_arrow(pa.array(array.ravel(), from_pandas=True))
+    return cells.reshape(array.shape + cells.shape[1:])
+
+
+def _from_arrow(array: pa.Array) -> NDArray[Any]:
+    kind = array.type
+    if pa.types.is_dictionary(kind):
+        return _from_arrow(
+            array.dictionary.cast(pa.large_string()).take(array.indices)
+            if kind.value_type == pa.string_view()
+            else array.dictionary_decode()
+        )
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+        lengths = pc.list_value_length(array).fill_null(0).to_numpy()
+        if len(array) and (odd := np.flatnonzero(lengths != lengths[0])).size:
+            raise ValueError(
+                f"its first row has {lengths[0]} values, and the row at index {odd[0]} has "
+                f"{lengths[odd[0]]}"
+            )
+        cells = _from_arrow(array.flatten())
+        return (
+            cells.reshape(len(array), -1)
+            if cells.size
+            else np.empty((len(array), int(not len(array))))
+        )
+    if pa.types.is_temporal(kind):
+        array = array.view(pa.int64() if kind.bit_width == 64 else pa.int32())
+    elif pa.types.is_decimal(kind) or pa.types.is_null(kind):
+        array = array.cast(pa.float64())
+    elif pa.types.is_boolean(kind) and array.null_count:
+        array = array.cast(pa.int8())
+    elif not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)):
+        array = pc.utf8_trim_whitespace(array.cast(pa.large_string())).fill_null("")
+        return np.array(array.to_pylist(), dtype=str)
+    return np.asarray(array.to_numpy(zero_copy_only=False))

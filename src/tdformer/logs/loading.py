@@ -1,0 +1,160 @@
+"""`load`: from a file, a table or arrays to `Trajectories`."""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tdformer._messages import Caveat, InputError, option, quoted
+from tdformer.logs.columns import Columns, Flags, Floats
+from tdformer.logs.episodes import Ends, EpisodeSplitter
+from tdformer.logs.roles import Names, assign_roles
+from tdformer.logs.sources import open_columns
+from tdformer.logs.states import StateSchema
+from tdformer.logs.trajectories import Trajectories
+
+ActionType = Literal["discrete", "continuous"]
+
+
+def load(
+    source: Any,
+    *,
+    state: str | Sequence[str] | None = None,
+    action: str | Sequence[str] | None = None,
+    reward: str | None = None,
+    episode: str | None = None,
+    step: str | None = None,
+    next_state: str | Sequence[str] | None = None,
+    terminated: str | None = None,
+    truncated: str | None = None,
+    group: str | None = None,
+    action_type: ActionType | None = None,
+    ends: Ends | None = None,
+    time_limit: int | None = None,
+) -> Trajectories:
+    """Read a log with one row per step. Columns that are not named are found by their usual names.
+
+    Args:
+        source: a CSV, Parquet, `.npz` or HDF5 file, a data frame, or a mapping of arrays.
+        state: the state's columns.
+        action: the action's columns. A log needs none.
+        reward: the reward earned on leaving the row's state.
+        episode: the episode's id.
+        step: orders the rows of an episode.
+        next_state: the next state's columns. By default it is the episode's next row.
+        terminated: true where the episode ended by itself, so that nothing more is earned.
+        truncated: true where the episode was cut off.
+        group: the independent unit for intervals, such as a patient. By default the episode.
+        action_type: by default integers and text are discrete.
+        ends: how every episode ends, whatever the flags say.
+        time_limit: episodes of at least this many steps were cut off, whatever the flags say.
+
+    Raises:
+        InputError: the log cannot be read. The message names the place and the remedy.
+    """
+    _check_choice("action_type", action_type, ("discrete", "continuous"))
+    _check_choice("ends", ends, ("terminated", "truncated"))
+    if time_limit is not None and not (isinstance(time_limit, Integral) and time_limit > 0):
+        raise InputError(f"{option('time_limit')} is {time_limit!r}. Give a positive whole number.")
+    given: dict[str, Names] = {
+        "state": state,
+        "action": action,
+        "reward": reward,
+        "episode": episode,
+        "step": step,
+        "next_state": next_state,
+        "terminated": terminated,
+        "truncated": truncated,
+        "group": group,
+    }
+    with open_columns(source) as columns:
+        return _assemble(columns, given, action_type, ends, time_limit)
+
+
+def _check_choice(keyword: str, value: str | None, choices: tuple[str, str]) -> None:
+    if value is not None and value not in choices:
+        raise InputError(
+            f"{option(keyword)} is {quoted(value)}. Give {choices[0]!r} or {choices[1]!r}."
+        )
+
+
+def _assemble(
+    columns: Columns,
+    given: dict[str, Names],
+    action_type: ActionType | None,
+    ends: Ends | None,
+    time_limit: int | None,
+) -> Trajectories:
+    assumptions: list[str] = []
+    caveats: list[Caveat] = []
+    roles = assign_roles(columns, given, assumptions)
+    rewards = columns.single(roles.reward, columns.numbers(roles.reward))
+    if not len(rewards):
+        columns.refuse("there are no rows: the log is empty", "Give a log with one row per step")
+    schema = StateSchema.infer(columns, roles.state, roles.next_state)
+    splitter = EpisodeSplitter(columns, roles, assumptions, caveats)
+    order = splitter.order
+    states = schema.encode(columns, roles.state)[order]
+
+    successors, jumps = np.roll(states, -1, axis=0), np.zeros(len(states), bool)
+    if roles.next_state:
+        logged = schema.encode(columns, roles.next_state, needed=False)[order]
+        successors, jumps = logged, _differ(logged, successors)
+    last, terminated = splitter.split(jumps, ends, time_limit, given["terminated"] is not None)
+    if roles.next_state:
+        # Only now is it known which rows may leave their next state empty.
+        schema.encode(columns, roles.next_state, needed=~last[np.argsort(order)])
+    else:
+        successors[last] = np.nan
+    successors[~np.isfinite(successors).all(axis=1)] = np.nan
+
+    actions, action_labels = _read_actions(columns, roles.action, action_type)
+    log = Trajectories(
+        observations=states,
+        actions=None if actions is None else actions[order],
+        action_labels=action_labels,
+        rewards=rewards[order],
+        next_observations=successors,
+        terminated=terminated,
+        truncated=last & ~terminated,
+        assumptions=tuple(assumptions),
+        warnings=tuple(caveats),
+        _groups=splitter.codes(roles.group)[order] if roles.group else np.cumsum(last) - last,
+        _jumps=jumps,
+        _schema=schema,
+    )
+    if not log.transitions:
+        columns.refuse(
+            "no row has a next state or ends in a termination",
+            f"Log longer episodes, or name {option('next_state')} or {option('terminated')}",
+        )
+    return log
+
+
+def _differ(left: Floats, right: Floats) -> Flags:
+    """Rows that differ by more than float32 rounding."""
+    slack = 1e-6 * np.abs(right) + 1e-6 * right.std(axis=0)
+    whole = (left == left.round()) & (right == right.round())
+    return np.asarray((np.abs(left - right) > np.where(whole, 0, slack)).any(axis=1))
+
+
+def _read_actions(
+    columns: Columns, names: list[str], action_type: ActionType | None
+) -> tuple[NDArray[Any] | None, tuple[Any, ...] | None]:
+    if not names:
+        return None, None
+    first = columns.array(names[0])
+    scalar = len(names) == 1 and first.ndim == 1
+    if action_type is None:
+        whole_or_text = all(
+            columns.array(n).dtype.kind in "biu" or columns.is_text(n) for n in names
+        )
+        action_type = "discrete" if whole_or_text else "continuous"
+    if action_type == "continuous":
+        return np.column_stack([columns.numbers(name) for name in names]), None
+    actions = np.column_stack([columns.labels(name) for name in names])
+    if scalar:
+        return actions[:, 0], tuple(np.unique(actions).tolist())
+    return actions, tuple(map(tuple, np.unique(actions, axis=0).tolist()))

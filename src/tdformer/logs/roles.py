@@ -1,0 +1,126 @@
+"""Decide which column is what."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tdformer._messages import listed, option, quoted
+from tdformer.logs.columns import Columns, canonical
+
+Names = str | Sequence[str] | None
+
+# In order of preference.
+_USUAL_NAMES = {
+    "reward": ("reward", "rewards", "rew", "rews", "r"),
+    "episode": ("episode", "episode_id", "episode_index", "episode_idx", "episodes", "ep",
+                "trajectory", "trajectory_id", "traj", "traj_id", "run", "run_id"),
+    "step": ("step", "steps", "timestep", "time_step", "step_index", "step_id", "t"),
+    "terminated": ("terminated", "terminals", "terminal", "terminations", "termination",
+                   "is_terminal"),
+    "truncated": ("truncated", "timeouts", "timeout", "truncations", "truncation"),
+    "done": ("done", "dones"),
+    "boundary": ("episode_terminals",),
+}  # fmt: skip
+_STATE = re.compile(r"(observations?|obs|states?)(_.+|\[?\d+\]?)?")
+_ACTION = re.compile(r"(actions?|acts?)(_?\[?\d+\]?)?")
+_NEXT = re.compile(r"next_.+|.+_next(_\d+)?")
+_INDEX_OR_CLOCK = re.compile(r"|unnamed:_\d+|_?index(_level_\d+_)?|time|timestamp|tstamp|date")
+
+
+@dataclass(frozen=True)
+class Roles:
+    """Column names. `done` is an end of either kind; `boundary` marks every episode's last row."""
+
+    state: list[str]
+    next_state: list[str]
+    action: list[str]
+    reward: str
+    episode: str | None
+    step: str | None
+    terminated: str | None
+    truncated: str | None
+    done: str | None
+    boundary: str | None
+    group: str | None
+
+
+def assign_roles(columns: Columns, given: dict[str, Names], assumptions: list[str]) -> Roles:
+    """Take the columns that the user named, and find the rest by their usual names."""
+    chosen = {
+        role: [
+            columns.find(str(name), f"Give {option(role)} one of these")
+            for name in ([names] if isinstance(names, str | int) else names)
+        ]
+        for role, names in given.items()
+        if names is not None
+    }
+    for role, names in chosen.items():
+        if not names or (len(names) > 1 and role not in ("state", "next_state", "action")):
+            columns.refuse(f"{option(role)} names {len(names)} columns", "Name one")
+    # The step may also be part of the state, and the episode may also be the group.
+    shared = {"episode": chosen.get("group", []), "step": chosen.get("state", [])}
+    free = [name for name in columns.names if not any(name in taken for taken in chosen.values())]
+
+    single = {
+        role: chosen[role][0] if role in chosen else None for role in (*_USUAL_NAMES, "group")
+    }
+    for role, usual in _USUAL_NAMES.items():
+        single[role] = single[role] or _usual_column(columns, free + shared.get(role, []), usual)
+    if (reward := single.pop("reward")) is None:
+        columns.refuse(
+            "no column is called 'reward'",
+            f"Name it with {option('reward')}; the columns are {listed(columns.names) or 'none'}",
+        )
+    free = [name for name in free if name != reward and name not in single.values()]
+    action = chosen.get("action") or [name for name in free if _ACTION.fullmatch(canonical(name))]
+    free = [name for name in free if name not in action]
+    state = chosen.get("state") or _state_columns(columns, free, assumptions)
+    next_state = chosen.get("next_state") or _next_state_columns(columns, free, state)
+    return Roles(state, next_state, action, reward, **single)
+
+
+def _usual_column(columns: Columns, free: list[str], usual: Sequence[str]) -> str | None:
+    for wanted in usual:
+        found = [name for name in free if canonical(name) == wanted]
+        if len(set(found)) > 1:
+            columns.refuse(f"the columns {listed(found)} seem to be the same", "Rename all but one")
+        if found:
+            return found[0]
+    return None
+
+
+def _state_columns(columns: Columns, free: list[str], assumptions: list[str]) -> list[str]:
+    free = [name for name in free if not _NEXT.fullmatch(canonical(name))]
+    usable = [name for name in free if not _INDEX_OR_CLOCK.fullmatch(canonical(name))]
+    state = [name for name in usable if _STATE.fullmatch(canonical(name))]
+    if not state:
+        # Text beside numbers is more often a note or an outcome than part of the state.
+        state = [name for name in usable if not columns.is_text(name)] or usable
+        if not state:
+            columns.refuse(
+                "no column is left for the state",
+                f"Add one called 'state' or 'observations', or name it with {option('state')}",
+            )
+        assumptions.append(
+            f"No column is called a state, so the state is taken to be {listed(state)}. "
+            f"Choose others with {option('state')}."
+        )
+    if unused := [name for name in free if name not in state]:
+        assumptions.append(f"Left out of the state: {listed(unused)}.")
+    return state
+
+
+def _next_state_columns(columns: Columns, free: list[str], state: list[str]) -> list[str]:
+    by_name = {canonical(name): name for name in free if name not in state}
+    found = [
+        by_name.get(f"next_{name}")
+        or by_name.get(f"{name}_next")
+        or by_name.get(re.sub(r"(_\d+)$", r"_next\1", name))
+        for name in map(canonical, state)
+    ]
+    if any(found) and not all(found):
+        columns.refuse(
+            f"some state columns have a next value but {quoted(state[found.index(None)])} has none",
+            f"Name all of them with {option('next_state')}, or remove the others",
+        )
+    return [name for name in found if name]

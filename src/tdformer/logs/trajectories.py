@@ -1,0 +1,67 @@
+"""The one form in which every reader hands over a log."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tdformer._messages import Caveat
+from tdformer.logs.columns import Flags, Floats, Integers
+from tdformer.logs.states import StateSchema
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Trajectories:
+    """A log, one row per step, ordered by episode and step. `tdformer.load` makes one.
+
+    Attributes:
+        observations: (rows, d). A text column holds the index of its label in sorted order.
+        actions: (rows,) if discrete, (rows, k) if continuous, None if not logged.
+        action_labels: the discrete actions in sorted order, or None.
+        rewards: (rows,), earned on leaving the row's state.
+        next_observations: (rows, d). NaN where the log does not say.
+        terminated: (rows,), true on the last row of an episode that ended by itself.
+        truncated: (rows,), true on the last row of an episode that was cut off.
+        assumptions: what the reader had to assume, as sentences.
+        warnings: the assumptions that are doubtful enough to mark every result.
+    """
+
+    observations: Floats
+    actions: NDArray[Any] | None
+    action_labels: tuple[Any, ...] | None
+    rewards: Floats
+    next_observations: Floats
+    terminated: Flags
+    truncated: Flags
+    assumptions: tuple[str, ...]
+    warnings: tuple[Caveat, ...]
+    _groups: Integers  # numbered from 0
+    _jumps: Flags  # the logged next state is not the following row's state
+    _schema: StateSchema
+
+    @property
+    def state_names(self) -> tuple[str, ...]:
+        return self._schema.names
+
+    @property
+    def episodes(self) -> int:
+        return int(np.sum(self.terminated | self.truncated))
+
+    @property
+    def transitions(self) -> int:
+        """The rows whose outcome is known: all but the cut-off ones with no next state."""
+        return int(np.sum(self._has_outcome))
+
+    @property
+    def _has_outcome(self) -> Flags:
+        return self.terminated | ~np.isnan(self.next_observations[:, 0])
+
+    def __len__(self) -> int:
+        return len(self.rewards)
+
+    def __repr__(self) -> str:
+        return (
+            f"Trajectories(episodes={self.episodes}, transitions={self.transitions}, "
+            f"state_columns={len(self.state_names)})"
+        )
