@@ -8,10 +8,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tdformer._messages import InputError, listed, printable, quoted
+from tdformer.logs.conversion import as_array
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
@@ -48,11 +48,12 @@ class Columns:
         if name in self.names:
             return name
         alike = [known for known in self.names if canonical(known) == canonical(name)]
-        if len(alike) == 1:
-            return alike[0]
-        close = get_close_matches(name, self.names, n=1)
-        hint = f" (did you mean {quoted(close[0])}?)" if close else ""
-        self.refuse(f"there is no column {quoted(name)}{hint}", f"{remedy}: {listed(self.names)}")
+        if len(alike) != 1:
+            close = get_close_matches(name, self.names, n=1)
+            hint = f" (did you mean {quoted(close[0])}?)" if close else ""
+            cause = f"there is no column {quoted(name)}{hint}"
+            self.refuse(cause, f"{remedy}: {listed(self.names)}")
+        return alike[0]
 
     def refuse(self, cause: str, remedy: str) -> NoReturn:
         raise InputError(f"In {self.place}, {cause}. {remedy}.")
@@ -134,7 +135,7 @@ class Columns:
 
     def _convert(self, name: str) -> NDArray[Any]:
         try:
-            array = _as_array(self.fetch(name))
+            array = as_array(self.fetch(name))
         except (ValueError, TypeError, OverflowError, pa.ArrowException) as error:
             self.refuse(
                 f"column {quoted(name)} cannot be read ({printable(error)})",
@@ -153,54 +154,3 @@ def _parse(cell: str) -> float:
         return float(cell)
     except ValueError:
         return np.nan
-
-
-def _as_array(data: Any) -> NDArray[Any]:
-    if isinstance(data, pa.ChunkedArray):
-        data = data.combine_chunks()
-    if isinstance(data, pa.Array):
-        return _from_arrow(data)
-    if hasattr(data, "detach"):  # a torch tensor
-        data = data.detach().cpu().numpy()
-    if np.ma.is_masked(data):
-        raise ValueError("it has masked cells")
-    array = np.asarray(data)
-    if array.dtype.kind in "biuf" or array.ndim == 0:
-        return array
-    if array.dtype.kind not in "OSUTMm":
-        raise TypeError(f"its type is {array.dtype}")
-    cells = _from_arrow(pa.array(array.ravel(), from_pandas=True))
-    return cells.reshape(array.shape + cells.shape[1:])
-
-
-def _from_arrow(array: pa.Array) -> NDArray[Any]:
-    kind = array.type
-    if pa.types.is_dictionary(kind):
-        return _from_arrow(
-            array.dictionary.cast(pa.large_string()).take(array.indices)
-            if kind.value_type == pa.string_view()
-            else array.dictionary_decode()
-        )
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
-        lengths = pc.list_value_length(array).fill_null(0).to_numpy()
-        if len(array) and (odd := np.flatnonzero(lengths != lengths[0])).size:
-            raise ValueError(
-                f"its first row has {lengths[0]} values, and the row at index {odd[0]} has "
-                f"{lengths[odd[0]]}"
-            )
-        cells = _from_arrow(array.flatten())
-        return (
-            cells.reshape(len(array), -1)
-            if cells.size
-            else np.empty((len(array), int(not len(array))))
-        )
-    if pa.types.is_temporal(kind):
-        array = array.view(pa.int64() if kind.bit_width == 64 else pa.int32())
-    elif pa.types.is_decimal(kind) or pa.types.is_null(kind):
-        array = array.cast(pa.float64())
-    elif pa.types.is_boolean(kind) and array.null_count:
-        array = array.cast(pa.int8())
-    elif not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)):
-        array = pc.utf8_trim_whitespace(array.cast(pa.large_string())).fill_null("")
-        return np.array(array.to_pylist(), dtype=str)
-    return np.asarray(array.to_numpy(zero_copy_only=False))

@@ -126,7 +126,7 @@ class EpisodeSplitter:
             "rows was taken as one end, at its last row. Flag only the last row of each episode."
         )
         self.caveats.append(Caveat("early_end_flags", message))
-        return flagged & ~repeated
+        return np.where(repeated, False, flagged)
 
     def _unmarked_ends(self, jumps: Flags) -> Flags:
         if not jumps.any():

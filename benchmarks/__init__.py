@@ -1,0 +1,1 @@
+"""Accuracy, speed and interval benchmarks. Run each as `python -m benchmarks.NAME`."""

@@ -1,0 +1,131 @@
+"""The logs of the accuracy benchmark. The estimator's constants were set on `TUNING` alone."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from benchmarks import policies
+from benchmarks.cache import Arrays, cached
+from benchmarks.policies import linear_feedback
+from benchmarks.worlds import SEPSIS_FILE, Finite, Simulated, World, icu_sepsis, toy_text
+
+_WORLDS: dict[str, Callable[[], World]] = {
+    "cartpole": lambda: Simulated(0.99, 500, "CartPole-v1", policies.balance_pole(0.6), 100),
+    "mountaincar": lambda: Simulated(0.99, 400, "MountainCar-v0", policies.rock_car(0.3), 60),
+    "pendulum": lambda: Simulated(0.95, 200, "Pendulum-v1", policies.swing_up_pendulum(1), 40),
+    "walker": lambda: Simulated(0.99, 1000, "Walker2d-v5", linear_feedback(17, 6, 0.3, 0.4), 40),
+    "reacher": lambda: Simulated(0.9, 50, "Reacher-v5", linear_feedback(10, 2, 0.05, 0.1), 30),
+    "cheetah": lambda: Simulated(0.9, 200, "HalfCheetah-v5", linear_feedback(17, 6, 0.5, 0.3), 50),
+    "cliff": lambda: toy_text("CliffWalking-v1", 0.95, 0.2, 200, is_slippery=True),
+    "acrobot": lambda: Simulated(0.99, 500, "Acrobot-v1", policies.swing_acrobot(0.3), 60),
+    "continuous-car": lambda: Simulated(
+        0.99, 999, "MountainCarContinuous-v0", policies.rock_continuous_car(0.8), 60
+    ),
+    "wobbly-cartpole": lambda: Simulated(0.97, 500, "CartPole-v1", policies.balance_pole(0.8), 300),
+    "hopper": lambda: Simulated(0.99, 1000, "Hopper-v5", linear_feedback(11, 3, 0.5, 0.4), 50),
+    "swimmer": lambda: Simulated(0.9, 200, "Swimmer-v5", linear_feedback(8, 2, 1.0, 0.5), 40),
+    "inverted-pendulum": lambda: Simulated(
+        0.97, 1000, "InvertedPendulum-v5", policies.balance_inverted_pendulum(0.8), 60
+    ),
+    "frozenlake": lambda: toy_text("FrozenLake-v1", 0.99, 0.1, 200, map_name="8x8"),
+    "taxi": lambda: toy_text("Taxi-v4", 0.95, 0.3, 200),
+    "sepsis-ids": lambda: icu_sepsis(0.99, features=False),
+    "sepsis-features": lambda: icu_sepsis(0.99, features=True),
+}
+
+
+@cache
+def world(name: str) -> World:
+    return _WORLDS[name]()
+
+
+def available(task: str) -> bool:
+    missing = task.startswith("sepsis") and not SEPSIS_FILE.exists()
+    if missing:
+        print(f"skipping {task}: there is no {SEPSIS_FILE}", file=sys.stderr)
+    return not missing
+
+
+@dataclass(frozen=True)
+class Case:
+    task: str
+    transitions: int
+    cut: int | None = None
+    noise_columns: int = 0
+
+    @property
+    def name(self) -> str:
+        cut = f"-cut{self.cut}" if self.cut else ""
+        noise = f"-noise{self.noise_columns}" if self.noise_columns else ""
+        return f"{self.task}-{self.transitions}{cut}{noise}"
+
+    @property
+    def gamma(self) -> float:
+        return world(self.task).gamma
+
+    def log(self, seed: int) -> Arrays:
+        log = cached(
+            f"log-{self.task}-{self.transitions}-{self.cut}-{seed}",
+            lambda: world(self.task).log(self.transitions, seed, self.cut),
+        )
+        if self.noise_columns:
+            rng = np.random.default_rng([3, seed])
+            noise = rng.normal(size=(self.transitions + 1, self.noise_columns))
+            after = noise[1:].copy()
+            last = log["terminals"] | log["timeouts"]
+            after[last] = rng.normal(size=(last.sum(), self.noise_columns))
+            log["observations"] = np.hstack([log["observations"], noise[:-1]])
+            log["next_observations"] = np.hstack([log["next_observations"], after])
+        return log
+
+    def truth(self) -> Arrays:
+        count = 2000 if isinstance(world(self.task), Finite) else 250
+        truth = cached(
+            f"truth-{self.task}-{self.cut}", lambda: world(self.task).unseen_states(count, self.cut)
+        )
+        if self.noise_columns:
+            noise = np.random.default_rng(4).normal(size=(count, self.noise_columns))
+            truth["observations"] = np.hstack([truth["observations"], noise])
+        return truth
+
+
+TUNING = [
+    Case("cartpole", 10_000),
+    Case("cartpole", 1_500),
+    Case("cartpole", 10_000, noise_columns=20),
+    Case("mountaincar", 10_000),
+    Case("mountaincar", 1_500),
+    Case("mountaincar", 10_000, noise_columns=20),
+    Case("pendulum", 10_000),
+    Case("pendulum", 1_500),
+    Case("pendulum", 10_000, cut=30),
+    Case("pendulum", 10_000, noise_columns=20),
+    Case("cartpole", 10_000, cut=40),
+    Case("walker", 10_000),
+    Case("walker", 1_500),
+    Case("reacher", 10_000),
+    Case("cheetah", 10_000),
+    Case("cliff", 10_000),
+]
+
+REPORTED = [
+    Case("acrobot", 10_000),
+    Case("acrobot", 1_500),
+    Case("acrobot", 10_000, noise_columns=20),
+    Case("continuous-car", 10_000),
+    Case("continuous-car", 1_500),
+    Case("wobbly-cartpole", 10_000),
+    Case("wobbly-cartpole", 10_000, cut=20),
+    Case("inverted-pendulum", 10_000),
+    Case("hopper", 10_000),
+    Case("hopper", 1_500),
+    Case("swimmer", 10_000, cut=25),
+    Case("frozenlake", 10_000),
+    Case("frozenlake", 1_500),
+    Case("taxi", 10_000),
+    Case("sepsis-ids", 10_000),
+    Case("sepsis-features", 10_000),
+]

@@ -1,0 +1,3 @@
+from tdformer.cli import main
+
+main()

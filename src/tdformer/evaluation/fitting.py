@@ -1,0 +1,79 @@
+"""Fit a context by table or by kernel, behind one interface."""
+
+from dataclasses import replace
+
+import numpy as np
+from torch import Tensor
+
+from tdformer.evaluation.anchors import Anchors
+from tdformer.evaluation.bounds import steps_worth
+from tdformer.evaluation.context import Context
+from tdformer.evaluation.critics import KernelCritic, TableCritic
+from tdformer.evaluation.cross_fit import CrossFit
+from tdformer.evaluation.kernel_space import fold_moments
+from tdformer.evaluation.scaling import Scaler
+from tdformer.evaluation.selection import choose_space
+from tdformer.evaluation.support import share_beyond_log, unfamiliar_share
+from tdformer.evaluation.tabular import StateTable, TableSpace, are_ids
+from tdformer.logs.states import StateSchema
+
+
+class TableFit(CrossFit):
+    def __init__(self, context: Context, schema: StateSchema, horizon: int | None) -> None:
+        table = StateTable.of(context.states)
+        indexed = context.with_states(table.index(context.states)[:, None])
+        super().__init__(
+            indexed, TableSpace(indexed, len(table.rows), horizon is not None), horizon
+        )
+        scale = (1 / context.states.std(dim=0, correction=0)).nan_to_num(posinf=0)
+        ids = are_ids(context.states, schema)
+        self.critic = TableCritic(table, self.weights[:, -1].clone(), scale[:0] if ids else scale)
+
+    def encode(self, states: Tensor) -> Tensor:
+        return self.critic.locate(states)[0][:, None]
+
+    def unsupported_share(self, anchors: Anchors) -> float:
+        """Discounted arrivals at states that the log never leaves from."""
+        return min(1.0, float(self.adjoint(anchors)[-1].sum()))
+
+    def unfamiliar_share(self, states: Tensor) -> float:
+        return float(self.critic.locate(states)[1].double().mean())
+
+
+class KernelFit(CrossFit):
+    def __init__(
+        self, context: Context, schema: StateSchema, horizon: int | None, rng: np.random.Generator
+    ) -> None:
+        self._rng = rng
+        self._scaler = Scaler.fit(context.states, schema)
+        context = context.with_states(self._scaler(context.states))
+        if horizon is None:
+            space = choose_space(context, use_traces=True, rng=rng)
+        else:
+            space = choose_space(_looking_ahead(context, horizon), use_traces=False, rng=rng)
+            space = replace(space, moments=fold_moments(context, space.basis, 0.0, horizon=True))
+        super().__init__(context, space, horizon)
+        self.critic = KernelCritic(self._scaler, space.basis, self.weights[:, -1].clone())
+
+    def encode(self, states: Tensor) -> Tensor:
+        return self._scaler(states)
+
+    def unsupported_share(self, anchors: Anchors) -> float:
+        context = self.context
+        if self.horizon is not None and anchors.weight.any():
+            gamma = float(context.discounts.max())
+            steps_left = 1 + round(
+                float(anchors.weight @ anchors.stage.double() / anchors.weight.sum())
+            )
+            part_left = steps_worth(gamma, steps_left) / steps_worth(gamma, self.horizon)
+            context = _looking_ahead(context, steps_left)
+            anchors = replace(anchors, weight=anchors.weight * part_left)
+        return share_beyond_log(context, anchors, self._rng)
+
+    def unfamiliar_share(self, states: Tensor) -> float:
+        return unfamiliar_share(self.context, self.encode(states), self._rng)
+
+
+def _looking_ahead(context: Context, steps: int) -> Context:
+    """The discounted problem that looks about that far ahead."""
+    return replace(context, discounts=context.discounts * max(1 - 1 / steps, 1e-6))

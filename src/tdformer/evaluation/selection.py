@@ -1,0 +1,85 @@
+"""Choose the kernel's metric and bandwidth, the trace and the decay from the context."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdformer.evaluation.contest import Candidate, Contest, Setting
+from tdformer.evaluation.context import Context
+from tdformer.evaluation.kernel_space import KernelSpace
+
+_SEARCH_TOKENS = 15_000
+_SEARCH_CENTRES = 300
+_FINAL_CENTRES = 1200
+_GRADIENT_STATES = 2000
+
+_DECAYS = (1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0, 100.0, 1e4)
+_BANDWIDTH, _OTHER_BANDWIDTHS = 0.6, (0.2, 2.0)
+_TRACE, _OTHER_TRACES = 0.85, (0.4, 0.97)
+_COLUMN_ROUNDS = 3
+_MOST_STRETCHES = 3
+_STRETCH_POWER = 0.25
+_FINAL_DECAY_FACTORS = (0.3, 1, 3)
+# Held-out returns are noisy, so a setting is left only for a gain of this many standard errors.
+_COLUMN_GAIN, _CLEAR_GAIN, _STRETCH_GAIN = 1.0, 2.0, 4.0
+
+
+def choose_space(context: Context, *, use_traces: bool, rng: np.random.Generator) -> KernelSpace:
+    """Search with few centres on a sample, then fit the winner with many on everything."""
+    contest = Contest(context.sample(_SEARCH_TOKENS, rng), _SEARCH_CENTRES, rng)
+    identity = torch.eye(context.states.shape[1], dtype=torch.float64)
+    leader = contest.fit(Setting(identity, _BANDWIDTH, _TRACE if use_traces else 0.0), _DECAYS)
+    leader = _weigh_columns(contest, leader)
+    for setting in [replace(leader.setting, bandwidth=other) for other in _OTHER_BANDWIDTHS]:
+        leader = contest.duel(leader, contest.fit(setting, _DECAYS), _CLEAR_GAIN)
+    for trace in _OTHER_TRACES if use_traces else ():
+        challenger = contest.fit(replace(leader.setting, trace=trace), _DECAYS)
+        leader = contest.duel(leader, challenger, _CLEAR_GAIN)
+    setting = _stretch(contest, leader)
+    decays = [leader.space.decay * factor for factor in _FINAL_DECAY_FACTORS]
+    return Contest(context, _FINAL_CENTRES, rng).fit(setting, decays).space
+
+
+def _weigh_columns(contest: Contest, leader: Candidate) -> Candidate:
+    """Scale each column by how much the value changes along it, which silences irrelevant ones."""
+    latest = leader
+    for _ in range(_COLUMN_ROUNDS):
+        strengths = _gradients(contest, latest).square().sum(dim=0)
+        metric = torch.diag(_relative(strengths).sqrt())
+        latest = contest.fit(replace(latest.setting, metric=metric), _DECAYS)
+        leader = contest.duel(leader, latest, _COLUMN_GAIN)
+    return leader
+
+
+def _stretch(contest: Contest, leader: Candidate) -> Setting:
+    """Gently stretch the directions along which the value changes: a power of Σ ∇v ∇vᵀ.
+
+    A full matrix can memorise the folds that are held out, which flatters it in a duel. So the
+    first stretch is not put to one, and further ones need an overwhelming gain.
+    """
+
+    def stretched(fit: Candidate) -> Setting:
+        gradients = torch.linalg.solve(fit.setting.metric, _gradients(contest, fit).T)
+        strengths, directions = torch.linalg.eigh(gradients @ gradients.T)
+        stretch = directions * _relative(strengths) ** _STRETCH_POWER @ directions.T
+        return replace(fit.setting, metric=fit.setting.metric @ stretch)
+
+    setting = stretched(leader)
+    for _ in range(_MOST_STRETCHES - 1):
+        challenger = contest.fit(setting, _DECAYS)
+        if contest.duel(leader, challenger, _STRETCH_GAIN) is leader:
+            break
+        leader, setting = challenger, stretched(challenger)
+    return setting
+
+
+def _gradients(contest: Contest, fit: Candidate) -> Tensor:
+    gradients = fit.space.basis.gradients(contest.pool[:_GRADIENT_STATES], fit.weights)
+    return (gradients / gradients.abs().max()).nan_to_num(0, 0, 0)
+
+
+def _relative(strengths: Tensor) -> Tensor:
+    """As shares of the largest, with a floor so that no direction is lost for good."""
+    return (strengths / strengths.max()).nan_to_num(1) + 1e-4

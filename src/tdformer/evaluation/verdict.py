@@ -1,0 +1,170 @@
+"""Everything that makes an estimate doubtful or void, and how the user is told."""
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from tdformer._messages import Caveat, option
+from tdformer.evaluation.interval import Margin
+from tdformer.logs.trajectories import Trajectories
+
+_FEW_GROUPS = 10
+_UNSUPPORTED = 0.02
+_UNFAMILIAR = 0.05
+_POOR_FIT = -0.25
+_FEW_DOMINANT_UNITS = 2.5
+
+NO_TERMINATIONS = Caveat(
+    "no_terminations",
+    "No episode in the log terminates, so with gamma = 1 the return has no end. Give a gamma "
+    f"below 1, or a number of steps with {option('horizon')}.",
+)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What is known about an estimate.
+
+    Attributes:
+        value: before any clipping.
+        state_values: the fitted values of logged states, before any clipping.
+        bounds: what the logged rewards allow.
+        noise: the size of rounding errors.
+        tail_share: the mean discount at which episodes were cut off.
+        unsupported_share: of the value, resting on states that the log never leaves from.
+        unfamiliar_share: of the user's start states, unlike any in the log.
+    """
+
+    value: float
+    margin: Margin
+    state_values: Tensor
+    bounds: tuple[float, float]
+    noise: float
+    held_out_r2: float | None
+    tail_share: float
+    unsupported_share: float
+    unfamiliar_share: float
+
+
+@dataclass(frozen=True)
+class Verdict:
+    caveats: list[Caveat]
+    value: float | None = None
+    interval: tuple[float, float] | None = None
+
+
+def judge(log: Trajectories, evidence: Evidence) -> Verdict:
+    caveats = _about_the_log(log, evidence) + _about_the_fit(evidence)
+    margin, (lowest, highest) = evidence.margin, evidence.bounds
+    half_width, floor, ceiling = margin.half_width, lowest, highest
+    if unknown := _unknown_share(evidence):
+        # What the log does not show may hold a termination, which is worth 0.
+        floor, ceiling = min(lowest, 0.0), max(highest, 0.0)
+        half_width += unknown * _span(floor, ceiling, evidence)
+
+    overshoot = max(lowest - evidence.value, evidence.value - highest)
+    value = min(max(evidence.value, lowest), highest)
+    low = max(min(margin.centre - half_width, value), floor)
+    high = min(max(margin.centre + half_width, value), ceiling)
+    allowed = f"the range that the logged rewards allow, {lowest:.4g} to {highest:.4g}"
+    remedy = f"Log more and longer episodes, lower gamma, or give {option('horizon')}."
+    if math.isnan(half_width) or not all(map(math.isfinite, (evidence.value, low, high))):
+        message = f"The log does not determine a finite value and interval. {remedy}"
+        return Verdict([Caveat("undetermined", message), *caveats])
+    if overshoot > half_width + 0.01 * _span(lowest, highest, evidence) + evidence.noise:
+        message = f"The estimate, {evidence.value:.4g}, is far outside {allowed}. {remedy}"
+        return Verdict([Caveat("impossible_value", message), *caveats])
+    if _diverged(evidence):
+        message = f"The values of many logged states are far outside {allowed}. {remedy}"
+        return Verdict([Caveat("diverged", message), *caveats])
+    if overshoot > evidence.noise:
+        message = f"The estimate, {evidence.value:.6g}, was moved into {allowed}. {remedy}"
+        caveats.append(Caveat("clipped_value", message))
+    return Verdict(caveats, value, (low, high))
+
+
+def _unknown_share(evidence: Evidence) -> float:
+    return max(
+        evidence.unsupported_share * (evidence.unsupported_share > _UNSUPPORTED),
+        evidence.unfamiliar_share * (evidence.unfamiliar_share > _UNFAMILIAR),
+    )
+
+
+def _span(lowest: float, highest: float, evidence: Evidence) -> float:
+    """With gamma = 1 the rewards may set no limit, and the fitted values stand in."""
+    if math.isfinite(highest - lowest):
+        return highest - lowest
+    return 2 * float(evidence.state_values.abs().max())
+
+
+def _diverged(evidence: Evidence) -> bool:
+    lowest, highest = evidence.bounds
+    slack = 0.5 * _span(lowest, highest, evidence) + evidence.noise
+    inside = (evidence.state_values >= lowest - slack) & (evidence.state_values <= highest + slack)
+    return float(inside.double().mean()) < 0.95
+
+
+def _about_the_log(log: Trajectories, evidence: Evidence) -> list[Caveat]:
+    caveats = []
+    groups = int(log._groups.max()) + 1
+    if groups < _FEW_GROUPS:
+        unit = "episode" if groups == log.episodes else "group"
+        message = (
+            f"The log has only {groups} independent {unit}{'s' * (groups > 1)}, so the interval "
+            f"is rough and may be too narrow. Log at least {_FEW_GROUPS}."
+        )
+        caveats.append(Caveat("few_episodes", message))
+    elif evidence.margin.dominant_units < min(_FEW_DOMINANT_UNITS, groups / 20):
+        message = (
+            "One or two unusual episodes cause most of the uncertainty, so the interval may be "
+            "too narrow. Check them for errors, or log more episodes."
+        )
+        caveats.append(Caveat("rare_outcomes", message))
+    if not log.rewards.any():
+        message = f"Every reward is 0, and so is every value. Check {option('reward')}."
+        caveats.append(Caveat("zero_rewards", message))
+    elif (
+        evidence.tail_share > _UNSUPPORTED
+        and not log.terminated.any()
+        and log.rewards.min() == log.rewards.max()
+    ):
+        message = (
+            "Every reward is the same and no episode terminates, so the value only says what "
+            "would be earned if that never changed. Log episodes until they end."
+        )
+        caveats.append(Caveat("constant_rewards", message))
+    return caveats
+
+
+def _about_the_fit(evidence: Evidence) -> list[Caveat]:
+    caveats = []
+    if evidence.unfamiliar_share > _UNFAMILIAR:
+        message = (
+            f"{evidence.unfamiliar_share:.0%} of the start states are unlike any in the log, and "
+            "the interval was widened for that. Check their units, or log episodes from there."
+        )
+        caveats.append(Caveat("unfamiliar_start_states", message))
+    if evidence.unsupported_share > max(_UNSUPPORTED, evidence.unfamiliar_share + 1e-9):
+        message = (
+            "Episodes are cut off too early to determine the value: about "
+            f"{evidence.unsupported_share:.0%} of it rests on states that the log never goes on "
+            "from, and the interval was widened for that. Log longer episodes, lower gamma, give "
+            f"{option('horizon')}, or leave a column that only counts time out of the state."
+        )
+        caveats.append(Caveat("cut_off_early", message))
+    if evidence.margin.disagrees:
+        message = (
+            "The state values disagree with the logged returns by more than chance allows, so the "
+            "policy's value is taken from the returns, and predictions may be biased. The state "
+            "may miss something that matters, or the policy may have changed within the log."
+        )
+        caveats.append(Caveat("returns_disagree", message))
+    if evidence.held_out_r2 is not None and not evidence.held_out_r2 > _POOR_FIT:
+        message = (
+            f"On held-out episodes the state values predict returns worse than a constant does "
+            f"(R² = {evidence.held_out_r2:.2g}), so do not rely on predictions. Log more episodes, "
+            f"or check {option('state')}."
+        )
+        caveats.append(Caveat("poor_fit", message))
+    return caveats

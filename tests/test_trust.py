@@ -1,0 +1,189 @@
+"""Intervals, warnings and failures."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import stats
+
+import tdformer
+from tdformer.evaluation.interval import Margin
+from tdformer.evaluation.verdict import Evidence, judge
+from tests.processes import codes, from_paths, walk
+
+
+def width(result):
+    return result.interval[1] - result.interval[0]
+
+
+def two_state_log(seed, episodes=30, steps=100):
+    """A chain that switches state with chance 0.2, from state 0, and pays its state."""
+    switches = np.random.default_rng(seed).random((episodes, steps + 1)) < 0.2
+    switches[:, 0] = False
+    paths = switches.cumsum(axis=1) % 2
+    return from_paths(paths, paths[:, :-1].astype(float))
+
+
+def test_intervals_cover_and_are_narrower_than_those_of_the_returns():
+    truth = 0.5 / (1 - 0.9) - 0.5 / (1 - 0.9 * 0.6)
+    covered, ratios = 0, []
+    for seed in range(100):
+        log = two_state_log(seed)
+        result = tdformer.evaluate(log, 0.9)
+        returns = log["rewards"].reshape(30, 100) @ 0.9 ** np.arange(100)
+        covered += result.interval[0] <= truth <= result.interval[1]
+        ratios.append(width(result) / (2 * stats.t.ppf(0.975, 29) * stats.sem(returns)))
+    assert covered >= 90
+    assert np.mean(ratios) < 0.7
+
+
+@pytest.mark.parametrize("confidence", [0.5, 0.95])
+def test_where_td_can_add_nothing_the_interval_is_the_t_interval(confidence):
+    log = walk()
+    returns = log["reward"][log["terminated"]]
+    expected = stats.t.interval(confidence, 59, returns.mean(), stats.sem(returns))
+    assert tdformer.evaluate(log, 1, confidence=confidence).interval == pytest.approx(expected)
+
+
+def test_copies_of_an_episode_in_one_group_do_not_narrow_the_interval():
+    log = walk()
+    copies = {name: np.tile(column, 4) for name, column in log.items()}
+    copies["patient"] = copies["episode"].copy()
+    copies["episode"] = copies["episode"] + np.repeat(np.arange(4), len(log["step"])) * 100
+    grouped = tdformer.evaluate(tdformer.load(copies, group="patient"), 1)
+    assert grouped.interval == pytest.approx(tdformer.evaluate(log, 1).interval)
+    assert width(tdformer.evaluate(copies, 1)) < 0.55 * width(grouped)
+
+
+@pytest.mark.parametrize("episodes", [1, 2, 4, 5, 9])
+def test_few_episodes_come_with_a_warning(episodes):
+    result = tdformer.evaluate(two_state_log(0, episodes), 0.9)
+    assert result.status == "doubtful"
+    assert "few_episodes" in codes(result)
+
+
+def test_a_state_that_hides_the_clock_falls_back_on_the_returns():
+    step = np.tile(np.arange(20), 50)
+    rewards = (step >= 15) + np.random.default_rng(0).normal(0, 0.1, 1000)
+    result = tdformer.evaluate(
+        {"state": 0 * step, "reward": rewards, "terminated": step == 19}, 0.8
+    )
+    assert "returns_disagree" in codes(result)
+    assert result.value == pytest.approx(result.logged_return)
+
+
+def test_a_single_success_is_flagged():
+    log = {"state": np.zeros(200), "reward": np.arange(200) == 7, "terminated": np.ones(200)}
+    assert codes(tdformer.evaluate(log, 0.9)) == ["rare_outcomes"]
+
+
+def test_rewards_that_say_nothing_are_flagged():
+    log = two_state_log(0, steps=10)
+    zeros = tdformer.evaluate(log | {"rewards": np.zeros(300)}, 0.9)
+    assert (zeros.value, codes(zeros)) == (0, ["zero_rewards"])
+    ones = tdformer.evaluate(log | {"rewards": np.ones(300)}, 0.9)
+    assert (ones.value, codes(ones)) == (pytest.approx(10), ["constant_rewards"])
+
+
+def test_values_that_only_memorise_are_flagged():
+    rng = np.random.default_rng(0)
+    log = {"state": rng.integers(100, size=300), "reward": rng.normal(size=300), "done": [1] * 300}
+    result = tdformer.evaluate(log, 0.9)
+    assert result.held_out_r2 < -0.25
+    assert "poor_fit" in codes(result)
+
+
+def test_held_out_fit_is_the_explained_share_of_variance():
+    rng = np.random.default_rng(0)
+    states = rng.integers(2, size=5000)
+    log = {"state": states, "reward": 2 * states + rng.normal(size=5000), "done": [1] * 5000}
+    assert tdformer.evaluate(log, 0.9).held_out_r2 == pytest.approx(0.5, abs=0.03)
+
+
+def test_gamma_one_without_terminations_fails_and_has_no_values(tmp_path):
+    result = tdformer.evaluate(two_state_log(0), 1)
+    assert (result.status, result.value, result.interval) == ("failed", None, None)
+    assert codes(result) == ["no_terminations"]
+    with pytest.raises(tdformer.InputError, match="horizon"):
+        result.predict([0])
+    with pytest.raises(tdformer.InputError, match="failed"):
+        result.save(tmp_path / "critic.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("value", "half_width", "state_value", "code", "answer"),
+    [
+        (math.nan, 0.1, 0.5, "undetermined", None),
+        (math.inf, 0.1, 0.5, "undetermined", None),
+        (0.5, math.nan, 0.5, "undetermined", None),
+        (1.5, 0.1, 0.5, "impossible_value", None),
+        (-1.0, 0.1, 0.5, "impossible_value", None),
+        (0.5, 0.1, 40.0, "diverged", None),
+        (0.5, 0.1, math.nan, "diverged", None),
+        (1.02, 0.1, 0.5, "clipped_value", 1.0),
+    ],
+)
+def test_a_broken_estimate_is_never_an_ordinary_answer(
+    value, half_width, state_value, code, answer
+):
+    evidence = Evidence(
+        value, Margin(value, half_width), torch.full((9,), state_value), (0, 1), 1e-9, 0.5, 0, 0, 0
+    )
+    verdict = judge(tdformer.load(walk()), evidence)
+    assert ([caveat.code for caveat in verdict.caveats], verdict.value) == ([code], answer)
+
+
+@settings(max_examples=120, derandomize=True, deadline=None)
+@given(
+    seed=st.integers(0, 1000),
+    rows=st.sampled_from([2, 3, 6, 25, 90]),
+    discrete=st.booleans(),
+    end_chance=st.sampled_from([0, 0.1, 0.5, 1]),
+    cut_chance=st.sampled_from([0, 0.3]),
+    gamma=st.sampled_from([0, 0.9, 1]),
+    horizon=st.sampled_from([None, 1, 5]),
+)
+def test_any_small_log_gets_a_coherent_answer(
+    seed, rows, discrete, end_chance, cut_chance, gamma, horizon
+):
+    rng = np.random.default_rng(seed)
+    log = {
+        "state": rng.integers(4, size=rows) if discrete else rng.normal(size=(rows, 2)),
+        "reward": rng.random(rows),
+        "terminated": rng.random(rows) < end_chance,
+        "truncated": np.append(False, rng.random(rows - 1) < cut_chance),
+    }
+    result = tdformer.evaluate(log, gamma, horizon=horizon)
+    json.dumps(result.to_dict(), allow_nan=False)
+    if result.status == "failed":
+        assert result.warnings
+        assert (gamma == 1 and horizon is None) or result.transitions < 10
+    else:
+        most = np.sum(gamma ** np.arange(horizon or 10_000))
+        assert 0 <= result.interval[0] <= result.value <= result.interval[1] <= most
+        assert np.isfinite(result.predict(log["state"])).all()
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"gamma": 1.01},
+        {"gamma": -0.1},
+        {"gamma": math.nan},
+        {"gamma": "0.9"},
+        {"horizon": 0},
+        {"horizon": 2.5},
+        {"horizon": 10**7},
+        {"confidence": 95},
+        {"seed": -1},
+        {"method": "magic"},
+        {"start_states": []},
+    ],
+)
+def test_bad_arguments_are_named(arguments):
+    with pytest.raises(tdformer.InputError, match=next(iter(arguments))):
+        tdformer.evaluate(walk(), **{"gamma": 1} | arguments)
