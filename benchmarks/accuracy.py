@@ -1,6 +1,7 @@
 """Error of V on unseen states, beside three baselines."""
 
 import argparse
+import warnings
 
 import numpy as np
 
@@ -41,6 +42,7 @@ def main() -> None:
     parser.add_argument("--tuning", action="store_true", help="run the tuning logs instead")
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
+    warnings.filterwarnings("ignore", ".*do not occur in the log")  # they count as errors anyway
 
     methods, everything, flagged = ("tdformer", "MLP", "LSTD", "boosting"), [], []
     print_header("Log", *methods, "truth's own error", "tdformer ÷ MLP, each seed")
@@ -64,9 +66,8 @@ def main() -> None:
     print()
     for method in methods[1:]:
         ratios = [run["tdformer"] / run[method] for run in everything]
-        print(
-            f"against {method}: geometric mean {geometric_mean(ratios):.3f}, worst {max(ratios):.2f}"
-        )
+        mean = geometric_mean(ratios)
+        print(f"against {method}: geometric mean {mean:.3f}, worst {max(ratios):.2f}")
     print("warnings:", "; ".join(flagged) or "none")
 
 

@@ -1,10 +1,15 @@
 """How often the 95% interval holds the true value, over fresh logs."""
 
 import argparse
+import multiprocessing
+from concurrent.futures import Executor, ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
+from typing import Any
 
 import numpy as np
+import torch
 from scipy import stats
 
 import tdformer
@@ -60,22 +65,22 @@ REPORTED = [
 ]
 
 
-def repeat(family: Family, seed: int) -> tuple[tdformer.Result, float]:
-    """A result on a fresh log, and the width of the t-interval of its logged returns."""
+def repeat(family: Family, seed: int) -> tuple[dict[str, Any], float]:
+    """The result on a fresh log, and the width of the t-interval of its logged returns."""
     task = world(family.task)
     gamma = 1.0 if family.horizon else task.gamma
     source = task.episodes(np.random.default_rng([6, seed]), family.cut)
     episodes = list(islice(source, family.episodes))
     returns = [sum(gamma**t * step[1] for t, step in enumerate(episode)) for episode in episodes]
     t_width = 2 * stats.t.ppf(0.975, len(returns) - 1) * stats.sem(returns)
-    return tdformer.evaluate(as_log(episodes), gamma, horizon=family.horizon), t_width
+    return tdformer.evaluate(as_log(episodes), gamma, horizon=family.horizon).to_dict(), t_width
 
 
-def report(family: Family, repeats: int) -> None:
+def report(family: Family, repeats: int, workers: Executor) -> None:
     truth, truth_error = family.truth()
-    results, t_widths = zip(*(repeat(family, seed) for seed in range(repeats)), strict=True)
+    results, t_widths = zip(*workers.map(partial(repeat, family), range(repeats)), strict=True)
     # A failed result counts as a miss.
-    low, high = np.array([result.interval or (np.nan, np.nan) for result in results]).T
+    low, high = np.array([result["interval"] or (np.nan, np.nan) for result in results]).T
     complete = family.cut == family.horizon
     print_row(
         family.kind,
@@ -85,7 +90,7 @@ def report(family: Family, repeats: int) -> None:
         f"{np.mean((low <= truth) & (truth <= high)):.1%}",
         f"{np.nanmean(high - low):.3g}",
         f"{np.nanmean(high - low) / np.mean(t_widths):.2f}" if complete else "",
-        f"{np.mean([bool(result.warnings) for result in results]):.1%}",
+        f"{np.mean([bool(result['warnings']) for result in results]):.1%}",
     )
 
 
@@ -97,9 +102,14 @@ def main() -> None:
     print_header(
         "Family", "Task", "Episodes", "Truth", "Covered", "Width", "÷ t-interval", "Warned"
     )
-    for family in TUNING if arguments.tuning else REPORTED:
-        if available(family.task):
-            report(family, arguments.repeats)
+    with ProcessPoolExecutor(
+        mp_context=multiprocessing.get_context("spawn"),
+        initializer=torch.set_num_threads,
+        initargs=(1,),
+    ) as workers:
+        for family in TUNING if arguments.tuning else REPORTED:
+            if available(family.task):
+                report(family, arguments.repeats, workers)
 
 
 if __name__ == "__main__":

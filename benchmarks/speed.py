@@ -17,21 +17,29 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def measure(case: Case) -> tuple[float, float]:
+def time_tdformer(case: Case) -> float:
     log, queries = case.log(seed=0), case.truth()["observations"]
-    return (
-        seconds(lambda: tdformer.evaluate(log, case.gamma).predict(queries)),
-        seconds(lambda: td_mlp(log, case.gamma, queries, seed=0)),
-    )
+    return seconds(lambda: tdformer.evaluate(log, case.gamma).predict(queries))
+
+
+def time_mlp(case: Case, threads: int) -> float:
+    log, queries = case.log(seed=0), case.truth()["observations"]
+    usual = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    elapsed = seconds(lambda: td_mlp(log, case.gamma, queries, seed=0))
+    torch.set_num_threads(usual)
+    return elapsed
 
 
 def main() -> None:
     cases = [case for case in REPORTED if case.transitions == 10_000 and available(case.task)]
-    measure(cases[0])  # so that neither is charged for imports
-    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads\n")
+    # These first runs also pay for imports. A small network can be quicker on one thread.
+    time_tdformer(cases[0])
+    threads = min((torch.get_num_threads(), 1), key=lambda count: time_mlp(cases[0], count))
+    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads; the MLP on {threads}\n")
     print_header("Log", "tdformer (s)", "MLP (s)", "times faster")
     for case in cases:
-        ours, theirs = measure(case)
+        ours, theirs = time_tdformer(case), time_mlp(case, threads)
         print_row(case.name, f"{ours:.2f}", f"{theirs:.1f}", f"{theirs / ours:.1f}")
 
 

@@ -5,7 +5,14 @@ import pytest
 import torch
 
 import tdformer
-from tests.processes import autoregression, autoregression_values, codes
+from tests.processes import (
+    SHARED_LOGS,
+    autoregression,
+    autoregression_values,
+    codes,
+    from_paths,
+    needs_shared_logs,
+)
 
 QUERIES = np.random.default_rng(9).normal(size=(100, 2)).clip(-2, 2)
 
@@ -136,3 +143,12 @@ def test_mountain_car_cut_at_twenty_steps_is_flagged(noisy_rewards):
     assert "cut_off_early" in codes(result)
     # The car reaches the goal after about 160 steps, which is worth −80.
     assert result.interval[0] < -80 < result.interval[1]
+
+
+@needs_shared_logs
+def test_a_horizon_far_beyond_the_episodes_does_not_diverge():
+    with np.load(SHARED_LOGS / "imitation_pendulum/final.npz") as file:
+        log = from_paths(file["obs"].reshape(56, 201, 3), file["rews"].reshape(56, 200))
+    result = tdformer.evaluate(log, 1, horizon=1000)
+    # The expert holds the pendulum up, so the last 800 steps cost next to nothing.
+    assert result.value == pytest.approx(result.logged_return, rel=0.1)

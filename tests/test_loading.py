@@ -51,6 +51,7 @@ def write_hdf5(path):
         ("log.csv", FRAME.to_csv),
         ("log.CSV", lambda p: FRAME.to_csv(p, sep=";", decimal=",", encoding="utf-8-sig")),
         ("log.tsv", lambda p: FRAME.to_csv(p, sep="\t", encoding="utf-16", lineterminator="\r\n")),
+        ("log.csv", lambda p: p.write_text(FRAME.to_csv() + "  \n,,,,,,,,\n")),
         ("log.parquet", FRAME.to_parquet),
         ("log.parquet", pl.DataFrame(ARRAYS | {"rewards": FRAME.reward}).write_parquet),
         ("log.npz", lambda p: np.savez(p, **ARRAYS, infos=np.array([{}] * 5))),
@@ -144,6 +145,8 @@ def episodes_of(lengths):
 def test_one_flag_that_piles_up_at_a_length_is_doubted_and_can_be_overridden():
     frame = episodes_of([20, 7, 20, 12, 20])
     assert codes(tdformer.load(frame)) == ["possible_time_limit"]
+    both = frame.assign(terminals=frame.done, timeouts=frame.state == 19).drop(columns="done")
+    assert codes(tdformer.load(both)) == ["possible_time_limit"]
     assert codes(tdformer.load(episodes_of([20, 7, 19, 12]))) == []
     for options, terminations in [
         ({"time_limit": 20}, 2),
@@ -172,6 +175,7 @@ def test_episode_terminals_outrank_doubled_terminals():
     [
         ({"step": [0, 1, 5, 0, 1]}, "missing_steps"),
         ({"terminated": [0, 1, 1, 0, 0]}, "early_end_flags"),
+        ({"step": [0.3, 9.0, 0.7, 2.0, 2.1], "terminated": 0}, "assumed_step"),
         ({"next_x": 0.0, "next_y": 0.0}, "broken_episodes"),
     ],
 )
@@ -212,6 +216,7 @@ def test_inconsistent_episodes_mark_the_result(changes, code):
         (ARRAYS | {"rewards": np.ones((5, 2))}, {}, "'rewards' has 2 values in each row"),
         (ARRAYS | {"observations": [[1], [1, 2]] * 2}, {}, "'observations' cannot be read"),
         (ARRAYS | {"next_observations": np.ones((5, 3))}, {}, "3 state columns.* have 2"),
+        (FRAME.assign(day=[1, 1, 2, 2, 2]), {"group": "day"}, "'day' changes within an episode"),
         (FRAME, {"ends": "both"}, "--ends"),
         (FRAME, {"time_limit": 0}, "--time-limit"),
         (np.ones((5, 2)), {}, "Cannot read a ndarray"),
@@ -252,3 +257,8 @@ def test_pickled_arrays_and_links_to_other_files_are_not_opened(tmp_path):
         file["rewards"] = h5py.ExternalLink(tmp_path / "other.h5", "rewards")
     with pytest.raises(InputError, match="no column is called 'reward'"):
         tdformer.load(tmp_path / "log.h5")
+
+
+def test_episodes_may_be_numbered_afresh_in_each_group():
+    frame = FRAME.rename(columns={"episode": "patient"}).assign(episode=0)
+    assert_is_the_log(tdformer.load(frame, group="patient"))

@@ -87,6 +87,7 @@ def test_rewards_that_say_nothing_are_flagged():
     assert (zeros.value, codes(zeros)) == (0, ["zero_rewards"])
     ones = tdformer.evaluate(log | {"rewards": np.ones(300)}, 0.9)
     assert (ones.value, codes(ones)) == (pytest.approx(10), ["constant_rewards"])
+    assert ones.interval == pytest.approx((ones.logged_return, 10))
 
 
 def test_values_that_only_memorise_are_flagged():

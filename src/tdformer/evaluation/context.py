@@ -76,6 +76,10 @@ class Context:
             tuple(edges),
         )
 
+    def looking_ahead(self, steps: int) -> "Context":
+        """The discounted problem that looks about that far ahead."""
+        return replace(self, discounts=self.discounts * max(1 - 1 / steps, 1e-6))
+
     def with_states(self, states: Tensor) -> "Context":
         return replace(self, states=states)
 

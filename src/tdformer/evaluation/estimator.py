@@ -99,7 +99,8 @@ def _gather_evidence(
 ) -> Evidence:
     gamma, horizon, context = settings.gamma, settings.stages, fit.context
     steps = steps_worth(gamma, horizon)
-    noise = _ROUNDING * float(np.abs(log.rewards).max()) * (steps if steps < math.inf else len(log))
+    steps = steps if steps < math.inf else len(log) / log.episodes
+    noise = _ROUNDING * float(np.abs(log.rewards).max()) * steps
     if start_states is None:
         starts = episode_starts(log, context, layout, horizon)
         tails = episode_tails(log, context, layout, gamma, horizon)

@@ -10,9 +10,8 @@ from tdformer.evaluation.bounds import steps_worth
 from tdformer.evaluation.context import Context
 from tdformer.evaluation.critics import KernelCritic, TableCritic
 from tdformer.evaluation.cross_fit import CrossFit
-from tdformer.evaluation.kernel_space import fold_moments
 from tdformer.evaluation.scaling import Scaler
-from tdformer.evaluation.selection import choose_space
+from tdformer.evaluation.selection import choose_horizon_space, choose_space
 from tdformer.evaluation.support import share_beyond_log, unfamiliar_share
 from tdformer.evaluation.tabular import StateTable, TableSpace, are_ids
 from tdformer.logs.states import StateSchema
@@ -50,8 +49,7 @@ class KernelFit(CrossFit):
         if horizon is None:
             space = choose_space(context, use_traces=True, rng=rng)
         else:
-            space = choose_space(_looking_ahead(context, horizon), use_traces=False, rng=rng)
-            space = replace(space, moments=fold_moments(context, space.basis, 0.0, horizon=True))
+            space = choose_horizon_space(context, horizon, rng)
         super().__init__(context, space, horizon)
         self.critic = KernelCritic(self._scaler, space.basis, self.weights[:, -1].clone())
 
@@ -66,14 +64,9 @@ class KernelFit(CrossFit):
                 float(anchors.weight @ anchors.stage.double() / anchors.weight.sum())
             )
             part_left = steps_worth(gamma, steps_left) / steps_worth(gamma, self.horizon)
-            context = _looking_ahead(context, steps_left)
+            context = context.looking_ahead(steps_left)
             anchors = replace(anchors, weight=anchors.weight * part_left)
         return share_beyond_log(context, anchors, self._rng)
 
     def unfamiliar_share(self, states: Tensor) -> float:
         return unfamiliar_share(self.context, self.encode(states), self._rng)
-
-
-def _looking_ahead(context: Context, steps: int) -> Context:
-    """The discounted problem that looks about that far ahead."""
-    return replace(context, discounts=context.discounts * max(1 - 1 / steps, 1e-6))

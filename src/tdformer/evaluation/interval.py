@@ -67,7 +67,9 @@ def blended_margin(
 
     base = errors(returns)
     gap, gap_errors = returns.corrected - td.corrected, base - errors(td)
-    disagrees = abs(gap) > _half_width(gap_errors, _REJECT) + noise
+    # A gap can be beyond chance and still too small to matter beside the interval.
+    tolerance = max(_half_width(gap_errors, _REJECT), _half_width(base, _SUSPECT) / 2)
+    disagrees = abs(gap) > tolerance + noise
     squared_bias = max(0.0, gap**2 - _half_width(gap_errors, _SUSPECT) ** 2)
     gap_risk = float(gap_errors @ gap_errors) + squared_bias + noise**2
     share = min(max(float(base @ gap_errors) / gap_risk, 0.0), 1.0) if gap_risk else 0.0

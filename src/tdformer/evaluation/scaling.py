@@ -31,6 +31,7 @@ class Scaler:
     def fit(cls, states: Tensor, schema: StateSchema) -> "Scaler":
         low, high = states.aminmax(dim=0)
         varies = high - low > _ROUNDING * high.abs()
+        varies = varies if varies.any() else high > low
         outputs = []
         for i, labels in enumerate(schema.category_counts):
             if labels > _MOST_LABELS:

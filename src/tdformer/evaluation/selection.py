@@ -8,12 +8,13 @@ from torch import Tensor
 
 from tdformer.evaluation.contest import Candidate, Contest, Setting
 from tdformer.evaluation.context import Context
-from tdformer.evaluation.kernel_space import KernelSpace
+from tdformer.evaluation.fixed_point import solve_values
+from tdformer.evaluation.kernel_space import KernelSpace, fold_moments
 
 _SEARCH_TOKENS = 15_000
 _SEARCH_CENTRES = 300
 _FINAL_CENTRES = 1200
-_GRADIENT_STATES = 2000
+_PROBED_STATES = 2000
 
 _DECAYS = (1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0, 100.0, 1e4)
 _BANDWIDTH, _OTHER_BANDWIDTHS = 0.6, (0.2, 2.0)
@@ -40,6 +41,26 @@ def choose_space(context: Context, *, use_traces: bool, rng: np.random.Generator
     setting = _stretch(contest, leader)
     decays = [leader.space.decay * factor for factor in _FINAL_DECAY_FACTORS]
     return Contest(context, _FINAL_CENTRES, rng).fit(setting, decays).space
+
+
+def choose_horizon_space(context: Context, horizon: int, rng: np.random.Generator) -> KernelSpace:
+    """Choose on the discounted problem of similar reach, then add decay until it is stable."""
+    space = choose_space(context.looking_ahead(horizon), use_traces=False, rng=rng)
+    space = replace(space, moments=fold_moments(context, space.basis, 0.0, horizon=True))
+    while space.decay < _DECAYS[-1] and _backups_grow(context, space, horizon):
+        space = replace(space, decay=10 * space.decay)
+    return space
+
+
+def _backups_grow(context: Context, space: KernelSpace, horizon: int) -> bool:
+    """V_h − V_{h−1} is an average of V_{h−1} − V_{h−2}, so in truth its range never grows."""
+    weights = solve_values(space.equations(), horizon)
+    increments = weights.diff(dim=1, prepend=0 * weights[:, :1])[:, [0, horizon // 2, -1]]
+    rewards = space.read(context.states[:: len(context) // _PROBED_STATES + 1], increments)
+    if (context.is_source & (context.discounts == 0)).any():
+        rewards = torch.nn.functional.pad(rewards, (0, 0, 0, 1))  # nothing follows a termination
+    first, middle, last = (rewards.amax(dim=0) - rewards.amin(dim=0)).tolist()
+    return not last <= 1.5 * middle + 1e-3 * first + 1e-9 * float(rewards[:, 0].abs().max())
 
 
 def _weigh_columns(contest: Contest, leader: Candidate) -> Candidate:
@@ -76,7 +97,7 @@ def _stretch(contest: Contest, leader: Candidate) -> Setting:
 
 
 def _gradients(contest: Contest, fit: Candidate) -> Tensor:
-    gradients = fit.space.basis.gradients(contest.pool[:_GRADIENT_STATES], fit.weights)
+    gradients = fit.space.basis.gradients(contest.pool[:_PROBED_STATES], fit.weights)
     return (gradients / gradients.abs().max()).nan_to_num(0, 0, 0)
 
 

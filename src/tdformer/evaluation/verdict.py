@@ -58,7 +58,7 @@ def judge(log: Trajectories, evidence: Evidence) -> Verdict:
     caveats = _about_the_log(log, evidence) + _about_the_fit(evidence)
     margin, (lowest, highest) = evidence.margin, evidence.bounds
     half_width, floor, ceiling = margin.half_width, lowest, highest
-    if unknown := _unknown_share(evidence):
+    if unknown := _unknown_share(log, evidence):
         # What the log does not show may hold a termination, which is worth 0.
         floor, ceiling = min(lowest, 0.0), max(highest, 0.0)
         half_width += unknown * _span(floor, ceiling, evidence)
@@ -84,8 +84,13 @@ def judge(log: Trajectories, evidence: Evidence) -> Verdict:
     return Verdict(caveats, value, (low, high))
 
 
-def _unknown_share(evidence: Evidence) -> float:
+def _never_changes(log: Trajectories) -> bool:
+    return not log.terminated.any() and bool(log.rewards.min() == log.rewards.max())
+
+
+def _unknown_share(log: Trajectories, evidence: Evidence) -> float:
     return max(
+        evidence.tail_share * (evidence.tail_share > _UNSUPPORTED and _never_changes(log)),
         evidence.unsupported_share * (evidence.unsupported_share > _UNSUPPORTED),
         evidence.unfamiliar_share * (evidence.unfamiliar_share > _UNFAMILIAR),
     )
@@ -124,14 +129,11 @@ def _about_the_log(log: Trajectories, evidence: Evidence) -> list[Caveat]:
     if not log.rewards.any():
         message = f"Every reward is 0, and so is every value. Check {option('reward')}."
         caveats.append(Caveat("zero_rewards", message))
-    elif (
-        evidence.tail_share > _UNSUPPORTED
-        and not log.terminated.any()
-        and log.rewards.min() == log.rewards.max()
-    ):
+    elif _never_changes(log) and evidence.tail_share > _UNSUPPORTED:
         message = (
             "Every reward is the same and no episode terminates, so the value only says what "
-            "would be earned if that never changed. Log episodes until they end."
+            "would be earned if that never changed, and the interval was widened for that. "
+            "Log episodes until they end."
         )
         caveats.append(Caveat("constant_rewards", message))
     return caveats

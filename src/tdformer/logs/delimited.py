@@ -21,10 +21,18 @@ def read_delimited(path: Path) -> pa.Table:
     table = pyarrow.csv.read_csv(
         path,
         pyarrow.csv.ReadOptions(encoding=encoding, block_size=_BLOCK_BYTES),
-        pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=True),
+        pyarrow.csv.ParseOptions(
+            delimiter=separator,
+            newlines_in_values=True,
+            invalid_row_handler=lambda row: "error" if row.text.strip() else "skip",
+        ),
         pyarrow.csv.ConvertOptions(decimal_point="," if decimal_comma else "."),
     )
-    return table.rename_columns([name.strip() for name in table.column_names])
+    # Spreadsheets often leave rows of bare separators at the end.
+    rows = len(table)
+    while rows and all(column[rows - 1].as_py() in (None, "") for column in table.columns):
+        rows -= 1
+    return table.slice(0, rows).rename_columns([name.strip() for name in table.column_names])
 
 
 def _encoding(head: bytes) -> str:

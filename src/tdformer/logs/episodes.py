@@ -1,12 +1,13 @@
-"""Put rows in order, cut them into episodes, and tell terminations from time limits."""
+"""Cut sorted rows into episodes, and tell terminations from time limits."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
 from tdformer._messages import Caveat, option, quoted
-from tdformer.logs.columns import Columns, Flags, Floats, Integers
+from tdformer.logs.columns import Columns, Flags, Integers
+from tdformer.logs.ordering import Ordering
 from tdformer.logs.roles import Roles
 
 Ends = Literal["terminated", "truncated"]
@@ -17,25 +18,15 @@ _SHORTEST_TIME_LIMIT = 10
 
 @dataclass
 class EpisodeSplitter:
-    """Call `order`, then `split`. What had to be assumed is added to the two lists."""
+    """What had to be assumed is added to the two lists."""
 
     columns: Columns
     roles: Roles
+    ordering: Ordering
     assumptions: list[str]
     caveats: list[Caveat]
-    order: Integers = field(init=False)
-    _new_id: Flags = field(init=False)
 
-    def __post_init__(self) -> None:
-        self._sort_rows()
-
-    def codes(self, name: str) -> Integers:
-        labels = self.columns.single(name, self.columns.labels(name))
-        return np.unique(labels, return_inverse=True)[1]
-
-    def split(
-        self, jumps: Flags, ends: Ends | None, time_limit: int | None, ends_named: bool
-    ) -> tuple[Flags, Flags]:
+    def split(self, jumps: Flags, ends: Ends | None, time_limit: int | None) -> tuple[Flags, Flags]:
         """Per sorted row: whether it is an episode's last, and whether the episode terminated.
 
         `jumps` marks rows whose logged next state is not the state of the row after them.
@@ -46,66 +37,37 @@ class EpisodeSplitter:
         )
         if roles.terminated is None:
             terminated = done & ~truncated
-        last = np.append(self._new_id[1:], True) | self._flag(roles.boundary)
+        last = np.append(self.ordering.new_id[1:], True) | self._flag(roles.boundary)
         last |= self._flagged_ends(terminated | truncated | done, last)
         last |= self._unmarked_ends(jumps & ~last)
         if time_limit is not None and not (roles.episode or roles.step or roles.boundary):
             last |= (positions(last) + 1) % time_limit == 0
         length = positions(last) + 1
 
-        single_flag = sum(map(bool, (roles.terminated, roles.truncated, roles.done))) == 1
         if ends is not None:
             terminated = last & (ends == "terminated")
         elif not (roles.terminated or roles.truncated or roles.done):
             terminated = last & self._unflagged_ends_terminate(length[last], time_limit)
-        elif single_flag and not (roles.truncated or roles.boundary or ends_named or time_limit):
-            self._check_for_time_limit(length[last & terminated], int(length.max()))
+        elif not (roles.boundary or time_limit or "terminated" in roles.named):
+            name = quoted(roles.terminated or roles.done)
+            alone = not (roles.truncated or (roles.terminated and roles.done))
+            if alone:
+                self.assumptions.append(f"{name} is the only end flag, and is read as termination.")
+            if alone or (terminated & truncated).any():
+                self._check_for_time_limit(name, length[last & terminated], int(length.max()))
         if time_limit is not None:
             terminated = terminated & (length < time_limit)
         return last, terminated & last
 
-    def _sort_rows(self) -> None:
-        columns, roles = self.columns, self.roles
-        rows = len(columns.array(roles.reward))
-        steps = columns.single(roles.step, columns.numbers(roles.step)) if roles.step else None
-        if roles.episode:
-            ids = self.codes(roles.episode)
-        elif steps is not None and len(np.unique(steps)) < rows:
-            ids = np.cumsum(np.append(False, np.diff(steps) <= 0))
-            self.assumptions.append(f"An episode starts wherever {quoted(roles.step)} restarts.")
-        else:
-            ids = np.zeros(rows, np.int64)
-        # Episodes are often numbered afresh within each group.
-        groups = self.codes(roles.group) if roles.group else np.zeros(rows, np.int64)
-        position = np.arange(rows) if steps is None else steps
-        self.order = np.lexsort((position, ids, groups))
-        changes = (np.diff(ids[self.order]) != 0) | (np.diff(groups[self.order]) != 0)
-        self._new_id = np.append(True, changes)
-        if steps is not None:
-            self._check_steps(steps[self.order])
-
-    def _check_steps(self, steps: Floats) -> None:
-        rows = np.flatnonzero(~self._new_id)
-        strides = steps[rows] - steps[rows - 1]
-        name = quoted(self.roles.step)
-        if (repeats := rows[strides == 0]).size:
-            self.columns.refuse(
-                f"{self.columns.row(self.order[repeats[0]])} repeats {name} = "
-                f"{steps[repeats[0]]:g} within one episode",
-                f"Remove repeated rows, or name the columns that tell them apart with "
-                f"{option('episode')} and {option('group')}",
-            )
-        counts_steps = rows.size and np.median(strides) == 1 and np.all(steps == steps.round())
-        if counts_steps and (gaps := rows[strides > 1]).size:
-            message = (
-                f"{name} skips steps in {gaps.size:,} places, first before "
-                f"{self.columns.row(self.order[gaps[0]])}. The rows around a gap were treated as "
-                "consecutive; restore the missing rows or remove those episodes."
-            )
-            self.caveats.append(Caveat("missing_steps", message))
+    def _first(self, marked: Flags) -> str:
+        return self.columns.row(self.ordering.rows[marked.argmax()])
 
     def _flag(self, name: str | None) -> Flags:
-        return self.columns.flags(name)[self.order] if name else np.zeros(len(self.order), bool)
+        return (
+            self.columns.flags(name)[self.ordering.rows]
+            if name
+            else np.zeros(len(self.ordering.rows), bool)
+        )
 
     def _flagged_ends(self, flagged: Flags, last: Flags) -> Flags:
         """The flags that end an episode, given the `last` rows that are known without them."""
@@ -122,7 +84,7 @@ class EpisodeSplitter:
         repeated = early & np.append(flagged[1:], False)
         message = (
             f"{early.sum():,} rows have an end flag although their {quoted(self.roles.episode)} "
-            f"goes on, first {self.columns.row(self.order[early.argmax()])}. Each run of flagged "
+            f"goes on, first {self._first(early)}. Each run of flagged "
             "rows was taken as one end, at its last row. Flag only the last row of each episode."
         )
         self.caveats.append(Caveat("early_end_flags", message))
@@ -132,7 +94,7 @@ class EpisodeSplitter:
         if not jumps.any():
             return jumps
         found = (
-            f"In {jumps.sum():,} rows, first {self.columns.row(self.order[jumps.argmax()])}, the "
+            f"In {jumps.sum():,} rows, first {self._first(jumps)}, the "
             "next state is not the state of the following row"
         )
         if self.roles.episode:
@@ -166,9 +128,7 @@ class EpisodeSplitter:
         self.caveats.append(Caveat("assumed_ends", message))
         return terminate
 
-    def _check_for_time_limit(self, lengths: Integers, longest: int) -> None:
-        name = quoted(self.roles.terminated or self.roles.done)
-        self.assumptions.append(f"{name} is the only end flag, and is taken to mean termination.")
+    def _check_for_time_limit(self, name: str, lengths: Integers, longest: int) -> None:
         at_limit = int(np.sum(lengths == longest))
         just_short = int(np.sum(lengths >= longest - 3)) - at_limit
         piled_up = at_limit >= 3 + 2 * just_short or at_limit == len(lengths) > 1

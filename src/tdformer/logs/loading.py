@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from tdformer._messages import Caveat, InputError, option, quoted
 from tdformer.logs.columns import Columns, Flags, Floats
 from tdformer.logs.episodes import Ends, EpisodeSplitter
+from tdformer.logs.ordering import order_rows
 from tdformer.logs.roles import Names, assign_roles
 from tdformer.logs.sources import open_columns
 from tdformer.logs.states import StateSchema
@@ -94,15 +95,16 @@ def _assemble(
     if not len(rewards):
         columns.refuse("there are no rows: the log is empty", "Give a log with one row per step")
     schema = StateSchema.infer(columns, roles.state, roles.next_state)
-    splitter = EpisodeSplitter(columns, roles, assumptions, caveats)
-    order = splitter.order
+    ordering = order_rows(columns, roles, assumptions, caveats)
+    splitter = EpisodeSplitter(columns, roles, ordering, assumptions, caveats)
+    order = ordering.rows
     states = schema.encode(columns, roles.state)[order]
 
     successors, jumps = np.roll(states, -1, axis=0), np.zeros(len(states), bool)
     if roles.next_state:
         logged = schema.encode(columns, roles.next_state, needed=False)[order]
         successors, jumps = logged, _differ(logged, successors)
-    last, terminated = splitter.split(jumps, ends, time_limit, given["terminated"] is not None)
+    last, terminated = splitter.split(jumps, ends, time_limit)
     if roles.next_state:
         # Only now is it known which rows may leave their next state empty.
         schema.encode(columns, roles.next_state, needed=~last[np.argsort(order)])
@@ -121,7 +123,7 @@ def _assemble(
         truncated=last & ~terminated,
         assumptions=tuple(assumptions),
         warnings=tuple(caveats),
-        _groups=splitter.codes(roles.group)[order] if roles.group else np.cumsum(last) - last,
+        _groups=ordering.groups if roles.group else np.cumsum(last) - last,
         _jumps=jumps,
         _schema=schema,
     )

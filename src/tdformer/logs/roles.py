@@ -24,7 +24,10 @@ _USUAL_NAMES = {
 _STATE = re.compile(r"(observations?|obs|states?)(_.+|\[?\d+\]?)?")
 _ACTION = re.compile(r"(actions?|acts?)(_?\[?\d+\]?)?")
 _NEXT = re.compile(r"next_.+|.+_next(_\d+)?")
-_INDEX_OR_CLOCK = re.compile(r"|unnamed:_\d+|_?index(_level_\d+_)?|time|timestamp|tstamp|date")
+_NEVER_GUESSED = re.compile(
+    r"|unnamed:_\d+|_?index(_level_\d+_)?|time|timestamp|tstamp|date"
+    r"|(actions?|rewards?|returns?|infos?)(_.+)?"
+)
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class Roles:
     done: str | None
     boundary: str | None
     group: str | None
+    named: frozenset[str]  # the roles that the user assigned
 
 
 def assign_roles(columns: Columns, given: dict[str, Names], assumptions: list[str]) -> Roles:
@@ -69,14 +73,15 @@ def assign_roles(columns: Columns, given: dict[str, Names], assumptions: list[st
     if (reward := single.pop("reward")) is None:
         columns.refuse(
             "no column is called 'reward'",
-            f"Name it with {option('reward')}; the columns are {listed(columns.names) or 'none'}",
+            f"Name it with {option('reward')}, or remove any lines above a file's header. The "
+            f"columns are {listed(columns.names) or 'none'}",
         )
     free = [name for name in free if name != reward and name not in single.values()]
     action = chosen.get("action") or [name for name in free if _ACTION.fullmatch(canonical(name))]
     free = [name for name in free if name not in action]
     state = chosen.get("state") or _state_columns(columns, free, assumptions)
     next_state = chosen.get("next_state") or _next_state_columns(columns, free, state)
-    return Roles(state, next_state, action, reward, **single)
+    return Roles(state, next_state, action, reward, **single, named=frozenset(chosen))
 
 
 def _usual_column(columns: Columns, free: list[str], usual: Sequence[str]) -> str | None:
@@ -91,7 +96,7 @@ def _usual_column(columns: Columns, free: list[str], usual: Sequence[str]) -> st
 
 def _state_columns(columns: Columns, free: list[str], assumptions: list[str]) -> list[str]:
     free = [name for name in free if not _NEXT.fullmatch(canonical(name))]
-    usable = [name for name in free if not _INDEX_OR_CLOCK.fullmatch(canonical(name))]
+    usable = [name for name in free if not _NEVER_GUESSED.fullmatch(canonical(name))]
     state = [name for name in usable if _STATE.fullmatch(canonical(name))]
     if not state:
         # Text beside numbers is more often a note or an outcome than part of the state.

@@ -1,0 +1,84 @@
+"""Put rows in order of group, episode and step."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tdformer._messages import Caveat, option, quoted
+from tdformer.logs.columns import Columns, Flags, Floats, Integers
+from tdformer.logs.roles import Roles
+
+
+@dataclass(frozen=True)
+class Ordering:
+    """Per sorted row: its index in the source, its group, and whether a new id starts there."""
+
+    rows: Integers
+    groups: Integers
+    new_id: Flags
+
+
+def order_rows(
+    columns: Columns, roles: Roles, assumptions: list[str], caveats: list[Caveat]
+) -> Ordering:
+    steps = np.arange(len(columns.array(roles.reward)), dtype=np.float64)
+    if roles.step:
+        steps = columns.single(roles.step, columns.numbers(roles.step))
+    ids, groups = (_codes(columns, name, len(steps)) for name in (roles.episode, roles.group))
+    restarts = not roles.episode and len(np.unique(steps)) < len(steps)
+    if restarts:
+        ids = np.cumsum(np.append(False, np.diff(steps) <= 0))
+        assumptions.append(f"An episode starts wherever {quoted(roles.step)} restarts.")
+    rows = np.lexsort((steps, ids, groups))
+    new_id = np.append(True, (np.diff(ids[rows]) != 0) | (np.diff(groups[rows]) != 0))
+    ordering = Ordering(rows, groups[rows], new_id)
+
+    if roles.episode and new_id.sum() > ids.max() + 1:
+        if roles.step and len(np.unique(np.c_[ids, steps], axis=0)) == len(ids):
+            columns.refuse(
+                f"{quoted(roles.group)} changes within an episode",
+                f"Give {option('group')} a column that is constant in each episode",
+            )
+        assumptions.append("The same episode id in two groups is taken as two episodes.")
+    if roles.step:
+        reordered = bool((np.diff(rows) < 0)[~new_id[1:]].any())
+        caveats += _check_steps(columns, roles, ordering, steps[rows], restarts or reordered)
+    return ordering
+
+
+def _codes(columns: Columns, name: str | None, rows: int) -> Integers:
+    if name is None:
+        return np.zeros(rows, np.int64)
+    return np.unique(columns.single(name, columns.labels(name)), return_inverse=True)[1]
+
+
+def _check_steps(
+    columns: Columns, roles: Roles, ordering: Ordering, steps: Floats, decisive: bool
+) -> list[Caveat]:
+    """`decisive` says that the steps changed the order of rows, or cut them into episodes."""
+    inner = np.flatnonzero(~ordering.new_id)
+    if not inner.size:
+        return []
+    strides, name = steps[inner] - steps[inner - 1], quoted(roles.step)
+    if (repeats := inner[strides == 0]).size:
+        columns.refuse(
+            f"{columns.row(ordering.rows[repeats[0]])} repeats {name} = {steps[repeats[0]]:g} "
+            "within one episode",
+            "Remove repeated rows, or name the columns that tell them apart with "
+            f"{option('episode')} and {option('step')}",
+        )
+    usual = np.median(strides)
+    if decisive and "step" not in roles.named and np.mean(np.abs(strides / usual - 1) < 0.01) < 0.9:
+        message = (
+            f"Rows were ordered by {name}, which does not advance evenly. If it is the step, say "
+            f"so with {option('step')}; if not, rename it."
+        )
+        return [Caveat("assumed_step", message)]
+    if usual == 1 and np.all(steps == steps.round()) and (gaps := inner[strides > 1]).size:
+        message = (
+            f"{name} skips steps in {gaps.size:,} places, first before "
+            f"{columns.row(ordering.rows[gaps[0]])}. The rows around a gap were treated as "
+            "consecutive; restore the missing rows or remove those episodes."
+        )
+        return [Caveat("missing_steps", message)]
+    return []
