@@ -152,3 +152,10 @@ def test_a_horizon_far_beyond_the_episodes_does_not_diverge():
     result = tdformer.evaluate(log, 1, horizon=1000)
     # The expert holds the pendulum up, so the last 800 steps cost next to nothing.
     assert result.value == pytest.approx(result.logged_return, rel=0.1)
+
+
+def test_a_random_walk_that_is_still_spreading_is_flagged():
+    paths = np.random.default_rng(0).normal(size=(150, 21, 1)).cumsum(axis=1)
+    result = tdformer.evaluate(from_paths(paths, paths[:, :-1, 0] ** 2), 0.99)
+    assert "cut_off_early" in codes(result)
+    assert result.interval[0] < 100 * 100 < result.interval[1]

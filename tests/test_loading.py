@@ -217,6 +217,9 @@ def test_inconsistent_episodes_mark_the_result(changes, code):
         (ARRAYS | {"observations": [[1], [1, 2]] * 2}, {}, "'observations' cannot be read"),
         (ARRAYS | {"next_observations": np.ones((5, 3))}, {}, "3 state columns.* have 2"),
         (FRAME.assign(day=[1, 1, 2, 2, 2]), {"group": "day"}, "'day' changes within an episode"),
+        (FRAME.drop(columns="step").assign(day=[1, 2, 2, 2, 2]), {"group": "day"}, "'day' changes"),
+        (FRAME, {"time_limit": True}, "--time-limit"),
+        (FRAME, {"state": 1.5}, "no column '1.5'"),
         (FRAME, {"ends": "both"}, "--ends"),
         (FRAME, {"time_limit": 0}, "--time-limit"),
         (np.ones((5, 2)), {}, "Cannot read a ndarray"),
@@ -262,3 +265,15 @@ def test_pickled_arrays_and_links_to_other_files_are_not_opened(tmp_path):
 def test_episodes_may_be_numbered_afresh_in_each_group():
     frame = FRAME.rename(columns={"episode": "patient"}).assign(episode=0)
     assert_is_the_log(tdformer.load(frame, group="patient"))
+
+
+def test_with_only_a_truncation_flag_other_ends_are_terminations():
+    log = tdformer.load(FRAME.drop(columns="terminated"))
+    assert (log.terminated.tolist(), codes(log)) == ([0, 0, 1, 0, 0], ["assumed_ends"])
+
+
+def test_a_final_score_on_rows_without_a_next_state_is_doubted():
+    frame = episodes_of([20] * 30)
+    assert codes(tdformer.load(frame.assign(reward=frame.state), ends="truncated")) == []
+    scored = frame.assign(reward=10 * frame.done)
+    assert codes(tdformer.load(scored, ends="truncated")) == ["unused_final_rewards"]

@@ -25,12 +25,13 @@ def test_ids_get_the_exact_values_of_the_counted_chain(gamma):
     "show",
     [
         lambda s: np.array(list("zabcde"))[s],
+        lambda s: np.array([f"({i // 3}, {i % 3})" for i in range(6)])[s],
         lambda s: s + 2**60,
         lambda s: np.c_[np.sin(s), s / 7],
         lambda s: np.eye(6)[s],
         lambda s: s * 0.1,
     ],
-    ids=["text", "hashes", "few rows", "one-hot", "rescaled"],
+    ids=["text", "cells", "hashes", "few rows", "one-hot", "rescaled"],
 )
 def test_every_kind_of_discrete_state_gets_the_same_answer(show):
     log = walk()

@@ -69,11 +69,21 @@ def test_few_episodes_come_with_a_warning(episodes):
 def test_a_state_that_hides_the_clock_falls_back_on_the_returns():
     step = np.tile(np.arange(20), 50)
     rewards = (step >= 15) + np.random.default_rng(0).normal(0, 0.1, 1000)
-    result = tdformer.evaluate(
-        {"state": 0 * step, "reward": rewards, "terminated": step == 19}, 0.8
-    )
+    log = {"state": 0 * step, "reward": rewards, "terminated": step == 19}
+    result = tdformer.evaluate(log, 0.8)
     assert "returns_disagree" in codes(result)
     assert result.value == pytest.approx(result.logged_return)
+    from_given = tdformer.evaluate(log, 0.8, start_states=[0])
+    assert "returns_disagree" in codes(from_given)
+    assert from_given.interval[0] < result.logged_return < from_given.interval[1]
+
+
+def test_a_few_identical_episodes_do_not_show_certainty():
+    def successes(count):
+        return {"state": [0] * count, "reward": [1] * count, "terminated": [1] * count}
+
+    assert codes(tdformer.evaluate(successes(12), 0.9)) == ["no_variation"]
+    assert codes(tdformer.evaluate(successes(100), 0.9)) == []
 
 
 def test_a_single_success_is_flagged():
@@ -82,10 +92,10 @@ def test_a_single_success_is_flagged():
 
 
 def test_rewards_that_say_nothing_are_flagged():
-    log = two_state_log(0, steps=10)
-    zeros = tdformer.evaluate(log | {"rewards": np.zeros(300)}, 0.9)
+    log = two_state_log(0, episodes=60, steps=10)
+    zeros = tdformer.evaluate(log | {"rewards": np.zeros(600)}, 0.9)
     assert (zeros.value, codes(zeros)) == (0, ["zero_rewards"])
-    ones = tdformer.evaluate(log | {"rewards": np.ones(300)}, 0.9)
+    ones = tdformer.evaluate(log | {"rewards": np.ones(600)}, 0.9)
     assert (ones.value, codes(ones)) == (pytest.approx(10), ["constant_rewards"])
     assert ones.interval == pytest.approx((ones.logged_return, 10))
 

@@ -7,8 +7,14 @@ from pathlib import Path
 from tdformer._messages import InputError, printable
 
 
+def _as_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"A {type(path).__name__} is no path. Give a file's name.")
+    return Path(path).expanduser()
+
+
 def existing_file(path: str | os.PathLike[str]) -> Path:
-    found = Path(path).expanduser()
+    found = _as_path(path)
     if found.is_dir():
         raise InputError(f"{printable(found)} is a folder. Give the path of one file.")
     if not found.is_file():
@@ -17,7 +23,7 @@ def existing_file(path: str | os.PathLike[str]) -> Path:
 
 
 def writable_file(path: str | os.PathLike[str]) -> Path:
-    target = Path(path).expanduser().resolve()
+    target = _as_path(path).resolve()
     if target.exists() and not target.is_file():
         raise InputError(f"Cannot write to {printable(path)}: it is not a file. Give a file name.")
     if not target.parent.is_dir():

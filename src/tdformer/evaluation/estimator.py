@@ -13,7 +13,7 @@ from tdformer.evaluation.bounds import steps_worth, value_bounds
 from tdformer.evaluation.context import Layout, lay_out
 from tdformer.evaluation.fitting import KernelFit, TableFit
 from tdformer.evaluation.goodness import held_out_r2
-from tdformer.evaluation.interval import blended_margin, td_margin
+from tdformer.evaluation.interval import Margin, blended_margin, td_margin
 from tdformer.evaluation.result import Result, ValueFunction
 from tdformer.evaluation.settings import Settings, check_settings
 from tdformer.evaluation.tabular import is_discrete
@@ -101,22 +101,25 @@ def _gather_evidence(
     steps = steps_worth(gamma, horizon)
     steps = steps if steps < math.inf else len(log) / log.episodes
     noise = _ROUNDING * float(np.abs(log.rewards).max()) * steps
-    if start_states is None:
-        starts = episode_starts(log, context, layout, horizon)
-        tails = episode_tails(log, context, layout, gamma, horizon)
-    else:
-        starts = tails = given_starts(fit.encode(start_states), horizon)
-
-    if start_states is None and layout.units_are_groups:
-        td, returns = fit.estimates([starts, tails])
-        margin = blended_margin(td, returns, starts, layout, settings.confidence, noise)
-    else:
-        (td,) = fit.estimates([starts])
-        margin = td_margin(td, starts, layout, settings.confidence)
+    starts = episode_starts(log, context, layout, horizon)
+    tails = episode_tails(log, context, layout, gamma, horizon)
+    given = [] if start_states is None else [given_starts(fit.encode(start_states), horizon)]
+    td, returns, *from_given = fit.estimates([starts, tails, *given])
+    margin = (
+        blended_margin(td, returns, starts, layout, settings.confidence, noise)
+        if layout.units_are_groups
+        else td_margin(td, starts, layout, settings.confidence)
+    )
+    exact = isinstance(fit, TableFit) and not margin.disagrees
+    if given:
+        # Only TD reaches other start states. What the returns show of its bias carries over.
+        td, tails, exact = from_given[0], given[0], isinstance(fit, TableFit)
+        own = td_margin(td, tails, layout, settings.confidence)
+        margin = Margin(own.centre, math.hypot(own.half_width, margin.td_bias), margin.disagrees)
 
     checked = context.states[:: len(context) // _CHECKED_STATES + 1]
     return Evidence(
-        value=td.plain if isinstance(fit, TableFit) and not margin.disagrees else margin.centre,
+        value=td.plain if exact else margin.centre,
         margin=margin,
         state_values=fit.space.read(checked, fit.weights[:, -1:]),
         bounds=value_bounds(log, gamma, horizon),

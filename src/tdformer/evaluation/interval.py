@@ -22,12 +22,14 @@ class Margin:
 
     Attributes:
         disagrees: TD and the logged returns differ by more than chance allows.
+        td_bias: the size of that difference, if it is beyond chance.
         dominant_units: about how many units carry the variance.
     """
 
     centre: float
     half_width: float
     disagrees: bool = False
+    td_bias: float = 0.0
     dominant_units: float = math.inf
 
 
@@ -37,7 +39,8 @@ def td_margin(estimate: Estimate, starts: Anchors, layout: Layout, confidence: f
     if starts.token is not None and len(starts.token) > 1:
         start_errors = estimate.per_anchor / len(starts.token)
         half_width = math.hypot(half_width, _half_width(start_errors, confidence))
-    return Margin(estimate.corrected, half_width)
+    # The correction is only of first order, so a large one leaves some of the bias behind.
+    return Margin(estimate.corrected, math.hypot(half_width, estimate.corrected - estimate.plain))
 
 
 def blended_margin(
@@ -81,7 +84,8 @@ def blended_margin(
     )
     if disagrees or half_width >= _half_width(base, confidence):
         share, blend, half_width = 0.0, base, _half_width(base, confidence)
-    return Margin(returns.corrected - share * gap, half_width, disagrees, _dominant(blend, noise))
+    centre, td_bias = returns.corrected - share * gap, abs(gap) * (squared_bias > 0)
+    return Margin(centre, half_width, disagrees, td_bias, _dominant(blend, noise))
 
 
 def _sum_by_unit(per_token: Tensor, unit: Tensor) -> Tensor:

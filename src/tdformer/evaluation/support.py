@@ -14,16 +14,18 @@ from tdformer.evaluation.context import CHUNK, Context
 _SAMPLE = 15_000
 _MOST_ANCHORS = 2000
 _NEIGHBOURS = 10
-# Some final state is the most extreme by chance alone. This many average ones are excused.
+_EDGE = 0.005  # this share of the log, at either end of a column, counts as its edge
+_NOISE_FLOOR = 0.05
+# Some final states are at the edge by chance alone. This many times as many are excused.
 _CHANCE_EXITS = 3
 
 
 def share_beyond_log(context: Context, anchors: Anchors, rng: np.random.Generator) -> float:
-    """The discounted share of the future, from the anchors on, that leaves the log's range.
+    """The discounted share of the future, from the anchors on, spent beyond the log's edge.
 
     Runs are stitched together: from each cut-off, carry on along the runs of the nearest logged
     states. If the process has settled, that wanders over the whole log. If it is still drifting,
-    it piles up on the cut-offs that lie outside the range of every state left from.
+    or spreading, it piles up on the cut-offs at the edge of some column.
     """
     context = context.sample(_SAMPLE, rng)
     chosen = anchors.weight.nonzero()[:, 0]
@@ -53,12 +55,14 @@ def share_beyond_log(context: Context, anchors: Anchors, rng: np.random.Generato
     first[len(ends) :] = (anchors.weight[chosen] / anchors.weight[chosen].sum() * tail).numpy()
     visits = _expected_visits(onward, first)
 
-    low, high = context.states[sources].aminmax(dim=0)
-    outside = torch.cat([nodes < low - 1e-9, nodes > high + 1e-9], dim=1).double()
+    low, high = torch.from_numpy(np.quantile(context.states[sources], [_EDGE, 1 - _EDGE], axis=0))
+    outside = ((nodes < low - 1e-9) | (nodes > high + 1e-9)).double()
     if anchors.token is None:  # `unfamiliar_share` judges the user's own states
         outside[len(ends) :] = 0
-    exits = float((visits @ outside).max() - _CHANCE_EXITS * visits.sum() / max(len(ends), 10))
-    return tail * exits / (tail + exits) if exits > 0 else 0.0
+    excused = _CHANCE_EXITS * (2 * _EDGE + 1 / max(len(ends), 10))
+    exits = float((visits @ outside).max() - excused * visits.sum())
+    share = tail * exits / (tail + exits) if exits > 0 else 0.0
+    return share if share > _NOISE_FLOOR else 0.0
 
 
 def unfamiliar_share(context: Context, states: Tensor, rng: np.random.Generator) -> float:

@@ -10,6 +10,7 @@ from tdformer.evaluation.interval import Margin
 from tdformer.logs.trajectories import Trajectories
 
 _FEW_GROUPS = 10
+_ENOUGH_TO_RULE_OUT = 60  # an outcome with a chance of 5% then shows in 95% of logs
 _UNSUPPORTED = 0.02
 _UNFAMILIAR = 0.05
 _POOR_FIT = -0.25
@@ -126,6 +127,12 @@ def _about_the_log(log: Trajectories, evidence: Evidence) -> list[Caveat]:
             "too narrow. Check them for errors, or log more episodes."
         )
         caveats.append(Caveat("rare_outcomes", message))
+    elif groups < _ENOUGH_TO_RULE_OUT and evidence.margin.half_width <= evidence.noise:
+        message = (
+            f"All {log.episodes} episodes give the same value. Unless the task is deterministic, "
+            "that does not rule out rarer outcomes, and the interval is too narrow. Log more."
+        )
+        caveats.append(Caveat("no_variation", message))
     if not log.rewards.any():
         message = f"Every reward is 0, and so is every value. Check {option('reward')}."
         caveats.append(Caveat("zero_rewards", message))
@@ -157,9 +164,10 @@ def _about_the_fit(evidence: Evidence) -> list[Caveat]:
         caveats.append(Caveat("cut_off_early", message))
     if evidence.margin.disagrees:
         message = (
-            "The state values disagree with the logged returns by more than chance allows, so the "
-            "policy's value is taken from the returns, and predictions may be biased. The state "
-            "may miss something that matters, or the policy may have changed within the log."
+            "The state values disagree with the logged returns by more than chance allows, so "
+            "they may be biased. The value from the log's own start states rests on the returns "
+            "and is not affected. Check whether the state misses something that matters, or the "
+            "policy changed within the log."
         )
         caveats.append(Caveat("returns_disagree", message))
     if evidence.held_out_r2 is not None and not evidence.held_out_r2 > _POOR_FIT:

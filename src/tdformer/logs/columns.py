@@ -19,8 +19,9 @@ Flags = NDArray[np.bool_]
 
 _TRUE = ("true", "t", "yes", "y", "1", "1.0")
 _FALSE = ("false", "f", "no", "n", "0", "0.0")
-# Also matches numbers that Python cannot parse, such as "1,5", "1 200", "12%" and "[0.1 0.2]".
-_LOOKS_NUMERIC = re.compile(r"[\[($€£+\-−\s]*[.,]?\d[\d\s.,'eE+\-−]*[%\])€]*")
+# These also match what Python cannot parse: "1,5" and "12%", and then "1 200" and "[0.1 0.2]".
+_NUMBER = re.compile(r"[$€£+\-−]*[.,]?\d[\d.,']*([eE][+\-]?\d+)?[%€]?")
+_NUMBERS = re.compile(r"[\[($€£+\-−\s]*[.,]?\d[\d\s.,'eE+\-−]*[%\])€]*")
 # Sums of squares of anything smaller stay finite in float64.
 _LARGEST = 1e100
 
@@ -83,7 +84,10 @@ class Columns:
         if array.dtype.kind != "U":
             return False
         sample = [cell for cell in array.ravel()[:: array.size // 1000 + 1] if cell]
-        return 2 * sum(bool(_LOOKS_NUMERIC.fullmatch(cell)) for cell in sample) < len(sample)
+        # Cells such as "(0, 1)" and "19-40" are labels if they recur, and else badly written data.
+        recur = 3 * len(set(sample)) <= len(sample)
+        pattern = _NUMBER if recur else _NUMBERS
+        return 2 * sum(bool(pattern.fullmatch(cell)) for cell in sample) < len(sample)
 
     def numbers(self, name: str, needed: Flags | bool = True) -> Floats:
         """Finite floats. Rows that are not `needed` may hold anything."""

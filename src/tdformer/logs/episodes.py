@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+from scipy.special import bdtrc
 
 from tdformer._messages import Caveat, option, quoted
-from tdformer.logs.columns import Columns, Flags, Integers
+from tdformer.logs.columns import Columns, Flags, Floats, Integers
 from tdformer.logs.ordering import Ordering
 from tdformer.logs.roles import Roles
 
@@ -48,11 +49,16 @@ class EpisodeSplitter:
             terminated = last & (ends == "terminated")
         elif not (roles.terminated or roles.truncated or roles.done):
             terminated = last & self._unflagged_ends_terminate(length[last], time_limit)
+        elif not (roles.terminated or roles.done):
+            terminated = self._ends_that_are_no_cut_offs(last & ~truncated)
         elif not (roles.boundary or time_limit or "terminated" in roles.named):
             name = quoted(roles.terminated or roles.done)
             alone = not (roles.truncated or (roles.terminated and roles.done))
             if alone:
-                self.assumptions.append(f"{name} is the only end flag, and is read as termination.")
+                self.assumptions.append(
+                    f"{name} is the only end flag, and is read as termination. If episodes also "
+                    f"had a time limit, give it with {option('time_limit')}."
+                )
             if alone or (terminated & truncated).any():
                 self._check_for_time_limit(name, length[last & terminated], int(length.max()))
         if time_limit is not None:
@@ -128,6 +134,17 @@ class EpisodeSplitter:
         self.caveats.append(Caveat("assumed_ends", message))
         return terminate
 
+    def _ends_that_are_no_cut_offs(self, ends: Flags) -> Flags:
+        ends[-1] = False  # the log may just stop there
+        if ends.any():
+            message = (
+                f"{ends.sum():,} episodes end without {quoted(self.roles.truncated)}, and no "
+                "column marks terminations, so they were taken as terminated. Name one with "
+                f"{option('terminated')}, or give {option('ends')}."
+            )
+            self.caveats.append(Caveat("assumed_ends", message))
+        return ends
+
     def _check_for_time_limit(self, name: str, lengths: Integers, longest: int) -> None:
         at_limit = int(np.sum(lengths == longest))
         just_short = int(np.sum(lengths >= longest - 3)) - at_limit
@@ -140,6 +157,24 @@ class EpisodeSplitter:
                 f"{option('terminated')}."
             )
             self.caveats.append(Caveat("possible_time_limit", message))
+
+
+def check_unused_rewards(rewards: Floats, last: Flags, unused: Flags) -> list[Caveat]:
+    """Doubt a log whose `unused` last rows hold a final score, which state values would miss."""
+    changes, inner = np.abs(np.diff(rewards)), ~last[:-1]
+    usual, final = changes[inner & ~unused[1:]], changes[inner & unused[1:]]
+    if not (usual.size and final.size):
+        return []
+    threshold = 3 * np.sqrt(np.mean(usual**2))
+    chance = min(1.0, (np.sum(usual > threshold) + 1) / usual.size)
+    if bdtrc(np.sum(final > threshold) - 1, final.size, chance) > 1e-5:
+        return []
+    message = (
+        "The rewards on the last rows of cut-off episodes are unlike the others, and state values "
+        "leave them out because those rows have no next state. If they are a final score, give "
+        "ends='terminated' (--ends terminated) and put the step in the state."
+    )
+    return [Caveat("unused_final_rewards", message)]
 
 
 def positions(last: Flags) -> Integers:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tdformer._messages import Caveat, InputError, option, quoted
 from tdformer.logs.columns import Columns, Flags, Floats
-from tdformer.logs.episodes import Ends, EpisodeSplitter
+from tdformer.logs.episodes import Ends, EpisodeSplitter, check_unused_rewards
 from tdformer.logs.ordering import order_rows
 from tdformer.logs.roles import Names, assign_roles
 from tdformer.logs.sources import open_columns
@@ -57,7 +57,9 @@ def load(
     """
     _check_choice("action_type", action_type, ("discrete", "continuous"))
     _check_choice("ends", ends, ("terminated", "truncated"))
-    if time_limit is not None and not (isinstance(time_limit, Integral) and time_limit > 0):
+    if time_limit is not None and (
+        isinstance(time_limit, bool) or not isinstance(time_limit, Integral) or time_limit < 1
+    ):
         raise InputError(f"{option('time_limit')} is {time_limit!r}. Give a positive whole number.")
     given: dict[str, Names] = {
         "state": state,
@@ -111,6 +113,14 @@ def _assemble(
     else:
         successors[last] = np.nan
     successors[~np.isfinite(successors).all(axis=1)] = np.nan
+
+    unused = last & ~terminated & np.isnan(successors[:, 0])
+    if unused.any():
+        assumptions.append(
+            f"The last row of {unused.sum():,} cut-off episode{'s' * int(unused.sum() > 1)} has no "
+            "next state, and counts only toward the logged return."
+        )
+        caveats += check_unused_rewards(rewards[order], last, unused)
 
     actions, action_labels = _read_actions(columns, roles.action, action_type)
     log = Trajectories(

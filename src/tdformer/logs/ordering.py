@@ -34,16 +34,29 @@ def order_rows(
     ordering = Ordering(rows, groups[rows], new_id)
 
     if roles.episode and new_id.sum() > ids.max() + 1:
-        if roles.step and len(np.unique(np.c_[ids, steps], axis=0)) == len(ids):
+        if _changes_group(columns, roles, ids, groups, steps):
             columns.refuse(
                 f"{quoted(roles.group)} changes within an episode",
-                f"Give {option('group')} a column that is constant in each episode",
+                f"Give {option('group')} a column that is constant in each episode, or give each "
+                "episode an id of its own",
             )
         assumptions.append("The same episode id in two groups is taken as two episodes.")
     if roles.step:
         reordered = bool((np.diff(rows) < 0)[~new_id[1:]].any())
         caveats += _check_steps(columns, roles, ordering, steps[rows], restarts or reordered)
     return ordering
+
+
+def _changes_group(
+    columns: Columns, roles: Roles, ids: Integers, groups: Integers, steps: Floats
+) -> bool:
+    """Whether an id that occurs in several groups is one episode, not numbered afresh in each."""
+    if roles.step:
+        return len(np.unique(np.c_[ids, steps], axis=0)) == len(ids)
+    goes_on = (np.diff(ids) == 0) & (np.diff(groups) != 0)
+    for flag in filter(None, (roles.terminated, roles.truncated, roles.done)):
+        goes_on &= ~columns.flags(flag)[:-1]
+    return bool(goes_on.any())
 
 
 def _codes(columns: Columns, name: str | None, rows: int) -> Integers:

@@ -1,7 +1,7 @@
 """Decide which column is what."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tdformer._messages import listed, option, quoted
@@ -16,9 +16,9 @@ _USUAL_NAMES = {
                 "trajectory", "trajectory_id", "traj", "traj_id", "run", "run_id"),
     "step": ("step", "steps", "timestep", "time_step", "step_index", "step_id", "t"),
     "terminated": ("terminated", "terminals", "terminal", "terminations", "termination",
-                   "is_terminal"),
-    "truncated": ("truncated", "timeouts", "timeout", "truncations", "truncation"),
-    "done": ("done", "dones"),
+                   "is_terminal", "is_terminated"),
+    "truncated": ("truncated", "timeouts", "timeout", "truncations", "truncation", "is_truncated"),
+    "done": ("done", "dones", "is_done"),
     "boundary": ("episode_terminals",),
 }  # fmt: skip
 _STATE = re.compile(r"(observations?|obs|states?)(_.+|\[?\d+\]?)?")
@@ -53,7 +53,9 @@ def assign_roles(columns: Columns, given: dict[str, Names], assumptions: list[st
     chosen = {
         role: [
             columns.find(str(name), f"Give {option(role)} one of these")
-            for name in ([names] if isinstance(names, str | int) else names)
+            for name in (
+                [names] if isinstance(names, str) or not isinstance(names, Iterable) else names
+            )
         ]
         for role, names in given.items()
         if names is not None
@@ -61,15 +63,18 @@ def assign_roles(columns: Columns, given: dict[str, Names], assumptions: list[st
     for role, names in chosen.items():
         if not names or (len(names) > 1 and role not in ("state", "next_state", "action")):
             columns.refuse(f"{option(role)} names {len(names)} columns", "Name one")
-    # The step may also be part of the state, and the episode may also be the group.
-    shared = {"episode": chosen.get("group", []), "step": chosen.get("state", [])}
+    # The step and the reward may also be part of the state, and the episode may be the group.
+    in_state = chosen.get("state", [])
+    shared = {"episode": chosen.get("group", []), "step": in_state, "reward": in_state}
     free = [name for name in columns.names if not any(name in taken for taken in chosen.values())]
 
     single = {
         role: chosen[role][0] if role in chosen else None for role in (*_USUAL_NAMES, "group")
     }
     for role, usual in _USUAL_NAMES.items():
-        single[role] = single[role] or _usual_column(columns, free + shared.get(role, []), usual)
+        # Beside others in the state, a bare `r` or `t` is more likely a radius or a temperature.
+        also = [name for name in shared.get(role, []) if len(name) > 1]
+        single[role] = single[role] or _usual_column(columns, free + also, usual)
     if (reward := single.pop("reward")) is None:
         columns.refuse(
             "no column is called 'reward'",
