@@ -1,6 +1,7 @@
 """Seconds for a whole evaluation of 10,000 transitions, beside the MLP's 20,000 steps."""
 
 import time
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -32,6 +33,7 @@ def time_mlp(case: Case, threads: int) -> float:
 
 
 def main() -> None:
+    warnings.filterwarnings("ignore", ".*do not occur in the log")
     cases = [case for case in REPORTED if case.transitions == 10_000 and available(case.task)]
     # These first runs also pay for imports. A small network can be quicker on one thread.
     time_tdformer(cases[0])

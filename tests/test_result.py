@@ -2,6 +2,7 @@
 
 import errno
 import os
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -100,3 +101,16 @@ def test_a_damaged_file_is_refused(path, damage):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(InputError, match="damaged"):
         tdformer.load_result(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "states", "values"),
+    [
+        ("tabular-v1", 0.6666666666666665, ["a", "e"], [0.1111111111111111, 0.9506903353057198]),
+        ("kernel-v1", 1.962364220954873, [[0, 0], [1, -1]], [1.8991900429831219, 4.66237434326878]),
+    ],
+)
+def test_files_of_every_released_version_still_open(name, value, states, values):
+    result = tdformer.load_result(Path(__file__).parent / f"stored/{name}.safetensors")
+    assert result.value == value
+    assert result.predict(states) == pytest.approx(values, rel=1e-9)
