@@ -59,6 +59,7 @@ REPORTED = [
     Family("tabular", "sepsis-ids", 1000),
     Family("continuous", "wobbly-cartpole", 60),
     Family("continuous", "continuous-car", 15),
+    Family("continuous", "swimmer", 15),
     Family("tabular, cut off", "frozenlake", 300, cut=40),
     Family("continuous, cut off", "wobbly-cartpole", 100, cut=25),
     Family("horizon 50", "pendulum", 60, cut=50, horizon=50),
