@@ -17,7 +17,7 @@ from tdformer.evaluation.fixed_point import solve_values
 from tdformer.evaluation.kernel_basis import KernelBasis
 from tdformer.evaluation.kernel_space import KernelSpace, fold_moments
 from tdformer.models import KernelTDTransformer
-from tdformer.td import MaternKernel
+from tdformer.td import MaternKernel, Transitions
 from tdformer.td.scan import accumulate
 from tests.processes import autoregression
 
@@ -94,9 +94,9 @@ def test_a_deep_transformer_reaches_the_direct_solution_without_decay():
     moments = fold_moments(context, basis, 0.0, horizon=False)
     weights = torch.linalg.solve(moments.system[-1, :-1, :-1], moments.rewards[-1, :-1, 0])
     now, after = (torch.tensor(s) @ basis.metric for s in (log.observations, log.next_observations))
-    model = KernelTDTransformer(2, kernel=MaternKernel(), step_sizes=[0.5] * 2000)
+    model = KernelTDTransformer(2, 2000, kernel=MaternKernel(), step_size=0.5 * len(log))
     with torch.no_grad():
-        values = model(now, log.rewards, after, GAMMA * ~log.terminated, now)
+        values = model(Transitions(now, log.rewards, after, GAMMA * ~log.terminated), now)
     torch.testing.assert_close(values, kernel_scores(basis, log.observations) @ weights)
 
 

@@ -1,9 +1,35 @@
-"""The command line. It parses, calls the library and prints."""
+"""The command line. It parses, calls the library and prints. Heavy imports wait for a command."""
 
 import sys
+from typing import Annotated
 
+import typer
+
+import tdformer
 from tdformer._messages import InputError, printable
-from tdformer.cli.commands import app
+from tdformer.cli.evaluating import demo, evaluate, predict
+from tdformer.cli.pretraining import pretrain
+
+_NO_MEMORY = "There is not enough memory. Use fewer rows, state columns, tasks or seeds."
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
+for command in (evaluate, predict, demo, pretrain):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"tdformer {tdformer.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _main(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """What a policy is worth, from its logged trajectories, in seconds and with no training."""
 
 
 def main() -> None:
@@ -14,7 +40,12 @@ def main() -> None:
     except OSError as error:
         _fail(f"{error}. Check the path, its permissions and the free space on its disk.", 1)
     except MemoryError:
-        _fail("There is not enough memory. Use fewer rows or state columns.", 1)
+        _fail(_NO_MEMORY, 1)
+    except RuntimeError as error:
+        # torch has no class of its own for this on the CPU.
+        if not any(sign in str(error) for sign in ("allocate memory", "out of memory")):
+            raise
+        _fail(_NO_MEMORY, 1)
 
 
 def _fail(message: str, status: int) -> None:

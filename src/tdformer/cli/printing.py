@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 from typing import TYPE_CHECKING
@@ -29,13 +29,13 @@ def working(task: str) -> Iterator[None]:
 
 def result(answer: "Result", as_json: bool, own_starts: bool = False) -> None:
     for assumption in answer.assumptions:
-        _aside("note", assumption)
+        aside("note", assumption)
     if as_json:
         typer.echo(json.dumps(answer.to_dict(), allow_nan=False))
     else:
-        _table(_rows(answer, own_starts))
+        table(_rows(answer, own_starts))
     for caveat in answer.warnings:
-        _aside(f"warning [{caveat.code}]", caveat.message)
+        aside(f"warning [{caveat.code}]", caveat.message)
 
 
 def demo(answer: "Result", truth: float, error: float, episodes: int, as_json: bool) -> None:
@@ -44,7 +44,7 @@ def demo(answer: "Result", truth: float, error: float, episodes: int, as_json: b
         return
     typer.echo("CartPole, under a controller that often acts at random\n")
     result(answer, as_json=False)
-    _table({"simulated truth": f"{truth:.2f} ± {error:.2f}, from {episodes:,} fresh episodes"})
+    table({"simulated truth": f"{truth:.2f} ± {error:.2f}, from {episodes:,} fresh episodes"})
 
 
 def values(numbers: list[float], caveats: list[Caveat], as_json: bool) -> None:
@@ -53,7 +53,7 @@ def values(numbers: list[float], caveats: list[Caveat], as_json: bool) -> None:
     else:
         typer.echo("\n".join(["value", *map(repr, numbers)]))
     for caveat in caveats:
-        _aside(f"warning [{caveat.code}]", caveat.message)
+        aside(f"warning [{caveat.code}]", caveat.message)
 
 
 def _rows(answer: "Result", own_starts: bool) -> dict[str, str]:
@@ -69,6 +69,10 @@ def _rows(answer: "Result", own_starts: bool) -> dict[str, str]:
         )
         rows[f"{100 * answer.confidence:g}% interval"] = f"{low:.{digits}g} to {high:.{digits}g}"
     rows["status"] = answer.status
+    if answer.depth is not None:
+        rows["method"] = f"{answer.method}, depth {answer.depth:,}"
+    if answer.margin is not None:
+        rows["margin"] = f"{answer.margin:.3g}  (of diagonality: if positive, it must converge)"
     rows["logged return"] = f"{answer.logged_return:.{digits}g}  (plain mean of the episodes)"
     if answer.held_out_r2 is not None:
         rows["held-out R2"] = f"{answer.held_out_r2:.2f}  (of returns, by state values)"
@@ -84,10 +88,10 @@ def _digits(value: float, width: float) -> int:
     return min(max(4, math.ceil(math.log10(abs(value) / width)) + 2), 8)
 
 
-def _table(rows: dict[str, str]) -> None:
+def table(rows: Mapping[str, object]) -> None:
     for label, text in rows.items():
-        typer.echo(f"{label:<17}{text}")
+        typer.echo(f"{label:<17}{printable(text)}")
 
 
-def _aside(label: str, message: str) -> None:
+def aside(label: str, message: str) -> None:
     typer.echo(f"{label}: {printable(message)}", err=True)

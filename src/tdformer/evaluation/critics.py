@@ -1,8 +1,8 @@
 """Fitted value functions: what `predict` needs, and all that a saved result keeps of the log."""
 
 import warnings
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar
 
 import torch
 from scipy.spatial import KDTree
@@ -13,6 +13,12 @@ from tdformer.evaluation.kernel_basis import KernelBasis
 from tdformer.evaluation.scaling import Scaler
 from tdformer.evaluation.tabular import StateTable
 from tdformer.logs.states import UNKNOWN_CATEGORY
+from tdformer.models.base import TDTransformer
+from tdformer.models.storing import WEIGHTS, describe, rebuild, weights_in
+from tdformer.td.kernels import GaussianScore
+from tdformer.td.transitions import Transitions
+
+_WITHOUT_LABEL = "are valued without that label"
 
 
 @dataclass(frozen=True)
@@ -23,8 +29,7 @@ class KernelCritic:
     weights: Tensor
 
     def __call__(self, states: Tensor) -> Tensor:
-        labels = states[:, self.scaler.column[self.scaler.label >= 0].unique()]
-        _warn_of_unseen((labels == UNKNOWN_CATEGORY).any(dim=1), "are valued without that label")
+        _warn_of_unseen(_has_new_label(self.scaler, states), _WITHOUT_LABEL)
         return torch.cat(
             [self.basis.read(self.scaler(chunk), self.weights) for chunk in states.split(CHUNK)]
         )
@@ -38,8 +43,55 @@ class KernelCritic:
 
     @classmethod
     def from_tensors(cls, stored: dict[str, Tensor]) -> "KernelCritic":
-        scaler = Scaler(stored["column"], stored["label"], stored["mean"], stored["spread"])
-        return cls(scaler, KernelBasis(stored["metric"], stored["centres"]), stored["weights"])
+        basis = KernelBasis(stored["metric"], stored["centres"])
+        return cls(_stored_scaler(stored), basis, stored["weights"])
+
+
+@dataclass(frozen=True)
+class SoftmaxCritic:
+    """One softmax read-out of the centres' `weights`, with a Gaussian score of bandwidth 1."""
+
+    name: ClassVar[str] = "softmax"
+    scaler: Scaler
+    metric: Tensor
+    centres: Tensor
+    weights: Tensor
+
+    def __call__(self, states: Tensor) -> Tensor:
+        _warn_of_unseen(_has_new_label(self.scaler, states), _WITHOUT_LABEL)
+        keys = self.centres @ self.metric
+        queries = ((self.scaler(x) @ self.metric).clamp(-1e100, 1e100) for x in states.split(CHUNK))
+        return torch.cat([self.weights @ GaussianScore()(keys, q).softmax(dim=0) for q in queries])
+
+    def tensors(self) -> dict[str, Tensor]:
+        own = {"metric": self.metric, "centres": self.centres, "weights": self.weights}
+        return vars(self.scaler) | own
+
+    @classmethod
+    def from_tensors(cls, stored: dict[str, Tensor]) -> "SoftmaxCritic":
+        return cls(_stored_scaler(stored), stored["metric"], stored["centres"], stored["weights"])
+
+
+@dataclass(frozen=True)
+class ModelCritic:
+    """A trained model with its context. States with too few columns are padded with zeros."""
+
+    name: ClassVar[str] = "model"
+    model: TDTransformer
+    context: Transitions
+
+    @torch.no_grad()
+    def __call__(self, states: Tensor) -> Tensor:
+        padded = torch.nn.functional.pad(states, (0, self.model.state_dim - states.shape[1]))
+        return torch.cat([self.model(self.context, chunk) for chunk in padded.split(4 * CHUNK)])
+
+    def tensors(self) -> dict[str, Tensor]:
+        return vars(self.context) | {WEIGHTS + k: w for k, w in self.model.state_dict().items()}
+
+    @classmethod
+    def from_tensors(cls, stored: dict[str, Tensor], model: dict[str, Any]) -> "ModelCritic":
+        context = Transitions(*(stored[part.name] for part in fields(Transitions)))
+        return cls(rebuild(model, weights_in(stored)), context)
 
 
 @dataclass(frozen=True)
@@ -80,7 +132,27 @@ class TableCritic:
         return cls(StateTable(stored["rows"]), stored["values"], stored["scale"])
 
 
-Critic = KernelCritic | TableCritic
+Critic = KernelCritic | SoftmaxCritic | ModelCritic | TableCritic
+
+
+def describe_critic(critic: Critic) -> dict[str, Any]:
+    model = {"model": describe(critic.model)} if isinstance(critic, ModelCritic) else {}
+    return {"critic": critic.name} | model
+
+
+def stored_critic(description: dict[str, Any], tensors: dict[str, Tensor]) -> Critic:
+    if description["critic"] == ModelCritic.name:
+        return ModelCritic.from_tensors(tensors, description["model"])
+    kinds = {kind.name: kind.from_tensors for kind in (KernelCritic, SoftmaxCritic, TableCritic)}
+    return kinds[description["critic"]](tensors)
+
+
+def _stored_scaler(stored: dict[str, Tensor]) -> Scaler:
+    return Scaler(stored["column"], stored["label"], stored["mean"], stored["spread"])
+
+
+def _has_new_label(scaler: Scaler, states: Tensor) -> Tensor:
+    return (states[:, scaler.column[scaler.label >= 0].unique()] == UNKNOWN_CATEGORY).any(dim=1)
 
 
 def _warn_of_unseen(unseen: Tensor, outcome: str) -> None:

@@ -7,12 +7,12 @@ from typing import Any, Literal
 import torch
 
 from tdformer._messages import Caveat, InputError
-from tdformer.evaluation.critics import Critic, KernelCritic, TableCritic
-from tdformer.evaluation.storage import read_stored, write_stored
+from tdformer._storage import Format
+from tdformer.evaluation.critics import Critic, describe_critic, stored_critic
 from tdformer.logs.columns import Floats
 from tdformer.logs.states import StateField, StateSchema
 
-_FORMAT, _VERSION = "tdformer-result", 1
+_FORMAT = Format("result", 1, "`tdformer evaluate --save` or Result.save")
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,10 @@ class Result:
         warnings: reasons for doubt, each with a stable `code` and a `message`.
         logged_return: the mean return of the episodes as logged, with nothing added at cut-offs.
         held_out_r2: the share of the variance of returns that state values explain on episodes
-            that they were not fitted to. None if returns do not vary.
-        assumptions: what the reader of the log had to assume.
+            that they were not fitted to. None if returns do not vary, or unless "auto".
+        method, depth: what was run, and with how many layers. "auto" has no depth.
+        margin: C of the diagonality condition, for softmax TD.
+        assumptions: what had to be assumed about the log.
     """
 
     value: float | None
@@ -48,6 +50,9 @@ class Result:
     confidence: float
     episodes: int
     transitions: int
+    method: str = "auto"
+    depth: int | None = None
+    margin: float | None = None
     assumptions: list[str] = field(repr=False)
     _function: ValueFunction | None = field(repr=False)
 
@@ -82,14 +87,13 @@ class Result:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file, atomically. It contains states from the log."""
         function = self._require_function()
-        description = {
+        description = describe_critic(function.critic) | {
             "result": self.to_dict(),
-            "critic": function.critic.name,
             "state": [asdict(column) for column in function.schema.fields],
         }
         bounds = torch.tensor(function.bounds, dtype=torch.float64)
         tensors = function.critic.tensors() | {"bounds": bounds}
-        write_stored(path, _FORMAT, _VERSION, description, tensors)
+        _FORMAT.write(path, description, tensors)
 
     def _require_function(self) -> ValueFunction:
         if self._function is None:
@@ -99,18 +103,17 @@ class Result:
 
 def load_result(path: str | os.PathLike[str]) -> Result:
     """Read what `Result.save` wrote. Its predictions are identical to the original's."""
-    description, tensors = read_stored(path, _FORMAT, _VERSION)
+    description, tensors = _FORMAT.read(path)
     schema = StateSchema(
         tuple(
             StateField(f["name"], f["width"], f["categories"] and tuple(f["categories"]))
             for f in description["state"]
         )
     )
-    kind = KernelCritic if description["critic"] == KernelCritic.name else TableCritic
     lowest, highest = tensors["bounds"].tolist()
     stored = description["result"]
     del stored["status"]
     stored["interval"] = tuple(stored["interval"])
     stored["warnings"] = [Caveat(**caveat) for caveat in stored["warnings"]]
-    function = ValueFunction(schema, kind.from_tensors(tensors), (lowest, highest))
+    function = ValueFunction(schema, stored_critic(description, tensors), (lowest, highest))
     return Result(**stored, _function=function)

@@ -1,48 +1,57 @@
 """The checked arguments of `evaluate`."""
 
-import math
 from dataclasses import dataclass
-from numbers import Integral, Real
 
-from tdformer._messages import InputError, option
+from tdformer._checks import real, require, require_whole
+from tdformer._messages import InputError, listed, option
 
+_METHODS = ("auto", "softmax", "softmax-backup", "cot", "kernel")
 _LONGEST_HORIZON = 10_000
+_DEEPEST = 100_000
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings:
     gamma: float
     horizon: int | None
     confidence: float
+    method: str
+    depth: int | None
+    has_weights: bool
     seed: int
+
+    def __post_init__(self) -> None:
+        gamma, confidence = real(self.gamma), real(self.confidence)
+        require(
+            option("gamma"), self.gamma, 0 <= gamma <= 1, "a discount from 0 to 1, such as 0.99"
+        )
+        require(option("confidence"), self.confidence, 0 < confidence < 1, "a share such as 0.95")
+        known = self.method in _METHODS or (self.method == "linear" and self.has_weights)
+        require(option("method"), self.method, known, f"one of {listed(_METHODS)}")
+        vars(self).update(gamma=gamma, confidence=confidence)
+        for name, least in (("seed", 0), ("horizon", 1), ("depth", 1)):
+            if (value := getattr(self, name)) is not None or name == "seed":
+                require_whole(option(name), value, least)
+                vars(self)[name] = int(value)
+        remedy = f"at most {_LONGEST_HORIZON:,}, or leave it out and give a gamma below 1"
+        require(option("horizon"), self.horizon, (self.stages or 0) <= _LONGEST_HORIZON, remedy)
+        require(option("depth"), self.depth, (self.depth or 0) <= _DEEPEST, f"at most {_DEEPEST:,}")
+        if self.depth and not self.by_layers:
+            raise InputError(
+                f"The default method has no layers. Leave out {option('depth')}, or choose among "
+                f"{listed(_METHODS[1:])} with {option('method')}."
+            )
+        if self.horizon and self.by_layers:
+            raise InputError(
+                f"Only the default method takes {option('horizon')}. Leave it out, or leave out "
+                f"{option('method')} and {option('weights')}."
+            )
+
+    @property
+    def by_layers(self) -> bool:
+        return self.method != "auto" or self.has_weights
 
     @property
     def stages(self) -> int | None:
         """The horizon, unless discounting leaves nothing of what lies beyond it."""
         return None if self.horizon is None or self.gamma**self.horizon < 1e-12 else self.horizon
-
-
-def check_settings(
-    gamma: float, horizon: int | None, confidence: float, method: str, seed: int
-) -> Settings:
-    def require(keyword: str, value: object, holds: bool, remedy: str) -> None:
-        if not holds or isinstance(value, bool):
-            raise InputError(f"{option(keyword)} is {value!r}. Give {remedy}.")
-
-    require("gamma", gamma, 0 <= _real(gamma) <= 1, "a discount from 0 to 1, such as 0.99")
-    require("confidence", confidence, 0 < _real(confidence) < 1, "a share such as 0.95")
-    require("method", method, method == "auto", "'auto'")
-    require("seed", seed, _whole(seed) >= 0, "a whole number that is not negative")
-    require("horizon", horizon, horizon is None or _whole(horizon) > 0, "a positive whole number")
-    settings = Settings(float(gamma), horizon and int(horizon), float(confidence), int(seed))
-    remedy = f"at most {_LONGEST_HORIZON:,}, or leave it out and give a gamma below 1"
-    require("horizon", horizon, (settings.stages or 0) <= _LONGEST_HORIZON, remedy)
-    return settings
-
-
-def _real(value: object) -> float:
-    return float(value) if isinstance(value, Real) else math.nan
-
-
-def _whole(value: object) -> int:
-    return int(value) if isinstance(value, Integral) else -1

@@ -73,10 +73,10 @@ def judge(log: Trajectories, evidence: Evidence) -> Verdict:
     if math.isnan(half_width) or not all(map(math.isfinite, (evidence.value, low, high))):
         message = f"The log does not determine a finite value and interval. {remedy}"
         return Verdict([Caveat("undetermined", message), *caveats])
-    if overshoot > half_width + 0.01 * _span(lowest, highest, evidence) + evidence.noise:
+    if overshoot > half_width + 0.01 * value_span(evidence) + evidence.noise:
         message = f"The estimate, {evidence.value:.4g}, is far outside {allowed}. {remedy}"
         return Verdict([Caveat("impossible_value", message), *caveats])
-    if _diverged(evidence):
+    if diverged(evidence.state_values, evidence):
         message = f"The values of many logged states are far outside {allowed}. {remedy}"
         return Verdict([Caveat("diverged", message), *caveats])
     if overshoot > evidence.noise:
@@ -104,10 +104,19 @@ def _span(lowest: float, highest: float, evidence: Evidence) -> float:
     return 2 * float(evidence.state_values.abs().max())
 
 
-def _diverged(evidence: Evidence) -> bool:
+def value_span(evidence: Evidence) -> float:
+    return _span(*evidence.bounds, evidence)
+
+
+def diverged(state_values: Tensor, evidence: Evidence) -> bool:
+    # Where the rewards set no limit on one side, the fitted values do.
     lowest, highest = evidence.bounds
-    slack = 0.5 * _span(lowest, highest, evidence) + evidence.noise
-    inside = (evidence.state_values >= lowest - slack) & (evidence.state_values <= highest + slack)
+    slack, reach = 0.5 * value_span(evidence) + evidence.noise, 10 * value_span(evidence)
+    low, high = (
+        (-reach if math.isinf(lowest) else lowest),
+        (reach if math.isinf(highest) else highest),
+    )
+    inside = (state_values >= low - slack) & (state_values <= high + slack)
     return float(inside.double().mean()) < 0.95
 
 

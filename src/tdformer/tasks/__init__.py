@@ -1,3 +1,6 @@
 """Tasks whose true values can be computed or simulated."""
 
-__all__: list[str] = []
+from tdformer.tasks.families import BoyanChains, RandomMRPs
+from tdformer.tasks.mrps import MRPs
+
+__all__ = ["BoyanChains", "MRPs", "RandomMRPs"]

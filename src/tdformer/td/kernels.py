@@ -1,13 +1,12 @@
-"""Attention non-linearities. Each maps points (..., a, d) and (..., b, d) to scores (..., a, b)."""
+"""Kernels and softmax scores. Each maps points (..., a, d) and (..., b, d) to (..., a, b)."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from tdformer._messages import InputError
+from tdformer._checks import require_positive
 
 Kernel = Callable[[Tensor, Tensor], Tensor]
 
@@ -27,7 +26,7 @@ class ExponentialKernel:
     temperature: float = 1.0
 
     def __post_init__(self) -> None:
-        _require_positive("temperature", self.temperature)
+        require_positive("temperature", self.temperature)
 
     def __call__(self, left: Tensor, right: Tensor) -> Tensor:
         return torch.exp(left @ right.mT / self.temperature)
@@ -38,7 +37,7 @@ class _RadialKernel:
     bandwidth: float = 1.0
 
     def __post_init__(self) -> None:
-        _require_positive("bandwidth", self.bandwidth)
+        require_positive("bandwidth", self.bandwidth)
 
     def __call__(self, left: Tensor, right: Tensor) -> Tensor:
         # The matrix-product shortcut loses half the digits of a distance near zero.
@@ -53,9 +52,8 @@ class _RadialKernel:
 class GaussianKernel(_RadialKernel):
     """κ(s, u) = exp(−‖s − u‖² / (2 bandwidth²))."""
 
-    @staticmethod
-    def _profile(radius: Tensor) -> Tensor:
-        return torch.exp(-0.5 * radius.square())
+    def __call__(self, left: Tensor, right: Tensor) -> Tensor:
+        return GaussianScore(self.bandwidth)(left, right).exp()
 
 
 class LaplaceKernel(_RadialKernel):
@@ -74,6 +72,32 @@ class MaternKernel(_RadialKernel):
         return (1 + radius) * torch.exp(-radius)
 
 
-def _require_positive(name: str, value: float) -> None:
-    if not 0 < value < math.inf:
-        raise InputError(f"The kernel's {name} is {value}. Give a positive, finite number.")
+@dataclass(frozen=True)
+class DotProductScore:
+    """g(s, u) = scale ⟨s, u⟩: the score of ordinary attention."""
+
+    scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        require_positive("scale", self.scale)
+
+    def __call__(self, left: Tensor, right: Tensor) -> Tensor:
+        return (self.scale * left) @ right.mT
+
+
+@dataclass(frozen=True)
+class GaussianScore:
+    """g(s, u) = −‖s − u‖² / (2 bandwidth²), whose softmax is the normalised Gaussian kernel."""
+
+    bandwidth: float = 1.0
+
+    def __post_init__(self) -> None:
+        require_positive("bandwidth", self.bandwidth)
+
+    def __call__(self, left: Tensor, right: Tensor) -> Tensor:
+        # Centring keeps the digits that one matrix product would otherwise lose.
+        centre = left.detach().mean(dim=-2, keepdim=True)
+        left, right = (left - centre) / self.bandwidth, (right - centre) / self.bandwidth
+        half_left, half_right = (x.square().sum(dim=-1, keepdim=True) / 2 for x in (left, right))
+        keys = torch.cat([left, -half_left, torch.ones_like(half_left)], dim=-1)
+        return keys @ torch.cat([right, torch.ones_like(half_right), -half_right], dim=-1).mT

@@ -1,4 +1,4 @@
-"""The commands and their flags. Heavy imports wait until a command runs."""
+"""`tdformer evaluate`, `predict` and `demo`."""
 
 import warnings
 from pathlib import Path
@@ -10,8 +10,7 @@ import tdformer
 from tdformer._files import writable_file
 from tdformer._messages import InputError, printable
 from tdformer.cli import printing
-
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
+from tdformer.cli.flags import Json, Seed
 
 _DEMO_GAMMA, _DEMO_EPISODES, _DEMO_TRUTH_EPISODES = 0.99, 100, 20_000
 
@@ -20,26 +19,6 @@ def _column(meaning: str, metavar: str = "COLUMN") -> Any:
     return typer.Option(help=meaning, metavar=metavar, rich_help_panel="Reading the log")
 
 
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
-Seed = Annotated[int, typer.Option(min=0, help="The same seed gives the same answer.")]
-
-
-def _print_version(asked: bool) -> None:
-    if asked:
-        typer.echo(f"tdformer {tdformer.__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _main(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
-    ] = False,
-) -> None:
-    """What a policy is worth, from its logged trajectories, in seconds and with no training."""
-
-
-@app.command()
 def evaluate(
     log: Annotated[Path, typer.Argument(help="A CSV, Parquet, .npz or HDF5 file.")],
     gamma: Annotated[float, typer.Option(help="The discount per step, from 0 to 1.")],
@@ -48,7 +27,11 @@ def evaluate(
     start_states: Annotated[
         Path | None, typer.Option(help="A file of states to start from, in place of the log's.")
     ] = None,
-    method: Annotated[str, typer.Option(help="The estimator.")] = "auto",
+    method: Annotated[
+        str, typer.Option(help="auto, or layer by layer: softmax, softmax-backup, cot, kernel.")
+    ] = "auto",
+    depth: Annotated[int | None, typer.Option(help="The layers of such a method.")] = None,
+    weights: Annotated[Path | None, typer.Option(help="A checkpoint from `pretrain`.")] = None,
     seed: Seed = 0,
     save: Annotated[
         Path | None, typer.Option(help="Save the result for `predict`. It holds logged states.")
@@ -71,7 +54,7 @@ def evaluate(
 ) -> None:
     """Estimate the value of the policy that made a log, with an interval."""
     if save is not None:
-        _check_destination(save, inputs=[log, start_states])
+        _check_destination(save, inputs=[log, start_states, weights])
     choices: dict[str, Any] = {"action_type": action_type, "ends": ends}  # `load` checks them
     trajectories = tdformer.load(
         log,
@@ -95,6 +78,8 @@ def evaluate(
             confidence=confidence,
             start_states=start_states,
             method=method,
+            depth=depth,
+            weights=weights,
             seed=seed,
         )
     printing.result(result, as_json, own_starts=start_states is not None)
@@ -104,7 +89,6 @@ def evaluate(
         result.save(save)
 
 
-@app.command()
 def predict(
     model: Annotated[Path, typer.Argument(help="A file from `evaluate --save`.")],
     states: Annotated[Path, typer.Argument(help="A CSV, Parquet, .npy, .npz or HDF5 file.")],
@@ -118,7 +102,6 @@ def predict(
     printing.values(values.tolist(), result.warnings + unseen, as_json)
 
 
-@app.command()
 def demo(seed: Seed = 0, as_json: Json = False) -> None:
     """Log a CartPole policy, evaluate the log, and compare with the simulated truth."""
     with printing.working("Logging CartPole episodes and evaluating them"):

@@ -1,0 +1,71 @@
+"""Versioned safetensors files with a JSON description and a checksum."""
+
+import hashlib
+import json
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from tdformer._files import existing_file, write_atomically
+from tdformer._messages import InputError, printable, quoted
+
+
+@dataclass(frozen=True)
+class Format:
+    """One kind of file. `noun` names it in messages, and `origin` says what writes it."""
+
+    noun: str
+    version: int
+    origin: str
+
+    def write(
+        self, path: str | os.PathLike[str], description: dict[str, Any], tensors: dict[str, Tensor]
+    ) -> None:
+        tensors = {
+            name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
+            for name, tensor in tensors.items()
+        }
+        text = json.dumps(description, allow_nan=False)
+        metadata = {
+            "format": f"tdformer-{self.noun}",
+            "version": str(self.version),
+            "description": text,
+            "sha256": checksum(text, tensors),
+        }
+        write_atomically(path, safetensors.torch.save(tensors, metadata))
+
+    def read(self, path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        file = existing_file(path)
+        place, remedy = printable(file), f"Give a file from {self.origin}."
+        try:
+            with safetensors.safe_open(file, framework="pt") as stored:
+                metadata = stored.metadata() or {}
+                if metadata.get("format") != f"tdformer-{self.noun}":
+                    raise InputError(f"{place} is not a tdformer {self.noun}. {remedy}")
+                if metadata.get("version") != str(self.version):
+                    raise InputError(
+                        f"{place} has format version {quoted(metadata.get('version'))}, and this "
+                        f"release reads version {self.version}. Upgrade tdformer."
+                    )
+                # Cloned, since they would otherwise map a file that may later change.
+                tensors = {name: stored.get_tensor(name).clone() for name in stored.keys()}  # noqa: SIM118
+        except (safetensors.SafetensorError, OSError) as error:
+            raise InputError(
+                f"{place} is damaged or is not a saved {self.noun} ({printable(error)}). {remedy}"
+            ) from error
+        text = metadata.get("description", "")
+        if metadata.get("sha256") != checksum(text, tensors):
+            raise InputError(f"{place} is damaged: its checksum does not match. Save it again.")
+        return json.loads(text), tensors
+
+
+def checksum(text: str, tensors: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256(text.encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name}{list(tensor.shape)}".encode() + tensor.numpy().tobytes())
+    return digest.hexdigest()

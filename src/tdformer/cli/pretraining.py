@@ -1,0 +1,128 @@
+"""`tdformer pretrain`."""
+
+import json
+import math
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tdformer._messages import InputError
+from tdformer.cli import printing
+from tdformer.cli.flags import Device, Json, imported
+
+
+class Model(StrEnum):
+    softmax = "softmax"
+    cot = "cot"
+    kernel = "kernel"
+    linear = "linear"
+
+
+def _in(panel: str, meaning: str, *names: str) -> Any:
+    return typer.Option(*names, help=meaning, rich_help_panel=panel)
+
+
+def pretrain(
+    model: Annotated[Model, typer.Argument(help="The architecture.")],
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            help="The checkpoint, resumed if it exists.", show_default="MODEL.safetensors"
+        ),
+    ] = None,
+    metrics: Annotated[
+        Path | None, typer.Option(help="A CSV file.", show_default="beside the checkpoint")
+    ] = None,
+    seeds: Annotated[int, typer.Option(min=1, help="How many models to train at once.")] = 1,
+    seed: Annotated[int, typer.Option(min=0, help="The first of the seeds.")] = 0,
+    device: Device = "cpu",
+    as_json: Json = False,
+    layers: Annotated[
+        int | None, _in("Model", "Layers (3 by default), or steps of a chain of thought (8).")
+    ] = None,
+    shared: Annotated[bool, _in("Model", "One set of weights.", "--shared/--per-layer")] = True,
+    masked: Annotated[bool, _in("Model", "Train under sparsity masks.", "--masked/--dense")] = True,
+    source: Annotated[str, _in("Tasks", "boyan, random, or module:function.")] = "boyan",
+    states: Annotated[int | None, _in("Tasks", "States of a built-in task (10).")] = None,
+    features: Annotated[int | None, _in("Tasks", "Its features (4).")] = None,
+    gamma: Annotated[float | None, _in("Tasks", "Its discount (0.9).")] = None,
+    steps: Annotated[int, _in("Recipe", "Adam steps.")] = 2500,
+    context: Annotated[int, _in("Recipe", "Transitions in a window.")] = 30,
+    tasks: Annotated[int, _in("Recipe", "Tasks in a step.")] = 64,
+    windows: Annotated[int, _in("Recipe", "Windows of each task in a step.")] = 1,
+    steps_per_task: Annotated[int, _in("Recipe", "Steps before new tasks are drawn.")] = 1,
+    learning_rate: Annotated[float, _in("Recipe", "Adam's.")] = 3e-3,
+    clip: Annotated[float, _in("Recipe", "The largest gradient norm. 0 for no limit.")] = 1.0,
+    start_scale: Annotated[
+        float, _in("Recipe", "The size of the random start. 0 starts from the construction.")
+    ] = 0.03,
+) -> None:
+    """Train a TD transformer on many tasks. The same command resumes a run that was stopped."""
+    import numpy as np
+    import torch
+
+    from tdformer import pretraining
+    from tdformer.models.storing import KINDS
+    from tdformer.td import GaussianKernel, Transitions
+
+    recipe = pretraining.Recipe(
+        steps=steps,
+        context=context,
+        tasks=tasks,
+        windows=windows,
+        steps_per_task=steps_per_task,
+        learning_rate=learning_rate,
+        clip=clip or None,
+        start_scale=start_scale or None,
+    )
+    draw = _source(source, states=states, features=features, gamma=gamma)
+    probe = draw(1, context + 1, np.random.default_rng(0))
+    # `pretrain` says what is wrong with any other return value.
+    width = probe.states.shape[-1] if isinstance(probe, Transitions) else 1
+    options: dict[str, Any] = {"shared": shared, "masked": masked, "dtype": torch.float32}
+    options |= {"kernel": GaussianKernel()} if model == Model.kernel else {}
+    depth = (8 if model == Model.cot else 3) if layers is None else layers
+    out = out or Path(f"{model}.safetensors")
+    metrics = metrics or out.parent / f"{out.stem}.metrics.csv"
+    run = pretraining.pretrain(
+        KINDS[model](width, depth, **options),
+        draw,
+        recipe,
+        seeds=range(seed, seed + seeds),
+        checkpoint=out,
+        metrics=metrics,
+        device=device,
+        progress=True,
+    )
+    losses = [x if math.isfinite(x) else None for x in run.metrics["loss"][-1].tolist()]
+    summary = {"checkpoint": str(out), "metrics": str(metrics), "steps": steps}
+    if as_json:
+        outcome = {"seeds": list(run.models), "loss": losses, "diverged": run.diverged}
+        typer.echo(json.dumps(summary | outcome))
+    else:
+        final = ", ".join("none" if loss is None else f"{loss:.4g}" for loss in losses)
+        printing.table(summary | {"final loss": final})
+    if run.diverged:
+        printing.aside(
+            "warning",
+            f"The seeds {run.diverged} diverged. Start afresh with a lower --learning-rate or "
+            "--start-scale, or with smaller states and rewards.",
+        )
+    if len(run.diverged) == seeds:
+        raise typer.Exit(1)
+
+
+def _source(name: str, **shape: Any) -> Any:
+    from tdformer.tasks import BoyanChains, RandomMRPs
+
+    given = {option: value for option, value in shape.items() if value is not None}
+    if family := {"boyan": BoyanChains, "random": RandomMRPs}.get(name):
+        return family(**given)
+    own = imported("--source", name)
+    if given:
+        raise InputError(
+            f"A source of your own decides --{next(iter(given))}. Leave that flag out."
+        )
+    return own

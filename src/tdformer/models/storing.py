@@ -1,0 +1,84 @@
+"""Models as a JSON description and tensors, and the checkpoint file that holds them."""
+
+import os
+from dataclasses import asdict
+from typing import Any
+
+from torch import Tensor
+
+from tdformer._messages import InputError
+from tdformer._storage import Format
+from tdformer.models.base import TDTransformer
+from tdformer.models.chain_of_thought import ChainOfThoughtTDTransformer
+from tdformer.models.kernel import KernelTDTransformer
+from tdformer.models.linear import LinearTDTransformer
+from tdformer.models.softmax import SoftmaxTDTransformer
+from tdformer.td import kernels
+
+CHECKPOINT = Format("checkpoint", 1, "`tdformer pretrain`")
+
+KINDS: dict[str, type[TDTransformer]] = {
+    model._kind: model
+    for model in (
+        SoftmaxTDTransformer,
+        ChainOfThoughtTDTransformer,
+        KernelTDTransformer,
+        LinearTDTransformer,
+    )
+}
+_FUNCTIONS: dict[str, Any] = {
+    function.__name__: function
+    for function in (
+        kernels.LinearKernel,
+        kernels.ExponentialKernel,
+        kernels.GaussianKernel,
+        kernels.LaplaceKernel,
+        kernels.MaternKernel,
+        kernels.DotProductScore,
+        kernels.GaussianScore,
+    )
+}
+WEIGHTS = "weights."
+
+
+def load_models(path: str | os.PathLike[str]) -> dict[int, TDTransformer]:
+    """The model of each seed in a checkpoint, on the CPU."""
+    return models_of(*CHECKPOINT.read(path))
+
+
+def models_of(description: dict[str, Any], tensors: dict[str, Tensor]) -> dict[int, TDTransformer]:
+    return {
+        seed: rebuild(description["model"], {name: w[i] for name, w in weights_in(tensors).items()})
+        for i, seed in enumerate(description["seeds"])
+    }
+
+
+def weights_in(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {k.removeprefix(WEIGHTS): w for k, w in tensors.items() if k.startswith(WEIGHTS)}
+
+
+def describe(model: TDTransformer) -> dict[str, Any]:
+    options = model._options()
+    functions = {name: option for name, option in options.items() if callable(option)}
+    if type(model) not in KINDS.values() or any(
+        type(function) not in _FUNCTIONS.values() for function in functions.values()
+    ):
+        raise InputError(
+            "A model with a class, kernel or score of your own cannot be stored, since files hold "
+            "no code. Use those of tdformer, or go without a file and keep its state_dict()."
+        )
+    named: dict[str, Any] = functions
+    stored = {name: {"class": type(f).__name__} | asdict(f) for name, f in named.items()}
+    return {"kind": model._kind} | options | stored
+
+
+def rebuild(description: dict[str, Any], weights: dict[str, Tensor]) -> TDTransformer:
+    options = dict(description)
+    for name, option in description.items():
+        if isinstance(option, dict):
+            arguments = dict(option)
+            options[name] = _FUNCTIONS[arguments.pop("class")](**arguments)
+    options["dtype"] = next(iter(weights.values())).dtype
+    model = KINDS[options.pop("kind")](**options)
+    model.load_state_dict(weights)
+    return model

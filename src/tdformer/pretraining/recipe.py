@@ -1,0 +1,43 @@
+"""The settings that decide what pretraining computes."""
+
+from dataclasses import dataclass
+
+from tdformer._checks import require_positive, require_whole
+from tdformer._messages import option
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """How to pretrain. An Adam step averages over `tasks` × `windows` predictions.
+
+    Attributes:
+        steps: Adam steps.
+        context: n, the transitions in a window.
+        tasks: how many are drawn at a time.
+        windows: of each task in a step. Each is the one before, slid by one transition.
+        steps_per_task: steps that go on along the same trajectories, before new tasks are drawn.
+        learning_rate: Adam's, constant.
+        clip: the largest norm of a seed's gradient. None for no limit.
+        start_scale: start from `randomise(start_scale, seed)`. None for the model's own weights.
+        report_every: steps that one row of metrics covers.
+    """
+
+    steps: int = 2500
+    context: int = 30
+    tasks: int = 64
+    windows: int = 1
+    steps_per_task: int = 1
+    learning_rate: float = 3e-3
+    clip: float | None = 1.0
+    start_scale: float | None = 0.03
+    report_every: int = 100
+
+    def __post_init__(self) -> None:
+        # NumPy's numbers become Python's, which JSON takes.
+        for name in ("steps", "context", "tasks", "windows", "steps_per_task", "report_every"):
+            require_whole(option(name), value := getattr(self, name))
+            vars(self)[name] = int(value)
+        for name in ("learning_rate", "clip", "start_scale"):
+            if (value := getattr(self, name)) is not None or name == "learning_rate":
+                require_positive(option(name), value)
+                vars(self)[name] = float(value)

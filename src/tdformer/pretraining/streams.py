@@ -1,0 +1,59 @@
+"""Trajectories from a task source. They depend only on the seed and the step, so runs resume."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import count
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdformer._messages import InputError
+from tdformer.pretraining.recipe import Recipe
+from tdformer.td.transitions import Transitions
+
+Source = Callable[[int, int, np.random.Generator], Transitions]
+
+# Sampling is a loop over time, so many draws of tasks share one call.
+_TRANSITIONS_PER_CALL = 40_000
+
+
+def streams(
+    source: Source, recipe: Recipe, seeds: Sequence[int], first: int, width: int, like: Tensor
+) -> Iterator[Transitions]:
+    """Draw number `first` and those after it, each of shape (seeds, tasks, length)."""
+    draws = max(1, _TRANSITIONS_PER_CALL // (recipe.tasks * _length(recipe)))
+    for block in count(first // draws):
+        samples = (
+            sample(source, recipe, draws * recipe.tasks, width, [seed, block]).to(like.dtype)
+            for seed in seeds
+        )
+        parts = [
+            torch.stack([x.unflatten(0, (draws, -1)) for x in part], dim=1).to(like.device)
+            for part in zip(*(list(vars(s).values())[:4] for s in samples), strict=True)
+        ]
+        for draw in range(max(first - block * draws, 0), draws):
+            yield Transitions(*(part[draw] for part in parts))
+
+
+def sample(source: Source, recipe: Recipe, tasks: int, width: int, seed: list[int]) -> Transitions:
+    drawn = source(tasks, _length(recipe), np.random.default_rng(seed))
+    wanted = (tasks, _length(recipe), width)
+    if not isinstance(drawn, Transitions) or drawn.states.shape != wanted:
+        given = type(drawn).__name__
+        if isinstance(drawn, Transitions):
+            given = f"states of shape {tuple(drawn.states.shape)}"
+        raise InputError(
+            f"The task source returned {given}. It must return td.Transitions with states "
+            f"(count, length, the model's state_dim), here {wanted}."
+        )
+    parts = (drawn.states, drawn.rewards, drawn.next_states)
+    discounted = (drawn.discounts >= 0) & (drawn.discounts <= 1)
+    if not (sum(x.sum() for x in parts) * 0 == 0 and (discounted & (drawn.counts == 1)).all()):
+        raise InputError(
+            "The task source must return finite numbers, discounts from 0 to 1, and no counts."
+        )
+    return Transitions(*(x.detach() for x in (*parts, drawn.discounts)))
+
+
+def _length(recipe: Recipe) -> int:
+    return recipe.context + recipe.windows * recipe.steps_per_task

@@ -1,0 +1,146 @@
+"""`pretrain`: the loop."""
+
+import os
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from tdformer._checks import require, require_whole
+from tdformer._devices import usable_device
+from tdformer._files import writable_file, write_atomically
+from tdformer._messages import InputError, option, printable
+from tdformer._progress import progress_bar
+from tdformer.models.base import TDTransformer
+from tdformer.pretraining.checkpoint import Checkpoint
+from tdformer.pretraining.ensemble import Ensemble
+from tdformer.pretraining.metrics import Measure, as_csv, extended, measured, summarise
+from tdformer.pretraining.objectives import objective
+from tdformer.pretraining.recipe import Recipe
+from tdformer.pretraining.streams import Source, streams
+
+_SECONDS_BETWEEN_SAVES = 5.0
+_DEFAULT_RECIPE = Recipe()
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """The outcome of `pretrain`.
+
+    Attributes:
+        models: the final model of each seed.
+        metrics: each of shape (reports, seeds): `step`; the mean `loss` and `gradient_norm` since
+            the report before; the share of those steps `skipped` for a gradient that was not
+            finite; and whatever `measure` returned.
+    """
+
+    models: dict[int, TDTransformer]
+    metrics: dict[str, Tensor]
+
+    @property
+    def diverged(self) -> list[int]:
+        """The seeds that skipped most of their last steps."""
+        shares = self.metrics["skipped"][-1].tolist()
+        return [seed for seed, share in zip(self.models, shares, strict=True) if share > 0.5]
+
+
+def pretrain(
+    model: TDTransformer,
+    source: Source,
+    recipe: Recipe = _DEFAULT_RECIPE,
+    *,
+    seeds: Iterable[int] = (0,),
+    checkpoint: str | os.PathLike[str] | None = None,
+    metrics: str | os.PathLike[str] | None = None,
+    measure: Measure | None = None,
+    device: str | torch.device = "cpu",
+    progress: bool = False,
+) -> Pretrained:
+    """Train copies of a model on many tasks: by semi-gradient TD, or a chain of thought by EUN.
+
+    Args:
+        model: gives the shape, masks and dtype, and is left unchanged. Parameters with
+            `requires_grad=False` keep their starting values.
+        source: `source(count, length, rng)` returns `Transitions` of shape (count, length): a
+            trajectory from each of `count` tasks. Episodes may end within it.
+        seeds: a seed decides its model's start and data, whatever the other seeds are.
+        checkpoint: a file, written every few seconds and at the end. If it exists the run goes on
+            from it, and ends with the same weights as if it had never stopped.
+        metrics: a CSV file, written at the same times.
+        measure: from a model to further metrics by name, called at each report.
+        progress: show a bar on standard error.
+    """
+    require("model", model, isinstance(model, TDTransformer), "one from tdformer.models")
+    require("source", source, callable(source), "a function of count, length and rng")
+    require("recipe", recipe, isinstance(recipe, Recipe), "a Recipe")
+    seeds = _checked_seeds(seeds)
+    saved, table = (None if path is None else writable_file(path) for path in (checkpoint, metrics))
+    _check_metrics_file(table, saved)
+    ensemble = Ensemble(model, recipe, seeds, usable_device(device, next(model.parameters()).dtype))
+    file = None if saved is None else Checkpoint(saved, model, source, recipe, seeds)
+    record = file.restore(ensemble) if file else {}
+
+    def save() -> None:
+        if file:
+            file.save(ensemble, record)
+        if table:
+            write_atomically(table, as_csv(record, seeds))
+
+    last_save = time.monotonic()
+    with progress_bar("Pretraining", recipe.steps, progress, ensemble.steps) as advance:
+        for losses, norms in _reports(ensemble, source, recipe, seeds):
+            report = summarise(ensemble.steps, losses, norms)
+            report |= measured(measure, ensemble.members()) if measure else {}
+            record = extended(record, report)
+            advance(len(losses))
+            if time.monotonic() - last_save >= _SECONDS_BETWEEN_SAVES:
+                save()
+                last_save = time.monotonic()
+    save()
+    return Pretrained(ensemble.members(), record)
+
+
+@torch.enable_grad()
+def _reports(
+    ensemble: Ensemble, source: Source, recipe: Recipe, seeds: list[int]
+) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+    """Take the remaining steps, and stop at each report with their losses and gradient norms."""
+    model, per_task = ensemble.model, recipe.steps_per_task
+    like = next(model.parameters())
+    draws = streams(source, recipe, seeds, ensemble.steps // per_task, model.state_dim, like)
+    losses, norms, measure = [], [], None
+    for step in range(ensemble.steps, recipe.steps):
+        if measure is None or step % per_task == 0:
+            measure = objective(model, next(draws), recipe.context)
+        first = step % per_task * recipe.windows
+        loss, gradients = measure(first, first + recipe.windows)
+        losses.append(loss)
+        norms.append(ensemble.step(gradients))
+        if ensemble.steps % recipe.report_every == 0 or ensemble.steps == recipe.steps:
+            yield losses, norms
+            losses, norms = [], []
+
+
+def _checked_seeds(seeds: Iterable[int]) -> list[int]:
+    given = list(seeds) if isinstance(seeds, Iterable) else []
+    for seed in given:
+        require_whole("A seed", seed, least=0)
+    require("seeds", seeds, 0 < len(given) == len(set(given)), "distinct ones, such as range(10)")
+    return [int(seed) for seed in given]
+
+
+def _check_metrics_file(table: Path | None, checkpoint: Path | None) -> None:
+    if table is None:
+        return
+    header, start = b"step,seed,loss,", b""
+    if table.exists():
+        with table.open("rb") as file:
+            start = file.read(len(header))
+    if table == checkpoint or start not in (b"", header):
+        raise InputError(
+            f"The metrics would overwrite {printable(table)}, which is no file of metrics. Give "
+            f"another name with {option('metrics')}."
+        )
