@@ -106,7 +106,21 @@ def test_a_resumed_run_ends_with_identical_weights(build, stop, tmp_path):
 
 
 def test_a_killed_process_resumes_to_identical_files(run, tmp_path):
-    flags = ["pretrain", "linear", "--steps", "600", "--tasks", "1", "--windows", "2", "--context", "4", "--seeds", "2", "--out"]
+    flags = [
+        "pretrain",
+        "linear",
+        "--steps",
+        "600",
+        "--tasks",
+        "1",
+        "--windows",
+        "2",
+        "--context",
+        "4",
+        "--seeds",
+        "2",
+        "--out",
+    ]
     code = (
         "from tdformer import cli; from tdformer.pretraining import streams, training; "
         "streams._TRANSITIONS_PER_CALL = 80; "

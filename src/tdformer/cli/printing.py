@@ -56,6 +56,15 @@ def values(numbers: list[float], caveats: list[Caveat], as_json: bool) -> None:
         aside(f"warning [{caveat.code}]", caveat.message)
 
 
+def claims(rows: list[dict[str, str]]) -> None:
+    for row in rows:
+        typer.echo(f"{row['Verdict']:<7}{row['Claim']}")
+        typer.echo(
+            f"{'':7}{row['Measure']}: {row['Measured']} (seeds {row['Range over seeds']}); "
+            f"needs {row['Threshold']}"
+        )
+
+
 def _rows(answer: "Result", own_starts: bool) -> dict[str, str]:
     rows, digits = {}, 4
     if answer.value is not None and answer.interval is not None:

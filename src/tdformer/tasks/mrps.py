@@ -80,7 +80,10 @@ class MRPs:
 
     def sample(self, length: int, rng: np.random.Generator) -> Transitions:
         """One trajectory of each process: the prompt for unknown dynamics."""
-        path = self.paths(length, rng)
+        return self.along(self.paths(length, rng))
+
+    def along(self, path: Tensor) -> Transitions:
+        """The transitions of trajectories from `paths`."""
         states = self.features[torch.arange(len(self))[:, None], path]
         return Transitions.from_path(states, self.rewards.gather(1, path[:, :-1]), self.gamma)
 

@@ -1,0 +1,1 @@
+"""One package for each paper: run its experiments, measure its claims, and draw them."""

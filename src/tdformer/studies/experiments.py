@@ -1,0 +1,54 @@
+"""What an experiment is given, and what it returns."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+
+from tdformer.studies.claims import Claim
+
+_T = TypeVar("_T")
+Arrays = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Setup:
+    seeds: tuple[int, ...]
+    quick: bool
+    device: torch.device
+    progress: bool
+
+    def pick(self, full: _T, quick: _T) -> _T:
+        return quick if self.quick else full
+
+    def each_seed(self, measure: Callable[[np.random.Generator], Mapping[str, Any]]) -> Arrays:
+        """The measurements by name, with the seeds as a first dimension."""
+        return stacked([measure(np.random.default_rng(seed)) for seed in self.seeds])
+
+
+@dataclass(frozen=True)
+class Findings:
+    """`numbers` holds the settings and raw measurements, from which the rest follows."""
+
+    claims: list[Claim]
+    numbers: Mapping[str, Any]
+    figure: Figure | None = field(default=None, repr=False)
+
+
+Experiment = Callable[[Setup], Findings]
+
+
+def stacked(rows: list[Mapping[str, Any]]) -> Arrays:
+    def plain(value: Any) -> np.ndarray:
+        if isinstance(value, list):
+            return np.array([plain(item) for item in value])
+        return np.asarray(value.detach().cpu() if isinstance(value, torch.Tensor) else value)
+
+    return {name: plain([row[name] for row in rows]) for name in rows[0]}
+
+
+def cosine(these: torch.Tensor, those: torch.Tensor) -> float:
+    return float(torch.cosine_similarity(these.detach().flatten(), those.detach().flatten(), dim=0))

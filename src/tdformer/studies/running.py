@@ -1,0 +1,96 @@
+"""Run a study's experiments, and write what they found."""
+
+import json
+import math
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import tdformer
+from tdformer._devices import usable_device
+from tdformer._files import write_atomically
+from tdformer._messages import InputError, printable
+from tdformer.report.figures import as_png
+from tdformer.studies.claims import Claim
+from tdformer.studies.experiments import Setup
+
+_FORMAT = {"format": "tdformer-study", "version": 1}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    claims: list[Claim]
+    summary: dict[str, Any]
+
+
+def run_study(
+    name: str,
+    folder: Path,
+    *,
+    quick: bool,
+    first_seed: int,
+    seeds: int | None,
+    device: str,
+    announce: Callable[[str], None],
+) -> Outcome:
+    """A study's package has `EXPERIMENTS` by name, and the `SEEDS` of a full and a quick run."""
+    study, started = import_module(f"tdformer.studies.{name.replace('-', '_')}"), time.monotonic()
+    chosen = tuple(range(first_seed, first_seed + (seeds or study.SEEDS[quick])))
+    setup = Setup(chosen, quick, usable_device(device, torch.float32), progress=True)
+    # A quick run never replaces a full one's files.
+    stem = _made(folder) / (f"{name}-quick" if quick else name)
+
+    claims, numbers, files = [], {}, {}
+    for i, (title, experiment) in enumerate(study.EXPERIMENTS.items(), start=1):
+        announce(f"{title} ({i} of {len(study.EXPERIMENTS)})")
+        findings = experiment(setup)
+        claims += findings.claims
+        numbers[title] = findings.numbers
+        if findings.figure is not None:
+            files[f"{stem}-{title}.png"] = as_png(findings.figure)
+    summary = _plain(
+        {
+            "study": name,
+            "quick": quick,
+            "seeds": chosen,
+            "seconds": round(time.monotonic() - started, 1),
+            "versions": {"tdformer": tdformer.__version__, "torch": torch.__version__},
+            "claims": [claim.to_dict() for claim in claims],
+        }
+    )
+    raw = json.dumps(_FORMAT | summary | {"numbers": _plain(numbers)}, allow_nan=False)
+    files |= {f"{stem}.md": _markdown(claims).encode(), f"{stem}.json": raw.encode()}
+    for path, content in files.items():
+        write_atomically(path, content)
+    return Outcome(claims, summary | {"files": list(files)})
+
+
+def _made(folder: Path) -> Path:
+    folder = folder.expanduser()
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{printable(folder)} is a file. Give a folder with --out.")
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def _markdown(claims: list[Claim]) -> str:
+    header = list(claims[0].cells())
+    rows = [header, ["---"] * len(header), *(claim.cells().values() for claim in claims)]
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def _plain(value: Any) -> Any:
+    """As JSON takes it. A number that is not finite becomes None."""
+    if isinstance(value, np.ndarray | np.generic | torch.Tensor):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,81 @@
+"""Whether the construction is where multi-task TD comes to rest."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdformer.models import SoftmaxTDTransformer
+from tdformer.report.figures import band, panels
+from tdformer.studies.claims import Claim
+from tdformer.studies.experiments import Findings, Setup
+from tdformer.studies.softmax_td.contexts import CHAINS, diagonal_tasks, merged
+from tdformer.tasks import MRPs
+from tdformer.td import Transitions, neu
+
+_NOISE = 0.1
+
+
+def expected_update(setup: Setup) -> Findings:
+    lengths, depths = 4 ** np.arange(3, setup.pick(9, 7)), [1, 2, 4, 8, 16, 32, 64, 128]
+
+    def measure(rng: np.random.Generator) -> dict[str, Any]:
+        tasks, _ = diagonal_tasks(setup.pick(256, 32), rng)
+        path, found = tasks.paths(int(lengths[-1]), rng), {}
+        contexts = [merged(tasks, path[:, : n + 1]) for n in lengths]
+        for name, model in _models(int(rng.integers(2**31))).items():
+            found[f"{name}_by_length"] = [_neu(model, depths[-1], c, tasks) for c in contexts]
+            found[f"{name}_by_depth"] = [_neu(model, d, contexts[-1], tasks) for d in depths]
+        return found
+
+    found = setup.each_seed(measure)
+    figure, (by_length, by_depth) = panels(2)
+    for name in ("constructed", "perturbed", "random"):
+        band(by_length, lengths, found[f"{name}_by_length"], name)
+        band(by_depth, depths, found[f"{name}_by_depth"])
+    limits = {"xscale": "log", "yscale": "log", "ylim": (1e-5, 1e4)}
+    by_length.set(xlabel=f"context length n, at {depths[-1]} layers", ylabel="NEU", **limits)
+    by_depth.set(xlabel=f"layers, at n = {lengths[-1]:,}", **limits)
+
+    best = found["constructed_by_depth"][:, -1]
+    claims = [
+        Claim(
+            f"The construction's NEU falls with {symbol}",
+            f"NEU at the largest {symbol} ÷ at the smallest",
+            best / found[f"constructed_by_{axis}"][:, 0],
+            at_most=0.1,
+        )
+        for symbol, axis in (("n", "length"), ("L", "depth"))
+    ]
+    claims += [
+        Claim(
+            f"{name.capitalize()} weights have a larger NEU",
+            "their NEU ÷ the construction's",
+            np.nan_to_num(found[f"{name}_by_depth"][:, -1], nan=np.inf, posinf=np.inf) / best,
+            at_least=10,
+        )
+        for name in ("perturbed", "random")
+    ]
+    return Findings(claims, {"lengths": lengths, "depths": depths} | found, figure)
+
+
+@torch.no_grad()
+def _models(seed: int) -> dict[str, SoftmaxTDTransformer]:
+    constructed, perturbed, random = (SoftmaxTDTransformer(CHAINS.features, 1) for _ in range(3))
+    perturbed.randomise(_NOISE, seed)
+    for noise, weight in zip(perturbed.parameters(), constructed.parameters(), strict=True):
+        noise.add_(weight)
+    return {
+        "constructed": constructed,
+        "perturbed": perturbed,
+        "random": random.randomise(_NOISE, seed + 1),
+    }
+
+
+def _neu(model: SoftmaxTDTransformer, depth: int, context: Transitions, tasks: MRPs) -> Tensor:
+    """With the expectation over the query and its successor taken exactly."""
+    model.layers = depth
+    values = model(context, tasks.features)
+    targets = tasks.rewards + tasks.gamma * (tasks.moves @ values[..., None])[..., 0]
+    return neu(values, targets, model.parameters(), tasks.stationary)
