@@ -54,5 +54,7 @@ def heat_map(
 
 
 def as_png(figure: Figure) -> bytes:
+    for panel in figure.axes:
+        panel.tick_params(axis="x", which="minor", labelbottom=False)  # they would overlap
     figure.savefig(image := io.BytesIO(), format="png", dpi=100, metadata={"Software": None})
     return image.getvalue()

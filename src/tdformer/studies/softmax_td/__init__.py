@@ -1,12 +1,12 @@
 """Softmax transformers implement in-context TD (arXiv 2605.07333)."""
 
-from tdformer.studies.softmax_td import construction, emergence, updates
+from tdformer.studies.softmax_td import condition, construction, emergence, updates
 
 SEEDS = (10, 3)
 EXPERIMENTS = {
     "equivalence": construction.equivalence,
     "convergence": construction.convergence,
-    "condition": construction.broken_condition,
+    "condition": condition.broken_condition,
     "neu": updates.expected_update,
     "emergence": emergence.emergence,
 }

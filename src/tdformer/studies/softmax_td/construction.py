@@ -1,4 +1,4 @@
-"""What the constructed weights compute, and when they converge."""
+"""What the constructed weights compute where the diagonality condition holds."""
 
 from typing import Any
 
@@ -13,12 +13,11 @@ from tdformer.studies.softmax_td.contexts import (
     CHAINS,
     diagonal_tasks,
     endless,
-    margins,
     merged,
     worst_error,
 )
 from tdformer.tasks import BoyanChains
-from tdformer.td import DotProductScore, softmax_backup, softmax_td
+from tdformer.td import softmax_td
 
 
 @torch.no_grad()
@@ -97,58 +96,3 @@ def convergence(setup: Setup) -> Findings:
         ),
     ]
     return Findings(claims, {"lengths": lengths} | found, figure)
-
-
-@torch.no_grad()
-def broken_condition(setup: Setup) -> Findings:
-    """On U(−1, 1) features, at the paper's score scale of 1 and around it."""
-    depth, scales = setup.pick(1000, 300), [0.125, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0]
-
-    def measure(rng: np.random.Generator) -> dict[str, Any]:
-        tasks = BoyanChains(features=8).draw(setup.pick(200, 50), rng)
-        contexts = {"endless": endless(tasks), "short": merged(tasks, tasks.paths(30, rng))}
-        found: dict[str, Any] = {"meets": [(margins(tasks, s) > 0).double().mean() for s in scales]}
-        limit = 2 * tasks.rewards.abs().amax(dim=1) / (1 - tasks.gamma)
-        for label, run in (("td", softmax_td), ("backup", softmax_backup)):
-            for length, context in contexts.items():
-                outputs = (
-                    run(context, tasks.features, depth, score=DotProductScore(s)) for s in scales
-                )
-                errors = torch.stack([worst_error(values[-1], tasks) for values in outputs])
-                found[f"{label}_{length}_diverged"] = 1 - (errors <= limit).double().mean(dim=1)
-                found[f"{label}_{length}_error"] = errors.nan_to_num(torch.inf).median(dim=1).values
-        return found
-
-    found, usual = setup.each_seed(measure), scales.index(1.0)
-    figure, (shares, errors) = panels(2)
-    band(shares, scales, found["meets"], "meet the condition")
-    band(shares, scales, found["td_endless_diverged"], "TD diverges, n = ∞")
-    band(shares, scales, found["td_short_diverged"], "TD diverges, n = 30")
-    shares.set(xlabel="score scale", ylabel="share of tasks", xscale="log")
-    band(errors, scales, found["td_endless_error"], "softmax TD")
-    band(errors, scales, found["backup_endless_error"], "softmax backup")
-    errors.set(xlabel="score scale", ylabel="median error at n = ∞", xscale="log", yscale="log")
-    claims = [
-        Claim(
-            "U(−1, 1) features break the condition",
-            "share of tasks that meet it",
-            found["meets"][:, usual],
-            at_most=0.01,
-        ),
-        Claim(
-            "Without it softmax TD can diverge",
-            "share of tasks, n = 30",
-            found["td_short_diverged"][:, usual],
-            at_least=0.01,
-        ),
-        Claim(
-            "The softmax backup never diverges",
-            "share of tasks, at the worst scale",
-            np.maximum(found["backup_endless_diverged"], found["backup_short_diverged"]).max(
-                axis=1
-            ),
-            at_most=0,
-            every_seed=True,
-        ),
-    ]
-    return Findings(claims, {"scales": scales, "depth": depth} | found, figure)

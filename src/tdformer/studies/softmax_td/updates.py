@@ -10,7 +10,7 @@ from tdformer.models import SoftmaxTDTransformer
 from tdformer.report.figures import band, panels
 from tdformer.studies.claims import Claim
 from tdformer.studies.experiments import Findings, Setup
-from tdformer.studies.softmax_td.contexts import CHAINS, diagonal_tasks, merged
+from tdformer.studies.softmax_td.contexts import CHAINS, diagonal_tasks, endless, merged
 from tdformer.tasks import MRPs
 from tdformer.td import Transitions, neu
 
@@ -18,15 +18,15 @@ _NOISE = 0.1
 
 
 def expected_update(setup: Setup) -> Findings:
-    lengths, depths = 4 ** np.arange(3, setup.pick(9, 7)), [1, 2, 4, 8, 16, 32, 64, 128]
+    lengths, depths = 4 ** np.arange(3, setup.pick(9, 7)), [1, 2, 4, 8, 16, 32, 64, 128, 256]
 
     def measure(rng: np.random.Generator) -> dict[str, Any]:
-        tasks, _ = diagonal_tasks(setup.pick(256, 32), rng)
+        tasks, _ = diagonal_tasks(setup.pick(128, 32), rng)
         path, found = tasks.paths(int(lengths[-1]), rng), {}
         contexts = [merged(tasks, path[:, : n + 1]) for n in lengths]
         for name, model in _models(int(rng.integers(2**31))).items():
             found[f"{name}_by_length"] = [_neu(model, depths[-1], c, tasks) for c in contexts]
-            found[f"{name}_by_depth"] = [_neu(model, d, contexts[-1], tasks) for d in depths]
+            found[f"{name}_by_depth"] = [_neu(model, d, endless(tasks), tasks) for d in depths]
         return found
 
     found = setup.each_seed(measure)
@@ -34,16 +34,16 @@ def expected_update(setup: Setup) -> Findings:
     for name in ("constructed", "perturbed", "random"):
         band(by_length, lengths, found[f"{name}_by_length"], name)
         band(by_depth, depths, found[f"{name}_by_depth"])
-    limits = {"xscale": "log", "yscale": "log", "ylim": (1e-5, 1e4)}
+    limits = {"xscale": "log", "yscale": "log", "ylim": (1e-9, 1e4)}
     by_length.set(xlabel=f"context length n, at {depths[-1]} layers", ylabel="NEU", **limits)
-    by_depth.set(xlabel=f"layers, at n = {lengths[-1]:,}", **limits)
+    by_depth.set(xlabel="layers, at n = ∞", **limits)
 
-    best = found["constructed_by_depth"][:, -1]
+    best = found["constructed_by_length"][:, -1]
     claims = [
         Claim(
             f"The construction's NEU falls with {symbol}",
             f"NEU at the largest {symbol} ÷ at the smallest",
-            best / found[f"constructed_by_{axis}"][:, 0],
+            found[f"constructed_by_{axis}"][:, -1] / found[f"constructed_by_{axis}"][:, 0],
             at_most=0.1,
         )
         for symbol, axis in (("n", "length"), ("L", "depth"))
@@ -52,7 +52,7 @@ def expected_update(setup: Setup) -> Findings:
         Claim(
             f"{name.capitalize()} weights have a larger NEU",
             "their NEU ÷ the construction's",
-            np.nan_to_num(found[f"{name}_by_depth"][:, -1], nan=np.inf, posinf=np.inf) / best,
+            np.nan_to_num(found[f"{name}_by_length"][:, -1], nan=np.inf, posinf=np.inf) / best,
             at_least=10,
         )
         for name in ("perturbed", "random")
