@@ -12,10 +12,16 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
+from tdformer._arrays import Array, as_array
 from tdformer._checks import require, require_positive, require_whole
 from tdformer._messages import InputError
 from tdformer.td.algorithms import StepSize, schedule
 from tdformer.td.transitions import Transitions, as_queries
+
+# From a gradient at the values to the gradient of each parameter.
+PullBack = Callable[[Array], list[Array]]
+# From a slice of windows to the values at their queries.
+Slider = Callable[[slice], tuple[Array, PullBack]]
 
 
 class TDTransformer(nn.Module):
@@ -90,10 +96,19 @@ class TDTransformer(nn.Module):
         names = ("state_dim", "layers", "shared", "masked")
         return {name: getattr(self, name) for name in names}
 
-    def _slide(self, stream: Transitions, queries: Tensor) -> Callable[[slice], Tensor]:
-        """The forward pass on a slice of the windows of `stream`, for queries (..., w, q, d)."""
+    def _slide(self, stream: Transitions, queries: Tensor) -> Slider:
+        """For pretraining on the windows of `stream`, with their queries (..., windows, q, d)."""
         length = stream.rewards.shape[-1] - queries.shape[-3] + 1
-        return lambda some: self(windows(stream, length, some), queries[..., some, :, :])
+
+        def predict(some: slice) -> tuple[Array, PullBack]:
+            values = self(windows(stream, length, some), queries[..., some, :, :])
+            return as_array(values), lambda slope: self._gradients(values, torch.as_tensor(slope))
+
+        return predict
+
+    def _gradients(self, outputs: Tensor, slope: Tensor) -> list[Array]:
+        found = torch.autograd.grad(outputs, list(self.parameters()), slope, materialize_grads=True)
+        return [as_array(gradient) for gradient in found]
 
     def _add_weight(self, name: str, values: Tensor, mask: Tensor) -> None:
         self.register_parameter(name, nn.Parameter(values.clone()))

@@ -10,74 +10,67 @@ in the reverse order, so the two passes' inputs to a weight pair up into its gra
 
 from typing import Any
 
-import torch
-from torch import Tensor
+from tdformer._arrays import Array, library_of
 
 DEEPEST = 4
 
 
-def last_entries(grams: Tensor, tokens: Tensor, p: Tensor, q: Tensor, layers: int) -> Tensor:
-    """The last entry of each token after the layers, (seeds, b).
+class GramRecursion:
+    """One forward pass and then, if wanted, its backward pass.
 
     Args:
         grams: G_0, (seeds, h, h, b).
-        tokens: (seeds, h, b).
-        p, q: (seeds, 1 or layers, h, h). Only they get gradients.
+        p, q: (seeds, 1 or layers, h, h).
     """
-    entries: Tensor = _Layers.apply(grams, tokens, p, q, layers)  # type: ignore[no-untyped-call]
-    return entries
+
+    def __init__(self, grams: Array, p: Array, q: Array, layers: int) -> None:
+        self._library, self._grams, self._layers = library_of(grams), grams, layers
+        self._p, self._q = ([_Weight(w) for w in x.swapaxes(0, 1)] for x in (p, q))
+
+    def forward(self, tokens: Array) -> Array:
+        """From tokens (seeds, h, b) to the last entry of each after the layers, (seeds, b)."""
+        vectors = tokens
+        for k in range(self._layers):
+            vectors = self._layer(k, vectors, transposed=False)
+        return vectors[:, -1]
+
+    def backward(self, slope: Array) -> list[Array]:
+        """From the gradient at those entries to the gradients of p and q."""
+        vectors = self._library.zeros_like(self._grams[:, 0])
+        vectors[:, -1] = slope
+        for k in reversed(range(self._layers)):
+            vectors = self._layer(k, vectors, transposed=True)
+        join = self._library.concatenate
+        return [
+            join([weight.gradient(join)[:, None] for weight in weights], 1)
+            for weights in (self._p, self._q)
+        ]
+
+    def _layer(self, k: int, vectors: Array, transposed: bool) -> Array:
+        first, second = self._q[k % len(self._q)], self._p[k % len(self._p)]
+        if transposed:
+            first, second = second, first
+        change = second.times(self._gram(k, first.times(vectors, transposed)), transposed)
+        change += vectors
+        return change
+
+    def _gram(self, k: int, vectors: Array) -> Array:
+        if k == 0:
+            return self._library.einsum("sijb,sjb->sib", self._grams, vectors)
+        return self._layer(k - 1, self._gram(k - 1, self._layer(k - 1, vectors, True)), False)
 
 
 class _Weight:
     """One matrix for each seed, with the vectors that it and its transpose were applied to."""
 
-    def __init__(self, matrix: Tensor) -> None:
+    def __init__(self, matrix: Array) -> None:
         self._matrices = (matrix, matrix.mT)
-        self._inputs: tuple[list[Tensor], list[Tensor]] = ([], [])
+        self._inputs: tuple[list[Array], list[Array]] = ([], [])
 
-    def take(self, vectors: Tensor, transposed: bool) -> Tensor:
+    def times(self, vectors: Array, transposed: bool) -> Array:
         self._inputs[transposed].append(vectors)
-        return self._matrices[transposed]
+        return self._matrices[transposed] @ vectors
 
-    def gradient(self) -> Tensor:
+    def gradient(self, join: Any) -> Array:
         plain, transposed = self._inputs
-        return torch.bmm(torch.cat(transposed[::-1], dim=2), torch.cat(plain, dim=2).mT)
-
-
-class _Recursion:
-    def __init__(self, grams: Tensor, p: Tensor, q: Tensor, layers: int) -> None:
-        self.grams, self.layers = grams, layers
-        self.p, self.q = ([_Weight(matrix) for matrix in w.unbind(1)] for w in (p, q))
-
-    def layer(self, k: int, vectors: Tensor, transposed: bool) -> Tensor:
-        first, second = self.q[k % len(self.q)], self.p[k % len(self.p)]
-        if transposed:
-            first, second = second, first
-        read = self.gram(k, torch.bmm(first.take(vectors, transposed), vectors))
-        return torch.baddbmm(vectors, second.take(read, transposed), read)
-
-    def gram(self, k: int, vectors: Tensor) -> Tensor:
-        if k == 0:
-            return (self.grams * vectors.unsqueeze(1)).sum(2)
-        return self.layer(k - 1, self.gram(k - 1, self.layer(k - 1, vectors, True)), False)
-
-
-class _Layers(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, grams: Tensor, tokens: Tensor, p: Tensor, q: Tensor, layers: int
-    ) -> Tensor:
-        ctx.recursion = recursion = _Recursion(grams, p, q, layers)
-        for k in range(layers):
-            tokens = recursion.layer(k, tokens, False)
-        return tokens[:, -1]
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        recursion = ctx.recursion
-        height = recursion.grams.shape[1]
-        vectors = torch.nn.functional.pad(gradients[0].unsqueeze(1), (0, 0, height - 1, 0))
-        for k in reversed(range(recursion.layers)):
-            vectors = recursion.layer(k, vectors, True)
-        p, q = (torch.stack([w.gradient() for w in ws], dim=1) for ws in (recursion.p, recursion.q))
-        return None, None, p, q, None
+        return join(transposed[::-1], 2) @ join(plain, 2).mT

@@ -1,13 +1,14 @@
 """The linear-attention transformer whose every layer is one step of batch TD."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tdformer.models.base import TDTransformer, apply, linear_tokens
-from tdformer.models.gram_recursion import DEEPEST, last_entries
+from tdformer._arrays import Array, as_array
+from tdformer.models.base import PullBack, Slider, TDTransformer, apply, linear_tokens
+from tdformer.models.gram_recursion import DEEPEST, GramRecursion
 from tdformer.td.algorithms import StepSize
 from tdformer.td.transitions import Transitions, shares
 
@@ -57,20 +58,28 @@ class LinearTDTransformer(TDTransformer):
             tokens, gram = tokens @ transform.mT, transform @ gram @ transform.mT
             yield -tokens[..., -1]
 
-    def _slide(self, stream: Transitions, queries: Tensor) -> Callable[[slice], Tensor]:
+    def _slide(self, stream: Transitions, queries: Tensor) -> Slider:
         """A window's Gram matrix is the difference of two running sums."""
         seeds, tasks, count, asked, d = queries.shape
         if self.layers > DEEPEST or asked > 1:
             return super()._slide(stream, queries)
-        length = stream.rewards.shape[-1] - count + 1
+        length, height = stream.rewards.shape[-1] - count + 1, 2 * d + 1
         columns = pad(linear_tokens(stream), (0, 0, 1, 0)).permute(0, 3, 1, 2).contiguous()
-        sums = (columns[:, None] * (columns[:, :, None] / length)).cumsum_(dim=-1)
-        tokens = pad(queries[..., 0, :], (0, d + 1)).permute(0, 3, 1, 2).neg().contiguous()
+        sums = as_array((columns[:, None] * (columns[:, :, None] / length)).cumsum_(dim=-1))
+        tokens = as_array(pad(-queries[..., 0, :].permute(0, 3, 1, 2), (0, 0, 0, 0, 0, d + 1)))
+        weights = [as_array(self.P), as_array(self.Q)]
+        masks = [as_array(mask) for mask in self.buffers()]
 
-        def predict(some: slice) -> Tensor:
-            grams = (sums[..., length:][..., some] - sums[..., some]).flatten(3)
-            p, q = self._under_mask("P"), self._under_mask("Q")
-            values = last_entries(grams, tokens[..., some].flatten(2), p, q, self.layers)
-            return values.view(seeds, tasks, -1, 1)
+        def under_masks(pair: list[Array]) -> list[Array]:
+            return [x * mask for x, mask in zip(pair, masks, strict=True)] if masks else pair
+
+        def predict(some: slice) -> tuple[Array, PullBack]:
+            grams = sums[..., length:][..., some] - sums[..., some]
+            p, q = under_masks(weights)
+            recursion = GramRecursion(grams.reshape(seeds, height, height, -1), p, q, self.layers)
+            values = recursion.forward(tokens[..., some].reshape(seeds, height, -1))
+            return values.reshape(seeds, tasks, -1, 1), lambda slope: under_masks(
+                recursion.backward(slope.reshape(seeds, -1))
+            )
 
         return predict

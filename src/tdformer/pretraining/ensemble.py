@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from tdformer._arrays import Array, as_array, library_of
 from tdformer.models.base import TDTransformer
 from tdformer.pretraining.recipe import Recipe
 
@@ -31,10 +32,9 @@ class Ensemble:
         rows = [nn.utils.parameters_to_vector(member.parameters()) for member in members]
         self._rows = torch.stack(rows).detach().to(device)
         self._mean, self._square = torch.zeros_like(self._rows), torch.zeros_like(self._rows)
-        self._trains = None
-        if not all(weight.requires_grad for weight in template.parameters()):
-            flags = [torch.full((w.numel(),), w.requires_grad) for w in template.parameters()]
-            self._trains = torch.cat(flags).to(device)
+        self._arrays = [as_array(x) for x in (self._rows, self._mean, self._square)]
+        flags = [torch.full((w.numel(),), w.requires_grad) for w in template.parameters()]
+        self._trains = as_array(torch.cat(flags).to(self._rows))
         self.steps = 0
         self.model = copy.deepcopy(template).to(device)
         for name, weight in self.weights().items():
@@ -59,20 +59,21 @@ class Ensemble:
             member.load_state_dict({name: w[i] for name, w in self.weights().items()})
         return members
 
-    def step(self, gradients: Sequence[Tensor]) -> Tensor:
+    def step(self, gradients: Sequence[Array]) -> Array:
         """Returns each seed's gradient norm. A gradient that is not finite counts as 0."""
-        seeds, recipe = len(self._rows), self._recipe
-        gradient = torch.cat([part.reshape(seeds, -1) for part in gradients], dim=1)
-        if self._trains is not None:
-            gradient *= self._trains
-        norm: Tensor = torch.linalg.vector_norm(gradient, dim=1, keepdim=True)
-        # An infinite norm makes the divisor infinite or NaN, with or without a clip.
-        gradient.div_((norm / (recipe.clip or math.inf)).clamp_(min=1)).nan_to_num_(0, 0, 0)
+        rows, mean, square = self._arrays
+        recipe, library = self._recipe, library_of(rows)
+        gradient = library.concatenate([part.reshape(len(rows), -1) for part in gradients], 1)
+        gradient *= self._trains
+        norm = (gradient * gradient).sum(1) ** 0.5
+        if recipe.clip:
+            gradient /= (norm[:, None] / recipe.clip).clip(min=1)
+        gradient[~library.isfinite(norm)] = 0
 
         self.steps += 1
-        self._mean.lerp_(gradient, 1 - _BETA_1)
-        self._square.lerp_(gradient.square_(), 1 - _BETA_2)
+        mean += (1 - _BETA_1) * (gradient - mean)
+        square += (1 - _BETA_2) * (gradient * gradient - square)
         root = math.sqrt(1 - _BETA_2**self.steps)
         size = recipe.learning_rate * root / (1 - _BETA_1**self.steps)
-        self._rows.addcdiv_(self._mean, self._square.sqrt().add_(_EPSILON * root), value=-size)
+        rows -= size * mean / (square**0.5 + _EPSILON * root)
         return norm

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from tdformer._arrays import Array, library_of
 from tdformer._messages import InputError, listed
 from tdformer.models.base import TDTransformer
 
@@ -16,9 +17,11 @@ Metrics = dict[str, Tensor]
 _OWN = ("step", "seed", "loss", "gradient_norm", "skipped")
 
 
-def summarise(step: int, losses: list[Tensor], norms: list[Tensor]) -> Metrics:
+def summarise(step: int, losses: list[Array], norms: list[Array]) -> Metrics:
     """One report, (1, seeds), from the steps since the last."""
-    loss, norm = torch.stack(losses).cpu().double(), torch.stack(norms)[..., 0].cpu().double()
+    loss, norm = (
+        torch.as_tensor(library_of(x[0]).stack(x)).cpu().double() for x in (losses, norms)
+    )
     taken = norm.isfinite()
     report = {
         "step": torch.full_like(loss[0], step),

@@ -6,9 +6,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from tdformer._arrays import Array
 from tdformer._checks import require, require_whole
 from tdformer._devices import usable_device
 from tdformer._files import writable_file, write_atomically
@@ -76,10 +78,14 @@ def pretrain(
     require("model", model, isinstance(model, TDTransformer), "one from tdformer.models")
     require("source", source, callable(source), "a function of count, length and rng")
     require("recipe", recipe, isinstance(recipe, Recipe), "a Recipe")
+    dtype = next(model.parameters()).dtype
+    require(
+        "The model's dtype", dtype, dtype in (torch.float32, torch.float64), "float32 or float64"
+    )
     seeds = _checked_seeds(seeds)
     saved, table = (None if path is None else writable_file(path) for path in (checkpoint, metrics))
     _check_metrics_file(table, saved)
-    ensemble = Ensemble(model, recipe, seeds, usable_device(device, next(model.parameters()).dtype))
+    ensemble = Ensemble(model, recipe, seeds, usable_device(device, dtype))
     file = None if saved is None else Checkpoint(saved, model, source, recipe, seeds)
     record = file.restore(ensemble) if file else {}
 
@@ -106,7 +112,7 @@ def pretrain(
 @torch.enable_grad()
 def _reports(
     ensemble: Ensemble, source: Source, recipe: Recipe, seeds: list[int]
-) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+) -> Iterator[tuple[list[Array], list[Array]]]:
     """Take the remaining steps, and stop at each report with their losses and gradient norms."""
     model, per_task = ensemble.model, recipe.steps_per_task
     like = next(model.parameters())
@@ -116,9 +122,10 @@ def _reports(
         if measure is None or step % per_task == 0:
             measure = objective(model, next(draws), recipe.context)
         first = step % per_task * recipe.windows
-        loss, gradients = measure(first, first + recipe.windows)
+        with np.errstate(all="ignore"):  # overflow is counted, as a skipped step
+            loss, gradients = measure(first, first + recipe.windows)
+            norms.append(ensemble.step(gradients))
         losses.append(loss)
-        norms.append(ensemble.step(gradients))
         if ensemble.steps % recipe.report_every == 0 or ensemble.steps == recipe.steps:
             yield losses, norms
             losses, norms = [], []
