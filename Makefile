@@ -22,5 +22,5 @@ benchmarks: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(INSTALL) '.[dev]'
+	$(INSTALL) '.[dev,metaworld]'
 	touch $@

@@ -10,6 +10,7 @@ from tdformer.cli import main
 def run(tmp_path, monkeypatch, capsys):
     """Run the command line in an empty folder."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["tdformer", *map(str, arguments)])

@@ -228,8 +228,7 @@ def test_bad_arguments_are_refused(changes, message):
 
 
 @pytest.mark.parametrize("model", ["softmax", "cot", "kernel", "linear"])
-def test_the_command_trains_on_a_source_of_the_user_s(run, model, monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
+def test_the_command_trains_on_a_source_of_the_user_s(run, model):
     Path("own_tasks.py").write_text("import tdformer.tasks as t\ndraw = t.RandomMRPs(features=2)")
     flags = ["--source", "own_tasks:draw", "--steps", 3, "--per-layer", "--dense", "--json"]
     summary = json.loads(run("pretrain", model, "--seeds", 2, "--seed", 4, *flags).out)
@@ -247,8 +246,20 @@ def test_the_command_trains_on_a_source_of_the_user_s(run, model, monkeypatch):
         (["--out", "no/folder"], "folder does not exist"),
     ],
 )
-def test_the_command_explains_bad_flags(run, flags, message, monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
+def test_the_command_explains_bad_flags(run, flags, message):
     outcome = run("pretrain", "cot", *flags)
     assert outcome.status == 2
     assert message in outcome.err
+
+
+@every_model
+def test_held_out_transitions_are_predicted_from_one_context(build):
+    model, draws = build(3, 2), episodic(5, 15, np.random.default_rng(0))
+    recipe = Recipe(steps=1, context=9, tasks=1, held_out=6, start_scale=None)
+    metrics = pretrain(model, lambda *_: draws, recipe).metrics
+    context, rest = draws[0, :9], draws[0, 9:]
+    values = model(context, rest.states)
+    targets = rest.rewards + rest.discounts * model(context, rest.next_states)
+    assert metrics["loss"].item() == pytest.approx((targets - values).square().mean().item())
+    norm = td.neu(values, targets, model.parameters())
+    assert metrics["gradient_norm"].item() == pytest.approx(norm.item())

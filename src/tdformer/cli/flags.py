@@ -14,14 +14,19 @@ Seed = Annotated[int, typer.Option(min=0, help="The same seed gives the same ans
 Device = Annotated[str, typer.Option(help="cpu, or a GPU such as cuda.")]
 
 
+def search_this_folder() -> None:
+    """Last, so that a file here cannot stand in for an installed package."""
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.append(here)
+
+
 def imported(flag: str, name: str) -> Any:
     """The function that `module:function` names, in this folder or an installed package."""
     module, _, attribute = name.partition(":")
     remedy = "Give module:function, for a module in this folder or an installed one."
     if not all(part.isidentifier() for part in [*module.split("."), attribute]):
         raise InputError(f"{flag} is {quoted(name)}. {remedy}")
-    if (here := str(Path.cwd())) not in sys.path:
-        sys.path.append(here)
+    search_this_folder()
     try:
         found = getattr(import_module(module), attribute, None)
     except (ImportError, SyntaxError) as error:

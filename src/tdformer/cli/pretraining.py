@@ -53,6 +53,7 @@ def pretrain(
     tasks: Annotated[int, _in("Recipe", "Tasks in a step.")] = 64,
     windows: Annotated[int, _in("Recipe", "Windows of each task in a step.")] = 1,
     steps_per_task: Annotated[int, _in("Recipe", "Steps before new tasks are drawn.")] = 1,
+    held_out: Annotated[int, _in("Recipe", "Predict this many transitions, and do not slide.")] = 0,
     learning_rate: Annotated[float, _in("Recipe", "Adam's.")] = 3e-3,
     clip: Annotated[float, _in("Recipe", "The largest gradient norm. 0 for no limit.")] = 1.0,
     start_scale: Annotated[
@@ -73,6 +74,7 @@ def pretrain(
         tasks=tasks,
         windows=windows,
         steps_per_task=steps_per_task,
+        held_out=held_out,
         learning_rate=learning_rate,
         clip=clip or None,
         start_scale=start_scale or None,

@@ -14,6 +14,7 @@ from tdformer.cli.flags import Device, Json
 class Study(StrEnum):
     softmax_td = "softmax-td"
     cot_td = "cot-td"
+    cross_domain = "cross-domain"
 
 
 def study(

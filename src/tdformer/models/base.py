@@ -107,8 +107,11 @@ class TDTransformer(nn.Module):
         return predict
 
     def _gradients(self, outputs: Tensor, slope: Tensor) -> list[Array]:
-        found = torch.autograd.grad(outputs, list(self.parameters()), slope, materialize_grads=True)
-        return [as_array(gradient) for gradient in found]
+        """For every parameter, with 0 for frozen ones."""
+        trained = [weight for weight in self.parameters() if weight.requires_grad]
+        found = iter(torch.autograd.grad(outputs, trained, slope, materialize_grads=True))
+        every = (next(found) if w.requires_grad else torch.zeros_like(w) for w in self.parameters())
+        return [as_array(gradient) for gradient in every]
 
     def _add_weight(self, name: str, values: Tensor, mask: Tensor) -> None:
         self.register_parameter(name, nn.Parameter(values.clone()))

@@ -38,7 +38,7 @@ class Ensemble:
         self.steps = 0
         self.model = copy.deepcopy(template).to(device)
         for name, weight in self.weights().items():
-            setattr(self.model, name, nn.Parameter(weight))
+            setattr(self.model, name, nn.Parameter(weight, getattr(template, name).requires_grad))
 
     def weights(self) -> dict[str, Tensor]:
         """Views, each with the seeds as its first dimension."""

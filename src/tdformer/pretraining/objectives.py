@@ -7,6 +7,7 @@ import torch
 from tdformer._arrays import Array, as_array, library_of
 from tdformer.models.base import TDTransformer, windows
 from tdformer.models.chain_of_thought import ChainOfThoughtTDTransformer
+from tdformer.pretraining.recipe import Recipe
 from tdformer.td.measures import eun
 from tdformer.td.transitions import Transitions
 
@@ -14,10 +15,24 @@ from tdformer.td.transitions import Transitions
 Objective = Callable[[int, int], tuple[Array, list[Array]]]
 
 
-def objective(model: TDTransformer, stream: Transitions, context: int) -> Objective:
+def objective(model: TDTransformer, stream: Transitions, recipe: Recipe) -> Objective:
+    if recipe.held_out:
+        return _held_out_td_error(model, stream, recipe.context)
     if isinstance(model, ChainOfThoughtTDTransformer):
-        return _update_norm(model, stream, context)
-    return _td_error(model, stream, context)
+        return _update_norm(model, stream, recipe.context)
+    return _td_error(model, stream, recipe.context)
+
+
+def _held_out_td_error(model: TDTransformer, stream: Transitions, context: int) -> Objective:
+    def measure(first: int, stop: int) -> tuple[Array, list[Array]]:
+        rest = stream[:, :, context:]
+        queries = torch.cat([rest.states, rest.next_states], dim=-2)
+        now, after = model(stream[:, :, :context], queries).chunk(2, dim=-1)
+        errors = rest.rewards + rest.discounts * after.detach() - now
+        losses = errors.square().mean(dim=(1, 2))
+        return as_array(losses), model._gradients(losses, torch.full_like(losses, 0.5))
+
+    return measure
 
 
 def _td_error(model: TDTransformer, stream: Transitions, context: int) -> Objective:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tdformer._checks import require_positive, require_whole
+from tdformer._checks import require, require_positive, require_whole
 from tdformer._messages import option
 
 
@@ -16,6 +16,8 @@ class Recipe:
         tasks: how many are drawn at a time.
         windows: of each task in a step. Each is the one before, slid by one transition.
         steps_per_task: steps that go on along the same trajectories, before new tasks are drawn.
+        held_out: if positive, a context does not slide. It predicts this many transitions that
+            follow it, and their targets, in one pass: far cheaper for a long context.
         learning_rate: Adam's, constant.
         clip: the largest norm of a seed's gradient. None for no limit.
         start_scale: start from `randomise(start_scale, seed)`. None for the model's own weights.
@@ -27,12 +29,18 @@ class Recipe:
     tasks: int = 64
     windows: int = 1
     steps_per_task: int = 1
+    held_out: int = 0
     learning_rate: float = 3e-3
     clip: float | None = 1.0
     start_scale: float | None = 0.03
     report_every: int = 100
 
     def __post_init__(self) -> None:
+        require_whole(option("held_out"), self.held_out, least=0)
+        slides = self.windows != 1 or self.steps_per_task != 1
+        remedy = "0, or else one window and one step for each task"
+        require(option("held_out"), self.held_out, not (self.held_out and slides), remedy)
+        vars(self)["held_out"] = int(self.held_out)
         # NumPy's numbers become Python's, which JSON takes.
         for name in ("steps", "context", "tasks", "windows", "steps_per_task", "report_every"):
             require_whole(option(name), value := getattr(self, name))

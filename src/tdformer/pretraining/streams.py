@@ -56,4 +56,4 @@ def sample(source: Source, recipe: Recipe, tasks: int, width: int, seed: list[in
 
 
 def _length(recipe: Recipe) -> int:
-    return recipe.context + recipe.windows * recipe.steps_per_task
+    return recipe.context + (recipe.held_out or recipe.windows * recipe.steps_per_task)

@@ -82,6 +82,8 @@ def pretrain(
     require(
         "The model's dtype", dtype, dtype in (torch.float32, torch.float64), "float32 or float64"
     )
+    if not any(weight.requires_grad for weight in model.parameters()):
+        raise InputError("Every parameter of the model is frozen. Let one require gradients.")
     seeds = _checked_seeds(seeds)
     saved, table = (None if path is None else writable_file(path) for path in (checkpoint, metrics))
     _check_metrics_file(table, saved)
@@ -120,7 +122,7 @@ def _reports(
     losses, norms, measure = [], [], None
     for step in range(ensemble.steps, recipe.steps):
         if measure is None or step % per_task == 0:
-            measure = objective(model, next(draws), recipe.context)
+            measure = objective(model, next(draws), recipe)
         first = step % per_task * recipe.windows
         with np.errstate(all="ignore"):  # overflow is counted, as a skipped step
             loss, gradients = measure(first, first + recipe.windows)

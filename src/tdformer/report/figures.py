@@ -1,6 +1,7 @@
 """Small plotting helpers. They bypass pyplot, so they need no display and change no setting."""
 
 import io
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -34,11 +35,15 @@ def band(
 
 
 def heat_map(
-    panel: Axes, matrix: ArrayLike, title: str, blocks: dict[str, int] | None = None
+    panel: Axes,
+    matrix: ArrayLike,
+    title: str,
+    blocks: dict[str, int] | None = None,
+    limit: float = 0,
 ) -> None:
     """Red is positive and blue negative. `blocks` names runs of rows, and of columns alike."""
     values = np.nan_to_num(np.asarray(matrix, dtype=float))
-    limit = np.abs(values).max() or 1.0
+    limit = limit or np.abs(values).max() or 1.0
     image = panel.imshow(values, cmap="RdBu_r", vmin=-limit, vmax=limit)
     panel.figure.colorbar(image, ax=panel, shrink=0.75)
     panel.set_title(title, fontsize="medium")
@@ -51,6 +56,18 @@ def heat_map(
         for edge in edges[:-1]:
             panel.axhline(edge, color="0.6", lw=0.5)
             panel.axvline(edge, color="0.6", lw=0.5)
+
+
+def number_grid(panel: Axes, matrix: np.ndarray, names: Sequence[str], title: str) -> None:
+    """Positive numbers as text, darker where they are larger."""
+    shades = np.log10(np.nan_to_num(matrix, nan=10).clip(1e-3, 10))
+    panel.imshow(shades, cmap="Oranges", vmin=-3, vmax=2, aspect="auto")
+    for (row, column), number in np.ndenumerate(matrix):
+        text = f"{number:.2g}" if number < 100 else ">100"
+        panel.text(column, row, text, ha="center", va="center", fontsize="x-small")
+    panel.set_xticks(range(len(names)), names, rotation=30, ha="right", fontsize="x-small")
+    panel.set_yticks(range(len(names)), names, fontsize="x-small")
+    panel.set_title(title, fontsize="medium")
 
 
 def as_png(figure: Figure) -> bytes:

@@ -1,7 +1,8 @@
 """What an experiment is given, and what it returns."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,6 +19,7 @@ Arrays = dict[str, np.ndarray]
 class Setup:
     seeds: tuple[int, ...]
     quick: bool
+    folder: Path
     device: torch.device
     progress: bool
 
@@ -41,7 +43,7 @@ class Findings:
 Experiment = Callable[[Setup], Findings]
 
 
-def stacked(rows: list[Mapping[str, Any]]) -> Arrays:
+def stacked(rows: Sequence[Mapping[str, Any]]) -> Arrays:
     def plain(value: Any) -> np.ndarray:
         if isinstance(value, list):
             return np.array([plain(item) for item in value])

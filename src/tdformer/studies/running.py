@@ -42,9 +42,9 @@ def run_study(
     """A study's package has `EXPERIMENTS` by name, and the `SEEDS` of a full and a quick run."""
     study, started = import_module(f"tdformer.studies.{name.replace('-', '_')}"), time.monotonic()
     chosen = tuple(range(first_seed, first_seed + (seeds or study.SEEDS[quick])))
-    setup = Setup(chosen, quick, usable_device(device, torch.float32), progress=True)
+    setup = Setup(chosen, quick, _made(folder), usable_device(device, torch.float32), progress=True)
     # A quick run never replaces a full one's files.
-    stem = _made(folder) / (f"{name}-quick" if quick else name)
+    stem = setup.folder / (f"{name}-quick" if quick else name)
 
     claims, numbers, files = [], {}, {}
     for i, (title, experiment) in enumerate(study.EXPERIMENTS.items(), start=1):

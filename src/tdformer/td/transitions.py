@@ -65,8 +65,8 @@ class Transitions:
         states = torch.atleast_2d(as_floats(states))
         return cls(states[..., :-1, :], rewards, states[..., 1:, :], discounts)
 
-    def __getitem__(self, index: int | slice | Tensor) -> "Transitions":
-        """Along the first dimension: tasks of a batch, or else transitions."""
+    def __getitem__(self, index: Any) -> "Transitions":
+        """Indexes the leading dimensions: the tasks of a batch, and then the transitions."""
         return Transitions(*(part[index] for part in vars(self).values()))
 
     def to(self, *target: Any) -> "Transitions":

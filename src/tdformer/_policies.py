@@ -1,0 +1,64 @@
+"""Call a user's policy, and check what it returns."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tdformer._messages import InputError, option
+
+
+class UserPolicy:
+    """A function of raw observations (N, d). If it has an argument `rng`, it is given one."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        if not callable(function):
+            raise InputError(
+                f"{option('policy')} is a {type(function).__name__}. Give a function from "
+                "observations (N, d) to actions."
+            )
+        self._function = function
+        try:
+            self.takes_rng = "rng" in inspect.signature(function).parameters
+        except (TypeError, ValueError):  # some built-in functions have no signature
+            self.takes_rng = False
+
+    def __call__(self, observations: NDArray[Any], rng: np.random.Generator) -> NDArray[Any]:
+        """It gets a copy, since some policies write into their input."""
+        output = self._function(observations.copy(), **({"rng": rng} if self.takes_rng else {}))
+        if hasattr(output, "detach"):
+            output = output.detach().cpu().numpy()
+        try:
+            return np.asarray(output)
+        except ValueError as error:
+            raise InputError(
+                f"The policy returned a {type(output).__name__} that is no array. Return only the "
+                "actions, one row for each observation."
+            ) from error
+
+
+def as_numbers(output: NDArray[Any]) -> NDArray[np.float64]:
+    if output.dtype.kind not in "biuf" or not np.isfinite(output).all():
+        raise InputError("The policy returned NaN, infinity or no numbers. Return finite numbers.")
+    return output.astype(np.float64)
+
+
+def as_probabilities(output: NDArray[Any]) -> NDArray[np.float64]:
+    chances = as_numbers(output)
+    totals = chances.sum(axis=1, keepdims=True)
+    if (chances < 0).any() or np.abs(totals - 1).max() > 1e-3:
+        raise InputError(
+            "The policy returned probabilities that are negative or do not sum to 1 (one row sums "
+            f"to {totals[np.abs(totals - 1).argmax(), 0]:.4g}). Pass logits through a softmax."
+        )
+    normalised: NDArray[np.float64] = chances / totals
+    return normalised
+
+
+def wrong_shape(output: NDArray[Any], observations: int, wanted: str) -> InputError:
+    return InputError(
+        f"For {observations:,} observations the policy returned shape {output.shape}. "
+        f"Return {wanted}."
+    )

@@ -1,0 +1,10 @@
+"""One kernel-attention transformer across MetaWorld domains (arXiv 2605.09727)."""
+
+from tdformer.studies.cross_domain import synthetic, temperature, transfer
+
+SEEDS = (5, 1)
+EXPERIMENTS = {
+    "transfer": transfer.transfer,
+    "temperature": temperature.temperature,
+    "synthetic": synthetic.synthetic,
+}
