@@ -19,6 +19,7 @@ benchmarks: .venv/installed
 	$(BIN)/python -m benchmarks.accuracy
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.coverage
+	$(BIN)/python -m benchmarks.pretraining
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

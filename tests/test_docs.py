@@ -40,7 +40,8 @@ def test_python_snippets_run(code, capsys):
 def test_command_lines_run(run):
     lines = [line for code in snippets("sh") for line in code.splitlines()]
     commands = [shlex.split(line)[1:] for line in lines if line.startswith("tdformer ")]
-    assert [run(*command).status for command in commands] == [0, 0]
+    assert len(commands) > 3
+    assert [command for command in commands if run(*command).status] == []
 
 
 def test_every_warning_code_is_documented():

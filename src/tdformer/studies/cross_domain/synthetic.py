@@ -73,7 +73,7 @@ def _measure(width: float, depths: np.ndarray, n: int, rng: np.random.Generator)
     centres, heights = (torch.from_numpy(rng.uniform(-1, 1, shape)) for shape in ((8, 2), 8))
 
     def value(states: Tensor) -> Tensor:
-        return GaussianKernel(width)(states, 0.8 * centres) @ heights
+        return torch.matmul(GaussianKernel(width)(states, 0.8 * centres), heights)
 
     def reward(states: Tensor) -> Tensor:
         return value(states) - _GAMMA * value(_successors(states)).mean(dim=-1)
@@ -92,7 +92,7 @@ def _measure(width: float, depths: np.ndarray, n: int, rng: np.random.Generator)
     )
 
     def ahead(values: Tensor) -> Tensor:
-        return values[:, -4 * len(probes) :].unflatten(1, (-1, 4))
+        return values[:, -4 * len(probes) :].reshape(len(values), -1, 4)
 
     def td_loss(values: Tensor) -> Tensor:
         """Of the expected TD error, which is 0 for the true values."""

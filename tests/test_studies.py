@@ -1,0 +1,52 @@
+"""The verdict rule, and each study from end to end."""
+
+import json
+import math
+from pathlib import Path
+
+import pytest
+
+from tdformer.studies.claims import Claim, line_fit
+
+
+@pytest.mark.parametrize(
+    ("values", "limits", "measured", "holds"),
+    [
+        ([1, 2, 9], {"at_most": 3}, 2, True),
+        ([1, 2, 9], {"at_most": 3, "every_seed": True}, 9, False),
+        ([4, 5, 9], {"at_least": 3, "every_seed": True}, 4, True),
+        ([-0.7, -0.9], {"at_least": -0.6, "at_most": -0.4}, -0.8, False),
+        ([1, math.nan, math.nan], {"at_most": 3}, math.inf, False),
+        ([5, math.nan], {"at_least": 3, "every_seed": True}, -math.inf, False),
+    ],
+)
+def test_a_verdict_follows_the_threshold_and_a_lost_seed_counts_against(values, limits, measured, holds):
+    claim = Claim("claim", "measure", values, **limits)
+    assert (claim.measured, claim.holds) == (pytest.approx(measured), holds)
+
+
+def test_a_line_fit_gives_the_slope_and_the_share_explained():
+    slope, explained = line_fit([0, 1, 2], [[1, 3, 5], [0, 0, 3]])
+    assert (slope.tolist(), explained.tolist()) == ([2, 1.5], [1, 0.75])
+
+
+@pytest.mark.parametrize(
+    ("name", "must_hold"),
+    [
+        ("softmax-td", ["Both blocks equal", "It stays inside", "A nears a multiple of I, masked"]),
+        ("cot-td", ["Generation, cached or not", "An error of ε", "Q nears the construction, masked"]),
+    ],
+)
+def test_a_quick_study_writes_its_claims_numbers_and_figures(run, name, must_hold):
+    outcome = run("study", name, "--quick", "--seeds", 1, "--out", "new/folder", "--json")
+    summary = json.loads(outcome.out)
+    held = [claim["claim"] for claim in summary["claims"] if claim["holds"]]
+    assert [start for start in must_hold if not any(c.startswith(start) for c in held)] == []
+    stored = json.loads(Path(f"new/folder/{name}-quick.json").read_text())
+    assert (stored["version"], stored["claims"]) == (1, summary["claims"])
+    figures = [Path(file) for file in summary["files"] if file.endswith(".png")]
+    assert {figure.read_bytes()[1:4] for figure in figures} == {b"PNG"}
+
+    page = (Path(__file__).parents[1] / f"docs/{name}.md").read_text(encoding="utf-8")
+    rows = (f"| {claim['claim']} | {claim['measure']} |" for claim in summary["claims"])
+    assert [row for row in rows if row not in page] == []
