@@ -20,7 +20,9 @@ from tdformer.studies.claims import Claim, line_fit
         ([5, math.nan], {"at_least": 3, "every_seed": True}, -math.inf, False),
     ],
 )
-def test_a_verdict_follows_the_threshold_and_a_lost_seed_counts_against(values, limits, measured, holds):
+def test_a_verdict_follows_the_threshold_and_a_lost_seed_counts_against(
+    values, limits, measured, holds
+):
     claim = Claim("claim", "measure", values, **limits)
     assert (claim.measured, claim.holds) == (pytest.approx(measured), holds)
 
@@ -34,7 +36,10 @@ def test_a_line_fit_gives_the_slope_and_the_share_explained():
     ("name", "must_hold"),
     [
         ("softmax-td", ["Both blocks equal", "It stays inside", "A nears a multiple of I, masked"]),
-        ("cot-td", ["Generation, cached or not", "An error of ε", "Q nears the construction, masked"]),
+        (
+            "cot-td",
+            ["Generation, cached or not", "An error of ε", "Q nears the construction, masked"],
+        ),
     ],
 )
 def test_a_quick_study_writes_its_claims_numbers_and_figures(run, name, must_hold):
