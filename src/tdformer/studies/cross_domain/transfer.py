@@ -70,7 +70,11 @@ def _train_and_test(setup: Setup, job: tuple[int, str]) -> dict[str, Any]:
         found[f"{name}_by_depth"] = [[pair[0] for pair in row] for row in scores]
         found[f"{name}_by_length"] = [[pair[1] for pair in row] for row in scores]
         found |= {f"{name}_{key}": weight for key, weight in model.named_parameters()}
-    found["lstd"] = [test.score(_lstd(test)) for test in tests[DOMAINS.index(domain)]]
+    own = tests[DOMAINS.index(domain)]
+    # Training takes the linear model's step to the edge of stability, and its start is well within.
+    start = KernelTDTransformer(domains.STATE_DIM, _LAYERS, kernel=LinearKernel())
+    found["linear_untrained"] = [test.score(start(test.context, test.queries)) for test in own]
+    found["lstd"] = [test.score(_lstd(test)) for test in own]
     return found
 
 
@@ -113,6 +117,7 @@ def _claims(found: Arrays) -> list[Claim]:
     own, matrix = kernel[:, every, every], kernel.mean(axis=3)
     among_four = matrix[:, :4, :4][:, ~np.eye(4, dtype=bool)].max(axis=1)
     own_linear, own_kernel = linear.mean(axis=3)[:, every, every], own.mean(axis=2)
+    best_linear = np.minimum(own_linear, found["linear_untrained"].mean(axis=2))
     return [
         *(
             Claim(
@@ -154,9 +159,15 @@ def _claims(found: Arrays) -> list[Claim]:
             at_least=_CONVERGED,
         ),
         Claim(
-            "It is less accurate than the kernel one",
+            "Nor does it at a stable step size",
+            "the same, with the better of trained and starting weights",
+            np.median(best_linear[..., 0], axis=1),
+            at_least=_CONVERGED,
+        ),
+        Claim(
+            "Even so it is less accurate than the kernel one",
             "ratio of value errors on the median domain",
-            np.median(own_linear[..., 1] / own_kernel[..., 1], axis=1),
+            np.median(best_linear[..., 1] / own_kernel[..., 1], axis=1),
             at_least=1.5,
         ),
     ]
@@ -177,7 +188,7 @@ def _figure(found: Arrays, lengths: list[int]) -> Figure:
         for source, domain in enumerate(DOMAINS):
             band(panel, x, kernel[:, source], None if i else f"from {domain}")
         band(panel, x, linear[:, target], None if i else "linear, own domain", color="0.3", ls="--")
-        limits = (1e-4, 3) if m == 0 else (0.03, 5)
+        limits = (5e-4, 3) if m == 0 else (0.02, 5)
         panel.set(xlabel=label, ylabel=_MEASURES[m], xscale="log", yscale="log", ylim=limits)
         panel.set_title(f"on {DOMAINS[target]}", fontsize="medium")
     return figure
