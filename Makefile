@@ -20,6 +20,7 @@ benchmarks: .venv/installed
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.coverage
 	$(BIN)/python -m benchmarks.pretraining
+	$(BIN)/python -m benchmarks.parity
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -41,13 +41,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tuning", action="store_true", help="run the tuning logs instead")
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--only", nargs="+", metavar="TASK", help="run these tasks' logs")
     arguments = parser.parse_args()
     warnings.filterwarnings("ignore", ".*do not occur in the log")  # they count as errors anyway
 
     methods, everything, flagged = ("tdformer", "MLP", "LSTD", "boosting"), [], []
     print_header("Log", *methods, "truth's own error", "tdformer ÷ MLP, each seed")
     for case in TUNING if arguments.tuning else REPORTED:
-        if not available(case.task):
+        if (arguments.only and case.task not in arguments.only) or not available(case.task):
             continue
         runs, results = zip(*(errors(case, seed) for seed in range(arguments.seeds)), strict=True)
         truth = case.truth()

@@ -3,15 +3,24 @@
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
 from benchmarks import policies
 from benchmarks.cache import Arrays, cached
 from benchmarks.policies import linear_feedback
-from benchmarks.worlds import SEPSIS_FILE, Finite, Simulated, World, icu_sepsis, toy_text
+from benchmarks.worlds import (
+    SEPSIS_FILE,
+    Finite,
+    Manipulation,
+    Simulated,
+    World,
+    icu_sepsis,
+    toy_text,
+)
 
+_DOMAINS = ("door-open", "drawer-open", "hammer", "push", "window-close")
 _WORLDS: dict[str, Callable[[], World]] = {
     "cartpole": lambda: Simulated(0.99, 500, "CartPole-v1", policies.balance_pole(0.6), 100),
     "mountaincar": lambda: Simulated(0.99, 400, "MountainCar-v0", policies.rock_car(0.3), 60),
@@ -34,6 +43,7 @@ _WORLDS: dict[str, Callable[[], World]] = {
     "taxi": lambda: toy_text("Taxi-v4", 0.95, 0.3, 200),
     "sepsis-ids": lambda: icu_sepsis(0.99, features=False),
     "sepsis-features": lambda: icu_sepsis(0.99, features=True),
+    **{name: partial(Manipulation, 0.9, 125, name, 0.25) for name in _DOMAINS},
 }
 
 
@@ -128,4 +138,5 @@ REPORTED = [
     Case("taxi", 10_000),
     Case("sepsis-ids", 10_000),
     Case("sepsis-features", 10_000),
+    *(Case(domain, 10_000) for domain in _DOMAINS),
 ]

@@ -13,6 +13,7 @@ import numpy as np
 
 from benchmarks.cache import Arrays
 from benchmarks.policies import Policy
+from tdformer.tasks import Collected, collect
 
 SEPSIS_FILE = Path(__file__).parents[2] / "shared/logs/icu_sepsis/dynamics.npz"
 
@@ -111,6 +112,26 @@ class Simulated(World):
         else:
             self.env.reset()
             self.env.state = state.copy()
+
+
+@dataclass
+class Manipulation(World):
+    """A MetaWorld domain under its noisy script, with a fresh goal in every episode."""
+
+    domain: str
+    noise: float
+
+    def log(self, transitions: int, seed: int, cut: int | None = None) -> Arrays:
+        episodes = transitions // (cut or self.time_limit)
+        return self._collect(cut, episodes=episodes, seed=seed).log
+
+    def unseen_states(self, count: int, cut: int | None = None) -> Arrays:
+        options = {"true_values": count, "gamma": self.gamma, "rollouts": 4}
+        truth = self._collect(cut, episodes=1, seed=1000, **options).truth
+        return truth | {"variances": truth["standard_errors"] ** 2}
+
+    def _collect(self, cut: int | None, **options: Any) -> Collected:
+        return collect(self.domain, noise=self.noise, max_steps=cut or self.time_limit, **options)
 
 
 @dataclass

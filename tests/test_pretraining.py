@@ -1,6 +1,7 @@
 import copy
 import csv
 import json
+import shutil
 import subprocess
 import sys
 import time
@@ -263,3 +264,11 @@ def test_held_out_transitions_are_predicted_from_one_context(build):
     assert metrics["loss"].item() == pytest.approx((targets - values).square().mean().item())
     norm = td.neu(values, targets, model.parameters())
     assert metrics["gradient_norm"].item() == pytest.approx(norm.item())
+
+
+def test_checkpoints_of_every_released_version_still_open_and_resume(tmp_path):
+    path = Path(shutil.copy(Path(__file__).parent / "stored/checkpoint-v1.safetensors", tmp_path))
+    assert load_models(path)[1](*problem(0, queries=1)).item() == pytest.approx(0.02034511627311477)
+    model, recipe = SoftmaxTDTransformer(3, 2), replace(SMALL, steps=8)
+    run = pretrain(model, CHAINS, recipe, seeds=[0, 1], checkpoint=path)
+    assert run.metrics["step"][:, 0].tolist() == [2, 4, 6, 8]

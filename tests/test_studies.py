@@ -5,8 +5,11 @@ import math
 from pathlib import Path
 
 import pytest
+import torch
 
 from tdformer.studies.claims import Claim, line_fit
+from tdformer.studies.cross_domain import domains
+from tdformer.studies.experiments import Setup
 
 
 @pytest.mark.parametrize(
@@ -40,6 +43,8 @@ def test_a_line_fit_gives_the_slope_and_the_share_explained():
             "cot-td",
             ["Generation, cached or not", "An error of ε", "Q nears the construction, masked"],
         ),
+        ("cross-domain", ["A value in the kernel's RKHS", "The raw read-out is off"]),
+        ("boolean", ["RL's attention matches", "SFT learns one level per update, PARITY serial"]),
     ],
 )
 def test_a_quick_study_writes_its_claims_numbers_and_figures(run, name, must_hold):
@@ -55,3 +60,16 @@ def test_a_quick_study_writes_its_claims_numbers_and_figures(run, name, must_hol
     page = (Path(__file__).parents[1] / f"docs/{name}.md").read_text(encoding="utf-8")
     rows = (f"| {claim['claim']} | {claim['measure']} |" for claim in summary["claims"])
     assert [row for row in rows if row not in page] == []
+
+
+def test_rollouts_are_collected_once_and_an_interrupted_one_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(domains, "DOMAINS", ("button-press",))
+    setup = Setup((0,), True, tmp_path, torch.device("cpu"), False)
+    domains.collect_missing(setup)
+    written = {path: path.stat().st_mtime_ns for path in (tmp_path / "rollouts").iterdir()}
+    lost = domains.training_tasks(setup, "button-press", 0)[0]._path("log")
+    content = lost.read_bytes()
+    lost.unlink()
+    domains.collect_missing(setup)
+    assert [path for path, time in written.items() if path.stat().st_mtime_ns != time] == [lost]
+    assert lost.read_bytes() == content

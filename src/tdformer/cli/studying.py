@@ -15,6 +15,7 @@ class Study(StrEnum):
     softmax_td = "softmax-td"
     cot_td = "cot-td"
     cross_domain = "cross-domain"
+    boolean = "boolean"
 
 
 def study(
