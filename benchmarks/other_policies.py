@@ -53,7 +53,9 @@ class Simulated:
             length = len(collect(self.env, self.logging, episodes=5, **options).log["rewards"]) / 5
             episodes, log = 0.7 * self.transitions / length, {"rewards": []}
             while len(log["rewards"]) < self.transitions:
-                log = collect(self.env, self.logging, episodes=int(episodes := episodes * 1.5), **options).log
+                log = collect(
+                    self.env, self.logging, episodes=int(episodes := episodes * 1.5), **options
+                ).log
             log = {name: column[: self.transitions] for name, column in log.items()}
             log["timeouts"][-1] = not log["terminals"][-1]
             return log
@@ -63,7 +65,9 @@ class Simulated:
     def value(self, policy: Policy, episodes: int | None = None) -> np.ndarray:
         """The mean and its standard error."""
         steps = round(np.log(1e-3) / np.log(self.gamma))
-        log = collect(self.env, policy, episodes=episodes or self.truth_episodes, max_steps=steps, seed=999).log
+        log = collect(
+            self.env, policy, episodes=episodes or self.truth_episodes, max_steps=steps, seed=999
+        ).log
         runs = np.split(log["rewards"], np.flatnonzero(log["terminals"] | log["timeouts"])[:-1] + 1)
         returns = [rewards @ self.gamma ** np.arange(len(rewards)) for rewards in runs]
         return np.array([np.mean(returns), np.std(returns, ddof=1) / len(returns) ** 0.5])
@@ -94,8 +98,19 @@ class Tabulated:
                 after = goes[state, action].searchsorted(rng.random() * goes[state, action, -1])
                 cut = (step == 499 or not left) and not self.ends[after]
                 rows.append(([state], action, self.pay[after], [after], self.ends[after], cut))
-                state, step = (rng.choice(states, p=self.start), 0) if self.ends[after] or cut else (after, step + 1)
-            names = ("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")
+                state, step = (
+                    (rng.choice(states, p=self.start), 0)
+                    if self.ends[after] or cut
+                    else (after, step + 1)
+                )
+            names = (
+                "observations",
+                "actions",
+                "rewards",
+                "next_observations",
+                "terminals",
+                "timeouts",
+            )
             return dict(zip(names, map(np.array, zip(*rows, strict=True)), strict=True))
 
         return cached(f"actions-{self.name}-{seed}", sample)
@@ -104,7 +119,9 @@ class Tabulated:
         chosen = policy(np.flatnonzero(~self.ends)[:, None])
         chances = np.eye(self.moves.shape[1])[chosen] if chosen.ndim == 1 else chosen
         moves = np.einsum("sa,sau->su", chances, self.moves[~self.ends])
-        values = np.linalg.solve(np.eye(len(moves)) - self.gamma * moves[:, ~self.ends], moves @ self.pay)
+        values = np.linalg.solve(
+            np.eye(len(moves)) - self.gamma * moves[:, ~self.ends], moves @ self.pay
+        )
         return np.array([self.start[~self.ends] @ values, 0])
 
 
@@ -139,7 +156,9 @@ def _cartpole() -> Task:
     def lean(s: np.ndarray) -> np.ndarray:
         return s[:, 2] + 0.3 * s[:, 3] > 0
 
-    covered = _epsilons(lean, 2, 1.0, 0.8, 0.5, 0.3) | {"angle only": exploring(lambda s: s[:, 2] > 0, 2, 0)}
+    covered = _epsilons(lean, 2, 1.0, 0.8, 0.5, 0.3) | {
+        "angle only": exploring(lambda s: s[:, 2] > 0, 2, 0)
+    }
     return Simulated("cartpole", "CartPole-v1", 0.98, 500, exploring(lean, 2, 0.7), covered)
 
 
@@ -160,7 +179,9 @@ def _pendulum() -> Task:
 
     covered = _noises(swing, 2, 0, 1, 3) | {"idle": noisy(lambda s: 0 * s[:, 0], 0.3, 2)}
     uncovered = {"reversed": noisy(lambda s: -swing(s), 0.3, 2)}
-    return Simulated("pendulum", "Pendulum-v1", 0.95, 50, noisy(swing, 1.5, 2), covered, uncovered, 1500)
+    return Simulated(
+        "pendulum", "Pendulum-v1", 0.95, 50, noisy(swing, 1.5, 2), covered, uncovered, 1500
+    )
 
 
 def _acrobot() -> Task:
@@ -179,7 +200,9 @@ def _continuous_car() -> Task:
     covered = {f"push {x}": noisy(rock(x), 0.3, 1) for x in (0.3, 0.5, 0.7, 1.0)}
     uncovered = {"braking": noisy(rock(-1), 0.3, 1)}
     logging = noisy(rock(0.6), 0.8, 1)
-    return Simulated("continuous-car", "MountainCarContinuous-v0", 0.99, 999, logging, covered, uncovered, 200)
+    return Simulated(
+        "continuous-car", "MountainCarContinuous-v0", 0.99, 999, logging, covered, uncovered, 200
+    )
 
 
 def _inverted_pendulum() -> Task:
@@ -188,7 +211,15 @@ def _inverted_pendulum() -> Task:
 
     covered = _noises(balance, 3, 1.3, 0.8, 0.4) | {"idle": noisy(lambda s: 0 * s[:, 0], 0.3, 3)}
     uncovered = {"full push": noisy(lambda s: 3 + 0 * s[:, 0], 0.1, 3)}
-    return Simulated("inverted-pendulum", "InvertedPendulum-v5", 0.97, 1000, noisy(balance, 1, 3), covered, uncovered)
+    return Simulated(
+        "inverted-pendulum",
+        "InvertedPendulum-v5",
+        0.97,
+        1000,
+        noisy(balance, 1, 3),
+        covered,
+        uncovered,
+    )
 
 
 def _plate_slide() -> Task:
@@ -197,7 +228,9 @@ def _plate_slide() -> Task:
 
     covered = _noises(scaled(1), 1, 0.1, 0.4, 0.9) | {"slow": noisy(scaled(0.6), 0.3, 1)}
     uncovered = {"reversed": noisy(scaled(-1), 0.1, 1)}
-    return Simulated("plate-slide", "plate-slide-v3", 0.95, 125, noisy(scaled(1), 0.6, 1), covered, uncovered, 50)
+    return Simulated(
+        "plate-slide", "plate-slide-v3", 0.95, 125, noisy(scaled(1), 0.6, 1), covered, uncovered, 50
+    )
 
 
 @cache
@@ -215,7 +248,18 @@ def _frozenlake() -> Task:
     best = _optimal(moves, pay, ends, 0.99)
     logging, *others = (_lookup(e / 4 + (1 - e) * best) for e in (0.4, 1, 0.6, 0.25, 0.1, 0))
     covered = dict(zip(("ε 1", "ε 0.6", "ε 0.25", "ε 0.1", "ε 0"), others, strict=True))
-    return Tabulated("frozenlake", 0.99, lake.initial_state_distrib, moves, pay, ends, logging, covered, {}, 10_000)
+    return Tabulated(
+        "frozenlake",
+        0.99,
+        lake.initial_state_distrib,
+        moves,
+        pay,
+        ends,
+        logging,
+        covered,
+        {},
+        10_000,
+    )
 
 
 def _sepsis() -> Task:
@@ -224,9 +268,22 @@ def _sepsis() -> Task:
     states = np.arange(len(start))
     pay, ends = 1.0 * (states == 714), states >= 713
     best, worst = (_optimal(moves, sign * pay, ends, 0.99) for sign in (1, -1))
-    covered = {f"{x:.0%} optimal": _lookup((1 - x) * clinicians + x * best) for x in (0.1, 0.5, 0.75, 1)}
+    covered = {
+        f"{x:.0%} optimal": _lookup((1 - x) * clinicians + x * best) for x in (0.1, 0.5, 0.75, 1)
+    }
     logging = _lookup(0.7 * clinicians + 0.3 * best)
-    return Tabulated("sepsis", 0.99, start / start.sum(), moves, pay, ends, logging, covered, {"worst": _lookup(worst)}, 200_000)
+    return Tabulated(
+        "sepsis",
+        0.99,
+        start / start.sum(),
+        moves,
+        pay,
+        ends,
+        logging,
+        covered,
+        {"worst": _lookup(worst)},
+        200_000,
+    )
 
 
 TUNING = {"cartpole": _cartpole, "mountaincar": _mountaincar, "pendulum": _pendulum}

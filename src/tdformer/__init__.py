@@ -7,19 +7,44 @@ from tdformer._messages import Caveat, InputError
 
 if TYPE_CHECKING:
     from tdformer.evaluation.estimator import evaluate
+    from tdformer.evaluation.greedy import Policy, load_policy
+    from tdformer.evaluation.improving import Improvement, improve
+    from tdformer.evaluation.ranking import Comparison, Difference, compare
     from tdformer.evaluation.result import Result, load_result
     from tdformer.logs.loading import load
     from tdformer.logs.trajectories import Trajectories
 
-__all__ = ["Caveat", "InputError", "Result", "Trajectories", "evaluate", "load", "load_result"]
+__all__ = [
+    "Caveat",
+    "Comparison",
+    "Difference",
+    "Improvement",
+    "InputError",
+    "Policy",
+    "Result",
+    "Trajectories",
+    "compare",
+    "evaluate",
+    "improve",
+    "load",
+    "load_policy",
+    "load_result",
+]
 __version__ = "0.1.0"
 
 # Imported on first use, so that `tdformer --help` does not wait for torch.
 _HOMES = {
+    "Comparison": "evaluation.ranking",
+    "Difference": "evaluation.ranking",
+    "Improvement": "evaluation.improving",
+    "Policy": "evaluation.greedy",
     "Result": "evaluation.result",
     "Trajectories": "logs.trajectories",
+    "compare": "evaluation.ranking",
     "evaluate": "evaluation.estimator",
+    "improve": "evaluation.improving",
     "load": "logs.loading",
+    "load_policy": "evaluation.greedy",
     "load_result": "evaluation.result",
 }
 

@@ -36,6 +36,13 @@ def printable(value: object) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
 
 
+def as_cell(value: object) -> object:
+    """Text that a spreadsheet would take for a formula gets a leading apostrophe."""
+    if not isinstance(value, str):
+        return value
+    return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)
+
+
 def option(keyword: str) -> str:
     """An option as both Python and the command line spell it."""
     return f"{keyword}= (--{keyword.replace('_', '-')})"

@@ -1,19 +1,21 @@
 """Call a user's policy, and check what it returns."""
 
 import inspect
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from tdformer._messages import InputError, option
 
 
 class UserPolicy:
-    """A function of raw observations (N, d). If it has an argument `rng`, it is given one."""
+    """A function of raw observations (N, d), or a model. If it takes `rng`, it is given one."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Any) -> None:
+        function = _adapted(function)
         if not callable(function):
             raise InputError(
                 f"{option('policy')} is a {type(function).__name__}. Give a function from "
@@ -37,6 +39,27 @@ class UserPolicy:
                 f"The policy returned a {type(output).__name__} that is no array. Return only the "
                 "actions, one row for each observation."
             ) from error
+
+
+def _adapted(policy: Any) -> Any:
+    """Stable-Baselines3 and d3rlpy are known by their `predict`, so that neither is imported."""
+    if callable(predict := getattr(policy, "predict", None)):
+        if "deterministic" not in inspect.signature(predict).parameters:
+            return lambda observations: predict(observations.astype(np.float32))
+        shape = policy.observation_space.shape
+        return lambda observations: predict(observations.reshape(-1, *shape), deterministic=True)[0]
+    return partial(_call_module, policy) if isinstance(policy, torch.nn.Module) else policy
+
+
+@torch.no_grad()
+def _call_module(module: torch.nn.Module, observations: NDArray[Any]) -> Any:
+    modes = {part: part.training for part in module.modules()}
+    inputs = torch.as_tensor(observations).to(next(module.parameters(), torch.zeros(())))
+    try:
+        return module.eval()(inputs)
+    finally:
+        for part, training in modes.items():
+            part.training = training
 
 
 def as_numbers(output: NDArray[Any]) -> NDArray[np.float64]:

@@ -39,6 +39,13 @@ class Format:
         }
         write_atomically(path, safetensors.torch.save(tensors, metadata))
 
+    def holds(self, path: str | os.PathLike[str]) -> bool:
+        try:
+            with safetensors.safe_open(existing_file(path), framework="pt") as stored:
+                return (stored.metadata() or {}).get("format") == f"tdformer-{self.noun}"
+        except (safetensors.SafetensorError, OSError):
+            return False
+
     def read(self, path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:
         file = existing_file(path)
         place, remedy = printable(file), f"Give a file from {self.origin}."

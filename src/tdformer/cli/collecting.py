@@ -8,8 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from tdformer._messages import InputError, printable
-from tdformer.cli import printing
-from tdformer.cli.flags import Json, Seed, imported, search_this_folder
+from tdformer.cli import flags, printing
+from tdformer.cli.flags import Json, Seed, search_this_folder
 
 
 def collect(
@@ -23,7 +23,7 @@ def collect(
     policy: Annotated[
         str | None,
         typer.Option(
-            help="random, scripted or module:function.",
+            help="random, scripted, module:function, or a file from `improve`.",
             show_default="MetaWorld's script, or random",
         ),
     ] = None,
@@ -67,7 +67,7 @@ def collect(
         "rollouts": rollouts,
         "seed": seed,
     }
-    acting = imported("--policy", policy) if policy and ":" in policy else policy
+    acting = policy if policy in (None, "random", "scripted") else flags.policy(str(policy))
     collected = tasks.collect(env, acting, **settings, workers=workers, progress=True)
 
     origin = {"env": env, "policy": policy} | settings

@@ -2,31 +2,33 @@
 
 import warnings
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import tdformer
-from tdformer._files import writable_file
-from tdformer._messages import InputError, printable
-from tdformer.cli import printing
+from tdformer.cli import flags, printing
 from tdformer.cli.flags import Json, Seed
+from tdformer.cli.reading import LogFile, reads_a_log
 
 _DEMO_GAMMA, _DEMO_EPISODES, _DEMO_TRUTH_EPISODES = 0.99, 100, 20_000
 
 
-def _column(meaning: str, metavar: str = "COLUMN") -> Any:
-    return typer.Option(help=meaning, metavar=metavar, rich_help_panel="Reading the log")
-
-
+@reads_a_log
 def evaluate(
-    log: Annotated[Path, typer.Argument(help="A CSV, Parquet, .npz or HDF5 file.")],
-    gamma: Annotated[float, typer.Option(help="The discount per step, from 0 to 1.")],
-    horizon: Annotated[int | None, typer.Option(help="Count this many steps only.")] = None,
-    confidence: Annotated[float, typer.Option(help="The level of the interval.")] = 0.95,
-    start_states: Annotated[
-        Path | None, typer.Option(help="A file of states to start from, in place of the log's.")
+    log: LogFile,
+    gamma: flags.Gamma,
+    policy: Annotated[
+        str | None, typer.Option(help="Another policy: module:function, or a file from `improve`.")
     ] = None,
+    policy_columns: Annotated[
+        str | None,
+        typer.Option(help="Or columns that hold its actions or probabilities.", metavar="A,B,..."),
+    ] = None,
+    horizon: flags.Horizon = None,
+    history: flags.History = 1,
+    confidence: flags.Confidence = 0.95,
+    start_states: flags.StartStates = None,
     method: Annotated[
         str, typer.Option(help="auto, or layer by layer: softmax, softmax-backup, cot, kernel.")
     ] = "auto",
@@ -37,44 +39,19 @@ def evaluate(
         Path | None, typer.Option(help="Save the result for `predict`. It holds logged states.")
     ] = None,
     as_json: Json = False,
-    state: Annotated[str | None, _column("The state's columns.", "A,B,...")] = None,
-    action: Annotated[str | None, _column("The action's columns.", "A,B,...")] = None,
-    reward: Annotated[str | None, _column("The reward for leaving the row's state.")] = None,
-    episode: Annotated[str | None, _column("The episode's id.")] = None,
-    step: Annotated[str | None, _column("Orders the rows of an episode.")] = None,
-    next_state: Annotated[str | None, _column("The next state's columns.", "A,B,...")] = None,
-    terminated: Annotated[str | None, _column("True where an episode ended by itself.")] = None,
-    truncated: Annotated[str | None, _column("True where an episode was cut off.")] = None,
-    group: Annotated[str | None, _column("The independent unit, such as a patient.")] = None,
-    action_type: Annotated[str | None, _column("discrete or continuous.", "TYPE")] = None,
-    ends: Annotated[
-        str | None, _column("How every episode ends: terminated or truncated.", "HOW")
-    ] = None,
-    time_limit: Annotated[int | None, _column("Episodes this long were cut off.", "STEPS")] = None,
 ) -> None:
-    """Estimate the value of the policy that made a log, with an interval."""
-    if save is not None:
-        _check_destination(save, inputs=[log, start_states, weights])
-    choices: dict[str, Any] = {"action_type": action_type, "ends": ends}  # `load` checks them
-    trajectories = tdformer.load(
-        log,
-        state=_names(state),
-        action=_names(action),
-        reward=reward,
-        episode=episode,
-        step=step,
-        next_state=_names(next_state),
-        terminated=terminated,
-        truncated=truncated,
-        group=group,
-        time_limit=time_limit,
-        **choices,
-    )
+    """Estimate the value of the policy that made a log, or of another, with an interval."""
+    flags.check_destination("--save", save, [log.path, start_states, weights, policy])
+    flags.at_most_one(policy=policy, policy_columns=policy_columns)
+    columns = flags.names(policy_columns)
+    other, trajectories = flags.policy(policy) if policy else columns, log.load(columns or ())
     with printing.working(f"Evaluating {trajectories.transitions:,} transitions"):
         result = tdformer.evaluate(
             trajectories,
             gamma,
+            policy=other,
             horizon=horizon,
+            history=history,
             confidence=confidence,
             start_states=start_states,
             method=method,
@@ -90,16 +67,21 @@ def evaluate(
 
 
 def predict(
-    model: Annotated[Path, typer.Argument(help="A file from `evaluate --save`.")],
+    model: Annotated[
+        Path, typer.Argument(help="A file from `evaluate --save` or `improve --save`.")
+    ],
     states: Annotated[Path, typer.Argument(help="A CSV, Parquet, .npy, .npz or HDF5 file.")],
     as_json: Json = False,
 ) -> None:
-    """Print the value of each state, in the order given."""
-    result = tdformer.load_result(model)
+    """Print the value of each state, or a saved policy's action there, in the order given."""
+    from tdformer.evaluation.greedy import POLICY
+
+    result = None if POLICY.holds(model) else tdformer.load_result(model)
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
-        values = result.predict(states)
-    unseen = [tdformer.Caveat("unseen_states", str(warning.message)) for warning in caught]
-    printing.values(values.tolist(), result.warnings + unseen, as_json)
+        outputs = result.predict(states) if result else tdformer.load_policy(model)(states)
+    caveats = [tdformer.Caveat("unseen_states", str(warning.message)) for warning in caught]
+    caveats = result.warnings + caveats if result else caveats
+    printing.column("value" if result else "action", outputs.tolist(), caveats, as_json)
 
 
 def demo(seed: Seed = 0, as_json: Json = False) -> None:
@@ -110,14 +92,3 @@ def demo(seed: Seed = 0, as_json: Json = False) -> None:
         result = tdformer.evaluate(cartpole.roll_out(_DEMO_EPISODES, seed), _DEMO_GAMMA, seed=seed)
         truth, error = cartpole.simulated_value(_DEMO_GAMMA, _DEMO_TRUTH_EPISODES, seed)
     printing.demo(result, truth, error, _DEMO_TRUTH_EPISODES, as_json)
-
-
-def _names(text: str | None) -> list[str] | None:
-    return None if text is None else [name.strip() for name in text.split(",") if name.strip()]
-
-
-def _check_destination(path: Path, inputs: list[Path | None]) -> None:
-    """Before the work, so that none is lost, and no input is overwritten."""
-    target = writable_file(path)
-    if any(source and source.expanduser().resolve() == target for source in inputs):
-        raise InputError(f"--save would overwrite the input {printable(path)}. Give another name.")

@@ -1,17 +1,50 @@
 """Flags that several commands share."""
 
 import sys
+from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+import tdformer
+from tdformer._files import writable_file
 from tdformer._messages import InputError, printable, quoted
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 Seed = Annotated[int, typer.Option(min=0, help="The same seed gives the same answer.")]
+Gamma = Annotated[float, typer.Option(help="The discount per step, from 0 to 1.")]
+Horizon = Annotated[int | None, typer.Option(help="Count this many steps only.")]
+History = Annotated[int, typer.Option(help="The state is this many of the latest observations.")]
+Confidence = Annotated[float, typer.Option(help="The level of the interval.")]
+StartStates = Annotated[
+    Path | None, typer.Option(help="A file of states to start from, in place of the log's.")
+]
 Device = Annotated[str, typer.Option(help="cpu, or a GPU such as cuda.")]
+
+
+def names(text: str | None) -> list[str] | None:
+    return None if text is None else [name.strip() for name in text.split(",") if name.strip()]
+
+
+def policy(text: str) -> Any:
+    if Path(text).expanduser().is_file() or text.endswith(".safetensors"):
+        return tdformer.load_policy(text)
+    return imported("--policy", text)
+
+
+def at_most_one(**given: object) -> None:
+    if all(value is not None for value in given.values()):
+        both = " and ".join(f"--{flag.replace('_', '-')}" for flag in given)
+        raise InputError(f"{both} do not go together. Give one of them.")
+
+
+def check_destination(flag: str, path: Path | None, others: Sequence[Path | str | None]) -> None:
+    """Before the work, so that none is lost, and no input is overwritten."""
+    taken = [Path(other).expanduser().resolve() for other in others if other]
+    if path is not None and writable_file(path) in taken:
+        raise InputError(f"{flag} would overwrite the input {printable(path)}. Give another name.")
 
 
 def search_this_folder() -> None:
@@ -33,6 +66,6 @@ def imported(flag: str, name: str) -> Any:
         raise InputError(
             f"{flag}: cannot import {module} ({printable(error)}). {remedy}"
         ) from error
-    if not callable(found):
+    if not (callable(found) or hasattr(found, "predict")):
         raise InputError(f"{flag}: the module {module} has no function {attribute}. {remedy}")
     return found

@@ -1,17 +1,20 @@
 """Results on standard output; progress, notes and warnings on standard error."""
 
+import csv
 import json
 import math
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import typer
 
-from tdformer._messages import Caveat, printable
+from tdformer._messages import Caveat, as_cell, printable
 
 if TYPE_CHECKING:
+    from tdformer.evaluation.ranking import Comparison
     from tdformer.evaluation.result import Result
 
 
@@ -47,13 +50,48 @@ def demo(answer: "Result", truth: float, error: float, episodes: int, as_json: b
     table({"simulated truth": f"{truth:.2f} ± {error:.2f}, from {episodes:,} fresh episodes"})
 
 
-def values(numbers: list[float], caveats: list[Caveat], as_json: bool) -> None:
+def column(name: str, rows: list[Any], caveats: list[Caveat], as_json: bool) -> None:
+    """As CSV, with one column for each entry if the rows are vectors."""
     if as_json:
-        typer.echo(json.dumps({"values": numbers, "warnings": list(map(asdict, caveats))}))
+        typer.echo(json.dumps({f"{name}s": rows, "warnings": list(map(asdict, caveats))}))
     else:
-        typer.echo("\n".join(["value", *map(repr, numbers)]))
+        vectors = bool(rows) and isinstance(rows[0], list)
+        writer = csv.writer(sys.stdout, lineterminator="\n")
+        writer.writerow([f"{name}_{i}" for i in range(len(rows[0]))] if vectors else [name])
+        writer.writerows(map(as_cell, row if vectors else [row]) for row in rows)
     for caveat in caveats:
         aside(f"warning [{caveat.code}]", caveat.message)
+
+
+def comparison(found: "Comparison", title: str | None = None) -> None:
+    logged = found.results["logged"]
+    rows = [["policy", "value", f"{100 * logged.confidence:g}% interval", "less logged", "status"]]
+    for name, answer in found.results.items():
+        row = [printable(name), "", "", "", answer.status]
+        if answer.value is not None and answer.interval is not None:
+            row[1:3] = f"{answer.value:.5g}", "{:.5g} to {:.5g}".format(*answer.interval)
+        if any({name, "logged"} == {each.policy, each.other} for each in found.differences):
+            gap = found.difference(name)
+            row[3] = "{:+.4g} ({:+.4g} to {:+.4g})".format(gap.value, *gap.interval)
+            row[3] += ", clear" * gap.clear
+        rows.append(row)
+    if title:
+        typer.echo(f"\n{printable(title)} ({logged.episodes:,} episodes)")
+    widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
+    for row in rows:
+        typer.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def caveats_of(found: "Comparison") -> None:
+    """A segment repeats none of the whole's."""
+    for assumption in found.results["logged"].assumptions:
+        aside("note", assumption)
+    for segment, part in (("", found), *found.segments.items()):
+        for name, answer in part.results.items():
+            known = [] if part is found else [c.code for c in found.results[name].warnings]
+            for caveat in (c for c in answer.warnings if c.code not in known):
+                where = name if part is found else f"{name}, {segment}"
+                aside(f"warning [{caveat.code}]", f"{where}: {caveat.message}")
 
 
 def claims(rows: list[dict[str, str]]) -> None:
@@ -78,6 +116,8 @@ def _rows(answer: "Result", own_starts: bool) -> dict[str, str]:
         )
         rows[f"{100 * answer.confidence:g}% interval"] = f"{low:.{digits}g} to {high:.{digits}g}"
     rows["status"] = answer.status
+    if answer.coverage is not None:
+        rows["coverage"] = f"{answer.coverage:.1%}  (of the policy's future, by the log)"
     if answer.depth is not None:
         rows["method"] = f"{answer.method}, depth {answer.depth:,}"
     if answer.margin is not None:

@@ -21,6 +21,14 @@ class Anchors:
     states: Tensor
     token: Tensor | None = None  # where the states are in the context, if they are
 
+    def among(self, mask: Tensor | None) -> "Anchors":
+        if mask is None:
+            return self
+        token = None if self.token is None else self.token[mask]
+        return Anchors(
+            self.earned[mask], self.weight[mask], self.stage[mask], self.states[mask], token
+        )
+
 
 def given_starts(states: Tensor, horizon: int | None, token: Tensor | None = None) -> Anchors:
     ones = torch.ones(len(states), dtype=torch.float64)

@@ -14,6 +14,13 @@ def value_bounds(log: Trajectories, gamma: float, horizon: int | None) -> tuple[
     return 0.0 - _most(-ongoing, -final, gamma, horizon), _most(ongoing, final, gamma, horizon)
 
 
+def rounding_noise(log: Trajectories, gamma: float, horizon: int | None) -> float:
+    """The size of the rounding errors in a value."""
+    steps = steps_worth(gamma, horizon)
+    steps = steps if steps < math.inf else len(log) / log.episodes
+    return 1e-9 * float(np.abs(log.rewards).max()) * steps
+
+
 def steps_worth(gamma: float, steps: int | None) -> float:
     """1 + γ + γ² + …, to that many terms."""
     if gamma == 1:

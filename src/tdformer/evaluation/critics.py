@@ -18,8 +18,6 @@ from tdformer.models.storing import WEIGHTS, describe, rebuild, weights_in
 from tdformer.td.kernels import GaussianScore
 from tdformer.td.transitions import Transitions
 
-_WITHOUT_LABEL = "are valued without that label"
-
 
 @dataclass(frozen=True)
 class KernelCritic:
@@ -29,7 +27,7 @@ class KernelCritic:
     weights: Tensor
 
     def __call__(self, states: Tensor) -> Tensor:
-        _warn_of_unseen(_has_new_label(self.scaler, states), _WITHOUT_LABEL)
+        warn_of_new_labels(self.scaler, states)
         return torch.cat(
             [self.basis.read(self.scaler(chunk), self.weights) for chunk in states.split(CHUNK)]
         )
@@ -58,7 +56,7 @@ class SoftmaxCritic:
     weights: Tensor
 
     def __call__(self, states: Tensor) -> Tensor:
-        _warn_of_unseen(_has_new_label(self.scaler, states), _WITHOUT_LABEL)
+        warn_of_new_labels(self.scaler, states)
         keys = self.centres @ self.metric
         queries = ((self.scaler(x) @ self.metric).clamp(-1e100, 1e100) for x in states.split(CHUNK))
         return torch.cat([self.weights @ GaussianScore()(keys, q).softmax(dim=0) for q in queries])
@@ -151,8 +149,9 @@ def _stored_scaler(stored: dict[str, Tensor]) -> Scaler:
     return Scaler(stored["column"], stored["label"], stored["mean"], stored["spread"])
 
 
-def _has_new_label(scaler: Scaler, states: Tensor) -> Tensor:
-    return (states[:, scaler.column[scaler.label >= 0].unique()] == UNKNOWN_CATEGORY).any(dim=1)
+def warn_of_new_labels(scaler: Scaler, states: Tensor) -> None:
+    labels = states[:, scaler.column[scaler.label >= 0].unique()]
+    _warn_of_unseen((labels == UNKNOWN_CATEGORY).any(dim=1), "are valued without that label")
 
 
 def _warn_of_unseen(unseen: Tensor, outcome: str) -> None:

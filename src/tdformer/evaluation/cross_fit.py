@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -58,6 +59,12 @@ class CrossFit:
                 for chunk, stages in zip(states.split(CHUNK), stage.split(CHUNK), strict=True)
             ]
         )
+
+    @cached_property
+    def held_out(self) -> Tensor:
+        """Every token's value at the last stage, from the fit without its fold."""
+        token = torch.arange(len(self.context))
+        return self.held_out_values(token, torch.full_like(token, self.weights.shape[1] - 1))
 
     def held_out_values(self, token: Tensor, stage: Tensor) -> Tensor:
         values = torch.empty(len(token), dtype=torch.float64)

@@ -1,18 +1,15 @@
 """Fit a context by table or by kernel, behind one interface."""
 
-from dataclasses import replace
-
 import numpy as np
 from torch import Tensor
 
 from tdformer.evaluation.anchors import Anchors
-from tdformer.evaluation.bounds import steps_worth
 from tdformer.evaluation.context import Context
 from tdformer.evaluation.critics import KernelCritic, TableCritic
 from tdformer.evaluation.cross_fit import CrossFit
 from tdformer.evaluation.scaling import Scaler
 from tdformer.evaluation.selection import choose_horizon_space, choose_space
-from tdformer.evaluation.support import share_beyond_log, unfamiliar_share
+from tdformer.evaluation.support import share_beyond_horizon, unfamiliar_share
 from tdformer.evaluation.tabular import StateTable, TableSpace, are_ids
 from tdformer.logs.states import StateSchema
 
@@ -57,16 +54,7 @@ class KernelFit(CrossFit):
         return self._scaler(states)
 
     def unsupported_share(self, anchors: Anchors) -> float:
-        context = self.context
-        if self.horizon is not None and anchors.weight.any():
-            gamma = float(context.discounts.max())
-            steps_left = 1 + round(
-                float(anchors.weight @ anchors.stage.double() / anchors.weight.sum())
-            )
-            part_left = steps_worth(gamma, steps_left) / steps_worth(gamma, self.horizon)
-            context = context.looking_ahead(steps_left)
-            anchors = replace(anchors, weight=anchors.weight * part_left)
-        return share_beyond_log(context, anchors, self._rng)
+        return share_beyond_horizon(self.context, anchors, self.horizon, self._rng)
 
     def unfamiliar_share(self, states: Tensor) -> float:
         return unfamiliar_share(self.context, self.encode(states), self._rng)

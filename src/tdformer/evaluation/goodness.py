@@ -32,5 +32,5 @@ def held_out_r2(fit: CrossFit, gamma: float, noise: float) -> float | None:
     deviations = returns - returns.mean()
     if context.folds < 2 or not deviations.abs().max() > noise:
         return None
-    errors = returns - fit.held_out_values(token, torch.full_like(token, stages - 1))
+    errors = returns - fit.held_out[token]
     return 1 - float(errors.square().sum() / deviations.square().sum())

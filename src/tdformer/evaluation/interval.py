@@ -21,6 +21,7 @@ class Margin:
     """The interval is centre ± half_width.
 
     Attributes:
+        errors: how far each independent unit moves the centre, for paired comparisons.
         disagrees: TD and the logged returns differ by more than chance allows.
         td_bias: the size of that difference, if it is beyond chance.
         dominant_units: about how many units carry the variance.
@@ -28,6 +29,7 @@ class Margin:
 
     centre: float
     half_width: float
+    errors: Tensor
     disagrees: bool = False
     td_bias: float = 0.0
     dominant_units: float = math.inf
@@ -35,12 +37,15 @@ class Margin:
 
 def td_margin(estimate: Estimate, starts: Anchors, layout: Layout, confidence: float) -> Margin:
     """For start states that the user gave, or a log with too few groups to compare estimates."""
-    half_width = _half_width(_sum_by_unit(estimate.per_token, layout.unit), confidence)
+    errors = _sum_by_unit(estimate.per_token, layout.unit)
+    half_width = t_half_width(errors, confidence)
     if starts.token is not None and len(starts.token) > 1:
         start_errors = estimate.per_anchor / len(starts.token)
-        half_width = math.hypot(half_width, _half_width(start_errors, confidence))
+        half_width = math.hypot(half_width, t_half_width(start_errors, confidence))
     # The correction is only of first order, so a large one leaves some of the bias behind.
-    return Margin(estimate.corrected, math.hypot(half_width, estimate.corrected - estimate.plain))
+    return Margin(
+        estimate.corrected, math.hypot(half_width, estimate.corrected - estimate.plain), errors
+    )
 
 
 def blended_margin(
@@ -71,21 +76,21 @@ def blended_margin(
     base = errors(returns)
     gap, gap_errors = returns.corrected - td.corrected, base - errors(td)
     # A gap can be beyond chance and still too small to matter beside the interval.
-    tolerance = max(_half_width(gap_errors, _REJECT), _half_width(base, _SUSPECT) / 2)
+    tolerance = max(t_half_width(gap_errors, _REJECT), t_half_width(base, _SUSPECT) / 2)
     disagrees = abs(gap) > tolerance + noise
-    squared_bias = max(0.0, gap**2 - _half_width(gap_errors, _SUSPECT) ** 2)
+    squared_bias = max(0.0, gap**2 - t_half_width(gap_errors, _SUSPECT) ** 2)
     gap_risk = float(gap_errors @ gap_errors) + squared_bias + noise**2
     share = min(max(float(base @ gap_errors) / gap_risk, 0.0), 1.0) if gap_risk else 0.0
 
     blend = base - share * gap_errors
-    spread = _half_width(blend, confidence, fitted=1)
+    spread = t_half_width(blend, confidence, fitted=1)
     half_width = math.hypot(
         spread, _quantile(confidence, len(base) - 1) * share * squared_bias**0.5
     )
-    if disagrees or half_width >= _half_width(base, confidence):
-        share, blend, half_width = 0.0, base, _half_width(base, confidence)
+    if disagrees or half_width >= t_half_width(base, confidence):
+        share, blend, half_width = 0.0, base, t_half_width(base, confidence)
     centre, td_bias = returns.corrected - share * gap, abs(gap) * (squared_bias > 0)
-    return Margin(centre, half_width, disagrees, td_bias, _dominant(blend, noise))
+    return Margin(centre, half_width, blend, disagrees, td_bias, dominant_units(blend, noise))
 
 
 def _sum_by_unit(per_token: Tensor, unit: Tensor) -> Tensor:
@@ -96,7 +101,7 @@ def _quantile(confidence: float, degrees_of_freedom: int) -> float:
     return float(stdtrit(degrees_of_freedom, (1 + confidence) / 2))
 
 
-def _half_width(errors: Tensor, confidence: float, fitted: int = 0) -> float:
+def t_half_width(errors: Tensor, confidence: float, fitted: int = 0) -> float:
     """The t-interval of a sum of independent errors."""
     freedom = len(errors) - 1 - fitted
     if freedom < 1:
@@ -105,7 +110,7 @@ def _half_width(errors: Tensor, confidence: float, fitted: int = 0) -> float:
     return _quantile(confidence, freedom) * math.sqrt(variance)
 
 
-def _dominant(errors: Tensor, noise: float) -> float:
+def dominant_units(errors: Tensor, noise: float) -> float:
     largest = float(errors.abs().max())
     if not largest > noise:
         return math.inf

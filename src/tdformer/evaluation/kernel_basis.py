@@ -30,7 +30,7 @@ class KernelBasis:
         """A basis on distinct states `pool`, with `bandwidth` in root-mean-square distances."""
         keys = pool @ metric
         typical_distance = float((2 * keys.var(dim=0, correction=0).sum()).sqrt()) or 1.0
-        centres = pool[_spread_out(keys, size, rng)]
+        centres = pool[spread_out(keys, size, rng)]
         return cls(metric / (bandwidth * typical_distance), centres)
 
     def features(self, states: Tensor) -> Tensor:
@@ -78,7 +78,7 @@ def distinct_rows(states: Tensor) -> Tensor:
     return states[np.sort(first)]
 
 
-def _spread_out(points: Tensor, count: int, rng: np.random.Generator) -> Tensor:
+def spread_out(points: Tensor, count: int, rng: np.random.Generator) -> Tensor:
     """Indices drawn in proportion to their squared distance from those drawn before.
 
     Uniform draws crowd where a policy lingers, and miss the rare states where values change.

@@ -4,13 +4,16 @@ import os
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
+import numpy as np
 import torch
 
 from tdformer._messages import Caveat, InputError
 from tdformer._storage import Format
 from tdformer.evaluation.critics import Critic, describe_critic, stored_critic
+from tdformer.evaluation.offpolicy.actions import DiscreteActions
+from tdformer.evaluation.offpolicy.critics import QCritic, describe_q, stored_q
 from tdformer.logs.columns import Floats
-from tdformer.logs.states import StateField, StateSchema
+from tdformer.logs.states import StateSchema
 
 _FORMAT = Format("result", 1, "`tdformer evaluate --save` or Result.save")
 
@@ -20,7 +23,7 @@ class ValueFunction:
     """A critic with the means to read raw states, and the range that its values are kept in."""
 
     schema: StateSchema
-    critic: Critic
+    critic: Critic | QCritic
     bounds: tuple[float, float]
 
 
@@ -35,6 +38,7 @@ class Result:
         logged_return: the mean return of the episodes as logged, with nothing added at cut-offs.
         held_out_r2: the share of the variance of returns that state values explain on episodes
             that they were not fitted to. None if returns do not vary, or unless "auto".
+        coverage: for another policy, the share of its value that rests on what the log covers.
         method, depth: what was run, and with how many layers. "auto" has no depth.
         margin: C of the diagonality condition, for softmax TD.
         assumptions: what had to be assumed about the log.
@@ -50,6 +54,8 @@ class Result:
     confidence: float
     episodes: int
     transitions: int
+    coverage: float | None = None
+    history: int = 1
     method: str = "auto"
     depth: int | None = None
     margin: float | None = None
@@ -65,11 +71,35 @@ class Result:
 
         Args:
             observations: raw states as an (N, d) array, or as a file, data frame or mapping with
-                the log's state columns.
+                the log's state columns. With a `history` of k, (N, k, d) with the latest last.
         """
         function = self._require_function()
         states = torch.from_numpy(function.schema.read(observations))
         return function.critic(states).clamp(*function.bounds).numpy()
+
+    def q(self, observations: Any, actions: Any = None) -> Floats:
+        """The value of taking an action and then following the policy. It needs `policy=`.
+
+        Returns:
+            (N,) for the given actions. Without them, (N, A) in the order of `log.action_labels`.
+        """
+        function = self._require_function()
+        if not isinstance(critic := function.critic, QCritic):
+            raise InputError(
+                "This result has state values only. For those of actions, evaluate with policy=; "
+                "for the logging policy, that is the name of the action's column."
+            )
+        base, slopes = critic.split(torch.from_numpy(function.schema.read(observations)))
+        if actions is not None:
+            embedded = critic.actions.embed(critic.actions.read(np.asarray(actions), len(base)))
+            return (base + (slopes * embedded).sum(dim=1)).clamp(*function.bounds).numpy()
+        if not isinstance(critic.actions, DiscreteActions):
+            raise InputError("The actions are continuous. Give one for each observation.")
+        return (base[:, None] + slopes).clamp(*function.bounds).numpy()
+
+    def advantage(self, observations: Any, actions: Any = None) -> Floats:
+        """`q` less `predict`."""
+        return (self.q(observations, actions).T - self.predict(observations)).T
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `tdformer evaluate --json` prints."""
@@ -87,10 +117,9 @@ class Result:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file, atomically. It contains states from the log."""
         function = self._require_function()
-        description = describe_critic(function.critic) | {
-            "result": self.to_dict(),
-            "state": [asdict(column) for column in function.schema.fields],
-        }
+        critic = function.critic
+        description = describe_q(critic) if isinstance(critic, QCritic) else describe_critic(critic)
+        description |= function.schema.describe() | {"result": self.to_dict()}
         bounds = torch.tensor(function.bounds, dtype=torch.float64)
         tensors = function.critic.tensors() | {"bounds": bounds}
         _FORMAT.write(path, description, tensors)
@@ -104,16 +133,12 @@ class Result:
 def load_result(path: str | os.PathLike[str]) -> Result:
     """Read what `Result.save` wrote. Its predictions are identical to the original's."""
     description, tensors = _FORMAT.read(path)
-    schema = StateSchema(
-        tuple(
-            StateField(f["name"], f["width"], f["categories"] and tuple(f["categories"]))
-            for f in description["state"]
-        )
-    )
+    schema = StateSchema.described(description)
+    critic = (stored_q if "actions" in description else stored_critic)(description, tensors)
     lowest, highest = tensors["bounds"].tolist()
     stored = description["result"]
     del stored["status"]
     stored["interval"] = tuple(stored["interval"])
     stored["warnings"] = [Caveat(**caveat) for caveat in stored["warnings"]]
-    function = ValueFunction(schema, stored_critic(description, tensors), (lowest, highest))
+    function = ValueFunction(schema, critic, (lowest, highest))
     return Result(**stored, _function=function)

@@ -1,6 +1,7 @@
 """Choose the kernel's metric and bandwidth, the trace and the decay from the context."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,10 +10,11 @@ from torch import Tensor
 from tdformer.evaluation.contest import Candidate, Contest, Setting
 from tdformer.evaluation.context import Context
 from tdformer.evaluation.fixed_point import solve_values
+from tdformer.evaluation.kernel_basis import KernelBasis
 from tdformer.evaluation.kernel_space import KernelSpace, fold_moments
 
 _SEARCH_TOKENS = 15_000
-_SEARCH_CENTRES = 300
+_SEARCH_CENTRES, _ROUGH_CENTRES = 300, 200
 _FINAL_CENTRES = 1200
 _PROBED_STATES = 2000
 
@@ -41,6 +43,24 @@ def choose_space(context: Context, *, use_traces: bool, rng: np.random.Generator
     setting = _stretch(contest, leader)
     decays = [leader.space.decay * factor for factor in _FINAL_DECAY_FACTORS]
     return Contest(context, _FINAL_CENTRES, rng).fit(setting, decays).space
+
+
+class RoughFit(NamedTuple):
+    """`held_out` has the value of each of the `sample`'s tokens, from the fit without its fold."""
+
+    basis: KernelBasis
+    weights: Tensor
+    sample: Context
+    held_out: Tensor
+
+
+def rough_fit(context: Context, rng: np.random.Generator) -> RoughFit:
+    """The logging policy's values and metric, from the first part of the search."""
+    sample = context.sample(_SEARCH_TOKENS, rng)
+    contest = Contest(sample, _ROUGH_CENTRES, rng)
+    identity = torch.eye(context.states.shape[1], dtype=torch.float64)
+    leader = _weigh_columns(contest, contest.fit(Setting(identity, _BANDWIDTH, _TRACE), _DECAYS))
+    return RoughFit(leader.space.basis, leader.weights, sample, leader.held_out)
 
 
 def choose_horizon_space(context: Context, horizon: int, rng: np.random.Generator) -> KernelSpace:

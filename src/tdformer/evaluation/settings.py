@@ -7,18 +7,20 @@ from tdformer._messages import InputError, listed, option
 
 _METHODS = ("auto", "softmax", "softmax-backup", "cot", "kernel")
 _LONGEST_HORIZON = 10_000
+_LONGEST_HISTORY = 64
 _DEEPEST = 100_000
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     gamma: float
-    horizon: int | None
     confidence: float
-    method: str
-    depth: int | None
-    has_weights: bool
     seed: int
+    horizon: int | None = None
+    history: int = 1
+    method: str = "auto"
+    depth: int | None = None
+    has_weights: bool = False
 
     def __post_init__(self) -> None:
         gamma, confidence = real(self.gamma), real(self.confidence)
@@ -29,13 +31,19 @@ class Settings:
         known = self.method in _METHODS or (self.method == "linear" and self.has_weights)
         require(option("method"), self.method, known, f"one of {listed(_METHODS)}")
         vars(self).update(gamma=gamma, confidence=confidence)
-        for name, least in (("seed", 0), ("horizon", 1), ("depth", 1)):
-            if (value := getattr(self, name)) is not None or name == "seed":
+        for name, least in (("seed", 0), ("history", 1), ("horizon", 1), ("depth", 1)):
+            if (value := getattr(self, name)) is not None or name in ("seed", "history"):
                 require_whole(option(name), value, least)
                 vars(self)[name] = int(value)
         remedy = f"at most {_LONGEST_HORIZON:,}, or leave it out and give a gamma below 1"
         require(option("horizon"), self.horizon, (self.stages or 0) <= _LONGEST_HORIZON, remedy)
         require(option("depth"), self.depth, (self.depth or 0) <= _DEEPEST, f"at most {_DEEPEST:,}")
+        require(
+            option("history"),
+            self.history,
+            self.history <= _LONGEST_HISTORY,
+            f"at most {_LONGEST_HISTORY}",
+        )
         if self.depth and not self.by_layers:
             raise InputError(
                 f"The default method has no layers. Leave out {option('depth')}, or choose among "

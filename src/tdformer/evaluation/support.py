@@ -3,12 +3,15 @@
 A smooth fit extends over such states without complaint, so this check does not use the fit.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import scipy.sparse
 import torch
 from torch import Tensor
 
 from tdformer.evaluation.anchors import Anchors
+from tdformer.evaluation.bounds import steps_worth
 from tdformer.evaluation.context import CHUNK, Context
 
 _SAMPLE = 15_000
@@ -18,6 +21,21 @@ _EDGE = 0.005  # this share of the log, at either end of a column, counts as its
 _NOISE_FLOOR = 0.05
 # Some final states are at the edge by chance alone. This many times as many are excused.
 _CHANCE_EXITS = 3
+
+
+def share_beyond_horizon(
+    context: Context, anchors: Anchors, horizon: int | None, rng: np.random.Generator
+) -> float:
+    """`share_beyond_log`, of only as much of the future as a horizon leaves."""
+    if horizon is not None and anchors.weight.any():
+        gamma = float(context.discounts.max())
+        steps_left = 1 + round(
+            float(anchors.weight @ anchors.stage.double() / anchors.weight.sum())
+        )
+        part_left = steps_worth(gamma, steps_left) / steps_worth(gamma, horizon)
+        context = context.looking_ahead(steps_left)
+        anchors = replace(anchors, weight=anchors.weight * part_left)
+    return share_beyond_log(context, anchors, rng)
 
 
 def share_beyond_log(context: Context, anchors: Anchors, rng: np.random.Generator) -> float:

@@ -24,7 +24,7 @@ _DIRECT_SOLVE_STATES = 2000
 def are_ids(states: Tensor, schema: StateSchema) -> bool:
     """Whether states are names, between which nothing can be interpolated."""
     labels = schema.category_counts
-    return all(labels) or (len(labels) == 1 and bool((states == states.round()).all()))
+    return all(labels) or (len(labels) == schema.history and bool((states == states.round()).all()))
 
 
 def is_discrete(context: Context, schema: StateSchema) -> bool:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
 from torch import Tensor
 
 from tdformer._messages import Caveat, option
@@ -13,6 +14,8 @@ _FEW_GROUPS = 10
 _ENOUGH_TO_RULE_OUT = 60  # an outcome with a chance of 5% then shows in 95% of logs
 _UNSUPPORTED = 0.02
 _UNFAMILIAR = 0.05
+_UNCOVERED = 0.05
+_HISTORY_GAIN = 0.05
 _POOR_FIT = -0.25
 _FEW_DOMINANT_UNITS = 2.5
 
@@ -35,6 +38,8 @@ class Evidence:
         tail_share: the mean discount at which episodes were cut off.
         unsupported_share: of the value, resting on states that the log never leaves from.
         unfamiliar_share: of the user's start states, unlike any in the log.
+        history_gain: the share of the variance of returns that the step before would explain.
+        uncovered_share: of another policy's future, that the log does not cover.
     """
 
     value: float
@@ -46,6 +51,8 @@ class Evidence:
     tail_share: float
     unsupported_share: float
     unfamiliar_share: float
+    history_gain: float
+    uncovered_share: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -53,10 +60,12 @@ class Verdict:
     caveats: list[Caveat]
     value: float | None = None
     interval: tuple[float, float] | None = None
+    widening: float = 0.0  # of each half of the interval, for what the log does not show
 
 
-def judge(log: Trajectories, evidence: Evidence) -> Verdict:
-    caveats = _about_the_log(log, evidence) + _about_the_fit(evidence)
+def judge(log: Trajectories, evidence: Evidence, segment: Tensor | None = None) -> Verdict:
+    """`segment` marks the episodes whose start states count, if not all do."""
+    caveats = _about_the_log(log, evidence, segment) + _about_the_fit(evidence)
     margin, (lowest, highest) = evidence.margin, evidence.bounds
     half_width, floor, ceiling = margin.half_width, lowest, highest
     if unknown := _unknown_share(log, evidence):
@@ -82,7 +91,7 @@ def judge(log: Trajectories, evidence: Evidence) -> Verdict:
     if overshoot > evidence.noise:
         message = f"The estimate, {evidence.value:.6g}, was moved into {allowed}. {remedy}"
         caveats.append(Caveat("clipped_value", message))
-    return Verdict(caveats, value, (low, high))
+    return Verdict(caveats, value, (low, high), half_width - margin.half_width)
 
 
 def _never_changes(log: Trajectories) -> bool:
@@ -94,6 +103,7 @@ def _unknown_share(log: Trajectories, evidence: Evidence) -> float:
         evidence.tail_share * (evidence.tail_share > _UNSUPPORTED and _never_changes(log)),
         evidence.unsupported_share * (evidence.unsupported_share > _UNSUPPORTED),
         evidence.unfamiliar_share * (evidence.unfamiliar_share > _UNFAMILIAR),
+        evidence.uncovered_share,
     )
 
 
@@ -120,14 +130,16 @@ def diverged(state_values: Tensor, evidence: Evidence) -> bool:
     return float(inside.double().mean()) < 0.95
 
 
-def _about_the_log(log: Trajectories, evidence: Evidence) -> list[Caveat]:
-    caveats = []
-    groups = int(log._groups.max()) + 1
+def _about_the_log(log: Trajectories, evidence: Evidence, segment: Tensor | None) -> list[Caveat]:
+    caveats, group = [], log._groups[log.terminated | log.truncated]
+    group = group if segment is None else group[segment.numpy()]
+    groups = len(np.unique(group))
     if groups < _FEW_GROUPS:
-        unit = "episode" if groups == log.episodes else "group"
+        unit = "episode" if groups == len(group) else "group"
         message = (
-            f"The log has only {groups} independent {unit}{'s' * (groups > 1)}, so the interval "
-            f"is rough and may be too narrow. Log at least {_FEW_GROUPS}."
+            f"The {'log' if segment is None else 'segment'} has only {groups} independent "
+            f"{unit}{'s' * (groups > 1)}, so the interval is rough and may be too narrow. Log at "
+            f"least {_FEW_GROUPS}."
         )
         caveats.append(Caveat("few_episodes", message))
     elif evidence.margin.dominant_units < min(_FEW_DOMINANT_UNITS, groups / 20):
@@ -138,7 +150,7 @@ def _about_the_log(log: Trajectories, evidence: Evidence) -> list[Caveat]:
         caveats.append(Caveat("rare_outcomes", message))
     elif groups < _ENOUGH_TO_RULE_OUT and evidence.margin.half_width <= evidence.noise:
         message = (
-            f"All {log.episodes} episodes give the same value. Unless the task is deterministic, "
+            f"All {len(group)} episodes give the same value. Unless the task is deterministic, "
             "that does not rule out rarer outcomes, and the interval is too narrow. Log more."
         )
         caveats.append(Caveat("no_variation", message))
@@ -171,6 +183,20 @@ def _about_the_fit(evidence: Evidence) -> list[Caveat]:
             f"{option('horizon')}, or leave a column that only counts time out of the state."
         )
         caveats.append(Caveat("cut_off_early", message))
+    if evidence.uncovered_share > _UNCOVERED:
+        message = (
+            f"About {evidence.uncovered_share:.0%} of the value rests on actions or states that "
+            "the log does not cover, and the interval was widened for that. Log episodes closer to "
+            "this policy, or keep it to the logged actions."
+        )
+        caveats.append(Caveat("poor_coverage", message))
+    if evidence.history_gain > _HISTORY_GAIN:
+        message = (
+            f"The step before explains a further {evidence.history_gain:.0%} of the variance of "
+            "returns, so the state seems to miss something. Add the missing column, or raise "
+            f"{option('history')}."
+        )
+        caveats.append(Caveat("history_would_help", message))
     if evidence.margin.disagrees:
         message = (
             "The state values disagree with the logged returns by more than chance allows, so "

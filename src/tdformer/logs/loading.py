@@ -1,6 +1,7 @@
 """`load`: from a file, a table or arrays to `Trajectories`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, Literal
 
@@ -34,6 +35,7 @@ def load(
     action_type: ActionType | None = None,
     ends: Ends | None = None,
     time_limit: int | None = None,
+    keep: str | Sequence[str] | None = None,
 ) -> Trajectories:
     """Read a log with one row per step. Columns that are not named are found by their usual names.
 
@@ -51,6 +53,8 @@ def load(
         action_type: by default integers and text are discrete.
         ends: how every episode ends, whatever the flags say.
         time_limit: episodes of at least this many steps were cut off, whatever the flags say.
+        keep: further columns to hold in `columns`, for a policy or segments. They are never
+            guessed to be part of the state.
 
     Raises:
         InputError: the log cannot be read. The message names the place and the remedy.
@@ -71,9 +75,18 @@ def load(
         "terminated": terminated,
         "truncated": truncated,
         "group": group,
+        "keep": keep or None,
     }
     with open_columns(source) as columns:
         return _assemble(columns, given, action_type, ends, time_limit)
+
+
+def load_for(source: Any, keep: Sequence[str], by: str | None, **options: Any) -> Trajectories:
+    """With a policy's columns, and a column to split by, which may also be in the state."""
+    log = load(source, keep=keep, **options)
+    if by is None or by in log.state_names or by in log.columns:
+        return log
+    return replace(log, columns=load(source, keep=[*keep, by], **options).columns)
 
 
 def _check_choice(keyword: str, value: str | None, choices: tuple[str, str]) -> None:
@@ -131,6 +144,7 @@ def _assemble(
         next_observations=successors,
         terminated=terminated,
         truncated=last & ~terminated,
+        columns={name: columns.labels(found)[order] for name, found in roles.kept.items()},
         assumptions=tuple(assumptions),
         warnings=tuple(caveats),
         _groups=ordering.groups if roles.group else np.cumsum(last) - last,

@@ -45,6 +45,7 @@ class Roles:
     done: str | None
     boundary: str | None
     group: str | None
+    kept: dict[str, str]  # from the user's spelling to the log's
     named: frozenset[str]  # the roles that the user assigned
 
 
@@ -61,8 +62,11 @@ def assign_roles(columns: Columns, given: dict[str, Names], assumptions: list[st
         if names is not None
     }
     for role, names in chosen.items():
-        if not names or (len(names) > 1 and role not in ("state", "next_state", "action")):
+        if not names or (len(names) > 1 and role not in ("state", "next_state", "action", "keep")):
             columns.refuse(f"{option(role)} names {len(names)} columns", "Name one")
+    # A kept column may have a role as well, but is not guessed to be the state.
+    asked = [given["keep"]] if isinstance(given["keep"], str) else given["keep"] or []
+    kept = dict(zip(asked, chosen.pop("keep", []), strict=True))
     # The step and the reward may also be part of the state, and the episode may be the group.
     in_state = chosen.get("state", [])
     shared = {"episode": chosen.get("group", []), "step": in_state, "reward": in_state}
@@ -83,10 +87,10 @@ def assign_roles(columns: Columns, given: dict[str, Names], assumptions: list[st
         )
     free = [name for name in free if name != reward and name not in single.values()]
     action = chosen.get("action") or [name for name in free if _ACTION.fullmatch(canonical(name))]
-    free = [name for name in free if name not in action]
+    free = [name for name in free if name not in action and name not in kept.values()]
     state = chosen.get("state") or _state_columns(columns, free, assumptions)
     next_state = chosen.get("next_state") or _next_state_columns(columns, free, state)
-    return Roles(state, next_state, action, reward, **single, named=frozenset(chosen))
+    return Roles(state, next_state, action, reward, **single, kept=kept, named=frozenset(chosen))
 
 
 def _usual_column(columns: Columns, free: list[str], usual: Sequence[str]) -> str | None:

@@ -1,7 +1,7 @@
 """How raw observations become rows of numbers, in a log and again at prediction time."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -21,11 +21,31 @@ class StateField:
     name: str
     width: int
     categories: tuple[str, ...] | None = None
+    whole: bool = False  # it was logged as integers
 
 
 @dataclass(frozen=True)
 class StateSchema:
+    """With a `history` of k, a state is the latest observation and then k − 1 looks back."""
+
     fields: tuple[StateField, ...]
+    history: int = 1
+
+    @classmethod
+    def described(cls, description: dict[str, Any]) -> "StateSchema":
+        fields = (
+            StateField(
+                f["name"],
+                f["width"],
+                f["categories"] and tuple(f["categories"]),
+                f.get("whole", False),
+            )
+            for f in description["state"]
+        )
+        return cls(tuple(fields), description.get("history", 1))
+
+    def describe(self) -> dict[str, Any]:
+        return {"state": [asdict(field) for field in self.fields], "history": self.history}
 
     @classmethod
     def infer(cls, columns: Columns, state: list[str], next_state: list[str]) -> "StateSchema":
@@ -38,21 +58,51 @@ class StateSchema:
                 if paired:
                     labels.update(_as_text(columns.array(next_state[i])).ravel().tolist())
                 categories = tuple(sorted(labels - {""}))
-            fields.append(StateField(name, _width(array), categories))
+            fields.append(StateField(name, _width(array), categories, array.dtype.kind in "iu"))
         return cls(tuple(fields))
 
     @property
     def names(self) -> tuple[str, ...]:
-        return tuple(
+        latest = [
             field.name if field.width == 1 else f"{field.name}[{i}]"
             for field in self.fields
             for i in range(field.width)
-        )
+        ]
+        return (*latest, *(f"{name} ({k} back)" for k in range(1, self.history) for name in latest))
 
     @property
     def category_counts(self) -> list[int]:
         """For each column of the encoded state: its number of labels, or 0 if it is numeric."""
-        return [len(field.categories or ()) for field in self.fields for _ in range(field.width)]
+        return [len(labels or ()) for labels in self._categories] * self.history
+
+    @property
+    def _categories(self) -> list[tuple[str, ...] | None]:
+        return [field.categories for field in self.fields for _ in range(field.width)]
+
+    def stack(self, frames: Floats) -> Floats:
+        """States from encoded observations (N, history, d), with the latest last.
+
+        An earlier number is kept as its change, which standardising then makes visible.
+        """
+        frames = frames[:, ::-1]
+        labelled = [labels is not None for labels in self._categories]
+        earlier = np.where(labelled, frames[:, 1:], frames[:, :-1] - frames[:, 1:])
+        return np.concatenate([frames[:, :1], earlier], axis=1).reshape(
+            len(frames), len(self.names)
+        )
+
+    def as_logged(self, states: Floats) -> NDArray[Any]:
+        """The latest observations as a user's function expects them: labels as text, ids whole."""
+        latest = states[:, : len(self._categories)]
+        if not any(self._categories):
+            return (
+                latest.astype(np.int64) if self.fields[0].whole and latest.shape[1] == 1 else latest
+            )
+        cells = latest.astype(object)
+        for i, labels in enumerate(self._categories):
+            if labels:
+                cells[:, i] = np.array(labels, dtype=object)[latest[:, i].astype(int)]
+        return cells
 
     def encode(self, columns: Columns, names: Sequence[str], needed: Flags | bool = True) -> Floats:
         """The named columns, which stand for this schema's in order, as (rows, d)."""
@@ -63,7 +113,7 @@ class StateSchema:
                 f"there are {sum(widths)} state columns, but the log's states have {len(expected)}",
                 f"Give one row per state, with the columns {listed(expected)}",
             )
-        categories = [field.categories for field in self.fields for _ in range(field.width)]
+        categories = self._categories
         blocks, start = [], 0
         for name, width in zip(names, widths, strict=True):
             blocks.append(_encode(columns, name, categories[start : start + width], needed))
@@ -72,6 +122,8 @@ class StateSchema:
 
     def read(self, observations: Any) -> Floats:
         """A user's states: by column name from a file, table or mapping, or else by position."""
+        if self.history > 1:
+            return self._read_frames(observations)
         if not is_named(observations):
             return self._read_by_position(observations)
         with open_columns(observations) as columns:
@@ -83,6 +135,25 @@ class StateSchema:
                 return self.encode(columns, columns.names)
             remedy = f"The states need the columns {listed(wanted)}, and these are present"
             return self.encode(columns, [columns.find(name, remedy) for name in wanted])
+
+    def read_first(self, observations: Any) -> Floats:
+        """States at which episodes start, from one observation each."""
+        latest = replace(self, history=1).read(observations)
+        return self.stack(latest[:, None].repeat(self.history, axis=1))
+
+    def _read_frames(self, observations: Any) -> Floats:
+        single, d = replace(self, history=1), len(self._categories)
+        if is_named(observations):
+            with open_columns(observations) as columns:
+                bare = list(columns.names) == ["observations"]
+                observations = columns.array("observations") if bare else []
+        frames = np.asarray(observations, dtype=object if any(self._categories) else None)
+        if frames.shape[1:] not in ((self.history, d), (self.history * d,)):
+            raise InputError(
+                f"A state is the last {self.history} observations. Give an array "
+                f"(N, {self.history}, {d}), with the latest last."
+            )
+        return self.stack(single.read(frames.reshape(-1, d)).reshape(-1, self.history, d))
 
     def _may_go_by_position(self, columns: Columns) -> bool:
         """Whether one side has no names for its columns. A row of numbers is no header."""

@@ -1,6 +1,7 @@
 """The one form in which every reader hands over a log."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ class Trajectories:
         next_observations: (rows, d). NaN where the log does not say.
         terminated: (rows,), true on the last row of an episode that ended by itself.
         truncated: (rows,), true on the last row of an episode that was cut off.
+        columns: the further columns that `load` was told to keep, by name.
         assumptions: what the reader had to assume, as sentences.
         warnings: the assumptions that are doubtful enough to mark every result.
     """
@@ -34,6 +36,7 @@ class Trajectories:
     next_observations: Floats
     terminated: Flags
     truncated: Flags
+    columns: Mapping[str, NDArray[Any]]
     assumptions: tuple[str, ...]
     warnings: tuple[Caveat, ...]
     _groups: Integers  # numbered from 0
@@ -56,6 +59,13 @@ class Trajectories:
     @property
     def _has_outcome(self) -> Flags:
         return self.terminated | ~np.isnan(self.next_observations[:, 0])
+
+    def _rows(self, mask: Flags) -> "Trajectories":
+        """Some whole episodes."""
+        arrays = {k: x[mask] for k, x in vars(self).items() if isinstance(x, np.ndarray)}
+        arrays["_groups"] = np.unique(arrays["_groups"], return_inverse=True)[1]
+        changes: dict[str, Any] = arrays
+        return replace(self, **changes, columns={k: x[mask] for k, x in self.columns.items()})
 
     def __len__(self) -> int:
         return len(self.rewards)

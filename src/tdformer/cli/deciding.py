@@ -1,0 +1,110 @@
+"""`tdformer compare` and `improve`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import tdformer
+from tdformer._messages import InputError, quoted
+from tdformer.cli import flags, printing
+from tdformer.cli.reading import LogFile, reads_a_log
+
+
+@reads_a_log
+def compare(
+    log: LogFile,
+    gamma: flags.Gamma,
+    policy: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="module:function, or a file from `improve`. Repeat it for more.",
+            metavar="[NAME=]POLICY",
+        ),
+    ] = None,
+    policy_columns: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="Columns that hold a policy's actions or probabilities.", metavar="[NAME=]A,B,..."
+        ),
+    ] = None,
+    by: Annotated[
+        str | None, typer.Option(help="Also by this column's value at the start.")
+    ] = None,
+    horizon: flags.Horizon = None,
+    history: flags.History = 1,
+    confidence: flags.Confidence = 0.95,
+    start_states: flags.StartStates = None,
+    seed: flags.Seed = 0,
+    as_json: flags.Json = False,
+) -> None:
+    """Rank policies, the logging one included, with paired intervals on their differences."""
+    policies: dict[str, Any] = {}
+    for given, read in ((policy, flags.policy), (policy_columns, flags.names)):
+        for text in given or ():
+            name, _, source = text.partition("=")
+            if name in policies:
+                raise InputError(f"Two policies are called {quoted(name)}. Name them with NAME=.")
+            policies[name] = read(source or name)
+    trajectories = log.load([c for p in policies.values() if isinstance(p, list) for c in p], by)
+    with printing.working(f"Evaluating {len(policies) + 1} policies"):
+        comparison = tdformer.compare(
+            trajectories,
+            gamma,
+            policies,
+            by=by,
+            horizon=horizon,
+            history=history,
+            confidence=confidence,
+            start_states=start_states,
+            seed=seed,
+        )
+    if as_json:
+        typer.echo(json.dumps(comparison.to_dict(), allow_nan=False))
+    else:
+        printing.comparison(comparison)
+        for segment, part in comparison.segments.items():
+            printing.comparison(part, title=f"{by}: {segment}")
+    printing.caveats_of(comparison)
+    if all(result.status == "failed" for result in comparison.results.values()):
+        raise typer.Exit(1)
+
+
+@reads_a_log
+def improve(
+    log: LogFile,
+    gamma: flags.Gamma,
+    save: Annotated[
+        Path | None, typer.Option(help="Save the policy. It holds logged states.")
+    ] = None,
+    allowed: Annotated[
+        str | None, typer.Option(help="module:function that gives a mask of allowed actions.")
+    ] = None,
+    allowed_columns: Annotated[
+        str | None, typer.Option(help="Or one column of flags for each action.", metavar="A,B,...")
+    ] = None,
+    confidence: flags.Confidence = 0.95,
+    seed: flags.Seed = 0,
+    as_json: flags.Json = False,
+) -> None:
+    """Derive a better policy from half of the episodes, and estimate its gain on the others."""
+    flags.check_destination("--save", save, [log.path])
+    flags.at_most_one(allowed=allowed, allowed_columns=allowed_columns)
+    columns = flags.names(allowed_columns)
+    mask = flags.imported("--allowed", allowed) if allowed else columns
+    trajectories = log.load(columns or ())
+    with printing.working("Improving the policy"):
+        found = tdformer.improve(
+            trajectories, gamma, allowed=mask, confidence=confidence, seed=seed
+        )
+    if save is not None:
+        found.policy.save(save)
+    if as_json:
+        typer.echo(json.dumps(found.to_dict(), allow_nan=False))
+    else:
+        printing.comparison(found.comparison, title="On the episodes that did not choose it")
+        typer.echo("The new policy is better." if found.better else "The log shows no clear gain.")
+    printing.caveats_of(found.comparison)
+    if found.gain is None:
+        raise typer.Exit(1)

@@ -1,0 +1,67 @@
+"""The flags that say how to read a log, for every command that takes one."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tdformer.cli.flags import names
+
+if TYPE_CHECKING:
+    from tdformer.logs.trajectories import Trajectories
+
+_LIST = "A,B,..."
+_FLAGS: dict[str, tuple[type, str, str]] = {
+    "state": (str, _LIST, "The state's columns."),
+    "action": (str, _LIST, "The action's columns."),
+    "reward": (str, "COLUMN", "The reward for leaving the row's state."),
+    "episode": (str, "COLUMN", "The episode's id."),
+    "step": (str, "COLUMN", "Orders the rows of an episode."),
+    "next_state": (str, _LIST, "The next state's columns."),
+    "terminated": (str, "COLUMN", "True where an episode ended by itself."),
+    "truncated": (str, "COLUMN", "True where an episode was cut off."),
+    "group": (str, "COLUMN", "The independent unit, such as a patient."),
+    "action_type": (str, "TYPE", "discrete or continuous."),
+    "ends": (str, "HOW", "How every episode ends: terminated or truncated."),
+    "time_limit": (int, "STEPS", "Episodes this long were cut off."),
+}
+
+
+@dataclass(frozen=True)
+class LogFile:
+    path: Path
+    options: dict[str, Any]
+
+    def load(self, keep: Sequence[str] = (), by: str | None = None) -> "Trajectories":
+        from tdformer.logs.loading import load_for
+
+        return load_for(self.path, keep, by, **self.options)
+
+
+def reads_a_log(command: Callable[..., None]) -> Callable[..., None]:
+    """Turns the command's first parameter, a `LogFile`, into an argument and those flags."""
+
+    @functools.wraps(command)
+    def with_flags(log: Path, **given: Any) -> None:
+        options = {flag: given.pop(flag) for flag in _FLAGS}
+        options |= {flag: names(options[flag]) for flag in _FLAGS if _FLAGS[flag][1] == _LIST}
+        command(LogFile(log, options), **given)
+
+    def parameter(name: str, kind: Any, info: Any, **default: Any) -> inspect.Parameter:
+        style = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        return inspect.Parameter(name, style, annotation=Annotated[kind, info], **default)
+
+    parameters = [
+        parameter("log", Path, typer.Argument(help="A CSV, Parquet, .npz or HDF5 file.")),
+        *list(inspect.signature(command).parameters.values())[1:],
+    ]
+    for flag, (kind, metavar, meaning) in _FLAGS.items():
+        info = typer.Option(help=meaning, metavar=metavar, rich_help_panel="Reading the log")
+        parameters.append(parameter(flag, kind | None, info, default=None))
+    vars(with_flags)["__signature__"] = inspect.Signature(parameters)
+    with_flags.__annotations__ = {each.name: each.annotation for each in parameters}
+    return with_flags

@@ -1,0 +1,1 @@
+"""The value of a policy that did not make the log: TD on tokens (s, a)."""

@@ -1,0 +1,24 @@
+"""States that hold the last few observations."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tdformer.logs.episodes import positions
+from tdformer.logs.trajectories import Trajectories
+
+
+def with_history(log: Trajectories, steps: int) -> Trajectories:
+    """An episode's first observation stands in for those before it."""
+    if steps == 1:
+        return log
+    schema = replace(log._schema, history=steps)
+    back = np.minimum(np.arange(steps)[::-1], positions(log.terminated | log.truncated)[:, None])
+    frames = log.observations[np.arange(len(log))[:, None] - back]
+    later = np.concatenate([frames[:, 1:], log.next_observations[:, None]], axis=1)
+    return replace(
+        log,
+        observations=schema.stack(frames),
+        next_observations=schema.stack(later),
+        _schema=schema,
+    )
