@@ -27,6 +27,8 @@ def example_files(tmp_path, monkeypatch):
         for t in range(length)
     ]
     runs = pd.DataFrame(rows, columns=["run", "t", "x", "y", "r", "terminated"])
+    runs["action"] = rng.choice(["left", "right"], len(runs))
+    runs["rule"] = np.where(runs["x"] > 0, "left", "right")
     runs.to_csv("runs.csv", index=False)
     runs[["x", "y"]].head().to_csv("states.csv", index=False)
 

@@ -167,7 +167,8 @@ def test_without_flags_the_guess_is_a_warning(lengths, terminations):
 
 def test_episode_terminals_outrank_doubled_terminals():
     flags = {"terminals": [0, 1, 1, 0, 0], "episode_terminals": [0, 0, 1, 0, 1]}
-    assert_is_the_log(tdformer.load({k: v for k, v in ARRAYS.items() if k != "timeouts"} | flags))
+    log = tdformer.load({k: v for k, v in ARRAYS.items() if k != "timeouts"} | flags)
+    assert (log.episodes, log.terminated.sum(), codes(log)) == (2, 1, ["early_end_flags"])
 
 
 @pytest.mark.parametrize(
@@ -196,7 +197,7 @@ def test_inconsistent_episodes_mark_the_result(changes, code):
         ),
         (FRAME.assign(reward=[0, np.inf, 0, 0, 0]), {}, "'reward' is 'inf' in row 1"),
         (FRAME.assign(x=["1", "2", "oops", "4", "5"]), {}, "'x' is 'oops' in row 2"),
-        (FRAME.assign(x=["1,5"] * 5), {}, "'x' is '1,5' in row 0"),
+        (FRAME.assign(x=["15%"] * 5), {}, "'x' is '15%' in row 0"),
         (
             FRAME.assign(episode=["a", None, "a", "b", "b"]),
             {},
@@ -238,7 +239,11 @@ def test_bad_input_names_the_place(source, options, message):
         ("log.csv", b"", "is empty"),
         ("log.csv", b"x,reward\n", "is empty"),
         ("log.csv", b"x,reward\n1,2\n3\n", "Cannot read"),
-        ("log.csv", b"x,reward\n1,2\n3,\n", r"'reward' is empty or NaN in row 2 \(counting from 1"),
+        (
+            "log.csv",
+            b"x,reward\n1,2\n3,\n4,5\n",
+            r"'reward' is empty or NaN in row 2 \(counting from 1",
+        ),
         ("log.parquet", b"junk", "Cannot read"),
         ("log.npz", b"junk", "Cannot read"),
         ("log.h5", b"junk", "Cannot read"),

@@ -11,8 +11,10 @@ if TYPE_CHECKING:
     from tdformer.evaluation.improving import Improvement, improve
     from tdformer.evaluation.ranking import Comparison, Difference, compare
     from tdformer.evaluation.result import Result, load_result
+    from tdformer.evaluation.rows import row_values
     from tdformer.logs.loading import load
     from tdformer.logs.trajectories import Trajectories
+    from tdformer.report.page import write_report
 
 __all__ = [
     "Caveat",
@@ -29,6 +31,8 @@ __all__ = [
     "load",
     "load_policy",
     "load_result",
+    "row_values",
+    "write_report",
 ]
 __version__ = "0.1.0"
 
@@ -46,6 +50,8 @@ _HOMES = {
     "load": "logs.loading",
     "load_policy": "evaluation.greedy",
     "load_result": "evaluation.result",
+    "row_values": "evaluation.rows",
+    "write_report": "report.page",
 }
 
 if not TYPE_CHECKING:

@@ -10,13 +10,14 @@ from tdformer._messages import InputError, printable
 from tdformer.cli.collecting import collect
 from tdformer.cli.deciding import compare, improve
 from tdformer.cli.evaluating import demo, evaluate, predict
+from tdformer.cli.inspecting import inspect
 from tdformer.cli.pretraining import pretrain
 from tdformer.cli.studying import study
 
 _NO_MEMORY = "There is not enough memory. Use fewer rows, state columns, tasks or seeds."
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (evaluate, compare, improve, predict, demo, collect, pretrain, study):
+for command in (evaluate, inspect, compare, improve, predict, demo, collect, pretrain, study):
     app.command()(command)
 
 

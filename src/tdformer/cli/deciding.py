@@ -37,9 +37,11 @@ def compare(
     confidence: flags.Confidence = 0.95,
     start_states: flags.StartStates = None,
     seed: flags.Seed = 0,
+    report: flags.Report = None,
     as_json: flags.Json = False,
 ) -> None:
     """Rank policies, the logging one included, with paired intervals on their differences."""
+    flags.check_destination("--report", report, [log.path, start_states])
     policies: dict[str, Any] = {}
     for given, read in ((policy, flags.policy), (policy_columns, flags.names)):
         for text in given or ():
@@ -67,6 +69,9 @@ def compare(
         for segment, part in comparison.segments.items():
             printing.comparison(part, title=f"{by}: {segment}")
     printing.caveats_of(comparison)
+    if report is not None:
+        with printing.working("Writing the report"):
+            tdformer.write_report(comparison, trajectories, report)
     if all(result.status == "failed" for result in comparison.results.values()):
         raise typer.Exit(1)
 

@@ -38,10 +38,22 @@ def evaluate(
     save: Annotated[
         Path | None, typer.Option(help="Save the result for `predict`. It holds logged states.")
     ] = None,
+    report: flags.Report = None,
+    values: Annotated[
+        Path | None,
+        typer.Option(help="Write each row's value, TD error and advantage: .csv or .parquet."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Estimate the value of the policy that made a log, or of another, with an interval."""
-    flags.check_destination("--save", save, [log.path, start_states, weights, policy])
+    from tdformer.logs.writing import table_destination, write_table
+
+    taken = [log.path, start_states, weights, policy]
+    for flag, path in (("--save", save), ("--report", report), ("--values", values)):
+        flags.check_destination(flag, path, taken)
+        taken.append(path)
+    if values is not None:
+        table_destination(values)
     flags.at_most_one(policy=policy, policy_columns=policy_columns)
     columns = flags.names(policy_columns)
     other, trajectories = flags.policy(policy) if policy else columns, log.load(columns or ())
@@ -60,17 +72,25 @@ def evaluate(
             seed=seed,
         )
     printing.result(result, as_json, own_starts=start_states is not None)
+    if report is not None:
+        with printing.working("Writing the report"):
+            tdformer.write_report(result, trajectories, report)
     if result.status == "failed":
         raise typer.Exit(1)
     if save is not None:
         result.save(save)
+    if values is not None:
+        with printing.working("Valuing each row"):
+            write_table(values, tdformer.row_values(result, trajectories))
 
 
 def predict(
     model: Annotated[
         Path, typer.Argument(help="A file from `evaluate --save` or `improve --save`.")
     ],
-    states: Annotated[Path, typer.Argument(help="A CSV, Parquet, .npy, .npz or HDF5 file.")],
+    states: Annotated[
+        Path, typer.Argument(help="A table with the state's columns, or a .npy file.")
+    ],
     as_json: Json = False,
 ) -> None:
     """Print the value of each state, or a saved policy's action there, in the order given."""

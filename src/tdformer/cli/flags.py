@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from fnmatch import fnmatch
 from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any
@@ -21,6 +22,7 @@ Confidence = Annotated[float, typer.Option(help="The level of the interval.")]
 StartStates = Annotated[
     Path | None, typer.Option(help="A file of states to start from, in place of the log's.")
 ]
+Report = Annotated[Path | None, typer.Option(help="Write a page, such as out.html.")]
 Device = Annotated[str, typer.Option(help="cpu, or a GPU such as cuda.")]
 
 
@@ -42,9 +44,17 @@ def at_most_one(**given: object) -> None:
 
 def check_destination(flag: str, path: Path | None, others: Sequence[Path | str | None]) -> None:
     """Before the work, so that none is lost, and no input is overwritten."""
-    taken = [Path(other).expanduser().resolve() for other in others if other]
-    if path is not None and writable_file(path) in taken:
-        raise InputError(f"{flag} would overwrite the input {printable(path)}. Give another name.")
+    if path is None:
+        return
+    target = writable_file(path)
+    for other in (Path(other).expanduser().resolve() for other in others if other):
+        # The log may be a folder or a glob.
+        if target == other or (
+            target.exists() and (other in target.parents or fnmatch(str(target), str(other)))
+        ):
+            raise InputError(
+                f"{flag} would overwrite the input {printable(path)}. Give another name."
+            )
 
 
 def search_this_folder() -> None:

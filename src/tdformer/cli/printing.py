@@ -139,7 +139,7 @@ def _digits(value: float, width: float) -> int:
 
 def table(rows: Mapping[str, object]) -> None:
     for label, text in rows.items():
-        typer.echo(f"{label:<17}{printable(text)}")
+        typer.echo(f"{label:<16} {printable(text)}")
 
 
 def aside(label: str, message: str) -> None:

@@ -28,6 +28,11 @@ _FLAGS: dict[str, tuple[type, str, str]] = {
     "action_type": (str, "TYPE", "discrete or continuous."),
     "ends": (str, "HOW", "How every episode ends: terminated or truncated."),
     "time_limit": (int, "STEPS", "Episodes this long were cut off."),
+    "reward_on": (str, "WHEN", "leaving (the default), or arriving if rewards are one row late."),
+    "skip_incomplete": (bool, "", "Leave out the episodes that have an empty cell."),
+    "decimal": (str, "MARK", "The decimal mark: . or ,"),
+    "date_order": (str, "ORDER", "dmy or mdy."),
+    "sheet": (str, "NAME", "The workbook's sheet."),
 }
 
 
@@ -49,18 +54,23 @@ def reads_a_log(command: Callable[..., None]) -> Callable[..., None]:
     def with_flags(log: Path, **given: Any) -> None:
         options = {flag: given.pop(flag) for flag in _FLAGS}
         options |= {flag: names(options[flag]) for flag in _FLAGS if _FLAGS[flag][1] == _LIST}
-        command(LogFile(log, options), **given)
+        command(LogFile(log, {k: x for k, x in options.items() if x is not None}), **given)
 
     def parameter(name: str, kind: Any, info: Any, **default: Any) -> inspect.Parameter:
         style = inspect.Parameter.POSITIONAL_OR_KEYWORD
         return inspect.Parameter(name, style, annotation=Annotated[kind, info], **default)
 
     parameters = [
-        parameter("log", Path, typer.Argument(help="A CSV, Parquet, .npz or HDF5 file.")),
+        parameter(
+            "log", Path, typer.Argument(help="A file, a folder, a glob in quotes, or a Minari id.")
+        ),
         *list(inspect.signature(command).parameters.values())[1:],
     ]
     for flag, (kind, metavar, meaning) in _FLAGS.items():
-        info = typer.Option(help=meaning, metavar=metavar, rich_help_panel="Reading the log")
+        spelled = f"--{flag.replace('_', '-')}"
+        info = typer.Option(
+            spelled, help=meaning, metavar=metavar, rich_help_panel="Reading the log"
+        )
         parameters.append(parameter(flag, kind | None, info, default=None))
     vars(with_flags)["__signature__"] = inspect.Signature(parameters)
     with_flags.__annotations__ = {each.name: each.annotation for each in parameters}

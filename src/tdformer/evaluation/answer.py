@@ -56,6 +56,7 @@ class Answer:
             transitions=transitions,
             coverage=_if_finite(self.coverage),
             history=settings.history,
+            seed=settings.seed,
             method=settings.method,
             depth=settings.depth,
             margin=_if_finite(self.margin),

@@ -1,17 +1,24 @@
 """A measure of fit that needs no ground truth."""
 
 import torch
+from torch import Tensor
 
 from tdformer.evaluation.cross_fit import CrossFit
 from tdformer.td.scan import discounted_returns
 
 
 def held_out_r2(fit: CrossFit, gamma: float, noise: float) -> float | None:
-    """The share of the variance of realised returns that held-out values explain.
+    """The share of the variance of returns that held-out values explain. None if none varies."""
+    returns = realised_returns(fit, gamma)
+    deviations = returns - returns.mean()
+    if fit.context.folds < 2 or not deviations.abs().max() > noise:
+        return None
+    errors = returns - fit.held_out[fit.context.is_source]
+    return 1 - float(errors.square().sum() / deviations.square().sum())
 
-    A return that was cut off is completed by the held-out value of its final state. None if the
-    returns do not vary.
-    """
+
+def realised_returns(fit: CrossFit, gamma: float) -> Tensor:
+    """From each source. One that was cut off is completed by its final state's held-out value."""
     context, stages = fit.context, fit.horizon or 1
     token = context.is_source.nonzero()[:, 0]
     stop = context.stops(token)
@@ -28,9 +35,4 @@ def held_out_r2(fit: CrossFit, gamma: float, noise: float) -> float | None:
     # Many tokens share one final state.
     pairs, shared = (stop[cut] * stages + tail_stage).unique(return_inverse=True)
     returns[cut] += reach[cut] * fit.held_out_values(pairs // stages, pairs % stages)[shared]
-
-    deviations = returns - returns.mean()
-    if context.folds < 2 or not deviations.abs().max() > noise:
-        return None
-    errors = returns - fit.held_out[token]
-    return 1 - float(errors.square().sum() / deviations.square().sum())
+    return returns

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tdformer._messages import InputError, option
 from tdformer.evaluation.answer import Starts
+from tdformer.evaluation.display import results_table
 from tdformer.evaluation.greedy import Policy, as_mask, ranks
 from tdformer.evaluation.inputs import as_log, never_ends
 from tdformer.evaluation.offpolicy.actions import Choice, actions_of
@@ -53,6 +54,10 @@ class Improvement:
     def better(self) -> bool:
         """The interval is above 0, and neither value has a warning."""
         return (self.gain or 0) > 0 and self.comparison.difference(_IMPROVED).clear
+
+    def _repr_html_(self) -> str:
+        verdict = "The new policy is better." if self.better else "The log shows no clear gain."
+        return results_table(self.comparison.results, verdict)
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `tdformer improve --json` prints."""

@@ -10,6 +10,7 @@ from tdformer.evaluation.anchors import episode_starts, episode_tails, given_sta
 from tdformer.evaluation.answer import Answer, Starts
 from tdformer.evaluation.bounds import rounding_noise, value_bounds
 from tdformer.evaluation.context import Context, lay_out
+from tdformer.evaluation.explanation import Explanation, explain
 from tdformer.evaluation.fitting import KernelFit, TableFit
 from tdformer.evaluation.goodness import held_out_r2
 from tdformer.evaluation.interval import blended_margin, td_margin
@@ -70,6 +71,9 @@ class OnPolicy:
             margin=layers.margin,
             notes=(note,) if layers.transitions < log.transitions else (),
         )
+
+    def explain(self) -> Explanation:
+        return explain(self._fit, self._layout, self._settings.gamma)
 
     def _judged(self, evidence: Evidence, starts: Starts) -> Answer:
         function = ValueFunction(self._log._schema, self._fit.critic, evidence.bounds)

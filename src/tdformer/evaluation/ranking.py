@@ -8,6 +8,7 @@ from typing import Any
 
 from tdformer._messages import InputError, option
 from tdformer.evaluation.answer import Answer, Starts
+from tdformer.evaluation.display import results_table
 from tdformer.evaluation.inputs import as_log, as_starts, never_ends
 from tdformer.evaluation.interval import t_half_width
 from tdformer.evaluation.offpolicy.asking import column_names
@@ -58,6 +59,9 @@ class Comparison:
         raise InputError(
             f"{policy!r} and {other!r} are not two policies with values. See `results`."
         )
+
+    def _repr_html_(self) -> str:
+        return results_table(self.results)
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `tdformer compare --json` prints."""

@@ -10,6 +10,7 @@ import torch
 from tdformer._messages import Caveat, InputError
 from tdformer._storage import Format
 from tdformer.evaluation.critics import Critic, describe_critic, stored_critic
+from tdformer.evaluation.display import results_table
 from tdformer.evaluation.offpolicy.actions import DiscreteActions
 from tdformer.evaluation.offpolicy.critics import QCritic, describe_q, stored_q
 from tdformer.logs.columns import Floats
@@ -56,6 +57,7 @@ class Result:
     transitions: int
     coverage: float | None = None
     history: int = 1
+    seed: int = 0
     method: str = "auto"
     depth: int | None = None
     margin: float | None = None
@@ -123,6 +125,9 @@ class Result:
         bounds = torch.tensor(function.bounds, dtype=torch.float64)
         tensors = function.critic.tensors() | {"bounds": bounds}
         _FORMAT.write(path, description, tensors)
+
+    def _repr_html_(self) -> str:
+        return results_table({"logged policy" if self.coverage is None else "policy": self})
 
     def _require_function(self) -> ValueFunction:
         if self._function is None:

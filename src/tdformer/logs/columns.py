@@ -2,23 +2,25 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from typing import Any, NoReturn
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
-from tdformer._messages import InputError, listed, printable, quoted
+from tdformer._messages import InputError, listed, option, printable, quoted
 from tdformer.logs.conversion import as_array
+from tdformer.logs.limits import check_columns
+from tdformer.logs.spelling import DATE_ORDERS, marks_shown, parse_date, parse_number
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
 Flags = NDArray[np.bool_]
 
-_TRUE = ("true", "t", "yes", "y", "1", "1.0")
-_FALSE = ("false", "f", "no", "n", "0", "0.0")
+_TRUE = ("true", "t", "yes", "y", "1", "1.0", "1,0", "wahr", "vrai")
+_FALSE = ("false", "f", "no", "n", "0", "0.0", "0,0", "falsch", "faux")
+_EMPTY = ("", "nan", "NaN", "NA", "N/A", "n/a", "#N/A", "null", "NULL")
 # These also match what Python cannot parse: "1,5" and "12%", and then "1 200" and "[0.1 0.2]".
 _NUMBER = re.compile(r"[$€£+\-−]*[.,]?\d[\d.,']*([eE][+\-]?\d+)?[%€]?")
 _NUMBERS = re.compile(r"[\[($€£+\-−\s]*[.,]?\d[\d\s.,'eE+\-−]*[%\])€]*")
@@ -31,18 +33,47 @@ def canonical(name: str) -> str:
     return re.sub(r"[\s\-._/]+", "_", name.strip().lower())
 
 
+@dataclass(frozen=True)
+class Spelling:
+    """What the user or the file has settled of how numbers and dates are written."""
+
+    decimal: str | None = None
+    date_order: str | None = None
+
+
 @dataclass
 class Columns:
     """One row per step. A column is a vector, or a matrix if its cells are vectors.
 
-    `place` names the source in messages, and `first_row` is the number they give its first row.
+    `place` names the source in messages, and `first_row` is the number they give its first row,
+    unless `locate` names rows. `files` gives the file of each row, if there are several.
     """
 
     place: str
     names: Sequence[str]
     fetch: Callable[[str], Any]
     first_row: int = 0
+    assumptions: list[str] = field(default_factory=list)
+    spelling: Spelling = Spelling()
+    locate: Callable[[int], str] | None = None
+    files: Callable[[], Integers] | None = None
+    source_rows: Integers | None = None  # if some were left out
     _arrays: dict[str, NDArray[Any]] = field(default_factory=dict, init=False)
+
+    def __post_init__(self) -> None:
+        check_columns(self.place, len(self.names))
+
+    def select(self, rows: Integers, changes: dict[str, NDArray[Any]]) -> "Columns":
+        """Some rows, with some columns added or replaced."""
+        files = self.files
+        return replace(
+            self,
+            names=[*self.names, *(name for name in changes if name not in self.names)],
+            fetch=lambda name: changes[name] if name in changes else self.array(name)[rows],
+            locate=lambda index: self.row(rows[index]),
+            files=None if files is None else lambda: files()[rows],
+            source_rows=rows if self.source_rows is None else self.source_rows[rows],
+        )
 
     def find(self, name: str, remedy: str) -> str:
         """The column that a user means by `name`."""
@@ -60,6 +91,8 @@ class Columns:
         raise InputError(f"In {self.place}, {cause}. {remedy}.")
 
     def row(self, index: int) -> str:
+        if self.locate:
+            return self.locate(index)
         return f"row {index + self.first_row} (counting from {self.first_row})"
 
     def array(self, name: str) -> NDArray[Any]:
@@ -93,21 +126,54 @@ class Columns:
         """Finite floats. Rows that are not `needed` may hold anything."""
         array = self.array(name)
         if array.dtype.kind == "U":
-            values = np.array([_parse(cell) for cell in array.ravel()]).reshape(array.shape)
+            cells, inverse = np.unique(array, return_inverse=True)
+            mark = self.spelling.decimal or self._decimal_mark(name, cells.tolist())
+            values = np.array([parse_number(cell, mark) for cell in cells.tolist()])[inverse]
         else:
             values = array.astype(np.float64)
         bad = (~(np.abs(values) < _LARGEST).T & needed).T
         self._require(name, bad, "a finite number such as 1.5")
         return values
 
-    def flags(self, name: str) -> Flags:
+    def moments(self, name: str, needed: Flags | bool = True) -> Floats:
+        """Numbers, dates or times, as numbers in the same order."""
+        array = self.single(name, self.array(name))
+        if array.dtype.kind != "U":
+            return self.numbers(name, needed)
+        cells, inverse = np.unique(array, return_inverse=True)
+        orders = [self.spelling.date_order] if self.spelling.date_order else DATE_ORDERS
+        readings = [np.array([parse_date(c, order) for c in cells.tolist()]) for order in orders]
+        best, *others = sorted(readings, key=lambda reading: int(np.isnan(reading).sum()))
+        if np.isnan(best).all():
+            return self.numbers(name, needed)
+        for other in others:
+            if (
+                np.isnan(other).sum() == np.isnan(best).sum()
+                and (other.argsort() != best.argsort()).any()
+            ):
+                self.refuse(
+                    f"the dates in {quoted(name)}, such as "
+                    f"{quoted(cells[np.argmax(other != best)])}, may have the day or the month "
+                    "first",
+                    f"Set {option('date_order')} to 'dmy' or 'mdy'",
+                )
+        self._require(name, np.isnan(best[inverse]) & needed, "a date such as 2024-01-31")
+        return best[inverse]
+
+    def missing(self, name: str) -> Flags:
+        """The rows with an empty cell, or one that says so."""
+        array = self.array(name)
+        empty = np.isin(array, _EMPTY) if array.dtype.kind == "U" else np.isnan(array)
+        return np.asarray(empty if empty.ndim == 1 else empty.any(axis=1))
+
+    def flags(self, name: str, needed: Flags | bool = True) -> Flags:
         array = self.single(name, self.array(name))
         if array.dtype.kind == "U":
             lowered = np.char.lower(array)
             true, false = np.isin(lowered, _TRUE), np.isin(lowered, _FALSE)
         else:
             true, false = array == 1, array == 0
-        self._require(name, ~(true | false), "true or false (1 or 0)")
+        self._require(name, ~(true | false) & needed, "true or false (1 or 0)")
         return true
 
     def labels(self, name: str, needed: Flags | bool = True) -> NDArray[Any]:
@@ -134,16 +200,31 @@ class Columns:
         others = f", one of {bad.sum():,} bad cells" if bad.sum() > 1 else ""
         self.refuse(
             f"column {quoted(name)}{entry} is {found} in {self.row(index[0])}{others}",
-            f"Put {expected} there, or remove that episode",
+            f"Put {expected} there, or remove that episode"
+            + f". {option('skip_incomplete')} leaves out episodes with empty cells"
+            * (str(cell) in _EMPTY),
         )
+
+    def _decimal_mark(self, name: str, cells: list[str]) -> str:
+        needed, undecided = marks_shown(cells)
+        if undecided and "," in undecided and not needed:
+            self.refuse(
+                f"{quoted(undecided)} in column {quoted(name)} may have a decimal comma or a "
+                "thousands separator",
+                f"Give the decimal mark, '.' or ',', with {option('decimal')}",
+            )
+        return "," if needed == {","} else "."
 
     def _convert(self, name: str) -> NDArray[Any]:
         try:
             array = as_array(self.fetch(name))
-        except (ValueError, TypeError, OverflowError, pa.ArrowException) as error:
+        except (InputError, MemoryError):
+            raise
+        except Exception as error:  # each library has errors of its own for a damaged file
             self.refuse(
-                f"column {quoted(name)} cannot be read ({printable(error)})",
-                "Give it a number, a text or a vector of one fixed length in every row",
+                f"column {quoted(name)} cannot be read ({printable(error)[:300]})",
+                "Check that the file is complete. Give it a number, a text or a vector of one "
+                "fixed length in every row",
             )
         if array.ndim == 0:
             self.refuse(f"{quoted(name)} is a single value", "Give an array with one row per step")
@@ -151,10 +232,3 @@ class Columns:
         if width == 0:
             self.refuse(f"the rows of {quoted(name)} are empty", "Give at least one value per step")
         return array.reshape(len(array), width) if width > 1 else array.reshape(len(array))
-
-
-def _parse(cell: str) -> float:
-    try:
-        return float(cell)
-    except ValueError:
-        return np.nan

@@ -1,11 +1,15 @@
 """Turn a column of any library into a NumPy array of numbers, booleans or text."""
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
+
+_VECTOR = r"(?s)^((array|tensor)\()?\[.*\](,? *\w+=[^\]]*)?\)?$"
+_MOST_TEXT = 2**30
 
 
 def as_array(data: Any) -> NDArray[Any]:
@@ -33,6 +37,8 @@ def _from_arrow(array: pa.Array) -> NDArray[Any]:
         # Polars holds its labels as string views, from which Arrow cannot take.
         if pa.types.is_string_view(labels.type):
             labels = labels.cast(pa.large_string())
+        cells = _from_arrow(labels)
+        _check_size(len(array) * cells[:1].nbytes)
         return _from_arrow(labels.take(array.indices))
     if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
         return _from_vectors(array)
@@ -44,8 +50,31 @@ def _from_arrow(array: pa.Array) -> NDArray[Any]:
         array = array.cast(pa.int8())
     elif not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)):
         array = pc.utf8_trim_whitespace(array.cast(pa.large_string())).fill_null("")
-        return np.array(array.to_pylist(), dtype=str)
+        return _from_text(array)
     return np.asarray(array.to_numpy(zero_copy_only=False))
+
+
+def _from_text(text: pa.Array) -> NDArray[Any]:
+    """Vectors, if that is what the cells spell: [0.1, 0.2], or as NumPy and torch print them."""
+    filled = pc.not_equal(text, "")
+    bracketed = pc.match_substring_regex(text.filter(filled), _VECTOR)
+    if len(bracketed) and pc.all(bracketed).as_py():
+        if pc.any(pc.match_substring(text, "...")).as_py():
+            raise ValueError("NumPy shortened its vectors with '...'; write them with tolist()")
+        inner = pc.replace_substring_regex(text, r"^[^\[]+|[^\]]+$|np\.\w+|[\[\](),;]", " ")
+        parts = pc.utf8_split_whitespace(pc.utf8_trim_whitespace(inner))
+        with suppress(pa.ArrowInvalid):  # then they are labels
+            parts = pc.if_else(filled, parts, None)
+            whole = not pc.any(pc.match_substring_regex(inner, r"[^\d\s-]")).as_py()
+            return _from_vectors(parts.cast(pa.large_list(pa.int64() if whole else pa.float64())))
+    _check_size(4 * len(text) * (pc.max(pc.utf8_length(text)).as_py() or 0), text.nbytes)
+    return np.array(text.to_pylist(), dtype=str)
+
+
+def _check_size(size: int, stored: int = 0) -> None:
+    """NumPy gives every cell the room of the longest."""
+    if size > _MOST_TEXT + 16 * stored:
+        raise ValueError("a few of its cells are far longer than the rest")
 
 
 def _from_vectors(array: pa.Array) -> NDArray[Any]:
@@ -63,6 +92,7 @@ def _from_vectors(array: pa.Array) -> NDArray[Any]:
     cells = cells.reshape(len(present), cells.size // len(present))
     if len(present) == len(array):
         return cells
+    _check_size(len(array) * cells.shape[1] * 8, cells.nbytes)
     rows = np.full((len(array), cells.shape[1]), np.nan)
     rows[present] = cells
     return rows

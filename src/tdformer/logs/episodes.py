@@ -81,10 +81,12 @@ class EpisodeSplitter:
         if not early.any() or not (self.roles.episode or self.roles.boundary):
             return flagged
         if self.roles.boundary:
-            self.assumptions.append(
-                f"Episodes end where {quoted(self.roles.boundary)} says. The end flags on "
-                f"{early.sum():,} earlier rows were ignored."
+            message = (
+                f"Episodes end where {quoted(self.roles.boundary)} says, so the end flags on "
+                f"{early.sum():,} earlier rows were ignored, first {self._first(early)}. Flag only "
+                "the last row of each episode."
             )
+            self.caveats.append(Caveat("early_end_flags", message))
             return flagged & last
         # A flag that stays on until the id changes marks one end, not several.
         repeated = early & np.append(flagged[1:], False)

@@ -9,13 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tdformer._messages import Caveat, InputError, option, quoted
-from tdformer.logs.columns import Columns, Flags, Floats
-from tdformer.logs.episodes import Ends, EpisodeSplitter, check_unused_rewards
+from tdformer.logs.columns import Columns, Flags, Floats, Spelling
+from tdformer.logs.episodes import Ends, EpisodeSplitter, check_unused_rewards, positions
+from tdformer.logs.final_rows import fold_final_rows
+from tdformer.logs.incomplete import skip_episodes
 from tdformer.logs.ordering import order_rows
-from tdformer.logs.roles import Names, assign_roles
+from tdformer.logs.roles import Names, Roles, assign_roles
 from tdformer.logs.sources import open_columns
+from tdformer.logs.spelling import DATE_ORDERS, MARKS
 from tdformer.logs.states import StateSchema
-from tdformer.logs.trajectories import Trajectories
+from tdformer.logs.trajectories import Origin, Trajectories
 
 ActionType = Literal["discrete", "continuous"]
 
@@ -36,11 +39,17 @@ def load(
     ends: Ends | None = None,
     time_limit: int | None = None,
     keep: str | Sequence[str] | None = None,
+    reward_on: Literal["leaving", "arriving"] = "leaving",
+    skip_incomplete: bool = False,
+    decimal: Literal[".", ","] | None = None,
+    date_order: Literal["dmy", "mdy"] | None = None,
+    sheet: str | None = None,
 ) -> Trajectories:
     """Read a log with one row per step. Columns that are not named are found by their usual names.
 
     Args:
-        source: a CSV, Parquet, `.npz` or HDF5 file, a data frame, or a mapping of arrays.
+        source: a file, folder, glob or list of paths; a local Minari id; a data frame, a mapping
+            of arrays, or a Stable-Baselines3 replay buffer.
         state: the state's columns.
         action: the action's columns. A log needs none.
         reward: the reward earned on leaving the row's state.
@@ -55,12 +64,19 @@ def load(
         time_limit: episodes of at least this many steps were cut off, whatever the flags say.
         keep: further columns to hold in `columns`, for a policy or segments. They are never
             guessed to be part of the state.
+        reward_on: "arriving" if a row holds the reward for reaching its state, one row late.
+        skip_incomplete: leave out the episodes that have an empty cell, with a warning.
+        decimal, date_order: for numbers such as 1,234 and dates such as 01/02/2024.
+        sheet: of a workbook that has several.
 
     Raises:
         InputError: the log cannot be read. The message names the place and the remedy.
     """
     _check_choice("action_type", action_type, ("discrete", "continuous"))
     _check_choice("ends", ends, ("terminated", "truncated"))
+    _check_choice("reward_on", reward_on, ("leaving", "arriving"))
+    _check_choice("decimal", decimal, MARKS)
+    _check_choice("date_order", date_order, DATE_ORDERS)
     if time_limit is not None and (
         isinstance(time_limit, bool) or not isinstance(time_limit, Integral) or time_limit < 1
     ):
@@ -77,8 +93,18 @@ def load(
         "group": group,
         "keep": keep or None,
     }
-    with open_columns(source) as columns:
-        return _assemble(columns, given, action_type, ends, time_limit)
+    with open_columns(source, Spelling(decimal, date_order), sheet) as columns:
+        caveats: list[Caveat] = []
+        roles = assign_roles(columns, given, columns.assumptions)
+        if not len(columns.array(roles.reward)):
+            columns.refuse(
+                "there are no rows: the log is empty", "Give a log with one row per step"
+            )
+        by_column = dict.fromkeys(columns.names, "not used") | roles.by_column()
+        if skip_incomplete:
+            columns = skip_episodes(columns, roles, reward_on == "arriving", caveats)
+        columns, roles = fold_final_rows(columns, roles, reward_on == "arriving")
+        return _assemble(columns, roles, by_column, caveats, action_type, ends, time_limit)
 
 
 def load_for(source: Any, keep: Sequence[str], by: str | None, **options: Any) -> Trajectories:
@@ -98,17 +124,17 @@ def _check_choice(keyword: str, value: str | None, choices: tuple[str, str]) -> 
 
 def _assemble(
     columns: Columns,
-    given: dict[str, Names],
+    roles: Roles,
+    by_column: dict[str, str],
+    caveats: list[Caveat],
     action_type: ActionType | None,
     ends: Ends | None,
     time_limit: int | None,
 ) -> Trajectories:
-    assumptions: list[str] = []
-    caveats: list[Caveat] = []
-    roles = assign_roles(columns, given, assumptions)
+    assumptions = columns.assumptions
     rewards = columns.single(roles.reward, columns.numbers(roles.reward))
     if not len(rewards):
-        columns.refuse("there are no rows: the log is empty", "Give a log with one row per step")
+        columns.refuse("no episode has more than its final row", "Log longer episodes")
     schema = StateSchema.infer(columns, roles.state, roles.next_state)
     ordering = order_rows(columns, roles, assumptions, caveats)
     splitter = EpisodeSplitter(columns, roles, ordering, assumptions, caveats)
@@ -150,6 +176,12 @@ def _assemble(
         _groups=ordering.groups if roles.group else np.cumsum(last) - last,
         _jumps=jumps,
         _schema=schema,
+        _origin=Origin(
+            by_column,
+            order if columns.source_rows is None else columns.source_rows[order],
+            columns.array(roles.episode)[order] if roles.episode else np.cumsum(last) - last,
+            columns.array(roles.step)[order] if roles.step else positions(last),
+        ),
     )
     if not log.transitions:
         columns.refuse(

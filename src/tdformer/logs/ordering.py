@@ -23,12 +23,15 @@ def order_rows(
 ) -> Ordering:
     steps = np.arange(len(columns.array(roles.reward)), dtype=np.float64)
     if roles.step:
-        steps = columns.single(roles.step, columns.numbers(roles.step))
+        steps = columns.moments(roles.step)
     ids, groups = (_codes(columns, name, len(steps)) for name in (roles.episode, roles.group))
-    restarts = not roles.episode and len(np.unique(steps)) < len(steps)
+    files = columns.files() if columns.files else np.zeros(len(steps), np.int64)
+    restarts = not roles.episode and _repeats(files, steps)
     if restarts:
         ids = np.cumsum(np.append(False, np.diff(steps) <= 0))
         assumptions.append(f"An episode starts wherever {quoted(roles.step)} restarts.")
+    if columns.files:
+        ids = _ids_across_files(columns, roles, ids, files, steps, assumptions)
     rows = np.lexsort((steps, ids, groups))
     new_id = np.append(True, (np.diff(ids[rows]) != 0) | (np.diff(groups[rows]) != 0))
     ordering = Ordering(rows, groups[rows], new_id)
@@ -45,6 +48,47 @@ def order_rows(
         reordered = bool((np.diff(rows) < 0)[~new_id[1:]].any())
         caveats += _check_steps(columns, roles, ordering, steps[rows], restarts or reordered)
     return ordering
+
+
+def _repeats(ids: Integers, steps: Floats) -> bool:
+    order = np.lexsort((steps, ids))
+    return bool(((np.diff(ids[order]) == 0) & (np.diff(steps[order]) == 0)).any())
+
+
+def _ids_across_files(
+    columns: Columns,
+    roles: Roles,
+    ids: Integers,
+    files: Integers,
+    steps: Floats,
+    assumptions: list[str],
+) -> Integers:
+    """An episode goes on in the next file only where the log shows that it does."""
+    if roles.episode and roles.step and not _repeats(ids, steps):
+        return ids
+    ends = np.flatnonzero(np.diff(files))
+    goes_on = ids[ends] == ids[ends + 1]
+    flags = [columns.flags(f) for f in (roles.terminated, roles.truncated, roles.done) if f]
+    for flag in flags:
+        goes_on &= ~flag[ends]
+    if roles.step:
+        goes_on &= np.isclose(steps[ends + 1] - steps[ends], np.median(np.diff(steps)), rtol=0.01)
+    elif len(roles.next_state) == len(roles.state):
+        for now, after in zip(roles.state, roles.next_state, strict=True):
+            same = columns.array(after)[ends] == columns.array(now)[ends + 1]
+            goes_on &= same.reshape(len(ends), -1).all(axis=1)
+    elif roles.episode:  # unless the files number their episodes afresh
+        goes_on &= np.count_nonzero(np.diff(ids)) == ids.max() > 0
+    else:  # if flags mark the ends, a file without one at its end was only split
+        goes_on &= any(flag.any() for flag in flags) and not any(flag[ends].any() for flag in flags)
+    if goes_on.any():
+        assumptions.append(f"{goes_on.sum():,} episodes go on from one file into the next.")
+    if not goes_on.all():
+        assumptions.append(
+            f"No episode goes on past the end of {np.sum(~goes_on) + 1:,} of the files."
+        )
+    run = np.searchsorted(ends[~goes_on], np.arange(len(ids)))
+    return np.unique(run * (ids.max() + 1) + ids, return_inverse=True)[1]
 
 
 def _changes_group(

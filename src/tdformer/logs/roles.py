@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from tdformer._messages import listed, option, quoted
 from tdformer.logs.columns import Columns, canonical
 
@@ -11,28 +13,33 @@ Names = str | Sequence[str] | None
 
 # In order of preference.
 _USUAL_NAMES = {
-    "reward": ("reward", "rewards", "rew", "rews", "r"),
+    "reward": ("reward", "rewards", "rew", "rews", "r", "next_reward", "next_success"),
     "episode": ("episode", "episode_id", "episode_index", "episode_idx", "episodes", "ep",
                 "trajectory", "trajectory_id", "traj", "traj_id", "run", "run_id"),
-    "step": ("step", "steps", "timestep", "time_step", "step_index", "step_id", "t"),
+    "step": ("step", "steps", "timestep", "time_step", "step_index", "step_id", "t",
+             "frame_index", "step_count"),
     "terminated": ("terminated", "terminals", "terminal", "terminations", "termination",
                    "is_terminal", "is_terminated"),
     "truncated": ("truncated", "timeouts", "timeout", "truncations", "truncation", "is_truncated"),
-    "done": ("done", "dones", "is_done"),
+    "done": ("done", "dones", "is_done", "next_done"),
     "boundary": ("episode_terminals",),
+    "final": ("is_last",),
 }  # fmt: skip
 _STATE = re.compile(r"(observations?|obs|states?)(_.+|\[?\d+\]?)?")
 _ACTION = re.compile(r"(actions?|acts?)(_?\[?\d+\]?)?")
+_NESTED_ACTION = re.compile(r"actions?[./].+")
+_CLOCKS = ("date", "datetime", "timestamp", "time")
 _NEXT = re.compile(r"next_.+|.+_next(_\d+)?")
 _NEVER_GUESSED = re.compile(
-    r"|unnamed:_\d+|_?index(_level_\d+_)?|time|timestamp|tstamp|date"
+    r"|unnamed:_\d+|_?index(_level_\d+_)?|time|timestamp|tstamp|date|datetime|is_first|task_index|tdformer_log"
     r"|(actions?|rewards?|returns?|infos?)(_.+)?"
 )
 
 
 @dataclass(frozen=True)
 class Roles:
-    """Column names. `done` is an end of either kind; `boundary` marks every episode's last row."""
+    """Column names. `done` is an end of either kind; `boundary` marks every episode's last row, and
+    `final` a row that only holds the last state."""
 
     state: list[str]
     next_state: list[str]
@@ -44,9 +51,20 @@ class Roles:
     truncated: str | None
     done: str | None
     boundary: str | None
+    final: str | None
     group: str | None
     kept: dict[str, str]  # from the user's spelling to the log's
     named: frozenset[str]  # the roles that the user assigned
+
+    def by_column(self) -> dict[str, str]:
+        """The role of each column that has one."""
+        words = {"done": "end of either kind", "boundary": "episode's end", "final": "final row"}
+        found = dict.fromkeys(self.kept.values(), "kept")
+        for role, names in vars(self).items():
+            if role not in ("kept", "named") and names:
+                label = words.get(role, role.replace("_", " "))
+                found |= dict.fromkeys([names] if isinstance(names, str) else names, label)
+        return found
 
 
 def assign_roles(columns: Columns, given: dict[str, Names], assumptions: list[str]) -> Roles:
@@ -86,7 +104,13 @@ def assign_roles(columns: Columns, given: dict[str, Names], assumptions: list[st
             f"columns are {listed(columns.names) or 'none'}",
         )
     free = [name for name in free if name != reward and name not in single.values()]
-    action = chosen.get("action") or [name for name in free if _ACTION.fullmatch(canonical(name))]
+    if canonical(reward) == "next_success" and "reward" not in chosen:
+        assumptions.append(f"There is no reward, so {quoted(reward)} pays 1 wherever it is true.")
+    if single["episode"] and not single["step"]:
+        single["step"] = _ordering_clock(columns, free, single["episode"], assumptions)
+        chosen |= {"step": []}  # a clock need not advance evenly
+    actions = [n for n in free if _ACTION.fullmatch(canonical(n)) or _NESTED_ACTION.fullmatch(n)]
+    action = chosen.get("action") or actions
     free = [name for name in free if name not in action and name not in kept.values()]
     state = chosen.get("state") or _state_columns(columns, free, assumptions)
     next_state = chosen.get("next_state") or _next_state_columns(columns, free, state)
@@ -101,6 +125,24 @@ def _usual_column(columns: Columns, free: list[str], usual: Sequence[str]) -> st
         if found:
             return found[0]
     return None
+
+
+def _ordering_clock(
+    columns: Columns, free: list[str], episode: str, assumptions: list[str]
+) -> str | None:
+    """A date or time stands in for the step, if it tells an episode's rows apart."""
+    clock = next((name for wanted in _CLOCKS for name in free if canonical(name) == wanted), None)
+    if clock is None or columns.missing(clock).any():
+        return None
+    ids, times = (
+        np.unique(columns.single(n, columns.array(n)), return_inverse=True)[1]
+        for n in (episode, clock)
+    )
+    if len(np.unique(ids * len(ids) + times)) < len(ids):
+        return None
+    assumptions.append(f"The rows of an episode are ordered by {quoted(clock)}.")
+    free.remove(clock)
+    return clock
 
 
 def _state_columns(columns: Columns, free: list[str], assumptions: list[str]) -> list[str]:
@@ -119,7 +161,7 @@ def _state_columns(columns: Columns, free: list[str], assumptions: list[str]) ->
             f"No column is called a state, so the state is taken to be {listed(state)}. "
             f"Choose others with {option('state')}."
         )
-    if unused := [name for name in free if name not in state]:
+    if unused := [name for name in free if name not in state and name not in ("", "tdformer_log")]:
         assumptions.append(f"Left out of the state: {listed(unused)}.")
     return state
 

@@ -1,123 +1,117 @@
-"""Open a file, a data frame or a mapping as `Columns`."""
+"""Open a file, a folder or an object in memory as `Columns`."""
 
 import os
-import zipfile
-import zlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import h5py
-import numpy as np
-import pyarrow as pa
-import pyarrow.parquet
-
 from tdformer._files import existing_file
-from tdformer._messages import InputError, printable
-from tdformer.logs.columns import Columns
-from tdformer.logs.delimited import read_delimited
+from tdformer._messages import InputError, listed, printable
+from tdformer.logs.columns import Columns, Spelling
+from tdformer.logs.formats import arrays, folders, tables
+from tdformer.logs.formats.delimited import delimited_columns
+from tdformer.logs.formats.hdf5 import hdf5_columns
+from tdformer.logs.formats.memory import is_table, memory_columns
+from tdformer.logs.formats.spreadsheet import spreadsheet_columns
+from tdformer.logs.formats.text import COMPRESSED, read_text
 
-_PICKLE_SUFFIXES = (".pkl", ".pickle", ".pt", ".pth", ".joblib")
-_READ_ERRORS = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error, pa.ArrowException)
+_PICKLES = (".pkl", ".pickle", ".pt", ".pth", ".joblib")
+_DELIMITED, _JSON = (".csv", ".tsv", ".txt"), (".jsonl", ".ndjson", ".json")
+_HDF5 = (".h5", ".hdf5", ".hdf")
+_BINARY: dict[str, Callable[[Path], Columns]] = {
+    ".parquet": tables.parquet_columns,
+    ".pq": tables.parquet_columns,
+    ".arrow": tables.arrow_columns,
+    ".feather": tables.arrow_columns,
+    ".npz": arrays.npz_columns,
+    ".npy": arrays.npy_columns,
+}
+_KNOWN = (*_DELIMITED, *_JSON, ".xlsx", *_BINARY, *_HDF5)
+_PLAIN = Spelling()
 
 
 def is_named(source: object) -> bool:
     """Whether `open_columns` takes it, as opposed to a bare array."""
-    return isinstance(source, str | os.PathLike | Mapping) or any(
-        hasattr(source, attribute) for attribute in ("columns", "column_names")
-    )
+    return isinstance(source, str | os.PathLike | Mapping) or is_table(source)
 
 
 @contextmanager
-def open_columns(source: Any) -> Iterator[Columns]:
-    if isinstance(source, str | os.PathLike):
-        with _open_file(existing_file(source)) as columns:
+def open_columns(
+    source: Any, spelling: Spelling = _PLAIN, sheet: str | None = None
+) -> Iterator[Columns]:
+    with ExitStack() as stack:
+
+        def open_path(path: Path) -> Columns:
+            if path.is_dir():
+                return folders.folder_columns(path, open_path, _may_be_a_log)
+            return _open_file(existing_file(path), spelling, sheet, stack)
+
+        several = isinstance(source, list | tuple) and source and all(map(_is_path, source))
+        if not (several or _is_path(source)):
+            columns = memory_columns(source)
+            columns.spelling = spelling
             yield columns
-    elif isinstance(source, Mapping):
-        arrays = dict(_flatten(source))
-        yield Columns("the arrays", list(arrays), arrays.__getitem__)
-    elif hasattr(source, "iloc") and hasattr(source, "columns"):
-        yield _pandas_columns(source)
-    elif is_named(source) and hasattr(source, "__arrow_c_stream__"):
-        yield _table_columns("the table", pa.table(source), first_row=0)
-    else:
-        raise InputError(
-            f"Cannot read a {type(source).__name__}. Give a path, a DataFrame, or a mapping of "
-            "arrays such as {'observations': ..., 'rewards': ..., 'terminals': ...}."
+            return
+        paths = [Path(path).expanduser() for path in (source if several else [source])]
+        found = [
+            x
+            for path in paths
+            for x in ([path] if path.exists() else folders.matching(path) or [path])
+        ]
+        yield folders.joined(
+            "the files" if several else printable(source), list(map(open_path, found))
         )
 
 
-def _flatten(mapping: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in mapping.items():
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{key}/")
-        else:
-            yield f"{prefix}{key}", value
+def _is_path(source: object) -> bool:
+    return isinstance(source, str | os.PathLike)
 
 
-def _pandas_columns(frame: Any) -> Columns:
-    # Column by column, so that an unused column of odd objects does no harm.
-    levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
-    frame = frame.reset_index(levels) if levels else frame
-    names = [str(name) for name in frame.columns]
-    return Columns("the table", names, lambda name: pa.array(frame.iloc[:, names.index(name)]))
+def _ending(path: Path) -> str:
+    """That of the text inside, if the file is compressed."""
+    inner = Path(path.stem).suffix.lower()
+    compressed = path.suffix.lower() in COMPRESSED and inner in (*_DELIMITED, *_JSON)
+    return inner if compressed else path.suffix.lower()
 
 
-def _table_columns(place: str, table: pa.Table, first_row: int = 1) -> Columns:
-    while any(pa.types.is_struct(kind) for kind in table.schema.types):
-        table = table.flatten()
-    return Columns(place, table.column_names, table.column, first_row)
+def _may_be_a_log(path: Path) -> bool:
+    """In a folder, text and JSON files are more often notes."""
+    return _ending(path) in set(_KNOWN) - {".txt", ".json", ".npy"}
 
 
-@contextmanager
-def _open_file(path: Path) -> Iterator[Columns]:
-    place, suffix = printable(path), path.suffix.lower()
-    if suffix in _PICKLE_SUFFIXES:
+def _open_file(path: Path, spelling: Spelling, sheet: str | None, stack: ExitStack) -> Columns:
+    place, ending = printable(path), _ending(path)
+    if ending in _PICKLES:
         raise InputError(
-            f"{place} is a pickle, which runs code when opened. Export its arrays with "
-            "numpy.savez, or as CSV or Parquet."
+            f"{place} is a pickle, which runs code when opened. Load it yourself if you trust it, "
+            "and pass the arrays or the buffer to tdformer.load, or save them with numpy.savez."
+        )
+    if ending not in _KNOWN:
+        raise InputError(
+            f"The format of {place} is not known from its ending. Give one of {listed(_KNOWN)}; "
+            "text may be compressed as .gz or .bz2."
         )
     if path.stat().st_size == 0:
         raise InputError(f"{place} is empty. Give a file with a header and one row per step.")
     try:
-        if suffix in (".csv", ".tsv", ".txt"):
-            yield _table_columns(place, read_delimited(path))
-        elif suffix in (".parquet", ".pq"):
-            with pyarrow.parquet.ParquetFile(path) as parquet:
-                yield _table_columns(place, parquet.read())
-        elif suffix == ".npy":
-            with path.open("rb") as file:
-                array = np.lib.format.read_array(file, allow_pickle=False)
-            yield Columns(place, ["observations"], lambda _: array)
-        elif suffix == ".npz":
-            with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-                yield Columns(place, archive.files, archive.__getitem__)
-        elif suffix in (".h5", ".hdf5", ".hdf"):
-            with h5py.File(path, "r") as hdf5:
-                yield Columns(place, _dataset_names(hdf5), lambda name: hdf5[name][()])
+        if ending in _DELIMITED:
+            return delimited_columns(place, read_text(path), spelling)
+        if ending == ".xlsx":
+            return spreadsheet_columns(path, spelling, sheet)
+        if ending in _JSON:
+            columns = tables.json_columns(path, by_lines=ending != ".json")
+        elif ending in _HDF5:
+            columns = stack.enter_context(hdf5_columns(path))
         else:
-            raise InputError(
-                f"The format of {place} is not known from its ending. Give a .csv, .parquet, "
-                ".npz, .h5 or .hdf5 file."
-            )
-    except InputError:
+            columns = _BINARY[ending](path)
+    except (InputError, MemoryError, PermissionError):
         raise
-    except _READ_ERRORS as error:
+    except Exception as error:  # each library has errors of its own for a damaged file
+        advice = " and that every row has as many cells as the header" * (ending in _DELIMITED)
         raise InputError(
-            f"Cannot read {place} as a {suffix} file: {printable(error)[:300]}. Check that it is "
-            "complete and, if it is text, that its first line is the header and that every row "
-            "has as many cells."
+            f"Cannot read {place} as a {ending} file: {printable(error)[:300]}. Check that it is "
+            f"complete{advice}."
         ) from error
-
-
-def _dataset_names(file: h5py.File) -> list[str]:
-    """The arrays that the file itself holds. Links to other files are not followed."""
-    names: list[str] = []
-
-    def visit(name: str, item: object) -> None:
-        if isinstance(item, h5py.Dataset) and item.ndim and not (item.external or item.is_virtual):
-            names.append(name)
-
-    file.visititems(visit)
-    return names
+    columns.spelling = spelling
+    return columns

@@ -12,6 +12,16 @@ from tdformer.logs.columns import Flags, Floats, Integers
 from tdformer.logs.states import StateSchema
 
 
+@dataclass(frozen=True)
+class Origin:
+    """The role of each of the source's columns and, for each row, where it was and its keys."""
+
+    roles: dict[str, str]
+    rows: Integers
+    episodes: NDArray[Any]
+    steps: NDArray[Any]
+
+
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Trajectories:
     """A log, one row per step, ordered by episode and step. `tdformer.load` makes one.
@@ -42,6 +52,7 @@ class Trajectories:
     _groups: Integers  # numbered from 0
     _jumps: Flags  # the logged next state is not the following row's state
     _schema: StateSchema
+    _origin: Origin
 
     @property
     def state_names(self) -> tuple[str, ...]:
@@ -64,7 +75,9 @@ class Trajectories:
         """Some whole episodes."""
         arrays = {k: x[mask] for k, x in vars(self).items() if isinstance(x, np.ndarray)}
         arrays["_groups"] = np.unique(arrays["_groups"], return_inverse=True)[1]
-        changes: dict[str, Any] = arrays
+        origin = self._origin
+        kept = Origin(origin.roles, origin.rows[mask], origin.episodes[mask], origin.steps[mask])
+        changes: dict[str, Any] = arrays | {"_origin": kept}
         return replace(self, **changes, columns={k: x[mask] for k, x in self.columns.items()})
 
     def __len__(self) -> int:

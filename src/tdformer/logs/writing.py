@@ -15,7 +15,7 @@ import pyarrow.parquet
 from numpy.typing import NDArray
 
 from tdformer._files import writable_file, write_atomically
-from tdformer._messages import InputError, listed, printable
+from tdformer._messages import InputError, as_cell, listed, printable
 
 Arrays = Mapping[str, NDArray[Any]]
 
@@ -35,6 +35,29 @@ def write_log(path: str | os.PathLike[str], arrays: Arrays, origin: Mapping[str,
     """`origin` says how the arrays were made. It is kept with the format's version."""
     target, file = log_destination(path), io.BytesIO()
     _WRITERS[target.suffix.lower()](file, arrays, json.dumps({"version": _VERSION, **origin}))
+    write_atomically(target, file.getvalue())
+
+
+def table_destination(path: str | os.PathLike[str]) -> Path:
+    target = writable_file(path)
+    if target.suffix.lower() not in (".csv", ".parquet"):
+        raise InputError(f"Cannot write {printable(path)}. End its name in .csv or .parquet.")
+    return target
+
+
+def write_table(path: str | os.PathLike[str], columns: Arrays) -> None:
+    """NaN becomes an empty cell. In CSV, text cannot pass for a formula."""
+    target, file = table_destination(path), io.BytesIO()
+    as_csv = target.suffix.lower() == ".csv"
+    cells = {
+        name: pa.array(
+            list(map(as_cell, x.tolist())) if as_csv and x.dtype.kind == "U" else x,
+            from_pandas=True,
+        )
+        for name, x in columns.items()
+    }
+    table = pa.table(cells, metadata={"tdformer_values": json.dumps({"version": _VERSION})})
+    (pyarrow.csv.write_csv if as_csv else pyarrow.parquet.write_table)(table, file)
     write_atomically(target, file.getvalue())
 
 

@@ -1,1 +1,1 @@
-"""Figures."""
+"""Figures, and the HTML page."""

@@ -70,8 +70,8 @@ def number_grid(panel: Axes, matrix: np.ndarray, names: Sequence[str], title: st
     panel.set_title(title, fontsize="medium")
 
 
-def as_png(figure: Figure) -> bytes:
+def as_png(figure: Figure, dpi: int = 100) -> bytes:
     for panel in figure.axes:
         panel.tick_params(axis="x", which="minor", labelbottom=False)  # they would overlap
-    figure.savefig(image := io.BytesIO(), format="png", dpi=100, metadata={"Software": None})
+    figure.savefig(image := io.BytesIO(), format="png", dpi=dpi, metadata={"Software": None})
     return image.getvalue()

@@ -1,0 +1,114 @@
+"""Many files as one log: folders, globs, and the datasets of Minari and LeRobot."""
+
+import glob
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tdformer._messages import InputError, listed, printable, quoted
+from tdformer.logs.columns import Columns, canonical
+from tdformer.logs.formats.episodic import episode_columns
+
+Opener = Callable[[Path], Columns]
+
+
+def matching(path: Path) -> list[Path]:
+    """What a path that does not exist stands for: a local Minari id, or a glob."""
+    root = Path(os.environ.get("MINARI_DATASETS_PATH") or "~/.minari/datasets").expanduser()
+    if (root / path / "data/metadata.json").is_file():
+        return [root / path]
+    return _in_order(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+
+
+def folder_columns(folder: Path, open_file: Opener, readable: Callable[[Path], bool]) -> Columns:
+    place, data = printable(folder), folder / "data" if (folder / "data").is_dir() else folder
+    if (data / "metadata.json").is_file():
+        if (data / "main_data.hdf5").is_file():
+            return open_file(data / "main_data.hdf5")
+        episodes = {
+            int(p.parent.name): p for p in data.glob("*/part-0.*") if p.parent.name.isdigit()
+        }
+        if episodes:
+            return _minari(place, {i: open_file(episodes[i]) for i in sorted(episodes)})
+    if (folder / "meta/info.json").is_file():
+        columns = joined(place, [open_file(path) for path in _in_order(data.rglob("*.parquet"))])
+        return _without(
+            columns, [name for name in columns.names if name.startswith("observation.image")]
+        )
+
+    entries = _in_order(path for path in folder.iterdir() if not path.name.startswith((".", "~$")))
+    logs = [
+        path for path in entries if path.is_file() and readable(path) and ".truth." not in path.name
+    ]
+    columns = joined(place, [open_file(path) for path in logs])
+    if others := [path.name for path in entries if path not in logs]:
+        columns.assumptions.append(f"Not read as part of the log: {listed(others, most=5)}.")
+    return columns
+
+
+def joined(place: str, parts: Sequence[Columns]) -> Columns:
+    if not parts:
+        raise InputError(f"{place} holds no log. Give a folder of log files, or the path of one.")
+    if len(parts) == 1:
+        return parts[0]
+    first = parts[0]
+    for part in parts:
+        if odd := set(map(canonical, part.names)) ^ set(map(canonical, first.names)):
+            raise InputError(
+                f"{first.place} and {part.place} differ in the columns {listed(sorted(odd))}. Give "
+                "a glob, such as 'runs/*.csv', that matches only files of one log."
+            )
+    lengths: list[int] = []
+
+    def fetch(name: str) -> NDArray[Any]:
+        arrays = [part.array(part.find(name, "It has")) for part in parts]
+        lengths[:] = map(len, arrays)
+        if any(array.dtype.kind == "U" for array in arrays):
+            arrays = [np.where(array != array, "", array.astype(str)) for array in arrays]
+        return np.concatenate([array for array in arrays if len(array)] or arrays)
+
+    def locate(row: int) -> str:
+        i = int(np.searchsorted(np.cumsum(lengths), row, side="right"))
+        return f"{parts[i].row(row - sum(lengths[:i]))} of {parts[i].place}"
+
+    notes = list(dict.fromkeys(note for part in parts for note in part.assumptions))
+    columns = Columns(place, first.names, fetch, 1, assumptions=notes[:5], locate=locate)
+    if len({part.spelling for part in parts}) == 1:
+        columns.spelling = first.spelling
+    columns.files = lambda: np.repeat(np.arange(len(parts)), lengths)
+    return columns
+
+
+def _minari(place: str, episodes: dict[int, Columns]) -> Columns:
+    """In Arrow and Parquet every column has T + 1 rows, and only the observations need the last."""
+    first = next(iter(episodes.values()))
+    names = [name for name in first.names if not name.startswith(("infos", "episode_id"))]
+    images = [name for name in names if "binary" in str(getattr(first.fetch(name), "type", ""))]
+
+    def read(episode: int, name: str) -> NDArray[Any]:
+        if name not in episodes[episode].names:
+            episodes[episode].refuse(f"there is no {quoted(name)}", "Write the episode again")
+        array = episodes[episode].array(name)
+        return array if name.startswith("observations") else array[:-1]
+
+    kept = sorted(set(names) - set(images))
+    return _without(episode_columns(place, list(episodes), kept, read), images)
+
+
+def _without(columns: Columns, images: list[str]) -> Columns:
+    if images:
+        columns.names = [name for name in columns.names if name not in images]
+        columns.assumptions.append(f"Left out, as images: {listed(images)}.")
+    return columns
+
+
+def _in_order(paths: Iterable[Path]) -> list[Path]:
+    """With run-2 before run-10."""
+    return sorted(
+        paths, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(30), str(path))
+    )

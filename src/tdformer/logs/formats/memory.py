@@ -1,0 +1,112 @@
+"""Logs in memory: frames, mappings of arrays, TorchRL's layout and Stable-Baselines3's buffers."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from tdformer._messages import InputError
+from tdformer.logs.columns import Columns
+from tdformer.logs.conversion import as_array
+from tdformer.logs.formats.tables import table_columns
+from tdformer.logs.limits import check_nesting
+
+_OUTCOMES = ("reward", "done", "terminated", "truncated")
+
+
+def is_table(source: object) -> bool:
+    return any(hasattr(source, attribute) for attribute in ("columns", "column_names"))
+
+
+def memory_columns(source: Any) -> Columns:
+    if isinstance(source, Mapping):
+        arrays = dict(_flatten(source))
+        arrays = _from_torchrl(arrays) if "next/reward" in arrays else arrays
+        return Columns("the arrays", list(arrays), arrays.__getitem__)
+    if hasattr(source, "iloc") and hasattr(source, "columns"):
+        return _pandas_columns(source)
+    if is_table(source) and hasattr(source, "__arrow_c_stream__"):
+        return table_columns("the table", pa.table(source), first_row=0)
+    if all(hasattr(source, name) for name in ("observations", "dones", "timeouts", "pos", "full")):
+        return _buffer_columns(source)
+    raise InputError(
+        f"Cannot read a {type(source).__name__}. Give a path, a DataFrame, or a mapping of "
+        "arrays such as {'observations': ..., 'rewards': ..., 'terminals': ...}."
+    )
+
+
+def _flatten(
+    mapping: Mapping[Any, Any], prefix: str = "", depth: int = 0
+) -> Iterator[tuple[str, Any]]:
+    check_nesting("The mapping", depth)
+    for key, value in mapping.items():
+        name = prefix + ("/".join(map(str, key)) if isinstance(key, tuple) else str(key))
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{name}/", depth + 1)
+        else:
+            yield name, value
+
+
+def _pandas_columns(frame: Any) -> Columns:
+    # Column by column, so that an unused column of odd objects does no harm.
+    levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    frame = frame.reset_index(levels) if levels else frame
+    names = [str(name) for name in frame.columns]
+    return Columns("the table", names, lambda name: pa.array(frame.iloc[:, names.index(name)]))
+
+
+def _from_torchrl(arrays: dict[str, Any]) -> dict[str, Any]:
+    """A step's outcome is under `next`. The flags beside its observation are of the step before."""
+    outcomes = {name: arrays[f"next/{name}"] for name in _OUTCOMES if f"next/{name}" in arrays}
+    kept = {k: x for k, x in arrays.items() if k.removeprefix("next/") not in _OUTCOMES} | outcomes
+    if "collector/traj_ids" in kept:
+        kept["episode"] = kept.pop("collector/traj_ids")
+    batch = np.shape(outcomes["reward"])[:-1]
+    if len(batch) < 2:
+        return kept
+    kept = {k: as_array(x).reshape(np.prod(batch), -1) for k, x in kept.items()}
+    flags = [kept[name][:, 0] != 0 for name in _OUTCOMES[1:] if name in kept]
+    last = np.any([np.arange(np.prod(batch)) % batch[-1] == batch[-1] - 1, *flags], axis=0)
+    kept.setdefault("episode", np.cumsum(last) - last)
+    valid = kept.pop("collector/mask", np.ones((len(last), 1)))[:, 0] != 0  # the rest is padding
+    return {name: column[valid] for name, column in kept.items()}
+
+
+def _buffer_columns(buffer: Any) -> Columns:
+    """A ring of (size, environments, ...), read from its oldest step, one environment at a time."""
+    size, compact = len(buffer.dones), getattr(buffer, "optimize_memory_usage", False)
+    slots = (buffer.pos + np.arange(compact, size)) % size if buffer.full else np.arange(buffer.pos)
+
+    def rows(ring: NDArray[Any], shift: int = 0) -> NDArray[Any]:
+        steps = ring[(slots + shift) % size].swapaxes(0, 1)
+        return np.reshape(steps, (-1, *steps.shape[2:]))
+
+    done, cut_off = rows(buffer.dones) != 0, rows(buffer.timeouts) != 0
+    last = done | (np.arange(len(done)) % max(len(slots), 1) == len(slots) - 1)
+    arrays = {
+        "episode": np.cumsum(last) - last,
+        "actions": rows(buffer.actions),
+        "rewards": rows(buffer.rewards),
+        "terminated": done & ~cut_off,
+        "truncated": done & cut_off,
+    }
+    arrays |= {name: rows(ring) for name, ring in _flatten({"observations": buffer.observations})}
+    if compact:  # the reset that followed an end has overwritten its last state
+        arrays["next_observations"] = np.where(done, np.nan, rows(buffer.observations, 1).T).T
+    else:
+        arrays |= {k: rows(x) for k, x in _flatten({"next_observations": buffer.next_observations})}
+    columns = Columns("the replay buffer", list(arrays), arrays.__getitem__)
+    if buffer.full:
+        columns.assumptions.append(
+            "The buffer has wrapped around, so its oldest episodes may begin midway."
+        )
+    if np.any(np.abs(getattr(buffer.action_space, "high", 1)) != 1):
+        columns.assumptions.append(
+            "Actions are as stored. Stable-Baselines3's algorithms scale them to ±1."
+        )
+    if not getattr(buffer, "handle_timeout_termination", True):
+        del arrays["truncated"]
+        columns.names = list(arrays)
+    return columns

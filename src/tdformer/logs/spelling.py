@@ -1,0 +1,60 @@
+"""Numbers and dates as people and spreadsheets write them."""
+
+import re
+from collections.abc import Iterable
+from datetime import UTC, datetime
+
+import dateutil.parser
+import numpy as np
+
+MARKS = (".", ",")
+DATE_ORDERS = ("dmy", "mdy")
+
+_SPACES = " '\u2019\xa0\u202f"
+_NUMBER = {
+    mark: re.compile(
+        rf"[+-]?(\d*|[1-9]\d{{0,2}}([{other}{_SPACES}]\d{{3}})+)([{mark}]\d*)?([eE][+-]?\d+)?"
+    )
+    for mark, other in (MARKS, MARKS[::-1])
+}
+_SHORT_DATE = re.compile(r"(\d{1,2})([./-])(\d{1,2})\2(\d{4}|\d\d)(?!\d)(.*)")
+_EPOCH = datetime(1970, 1, 1)
+
+
+def parse_number(cell: str, mark: str) -> float:
+    """With that decimal mark, and any grouping of thousands. NaN if it is no number."""
+    cell = cell.replace("−", "-")
+    if not _NUMBER[mark].fullmatch(cell):
+        return np.nan
+    try:
+        return float(re.sub(rf"[^\d{mark}eE+-]", "", cell).replace(mark, "."))
+    except ValueError:
+        return np.nan
+
+
+def marks_shown(cells: Iterable[str]) -> tuple[set[str], str | None]:
+    """The decimal marks that some cell needs, and a cell such as 1,234 that either would fit."""
+    needed, undecided = set(), None
+    for cell in cells:
+        if len(cell) < 40 and ("." in cell or "," in cell):
+            fits = [mark for mark in MARKS if not np.isnan(parse_number(cell, mark))]
+            needed |= set(fits) if len(fits) == 1 else set()
+            undecided = undecided or (cell if len(fits) == 2 else None)
+    return needed, undecided
+
+
+def parse_date(cell: str, order: str) -> float:
+    """Seconds since 1970. `order` settles 01/02/2024. NaN if it is no date or time."""
+    if short := _SHORT_DATE.fullmatch(cell):
+        first, _, second, year, rest = short.groups()
+        day, month = (first, second) if order == "dmy" else (second, first)
+        if int(month) > 12:
+            return np.nan
+        cell = f"{year if len(year) == 4 else '20' + year}-{month}-{day}{rest}"
+    elif len(cell) > 64 or not re.search(r"\d[:/-]\d|[A-Za-z]{3}.*\d|\d.*[A-Za-z]{3}", cell):
+        return np.nan
+    try:
+        moment = dateutil.parser.parse(cell, default=_EPOCH, tzinfos=lambda _, offset: offset or 0)
+    except (ValueError, OverflowError):
+        return np.nan
+    return float((moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp())

@@ -1,0 +1,134 @@
+"""`write_report`: one HTML page that holds all that it shows."""
+
+import base64
+import os
+from typing import Any
+
+import jinja2
+import numpy as np
+
+import tdformer
+from tdformer._files import write_atomically
+from tdformer._messages import InputError, printable
+from tdformer.evaluation.onpolicy import OnPolicy
+from tdformer.evaluation.ranking import LOGGED, Comparison
+from tdformer.evaluation.result import Result
+from tdformer.evaluation.rows import log_of, settings_of, state_values
+from tdformer.logs.episodes import positions
+from tdformer.logs.trajectories import Trajectories
+from tdformer.report import charts
+
+_CHARTED_STATES, _SHUFFLED_CELLS = 4000, 40_000
+_COLUMNS_SHOWN = 12
+
+
+def write_report(answer: Result | Comparison, log: Any, path: str | os.PathLike[str]) -> None:
+    """Write a page on a result or a comparison. It shows parts of the log that they came from."""
+    if not isinstance(answer, Result | Comparison):
+        raise InputError(f"A {type(answer).__name__} has no report. Give a Result or a Comparison.")
+    name, shown = ("", answer) if isinstance(answer, Result) else next(iter(answer.results.items()))
+    log = log_of(shown, log)
+    content = {
+        "comparison": answer if isinstance(answer, Comparison) else None,
+        "name": name,
+        "result": shown,
+        "logged": LOGGED,
+        "version": tdformer.__version__,
+    }
+    if shown.status != "failed":
+        content |= _about_the_values(shown, log) | _about_the_fit(shown, log)
+    write_atomically(path, _environment().get_template("page.html").render(content).encode())
+
+
+def _about_the_values(result: Result, log: Trajectories) -> dict[str, Any]:
+    rng = np.random.default_rng(0)
+    states = log.observations[rng.permutation(len(log))[:_CHARTED_STATES]]
+    values, shares = state_values(result, states), _importance(result, states, rng)
+    order = np.argsort(-shares, kind="stable")
+    axes = {log.state_names[i]: _column(log, states, i) for i in order[:2]}
+
+    step = positions(log.terminated | log.truncated)
+    starts = np.flatnonzero(step == 0)
+    returns, stops = (
+        np.add.reduceat(log.rewards * result.gamma**step, starts),
+        [*starts[1:], len(log)],
+    )
+    picked = {"best": int(returns.argmax()), "worst": int(returns.argmin())}
+    curves = {
+        k: state_values(result, log.observations[starts[e] : stops[e]][:20_000])
+        for k, e in picked.items()
+    }
+    return {
+        "states_chart": charts.values_over_states(axes, values),
+        "axes": list(axes),
+        "episodes_chart": charts.along_episodes(curves),
+        "episodes": {k: (log._origin.episodes[starts[e]], returns[e]) for k, e in picked.items()},
+        "importance": [(log.state_names[i], shares[i]) for i in order[:_COLUMNS_SHOWN]],
+        "more_columns": max(len(order) - _COLUMNS_SHOWN, 0),
+    }
+
+
+def _about_the_fit(result: Result, log: Trajectories) -> dict[str, Any]:
+    found = OnPolicy(log, settings_of(result)).explain()
+
+    def described(row: int) -> dict[str, Any]:
+        return {
+            "episode": log._origin.episodes[row],
+            "step": log._origin.steps[row],
+            "reward": log.rewards[row],
+            "ends": log.terminated[row],
+        }
+
+    return {
+        "fit_chart": charts.predicted_against_realised(
+            found.predicted.nan_to_num(0).numpy(), found.realised.nan_to_num(0).numpy()
+        ),
+        "surprises": [
+            described(s.row)
+            | {"error": s.error, "attended": [described(i) | {"weight": w} for i, w in s.attended]}
+            for s in found.surprises
+        ],
+    }
+
+
+def _importance(result: Result, states: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Each column's share of the squared change in values when the columns are shuffled in turn."""
+    d = states.shape[1]
+    states = states[: min(1000, max(_SHUFFLED_CELLS // d, 20))]
+    values, changes = state_values(result, states), np.zeros(d)
+    for block in np.array_split(np.arange(d), -(-d // 16)):
+        shuffled = np.tile(states, (len(block), 1, 1))
+        for copy, i in zip(shuffled, block, strict=True):
+            copy[:, i] = rng.permutation(states[:, i])
+        moved = state_values(result, shuffled.reshape(-1, d)).reshape(len(block), -1) - values
+        changes[block] = np.mean(moved**2, axis=1)
+    return changes / (changes.sum() or 1)
+
+
+def _column(log: Trajectories, states: np.ndarray, i: int) -> np.ndarray:
+    labels = (log._schema._categories * log._schema.history)[i]
+    return np.array(labels)[states[:, i].astype(int)] if labels else states[:, i]
+
+
+def _number(value: float, beside: tuple[float, float] | None = None) -> str:
+    """With enough digits to tell the ends of an interval apart."""
+    width = abs(beside[1] - beside[0]) if beside else 0
+    digits = int(np.clip(np.log10(abs(value) / width) + 3, 3, 9)) if value and width else 4
+    return (
+        np.format_float_positional(value, digits, fractional=False, trim="-")
+        if not value or 1e-4 <= abs(value) < 1e9
+        else f"{value:.{digits}g}"
+    )
+
+
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("tdformer", "report"),
+        autoescape=True,
+        trim_blocks=True,
+        finalize=lambda x: x if hasattr(x, "__html__") else printable(x),
+    )
+    environment.filters["number"] = _number
+    environment.filters["key"] = lambda x: str(x).removesuffix(".0") if isinstance(x, float) else x
+    environment.filters["png"] = lambda x: f"data:image/png;base64,{base64.b64encode(x).decode()}"
+    return environment
