@@ -12,7 +12,7 @@ test: .venv/installed
 	$(BIN)/ruff format --check src tests benchmarks
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2
 
 benchmarks: .venv/installed
 	$(INSTALL) '.[benchmarks]'

@@ -329,6 +329,19 @@ def test_folders_and_globs(dropped, split, tmp_path):
     assert "'notes.txt'" in log.assumptions[0]
 
 
+def test_a_reward_on_an_rlds_final_row_is_warned_of_and_a_bare_is_last_is_only_an_end():
+    table = {"observation": [0, 1, 2] * 2, "reward": [0, 0, 1] * 2, "is_last": [0, 0, 1] * 2}
+    assert tdformer.load(table).rewards.tolist() == table["reward"]
+    table["is_terminal"] = table["is_last"]
+    assert codes(tdformer.load(table)) == ["unused_final_rewards"]
+    assert tdformer.load(table, reward_on="arriving").rewards.tolist() == [0, 1, 0, 1]
+
+
+def test_one_run_that_is_listed_newest_first_is_put_in_order_of_date():
+    table = {"date": ["2024-03-03", "2024-03-02", "2024-02-28"], "x": [3, 2, 1], "r": [0, 0, 0]}
+    assert tdformer.load(table).observations[:, 0].tolist() == [1, 2, 3]
+
+
 def test_a_fault_in_one_of_many_files_names_that_file(tmp_path):
     frame().to_csv(tmp_path / "a.csv")
     frame().assign(rewards=lambda t: t["rewards"].mask(t.index == 4)).to_csv(tmp_path / "b.csv")

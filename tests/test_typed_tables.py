@@ -137,6 +137,20 @@ def test_an_empty_cell_is_named_and_its_episode_can_be_skipped(column, tmp_path)
     )
 
 
+def test_labels_that_look_alike_are_warned_of():
+    log = {"state": ["Low", "high", "low"], "reward": [0, 1, 2], "terminated": [0, 0, 1]}
+    assert codes(tdformer.load(log)) == ["lookalike_labels"]
+
+
+def test_json_lines_may_hold_nan_in_unused_fields_and_a_broken_line_is_named(tmp_path):
+    lines = ['{"obs": {"x": 1}, "r": 2, "info": NaN}', '{"obs": {"x": 2}, "r": 3, "info": "a"}']
+    (path := tmp_path / "log.jsonl").write_text("\n".join(lines))
+    assert tdformer.load(path).observations.tolist() == [[1], [2]]
+    path.write_text("\n".join(lines)[:-4])
+    with pytest.raises(InputError, match="Line 2 of"):
+        tdformer.load(path)
+
+
 def test_vectors_that_numpy_shortened_are_refused():
     with pytest.raises(InputError, match="shortened"):
         tdformer.load({"state": [str(np.arange(2000.0))] * 2, "reward": [0, 1]})

@@ -16,7 +16,7 @@ _SURPRISES, _ATTENDED = 5, 3
 
 @dataclass(frozen=True)
 class Surprise:
-    """A row of the log with its held-out TD error, and the rows that weigh most in its value."""
+    """A row of the log with its held-out TD error, and other episodes' rows that weigh most."""
 
     row: int
     error: float
@@ -45,7 +45,7 @@ def explain(fit: CrossFit, layout: Layout, gamma: float) -> Explanation:
     errors = (context.rewards + context.discounts * later.roll(-1) - fit.held_out).nan_to_num(0)
     sources, surprises = token[context.is_source], []
     for j in sources[errors[sources].abs().topk(min(_SURPRISES, len(sources))).indices].tolist():
-        weights = _influence(fit, j).where(token != j, 0)
+        weights = _influence(fit, j).where(layout.unit != layout.unit[j], 0)
         top = sources[weights[sources].topk(min(_ATTENDED, len(sources))).indices]
         attended = [(int(row[i]), float(weights[i])) for i in top if weights[i] > 0]
         surprises.append(Surprise(int(row[j]), float(errors[j]), attended))

@@ -4,13 +4,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from tdformer._messages import option, quoted
+from tdformer._messages import Caveat, option, quoted
 from tdformer.logs.columns import Columns, Flags
 from tdformer.logs.ordering import order_rows
 from tdformer.logs.roles import Roles
 
 
-def fold_final_rows(columns: Columns, roles: Roles, arriving: bool) -> tuple[Columns, Roles]:
+def fold_final_rows(
+    columns: Columns, roles: Roles, arriving: bool, caveats: list[Caveat]
+) -> tuple[Columns, Roles]:
     """Each such row becomes the next state of the row before, which also gets its end flags.
 
     They are marked by RLDS's `is_last`, by an empty reward at the end of every episode, or by the
@@ -44,6 +46,14 @@ def fold_final_rows(columns: Columns, roles: Roles, arriving: bool) -> tuple[Col
             "there are both next states and rows that only hold a final state",
             "Remove those rows, or the next states",
         )
+
+    if not arriving and np.nan_to_num(columns.numbers(roles.reward, False)[order[final]]).any():
+        message = (
+            f"The {quoted(roles.final)} rows only hold a final state, so their rewards were left "
+            f"out. If a row has the reward for arriving there, set {option('reward_on')} to "
+            "'arriving'."
+        )
+        caveats.append(Caveat("unused_final_rewards", message))
 
     kept = np.flatnonzero(~final & ~last)
     here, ends = order[kept], final[kept + 1]

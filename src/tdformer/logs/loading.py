@@ -16,7 +16,7 @@ from tdformer.logs.incomplete import skip_episodes
 from tdformer.logs.ordering import order_rows
 from tdformer.logs.roles import Names, Roles, assign_roles
 from tdformer.logs.sources import open_columns
-from tdformer.logs.spelling import DATE_ORDERS, MARKS
+from tdformer.logs.spelling import DATE_ORDERS, MARKS, lookalikes
 from tdformer.logs.states import StateSchema
 from tdformer.logs.trajectories import Origin, Trajectories
 
@@ -103,7 +103,7 @@ def load(
         by_column = dict.fromkeys(columns.names, "not used") | roles.by_column()
         if skip_incomplete:
             columns = skip_episodes(columns, roles, reward_on == "arriving", caveats)
-        columns, roles = fold_final_rows(columns, roles, reward_on == "arriving")
+        columns, roles = fold_final_rows(columns, roles, reward_on == "arriving", caveats)
         return _assemble(columns, roles, by_column, caveats, action_type, ends, time_limit)
 
 
@@ -161,6 +161,7 @@ def _assemble(
         )
         caveats += check_unused_rewards(rewards[order], last, unused)
 
+    caveats += _check_labels(columns, roles)
     actions, action_labels = _read_actions(columns, roles.action, action_type)
     log = Trajectories(
         observations=states,
@@ -189,6 +190,17 @@ def _assemble(
             f"Log longer episodes, or name {option('next_state')} or {option('terminated')}",
         )
     return log
+
+
+def _check_labels(columns: Columns, roles: Roles) -> list[Caveat]:
+    for name in filter(None, (*roles.state, *roles.action, roles.episode, roles.group)):
+        if columns.is_text(name) and (pair := lookalikes(np.unique(columns.array(name)).tolist())):
+            message = (
+                f"Column {quoted(name)} has both {quoted(pair[0])} and {quoted(pair[1])}, which "
+                "were taken as different. If they are one, spell them alike."
+            )
+            return [Caveat("lookalike_labels", message)]
+    return []
 
 
 def _differ(left: Floats, right: Floats) -> Flags:

@@ -28,7 +28,7 @@ _USUAL_NAMES = {
 _STATE = re.compile(r"(observations?|obs|states?)(_.+|\[?\d+\]?)?")
 _ACTION = re.compile(r"(actions?|acts?)(_?\[?\d+\]?)?")
 _NESTED_ACTION = re.compile(r"actions?[./].+")
-_CLOCKS = ("date", "datetime", "timestamp", "time")
+_DATES, _TIMES = ("date", "datetime"), ("timestamp", "time")
 _NEXT = re.compile(r"next_.+|.+_next(_\d+)?")
 _NEVER_GUESSED = re.compile(
     r"|unnamed:_\d+|_?index(_level_\d+_)?|time|timestamp|tstamp|date|datetime|is_first|task_index|tdformer_log"
@@ -106,14 +106,18 @@ def assign_roles(columns: Columns, given: dict[str, Names], assumptions: list[st
     free = [name for name in free if name != reward and name not in single.values()]
     if canonical(reward) == "next_success" and "reward" not in chosen:
         assumptions.append(f"There is no reward, so {quoted(reward)} pays 1 wherever it is true.")
-    if single["episode"] and not single["step"]:
-        single["step"] = _ordering_clock(columns, free, single["episode"], assumptions)
-        chosen |= {"step": []}  # a clock need not advance evenly
+    if not single["step"] and (clock := _ordering_clock(columns, free, single["episode"])):
+        assumptions.append(f"The rows of an episode are ordered by {quoted(clock)}.")
+        free.remove(clock)
+        single["step"], chosen["step"] = clock, [clock]  # it need not advance evenly
     actions = [n for n in free if _ACTION.fullmatch(canonical(n)) or _NESTED_ACTION.fullmatch(n)]
     action = chosen.get("action") or actions
     free = [name for name in free if name not in action and name not in kept.values()]
     state = chosen.get("state") or _state_columns(columns, free, assumptions)
     next_state = chosen.get("next_state") or _next_state_columns(columns, free, state)
+    rlds = {"is_first", "is_terminal"} & set(map(canonical, columns.names)) and not next_state
+    if single["final"] and not rlds:
+        single["done"], single["final"] = single["done"] or single["final"], None
     return Roles(state, next_state, action, reward, **single, kept=kept, named=frozenset(chosen))
 
 
@@ -127,22 +131,16 @@ def _usual_column(columns: Columns, free: list[str], usual: Sequence[str]) -> st
     return None
 
 
-def _ordering_clock(
-    columns: Columns, free: list[str], episode: str, assumptions: list[str]
-) -> str | None:
+def _ordering_clock(columns: Columns, free: list[str], episode: str | None) -> str | None:
     """A date or time stands in for the step, if it tells an episode's rows apart."""
-    clock = next((name for wanted in _CLOCKS for name in free if canonical(name) == wanted), None)
+    # Without ids, only a date is sure not to restart with each episode.
+    clocks = _DATES + _TIMES if episode else _DATES
+    clock = next((name for wanted in clocks for name in free if canonical(name) == wanted), None)
     if clock is None or columns.missing(clock).any():
         return None
-    ids, times = (
-        np.unique(columns.single(n, columns.array(n)), return_inverse=True)[1]
-        for n in (episode, clock)
-    )
-    if len(np.unique(ids * len(ids) + times)) < len(ids):
-        return None
-    assumptions.append(f"The rows of an episode are ordered by {quoted(clock)}.")
-    free.remove(clock)
-    return clock
+    keys = [columns.single(name, columns.array(name)) for name in (clock, episode) if name]
+    codes = np.column_stack([np.unique(key, return_inverse=True)[1] for key in keys])
+    return clock if len(np.unique(codes, axis=0)) == len(codes) else None
 
 
 def _state_columns(columns: Columns, free: list[str], assumptions: list[str]) -> list[str]:

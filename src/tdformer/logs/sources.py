@@ -12,6 +12,7 @@ from tdformer.logs.columns import Columns, Spelling
 from tdformer.logs.formats import arrays, folders, tables
 from tdformer.logs.formats.delimited import delimited_columns
 from tdformer.logs.formats.hdf5 import hdf5_columns
+from tdformer.logs.formats.json_lines import json_columns
 from tdformer.logs.formats.memory import is_table, memory_columns
 from tdformer.logs.formats.spreadsheet import spreadsheet_columns
 from tdformer.logs.formats.text import COMPRESSED, read_text
@@ -100,7 +101,7 @@ def _open_file(path: Path, spelling: Spelling, sheet: str | None, stack: ExitSta
         if ending == ".xlsx":
             return spreadsheet_columns(path, spelling, sheet)
         if ending in _JSON:
-            columns = tables.json_columns(path, by_lines=ending != ".json")
+            columns = json_columns(path, by_lines=ending != ".json")
         elif ending in _HDF5:
             columns = stack.enter_context(hdf5_columns(path))
         else:

@@ -1,6 +1,7 @@
-"""Numbers and dates as people and spreadsheets write them."""
+"""Numbers, dates and labels as people and spreadsheets write them."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from datetime import UTC, datetime
 
@@ -41,6 +42,16 @@ def marks_shown(cells: Iterable[str]) -> tuple[set[str], str | None]:
             needed |= set(fits) if len(fits) == 1 else set()
             undecided = undecided or (cell if len(fits) == 2 else None)
     return needed, undecided
+
+
+def lookalikes(labels: Iterable[str]) -> tuple[str, str] | None:
+    """Two words that differ only in case, spacing, a final full stop or their Unicode form."""
+    seen: dict[str, str] = {}
+    for label in labels:
+        plain = " ".join(unicodedata.normalize("NFKC", label).casefold().split()).rstrip(".")
+        if len(plain) > 1 and seen.setdefault(plain, label) != label:
+            return seen[plain], label
+    return None
 
 
 def parse_date(cell: str, order: str) -> float:

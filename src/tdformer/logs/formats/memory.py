@@ -22,7 +22,7 @@ def is_table(source: object) -> bool:
 
 def memory_columns(source: Any) -> Columns:
     if isinstance(source, Mapping):
-        arrays = dict(_flatten(source))
+        arrays = dict(flatten(source))
         arrays = _from_torchrl(arrays) if "next/reward" in arrays else arrays
         return Columns("the arrays", list(arrays), arrays.__getitem__)
     if hasattr(source, "iloc") and hasattr(source, "columns"):
@@ -37,14 +37,14 @@ def memory_columns(source: Any) -> Columns:
     )
 
 
-def _flatten(
-    mapping: Mapping[Any, Any], prefix: str = "", depth: int = 0
+def flatten(
+    mapping: Mapping[Any, Any], prefix: str = "", depth: int = 0, separator: str = "/"
 ) -> Iterator[tuple[str, Any]]:
     check_nesting("The mapping", depth)
     for key, value in mapping.items():
         name = prefix + ("/".join(map(str, key)) if isinstance(key, tuple) else str(key))
         if isinstance(value, Mapping):
-            yield from _flatten(value, f"{name}/", depth + 1)
+            yield from flatten(value, name + separator, depth + 1, separator)
         else:
             yield name, value
 
@@ -92,11 +92,11 @@ def _buffer_columns(buffer: Any) -> Columns:
         "terminated": done & ~cut_off,
         "truncated": done & cut_off,
     }
-    arrays |= {name: rows(ring) for name, ring in _flatten({"observations": buffer.observations})}
+    arrays |= {name: rows(ring) for name, ring in flatten({"observations": buffer.observations})}
     if compact:  # the reset that followed an end has overwritten its last state
         arrays["next_observations"] = np.where(done, np.nan, rows(buffer.observations, 1).T).T
     else:
-        arrays |= {k: rows(x) for k, x in _flatten({"next_observations": buffer.next_observations})}
+        arrays |= {k: rows(x) for k, x in flatten({"next_observations": buffer.next_observations})}
     columns = Columns("the replay buffer", list(arrays), arrays.__getitem__)
     if buffer.full:
         columns.assumptions.append(

@@ -29,6 +29,8 @@ def spreadsheet_columns(path: Path, spelling: Spelling, sheet: str | None) -> Co
             )
         tables = {name: _rows(sheets[name], budget) for name in ([sheet] if sheet else sheets)}
     filled = [name for name, rows in tables.items() if len(rows) > 1]
+    # A sheet of notes has one column, or no numbers.
+    filled = [name for name in filled if _is_table(tables[name])] or filled
     if len(filled) > 1:
         raise InputError(
             f"{budget.place} has the sheets {listed(filled)}. Name the log's with "
@@ -43,6 +45,10 @@ def spreadsheet_columns(path: Path, spelling: Spelling, sheet: str | None) -> Co
     )
     columns.spelling = spelling  # for numbers that were typed as text
     return columns
+
+
+def _is_table(rows: list[list[Any]]) -> bool:
+    return any(len(row) > 1 and not all(isinstance(c, str | None) for c in row) for row in rows)
 
 
 def _rows(sheet: Any, budget: Budget) -> list[list[Any]]:

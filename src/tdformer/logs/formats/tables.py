@@ -1,20 +1,14 @@
-"""Arrow's formats: tables in memory, Parquet, Arrow files and JSON Lines."""
+"""Arrow's formats: tables in memory, Parquet and Arrow files."""
 
-import json
-import re
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.json
 import pyarrow.parquet
 
-from tdformer._messages import printable
 from tdformer.logs.columns import Columns
-from tdformer.logs.formats.text import read_text
-from tdformer.logs.limits import DEEPEST_NESTING, LONGEST_LINE, Budget, check_columns, check_nesting
+from tdformer.logs.limits import Budget, check_columns, check_nesting
 
 
 def table_columns(place: str, table: pa.Table, first_row: int = 1) -> Columns:
@@ -58,28 +52,6 @@ def arrow_columns(path: Path) -> Columns:
     table = pa.Table.from_batches(batches, reader.schema)
     table.validate(full=True)
     return table_columns(budget.place, table)
-
-
-def json_columns(path: Path, by_lines: bool) -> Columns:
-    """One object per line or, in a `.json` file, perhaps a list of objects."""
-    place, content = printable(path), read_text(path, by_lines)
-    if _depth(content) > DEEPEST_NESTING:
-        check_nesting(place, _depth(re.sub(rb'"(?:[^"\\]++|\\.)*+"', b"", content)))
-    if content.lstrip().startswith(b"["):
-        content = "\n".join(map(json.dumps, json.loads(content))).encode()
-    # Arrow pads every field to every row, so that ever new names would take quadratic memory.
-    keys = set(re.findall(rb'"([^"]{0,200})"\s*:', content))
-    check_columns(place, len(keys))
-    Budget(path).spend(len(keys) * content.count(b"\n"))
-    options = pyarrow.json.ReadOptions(block_size=2 * LONGEST_LINE)
-    return table_columns(place, pyarrow.json.read_json(pa.BufferReader(content), options))
-
-
-def _depth(content: bytes) -> int:
-    brackets = np.frombuffer(
-        content.translate(None, bytes(set(range(256)) - set(b"[]{}"))), np.uint8
-    )
-    return int(np.where(np.isin(brackets, list(b"[{")), 1, -1).cumsum().max(initial=0))
 
 
 def _flattened(place: str, table: pa.Table) -> pa.Table:
