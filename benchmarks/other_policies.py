@@ -6,7 +6,7 @@ estimator's constants were set on `TUNING` alone.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import gymnasium as gym
@@ -222,20 +222,18 @@ def _inverted_pendulum() -> Task:
     )
 
 
-def _plate_slide() -> Task:
+def _manipulation(domain: str) -> Task:
     def scaled(gain: float) -> Rule:
-        return lambda s: gain * np.clip(_plate_script()(s), -1, 1)
+        return lambda s: gain * np.clip(_script(domain)(s), -1, 1)
 
     covered = _noises(scaled(1), 1, 0.1, 0.4, 0.9) | {"slow": noisy(scaled(0.6), 0.3, 1)}
     uncovered = {"reversed": noisy(scaled(-1), 0.1, 1)}
-    return Simulated(
-        "plate-slide", "plate-slide-v3", 0.95, 125, noisy(scaled(1), 0.6, 1), covered, uncovered, 50
-    )
+    return Simulated(domain, domain, 0.95, 125, noisy(scaled(1), 0.6, 1), covered, uncovered, 50)
 
 
 @cache
-def _plate_script() -> Any:
-    return MetaWorld("plate-slide-v3", None).script
+def _script(domain: str) -> Any:
+    return MetaWorld(f"{domain}-v3", None).script
 
 
 def _frozenlake() -> Task:
@@ -286,12 +284,17 @@ def _sepsis() -> Task:
     )
 
 
-TUNING = {"cartpole": _cartpole, "mountaincar": _mountaincar, "pendulum": _pendulum}
+TUNING = {
+    "cartpole": _cartpole,
+    "mountaincar": _mountaincar,
+    "pendulum": _pendulum,
+    "button-press": partial(_manipulation, "button-press"),
+}
 REPORTED = {
     "acrobot": _acrobot,
     "continuous-car": _continuous_car,
     "inverted-pendulum": _inverted_pendulum,
-    "plate-slide": _plate_slide,
+    "plate-slide": partial(_manipulation, "plate-slide"),
     "frozenlake": _frozenlake,
     "sepsis": _sepsis,
 }

@@ -1,6 +1,7 @@
 """`compare` and `improve`."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pandas as pd

@@ -128,6 +128,19 @@ def test_actions_that_the_log_does_not_cover_are_warned_of_and_widen_the_interva
     assert holds(result, exact_q(np.eye(3)[[0] * 5])[0, 0])
 
 
+def test_an_action_that_acts_a_step_late_is_warned_of():
+    rng = np.random.default_rng(0)
+    actions = rng.integers(2, size=(60, 31))
+    log = {
+        "state": rng.normal(size=1800),
+        "action": actions[:, 1:].ravel(),
+        "reward": actions[:, :-1].ravel(),
+    }
+    log["truncated"] = np.arange(1800) % 30 == 29
+    result = tdformer.evaluate(log, GAMMA, policy=lambda s: np.ones(len(s), int))
+    assert "delayed_effects" in codes(result)
+
+
 def test_baird_s_counterexample_with_rewards_does_not_diverge():
     features = np.c_[2 * np.eye(7), np.ones(7)]
     features[6, 6:] = 1, 2
@@ -158,6 +171,7 @@ def test_mountain_car_does_not_diverge():
     assert found["rock"].value == pytest.approx(truth, rel=0.1)
     assert holds(found["rock"], truth)
     assert found["brake"].warnings or holds(found["brake"], -100)
+    assert list(found) == ["rock", "logged", "brake"]
 
 
 def test_a_loop_that_never_ends_at_gamma_1_gives_no_confident_number():

@@ -29,6 +29,7 @@ def inspect(
     order = sorted(by_role, key=lambda role: role == "not used")
     printing.table({role: listed(by_role[role], most=40) for role in order})
     labels, error = found["action_labels"], found["logged_return_error"]
+    spread = f" ± {error:.4g}" if error else ""
     typer.echo()
     printing.table(
         {
@@ -39,8 +40,7 @@ def inspect(
             "lengths": "{least:,} to {most:,}, median {median:,g}".format(**found["lengths"]),
             "ends": f"{found['terminated']:,} terminated, {found['truncated']:,} cut off",
             "rewards": "{least:.4g} to {most:.4g}, mean {mean:.4g}".format(**found["rewards"]),
-            "logged return": f"{found['logged_return']:.5g}{f' ± {error:.4g}' if error else ''}  "
-            "(gamma {gamma:g})",
+            "logged return": f"{found['logged_return']:.5g}{spread}  (gamma {gamma:g})",
         }
     )
     for assumption in found["assumptions"]:

@@ -130,7 +130,7 @@ def _iterate(log: Trajectories, settings: Settings, allowed: Any, by_row: Any) -
         if before is not None and torch.equal(chosen, before):
             break
         choice = Choice(actions.embed(chosen), None if chosen.ndim == 1 else chosen[:, None])
-        solved = Solved(None, choice, model.solve(choice))
+        solved = prepared.solve_choice(choice)
         interval = prepared.answer(solved, Starts()).verdict.interval
         if best is None or (interval and interval[0] >= floor):
             best, floor = policy, interval[0] if interval else floor

@@ -40,6 +40,7 @@ class Evidence:
         unfamiliar_share: of the user's start states, unlike any in the log.
         history_gain: the share of the variance of returns that the step before would explain.
         uncovered_share: of another policy's future, that the log does not cover.
+        delayed_effects: its actions go with later TD errors.
     """
 
     value: float
@@ -53,6 +54,7 @@ class Evidence:
     unfamiliar_share: float
     history_gain: float
     uncovered_share: float = 0.0
+    delayed_effects: bool = False
 
 
 @dataclass(frozen=True)
@@ -197,6 +199,13 @@ def _about_the_fit(evidence: Evidence) -> list[Caveat]:
             f"{option('history')}."
         )
         caveats.append(Caveat("history_would_help", message))
+    if evidence.delayed_effects:
+        message = (
+            "Actions have later effects that the next state does not show, or that the fit misses, "
+            "so this policy's value may be biased. Add what is missing to the state, such as a "
+            f"velocity or the last action, or raise {option('history')}."
+        )
+        caveats.append(Caveat("delayed_effects", message))
     if evidence.margin.disagrees:
         message = (
             "The state values disagree with the logged returns by more than chance allows, so "

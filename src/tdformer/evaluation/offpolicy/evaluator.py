@@ -19,13 +19,16 @@ from tdformer.evaluation.context import lay_out
 from tdformer.evaluation.interval import Margin, dominant_units, t_half_width
 from tdformer.evaluation.offpolicy.actions import Choice, DiscreteActions, actions_of
 from tdformer.evaluation.offpolicy.asking import ask, column_names, column_values
-from tdformer.evaluation.offpolicy.kernel import KernelModel, KernelSolution
+from tdformer.evaluation.offpolicy.kernel import KernelModel
+from tdformer.evaluation.offpolicy.kernel_solution import KernelSolution
 from tdformer.evaluation.offpolicy.table import TableModel, TableSolution
 from tdformer.evaluation.result import ValueFunction
 from tdformer.evaluation.settings import Settings
 from tdformer.evaluation.tabular import is_discrete
 from tdformer.evaluation.verdict import Evidence, judge
 from tdformer.logs.trajectories import Trajectories
+
+_SUSPECT, _SURE = 0.95, 0.99
 
 
 @dataclass(frozen=True)
@@ -70,13 +73,17 @@ class OffPolicy:
         if names := column_names(policy):
             return self.solve_rows(column_values(self._log, names))
         asked = UserPolicy(policy)
-        choice = self._ask(asked, self.model.points)
-        return Solved(asked, choice, self.model.solve(choice))
+        return self.solve_choice(self._ask(asked, self.model.points), asked)
 
     def solve_rows(self, outputs: NDArray[Any]) -> Solved:
         """For a policy that is given as its output at each row of the log."""
         choice = self.model.spread(self.actions.choice(outputs, len(outputs)), self._layout.token)
-        return Solved(None, choice, self.model.solve(choice))
+        return self.solve_choice(choice)
+
+    def solve_choice(self, choice: Choice, policy: UserPolicy | None = None) -> Solved:
+        if isinstance(self.model, TableModel):
+            return Solved(policy, choice, TableSolution(self.model, choice))
+        return Solved(policy, choice, KernelSolution(self.model, choice))
 
     def at_points(self, by_row: Tensor) -> Tensor:
         return self.model.spread(Choice(by_row), self._layout.token).mean
@@ -101,9 +108,13 @@ class OffPolicy:
         if starts.states is None:
             errors.index_add_(0, units[first.token], (values - values.mean()) / len(values))
         other = float(ndtri((1 + settings.confidence) / 2)) * reading.other_error
+        half_width = math.hypot(
+            t_half_width(errors, settings.confidence), other, reading.correction
+        )
+        suspected, delayed = self._delayed_effect(reading.lagged, half_width)
         margin = Margin(
             float(values.mean()) + reading.correction,
-            math.hypot(t_half_width(errors, settings.confidence), other, reading.correction),
+            math.hypot(half_width, suspected),
             errors,
             dominant_units=dominant_units(errors, noise),
         )
@@ -121,10 +132,20 @@ class OffPolicy:
             else self.model.unfamiliar_share(starts.states),
             history_gain=self.model.history_gain,
             uncovered_share=reading.uncovered,
+            delayed_effects=delayed,
         )
         function = ValueFunction(log._schema, solved.solution.critic, self._bounds)
         verdict = judge(log, evidence, starts.episodes)
         return Answer(verdict, function, margin, coverage=1 - reading.uncovered)
+
+    def _delayed_effect(self, lagged: Tensor | None, half_width: float) -> tuple[float, bool]:
+        """Its size if it is beyond chance, and whether it is sure and large enough to warn of."""
+        if lagged is None:
+            return 0.0, False
+        by_unit = torch.bincount(self._layout.unit, lagged)
+        size = abs(float(by_unit.sum()))
+        sure = size > max(t_half_width(by_unit, _SURE), half_width / 2)
+        return size * (size > t_half_width(by_unit, _SUSPECT)), sure
 
     def _ask(self, policy: UserPolicy, states: Tensor) -> Choice:
         # The same draws for every policy, which makes their differences less noisy.

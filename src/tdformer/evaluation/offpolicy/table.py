@@ -70,9 +70,6 @@ class TableModel:
             (borrowed, cells), (self.size,) * 2
         )
 
-    def solve(self, choice: Choice) -> "TableSolution":
-        return TableSolution(self, choice)
-
     def spread(self, by_row: Choice, token: Tensor) -> Choice:
         """From the rows of the log to its distinct states, as a mean."""
         point = self.point_of_token[token]
