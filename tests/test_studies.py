@@ -49,6 +49,7 @@ def test_a_line_fit_gives_the_slope_and_the_share_explained():
 )
 def test_a_quick_study_writes_its_claims_numbers_and_figures(run, name, must_hold):
     outcome = run("study", name, "--quick", "--seeds", 1, "--out", "new/folder", "--json")
+    assert outcome.status == 0, outcome.err
     summary = json.loads(outcome.out)
     held = [claim["claim"] for claim in summary["claims"] if claim["holds"]]
     assert [start for start in must_hold if not any(c.startswith(start) for c in held)] == []

@@ -141,9 +141,8 @@ def test_gamma_one_without_terminations_fails_and_has_no_values(tmp_path):
 def test_a_broken_estimate_is_never_an_ordinary_answer(
     value, half_width, state_value, code, answer
 ):
-    evidence = Evidence(
-        value, Margin(value, half_width), torch.full((9,), state_value), (0, 1), 1e-9, 0.5, 0, 0, 0
-    )
+    margin, state_values = Margin(value, half_width, torch.zeros(9)), torch.full((9,), state_value)
+    evidence = Evidence(value, margin, state_values, (0, 1), 1e-9, 0.5, 0, 0, 0, 0)
     verdict = judge(tdformer.load(walk()), evidence)
     assert ([caveat.code for caveat in verdict.caveats], verdict.value) == ([code], answer)
 

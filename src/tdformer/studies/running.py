@@ -42,9 +42,11 @@ def run_study(
     """A study's package has `EXPERIMENTS` by name, and the `SEEDS` of a full and a quick run."""
     study, started = import_module(f"tdformer.studies.{name.replace('-', '_')}"), time.monotonic()
     chosen = tuple(range(first_seed, first_seed + (seeds or study.SEEDS[quick])))
-    setup = Setup(chosen, quick, _made(folder), usable_device(device, torch.float32), progress=True)
+    folder, usable = _made(folder), usable_device(device, torch.float32)
+    # Other processes may have another working folder.
+    setup = Setup(chosen, quick, folder.resolve(), usable, progress=True)
     # A quick run never replaces a full one's files.
-    stem = setup.folder / (f"{name}-quick" if quick else name)
+    stem = folder / (f"{name}-quick" if quick else name)
 
     claims, numbers, files = [], {}, {}
     for i, (title, experiment) in enumerate(study.EXPERIMENTS.items(), start=1):
