@@ -24,5 +24,5 @@ benchmarks: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(INSTALL) '.[dev,metaworld]'
+	$(INSTALL) '.[dev,dask,metaworld]'
 	touch $@

@@ -11,11 +11,14 @@ from hypothesis import strategies as st
 import tdformer
 from tdformer.evaluation.anchors import episode_starts
 from tdformer.evaluation.bounds import value_bounds
+from tdformer.evaluation.census import Census
 from tdformer.evaluation.context import lay_out
 from tdformer.evaluation.cross_fit import CrossFit
 from tdformer.evaluation.fixed_point import solve_values
 from tdformer.evaluation.kernel_basis import KernelBasis
-from tdformer.evaluation.kernel_space import KernelSpace, fold_moments
+from tdformer.evaluation.kernel_space import KernelSpace
+from tdformer.evaluation.moments import fold_moments
+from tdformer.evaluation.settings import Settings
 from tdformer.models import KernelTDTransformer
 from tdformer.td import MaternKernel, Transitions
 from tdformer.td.scan import accumulate
@@ -143,4 +146,5 @@ def test_bounds_are_the_extremes_over_all_episode_lengths(rewards, gamma, horizo
             *(earned[t] + gamma**t * f for t in range(steps) for f in rewards[1::2]),
         ]
     expected = [np.inf * x if abs(x) > 200 else x for x in (min(possible), max(possible))]
-    assert list(value_bounds(log, gamma, horizon)) == pytest.approx(expected)
+    census = Census.of(log, Settings(gamma=gamma, confidence=0.95, seed=0))
+    assert list(value_bounds(census, gamma, horizon)) == pytest.approx(expected)

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import tdformer
+from tdformer.evaluation.census import Census
 from tdformer.evaluation.interval import Margin
 from tdformer.evaluation.verdict import Evidence, judge
 from tests.processes import codes, from_paths, walk
@@ -143,7 +144,7 @@ def test_a_broken_estimate_is_never_an_ordinary_answer(
 ):
     margin, state_values = Margin(value, half_width, torch.zeros(9)), torch.full((9,), state_value)
     evidence = Evidence(value, margin, state_values, (0, 1), 1e-9, 0.5, 0, 0, 0, 0)
-    verdict = judge(tdformer.load(walk()), evidence)
+    verdict = judge(Census(99, 99, 99, 99, ongoing=(0, 0), final=(0, 1)), evidence)
     assert ([caveat.code for caveat in verdict.caveats], verdict.value) == ([code], answer)
 
 

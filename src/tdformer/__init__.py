@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from tdformer.evaluation.ranking import Comparison, Difference, compare
     from tdformer.evaluation.result import Result, load_result
     from tdformer.evaluation.rows import row_values
-    from tdformer.logs.loading import load
+    from tdformer.logs.loading import Scan, load, scan
     from tdformer.logs.trajectories import Trajectories
     from tdformer.report.page import write_report
 
@@ -24,6 +24,7 @@ __all__ = [
     "InputError",
     "Policy",
     "Result",
+    "Scan",
     "Trajectories",
     "compare",
     "evaluate",
@@ -32,6 +33,7 @@ __all__ = [
     "load_policy",
     "load_result",
     "row_values",
+    "scan",
     "write_report",
 ]
 __version__ = "0.1.0"
@@ -43,6 +45,7 @@ _HOMES = {
     "Improvement": "evaluation.improving",
     "Policy": "evaluation.greedy",
     "Result": "evaluation.result",
+    "Scan": "logs.loading",
     "Trajectories": "logs.trajectories",
     "compare": "evaluation.ranking",
     "evaluate": "evaluation.estimator",
@@ -51,6 +54,7 @@ _HOMES = {
     "load_policy": "evaluation.greedy",
     "load_result": "evaluation.result",
     "row_values": "evaluation.rows",
+    "scan": "logs.loading",
     "write_report": "report.page",
 }
 

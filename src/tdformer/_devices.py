@@ -4,6 +4,8 @@ import torch
 
 from tdformer._messages import InputError, option, printable, quoted
 
+CPU = torch.device("cpu")
+
 
 def usable_device(name: str | torch.device, dtype: torch.dtype) -> torch.device:
     try:
@@ -16,3 +18,13 @@ def usable_device(name: str | torch.device, dtype: torch.dtype) -> torch.device:
             "GPU that this build of torch supports, such as 'cuda'."
         ) from error
     return probe.device
+
+
+def add_product(
+    total: torch.Tensor, left: torch.Tensor, right: torch.Tensor, device: torch.device
+) -> None:
+    """total += leftᵀ right, with the product taken on the device."""
+    if device == total.device:
+        total.addmm_(left.T, right)
+    else:
+        total += (left.to(device).T @ right.to(device)).to(total.device)

@@ -1,12 +1,13 @@
-"""Independent jobs on the machine's cores."""
+"""Independent jobs on the machine's cores, or on the cluster that is in use."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pickle import PicklingError
 from typing import TypeVar
 
 import joblib
 
 from tdformer._checks import require_whole
+from tdformer._cluster import cluster_threads, on_cluster
 from tdformer._messages import InputError, option
 from tdformer._progress import progress_bar
 
@@ -24,16 +25,29 @@ def in_parallel(
     """In the order of the jobs. With one worker or one job, no process is started."""
     workers = joblib.cpu_count() if workers is None else workers
     require_whole(option("workers"), workers)
-    pool = joblib.Parallel(max(1, min(workers, len(jobs))), return_as="generator")
-    done = []
-    with progress_bar(title, len(jobs), progress) as advance:
-        try:
-            for outcome in pool(joblib.delayed(work)(job) for job in jobs):
-                done.append(outcome)
-                advance(1)
-        except PicklingError as error:
-            raise InputError(
-                "The task or the policy cannot be sent to another process. Give 1 for "
-                f"{option('workers')}."
-            ) from error
-    return done
+    try:
+        if cluster_threads():
+            return list(each_job(title, work, jobs, progress))
+        pool = joblib.Parallel(max(1, min(workers, len(jobs))), return_as="generator")
+        done = pool(joblib.delayed(work)(job) for job in jobs)
+        return list(_counted(title, done, len(jobs), progress))
+    except PicklingError as error:
+        raise InputError(
+            "The task or the policy cannot be sent to another process. Give 1 for "
+            f"{option('workers')}, and no {option('scheduler')}."
+        ) from error
+
+
+def each_job(
+    title: str, work: Callable[[_Job], _Done], jobs: Sequence[_Job], progress: bool
+) -> Iterator[_Done]:
+    """In the order of the jobs. Without a cluster, one at a time in this process."""
+    done = on_cluster(work, jobs) if cluster_threads() else map(work, jobs)
+    return _counted(title, done, len(jobs), progress)
+
+
+def _counted(title: str, done: Iterable[_Done], total: int, progress: bool) -> Iterator[_Done]:
+    with progress_bar(title, total, progress) as advance:
+        for outcome in done:
+            advance(1)
+            yield outcome

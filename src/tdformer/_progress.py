@@ -1,7 +1,17 @@
-"""A progress bar on standard error."""
+"""Signs of progress on standard error."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+
+
+@contextmanager
+def working(task: str, shown: bool = True) -> Iterator[None]:
+    """A spinner, for work of unknown length. It draws only in a terminal."""
+    from rich.console import Console
+
+    console = Console(stderr=True)
+    with console.status(task) if shown and console.is_terminal else nullcontext():
+        yield
 
 
 @contextmanager

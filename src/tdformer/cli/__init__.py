@@ -6,10 +6,11 @@ from typing import Annotated
 import typer
 
 import tdformer
+from tdformer._cluster import ClusterError
 from tdformer._messages import InputError, printable
 from tdformer.cli.collecting import collect
 from tdformer.cli.deciding import compare, improve
-from tdformer.cli.evaluating import demo, evaluate, predict
+from tdformer.cli.evaluating import demo, evaluate, predict, update
 from tdformer.cli.inspecting import inspect
 from tdformer.cli.pretraining import pretrain
 from tdformer.cli.studying import study
@@ -17,7 +18,18 @@ from tdformer.cli.studying import study
 _NO_MEMORY = "There is not enough memory. Use fewer rows, state columns, tasks or seeds."
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (evaluate, inspect, compare, improve, predict, demo, collect, pretrain, study):
+for command in (
+    evaluate,
+    update,
+    inspect,
+    compare,
+    improve,
+    predict,
+    demo,
+    collect,
+    pretrain,
+    study,
+):
     app.command()(command)
 
 
@@ -41,6 +53,8 @@ def main() -> None:
         app(prog_name="tdformer")
     except InputError as error:
         _fail(str(error), 2)
+    except ClusterError as error:
+        _fail(str(error), 1)
     except OSError as error:
         _fail(f"{error}. Check the path, its permissions and the free space on its disk.", 1)
     except MemoryError:

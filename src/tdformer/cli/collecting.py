@@ -44,6 +44,7 @@ def collect(
     workers: Annotated[
         int | None, typer.Option(help="Processes.", show_default="all cores")
     ] = None,
+    scheduler: flags.Scheduler = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace existing files.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -68,7 +69,9 @@ def collect(
         "seed": seed,
     }
     acting = policy if policy in (None, "random", "scripted") else flags.policy(str(policy))
-    collected = tasks.collect(env, acting, **settings, workers=workers, progress=True)
+    collected = tasks.collect(
+        env, acting, **settings, workers=workers, scheduler=scheduler, progress=True
+    )
 
     origin = {"env": env, "policy": policy} | settings
     write_log(out, collected.log, origin)

@@ -8,6 +8,7 @@ import typer
 
 import tdformer
 from tdformer._messages import InputError, quoted
+from tdformer._progress import working
 from tdformer.cli import flags, printing
 from tdformer.cli.reading import LogFile, reads_a_log
 
@@ -50,7 +51,7 @@ def compare(
                 raise InputError(f"Two policies are called {quoted(name)}. Name them with NAME=.")
             policies[name] = read(source or name)
     trajectories = log.load([c for p in policies.values() if isinstance(p, list) for c in p], by)
-    with printing.working(f"Evaluating {len(policies) + 1} policies"):
+    with working(f"Evaluating {len(policies) + 1} policies"):
         comparison = tdformer.compare(
             trajectories,
             gamma,
@@ -70,7 +71,7 @@ def compare(
             printing.comparison(part, title=f"{by}: {segment}")
     printing.caveats_of(comparison)
     if report is not None:
-        with printing.working("Writing the report"):
+        with working("Writing the report"):
             tdformer.write_report(comparison, trajectories, report)
     if all(result.status == "failed" for result in comparison.results.values()):
         raise typer.Exit(1)
@@ -99,7 +100,7 @@ def improve(
     columns = flags.names(allowed_columns)
     mask = flags.imported("--allowed", allowed) if allowed else columns
     trajectories = log.load(columns or ())
-    with printing.working("Improving the policy"):
+    with working("Improving the policy"):
         found = tdformer.improve(
             trajectories, gamma, allowed=mask, confidence=confidence, seed=seed
         )

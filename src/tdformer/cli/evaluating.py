@@ -1,4 +1,4 @@
-"""`tdformer evaluate`, `predict` and `demo`."""
+"""`tdformer evaluate`, `update`, `predict` and `demo`."""
 
 import warnings
 from pathlib import Path
@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 import tdformer
+from tdformer._progress import working
 from tdformer.cli import flags, printing
 from tdformer.cli.flags import Json, Seed
 from tdformer.cli.reading import LogFile, reads_a_log
@@ -34,7 +35,12 @@ def evaluate(
     ] = "auto",
     depth: Annotated[int | None, typer.Option(help="The layers of such a method.")] = None,
     weights: Annotated[Path | None, typer.Option(help="A checkpoint from `pretrain`.")] = None,
+    kernel: Annotated[
+        Path | None, typer.Option(help="A saved result, whose kernel is used without a search.")
+    ] = None,
     seed: Seed = 0,
+    device: flags.Device = "cpu",
+    scheduler: flags.Scheduler = None,
     save: Annotated[
         Path | None, typer.Option(help="Save the result for `predict`. It holds logged states.")
     ] = None,
@@ -48,7 +54,7 @@ def evaluate(
     """Estimate the value of the policy that made a log, or of another, with an interval."""
     from tdformer.logs.writing import table_destination, write_table
 
-    taken = [log.path, start_states, weights, policy]
+    taken = [log.path, start_states, weights, policy, kernel]
     for flag, path in (("--save", save), ("--report", report), ("--values", values)):
         flags.check_destination(flag, path, taken)
         taken.append(path)
@@ -56,32 +62,61 @@ def evaluate(
         table_destination(values)
     flags.at_most_one(policy=policy, policy_columns=policy_columns)
     columns = flags.names(policy_columns)
-    other, trajectories = flags.policy(policy) if policy else columns, log.load(columns or ())
-    with printing.working(f"Evaluating {trajectories.transitions:,} transitions"):
-        result = tdformer.evaluate(
-            trajectories,
-            gamma,
-            policy=other,
-            horizon=horizon,
-            history=history,
-            confidence=confidence,
-            start_states=start_states,
-            method=method,
-            depth=depth,
-            weights=weights,
-            seed=seed,
-        )
+    other = flags.policy(policy) if policy else columns
+    # Both show rows of the log, so it is then held in memory.
+    trajectories = log.load(columns or ()) if report or values else log.scan()
+    result = tdformer.evaluate(
+        trajectories,
+        gamma,
+        policy=other,
+        horizon=horizon,
+        history=history,
+        confidence=confidence,
+        start_states=start_states,
+        method=method,
+        depth=depth,
+        weights=weights,
+        kernel=kernel,
+        seed=seed,
+        device=device,
+        scheduler=scheduler,
+        progress=True,
+    )
     printing.result(result, as_json, own_starts=start_states is not None)
     if report is not None:
-        with printing.working("Writing the report"):
+        with working("Writing the report"):
             tdformer.write_report(result, trajectories, report)
     if result.status == "failed":
         raise typer.Exit(1)
     if save is not None:
         result.save(save)
     if values is not None:
-        with printing.working("Valuing each row"):
+        with working("Valuing each row"):
             write_table(values, tdformer.row_values(result, trajectories))
+
+
+@reads_a_log
+def update(
+    model: Annotated[Path, typer.Argument(help="A file from `evaluate --save`.")],
+    log: LogFile,
+    save: Annotated[
+        Path | None, typer.Option(help="Save the new result. It may replace MODEL.")
+    ] = None,
+    device: flags.Device = "cpu",
+    scheduler: flags.Scheduler = None,
+    as_json: Json = False,
+) -> None:
+    """Add new episodes to a saved result. They are read as its first log was, unless flags differ."""
+    flags.check_destination("--save", save, [log.path])
+    earlier = tdformer.load_result(model)
+    result = earlier.update(log.scan(), device=device, scheduler=scheduler, progress=True)
+    printing.result(result, as_json, own_starts=earlier._require_ledger().given is not None)
+    if result.status == "failed":
+        raise typer.Exit(1)
+    if save is None:
+        printing.aside("note", "The new result was not saved. To keep it, give --save.")
+    else:
+        result.save(save)
 
 
 def predict(
@@ -106,7 +141,7 @@ def predict(
 
 def demo(seed: Seed = 0, as_json: Json = False) -> None:
     """Log a CartPole policy, evaluate the log, and compare with the simulated truth."""
-    with printing.working("Logging CartPole episodes and evaluating them"):
+    with working("Logging CartPole episodes and evaluating them"):
         from tdformer.tasks import cartpole
 
         result = tdformer.evaluate(cartpole.roll_out(_DEMO_EPISODES, seed), _DEMO_GAMMA, seed=seed)

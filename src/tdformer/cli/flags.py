@@ -23,6 +23,9 @@ StartStates = Annotated[
     Path | None, typer.Option(help="A file of states to start from, in place of the log's.")
 ]
 Report = Annotated[Path | None, typer.Option(help="Write a page, such as out.html.")]
+Scheduler = Annotated[
+    str | None, typer.Option(help="Share the work out over a Dask cluster.", metavar="ADDRESS")
+]
 Device = Annotated[str, typer.Option(help="cpu, or a GPU such as cuda.")]
 
 

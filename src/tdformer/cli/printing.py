@@ -4,8 +4,7 @@ import csv
 import json
 import math
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
@@ -16,18 +15,6 @@ from tdformer._messages import Caveat, as_cell, printable
 if TYPE_CHECKING:
     from tdformer.evaluation.ranking import Comparison
     from tdformer.evaluation.result import Result
-
-
-@contextmanager
-def working(task: str) -> Iterator[None]:
-    from rich.console import Console
-
-    console = Console(stderr=True)
-    if console.is_terminal:
-        with console.status(task):
-            yield
-    else:
-        yield
 
 
 def result(answer: "Result", as_json: bool, own_starts: bool = False) -> None:

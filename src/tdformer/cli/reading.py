@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+import tdformer
 from tdformer.cli.flags import names
 
 if TYPE_CHECKING:
+    from tdformer.logs.loading import Scan
     from tdformer.logs.trajectories import Trajectories
 
 _LIST = "A,B,..."
@@ -44,27 +46,29 @@ class LogFile:
     def load(self, keep: Sequence[str] = (), by: str | None = None) -> "Trajectories":
         from tdformer.logs.loading import load_for
 
-        return load_for(self.path, keep, by, **self.options)
+        return load_for(self.scan(), keep, by)
+
+    def scan(self) -> "Scan":
+        return tdformer.scan(self.path, **self.options)
 
 
 def reads_a_log(command: Callable[..., None]) -> Callable[..., None]:
-    """Turns the command's first parameter, a `LogFile`, into an argument and those flags."""
+    """Turns the command's parameter `log`, a `LogFile`, into an argument and those flags."""
 
     @functools.wraps(command)
     def with_flags(log: Path, **given: Any) -> None:
         options = {flag: given.pop(flag) for flag in _FLAGS}
         options |= {flag: names(options[flag]) for flag in _FLAGS if _FLAGS[flag][1] == _LIST}
-        command(LogFile(log, {k: x for k, x in options.items() if x is not None}), **given)
+        command(log=LogFile(log, {k: x for k, x in options.items() if x is not None}), **given)
 
     def parameter(name: str, kind: Any, info: Any, **default: Any) -> inspect.Parameter:
         style = inspect.Parameter.POSITIONAL_OR_KEYWORD
         return inspect.Parameter(name, style, annotation=Annotated[kind, info], **default)
 
+    source = typer.Argument(help="A file, a folder, a glob in quotes, or a Minari id.")
     parameters = [
-        parameter(
-            "log", Path, typer.Argument(help="A file, a folder, a glob in quotes, or a Minari id.")
-        ),
-        *list(inspect.signature(command).parameters.values())[1:],
+        parameter("log", Path, source) if name == "log" else own
+        for name, own in inspect.signature(command).parameters.items()
     ]
     for flag, (kind, metavar, meaning) in _FLAGS.items():
         spelled = f"--{flag.replace('_', '-')}"

@@ -7,8 +7,9 @@ from typing import Annotated
 
 import typer
 
+from tdformer._cluster import spread_over
 from tdformer.cli import printing
-from tdformer.cli.flags import Device, Json
+from tdformer.cli.flags import Device, Json, Scheduler
 
 
 class Study(StrEnum):
@@ -29,20 +30,22 @@ def study(
     ] = None,
     seed: Annotated[int, typer.Option(min=0, help="The first of the seeds.")] = 0,
     device: Device = "cpu",
+    scheduler: Scheduler = None,
     as_json: Json = False,
 ) -> None:
     """Measure a paper's claims. A claim that fails is a finding, and the exit status stays 0."""
     from tdformer.studies.running import run_study
 
-    outcome = run_study(
-        name.value,
-        out,
-        quick=quick,
-        first_seed=seed,
-        seeds=seeds,
-        device=device,
-        announce=lambda step: printing.aside("running", step),
-    )
+    with spread_over(scheduler):
+        outcome = run_study(
+            name.value,
+            out,
+            quick=quick,
+            first_seed=seed,
+            seeds=seeds,
+            device=device,
+            announce=lambda step: printing.aside("running", step),
+        )
     if as_json:
         typer.echo(json.dumps(outcome.summary, allow_nan=False))
     else:

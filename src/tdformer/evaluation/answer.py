@@ -5,13 +5,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from tdformer.evaluation.anchors import logged_returns
+from tdformer.evaluation.census import Census
 from tdformer.evaluation.interval import Margin
 from tdformer.evaluation.result import Result, ValueFunction
 from tdformer.evaluation.settings import Settings
 from tdformer.evaluation.verdict import Verdict
-from tdformer.logs.episodes import positions
-from tdformer.logs.trajectories import Trajectories
 
 
 @dataclass(frozen=True)
@@ -32,28 +30,20 @@ class Answer:
     margin: float | None = None
     notes: tuple[str, ...] = ()
 
-    def result(self, log: Trajectories, settings: Settings, starts: Starts) -> Result:
+    def result(self, log: Census, settings: Settings, starts: Starts) -> Result:
         # The order of the rows matters only for finding start states.
         read = [c for c in log.warnings if starts.states is None or c.code != "unordered_rows"]
-        returns, transitions = (
-            logged_returns(log, settings.gamma, settings.horizon),
-            log.transitions,
-        )
-        if starts.episodes is not None:
-            chosen = starts.episodes.numpy()
-            episode = (positions(log.terminated | log.truncated) == 0).cumsum() - 1
-            returns, transitions = returns[chosen], int(log._has_outcome[chosen[episode]].sum())
         return Result(
             value=self.verdict.value,
             interval=self.verdict.interval,
             warnings=self.verdict.caveats + read,
-            logged_return=float(returns.mean()),
+            logged_return=log.returns / log.episodes,
             held_out_r2=_if_finite(self.held_out_r2),
             gamma=settings.gamma,
             horizon=settings.horizon,
             confidence=settings.confidence,
-            episodes=len(returns),
-            transitions=transitions,
+            episodes=log.episodes,
+            transitions=log.transitions,
             coverage=_if_finite(self.coverage),
             history=settings.history,
             seed=settings.seed,

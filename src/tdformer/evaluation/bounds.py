@@ -4,21 +4,20 @@ import math
 
 import numpy as np
 
+from tdformer.evaluation.census import Census
 from tdformer.logs.columns import Floats
-from tdformer.logs.trajectories import Trajectories
 
 
-def value_bounds(log: Trajectories, gamma: float, horizon: int | None) -> tuple[float, float]:
-    ongoing, final = log.rewards[~log.terminated], log.rewards[log.terminated]
+def value_bounds(log: Census, gamma: float, horizon: int | None) -> tuple[float, float]:
+    ongoing, final = np.array(log.ongoing), np.array(log.final)
     # Adding zero keeps −0.0 out of the answer.
     return 0.0 - _most(-ongoing, -final, gamma, horizon), _most(ongoing, final, gamma, horizon)
 
 
-def rounding_noise(log: Trajectories, gamma: float, horizon: int | None) -> float:
+def rounding_noise(log: Census, gamma: float, horizon: int | None) -> float:
     """The size of the rounding errors in a value."""
     steps = steps_worth(gamma, horizon)
-    steps = steps if steps < math.inf else len(log) / log.episodes
-    return 1e-9 * float(np.abs(log.rewards).max()) * steps
+    return 1e-9 * log.largest_reward * (steps if steps < math.inf else log.rows / log.episodes)
 
 
 def steps_worth(gamma: float, steps: int | None) -> float:

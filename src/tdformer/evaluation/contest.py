@@ -10,7 +10,8 @@ from torch import Tensor
 from tdformer.evaluation.context import Context
 from tdformer.evaluation.fixed_point import solve_values
 from tdformer.evaluation.kernel_basis import KernelBasis, distinct_rows
-from tdformer.evaluation.kernel_space import KernelSpace, fold_moments
+from tdformer.evaluation.kernel_space import KernelSpace
+from tdformer.evaluation.moments import fold_moments
 from tdformer.td.scan import discounted_returns
 
 _POOL = 30_000
@@ -40,11 +41,13 @@ class Contest:
     Their tail is one estimate, common to all the candidates that are being compared.
     """
 
-    def __init__(self, context: Context, centres: int, rng: np.random.Generator) -> None:
+    def __init__(
+        self, context: Context, centres: int, rng: np.random.Generator, pool: Tensor | None = None
+    ) -> None:
+        """Centres are drawn from the `pool`, or else from the context."""
         self._context, self._centres = context, centres
-        self.pool = distinct_rows(
-            context.states[torch.from_numpy(rng.permutation(len(context))[:_POOL])]
-        )
+        pool = context.states if pool is None else pool
+        self.pool = distinct_rows(pool[torch.from_numpy(rng.permutation(len(pool))[:_POOL])])
         self._seed = int(rng.integers(2**63))
 
     def fit(self, setting: Setting, decays: Sequence[float]) -> Candidate:

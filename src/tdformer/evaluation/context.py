@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdformer.logs.columns import Integers
+from tdformer._devices import CPU
+from tdformer.logs.columns import Flags, Integers
 from tdformer.logs.trajectories import Trajectories
 
 FOLDS = 5
@@ -24,6 +25,7 @@ class Context:
 
     Where a run of transitions stops without terminating, its final state follows as a token
     that is no source, with reward and discount 0. Fold k is `fold_edges[k]:fold_edges[k + 1]`.
+    The tensors are on the CPU, and the large products over them are taken on `device`.
     """
 
     states: Tensor
@@ -31,6 +33,7 @@ class Context:
     discounts: Tensor
     is_source: Tensor
     fold_edges: tuple[int, ...]
+    device: torch.device = CPU
 
     def __len__(self) -> int:
         return len(self.rewards)
@@ -39,10 +42,10 @@ class Context:
     def folds(self) -> int:
         return len(self.fold_edges) - 1
 
-    def chunks(self, fold: int) -> Iterator[slice]:
+    def chunks(self, fold: int, size: int = CHUNK) -> Iterator[slice]:
         first, stop = self.fold_edges[fold : fold + 2]
-        for start in range(first, stop, CHUNK):
-            yield slice(start, min(start + CHUNK, stop))
+        for start in range(first, stop, size):
+            yield slice(start, min(start + size, stop))
 
     def states_and_one_more(self, rows: slice) -> Tensor:
         return self.states[torch.arange(rows.start, rows.stop + 1) % len(self)]
@@ -74,6 +77,7 @@ class Context:
             self.discounts[tokens] * is_source,
             is_source,
             tuple(edges),
+            self.device,
         )
 
     def looking_ahead(self, steps: int) -> "Context":
@@ -99,12 +103,23 @@ class Layout:
     units_are_groups: bool
 
 
-def lay_out(log: Trajectories, gamma: float, rng: np.random.Generator) -> tuple[Context, Layout]:
-    last, known = log.terminated | log.truncated, log._has_outcome
+def lay_out(
+    log: Trajectories, gamma: float, rng: np.random.Generator, device: torch.device = CPU
+) -> tuple[Context, Layout]:
     units_are_groups = int(log._groups.max()) + 1 >= FOLDS
     unit = log._groups if units_are_groups else _stretches(log)
     fold = _assign_folds(unit, rng)
-    continues = ~last & (unit == np.roll(unit, -1)) & ~log._jumps
+    breaks = unit != np.roll(unit, -1)
+    context, token, row = tokens_of(log, gamma, fold, int(fold.max()) + 1, breaks, device)
+    return context, Layout(torch.from_numpy(token), torch.from_numpy(unit[row]), units_are_groups)
+
+
+def tokens_of(
+    log: Trajectories, gamma: float, fold: Integers, folds: int, breaks: Flags, device: torch.device
+) -> tuple[Context, Integers, Integers]:
+    """With each row's token, and each token's row. No run goes on after a row that `breaks`."""
+    last, known = log.terminated | log.truncated, log._has_outcome
+    continues = ~last & ~breaks & ~log._jumps
     adds_final_state = known & ~log.terminated & ~continues
 
     order = np.argsort(fold, kind="stable")
@@ -120,9 +135,10 @@ def lay_out(log: Trajectories, gamma: float, rng: np.random.Generator) -> tuple[
         torch.from_numpy(log.rewards[row] * is_source),
         torch.from_numpy(gamma * (is_source & ~log.terminated[row])),
         torch.from_numpy(is_source),
-        tuple(np.searchsorted(fold[row], np.arange(fold.max() + 2)).tolist()),
+        tuple(np.searchsorted(fold[row], np.arange(folds + 1)).tolist()),
+        device,
     )
-    return context, Layout(torch.from_numpy(token), torch.from_numpy(unit[row]), units_are_groups)
+    return context, token, row
 
 
 def _stretches(log: Trajectories) -> Integers:

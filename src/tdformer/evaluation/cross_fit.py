@@ -1,6 +1,6 @@
 """Solve for the values, with and without each fold, and trace errors through to the answer."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,7 +9,13 @@ from torch import Tensor
 
 from tdformer.evaluation.anchors import Anchors
 from tdformer.evaluation.context import CHUNK, Context
-from tdformer.evaluation.fixed_point import Space, one_step_later, solve_adjoint, solve_values
+from tdformer.evaluation.fixed_point import (
+    Features,
+    Space,
+    one_step_later,
+    solve_adjoint,
+    solve_values,
+)
 from tdformer.td.scan import accumulate
 
 
@@ -30,24 +36,19 @@ class Estimate:
     per_token: Tensor
 
 
-class CrossFit:
-    def __init__(self, context: Context, space: Space, horizon: int | None) -> None:
-        self.context, self.space, self.horizon = context, space, horizon
-        self._equations = space.equations()
-        self.weights = solve_values(self._equations, horizon)
-        # A log of one transition has nothing to hold out.
-        self._held_out_weights = [
-            solve_values(space.equations(fold), horizon) if context.folds > 1 else self.weights
-            for fold in range(context.folds)
-        ]
+class Fitted:
+    """A context with the weights of a fit to all of it, and of the fits without each fold."""
 
-    def adjoint(self, anchors: Anchors) -> Tensor:
-        functional = torch.zeros_like(self.weights)
-        for part in anchors.weight.nonzero()[:, 0].split(CHUNK):
-            shares = functional.new_zeros(len(part), functional.shape[1])
-            shares[torch.arange(len(part)), anchors.stage[part]] = anchors.weight[part]
-            functional += self.space.pool(anchors.states[part], shares / len(anchors.weight))
-        return solve_adjoint(self._equations, functional)
+    def __init__(
+        self,
+        context: Context,
+        space: Features,
+        horizon: int | None,
+        weights: Tensor,
+        held_out_weights: Sequence[Tensor],
+    ) -> None:
+        self.context, self.space, self.horizon = context, space, horizon
+        self.weights, self._held_out_weights = weights, held_out_weights
 
     def values(self, states: Tensor, stage: Tensor, weights: Tensor | None = None) -> Tensor:
         weights = self.weights if weights is None else weights
@@ -74,25 +75,19 @@ class CrossFit:
             values[inside] = self.values(self.context.states[token[inside]], stage[inside], weights)
         return values
 
-    def estimates(self, readings: Sequence[Anchors]) -> list[Estimate]:
-        adjoints = torch.cat([self.adjoint(anchors) for anchors in readings], dim=1)
-        fitted, held_out = torch.cat(list(self._weighted_errors(adjoints)), dim=1)
-        estimates = []
-        for i, anchors in enumerate(readings):
-            terms = anchors.earned + anchors.weight * self.values(anchors.states, anchors.stage)
-            plain = float(terms.mean())
-            if anchors.token is not None:
-                tails = self.held_out_values(anchors.token, anchors.stage)
-                terms = anchors.earned + anchors.weight * tails
-            estimates.append(
-                Estimate(plain, plain + float(fitted[:, i].sum()), terms, held_out[:, i])
-            )
-        return estimates
+    def held_out_terms(self, anchors: Anchors) -> Tensor:
+        """Of anchors that are in the context."""
+        assert anchors.token is not None
+        terms, used = anchors.earned.clone(), anchors.weight != 0
+        tails = self.held_out_values(anchors.token[used], anchors.stage[used])
+        terms[used] += anchors.weight[used] * tails
+        return terms
 
-    def _weighted_errors(self, adjoints: Tensor) -> Iterator[Tensor]:
-        """Σ_h z_jᵀu_h δ_jh by chunk, as (fitted or held-out δ, tokens, adjoint)."""
+    def weighted_errors(self, adjoints: Tensor) -> Tensor:
+        """Σ_h z_jᵀu_h δ_jh, as (fitted or held-out δ, tokens, adjoint)."""
         context, stages = self.context, self.weights.shape[1]
         decays = self.space.trace * context.discounts.roll(1)
+        weighted = adjoints.new_empty(2, len(context), adjoints.shape[1] // stages)
         for fold, held_out_weights in enumerate(self._held_out_weights):
             weights = torch.cat([self.weights, held_out_weights, adjoints], dim=1)
             carried = adjoints.new_zeros(adjoints.shape[1])
@@ -110,4 +105,47 @@ class CrossFit:
                     ratios[0] += decays[rows.start] * carried
                     ratios = accumulate(ratios, decays[rows])
                     carried = ratios[-1]
-                yield torch.einsum("jkh,jah->kja", errors, ratios.unflatten(1, (-1, stages)))
+                ratios = ratios.unflatten(1, (-1, stages))
+                weighted[:, rows] = torch.einsum("jkh,jah->kja", errors, ratios)
+        return weighted
+
+
+class CrossFit(Fitted):
+    def __init__(self, context: Context, space: Space, horizon: int | None) -> None:
+        self._equations = space.equations()
+        weights = solve_values(self._equations, horizon)
+        # A log of one transition has nothing to hold out.
+        held_out_weights = [
+            solve_values(space.equations(fold), horizon) if context.folds > 1 else weights
+            for fold in range(context.folds)
+        ]
+        super().__init__(context, space, horizon, weights, held_out_weights)
+
+    def adjoint(self, anchors: Anchors) -> Tensor:
+        functional = summed_features(self.space, anchors, self.horizon) / len(anchors.weight)
+        return solve_adjoint(self._equations, functional)
+
+    def estimates(self, readings: Sequence[Anchors]) -> list[Estimate]:
+        adjoints = torch.cat([self.adjoint(anchors) for anchors in readings], dim=1)
+        fitted, held_out = self.weighted_errors(adjoints)
+        estimates = []
+        for i, anchors in enumerate(readings):
+            terms = anchors.earned + anchors.weight * self.values(anchors.states, anchors.stage)
+            plain = float(terms.mean())
+            if anchors.token is not None:
+                terms = self.held_out_terms(anchors)
+            estimates.append(
+                Estimate(plain, plain + float(fitted[:, i].sum()), terms, held_out[:, i])
+            )
+        return estimates
+
+
+def summed_features(space: Features, anchors: Anchors, horizon: int | None) -> Tensor:
+    """Σ weight · φ(state), (m, stages)."""
+    total = torch.zeros(space.size, horizon or 1, dtype=torch.float64)
+    for part in anchors.weight.nonzero()[:, 0].split(8 * CHUNK):
+        stages, column = anchors.stage[part].unique(return_inverse=True)
+        shares = total.new_zeros(len(part), len(stages))
+        shares[torch.arange(len(part)), column] = anchors.weight[part]
+        total[:, stages] += space.pool(anchors.states[part], shares)
+    return total

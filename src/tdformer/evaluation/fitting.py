@@ -1,16 +1,21 @@
 """Fit a context by table or by kernel, behind one interface."""
 
+from dataclasses import dataclass
+
 import numpy as np
 from torch import Tensor
 
+from tdformer._devices import CPU
 from tdformer.evaluation.anchors import Anchors
 from tdformer.evaluation.context import Context
 from tdformer.evaluation.critics import KernelCritic, TableCritic
 from tdformer.evaluation.cross_fit import CrossFit
+from tdformer.evaluation.kernel_basis import KernelBasis
+from tdformer.evaluation.kernel_space import KernelSpace
 from tdformer.evaluation.scaling import Scaler
-from tdformer.evaluation.selection import choose_horizon_space, choose_space
+from tdformer.evaluation.selection import choose_space
 from tdformer.evaluation.support import share_beyond_horizon, unfamiliar_share
-from tdformer.evaluation.tabular import StateTable, TableSpace, are_ids
+from tdformer.evaluation.tabular import Moves, StateTable, TableSpace, are_ids
 from tdformer.logs.states import StateSchema
 
 
@@ -19,7 +24,7 @@ class TableFit(CrossFit):
         table = StateTable.of(context.states)
         indexed = context.with_states(table.index(context.states)[:, None])
         super().__init__(
-            indexed, TableSpace(indexed, len(table.rows), horizon is not None), horizon
+            indexed, TableSpace(Moves.of(indexed), len(table.rows), horizon is not None), horizon
         )
         scale = (1 / context.states.std(dim=0, correction=0)).nan_to_num(posinf=0)
         ids = are_ids(context.states, schema)
@@ -36,6 +41,21 @@ class TableFit(CrossFit):
         return float(self.critic.locate(states)[1].double().mean())
 
 
+@dataclass(frozen=True)
+class ChosenKernel:
+    """All that the search settles."""
+
+    scaler: Scaler
+    basis: KernelBasis
+    trace: float
+    decay: float
+
+    @classmethod
+    def of(cls, scaler: Scaler, space: KernelSpace) -> "ChosenKernel":
+        # A new basis leaves its cached m × m penalty behind.
+        return cls(scaler, space.basis.to(CPU), space.trace, space.decay)
+
+
 class KernelFit(CrossFit):
     def __init__(
         self, context: Context, schema: StateSchema, horizon: int | None, rng: np.random.Generator
@@ -43,11 +63,9 @@ class KernelFit(CrossFit):
         self._rng = rng
         self._scaler = Scaler.fit(context.states, schema)
         context = context.with_states(self._scaler(context.states))
-        if horizon is None:
-            space = choose_space(context, use_traces=True, rng=rng)
-        else:
-            space = choose_horizon_space(context, horizon, rng)
+        space = choose_space(context, horizon, rng)
         super().__init__(context, space, horizon)
+        self.kernel = ChosenKernel.of(self._scaler, space)
         self.critic = KernelCritic(self._scaler, space.basis, self.weights[:, -1].clone())
 
     def encode(self, states: Tensor) -> Tensor:

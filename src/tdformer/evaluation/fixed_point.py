@@ -23,20 +23,26 @@ class Equations(Protocol):
         """T weights, where T = L⁻¹ Σ γ_j φ_j φ_{j+1}ᵀ. Only with a horizon."""
 
 
-class Space(Protocol):
-    """Features of a context's states, and the sums that TD takes over them."""
+class Features(Protocol):
+    @property
+    def size(self) -> int:
+        """m."""
 
     @property
     def trace(self) -> float:
         """λ in z_j = φ_j + λ γ_{j−1} z_{j−1}."""
-
-    def equations(self, without_fold: int | None = None) -> Equations: ...
 
     def read(self, states: Tensor, weights: Tensor) -> Tensor:
         """φ(states) @ weights."""
 
     def pool(self, states: Tensor, coefficients: Tensor) -> Tensor:
         """φ(states)ᵀ @ coefficients."""
+
+
+class Space(Features, Protocol):
+    """Features, and the sums that TD takes over them."""
+
+    def equations(self, without_fold: int | None = None) -> Equations: ...
 
 
 def solve_values(equations: Equations, horizon: int | None) -> Tensor:

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from tdformer.evaluation.cross_fit import CrossFit
+from tdformer.evaluation.cross_fit import Fitted
 from tdformer.td.scan import discounted_returns
 
 
-def held_out_r2(fit: CrossFit, gamma: float, noise: float) -> float | None:
+def held_out_r2(fit: Fitted, gamma: float, noise: float) -> float | None:
     """The share of the variance of returns that held-out values explain. None if none varies."""
     returns = realised_returns(fit, gamma)
     deviations = returns - returns.mean()
@@ -17,7 +17,7 @@ def held_out_r2(fit: CrossFit, gamma: float, noise: float) -> float | None:
     return 1 - float(errors.square().sum() / deviations.square().sum())
 
 
-def realised_returns(fit: CrossFit, gamma: float) -> Tensor:
+def realised_returns(fit: Fitted, gamma: float) -> Tensor:
     """From each source. One that was cut off is completed by its final state's held-out value."""
     context, stages = fit.context, fit.horizon or 1
     token = context.is_source.nonzero()[:, 0]

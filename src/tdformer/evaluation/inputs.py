@@ -7,10 +7,23 @@ import torch
 
 from tdformer._messages import InputError, option
 from tdformer.evaluation.answer import Starts
+from tdformer.evaluation.census import Census
 from tdformer.evaluation.settings import Settings
 from tdformer.logs.history import with_history
-from tdformer.logs.loading import load_for
+from tdformer.logs.loading import as_scan, load_for
+from tdformer.logs.states import StateSchema
+from tdformer.logs.streaming.opening import open_pieces
+from tdformer.logs.streaming.pieces import MemoryPieces, Pieces
 from tdformer.logs.trajectories import Trajectories
+
+# Up to this many rows, a log is fitted at once, and its kernel is chosen on all of it.
+ONE_PIECE = 50_000
+
+
+def as_pieces(log: Any, settings: Settings) -> Pieces:
+    if isinstance(log, Trajectories):
+        return MemoryPieces(log, settings.history)
+    return open_pieces(as_scan(log), settings.history, ONE_PIECE, settings.progress)
 
 
 def as_log(
@@ -21,14 +34,14 @@ def as_log(
     )
 
 
-def as_starts(start_states: Any, log: Trajectories) -> Starts:
+def as_starts(start_states: Any, schema: StateSchema) -> Starts:
     if start_states is None:
         return Starts()
-    states = torch.from_numpy(log._schema.read_first(start_states))
+    states = torch.from_numpy(schema.read_first(start_states))
     if not len(states):
         raise InputError(f"{option('start_states')} is empty. Give at least one state.")
     return Starts(states)
 
 
 def never_ends(log: Trajectories, settings: Settings) -> bool:
-    return settings.gamma == 1 and settings.horizon is None and not log.terminated.any()
+    return Census.of(log, settings).never_ends(settings)

@@ -1,7 +1,7 @@
 """From estimates and their per-episode errors to one value and its margin."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from scipy.special import stdtrit
@@ -25,6 +25,7 @@ class Margin:
         disagrees: TD and the logged returns differ by more than chance allows.
         td_bias: the size of that difference, if it is beyond chance.
         dominant_units: about how many units carry the variance.
+        share: of the gap to TD, that was taken off the returns.
     """
 
     centre: float
@@ -33,68 +34,93 @@ class Margin:
     disagrees: bool = False
     td_bias: float = 0.0
     dominant_units: float = math.inf
+    share: float = 0.0
 
 
-def td_margin(estimate: Estimate, starts: Anchors, layout: Layout, confidence: float) -> Margin:
+@dataclass(frozen=True)
+class UnitErrors:
+    """An `Estimate`, with how far each independent unit moves it.
+
+    Attributes:
+        through_fit: by its transitions.
+        through_anchors: by its episodes' own terms.
+    """
+
+    plain: float
+    corrected: float
+    through_fit: Tensor
+    through_anchors: Tensor
+
+    @classmethod
+    def of(cls, estimate: Estimate, starts: Anchors, layout: Layout) -> "UnitErrors":
+        through_fit, terms = torch.bincount(layout.unit, estimate.per_token), estimate.per_anchor
+        errors = (terms - terms.mean()) / len(terms)
+        if starts.token is None:  # the user's own states are no sample
+            errors = errors[:0]
+        elif layout.units_are_groups:
+            errors = torch.zeros_like(through_fit).index_add_(0, layout.unit[starts.token], errors)
+        return cls(estimate.plain, estimate.corrected, through_fit, errors)
+
+    @property
+    def total(self) -> Tensor:
+        errors = self.through_fit + self.through_anchors
+        return errors - errors.mean()
+
+
+def td_margin(td: UnitErrors, confidence: float) -> Margin:
     """For start states that the user gave, or a log with too few groups to compare estimates."""
-    errors = _sum_by_unit(estimate.per_token, layout.unit)
-    half_width = t_half_width(errors, confidence)
-    if starts.token is not None and len(starts.token) > 1:
-        start_errors = estimate.per_anchor / len(starts.token)
-        half_width = math.hypot(half_width, t_half_width(start_errors, confidence))
+    half_width = t_half_width(td.through_fit, confidence)
+    if len(td.through_anchors) > 1:
+        half_width = math.hypot(half_width, t_half_width(td.through_anchors, confidence))
     # The correction is only of first order, so a large one leaves some of the bias behind.
-    return Margin(
-        estimate.corrected, math.hypot(half_width, estimate.corrected - estimate.plain), errors
-    )
+    return Margin(td.corrected, math.hypot(half_width, td.corrected - td.plain), td.through_fit)
+
+
+def margin_elsewhere(given: UnitErrors, logged: Margin, confidence: float) -> Margin:
+    """Only TD reaches other start states. What the returns show of its bias carries over."""
+    own = td_margin(given, confidence)
+    half_width = math.hypot(own.half_width, logged.td_bias)
+    return replace(own, half_width=half_width, disagrees=logged.disagrees, share=logged.share)
 
 
 def blended_margin(
-    td: Estimate,
-    returns: Estimate,
-    starts: Anchors,
-    layout: Layout,
+    td: UnitErrors,
+    returns: UnitErrors,
     confidence: float,
     noise: float,
+    kept_share: float | None = None,
 ) -> Margin:
     """Start from the return-based estimate, and use its gap to TD as a control variate.
 
     The returns need no Markov state, and TD has less variance. If TD is sound the gap has mean
     zero, and taking off the best share of it can only narrow the interval. `noise` is the size
-    of rounding errors.
+    of rounding errors. With a `kept_share`, the centre depends on nothing but sums.
     """
-    assert starts.token is not None
-    episode_unit = layout.unit[starts.token]
-
-    def errors(estimate: Estimate) -> Tensor:
-        terms = estimate.per_anchor
-        by_episode = (terms - terms.mean()) / len(terms)
-        by_unit = _sum_by_unit(estimate.per_token, layout.unit).index_add_(
-            0, episode_unit, by_episode
-        )
-        return by_unit - by_unit.mean()
-
-    base = errors(returns)
-    gap, gap_errors = returns.corrected - td.corrected, base - errors(td)
+    base = returns.total
+    gap, gap_errors = returns.corrected - td.corrected, base - td.total
     # A gap can be beyond chance and still too small to matter beside the interval.
     tolerance = max(t_half_width(gap_errors, _REJECT), t_half_width(base, _SUSPECT) / 2)
     disagrees = abs(gap) > tolerance + noise
     squared_bias = max(0.0, gap**2 - t_half_width(gap_errors, _SUSPECT) ** 2)
     gap_risk = float(gap_errors @ gap_errors) + squared_bias + noise**2
     share = min(max(float(base @ gap_errors) / gap_risk, 0.0), 1.0) if gap_risk else 0.0
+    share = share if kept_share is None else kept_share
 
     blend = base - share * gap_errors
     spread = t_half_width(blend, confidence, fitted=1)
     half_width = math.hypot(
         spread, _quantile(confidence, len(base) - 1) * share * squared_bias**0.5
     )
-    if disagrees or half_width >= t_half_width(base, confidence):
+    if (
+        disagrees
+        or not share
+        or (kept_share is None and half_width >= t_half_width(base, confidence))
+    ):
         share, blend, half_width = 0.0, base, t_half_width(base, confidence)
     centre, td_bias = returns.corrected - share * gap, abs(gap) * (squared_bias > 0)
-    return Margin(centre, half_width, blend, disagrees, td_bias, dominant_units(blend, noise))
-
-
-def _sum_by_unit(per_token: Tensor, unit: Tensor) -> Tensor:
-    return torch.bincount(unit, per_token)
+    return Margin(
+        centre, half_width, blend, disagrees, td_bias, dominant_units(blend, noise), share
+    )
 
 
 def _quantile(confidence: float, degrees_of_freedom: int) -> float:

@@ -11,17 +11,21 @@ from tdformer.evaluation.context import CHUNK
 
 _JITTER = 1e-7
 _CENTRES_PER_DRAW = 20
+# On a coordinate and on a distance, so that nothing overflows or becomes a slow subnormal.
+_LIMITS = {torch.float64: (1e100, 100), torch.float32: (1e15, 30)}
 
 
 @dataclass(frozen=True)
 class KernelBasis:
     """φ(s) = [κ(sM, c M) for each centre c; 1], with κ the Matérn 3/2 kernel of bandwidth 1.
 
-    `metric` is M, the key and query projection, and carries the bandwidth.
+    `metric` is M, the key and query projection, and carries the bandwidth. Scores have the
+    type `precision`, and are on the device of the centres.
     """
 
     metric: Tensor
     centres: Tensor
+    precision: torch.dtype = torch.float64
 
     @classmethod
     def draw(
@@ -33,6 +37,9 @@ class KernelBasis:
         centres = pool[spread_out(keys, size, rng)]
         return cls(metric / (bandwidth * typical_distance), centres)
 
+    def to(self, device: torch.device, precision: torch.dtype = torch.float64) -> "KernelBasis":
+        return KernelBasis(self.metric.to(device), self.centres.to(device), precision)
+
     def features(self, states: Tensor) -> Tensor:
         """(n, m + 1)."""
         radius = self._radii(states)
@@ -41,7 +48,12 @@ class KernelBasis:
 
     def read(self, states: Tensor, weights: Tensor) -> Tensor:
         """φ(states) @ weights, in bounded memory."""
-        return torch.cat([self.features(chunk) @ weights for chunk in states.split(CHUNK)])
+        # Filled in place: many small results between large temporaries would fragment the heap.
+        values = weights.new_empty(len(states), *weights.shape[1:])
+        weights = weights.to(self.centres.device)
+        for chunk, part in zip(states.split(CHUNK), values.split(CHUNK), strict=True):
+            part.copy_(self.features(chunk) @ weights)
+        return values
 
     @cached_property
     def penalty(self) -> Tensor:
@@ -62,14 +74,15 @@ class KernelBasis:
         norms = keys.square().sum(dim=1, keepdim=True)
         rows = torch.cat([-2 * keys, torch.ones_like(norms), norms], dim=1)
         # A key of zeros is at distance 0 from every state, which makes the constant feature.
-        return torch.nn.functional.pad(rows, (0, 0, 0, 1))
+        return torch.nn.functional.pad(rows, (0, 0, 0, 1)).to(self.precision)
 
     def _radii(self, states: Tensor) -> Tensor:
         """All distances by one matrix product. This kernel is flat at 0, so no digits are lost."""
-        queries = (states @ self.metric).clamp(-1e100, 1e100)
+        largest, farthest = _LIMITS[self.precision]
+        queries = (states.to(self.metric.device) @ self.metric).clamp(-largest, largest)
         norms = queries.square().sum(dim=1, keepdim=True)
-        squared = torch.cat([queries, norms, torch.ones_like(norms)], dim=1) @ self._keys.T
-        return squared.clamp_(0, 1e4).sqrt_()
+        rows = torch.cat([queries, norms, torch.ones_like(norms)], dim=1).to(self.precision)
+        return (rows @ self._keys.T).clamp_(0, farthest**2).sqrt_()
 
 
 def distinct_rows(states: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from tdformer.evaluation.context import Context
 from tdformer.evaluation.critics import Critic, KernelCritic, SoftmaxCritic, TableCritic
 from tdformer.evaluation.fitting import KernelFit, TableFit
 from tdformer.evaluation.kernel_basis import KernelBasis, distinct_rows
-from tdformer.evaluation.tabular import TableSpace
+from tdformer.evaluation.tabular import Moves, TableSpace
 from tdformer.logs.trajectories import Trajectories
 from tdformer.models.chain_of_thought import ChainOfThoughtTDTransformer
 from tdformer.td.algorithms import kernel_attention, softmax_attention, summed_errors, targets
@@ -96,7 +96,7 @@ def transitions_of(context: Context) -> Transitions:
 def _tabular(fit: TableFit, depth: int, margin: float | None) -> Layers:
     """On one-hot features every method is batch TD with a full step: value iteration."""
     table, scale = fit.critic.table, fit.critic.scale
-    equations = TableSpace(fit.context, len(table.rows), horizon=True).equations()
+    equations = TableSpace(Moves.of(fit.context), len(table.rows), horizon=True).equations()
     first = equations.solve(equations.rewards)
 
     def iterate() -> Iterator[Tensor]:

@@ -1,6 +1,5 @@
 """The value of the policy that made the log."""
 
-import math
 from dataclasses import replace
 
 import numpy as np
@@ -9,11 +8,12 @@ from torch import Tensor
 from tdformer.evaluation.anchors import episode_starts, episode_tails, given_starts
 from tdformer.evaluation.answer import Answer, Starts
 from tdformer.evaluation.bounds import rounding_noise, value_bounds
+from tdformer.evaluation.census import Census
 from tdformer.evaluation.context import Context, lay_out
 from tdformer.evaluation.explanation import Explanation, explain
-from tdformer.evaluation.fitting import KernelFit, TableFit
+from tdformer.evaluation.fitting import ChosenKernel, KernelFit, TableFit
 from tdformer.evaluation.goodness import held_out_r2
-from tdformer.evaluation.interval import blended_margin, td_margin
+from tdformer.evaluation.interval import UnitErrors, blended_margin, margin_elsewhere, td_margin
 from tdformer.evaluation.layer_verdict import judge_layers
 from tdformer.evaluation.layers import run_layers
 from tdformer.evaluation.memory import history_gain
@@ -34,13 +34,15 @@ class OnPolicy:
     def __init__(self, log: Trajectories, settings: Settings) -> None:
         self._log, self._settings = log, settings
         self._rng = np.random.default_rng(settings.seed)
-        self._raw, self._layout = lay_out(log, settings.gamma, self._rng)
+        self._raw, self._layout = lay_out(log, settings.gamma, self._rng, settings.device)
         self._fit = fit = (
             TableFit(self._raw, log._schema, settings.stages)
             if is_discrete(self._raw, log._schema)
             else KernelFit(self._raw, log._schema, settings.stages, self._rng)
         )
-        self._noise = rounding_noise(log, settings.gamma, settings.stages)
+        census = Census.of(log, settings)
+        self._noise = rounding_noise(census, settings.gamma, settings.stages)
+        self._bounds = value_bounds(census, settings.gamma, settings.stages)
         self._r2 = held_out_r2(fit, settings.gamma, self._noise)
         tabular = isinstance(fit, TableFit)
         self._history_gain = (
@@ -72,12 +74,15 @@ class OnPolicy:
             notes=(note,) if layers.transitions < log.transitions else (),
         )
 
+    def chosen_kernel(self) -> ChosenKernel | None:
+        return self._fit.kernel if isinstance(self._fit, KernelFit) else None
+
     def explain(self) -> Explanation:
         return explain(self._fit, self._layout, self._settings.gamma)
 
     def _judged(self, evidence: Evidence, starts: Starts) -> Answer:
         function = ValueFunction(self._log._schema, self._fit.critic, evidence.bounds)
-        verdict = judge(self._log, evidence, starts.episodes)
+        verdict = judge(Census.of(self._log, self._settings, starts.episodes), evidence)
         return Answer(verdict, function, evidence.margin, self._r2)
 
     def _evidence(self, asked: Starts) -> Evidence:
@@ -87,24 +92,24 @@ class OnPolicy:
         tails = episode_tails(log, context, layout, gamma, horizon).among(asked.episodes)
         given = [] if asked.states is None else [given_starts(fit.encode(asked.states), horizon)]
         td, returns, *from_given = fit.estimates([starts, tails, *given])
+        from_starts = UnitErrors.of(td, starts, layout)
         margin = (
-            blended_margin(td, returns, starts, layout, confidence, self._noise)
+            blended_margin(
+                from_starts, UnitErrors.of(returns, starts, layout), confidence, self._noise
+            )
             if layout.units_are_groups
-            else td_margin(td, starts, layout, confidence)
+            else td_margin(from_starts, confidence)
         )
         exact = isinstance(fit, TableFit) and not margin.disagrees
         if given:
-            # Only TD reaches other start states. What the returns show of its bias carries over.
             td, tails, exact = from_given[0], given[0], isinstance(fit, TableFit)
-            own = td_margin(td, tails, layout, confidence)
-            half_width = math.hypot(own.half_width, margin.td_bias)
-            margin = replace(own, half_width=half_width, disagrees=margin.disagrees)
+            margin = margin_elsewhere(UnitErrors.of(td, tails, layout), margin, confidence)
 
         return Evidence(
             value=td.plain if exact else margin.centre,
             margin=margin,
             state_values=fit.space.read(_some_states(context), fit.weights[:, -1:]),
-            bounds=value_bounds(log, gamma, horizon),
+            bounds=self._bounds,
             noise=self._noise,
             held_out_r2=self._r2,
             tail_share=float(tails.weight.mean()),

@@ -8,6 +8,7 @@ from typing import Any
 
 from tdformer._messages import InputError, option
 from tdformer.evaluation.answer import Answer, Starts
+from tdformer.evaluation.census import Census
 from tdformer.evaluation.display import results_table
 from tdformer.evaluation.inputs import as_log, as_starts, never_ends
 from tdformer.evaluation.interval import t_half_width
@@ -111,7 +112,10 @@ def compare(
         except InputError as error:
             raise InputError(f"Policy {name!r}: {error}") from error
     parts = {} if by is None else segments_of(log, by)
-    asked = [as_starts(start_states, log), *(Starts(episodes=mask) for mask in parts.values())]
+    asked = [
+        as_starts(start_states, log._schema),
+        *(Starts(episodes=mask) for mask in parts.values()),
+    ]
 
     if never_ends(log, settings):
         answers = {
@@ -136,8 +140,9 @@ def ranked(
 ) -> Comparison:
     values = {name: a.verdict.value for name, a in answers.items() if a.verdict.value is not None}
     order = sorted(values, key=lambda name: -values[name])
+    census = Census.of(log, settings, starts.episodes)
     results = {
-        name: answers[name].result(log, settings, starts)
+        name: answers[name].result(census, settings, starts)
         for name in dict.fromkeys([*order, *answers])
     }
     differences = []

@@ -1,7 +1,8 @@
 """The answer of `evaluate`."""
 
 import os
-from dataclasses import asdict, dataclass, field, fields
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -13,6 +14,7 @@ from tdformer.evaluation.critics import Critic, describe_critic, stored_critic
 from tdformer.evaluation.display import results_table
 from tdformer.evaluation.offpolicy.actions import DiscreteActions
 from tdformer.evaluation.offpolicy.critics import QCritic, describe_q, stored_q
+from tdformer.evaluation.piecewise.ledger import Choices, Ledger
 from tdformer.logs.columns import Floats
 from tdformer.logs.states import StateSchema
 
@@ -63,6 +65,9 @@ class Result:
     margin: float | None = None
     assumptions: list[str] = field(repr=False)
     _function: ValueFunction | None = field(repr=False)
+    _choices: Choices | None = field(default=None, repr=False)
+    # Of a log that was fitted in one piece, it is worked out when it is first needed.
+    _ledger: Ledger | Callable[[], Ledger] | None = field(default=None, repr=False)
 
     @property
     def status(self) -> Literal["ok", "doubtful", "failed"]:
@@ -103,9 +108,22 @@ class Result:
         """`q` less `predict`."""
         return (self.q(observations, actions).T - self.predict(observations)).T
 
+    def update(
+        self, log: Any, *, device: Any = "cpu", scheduler: Any = None, progress: bool = False
+    ) -> "Result":
+        """A new result with further episodes, for which the earlier ones are not read again.
+
+        Args:
+            log: as for `evaluate`. It is read with the options of the first log, unless it is
+                `Trajectories`, or a `scan` that gives others.
+        """
+        from tdformer.evaluation.estimator import update
+
+        return update(self, log, device, scheduler, progress)
+
     def to_dict(self) -> dict[str, Any]:
         """The object that `tdformer evaluate --json` prints."""
-        public = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "_function"}
+        public = {f.name: getattr(self, f.name) for f in fields(self) if f.name[0] != "_"}
         return (
             {"status": self.status}
             | public
@@ -124,6 +142,9 @@ class Result:
         description |= function.schema.describe() | {"result": self.to_dict()}
         bounds = torch.tensor(function.bounds, dtype=torch.float64)
         tensors = function.critic.tensors() | {"bounds": bounds}
+        if self._ledger is not None:
+            description["sums"] = self._require_ledger().describe()
+            tensors |= self._require_ledger().tensors()
         _FORMAT.write(path, description, tensors)
 
     def _repr_html_(self) -> str:
@@ -133,6 +154,22 @@ class Result:
         if self._function is None:
             raise InputError(f"The evaluation failed, so it has no values. {self.warnings[0]}")
         return self._function
+
+    def _require_choices(self) -> Choices:
+        self._require_function()
+        if self._choices is None:
+            raise InputError(
+                "This result keeps no sums or kernel to build on. Only `evaluate` does, for the "
+                "logging policy and the default method. Evaluate the whole log."
+            )
+        return self._choices
+
+    def _require_ledger(self) -> Ledger:
+        self._require_choices()
+        if callable(self._ledger):
+            vars(self)["_ledger"] = self._ledger()
+        assert isinstance(self._ledger, Ledger)
+        return self._ledger
 
 
 def load_result(path: str | os.PathLike[str]) -> Result:
@@ -146,4 +183,8 @@ def load_result(path: str | os.PathLike[str]) -> Result:
     stored["interval"] = tuple(stored["interval"])
     stored["warnings"] = [Caveat(**caveat) for caveat in stored["warnings"]]
     function = ValueFunction(schema, critic, (lowest, highest))
-    return Result(**stored, _function=function)
+    result = Result(**stored, _function=function)
+    if "sums" not in description:
+        return result
+    ledger = Ledger.stored(description["sums"], tensors, schema, critic)
+    return replace(result, _choices=ledger.choices, _ledger=ledger)

@@ -28,10 +28,12 @@ class Scaler:
     spread: Tensor
 
     @classmethod
-    def fit(cls, states: Tensor, schema: StateSchema) -> "Scaler":
-        low, high = states.aminmax(dim=0)
-        varies = high - low > _ROUNDING * high.abs()
-        varies = varies if varies.any() else high > low
+    def fit(
+        cls, states: Tensor, schema: StateSchema, ranges: tuple[Tensor, Tensor] | None = None
+    ) -> "Scaler":
+        """If the states are a sample, the columns' `ranges` are those of the whole log."""
+        low, high = ranges or states.aminmax(dim=0)
+        kept = varies(low, high) if varies(low, high).any() else high > low
         outputs = []
         for i, labels in enumerate(schema.category_counts):
             if labels > _MOST_LABELS:
@@ -40,7 +42,7 @@ class Scaler:
                     f"and beside numbers at most {_MOST_LABELS} are supported. If it is an id, "
                     f"leave it out with {option('state')}."
                 )
-            if varies[i]:
+            if kept[i]:
                 outputs += [(i, label) for label in range(labels)] or [(i, -1)]
         if len(outputs) > _MOST_COLUMNS:
             raise InputError(
@@ -49,8 +51,14 @@ class Scaler:
             )
         column, label = torch.tensor(outputs, dtype=torch.int64).reshape(-1, 2).T
         spread, mean = torch.std_mean(states, dim=0, correction=0)
+        if ranges:
+            spread = spread.where(varies(*states.aminmax(dim=0)), high - low)
         return cls(column, label, mean[column], spread[column])
 
     def __call__(self, states: Tensor) -> Tensor:
         cells = states[:, self.column]
         return torch.where(self.label < 0, (cells - self.mean) / self.spread, cells == self.label)
+
+
+def varies(low: Tensor, high: Tensor) -> Tensor:
+    return high - low > _ROUNDING * high.abs()

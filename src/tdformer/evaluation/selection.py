@@ -11,7 +11,8 @@ from tdformer.evaluation.contest import Candidate, Contest, Setting
 from tdformer.evaluation.context import Context
 from tdformer.evaluation.fixed_point import solve_values
 from tdformer.evaluation.kernel_basis import KernelBasis
-from tdformer.evaluation.kernel_space import KernelSpace, fold_moments
+from tdformer.evaluation.kernel_space import KernelSpace
+from tdformer.evaluation.moments import fold_moments
 
 _SEARCH_TOKENS = 15_000
 _SEARCH_CENTRES, _ROUGH_CENTRES = 300, 200
@@ -29,7 +30,29 @@ _FINAL_DECAY_FACTORS = (0.3, 1, 3)
 _COLUMN_GAIN, _CLEAR_GAIN, _STRETCH_GAIN = 1.0, 2.0, 4.0
 
 
-def choose_space(context: Context, *, use_traces: bool, rng: np.random.Generator) -> KernelSpace:
+def choose_space(
+    context: Context, horizon: int | None, rng: np.random.Generator, pool: Tensor | None = None
+) -> KernelSpace:
+    """The final centres are drawn from the `pool`, or else from the context.
+
+    A horizon's is chosen on the discounted problem of similar reach.
+    """
+    if horizon is None:
+        return _search(context, rng, pool, use_traces=True)
+    space = _search(context.looking_ahead(horizon), rng, pool, use_traces=False)
+    space = replace(space, moments=fold_moments(context, space.basis, 0.0, horizon=True))
+    return steadied(context, space, horizon)
+
+
+def steadied(context: Context, space: KernelSpace, horizon: int) -> KernelSpace:
+    while space.decay < _DECAYS[-1] and _backups_grow(context, space, horizon):
+        space = replace(space, decay=10 * space.decay)
+    return space
+
+
+def _search(
+    context: Context, rng: np.random.Generator, pool: Tensor | None, *, use_traces: bool
+) -> KernelSpace:
     """Search with few centres on a sample, then fit the winner with many on everything."""
     contest = Contest(context.sample(_SEARCH_TOKENS, rng), _SEARCH_CENTRES, rng)
     identity = torch.eye(context.states.shape[1], dtype=torch.float64)
@@ -42,7 +65,7 @@ def choose_space(context: Context, *, use_traces: bool, rng: np.random.Generator
         leader = contest.duel(leader, challenger, _CLEAR_GAIN)
     setting = _stretch(contest, leader)
     decays = [leader.space.decay * factor for factor in _FINAL_DECAY_FACTORS]
-    return Contest(context, _FINAL_CENTRES, rng).fit(setting, decays).space
+    return Contest(context, _FINAL_CENTRES, rng, pool).fit(setting, decays).space
 
 
 class RoughFit(NamedTuple):
@@ -61,15 +84,6 @@ def rough_fit(context: Context, rng: np.random.Generator) -> RoughFit:
     identity = torch.eye(context.states.shape[1], dtype=torch.float64)
     leader = _weigh_columns(contest, contest.fit(Setting(identity, _BANDWIDTH, _TRACE), _DECAYS))
     return RoughFit(leader.space.basis, leader.weights, sample, leader.held_out)
-
-
-def choose_horizon_space(context: Context, horizon: int, rng: np.random.Generator) -> KernelSpace:
-    """Choose on the discounted problem of similar reach, then add decay until it is stable."""
-    space = choose_space(context.looking_ahead(horizon), use_traces=False, rng=rng)
-    space = replace(space, moments=fold_moments(context, space.basis, 0.0, horizon=True))
-    while space.decay < _DECAYS[-1] and _backups_grow(context, space, horizon):
-        space = replace(space, decay=10 * space.decay)
-    return space
 
 
 def _backups_grow(context: Context, space: KernelSpace, horizon: int) -> bool:

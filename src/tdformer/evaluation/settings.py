@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from tdformer._checks import real, require, require_whole
+from tdformer._devices import CPU
 from tdformer._messages import InputError, listed, option
 
 _METHODS = ("auto", "softmax", "softmax-backup", "cot", "kernel")
@@ -21,6 +24,8 @@ class Settings:
     method: str = "auto"
     depth: int | None = None
     has_weights: bool = False
+    device: torch.device = CPU
+    progress: bool = False
 
     def __post_init__(self) -> None:
         gamma, confidence = real(self.gamma), real(self.confidence)

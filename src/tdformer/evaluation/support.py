@@ -86,7 +86,10 @@ def share_beyond_log(context: Context, anchors: Anchors, rng: np.random.Generato
 def unfamiliar_share(context: Context, states: Tensor, rng: np.random.Generator) -> float:
     """The share of `states` much farther from the log than its own states are from each other."""
     logged = context.sample(_SAMPLE, rng)
-    sources = logged.states[logged.is_source]
+    return share_far_from(logged.states[logged.is_source], states, rng)
+
+
+def share_far_from(sources: Tensor, states: Tensor, rng: np.random.Generator) -> float:
     spaced = sources[rng.permutation(len(sources))[:1000]]
     usual_gap = float(_nearest(spaced, spaced, 2)[0][:, -1].quantile(0.95))
     gaps = _nearest(states[rng.permutation(len(states))[:_MOST_ANCHORS]], sources, 1)[0]

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse
@@ -17,6 +18,7 @@ from tdformer.logs.states import StateSchema
 
 _SMALL_TABLE = 64
 _VISITS_PER_ROW = 20
+_LARGEST_GRID = 20_000  # rounded measurements recur too, in a log that is long enough
 # Above this size LU factors of a random graph fill in, and iteration is tried first.
 _DIRECT_SOLVE_STATES = 2000
 
@@ -28,18 +30,29 @@ def are_ids(states: Tensor, schema: StateSchema) -> bool:
 
 
 def is_discrete(context: Context, schema: StateSchema) -> bool:
-    if all(schema.category_counts):
-        return True
     sources = context.states[context.is_source]
-    visits = len(sources)
-    if len(sources[:, 0].unique()) > max(_SMALL_TABLE, visits / 2):
-        return False
-    if are_ids(context.states, schema):
+    return suits_a_table(
+        schema,
+        len(sources),
+        lambda columns: len(np.unique(sources[:, columns].numpy(), axis=0)),
+        bool((context.states == context.states.round()).all()),
+    )
+
+
+def suits_a_table(
+    schema: StateSchema, visits: int, count_distinct: Callable[[slice], int], whole: bool
+) -> bool:
+    """`count_distinct` is asked about the first column, and then perhaps about all."""
+    labels = schema.category_counts
+    if all(labels):
         return True
-    distinct = len(np.unique(sources.numpy(), axis=0))
-    whole = bool((sources == sources.round()).all())
+    if count_distinct(slice(1)) > max(_SMALL_TABLE, visits / 2):
+        return False
+    if whole and len(labels) == schema.history:
+        return True
+    distinct = count_distinct(slice(None))
     small = distinct <= _SMALL_TABLE and (whole or distinct <= visits / 2)
-    return small or distinct <= max(1, visits / _VISITS_PER_ROW)
+    return small or distinct <= min(max(1, visits / _VISITS_PER_ROW), _LARGEST_GRID)
 
 
 @dataclass(frozen=True)
@@ -68,8 +81,31 @@ def _row_keys(states: Tensor) -> np.ndarray[tuple[int], np.dtype[np.void]]:
     return cells.view(f"V{cells.shape[1] * cells.itemsize}").ravel()
 
 
-class TableSpace:
-    """One-hot features. The context's states are indices into a table, as one column.
+class Moves(NamedTuple):
+    """Transitions between a table's states. The last three are sums over those that are alike."""
+
+    fold: Integers
+    here: Integers
+    there: Integers
+    counts: Floats
+    discounts: Floats
+    rewards: Floats
+
+    @classmethod
+    def of(cls, context: Context) -> "Moves":
+        """The context's states are indices into the table, as one column."""
+        index, discounts = context.states[:, 0].numpy(), context.discounts.numpy()
+        fold = np.repeat(np.arange(context.folds), np.diff(context.fold_edges))
+        there = np.where(discounts > 0, np.roll(index, -1), index)
+        every = cls(fold, index, there, np.ones(len(index)), discounts, context.rewards.numpy())
+        return every.among(context.is_source.numpy())
+
+    def among(self, chosen: Flags) -> "Moves":
+        return Moves._make(column[chosen] for column in self)
+
+
+class TableFeatures:
+    """One-hot, for states that are indices into a table.
 
     A state that the log never leaves from takes the visit-weighted mean value, which is the
     extra, last feature. So adding a constant to all values is not resisted.
@@ -77,24 +113,32 @@ class TableSpace:
 
     trace = 0.0
 
-    def __init__(self, context: Context, states: int, horizon: bool) -> None:
-        self._context, self._size, self._horizon = context, states + 1, horizon
+    def __init__(self, states: int) -> None:
+        self.size = states + 1
+
+    def read(self, states: Tensor, weights: Tensor) -> Tensor:
+        return weights[states[:, 0]]
+
+    def pool(self, states: Tensor, coefficients: Tensor) -> Tensor:
+        total = coefficients.new_zeros(self.size, coefficients.shape[1])
+        return total.index_add_(0, states[:, 0], coefficients)
+
+
+class TableSpace(TableFeatures):
+    def __init__(self, moves: Moves, states: int, horizon: bool) -> None:
+        super().__init__(states)
+        self._moves, self._horizon = moves, horizon
 
     def equations(self, without_fold: int | None = None) -> "SparseEquations":
-        context, size = self._context, self._size
-        used = context.is_source.numpy().copy()
+        moves, size = self._moves, self.size
         if without_fold is not None:
-            used[slice(*context.fold_edges[without_fold : without_fold + 2])] = False
-        index = context.states[:, 0].numpy()
-        here, there = index[used], np.roll(index, -1)[used]
-        discounts, rewards = context.discounts.numpy()[used], context.rewards.numpy()[used]
+            moves = moves.among(moves.fold != without_fold)
         if not self._horizon:
-            escapes = _can_escape(here, there, discounts, size)[here]
-            here, there, discounts, rewards = (
-                x[escapes] for x in (here, there, discounts, rewards)
-            )
+            leaks = moves.discounts < moves.counts
+            moves = moves.among(_can_escape(moves.here, moves.there, leaks, size)[moves.here])
+        _, here, there, counts, discounts, rewards = moves
 
-        visits = np.bincount(here, minlength=size).astype(float)
+        visits = np.bincount(here, counts, size).astype(float)
         unknown = np.flatnonzero(visits[:-1] == 0)
         mean = np.full(size, size - 1)
         rows = np.r_[unknown, mean]
@@ -106,19 +150,12 @@ class TableSpace:
         earned = torch.from_numpy(np.bincount(here, rewards, size).astype(float))[:, None]
         return SparseEquations(own if self._horizon else own - lookahead, earned, lookahead)
 
-    def read(self, states: Tensor, weights: Tensor) -> Tensor:
-        return weights[states[:, 0]]
 
-    def pool(self, states: Tensor, coefficients: Tensor) -> Tensor:
-        total = coefficients.new_zeros(self._size, coefficients.shape[1])
-        return total.index_add_(0, states[:, 0], coefficients)
-
-
-def _can_escape(here: Integers, there: Integers, discounts: Floats, size: int) -> Flags:
+def _can_escape(here: Integers, there: Integers, leaks: Flags, size: int) -> Flags:
     """False for states caught in an undiscounted loop, whose equations have no solution."""
     exits = np.ones(size, bool)
     exits[here] = False
-    exits[here[discounts < 1]] = True
+    exits[here[leaks]] = True
     outside = np.full(exits.sum(), size)
     edges = (np.r_[there, outside], np.r_[here, np.flatnonzero(exits)])
     backwards = scipy.sparse.csr_array((np.ones(len(edges[0])), edges), (size + 1, size + 1))

@@ -3,12 +3,11 @@
 import math
 from dataclasses import dataclass
 
-import numpy as np
 from torch import Tensor
 
 from tdformer._messages import Caveat, option
+from tdformer.evaluation.census import Census
 from tdformer.evaluation.interval import Margin
-from tdformer.logs.trajectories import Trajectories
 
 _FEW_GROUPS = 10
 _ENOUGH_TO_RULE_OUT = 60  # an outcome with a chance of 5% then shows in 95% of logs
@@ -65,9 +64,8 @@ class Verdict:
     widening: float = 0.0  # of each half of the interval, for what the log does not show
 
 
-def judge(log: Trajectories, evidence: Evidence, segment: Tensor | None = None) -> Verdict:
-    """`segment` marks the episodes whose start states count, if not all do."""
-    caveats = _about_the_log(log, evidence, segment) + _about_the_fit(evidence)
+def judge(log: Census, evidence: Evidence) -> Verdict:
+    caveats = _about_the_log(log, evidence) + _about_the_fit(evidence)
     margin, (lowest, highest) = evidence.margin, evidence.bounds
     half_width, floor, ceiling = margin.half_width, lowest, highest
     if unknown := _unknown_share(log, evidence):
@@ -96,11 +94,11 @@ def judge(log: Trajectories, evidence: Evidence, segment: Tensor | None = None) 
     return Verdict(caveats, value, (low, high), half_width - margin.half_width)
 
 
-def _never_changes(log: Trajectories) -> bool:
-    return not log.terminated.any() and bool(log.rewards.min() == log.rewards.max())
+def _never_changes(log: Census) -> bool:
+    return not log.final and log.ongoing[0] == log.ongoing[1]
 
 
-def _unknown_share(log: Trajectories, evidence: Evidence) -> float:
+def _unknown_share(log: Census, evidence: Evidence) -> float:
     return max(
         evidence.tail_share * (evidence.tail_share > _UNSUPPORTED and _never_changes(log)),
         evidence.unsupported_share * (evidence.unsupported_share > _UNSUPPORTED),
@@ -132,14 +130,12 @@ def diverged(state_values: Tensor, evidence: Evidence) -> bool:
     return float(inside.double().mean()) < 0.95
 
 
-def _about_the_log(log: Trajectories, evidence: Evidence, segment: Tensor | None) -> list[Caveat]:
-    caveats, group = [], log._groups[log.terminated | log.truncated]
-    group = group if segment is None else group[segment.numpy()]
-    groups = len(np.unique(group))
+def _about_the_log(log: Census, evidence: Evidence) -> list[Caveat]:
+    caveats, groups = [], log.groups
     if groups < _FEW_GROUPS:
-        unit = "episode" if groups == len(group) else "group"
+        unit = "episode" if groups == log.episodes else "group"
         message = (
-            f"The {'log' if segment is None else 'segment'} has only {groups} independent "
+            f"The {'segment' if log.is_segment else 'log'} has only {groups} independent "
             f"{unit}{'s' * (groups > 1)}, so the interval is rough and may be too narrow. Log at "
             f"least {_FEW_GROUPS}."
         )
@@ -152,11 +148,11 @@ def _about_the_log(log: Trajectories, evidence: Evidence, segment: Tensor | None
         caveats.append(Caveat("rare_outcomes", message))
     elif groups < _ENOUGH_TO_RULE_OUT and evidence.margin.half_width <= evidence.noise:
         message = (
-            f"All {len(group)} episodes give the same value. Unless the task is deterministic, "
+            f"All {log.episodes} episodes give the same value. Unless the task is deterministic, "
             "that does not rule out rarer outcomes, and the interval is too narrow. Log more."
         )
         caveats.append(Caveat("no_variation", message))
-    if not log.rewards.any():
+    if not log.largest_reward:
         message = f"Every reward is 0, and so is every value. Check {option('reward')}."
         caveats.append(Caveat("zero_rewards", message))
     elif _never_changes(log) and evidence.tail_share > _UNSUPPORTED:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,7 +46,8 @@ class Columns:
     """One row per step. A column is a vector, or a matrix if its cells are vectors.
 
     `place` names the source in messages, and `first_row` is the number they give its first row,
-    unless `locate` names rows. `files` gives the file of each row, if there are several.
+    unless `locate` names rows. `files` gives the file of each row, if there are several, and
+    `files_are_apart` says that no episode goes on from one into the next.
     """
 
     place: str
@@ -57,6 +58,7 @@ class Columns:
     spelling: Spelling = Spelling()
     locate: Callable[[int], str] | None = None
     files: Callable[[], Integers] | None = None
+    files_are_apart: bool = False
     source_rows: Integers | None = None  # if some were left out
     _arrays: dict[str, NDArray[Any]] = field(default_factory=dict, init=False)
 
@@ -232,3 +234,10 @@ class Columns:
         if width == 0:
             self.refuse(f"the rows of {quoted(name)} are empty", "Give at least one value per step")
         return array.reshape(len(array), width) if width > 1 else array.reshape(len(array))
+
+
+class Block(NamedTuple):
+    """Consecutive rows of a file. Its columns may be read only when they are asked for."""
+
+    rows: int
+    columns: Columns

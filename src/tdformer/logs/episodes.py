@@ -17,6 +17,21 @@ Ends = Literal["terminated", "truncated"]
 _SHORTEST_TIME_LIMIT = 10
 
 
+@dataclass(frozen=True)
+class Excerpt:
+    """What some rows cannot tell of the log that they are from.
+
+    Attributes:
+        lengths: of its episodes. Of many, the least, the most, and that of the last one will do.
+        is_last: the log ends with these rows.
+        ends_midway: their last episode goes on after them.
+    """
+
+    lengths: Integers
+    is_last: bool
+    ends_midway: bool
+
+
 @dataclass
 class EpisodeSplitter:
     """What had to be assumed is added to the two lists."""
@@ -26,6 +41,7 @@ class EpisodeSplitter:
     ordering: Ordering
     assumptions: list[str]
     caveats: list[Caveat]
+    excerpt: Excerpt | None = None
 
     def split(self, jumps: Flags, ends: Ends | None, time_limit: int | None) -> tuple[Flags, Flags]:
         """Per sorted row: whether it is an episode's last, and whether the episode terminated.
@@ -48,7 +64,8 @@ class EpisodeSplitter:
         if ends is not None:
             terminated = last & (ends == "terminated")
         elif not (roles.terminated or roles.truncated or roles.done):
-            terminated = last & self._unflagged_ends_terminate(length[last], time_limit)
+            lengths = self.excerpt.lengths if self.excerpt else length[last]
+            terminated = last & self._unflagged_ends_terminate(lengths, time_limit)
         elif not (roles.terminated or roles.done):
             terminated = self._ends_that_are_no_cut_offs(last & ~truncated)
         elif not (roles.boundary or time_limit or "terminated" in roles.named):
@@ -137,7 +154,8 @@ class EpisodeSplitter:
         return terminate
 
     def _ends_that_are_no_cut_offs(self, ends: Flags) -> Flags:
-        ends[-1] = False  # the log may just stop there
+        if not self.excerpt or self.excerpt.is_last or self.excerpt.ends_midway:
+            ends[-1] = False  # the log may just stop there
         if ends.any():
             message = (
                 f"{ends.sum():,} episodes end without {quoted(self.roles.truncated)}, and no "

@@ -22,7 +22,7 @@ def fold_final_rows(
     if not (arriving or roles.final or unpaid.any()):
         return columns, roles
     ordering = order_rows(columns, roles, [], [])
-    order, flags = ordering.rows, [f for f in (roles.terminated, roles.truncated, roles.done) if f]
+    order, flags = ordering.rows, roles.end_flags
     raised = {f: columns.flags(f, needed=~unpaid)[order] for f in flags}
     flagged, unpaid = np.any([np.zeros(len(order), bool), *raised.values()], axis=0), unpaid[order]
     last: Flags = np.append(ordering.new_id[1:], True)

@@ -44,8 +44,7 @@ def _episodes(columns: Columns, roles: Roles) -> Integers:
         return np.unique(columns.array(roles.episode)[named], return_inverse=True)[1]
     last = np.zeros(len(rows), bool)
     boundary = roles.boundary or roles.final
-    marks = [boundary] if boundary else [roles.terminated, roles.truncated, roles.done]
-    for flag in filter(None, marks):
+    for flag in [boundary] if boundary else roles.end_flags:
         last |= columns.flags(flag, needed=~columns.missing(flag))
     if roles.step:
         last[:-1] |= np.diff(columns.moments(roles.step, needed=False)) <= 0

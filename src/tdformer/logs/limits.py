@@ -8,6 +8,7 @@ MOST_COLUMNS = 20_000
 DEEPEST_NESTING = 32
 LONGEST_LINE = 2**24
 _ALLOWANCE, _EXPANSION = 2**28, 100
+_BLOCK_CELLS, _BLOCK_ROWS = 2**21, 2**16
 
 
 class Budget:
@@ -24,6 +25,11 @@ class Budget:
                 f"{self.place} has {self._size:,} bytes but declares far more data than that can "
                 "hold, so it is probably damaged. If it is sound, save it without compression."
             )
+
+
+def block_rows(cells_per_row: int) -> int:
+    """How many rows to hold at a time, of a file that is not read whole."""
+    return max(1, min(_BLOCK_CELLS // max(cells_per_row, 1), _BLOCK_ROWS))
 
 
 def check_columns(place: str, count: int) -> None:

@@ -18,6 +18,15 @@ class Ordering:
     new_id: Flags
 
 
+@dataclass(frozen=True)
+class Habits:
+    """Of a whole log: the usual advance of its step, and how it marks episodes."""
+
+    stride: float
+    numbered_once: bool
+    flags_ends: bool
+
+
 def order_rows(
     columns: Columns, roles: Roles, assumptions: list[str], caveats: list[Caveat]
 ) -> Ordering:
@@ -63,32 +72,47 @@ def _ids_across_files(
     steps: Floats,
     assumptions: list[str],
 ) -> Integers:
-    """An episode goes on in the next file only where the log shows that it does."""
-    if roles.episode and roles.step and not _repeats(ids, steps):
-        return ids
     ends = np.flatnonzero(np.diff(files))
-    goes_on = ids[ends] == ids[ends + 1]
-    flags = [columns.flags(f) for f in (roles.terminated, roles.truncated, roles.done) if f]
-    for flag in flags:
-        goes_on &= ~flag[ends]
+    if not columns.files_are_apart:
+        if roles.episode and roles.step and not _repeats(ids, steps):
+            return ids
+        habits = Habits(
+            float(np.median(np.diff(steps))) if len(steps) > 1 else 1.0,
+            bool(np.count_nonzero(np.diff(ids)) == ids.max() > 0),
+            any(columns.flags(flag).any() for flag in roles.end_flags),
+        )
+        goes_on = (ids[ends] == ids[ends + 1]) & may_go_on(columns, roles, ends, steps, habits)
+        assumptions += notes_on_files(goes_on)
+        ends = ends[~goes_on]
+    run = np.searchsorted(ends, np.arange(len(ids)))
+    return np.unique(run * (ids.max() + 1) + ids, return_inverse=True)[1]
+
+
+def may_go_on(
+    columns: Columns, roles: Roles, ends: Integers, steps: Floats, habits: Habits
+) -> Flags:
+    """After the last rows of files, `ends`. An episode goes on only where the log shows it."""
+    flagged = np.zeros(len(ends), bool)
+    for flag in roles.end_flags:
+        flagged |= columns.flags(flag, needed=False)[ends]
+    goes_on = ~flagged
     if roles.step:
-        goes_on &= np.isclose(steps[ends + 1] - steps[ends], np.median(np.diff(steps)), rtol=0.01)
+        goes_on &= np.isclose(steps[ends + 1] - steps[ends], habits.stride, rtol=0.01)
     elif len(roles.next_state) == len(roles.state):
         for now, after in zip(roles.state, roles.next_state, strict=True):
             same = columns.array(after)[ends] == columns.array(now)[ends + 1]
-            goes_on &= same.reshape(len(ends), -1).all(axis=1)
+            goes_on &= same.all(axis=tuple(range(1, same.ndim)))
     elif roles.episode:  # unless the files number their episodes afresh
-        goes_on &= np.count_nonzero(np.diff(ids)) == ids.max() > 0
+        goes_on &= habits.numbered_once
     else:  # if flags mark the ends, a file without one at its end was only split
-        goes_on &= any(flag.any() for flag in flags) and not any(flag[ends].any() for flag in flags)
-    if goes_on.any():
-        assumptions.append(f"{goes_on.sum():,} episodes go on from one file into the next.")
-    if not goes_on.all():
-        assumptions.append(
-            f"No episode goes on past the end of {np.sum(~goes_on) + 1:,} of the files."
-        )
-    run = np.searchsorted(ends[~goes_on], np.arange(len(ids)))
-    return np.unique(run * (ids.max() + 1) + ids, return_inverse=True)[1]
+        goes_on &= habits.flags_ends and not flagged.any()
+    return goes_on
+
+
+def notes_on_files(goes_on: Flags) -> list[str]:
+    joined = f"{goes_on.sum():,} episodes go on from one file into the next."
+    apart = f"No episode goes on past the end of {np.sum(~goes_on) + 1:,} of the files."
+    return [joined] * bool(goes_on.any()) + [apart] * (not goes_on.all())
 
 
 def _changes_group(
@@ -98,7 +122,7 @@ def _changes_group(
     if roles.step:
         return len(np.unique(np.c_[ids, steps], axis=0)) == len(ids)
     goes_on = (np.diff(ids) == 0) & (np.diff(groups) != 0)
-    for flag in filter(None, (roles.terminated, roles.truncated, roles.done)):
+    for flag in roles.end_flags:
         goes_on &= ~columns.flags(flag)[:-1]
     return bool(goes_on.any())
 

@@ -1,7 +1,7 @@
 """Decide which column is what."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -56,6 +56,10 @@ class Roles:
     kept: dict[str, str]  # from the user's spelling to the log's
     named: frozenset[str]  # the roles that the user assigned
 
+    @property
+    def end_flags(self) -> list[str]:
+        return [name for name in (self.terminated, self.truncated, self.done) if name]
+
     def by_column(self) -> dict[str, str]:
         """The role of each column that has one."""
         words = {"done": "end of either kind", "boundary": "episode's end", "final": "final row"}
@@ -67,15 +71,12 @@ class Roles:
         return found
 
 
-def assign_roles(columns: Columns, given: dict[str, Names], assumptions: list[str]) -> Roles:
+def assign_roles(
+    columns: Columns, given: dict[str, list[str] | None], assumptions: list[str]
+) -> Roles:
     """Take the columns that the user named, and find the rest by their usual names."""
     chosen = {
-        role: [
-            columns.find(str(name), f"Give {option(role)} one of these")
-            for name in (
-                [names] if isinstance(names, str) or not isinstance(names, Iterable) else names
-            )
-        ]
+        role: [columns.find(name, f"Give {option(role)} one of these") for name in names]
         for role, names in given.items()
         if names is not None
     }
@@ -83,8 +84,7 @@ def assign_roles(columns: Columns, given: dict[str, Names], assumptions: list[st
         if not names or (len(names) > 1 and role not in ("state", "next_state", "action", "keep")):
             columns.refuse(f"{option(role)} names {len(names)} columns", "Name one")
     # A kept column may have a role as well, but is not guessed to be the state.
-    asked = [given["keep"]] if isinstance(given["keep"], str) else given["keep"] or []
-    kept = dict(zip(asked, chosen.pop("keep", []), strict=True))
+    kept = dict(zip(given["keep"] or [], chosen.pop("keep", []), strict=True))
     # The step and the reward may also be part of the state, and the episode may be the group.
     in_state = chosen.get("state", [])
     shared = {"episode": chosen.get("group", []), "step": in_state, "reward": in_state}

@@ -1,28 +1,28 @@
 """Open a file, a folder or an object in memory as `Columns`."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from tdformer._files import existing_file
 from tdformer._messages import InputError, listed, printable
-from tdformer.logs.columns import Columns, Spelling
+from tdformer.logs.columns import Block, Columns, Spelling
 from tdformer.logs.formats import arrays, folders, tables
-from tdformer.logs.formats.delimited import delimited_columns
-from tdformer.logs.formats.hdf5 import hdf5_columns
+from tdformer.logs.formats.delimited import delimited_blocks, delimited_columns
+from tdformer.logs.formats.hdf5 import hdf5_blocks, hdf5_columns
 from tdformer.logs.formats.json_lines import json_columns
 from tdformer.logs.formats.memory import is_table, memory_columns
+from tdformer.logs.formats.parquet import parquet_blocks, parquet_columns
 from tdformer.logs.formats.spreadsheet import spreadsheet_columns
-from tdformer.logs.formats.text import COMPRESSED, read_text
+from tdformer.logs.formats.text import COMPRESSED, read_text, text_blocks
 
 _PICKLES = (".pkl", ".pickle", ".pt", ".pth", ".joblib")
 _DELIMITED, _JSON = (".csv", ".tsv", ".txt"), (".jsonl", ".ndjson", ".json")
-_HDF5 = (".h5", ".hdf5", ".hdf")
+_HDF5, _PARQUET = (".h5", ".hdf5", ".hdf"), (".parquet", ".pq")
 _BINARY: dict[str, Callable[[Path], Columns]] = {
-    ".parquet": tables.parquet_columns,
-    ".pq": tables.parquet_columns,
+    **dict.fromkeys(_PARQUET, parquet_columns),
     ".arrow": tables.arrow_columns,
     ".feather": tables.arrow_columns,
     ".npz": arrays.npz_columns,
@@ -37,32 +37,81 @@ def is_named(source: object) -> bool:
     return isinstance(source, str | os.PathLike | Mapping) or is_table(source)
 
 
+def list_files(source: Any) -> folders.Listing | None:
+    """None for a log in memory."""
+    several = isinstance(source, list | tuple) and source and all(map(_is_path, source))
+    if not (several or _is_path(source)):
+        return None
+    paths = [Path(path).expanduser() for path in (source if several else [source])]
+    listings = []
+    for path in (x for p in paths for x in ([p] if p.exists() else folders.matching(p) or [p])):
+        if not path.is_dir():
+            listings.append(folders.Listing([existing_file(path)], []))
+            continue
+        listings.append(folders.list_folder(path, _may_be_a_log))
+        if not listings[-1].paths:
+            raise InputError(
+                f"{printable(path)} holds no log. Give a folder of log files, or the path of one."
+            )
+    return folders.Listing(
+        [path for each in listings for path in each.paths],
+        [note for each in listings for note in each.notes],
+        any(each.has_images for each in listings),
+    )
+
+
+def place_of(source: Any) -> str:
+    return printable(source) if _is_path(source) else "the files"
+
+
 @contextmanager
 def open_columns(
     source: Any, spelling: Spelling = _PLAIN, sheet: str | None = None
 ) -> Iterator[Columns]:
+    if (listing := list_files(source)) is None:
+        columns = memory_columns(source)
+        columns.spelling = spelling
+        yield columns
+        return
     with ExitStack() as stack:
+        parts = [_open_file(path, spelling, sheet, stack) for path in listing.paths]
+        yield listing.finish(folders.joined(place_of(source), parts))
 
-        def open_path(path: Path) -> Columns:
-            if path.is_dir():
-                return folders.folder_columns(path, open_path, _may_be_a_log)
-            return _open_file(existing_file(path), spelling, sheet, stack)
 
-        several = isinstance(source, list | tuple) and source and all(map(_is_path, source))
-        if not (several or _is_path(source)):
-            columns = memory_columns(source)
-            columns.spelling = spelling
-            yield columns
+def comes_in_blocks(path: Path) -> bool:
+    return _ending(path) in _DELIMITED or can_seek(path)
+
+
+def can_seek(path: Path) -> bool:
+    """Whether its later rows can be read without the earlier ones."""
+    return _ending(path) in (*_PARQUET, *_HDF5)
+
+
+def open_blocks(
+    path: Path, spelling: Spelling = _PLAIN, sheet: str | None = None
+) -> Generator[Block]:
+    """A file that cannot be read in blocks is one block."""
+    ending = _ending(path)
+    if not comes_in_blocks(path):
+        with ExitStack() as stack:
+            columns = _open_file(path, spelling, sheet, stack)
+            yield Block(_length(columns), columns)
+        return
+    with _reading(path):
+        if ending in _DELIMITED:
+            yield from delimited_blocks(printable(path), text_blocks(path), spelling)
             return
-        paths = [Path(path).expanduser() for path in (source if several else [source])]
-        found = [
-            x
-            for path in paths
-            for x in ([path] if path.exists() else folders.matching(path) or [path])
-        ]
-        yield folders.joined(
-            "the files" if several else printable(source), list(map(open_path, found))
-        )
+        for block in (hdf5_blocks if ending in _HDF5 else parquet_blocks)(path):
+            block.columns.spelling = spelling
+            yield block
+
+
+def _length(columns: Columns) -> int:
+    """That of the first column that can be read. The others may not be needed."""
+    for name in sorted(columns.names, key=lambda name: not name.lower().startswith("rew")):
+        with suppress(InputError):
+            return len(columns.array(name))
+    return 0
 
 
 def _is_path(source: object) -> bool:
@@ -82,6 +131,26 @@ def _may_be_a_log(path: Path) -> bool:
 
 
 def _open_file(path: Path, spelling: Spelling, sheet: str | None, stack: ExitStack) -> Columns:
+    if path.is_dir():
+        return folders.minari_columns(path, lambda part: _open_file(part, spelling, sheet, stack))
+    ending = _ending(path)
+    with _reading(path):
+        if ending in _DELIMITED:
+            return delimited_columns(printable(path), read_text(path), spelling)
+        if ending == ".xlsx":
+            return spreadsheet_columns(path, spelling, sheet)
+        if ending in _JSON:
+            columns = json_columns(path, by_lines=ending != ".json")
+        elif ending in _HDF5:
+            columns = stack.enter_context(hdf5_columns(path))
+        else:
+            columns = _BINARY[ending](path)
+    columns.spelling = spelling
+    return columns
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
     place, ending = printable(path), _ending(path)
     if ending in _PICKLES:
         raise InputError(
@@ -96,16 +165,7 @@ def _open_file(path: Path, spelling: Spelling, sheet: str | None, stack: ExitSta
     if path.stat().st_size == 0:
         raise InputError(f"{place} is empty. Give a file with a header and one row per step.")
     try:
-        if ending in _DELIMITED:
-            return delimited_columns(place, read_text(path), spelling)
-        if ending == ".xlsx":
-            return spreadsheet_columns(path, spelling, sheet)
-        if ending in _JSON:
-            columns = json_columns(path, by_lines=ending != ".json")
-        elif ending in _HDF5:
-            columns = stack.enter_context(hdf5_columns(path))
-        else:
-            columns = _BINARY[ending](path)
+        yield
     except (InputError, MemoryError, PermissionError):
         raise
     except Exception as error:  # each library has errors of its own for a damaged file
@@ -114,5 +174,3 @@ def _open_file(path: Path, spelling: Spelling, sheet: str | None, stack: ExitSta
             f"Cannot read {place} as a {ending} file: {printable(error)[:300]}. Check that it is "
             f"complete{advice}."
         ) from error
-    columns.spelling = spelling
-    return columns

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tdformer._messages import InputError, listed
+from tdformer._messages import InputError, listed, option
 from tdformer.logs.columns import Columns, Flags, Floats, canonical
 from tdformer.logs.sources import is_named, open_columns
 
@@ -78,6 +78,43 @@ class StateSchema:
     @property
     def _categories(self) -> list[tuple[str, ...] | None]:
         return [field.categories for field in self.fields for _ in range(field.width)]
+
+    def admitting(self, other: "StateSchema", new_labels: bool) -> "StateSchema":
+        """For the states of another log too. Its labels join these, or else become unknown."""
+
+        def kinds(schema: StateSchema) -> list[str]:
+            labelled = zip(schema.names, schema.category_counts, strict=True)
+            return [canonical(name) + " (text)" * bool(count) for name, count in labelled]
+
+        if kinds(self) != kinds(other):
+            raise InputError(
+                f"The log's state is {listed(kinds(other))}, but the result's is "
+                f"{listed(kinds(self))}. Give a log with the result's columns, in {option('state')}."
+            )
+        if not (new_labels and any(self.category_counts)):
+            return self
+        fields = [
+            replace(
+                f, categories=f.categories and tuple(sorted({*f.categories, *(g.categories or ())}))
+            )
+            for f, g in zip(self.fields, other.fields, strict=True)
+        ]
+        return replace(self, fields=tuple(fields))
+
+    def recode(self, states: Floats, source: "StateSchema") -> Floats:
+        """States that a schema with other labels encoded."""
+        states = states.copy()
+        pairs = zip(self._categories, source._categories, strict=True)
+        for i, (ours, theirs) in enumerate(list(pairs) * self.history):
+            if ours and theirs and ours != theirs:
+                place = {label: code for code, label in enumerate(ours)}
+                codes = [
+                    *(place.get(label, UNKNOWN_CATEGORY) for label in theirs),
+                    UNKNOWN_CATEGORY,
+                ]
+                known = ~np.isnan(states[:, i])
+                states[known, i] = np.array(codes)[states[known, i].astype(int)]
+        return states
 
     def stack(self, frames: Floats) -> Floats:
         """States from encoded observations (N, history, d), with the latest last.

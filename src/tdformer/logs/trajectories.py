@@ -14,12 +14,14 @@ from tdformer.logs.states import StateSchema
 
 @dataclass(frozen=True)
 class Origin:
-    """The role of each of the source's columns and, for each row, where it was and its keys."""
+    """How the source was read and, for each row, where it was and its keys."""
 
     roles: dict[str, str]
+    options: dict[str, Any]
     rows: Integers
     episodes: NDArray[Any]
     steps: NDArray[Any]
+    groups: NDArray[Any] | None
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -71,14 +73,16 @@ class Trajectories:
     def _has_outcome(self) -> Flags:
         return self.terminated | ~np.isnan(self.next_observations[:, 0])
 
-    def _rows(self, mask: Flags) -> "Trajectories":
+    def _rows(self, chosen: Flags | slice) -> "Trajectories":
         """Some whole episodes."""
-        arrays = {k: x[mask] for k, x in vars(self).items() if isinstance(x, np.ndarray)}
+
+        def cut(parts: Mapping[str, Any]) -> dict[str, Any]:
+            return {k: x[chosen] for k, x in parts.items() if isinstance(x, np.ndarray)}
+
+        arrays = cut(vars(self))
         arrays["_groups"] = np.unique(arrays["_groups"], return_inverse=True)[1]
-        origin = self._origin
-        kept = Origin(origin.roles, origin.rows[mask], origin.episodes[mask], origin.steps[mask])
-        changes: dict[str, Any] = arrays | {"_origin": kept}
-        return replace(self, **changes, columns={k: x[mask] for k, x in self.columns.items()})
+        origin = replace(self._origin, **cut(vars(self._origin)))
+        return replace(self, **arrays, columns=cut(self.columns), _origin=origin)
 
     def __len__(self) -> int:
         return len(self.rewards)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
+from tdformer._parallel import each_job
 from tdformer.studies.claims import Claim
 
 _T = TypeVar("_T")
@@ -28,7 +29,8 @@ class Setup:
 
     def each_seed(self, measure: Callable[[np.random.Generator], Mapping[str, Any]]) -> Arrays:
         """The measurements by name, with the seeds as a first dimension."""
-        return stacked([measure(np.random.default_rng(seed)) for seed in self.seeds])
+        generators = [np.random.default_rng(seed) for seed in self.seeds]
+        return stacked(list(each_job("Measuring", measure, generators, self.progress)))
 
 
 @dataclass(frozen=True)

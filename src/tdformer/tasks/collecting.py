@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tdformer._checks import real, require, require_whole
+from tdformer._cluster import spread_over
 from tdformer._messages import InputError, option, printable, quoted
 from tdformer._parallel import in_parallel
 from tdformer.tasks.actors import Policy
@@ -49,6 +50,7 @@ def collect(
     rollouts: int = 20,
     seed: int = 0,
     workers: int | None = None,
+    scheduler: Any = None,
     progress: bool = False,
 ) -> Collected:
     """Log a policy. The result depends on the seed, and not on the number of workers.
@@ -65,6 +67,7 @@ def collect(
         true_values: how many held-out states to value at `gamma`, each by `rollouts` returns
             that ignore the time limit.
         workers: processes. By default one for each core.
+        scheduler: in their place, the address of a Dask scheduler, or a client.
     """
     for name, count, least in (
         ("episodes", episodes, 1),
@@ -90,11 +93,12 @@ def collect(
         done = in_parallel(title, job, [part.tolist() for part in parts], workers, progress)
         return [item for part in done for item in part]
 
-    log = _columns([step for e in run("Collecting", source.episodes, episodes, 0) for step in e])
-    if not true_values:
-        return Collected(log, None)
-    value = partial(source.true_values, gamma=real(gamma), rollouts=rollouts)
-    return Collected(log, _columns(run("Simulating true values", value, true_values, 1)))
+    with spread_over(scheduler):
+        log = _columns([s for e in run("Collecting", source.episodes, episodes, 0) for s in e])
+        if not true_values:
+            return Collected(log, None)
+        value = partial(source.true_values, gamma=real(gamma), rollouts=rollouts)
+        return Collected(log, _columns(run("Simulating true values", value, true_values, 1)))
 
 
 def _columns(rows: Sequence[Any]) -> Arrays:

@@ -15,6 +15,7 @@ from tdformer._policies import UserPolicy
 from tdformer.evaluation.anchors import episode_starts, episode_tails
 from tdformer.evaluation.answer import Answer, Starts
 from tdformer.evaluation.bounds import rounding_noise, value_bounds
+from tdformer.evaluation.census import Census
 from tdformer.evaluation.context import lay_out
 from tdformer.evaluation.interval import Margin, dominant_units, t_half_width
 from tdformer.evaluation.offpolicy.actions import Choice, DiscreteActions, actions_of
@@ -54,8 +55,10 @@ class OffPolicy:
     def __init__(self, log: Trajectories, settings: Settings) -> None:
         self._log, self._settings, schema = log, settings, log._schema
         gamma, horizon, rng = settings.gamma, settings.stages, np.random.default_rng(settings.seed)
-        self._raw, self._layout = raw, layout = lay_out(log, gamma, rng)
-        self.actions, self._bounds = actions_of(log, rng), value_bounds(log, gamma, horizon)
+        self._raw, self._layout = raw, layout = lay_out(log, gamma, rng, settings.device)
+        census = Census.of(log, settings)
+        self.actions, self._bounds = actions_of(log, rng), value_bounds(census, gamma, horizon)
+        self._noise = rounding_noise(census, gamma, horizon)
         assert log.actions is not None
         logged = self.actions.read(log.actions, len(log))
         taken = logged.new_zeros(len(raw), *logged.shape[1:]).index_copy_(0, layout.token, logged)
@@ -103,7 +106,7 @@ class OffPolicy:
         else:
             reading = solved.solution.read(starts.states, self._ask(solved.policy, starts.states))
 
-        values, noise = reading.values, rounding_noise(log, settings.gamma, settings.stages)
+        values, noise = reading.values, self._noise
         errors = torch.bincount(units, reading.per_token)
         if starts.states is None:
             errors.index_add_(0, units[first.token], (values - values.mean()) / len(values))
@@ -135,7 +138,7 @@ class OffPolicy:
             delayed_effects=delayed,
         )
         function = ValueFunction(log._schema, solved.solution.critic, self._bounds)
-        verdict = judge(log, evidence, starts.episodes)
+        verdict = judge(Census.of(log, settings, starts.episodes), evidence)
         return Answer(verdict, function, margin, coverage=1 - reading.uncovered)
 
     def _delayed_effect(self, lagged: Tensor | None, half_width: float) -> tuple[float, bool]:

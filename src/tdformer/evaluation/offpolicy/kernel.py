@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tdformer._devices import add_product
 from tdformer.evaluation.anchors import Anchors
 from tdformer.evaluation.context import Context
 from tdformer.evaluation.kernel_basis import KernelBasis, spread_out
@@ -131,7 +132,7 @@ class KernelModel:
         self.grams = context.rewards.new_zeros(context.folds, size, size)
         sums = context.rewards.new_zeros(context.folds, size, 2)
         for chunk in self.chunks():
-            self.grams[chunk.fold].addmm_(chunk.now.T, chunk.now)
+            add_product(self.grams[chunk.fold], chunk.now, chunk.now, context.device)
             sums[chunk.fold].addmm_(chunk.now.T, targets[chunk.rows])
         self.rewards = sums[..., :1]
         losses = torch.zeros(len(_DECAYS), dtype=torch.float64)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tdformer._devices import add_product
 from tdformer.evaluation.fixed_point import one_step_later, solve_adjoint, solve_values
 from tdformer.evaluation.kernel_space import DenseEquations
 from tdformer.evaluation.offpolicy.actions import Choice
@@ -29,7 +30,7 @@ class KernelSolution:
         self._model, self._choice, self._next = model, choice, choice.mean.roll(-1, dims=0)
         self._lookaheads = torch.zeros_like(model.grams)
         for chunk, ahead in self._with_policy():
-            self._lookaheads[chunk.fold].addmm_(chunk.now.T, ahead)
+            add_product(self._lookaheads[chunk.fold], chunk.now, ahead, model.context.device)
         self._totals = [x.sum(dim=0) for x in (model.grams, self._lookaheads, model.rewards)]
         probes = model.probes[:1000]
         probed = model.basis.features(model.context.states[probes], choice.mean[probes])

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 
@@ -13,7 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from tdformer._messages import InputError, option, quoted
-from tdformer.logs.columns import Columns, Spelling
+from tdformer.logs.columns import Block, Columns, Spelling
 from tdformer.logs.formats.tables import table_columns
 from tdformer.logs.limits import LONGEST_LINE, check_columns
 from tdformer.logs.spelling import marks_shown
@@ -27,7 +28,14 @@ _NUMERIC = re.compile(r"[\[(+\-−]*[.,]?\d[^A-DF-Za-df-z]*|true|false", re.IGNO
 def delimited_columns(
     place: str, content: bytes, spelling: Spelling, separator: str = ""
 ) -> Columns:
-    content = content.lstrip(b"\r\n")
+    return next(delimited_blocks(place, iter([content]), spelling, separator)).columns
+
+
+def delimited_blocks(
+    place: str, contents: Iterator[bytes], spelling: Spelling, separator: str = ""
+) -> Iterator[Block]:
+    """The first of the `contents` settles how all are read."""
+    content = next(contents, b"").lstrip(b"\r\n")
     if hint := re.match(rb'"?sep=(.)"?\r?\n', content):  # Excel's own first line
         separator, content = hint[1].decode(), content[hint.end() :]
     lines = content[:_HEAD_BYTES].splitlines(keepends=True)[:_HEAD_LINES]
@@ -45,9 +53,25 @@ def delimited_columns(
     )
 
     start = sum(map(len, lines[: rows[skipped][0]]))
-    table = pyarrow.csv.read_csv(
-        pa.BufferReader(pa.py_buffer(content)[start:]),
-        pyarrow.csv.ReadOptions(block_size=2 * LONGEST_LINE),
+    table = _parsed(pa.py_buffer(content)[start:], separator, spelling, None)
+    block, header, before = _block(place, table, spelling, 0), table.schema, len(table)
+    if title := next((cell for _, row in rows[:skipped] for cell in row if cell.strip()), None):
+        note = f"What stands above the header was passed over: {quoted(title)}."
+        block.columns.assumptions.insert(0, note)
+    yield block
+    for content in filter(bytes.strip, contents):
+        table = _parsed(pa.py_buffer(content), separator, spelling, header)
+        yield _block(place, table, spelling, before)
+        before += len(table)
+
+
+def _parsed(
+    content: pa.Buffer, separator: str, spelling: Spelling, header: pa.Schema | None
+) -> pa.Table:
+    """Under an earlier `header`, text stays text although these cells may look like numbers."""
+    return pyarrow.csv.read_csv(
+        pa.BufferReader(content),
+        pyarrow.csv.ReadOptions(block_size=2 * LONGEST_LINE, column_names=header and header.names),
         pyarrow.csv.ParseOptions(
             delimiter=separator,
             newlines_in_values=True,
@@ -55,19 +79,22 @@ def delimited_columns(
                 "error" if row.text.strip(" \t" + separator) else "skip"
             ),
         ),
-        pyarrow.csv.ConvertOptions(decimal_point=spelling.decimal or "."),
+        pyarrow.csv.ConvertOptions(
+            decimal_point=spelling.decimal or ".",
+            column_types={f.name: f.type for f in header or () if pa.types.is_string(f.type)},
+        ),
     )
+
+
+def _block(place: str, table: pa.Table, spelling: Spelling, before: int) -> Block:
     filled = _filled_rows(table)
     table = table.rename_columns([name.strip() for name in table.column_names])
     columns = table_columns(place, table if len(filled) == len(table) else table.take(filled))
-    columns.spelling, columns.locate = spelling, lambda i: f"row {filled[i] + 1} (counting from 1)"
-    if title := next((cell for _, row in rows[:skipped] for cell in row if cell.strip()), None):
-        columns.assumptions.append(
-            f"What stands above the header was passed over: {quoted(title)}."
-        )
+    columns.spelling = spelling
+    columns.locate = lambda i: f"row {before + filled[i] + 1} (counting from 1)"
     if len(filled) and (empty := int(filled[-1]) + 1 - len(filled)):
         columns.assumptions.append(f"{empty:,} empty rows were passed over.")
-    return columns
+    return Block(len(filled), columns)
 
 
 def _separator(lines: list[bytes]) -> str:

@@ -4,6 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -25,52 +26,65 @@ def matching(path: Path) -> list[Path]:
     return _in_order(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
 
 
-def folder_columns(folder: Path, open_file: Opener, readable: Callable[[Path], bool]) -> Columns:
-    place, data = printable(folder), folder / "data" if (folder / "data").is_dir() else folder
+@dataclass(frozen=True)
+class Listing:
+    """A log's files in order, and what to say of the rest. A Minari folder may count as a file."""
+
+    paths: list[Path]
+    notes: list[str]
+    has_images: bool = False
+
+    def finish(self, columns: Columns) -> Columns:
+        images = [name for name in columns.names if name.startswith("observation.image")]
+        columns.assumptions += self.notes
+        return _without(columns, images if self.has_images else [])
+
+
+def list_folder(folder: Path, readable: Callable[[Path], bool]) -> Listing:
+    data = folder / "data" if (folder / "data").is_dir() else folder
     if (data / "metadata.json").is_file():
         if (data / "main_data.hdf5").is_file():
-            return open_file(data / "main_data.hdf5")
-        episodes = {
-            int(p.parent.name): p for p in data.glob("*/part-0.*") if p.parent.name.isdigit()
-        }
-        if episodes:
-            return _minari(place, {i: open_file(episodes[i]) for i in sorted(episodes)})
-    if (folder / "meta/info.json").is_file():
-        columns = joined(place, [open_file(path) for path in _in_order(data.rglob("*.parquet"))])
-        return _without(
-            columns, [name for name in columns.names if name.startswith("observation.image")]
-        )
+            return Listing([data / "main_data.hdf5"], [])
+        if _minari_episodes(data):
+            return Listing([data], [])
+    if (folder / "meta/info.json").is_file():  # LeRobot
+        return Listing(_in_order(data.rglob("*.parquet")), [], has_images=True)
 
     entries = _in_order(path for path in folder.iterdir() if not path.name.startswith((".", "~$")))
     logs = [
         path for path in entries if path.is_file() and readable(path) and ".truth." not in path.name
     ]
-    columns = joined(place, [open_file(path) for path in logs])
-    if others := [path.name for path in entries if path not in logs]:
-        columns.assumptions.append(f"Not read as part of the log: {listed(others, most=5)}.")
-    return columns
+    others = listed((path.name for path in entries if path not in logs), most=5)
+    return Listing(logs, [f"Not read as part of the log: {others}."] if others else [])
+
+
+def check_alike(first: Columns, other: Columns) -> None:
+    if odd := set(map(canonical, other.names)) ^ set(map(canonical, first.names)):
+        raise InputError(
+            f"{first.place} and {other.place} differ in the columns {listed(sorted(odd))}. Give "
+            "a glob, such as 'runs/*.csv', that matches only files of one log."
+        )
+
+
+def concatenated(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    """As text, if any of them is."""
+    if any(array.dtype.kind == "U" for array in arrays):
+        arrays = [np.where(array != array, "", array.astype(str)) for array in arrays]
+    return np.concatenate([array for array in arrays if len(array)] or arrays)
 
 
 def joined(place: str, parts: Sequence[Columns]) -> Columns:
-    if not parts:
-        raise InputError(f"{place} holds no log. Give a folder of log files, or the path of one.")
-    if len(parts) == 1:
-        return parts[0]
     first = parts[0]
+    if len(parts) == 1:
+        return first
     for part in parts:
-        if odd := set(map(canonical, part.names)) ^ set(map(canonical, first.names)):
-            raise InputError(
-                f"{first.place} and {part.place} differ in the columns {listed(sorted(odd))}. Give "
-                "a glob, such as 'runs/*.csv', that matches only files of one log."
-            )
+        check_alike(first, part)
     lengths: list[int] = []
 
     def fetch(name: str) -> NDArray[Any]:
         arrays = [part.array(part.find(name, "It has")) for part in parts]
         lengths[:] = map(len, arrays)
-        if any(array.dtype.kind == "U" for array in arrays):
-            arrays = [np.where(array != array, "", array.astype(str)) for array in arrays]
-        return np.concatenate([array for array in arrays if len(array)] or arrays)
+        return concatenated(arrays)
 
     def locate(row: int) -> str:
         i = int(np.searchsorted(np.cumsum(lengths), row, side="right"))
@@ -84,8 +98,9 @@ def joined(place: str, parts: Sequence[Columns]) -> Columns:
     return columns
 
 
-def _minari(place: str, episodes: dict[int, Columns]) -> Columns:
+def minari_columns(data: Path, open_file: Opener) -> Columns:
     """In Arrow and Parquet every column has T + 1 rows, and only the observations need the last."""
+    episodes = {i: open_file(path) for i, path in sorted(_minari_episodes(data).items())}
     first = next(iter(episodes.values()))
     names = [name for name in first.names if not name.startswith(("infos", "episode_id"))]
     images = [name for name in names if "binary" in str(getattr(first.fetch(name), "type", ""))]
@@ -97,7 +112,11 @@ def _minari(place: str, episodes: dict[int, Columns]) -> Columns:
         return array if name.startswith("observations") else array[:-1]
 
     kept = sorted(set(names) - set(images))
-    return _without(episode_columns(place, list(episodes), kept, read), images)
+    return _without(episode_columns(printable(data), list(episodes), kept, read), images)
+
+
+def _minari_episodes(data: Path) -> dict[int, Path]:
+    return {int(p.parent.name): p for p in data.glob("*/part-0.*") if p.parent.name.isdigit()}
 
 
 def _without(columns: Columns, images: list[str]) -> Columns:

@@ -2,8 +2,10 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tdformer._messages import InputError, listed, quoted
-from tdformer.logs.columns import Columns
+from tdformer.logs.columns import Block, Columns
 from tdformer.logs.formats.episodic import episode_columns
-from tdformer.logs.limits import Budget, check_nesting
+from tdformer.logs.limits import Budget, block_rows, check_nesting
 
 # Each gives the episode's number, and the parts of the array's name.
 _MINARI = re.compile(r"episode_(?P<id>\d+)/(?P<name>(?!infos).+)(?P<part>)")
@@ -25,39 +27,90 @@ _D3RLPY = re.compile(
 
 @contextmanager
 def hdf5_columns(path: Path) -> Iterator[Columns]:
-    budget = Budget(path)
     with h5py.File(path, "r") as file:
-        shapes = _shapes(file, budget.place)
+        arrays = _Arrays(file, Budget(path))
+        if arrays.homes:
+            yield arrays.of_episodes(arrays.episodes)
+        else:
+            yield Columns(arrays.place, arrays.flat_names, arrays.read)
 
-        def read(name: str) -> NDArray[Any]:
-            dataset = file[name]
-            cells = max(
-                math.prod(max(size, 1) for size in shapes[name]), math.prod(dataset.chunks or ())
-            )
-            budget.spend(cells * max(dataset.dtype.itemsize, 8))
-            return np.asarray(dataset[()])
 
-        pattern = _D3RLPY if "num_episodes" in shapes else _MINARI
-        found = [match for match in map(pattern.fullmatch, shapes) if match]
-        if not found:
-            yield Columns(budget.place, [name for name, shape in shapes.items() if shape], read)
-            return
-        homes = {(int(m["id"]), m["name"] + m["part"]): m.string for m in found}
+def hdf5_blocks(path: Path) -> Iterator[Block]:
+    with h5py.File(path, "r") as file:
+        arrays = _Arrays(file, Budget(path))
+        yield from arrays.blocks_of_episodes() if arrays.homes else arrays.flat_blocks()
 
-        def read_episode(episode: int, name: str) -> NDArray[Any]:
-            if (episode, name) not in homes:
+
+class _Arrays:
+    def __init__(self, file: h5py.File, budget: Budget) -> None:
+        self._file, self._budget, self.place = file, budget, budget.place
+        self._shapes, self._allowed = _shapes(file, self.place), set[str]()
+        self.flat_names = [name for name, shape in self._shapes.items() if shape]
+        pattern = _D3RLPY if "num_episodes" in self._shapes else _MINARI
+        found = [match for match in map(pattern.fullmatch, self._shapes) if match]
+        self.homes = {(int(m["id"]), m["name"] + m["part"]): m.string for m in found}
+        self.episodes = sorted({i for i, _ in self.homes})
+        self._examples = {name: home for (_, name), home in self.homes.items()}
+        self._images = [name for name, home in self._examples.items() if _is_image(file[home])]
+        self._names = sorted(set(self._examples) - set(self._images))
+
+    def read(self, name: str, rows: slice | tuple[()] = ()) -> NDArray[Any]:
+        dataset = self._file[name]
+        if name not in self._allowed:
+            cells = math.prod(max(size, 1) for size in self._shapes[name])
+            cells = max(cells, math.prod(dataset.chunks or ()))
+            self._budget.spend(cells * max(dataset.dtype.itemsize, 8))
+            self._allowed.add(name)
+        return np.asarray(dataset[rows])
+
+    def of_episodes(self, episodes: list[int]) -> Columns:
+        def read(episode: int, name: str) -> NDArray[Any]:
+            if (episode, name) not in self.homes:
                 raise InputError(
-                    f"In {budget.place}, episode {episode} has no {quoted(name)}. Write it again."
+                    f"In {self.place}, episode {episode} has no {quoted(name)}. Write it again."
                 )
-            return read(homes[episode, name])
+            return self.read(self.homes[episode, name])
 
-        examples = {name: home for (_, name), home in homes.items()}
-        images = [name for name, home in examples.items() if _is_image(file[home])]
-        names = sorted(set(examples) - set(images))
-        columns = episode_columns(budget.place, sorted({i for i, _ in homes}), names, read_episode)
-        if images:
-            columns.assumptions.append(f"Left out, as images: {listed(images)}.")
-        yield columns
+        columns = episode_columns(self.place, episodes, self._names, read)
+        if self._images:
+            columns.assumptions.append(f"Left out, as images: {listed(self._images)}.")
+        return columns
+
+    def blocks_of_episodes(self) -> Iterator[Block]:
+        size = self._block_rows([self._examples[name] for name in self._names])
+        lengths = np.array(
+            [
+                (*self._shapes.get(self.homes.get((i, "rewards"), ""), ()), 1)[0]
+                for i in self.episodes
+            ]
+        )
+        cuts = np.flatnonzero(np.diff((lengths.cumsum() - lengths) // size)) + 1
+        for episodes, rows in zip(
+            np.split(np.array(self.episodes), cuts), np.split(lengths, cuts), strict=True
+        ):
+            yield Block(int(rows.sum()), self.of_episodes(episodes.tolist()))
+
+    def flat_blocks(self) -> Iterator[Block]:
+        """Arrays of another length than most, such as a policy's weights, cannot be columns."""
+        lengths = Counter(self._shapes[name][0] for name in self.flat_names)
+        rows = (*self._shapes.get("rewards", ()), *dict(lengths.most_common(1)), 0)[0]
+
+        def fetch(part: slice, name: str) -> NDArray[Any]:
+            if self._shapes[name][0] != rows:
+                raise InputError(
+                    f"In {self.place}, {quoted(name)} has {self._shapes[name][0]} rows but others "
+                    f"have {rows}. Give every array the same length, with one row per step."
+                )
+            return self.read(name, part)
+
+        size = self._block_rows([x for x in self.flat_names if not _is_image(self._file[x])])
+        for start in range(0, rows, size):
+            part = slice(start, min(start + size, rows))
+            columns = Columns(self.place, self.flat_names, partial(fetch, part), start)
+            yield Block(part.stop - start, columns)
+
+    def _block_rows(self, names: list[str]) -> int:
+        return block_rows(sum(math.prod(self._shapes[name][1:]) for name in names))
 
 
 def _shapes(file: h5py.File, place: str) -> dict[str, tuple[int, ...]]:

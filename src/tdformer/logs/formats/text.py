@@ -3,7 +3,8 @@
 import bz2
 import codecs
 import gzip
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,31 +12,70 @@ from tdformer._messages import InputError
 from tdformer.logs.limits import LONGEST_LINE, Budget
 
 COMPRESSED: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open}
+_BLOCK = 2**23
 
 
 def read_text(path: Path, by_lines: bool = True) -> bytes:
-    budget, blocks, line = Budget(path), [], 0
+    return _as_utf8(b"".join(_contents(path, by_lines)))
+
+
+def text_blocks(path: Path) -> Iterator[bytes]:
+    """Whole lines, some megabytes at a time. No block ends between quotes."""
+    pending: list[bytes] = []
+    size, quotes = 0, 0
+    for part in _contents(path, by_lines=True):
+        end = _last_break(part, quotes) if size >= _BLOCK else 0
+        if end:
+            yield _as_utf8(b"".join([*pending, part[:end]]))
+            pending, size, quotes, part = [], 0, 0, part[end:]
+        pending.append(part)
+        size, quotes = size + len(part), quotes + part.count(b'"')
+    if size:
+        yield _as_utf8(b"".join(pending))
+
+
+def _last_break(part: bytes, quotes_before: int) -> int:
+    """Where the last line that is not inside quotes ends, or 0."""
+    mark = b"\n" if b"\n" in part else b"\r"
+    end, quotes = len(part), quotes_before + part.count(b'"')
+    while (earlier := part.rfind(mark, 0, end)) >= 0:
+        end, quotes = earlier, quotes - part.count(b'"', earlier, end)
+        if quotes % 2 == 0:
+            return end + 1
+    return 0
+
+
+def _contents(path: Path, by_lines: bool) -> Iterator[bytes]:
+    """In parts, of which those of UTF-16 are already UTF-8."""
+    budget, line, size = Budget(path), 0, min(_BLOCK, 2**20)
     with COMPRESSED.get(path.suffix.lower(), open)(path, "rb") as file:
-        while block := file.read(2**20):
-            budget.spend(len(block))
-            last_break = max(block.rfind(b"\n"), block.rfind(b"\r"))
-            line = line + len(block) if last_break < 0 else len(block) - last_break
+        head = file.read(size)
+        parts: Iterator[bytes] = chain([head], iter(lambda: file.read(size), b""))
+        if wide := _wide_encoding(head):
+            parts = (text.encode() for text in codecs.iterdecode(parts, wide))
+        for part in parts:
+            budget.spend(len(part))
+            last_break = max(part.rfind(b"\n"), part.rfind(b"\r"))
+            line = line + len(part) if last_break < 0 else len(part) - last_break
             if by_lines and line > LONGEST_LINE:
                 raise InputError(
                     f"{budget.place} has a line of over {LONGEST_LINE >> 20} MB, which is the "
                     "limit. Give one line per step."
                 )
-            blocks.append(block)
-    return _as_utf8(b"".join(blocks)).removeprefix(codecs.BOM_UTF8)
+            yield part
+
+
+def _wide_encoding(head: bytes) -> str | None:
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if b"\0" in head[:2] and b"\0\0" not in head[:4]:
+        return "utf-16-be" if head[0] == 0 else "utf-16-le"
+    return None
 
 
 def _as_utf8(content: bytes) -> bytes:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16").encode()
-    if b"\0" in content[:2] and b"\0\0" not in content[:4]:
-        return content.decode("utf-16-be" if content[0] == 0 else "utf-16-le").encode()
     try:
         content.isascii() or content.decode()
     except UnicodeDecodeError:
         return content.decode("cp1252").encode()
-    return content
+    return content.removeprefix(codecs.BOM_UTF8)

@@ -1,0 +1,138 @@
+"""Jobs on a Dask cluster, for as long as one is in use."""
+
+import importlib.metadata
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+from tdformer._messages import InputError, option, printable, quoted
+
+_Job = TypeVar("_Job")
+_Done = TypeVar("_Done")
+
+_CONNECT_SECONDS, _WORKER_SECONDS = 5, 60
+_client: ContextVar[Any] = ContextVar("client", default=None)
+
+
+class ClusterError(ConnectionError):
+    """The cluster failed midway. The message has the cause and the remedy."""
+
+
+@contextmanager
+def spread_over(scheduler: Any) -> Iterator[None]:
+    """`scheduler` is an address, a `Client` that stays open afterwards, or None for no change."""
+    with ExitStack() as stack:
+        if scheduler is not None:
+            client = _connected(scheduler, stack)
+            _check_workers(client)
+            stack.callback(_client.reset, _client.set(client))
+        yield
+
+
+def cluster_threads() -> int:
+    """0 without a cluster."""
+    client = _client.get()
+    return 0 if client is None else max(1, sum(client.nthreads().values()))
+
+
+def on_cluster(work: Callable[[_Job], _Done], jobs: Sequence[_Job]) -> Iterator[_Done]:
+    """In the order of the jobs. Dask runs those of a lost worker again."""
+    client = _client.get()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sending large graph")  # a log in memory has to be sent
+        futures = [client.submit(_run, _Sealed(work, job), pure=False) for job in jobs]
+    try:
+        for future in futures:
+            yield _outcome(client, future)
+            future.release()
+    finally:
+        if client.status == "running":
+            client.cancel(futures)
+
+
+class _Sealed:
+    """Dask would look through a job's lists and dataclasses for tasks, and rebuild them."""
+
+    def __init__(self, work: Callable[[Any], Any], job: Any) -> None:
+        self.work, self.job = work, job
+
+
+def _run(sealed: _Sealed) -> Any:
+    return sealed.work(sealed.job)
+
+
+def _connected(scheduler: Any, stack: ExitStack) -> Any:
+    try:
+        from distributed import Client
+    except ImportError as error:
+        raise InputError(
+            f"{option('scheduler')} needs Dask. In tdformer's folder, run: pip install '.[dask]'"
+        ) from error
+    if isinstance(scheduler, Client) and scheduler.status == "running":
+        return scheduler
+    remedy = "Give the address that `dask scheduler` prints, such as tcp://127.0.0.1:8786"
+    if not isinstance(scheduler, str) or not scheduler.strip():
+        raise InputError(
+            f"{option('scheduler')} is {quoted(scheduler)}. {remedy}, or an open Dask client."
+        )
+    try:
+        client = Client(scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError, TypeError, RuntimeError) as error:
+        raise InputError(
+            f"No Dask scheduler answers at {quoted(scheduler)} ({printable(error)[:200]}). "
+            f"{remedy}, or leave it out to work on this machine."
+        ) from error
+    stack.callback(client.close)
+    return client
+
+
+def _check_workers(client: Any) -> None:
+    _wait_for_a_worker(client)
+    ours = importlib.metadata.version("tdformer")
+    found = client.run(importlib.metadata.version, "tdformer", on_error="return")
+    for worker, theirs in found.items():
+        if isinstance(theirs, str | ImportError) and theirs != ours:
+            has = f"tdformer {quoted(theirs)}" if isinstance(theirs, str) else "no tdformer"
+            raise InputError(
+                f"The worker at {printable(worker)} has {has}. Install version {ours} for the "
+                "scheduler and every worker."
+            )
+
+
+def _wait_for_a_worker(client: Any) -> None:
+    deadline = time.monotonic() + _WORKER_SECONDS
+    while not client.nthreads():
+        if time.monotonic() > deadline:
+            raise ClusterError(
+                f"The scheduler has had no workers for {_WORKER_SECONDS} seconds. Start some with "
+                "`dask worker`, and run this again."
+            )
+        time.sleep(0.2)
+
+
+def _outcome(client: Any, future: Any) -> Any:
+    from concurrent.futures import CancelledError
+
+    from distributed import KilledWorker
+    from distributed.comm import CommClosedError
+
+    lost = "The connection to the scheduler was lost. Check that it runs, and run this again."
+    try:
+        while not future.done():
+            try:
+                future.exception(timeout=1)
+            except TimeoutError:
+                if client.status != "running":
+                    raise ClusterError(lost) from None
+                _wait_for_a_worker(client)
+        return future.result()
+    except KilledWorker as error:
+        raise ClusterError(
+            "Several workers died on the same job. Give each thread of a worker 2 GB of memory, "
+            "and see the workers' logs."
+        ) from error
+    except (CancelledError, CommClosedError) as error:
+        raise ClusterError(lost) from error

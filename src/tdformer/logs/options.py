@@ -1,0 +1,82 @@
+"""The checked keywords of `load` and `scan`."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from numbers import Integral
+from typing import Any, Literal
+
+from tdformer._messages import InputError, option, quoted
+from tdformer.logs.columns import Spelling
+from tdformer.logs.episodes import Ends
+from tdformer.logs.roles import Names
+from tdformer.logs.spelling import DATE_ORDERS, MARKS
+
+ActionType = Literal["discrete", "continuous"]
+
+_ROLES = (
+    "state", "action", "reward", "episode", "step", "next_state", "terminated", "truncated",
+    "group", "keep",
+)  # fmt: skip
+_CHOICES = {
+    "action_type": ("discrete", "continuous"),
+    "ends": ("terminated", "truncated"),
+    "reward_on": ("leaving", "arriving"),
+    "decimal": MARKS,
+    "date_order": DATE_ORDERS,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    state: Names = None
+    action: Names = None
+    reward: Names = None
+    episode: Names = None
+    step: Names = None
+    next_state: Names = None
+    terminated: Names = None
+    truncated: Names = None
+    group: Names = None
+    keep: Names = None
+    action_type: ActionType | None = None
+    ends: Ends | None = None
+    time_limit: int | None = None
+    reward_on: str = "leaving"
+    skip_incomplete: bool = False
+    decimal: str | None = None
+    date_order: str | None = None
+    sheet: str | None = None
+
+    def __post_init__(self) -> None:
+        for keyword, (one, other) in _CHOICES.items():
+            if (value := getattr(self, keyword)) not in (None, one, other):
+                raise InputError(
+                    f"{option(keyword)} is {quoted(value)}. Give {one!r} or {other!r}."
+                )
+        if (limit := self.time_limit) is not None:
+            if isinstance(limit, bool) or not isinstance(limit, Integral) or limit < 1:
+                raise InputError(
+                    f"{option('time_limit')} is {limit!r}. Give a positive whole number."
+                )
+            vars(self)["time_limit"] = int(limit)
+        for role, names in self.names.items():
+            if names is not None:
+                several = isinstance(names, Iterable) and not isinstance(names, str)
+                vars(self)[role] = [str(name) for name in names] if several else [str(names)]
+        vars(self).update(keep=self.keep or None, skip_incomplete=bool(self.skip_incomplete))
+
+    @property
+    def names(self) -> dict[str, Any]:
+        return {role: getattr(self, role) for role in _ROLES}
+
+    @property
+    def spelling(self) -> Spelling:
+        return Spelling(self.decimal, self.date_order)
+
+    @property
+    def arriving(self) -> bool:
+        return self.reward_on == "arriving"
+
+    def given(self) -> dict[str, Any]:
+        """Those that are not at their default, as JSON takes them."""
+        return {f.name: x for f in fields(self) if (x := getattr(self, f.name)) != f.default}

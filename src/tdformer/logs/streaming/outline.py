@@ -1,0 +1,181 @@
+"""One look through a file's ids, steps and flags, for where it can be cut."""
+
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tdformer._hashing import Hashes, hash_rows, scramble
+from tdformer.logs.assembly import differ
+from tdformer.logs.columns import Columns, Flags, Integers, Spelling
+from tdformer.logs.formats.folders import concatenated
+from tdformer.logs.options import ReadOptions
+from tdformer.logs.roles import Roles
+from tdformer.logs.states import StateSchema
+from tdformer.logs.streaming.notes import joined_notes
+from tdformer.logs.streaming.rows import File, FileRows, Header
+
+_WATCHED = 2**16
+_BEHIND = 2  # rows that decide whether an episode starts
+
+
+@dataclass(frozen=True)
+class Reader:
+    """What the log's first rows and the user's options have settled for all of it."""
+
+    place: str
+    example: Header
+    roles: Roles
+    options: ReadOptions
+    schema: StateSchema
+    window: int
+
+
+@dataclass
+class Outline:
+    """Rows are counted within the file.
+
+    Attributes:
+        starts: rows at which an episode surely starts: the first and last in each window.
+        lengths: the least and the most, of the episodes between two such starts.
+        edges: the first and the last row, of the columns that tell if an episode goes on.
+        runs: (id, first step) of each run of one id, as hashes. Of many, those of the lowest ids.
+        steps: the lowest hashes of its steps, if it has no ids.
+        goes_back: a step does not advance, within one id.
+    """
+
+    rows: int = 0
+    episodes: int = 1
+    starts: list[int] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
+    edges: dict[str, NDArray[Any]] = field(default_factory=dict)
+    spelling: Spelling = field(default_factory=Spelling)
+    runs: Hashes = field(default_factory=lambda: np.empty((0, 2), np.uint64))
+    first_run: Hashes | None = None
+    steps: Hashes = field(default_factory=lambda: np.empty((0, 1), np.uint64))
+    strides: list[float] = field(default_factory=list)
+    goes_back: bool = False
+    has_flags: bool = False
+    labels: dict[str, set[str]] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+
+
+def outline_file(reader: Reader, file: File) -> Outline:
+    found = Outline()
+    with closing(FileRows(file, reader.options, reader.example)) as rows:
+        for start in count(0, reader.window):
+            first = max(start - _BEHIND, 0)
+            block = rows.read(first, start + reader.window + 1)
+            if block is None or first + block.rows <= start:
+                break
+            own = slice(start - first, min(start - first + reader.window, block.rows))
+            _add_window(found, reader, block.columns, own)
+        found.notes = joined_notes(rows.notes)
+    return found
+
+
+def watched(hashes: Hashes) -> Hashes:
+    """The rows that are lowest in the first column. Equal ones are all kept, or all dropped."""
+    return hashes[np.argsort(hashes[:, 0], kind="stable")[:_WATCHED]]
+
+
+def has_repeats(hashes: Hashes) -> bool:
+    return len(np.unique(hashes, axis=0)) < len(hashes)
+
+
+def _add_window(found: Outline, reader: Reader, columns: Columns, own: slice) -> None:
+    """`own` leaves out the rows that the windows before and after also hold."""
+    roles, offset = reader.roles, found.rows - own.start
+    _add_edges(found, reader, columns, own)
+    _add_labels(found, reader, columns)
+
+    size = len(columns.array(roles.reward))
+    ids, new_id = _ids(columns, roles, size)
+    steps = columns.moments(roles.step, needed=False) if roles.step else np.zeros(size)
+    back = np.append(False, np.diff(steps) <= 0) & ~new_id & bool(roles.step)
+    ended = _ends(columns, roles, reader.options, size)
+    starts = new_id | np.append(False, ended[:-1]) | back
+    if roles.next_state and not (roles.episode or starts[own].any()):
+        starts = _jumps(columns, roles)
+    for name in filter(None, (roles.episode, roles.group)):
+        # A row with no id spoils the episodes on both sides, so they stay together.
+        nameless = columns.missing(name)
+        starts &= ~(nameless | np.append(False, nameless[:-1]))
+    _add_starts(found, np.flatnonzero(starts[own]) + own.start + offset)
+
+    new_id[0] = not found.rows
+    runs = np.column_stack([ids, hash_rows(steps)])[own][new_id[own]]
+    found.first_run = runs[0] if found.first_run is None else found.first_run
+    found.runs = watched(np.concatenate([found.runs, runs]))
+    if roles.step and not roles.episode:
+        found.steps = watched(np.concatenate([found.steps, hash_rows(steps[own])[:, None]]))
+    if size > 1:
+        found.strides.append(float(np.median(np.diff(steps))))
+    found.goes_back |= bool(back[own].any())
+    found.has_flags |= bool(ended.any())
+    found.rows = offset + own.stop
+
+
+def _ids(columns: Columns, roles: Roles, size: int) -> tuple[Hashes, Flags]:
+    """Each row's group and episode as one hash, and whether it differs from the row's before."""
+    ids, known = np.zeros(size, np.uint64), np.ones(size, bool)
+    for name in filter(None, (roles.group, roles.episode)):
+        ids = scramble(ids + hash_rows(columns.single(name, columns.array(name))))
+        known &= ~columns.missing(name)
+    ids = ids[np.maximum.accumulate(np.where(known, np.arange(size), 0))]
+    return ids, np.append(False, ids[1:] != ids[:-1])
+
+
+def _ends(columns: Columns, roles: Roles, options: ReadOptions, size: int) -> Flags:
+    """Rows whose flags leave no doubt that the next row starts an episode."""
+    if mark := roles.boundary or roles.final:
+        return columns.flags(mark, needed=False)
+    flagged = np.zeros(size, bool)
+    for flag in roles.end_flags:
+        flagged |= columns.flags(flag, needed=False)
+    if options.arriving:
+        return flagged & (not roles.episode)
+    # A row with no reward may hold the final state of the row before, and flags may stay on.
+    unpaid = columns.missing(roles.reward)
+    ended: Flags = flagged | unpaid & np.append(False, flagged[:-1])
+    ended[:-1] &= ~unpaid[1:] & ~(flagged[1:] & bool(roles.episode))
+    return ended
+
+
+def _jumps(columns: Columns, roles: Roles) -> Flags:
+    schema = StateSchema.infer(columns, roles.state, roles.next_state)
+    now = schema.encode(columns, roles.state, needed=False)
+    after = schema.encode(columns, roles.next_state, needed=False)
+    return np.append(False, differ(after[:-1], now[1:]))
+
+
+def _add_starts(found: Outline, starts: Integers) -> None:
+    if not len(starts):
+        return
+    lengths = [*found.lengths, *np.diff([*found.starts[-1:], *starts]).tolist()]
+    found.lengths = [min(lengths), max(lengths)] if lengths else []
+    found.starts += sorted({int(starts[0]), int(starts[-1])})
+    found.episodes += len(starts)
+
+
+def _add_edges(found: Outline, reader: Reader, columns: Columns, own: slice) -> None:
+    roles, found.spelling = reader.roles, columns.spelling
+    names = [roles.reward, roles.episode, roles.group, roles.step, *roles.end_flags]
+    if roles.next_state and not roles.step:
+        names += [*roles.state, *roles.next_state]
+    for name in filter(None, names):
+        array = columns.array(name)
+        first = found.edges.get(name, array)[:1]
+        found.edges[name] = concatenated([first, array[own][-1:]])
+
+
+def _add_labels(found: Outline, reader: Reader, columns: Columns) -> None:
+    roles = reader.roles
+    paired = roles.next_state if len(roles.next_state) == len(roles.state) else roles.state
+    for state, following in zip(reader.schema.fields, paired, strict=True):
+        for name in {state.name, following} if state.categories is not None else ():
+            cells = np.unique(columns.array(name)).astype(str)
+            found.labels.setdefault(state.name, set()).update(cells.tolist())

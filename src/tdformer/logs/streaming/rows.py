@@ -1,0 +1,99 @@
+"""Ranges of rows from a log's files, read going forward."""
+
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tdformer._messages import InputError, printable
+from tdformer.logs.columns import Block, Columns
+from tdformer.logs.formats.folders import check_alike, concatenated
+from tdformer.logs.options import ReadOptions
+from tdformer.logs.sources import open_blocks
+
+Header = tuple[str, Sequence[str]]  # a file's place and columns
+
+
+@dataclass(frozen=True)
+class File:
+    """A file as it was first seen. It is read several times, perhaps by other machines."""
+
+    path: Path
+    stamp: tuple[int, int]
+
+    @classmethod
+    def at(cls, path: Path) -> "File":
+        status = path.stat()
+        return cls(path.absolute(), (status.st_size, int(status.st_mtime)))
+
+    def check(self) -> None:
+        if not self.path.exists():
+            raise InputError(
+                f"{printable(self.path)} is gone, or a worker cannot see it. Keep the log where "
+                "every machine finds it under the same path."
+            )
+        if File.at(self.path) != self:
+            raise InputError(
+                f"{printable(self.path)} changed while it was being read. Evaluate a copy, or "
+                "wait until it is complete."
+            )
+
+
+class FileRows:
+    """Holds only the blocks from the start of the latest range on."""
+
+    def __init__(self, file: File, options: ReadOptions, example: Header | None = None) -> None:
+        """The columns are spelled as in the `example`."""
+        file.check()
+        self._example = example
+        self._blocks: Generator[Block] = open_blocks(file.path, options.spelling, options.sheet)
+        self._held: list[tuple[int, Block]] = []
+        self._reached = 0
+        self.notes: list[str] = []
+
+    def read(self, start: int, stop: int) -> Block | None:
+        """Fewer rows at the end of the file, and None beyond it."""
+        self._held = [(first, block) for first, block in self._held if first + block.rows > start]
+        while self._reached < stop and (block := next(self._blocks, None)):
+            if block.rows and self._reached + block.rows > start:
+                self._held.append((self._reached, block))
+            self._reached += block.rows
+            self.notes += block.columns.assumptions
+        ranges = [
+            (block.columns, range(max(start - first, 0), min(stop - first, block.rows)))
+            for first, block in self._held
+            if first < stop
+        ]
+        if not ranges:
+            return None
+        block = stitched(ranges)
+        if self._example:
+            check_alike(Columns(*self._example, block.columns.fetch), block.columns)
+            block.columns.names = self._example[1]
+        return block
+
+    def close(self) -> None:
+        self._blocks.close()
+
+
+def stitched(ranges: Sequence[tuple[Columns, range]], place: str | None = None) -> Block:
+    """Those rows, one range after another. With a `place`, each range is of another file."""
+    first, edges = ranges[0][0], np.cumsum([0, *(len(rows) for _, rows in ranges)])
+
+    def fetch(name: str) -> NDArray[Any]:
+        return concatenated(
+            [part.array(part.find(name, "It has"))[rows.start : rows.stop] for part, rows in ranges]
+        )
+
+    def locate(row: int) -> str:
+        i = int(np.searchsorted(edges, row, side="right")) - 1
+        part, rows = ranges[i]
+        return part.row(rows[row - edges[i]]) + (f" of {part.place}" if place else "")
+
+    columns = Columns(place or first.place, first.names, fetch, locate=locate)
+    if len({part.spelling for part, _ in ranges}) == 1:
+        columns.spelling = first.spelling
+    return Block(int(edges[-1]), columns)
