@@ -106,7 +106,7 @@ def update(
     scheduler: flags.Scheduler = None,
     as_json: Json = False,
 ) -> None:
-    """Add new episodes to a saved result. They are read as its first log was, unless flags differ."""
+    """Add new episodes to a saved result. By default they are read as its first log was."""
     flags.check_destination("--save", save, [log.path])
     earlier = tdformer.load_result(model)
     result = earlier.update(log.scan(), device=device, scheduler=scheduler, progress=True)

@@ -1,6 +1,5 @@
 """Fitted value functions: what `predict` needs, and all that a saved result keeps of the log."""
 
-import warnings
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
@@ -12,7 +11,7 @@ from tdformer.evaluation.context import CHUNK
 from tdformer.evaluation.kernel_basis import KernelBasis
 from tdformer.evaluation.scaling import Scaler
 from tdformer.evaluation.tabular import StateTable
-from tdformer.logs.states import UNKNOWN_CATEGORY
+from tdformer.evaluation.unseen import warn_of_new_labels, warn_of_unseen
 from tdformer.models.base import TDTransformer
 from tdformer.models.storing import WEIGHTS, describe, rebuild, weights_in
 from tdformer.td.kernels import GaussianScore
@@ -28,9 +27,10 @@ class KernelCritic:
 
     def __call__(self, states: Tensor) -> Tensor:
         warn_of_new_labels(self.scaler, states)
-        return torch.cat(
-            [self.basis.read(self.scaler(chunk), self.weights) for chunk in states.split(CHUNK)]
-        )
+        values = self.weights.new_empty(len(states))  # in place, for the reason given in `read`
+        for chunk, part in zip(states.split(CHUNK), values.split(CHUNK), strict=True):
+            part.copy_(self.basis.read(self.scaler(chunk), self.weights))
+        return values
 
     def tensors(self) -> dict[str, Tensor]:
         return vars(self.scaler) | {
@@ -107,7 +107,7 @@ class TableCritic:
     def __call__(self, states: Tensor) -> Tensor:
         index, unseen = self.locate(states)
         outcome = "get the nearest one's value" if len(self.scale) else "get the mean value"
-        _warn_of_unseen(unseen, outcome)
+        warn_of_unseen(unseen, outcome)
         return self.values[index]
 
     def locate(self, states: Tensor) -> tuple[Tensor, Tensor]:
@@ -147,17 +147,3 @@ def stored_critic(description: dict[str, Any], tensors: dict[str, Tensor]) -> Cr
 
 def _stored_scaler(stored: dict[str, Tensor]) -> Scaler:
     return Scaler(stored["column"], stored["label"], stored["mean"], stored["spread"])
-
-
-def warn_of_new_labels(scaler: Scaler, states: Tensor) -> None:
-    labels = states[:, scaler.column[scaler.label >= 0].unique()]
-    _warn_of_unseen((labels == UNKNOWN_CATEGORY).any(dim=1), "are valued without that label")
-
-
-def _warn_of_unseen(unseen: Tensor, outcome: str) -> None:
-    if unseen.any():
-        warnings.warn(
-            f"{int(unseen.sum()):,} of {len(unseen):,} states (the first at index "
-            f"{int(unseen.nonzero()[0])}) do not occur in the log, and {outcome}.",
-            stacklevel=4,
-        )

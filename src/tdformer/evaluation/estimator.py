@@ -98,7 +98,7 @@ def evaluate(
         for name, given in (("kernel", kernel), ("scheduler", scheduler)):
             if given is not None:
                 raise InputError(
-                    f"{option(name)} is for the logging policy and the default method. Leave it out."
+                    f"{option(name)} is for the logging policy and the default method. Omit it."
                 )
         with working("Evaluating", progress):
             return _evaluate_otherwise(log, settings, policy, start_states, weights)

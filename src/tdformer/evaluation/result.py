@@ -15,7 +15,9 @@ from tdformer.evaluation.display import results_table
 from tdformer.evaluation.offpolicy.actions import DiscreteActions
 from tdformer.evaluation.offpolicy.critics import QCritic, describe_q, stored_q
 from tdformer.evaluation.piecewise.ledger import Choices, Ledger
+from tdformer.evaluation.unseen import one_warning
 from tdformer.logs.columns import Floats
+from tdformer.logs.queries import state_blocks
 from tdformer.logs.states import StateSchema
 
 _FORMAT = Format("result", 1, "`tdformer evaluate --save` or Result.save")
@@ -81,8 +83,10 @@ class Result:
                 the log's state columns. With a `history` of k, (N, k, d) with the latest last.
         """
         function = self._require_function()
-        states = torch.from_numpy(function.schema.read(observations))
-        return function.critic(states).clamp(*function.bounds).numpy()
+        blocks = map(torch.from_numpy, state_blocks(function.schema, observations))
+        with one_warning():
+            values = torch.cat([function.critic(states) for states in blocks])
+        return values.clamp_(*function.bounds).numpy()
 
     def q(self, observations: Any, actions: Any = None) -> Floats:
         """The value of taking an action and then following the policy. It needs `policy=`.

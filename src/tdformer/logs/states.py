@@ -89,7 +89,7 @@ class StateSchema:
         if kinds(self) != kinds(other):
             raise InputError(
                 f"The log's state is {listed(kinds(other))}, but the result's is "
-                f"{listed(kinds(self))}. Give a log with the result's columns, in {option('state')}."
+                f"{listed(kinds(self))}. Name the result's columns with {option('state')}."
             )
         if not (new_labels and any(self.category_counts)):
             return self
@@ -162,16 +162,21 @@ class StateSchema:
         if self.history > 1:
             return self._read_frames(observations)
         if not is_named(observations):
-            return self._read_by_position(observations)
+            columns = self.by_position(observations)
+            return self.encode(columns, columns.names)
         with open_columns(observations) as columns:
-            present = set(map(canonical, columns.names))
-            wanted = [field.name for field in self.fields]
-            if present.issuperset(map(canonical, self.names)):
-                wanted = list(self.names)
-            elif present.isdisjoint(map(canonical, wanted)) and self._may_go_by_position(columns):
-                return self.encode(columns, columns.names)
-            remedy = f"The states need the columns {listed(wanted)}, and these are present"
-            return self.encode(columns, [columns.find(name, remedy) for name in wanted])
+            return self.encode(columns, self.names_in(columns))
+
+    def names_in(self, columns: Columns) -> list[str]:
+        """The columns of a user's table that hold the state."""
+        present = set(map(canonical, columns.names))
+        wanted = [field.name for field in self.fields]
+        if present.issuperset(map(canonical, self.names)):
+            wanted = list(self.names)
+        elif present.isdisjoint(map(canonical, wanted)) and self._may_go_by_position(columns):
+            return list(columns.names)
+        remedy = f"The states need the columns {listed(wanted)}, and these are present"
+        return [columns.find(name, remedy) for name in wanted]
 
     def read_first(self, observations: Any) -> Floats:
         """States at which episodes start, from one observation each."""
@@ -203,7 +208,7 @@ class StateSchema:
             for name in columns.names
         )
 
-    def _read_by_position(self, observations: Any) -> Floats:
+    def by_position(self, observations: Any) -> Columns:
         if hasattr(observations, "detach"):
             observations = observations.detach().cpu().numpy()
         labelled = any(self.category_counts)
@@ -220,8 +225,7 @@ class StateSchema:
             parts = {"observations": array}
         if array.ndim == 1 and d > 1:
             parts = {"observations": array[None]}
-        columns = Columns("the given states", list(parts), parts.__getitem__)
-        return self.encode(columns, columns.names)
+        return Columns("the given states", list(parts), parts.__getitem__)
 
 
 def _width(array: NDArray[Any]) -> int:

@@ -9,7 +9,12 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
+from tdformer._cluster import cluster_threads
 from tdformer._parallel import each_job
+from tdformer.models import TDTransformer
+from tdformer.pretraining import Pretrained, Recipe, pretrain
+from tdformer.pretraining.metrics import Measure
+from tdformer.pretraining.streams import Source
 from tdformer.studies.claims import Claim
 
 _T = TypeVar("_T")
@@ -31,6 +36,24 @@ class Setup:
         """The measurements by name, with the seeds as a first dimension."""
         generators = [np.random.default_rng(seed) for seed in self.seeds]
         return stacked(list(each_job("Measuring", measure, generators, self.progress)))
+
+    def pretrained(
+        self, model: TDTransformer, source: Source, recipe: Recipe, measure: Measure
+    ) -> Pretrained:
+        """All seeds as one batch or, on a cluster, as one batch for each thread."""
+
+        def train(seeds: Sequence[int], progress: bool = False) -> Pretrained:
+            options: dict[str, Any] = {"device": self.device, "progress": progress}
+            return pretrain(model, source, recipe, seeds=seeds, measure=measure, **options)
+
+        if not (threads := cluster_threads()):
+            return train(self.seeds, self.progress)
+        batches = [x.tolist() for x in np.array_split(self.seeds, min(threads, len(self.seeds)))]
+        runs = list(each_job("Pretraining", train, batches, self.progress))
+        return Pretrained(
+            {seed: trained for run in runs for seed, trained in run.models.items()},
+            {name: torch.cat([x.metrics[name] for x in runs], dim=1) for name in runs[0].metrics},
+        )
 
 
 @dataclass(frozen=True)

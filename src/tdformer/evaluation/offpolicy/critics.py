@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from tdformer.evaluation.critics import KernelCritic, TableCritic, warn_of_new_labels
+from tdformer.evaluation.critics import KernelCritic, TableCritic
 from tdformer.evaluation.offpolicy.actions import (
     Actions,
     DiscreteActions,
@@ -15,6 +15,7 @@ from tdformer.evaluation.offpolicy.actions import (
 from tdformer.evaluation.offpolicy.basis import ActionBasis
 from tdformer.evaluation.offpolicy.neighbours import Neighbours
 from tdformer.evaluation.scaling import Scaler
+from tdformer.evaluation.unseen import warn_of_new_labels
 
 
 @dataclass(frozen=True)

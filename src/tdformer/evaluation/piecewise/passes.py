@@ -1,6 +1,6 @@
 """One pass over a log's pieces: here, or shared out over the cluster that is in use."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import reduce
 from operator import add
 from typing import TypeVar
@@ -20,7 +20,7 @@ def run_pass(
     title: str, work: Callable[[Iterable[Piece]], _Sum], pieces: Pieces, progress: bool
 ) -> _Sum:
     if threads := cluster_threads():
-        parts = pieces.split(_JOBS_PER_THREAD * threads)
+        parts: Sequence[Pieces] = pieces.split(_JOBS_PER_THREAD * threads)
         return reduce(add, each_job(title, work, parts, progress))
 
     with progress_bar(title, pieces.rows, progress) as advance:

@@ -27,7 +27,7 @@ from tdformer.evaluation.tabular import StateTable, TableFeatures, TableSpace
 
 @dataclass(frozen=True)
 class Solved:
-    """`plain` and `corrected` have the estimates from the starts, the tails and any given states."""
+    """`plain` and `corrected` are from the starts, the tails and any given states."""
 
     solution: Solution
     critic: KernelCritic | TableCritic

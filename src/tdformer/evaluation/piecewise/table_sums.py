@@ -21,7 +21,7 @@ _NEVER_HELD_OUT = -1
 
 @dataclass(frozen=True)
 class TableSums:
-    """Per state and one more: how often it was `seen`, and the weights of the episodes' `Anchors`."""
+    """Per state and one more: how often it was `seen`, and the weights of its `Anchors`."""
 
     rows: Tensor
     moves: Moves

@@ -46,7 +46,7 @@ def _unit(hashes: Hashes) -> Integers:
 
 
 class Tokens:
-    """Per row of the log, hashes of its `group`, of its `stretch` of an episode, and of its `own`."""
+    """Per row, hashes of its `group`, of its `stretch` of an episode, and of its `own`."""
 
     def __init__(self, piece: Piece, dealer: Dealer) -> None:
         log, settings = piece.log, dealer.settings

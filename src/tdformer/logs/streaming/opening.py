@@ -22,7 +22,7 @@ _FIRST_ROWS = 2**13
 
 
 def open_pieces(log: Scan, history: int, least_rows: int, progress: bool) -> Pieces:
-    """A log of up to `least_rows` is read whole, and so are small files unless there is a cluster."""
+    """Up to `least_rows` are read whole, and so are small files if there is no cluster."""
     listing, options = list_files(log._source), ReadOptions(**log._options)
     files = [File.at(path) for path in listing.paths] if listing else []
     large = cluster_threads() or sum(file.stamp[0] for file in files) > _SMALL_BYTES

@@ -8,7 +8,7 @@ import torch
 from matplotlib.figure import Figure
 
 from tdformer.models import ChainOfThoughtTDTransformer, TDTransformer
-from tdformer.pretraining import Recipe, pretrain
+from tdformer.pretraining import Recipe
 from tdformer.report.figures import band, heat_map, panels
 from tdformer.studies.claims import Claim
 from tdformer.studies.experiments import Arrays, Findings, Setup, cosine, stacked
@@ -62,15 +62,7 @@ def _likeness(model: TDTransformer) -> dict[str, float]:
 
 def _train(setup: Setup, recipe: Recipe, masked: bool) -> Arrays:
     model = ChainOfThoughtTDTransformer(_D, _STEPS, masked=masked, dtype=torch.float32)
-    run = pretrain(
-        model,
-        _CHAINS,
-        recipe,
-        seeds=setup.seeds,
-        measure=_likeness,
-        device=setup.device,
-        progress=setup.progress,
-    )
+    run = setup.pretrained(model, _CHAINS, recipe, _likeness)
     final: list[Any] = [dict(trained.named_parameters()) for trained in run.models.values()]
     return {name: curves.T.numpy() for name, curves in run.metrics.items()} | stacked(final)
 

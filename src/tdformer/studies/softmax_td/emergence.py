@@ -8,7 +8,7 @@ import torch
 from matplotlib.figure import Figure
 
 from tdformer.models import SoftmaxTDTransformer, TDTransformer
-from tdformer.pretraining import Recipe, pretrain
+from tdformer.pretraining import Recipe
 from tdformer.report.figures import band, heat_map, panels
 from tdformer.studies.claims import Claim
 from tdformer.studies.experiments import Arrays, Findings, Setup, cosine, stacked
@@ -50,15 +50,7 @@ def _train(setup: Setup, recipe: Recipe, masked: bool) -> Arrays:
         }
 
     model = SoftmaxTDTransformer(_D, _LAYERS, masked=masked, dtype=torch.float32)
-    run = pretrain(
-        model,
-        _CHAINS,
-        recipe,
-        seeds=setup.seeds,
-        measure=measure,
-        device=setup.device,
-        progress=setup.progress,
-    )
+    run = setup.pretrained(model, _CHAINS, recipe, measure)
     starts = stacked([measure(model.randomise(recipe.start_scale or 0, s)) for s in setup.seeds])
     curves = {name: np.c_[start, run.metrics[name].T] for name, start in starts.items()}
     final: list[Any] = [dict(trained.named_parameters()) for trained in run.models.values()]

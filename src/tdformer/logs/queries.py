@@ -1,0 +1,36 @@
+"""A user's states, a block at a time, so that predicting needs little memory."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tdformer.logs.columns import Columns, Floats
+from tdformer.logs.limits import block_rows
+from tdformer.logs.sources import comes_in_blocks, is_named, list_files, open_blocks, open_columns
+from tdformer.logs.states import StateSchema
+from tdformer.logs.streaming.rows import stitched
+
+
+def state_blocks(schema: StateSchema, observations: Any) -> Iterator[Floats]:
+    """What `schema.read` gives, in parts. There is at least one."""
+    any_rows = False
+    for columns, names in _sources(schema, observations) if schema.history == 1 else ():
+        rows, size = len(columns.array(names[0])) if names else 0, block_rows(len(schema.names))
+        for start in range(0, rows, size):
+            any_rows = True
+            block = stitched([(columns, range(start, min(start + size, rows)))])
+            yield schema.encode(block.columns, names)
+    if not any_rows:
+        yield schema.read(observations)
+
+
+def _sources(schema: StateSchema, observations: Any) -> Iterator[tuple[Columns, list[str]]]:
+    if not is_named(observations):
+        columns = schema.by_position(observations)
+        yield columns, list(columns.names)
+    elif (listing := list_files(observations)) and all(map(comes_in_blocks, listing.paths)):
+        for path in listing.paths:
+            for block in open_blocks(path):
+                yield block.columns, schema.names_in(block.columns)
+    else:
+        with open_columns(observations) as columns:
+            yield columns, schema.names_in(columns)
