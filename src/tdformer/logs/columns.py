@@ -45,9 +45,9 @@ class Spelling:
 class Columns:
     """One row per step. A column is a vector, or a matrix if its cells are vectors.
 
-    `place` names the source in messages, and `first_row` is the number they give its first row,
-    unless `locate` names rows. `files` gives the file of each row, if there are several, and
-    `files_are_apart` says that no episode goes on from one into the next.
+    `place` names the source in messages. They count rows from `first_row`, with `rows_before` these
+    in earlier blocks, unless `locate` names rows. `files` gives the file of each row, if there are
+    several, and `files_are_apart` says that no episode goes on from one into the next.
     """
 
     place: str
@@ -59,6 +59,7 @@ class Columns:
     locate: Callable[[int], str] | None = None
     files: Callable[[], Integers] | None = None
     files_are_apart: bool = False
+    rows_before: int = 0
     source_rows: Integers | None = None  # if some were left out
     _arrays: dict[str, NDArray[Any]] = field(default_factory=dict, init=False)
 
@@ -95,7 +96,7 @@ class Columns:
     def row(self, index: int) -> str:
         if self.locate:
             return self.locate(index)
-        return f"row {index + self.first_row} (counting from {self.first_row})"
+        return f"row {self.rows_before + index + self.first_row} (counting from {self.first_row})"
 
     def array(self, name: str) -> NDArray[Any]:
         """Numbers, booleans or text. Missing cells are NaN or empty text."""

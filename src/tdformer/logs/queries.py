@@ -1,6 +1,7 @@
 """A user's states, a block at a time, so that predicting needs little memory."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Any
 
 from tdformer.logs.columns import Columns, Floats
@@ -29,8 +30,9 @@ def _sources(schema: StateSchema, observations: Any) -> Iterator[tuple[Columns, 
         yield columns, list(columns.names)
     elif (listing := list_files(observations)) and all(map(comes_in_blocks, listing.paths)):
         for path in listing.paths:
-            for block in open_blocks(path):
-                yield block.columns, schema.names_in(block.columns)
+            with ExitStack() as stack:
+                for block in open_blocks(path, stack):
+                    yield block.columns, schema.names_in(block.columns)
     else:
         with open_columns(observations) as columns:
             yield columns, schema.names_in(columns)

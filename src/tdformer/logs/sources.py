@@ -1,8 +1,8 @@
 """Open a file, a folder or an object in memory as `Columns`."""
 
 import os
-from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -88,20 +88,20 @@ def can_seek(path: Path) -> bool:
 
 
 def open_blocks(
-    path: Path, spelling: Spelling = _PLAIN, sheet: str | None = None
-) -> Generator[Block]:
-    """A file that cannot be read in blocks is one block."""
+    path: Path, stack: ExitStack, spelling: Spelling = _PLAIN, sheet: str | None = None
+) -> Iterator[Block]:
+    """A file that cannot be read in blocks is one. They can be read until the `stack` closes."""
     ending = _ending(path)
     if not comes_in_blocks(path):
-        with ExitStack() as stack:
-            columns = _open_file(path, spelling, sheet, stack)
-            yield Block(_length(columns), columns)
+        columns = _open_file(path, spelling, sheet, stack)
+        yield Block(_length(columns), columns)
         return
     with _reading(path):
         if ending in _DELIMITED:
-            yield from delimited_blocks(printable(path), text_blocks(path), spelling)
+            contents = stack.enter_context(closing(text_blocks(path)))
+            yield from delimited_blocks(printable(path), contents, spelling)
             return
-        for block in (hdf5_blocks if ending in _HDF5 else parquet_blocks)(path):
+        for block in (hdf5_blocks if ending in _HDF5 else parquet_blocks)(path, stack):
             block.columns.spelling = spelling
             yield block
 

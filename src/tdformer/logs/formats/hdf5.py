@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -35,10 +35,9 @@ def hdf5_columns(path: Path) -> Iterator[Columns]:
             yield Columns(arrays.place, arrays.flat_names, arrays.read)
 
 
-def hdf5_blocks(path: Path) -> Iterator[Block]:
-    with h5py.File(path, "r") as file:
-        arrays = _Arrays(file, Budget(path))
-        yield from arrays.blocks_of_episodes() if arrays.homes else arrays.flat_blocks()
+def hdf5_blocks(path: Path, stack: ExitStack) -> Iterator[Block]:
+    arrays = _Arrays(stack.enter_context(h5py.File(path, "r")), Budget(path))
+    return arrays.blocks_of_episodes() if arrays.homes else arrays.flat_blocks()
 
 
 class _Arrays:
@@ -106,7 +105,7 @@ class _Arrays:
         size = self._block_rows([x for x in self.flat_names if not _is_image(self._file[x])])
         for start in range(0, rows, size):
             part = slice(start, min(start + size, rows))
-            columns = Columns(self.place, self.flat_names, partial(fetch, part), start)
+            columns = Columns(self.place, self.flat_names, partial(fetch, part), rows_before=start)
             yield Block(part.stop - start, columns)
 
     def _block_rows(self, names: list[str]) -> int:

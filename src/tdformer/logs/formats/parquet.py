@@ -1,6 +1,7 @@
 """Parquet files. A column is read when it is asked for, so images beside a log cost nothing."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import cache, lru_cache, partial
 from pathlib import Path
 
@@ -25,23 +26,25 @@ def parquet_columns(path: Path) -> Columns:
     return Columns(layout.place, layout.names, lambda name: read(layout.homes[name])[name], 1)
 
 
-def parquet_blocks(path: Path) -> Iterator[Block]:
+def parquet_blocks(path: Path, stack: ExitStack) -> Iterator[Block]:
     layout = _Layout(path)
     rows, size = int(layout.edges[-1]), layout.block_rows()
-    with layout.open() as file:
+    file = stack.enter_context(layout.open())
 
-        @cache
-        def cursor(field: str) -> _Cursor:
-            layout.allow(field)
-            return _Cursor(file, field, layout.edges, size)
+    @cache
+    def cursor(field: str) -> _Cursor:
+        layout.allow(field)
+        return _Cursor(file, field, layout.edges, size)
 
-        def fetch(start: int, stop: int, name: str) -> pa.ChunkedArray:
-            return flattened(layout.place, cursor(layout.homes[name]).read(start, stop))[name]
+    def fetch(start: int, stop: int, name: str) -> pa.ChunkedArray:
+        return flattened(layout.place, cursor(layout.homes[name]).read(start, stop))[name]
 
-        for start in range(0, rows, size):
-            stop = min(start + size, rows)
-            columns = Columns(layout.place, layout.names, partial(fetch, start, stop), start + 1)
-            yield Block(stop - start, columns)
+    for start in range(0, rows, size):
+        stop = min(start + size, rows)
+        columns = Columns(
+            layout.place, layout.names, partial(fetch, start, stop), 1, rows_before=start
+        )
+        yield Block(stop - start, columns)
 
 
 class _Layout:

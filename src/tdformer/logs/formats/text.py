@@ -3,7 +3,7 @@
 import bz2
 import codecs
 import gzip
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ def read_text(path: Path, by_lines: bool = True) -> bytes:
     return _as_utf8(b"".join(_contents(path, by_lines)))
 
 
-def text_blocks(path: Path) -> Iterator[bytes]:
+def text_blocks(path: Path) -> Generator[bytes]:
     """Whole lines, some megabytes at a time. No block ends between quotes."""
     pending: list[bytes] = []
     size, quotes = 0, 0

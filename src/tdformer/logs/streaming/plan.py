@@ -47,7 +47,8 @@ def make_plan(reader: Reader, files: list[File], outlines: list[Outline]) -> Pla
     outlines = [outline for outline in outlines if outline.rows]
     if any(_is_disordered(outline, reader) for outline in outlines):
         return None
-    goes_on = _crossings(reader, outlines)
+    notes = [note for outline in outlines for note in outline.notes]
+    goes_on = _crossings(reader, outlines, notes)
     if goes_on is None:
         return None
     edges = np.cumsum([0, *(outline.rows for outline in outlines)])
@@ -58,7 +59,6 @@ def make_plan(reader: Reader, files: list[File], outlines: list[Outline]) -> Pla
     spans = _spans(reader, np.unique(np.concatenate([edges[[0, -1]], seams, *inner])), edges)
     if reader.options.skip_incomplete and any(span.ends_midway for span in spans):
         return None  # an empty cell would have to undo the pieces before it
-    notes = [*(note for outline in outlines for note in outline.notes), *notes_on_files(goes_on)]
     return Plan(
         replace(reader, schema=_with_all_labels(reader.schema, outlines)),
         files,
@@ -75,7 +75,7 @@ def _is_disordered(outline: Outline, reader: Reader) -> bool:
     return has_repeats(outline.runs[:, :1]) or (outline.goes_back and not restarts)
 
 
-def _crossings(reader: Reader, outlines: list[Outline]) -> Flags | None:
+def _crossings(reader: Reader, outlines: list[Outline], notes: list[str]) -> Flags | None:
     """Whether an episode goes on from each file into the next. None if some are scattered."""
     roles, ends = reader.roles, np.arange(1, 2 * len(outlines) - 1, 2)
     arrays = {
@@ -102,7 +102,9 @@ def _crossings(reader: Reader, outlines: list[Outline]) -> Flags | None:
         len(ids) > 1 and not has_repeats(ids),
         any(each.has_flags for each in outlines),
     )
-    return same_id & may_go_on(edges, roles, ends, steps, habits)
+    goes_on = same_id & may_go_on(edges, roles, ends, steps, habits)
+    notes += notes_on_files(goes_on)
+    return goes_on
 
 
 def _spans(reader: Reader, starts: Integers, edges: Integers) -> list[Span]:

@@ -1,6 +1,7 @@
 """Ranges of rows from a log's files, read going forward."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -49,7 +50,8 @@ class FileRows:
         """The columns are spelled as in the `example`."""
         file.check()
         self._example = example
-        self._blocks: Generator[Block] = open_blocks(file.path, options.spelling, options.sheet)
+        self._stack = ExitStack()
+        self._blocks = open_blocks(file.path, self._stack, options.spelling, options.sheet)
         self._held: list[tuple[int, Block]] = []
         self._reached = 0
         self.notes: list[str] = []
@@ -76,7 +78,7 @@ class FileRows:
         return block
 
     def close(self) -> None:
-        self._blocks.close()
+        self._stack.close()
 
 
 def stitched(ranges: Sequence[tuple[Columns, range]], place: str | None = None) -> Block:
