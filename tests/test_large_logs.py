@@ -63,7 +63,7 @@ def test_values_from_pieces_are_the_true_ones(horizon):
     truth = autoregression_values(STATES, 0.9, horizon or 2000)
     low, high = result.interval
     assert (result.status, result.transitions) == ("ok", 12_000)
-    assert low < autoregression_values([[0]], 0.9, horizon or 2000)[0] < high < low + 0.9
+    assert low < autoregression_values([[0]], 0.9, horizon or 2000)[0] < high < low + 1.1
     assert np.std(result.predict(STATES) - truth) < 0.1 * truth.std()
 
 

@@ -1,9 +1,11 @@
 """Jobs on a Dask cluster, for as long as one is in use."""
 
+import asyncio
 import importlib.metadata
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -79,14 +81,27 @@ def _connected(scheduler: Any, stack: ExitStack) -> Any:
             f"{option('scheduler')} is {quoted(scheduler)}. {remedy}, or an open Dask client."
         )
     try:
+        with ThreadPoolExecutor(1) as thread:  # a notebook's own event loop is already running
+            thread.submit(asyncio.run, _greet(scheduler)).result()
         client = Client(scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)
-    except (OSError, ValueError, TypeError, RuntimeError) as error:
+    except Exception as error:  # whatever else listens there may answer with anything
+        cause = printable(error)[:200] or f"no reply in {_CONNECT_SECONDS} s"
         raise InputError(
-            f"No Dask scheduler answers at {quoted(scheduler)} ({printable(error)[:200]}). "
+            f"No Dask scheduler answers at {quoted(scheduler)} ({cause}). "
             f"{remedy}, or leave it out to work on this machine."
         ) from error
     stack.callback(client.close)
     return client
+
+
+async def _greet(address: str) -> None:
+    """A `Client` would wait for ever on a port that is open but silent."""
+    from distributed import Security
+    from distributed.comm import connect
+
+    security = Security().get_connection_args("client")
+    comm = await asyncio.wait_for(connect(address, **security), _CONNECT_SECONDS)
+    await comm.close()
 
 
 def _check_workers(client: Any) -> None:
@@ -114,8 +129,6 @@ def _wait_for_a_worker(client: Any) -> None:
 
 
 def _outcome(client: Any, future: Any) -> Any:
-    from concurrent.futures import CancelledError
-
     from distributed import KilledWorker
     from distributed.comm import CommClosedError
 
