@@ -10,17 +10,13 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
-from tdformer._messages import InputError, option, printable, quoted
+from tdformer._messages import ClusterError, InputError, option, printable, quoted
 
 _Job = TypeVar("_Job")
 _Done = TypeVar("_Done")
 
 _CONNECT_SECONDS, _WORKER_SECONDS = 5, 60
 _client: ContextVar[Any] = ContextVar("client", default=None)
-
-
-class ClusterError(ConnectionError):
-    """The cluster failed midway. The message has the cause and the remedy."""
 
 
 @contextmanager

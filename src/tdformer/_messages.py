@@ -4,6 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 
+class ClusterError(ConnectionError):
+    """The cluster failed midway. The message has the cause and the remedy."""
+
+
 class InputError(ValueError):
     """The input cannot be used. The message names the place and the remedy."""
 

@@ -6,8 +6,7 @@ from typing import Annotated
 import typer
 
 import tdformer
-from tdformer._cluster import ClusterError
-from tdformer._messages import InputError, printable
+from tdformer._messages import ClusterError, InputError, printable
 from tdformer.cli.collecting import collect
 from tdformer.cli.deciding import compare, improve
 from tdformer.cli.evaluating import demo, evaluate, predict, update
@@ -17,7 +16,8 @@ from tdformer.cli.studying import study
 
 _NO_MEMORY = "There is not enough memory. Use fewer rows, state columns, tasks or seeds."
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
+# Importing Rich to draw the help would take longer than all the rest of it.
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
     evaluate,
     update,

@@ -47,7 +47,8 @@ class Decorrelation:
         return Decorrelation(*(tensor.to(device) for tensor in vars(self).values()))
 
     def apply(self, scores: Tensor) -> None:
-        scores.addmm_(scores[:, self.leading], self.forward)
+        leading = torch.cat([scores[:, -1:], scores[:, : len(self.leading) - 1]], dim=1)
+        scores.addmm_(leading, self.forward)
 
     def undo(self, sums: Tensor) -> Tensor:
         return sums + sums[..., self.leading] @ self.backward

@@ -10,6 +10,7 @@ from torch import Tensor
 from tdformer.evaluation.context import CHUNK
 
 _JITTER = 1e-7
+_CACHE = 5 * 2**19  # bytes
 _CENTRES_PER_DRAW = 20
 # On a coordinate and on a distance, so that nothing overflows or becomes a slow subnormal.
 _LIMITS = {torch.float64: (1e100, 100), torch.float32: (1e15, 30)}
@@ -40,6 +41,12 @@ class KernelBasis:
     def to(self, device: torch.device, precision: torch.dtype = torch.float64) -> "KernelBasis":
         return KernelBasis(self.metric.to(device), self.centres.to(device), precision)
 
+    @property
+    def rows_in_cache(self) -> int:
+        """Scores go through several cheap steps, which on a CPU wait mostly for memory."""
+        row = len(self.centres) * self.precision.itemsize
+        return max(_CACHE // row // 64, 1) * 64 if self.centres.is_cpu else 16 * CHUNK
+
     def features(self, states: Tensor) -> Tensor:
         """(n, m + 1)."""
         radius = self._radii(states)
@@ -51,7 +58,8 @@ class KernelBasis:
         # Filled in place: many small results between large temporaries would fragment the heap.
         values = weights.new_empty(len(states), *weights.shape[1:])
         weights = weights.to(self.centres.device)
-        for chunk, part in zip(states.split(CHUNK), values.split(CHUNK), strict=True):
+        size = self.rows_in_cache
+        for chunk, part in zip(states.split(size), values.split(size), strict=True):
             part.copy_(self.features(chunk) @ weights)
         return values
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from tdformer._devices import CPU
-from tdformer.evaluation.context import CHUNK, Context
+from tdformer.evaluation.context import Context
 from tdformer.evaluation.decorrelation import Decorrelation
 from tdformer.evaluation.kernel_basis import KernelBasis
 from tdformer.td.scan import accumulate
 
-_FAST_CHUNK = 2048
+_ROWS_IN_A_PRODUCT = {torch.float32: 4096, torch.float64: 2048}
 
 
 @dataclass(frozen=True)
@@ -64,28 +64,41 @@ class RunningMoments:
         )
 
     def add(self, context: Context) -> None:
-        sums, basis = self._sums, self._basis
-        decays = self._trace * context.discounts.roll(1) * context.is_source
-        rewards, discounts, decays, is_source = (
-            x.to(sums.system.device, basis.precision)
-            for x in (context.rewards, context.discounts, decays, context.is_source)
+        sums, rows_at_once = self._sums, _ROWS_IN_A_PRODUCT[self._basis.precision]
+        rewards, discounts = (
+            x.to(sums.system.device, self._basis.precision)
+            for x in (context.rewards, context.discounts)
         )
+        decays = self._trace * discounts.roll(1)
+        size = sums.system.shape[1]
+        # The rewards are the last column on the right, so that one product gives both sums.
+        left, right = (rewards.new_empty(rows_at_once, size + more) for more in (0, 1))
+        products = rewards.new_empty(size, size + 1)
+        later = None if sums.lookahead is None else torch.empty_like(left)
         for fold in range(context.folds):
-            carried = rewards.new_zeros(sums.system.shape[1])
-            for rows in context.chunks(fold, _FAST_CHUNK if self._decorrelation else CHUNK):
-                scores = basis.features(context.states_and_one_more(rows))
-                if self._decorrelation:
-                    self._decorrelation.apply(scores)
-                features, following = scores[:-1] * is_source[rows, None], scores[1:]
-                differences = torch.addcmul(features, discounts[rows, None], following, value=-1)
-                if sums.lookahead is not None:
-                    _add_product(sums.lookahead[fold], features, discounts[rows, None] * following)
-                if self._trace:
-                    features[0] += decays[rows.start] * carried
-                    features = accumulate(features, decays[rows])
-                    carried = features[-1]
-                _add_product(sums.system[fold], features, differences)
-                _add_product(sums.rewards[fold], features, rewards[rows, None])
+            carried = rewards.new_zeros(size)
+            for chunk in context.chunks(fold, rows_at_once):
+                count = chunk.stop - chunk.start
+                states = context.states_and_one_more(chunk)
+                for start in range(0, count, step := self._basis.rows_in_cache):
+                    part = slice(start, min(start + step, count))
+                    scores = self._scores(states[start : part.stop + 1])
+                    now, after, discount = scores[:-1], scores[1:], discounts[chunk][part, None]
+                    torch.addcmul(now, discount, after, value=-1, out=right[part, :-1])
+                    if later is not None:
+                        torch.mul(discount, after, out=later[part])
+                    if self._trace:
+                        now[0].addcmul_(decays[chunk][start], carried)
+                        carried = accumulate(now, decays[chunk][part], out=left[part])[-1].clone()
+                    else:
+                        left[part] = now
+                right[:count, -1] = rewards[chunk]
+                right[(~context.is_source[chunk]).nonzero()[:, 0]] = 0
+                torch.mm(left[:count].T, right[:count], out=products)
+                sums.system[fold] += products[:, :-1]
+                sums.rewards[fold] += products[:, -1:]
+                if later is not None and sums.lookahead is not None:
+                    sums.lookahead[fold] += left[:count].T @ later[:count]
 
     def result(self) -> Moments:
         sums = self._sums
@@ -95,9 +108,8 @@ class RunningMoments:
             sums = Moments(mixed.undo_both_sides(sums.system), rewards, lookahead)
         return sums.map(lambda x: x.to(CPU))
 
-
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if left.dtype == total.dtype:
-        total.addmm_(left.T, right)
-    else:
-        total += left.T @ right
+    def _scores(self, states: Tensor) -> Tensor:
+        scores = self._basis.features(states)
+        if self._decorrelation:
+            self._decorrelation.apply(scores)
+        return scores

@@ -57,6 +57,8 @@ class Scaler:
 
     def __call__(self, states: Tensor) -> Tensor:
         cells = states[:, self.column]
+        if (self.label < 0).all():
+            return (cells - self.mean).div_(self.spread)
         return torch.where(self.label < 0, (cells - self.mean) / self.spread, cells == self.label)
 
 

@@ -12,6 +12,7 @@ from tdformer.logs.columns import Columns, Flags, Floats, canonical
 from tdformer.logs.sources import is_named, open_columns
 
 UNKNOWN_CATEGORY = -1
+_JOINED_ROWS = 1024
 
 
 @dataclass(frozen=True)
@@ -155,7 +156,12 @@ class StateSchema:
         for name, width in zip(names, widths, strict=True):
             blocks.append(_encode(columns, name, categories[start : start + width], needed))
             start += width
-        return np.hstack(blocks)
+        # Narrow columns are joined a few rows at a time, which keeps the writes in the cache.
+        states = np.empty((len(blocks[0]), len(expected)))
+        for first in range(0, len(states), _JOINED_ROWS):
+            rows = slice(first, first + _JOINED_ROWS)
+            np.concatenate([block[rows] for block in blocks], axis=1, out=states[rows])
+        return states
 
     def read(self, observations: Any) -> Floats:
         """A user's states: by column name from a file, table or mapping, or else by position."""

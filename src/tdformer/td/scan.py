@@ -7,22 +7,28 @@ from torch.nn.functional import pad
 _BLOCK = 16
 
 
-def accumulate(terms: Tensor, decays: Tensor) -> Tensor:
-    """z_j = terms_j + decays_j z_{j−1}, for terms (n, c) and decays (n,)."""
+def accumulate(terms: Tensor, decays: Tensor, out: Tensor | None = None) -> Tensor:
+    """z_j = terms_j + decays_j z_{j−1}, for terms (n, c) and decays (n,). `out` is contiguous."""
     n, columns = terms.shape
-    if spare := -n % _BLOCK:
-        terms, decays = pad(terms, (0, 0, 0, spare)), pad(decays, (0, spare))
-    decays = decays.reshape(-1, _BLOCK, 1)
+    block = _BLOCK if n > 2 * _BLOCK else max(n, 1)
+    if spare := -n % block:
+        sums = accumulate(pad(terms, (0, 0, 0, spare)), pad(decays, (0, spare)))[:n]
+        return sums if out is None else out.copy_(sums)
+    decays, shape = decays.reshape(-1, block, 1), (n // block, block, columns)
     # Within a block the recurrence is a product with a triangular matrix.
-    below_diagonal = decays.new_ones(_BLOCK, _BLOCK).tril(-1).bool()
-    sums = torch.where(below_diagonal, decays, 1).cumprod(1).tril() @ terms.reshape(
-        -1, _BLOCK, columns
-    )
+    below_diagonal = decays.new_ones(block, block, dtype=torch.bool).tril(-1)
+    weights = _flushed(torch.where(below_diagonal, decays, 1).cumprod(1).tril())
+    sums = torch.bmm(weights, terms.reshape(shape), out=None if out is None else out.view(shape))
     if len(sums) > 1:
-        from_block_start = decays.cumprod(1)
+        from_block_start = _flushed(decays.cumprod(1))
         carried = accumulate(sums[:-1, -1], from_block_start[:-1, -1, 0])
         sums[1:].addcmul_(from_block_start[1:], carried[:, None])
-    return sums.reshape(-1, columns)[:n]
+    return sums.view(n, columns)
+
+
+def _flushed(weights: Tensor) -> Tensor:
+    """Products with weights that small would be subnormal, which is many times slower."""
+    return weights.where(weights.abs() > torch.finfo(weights.dtype).tiny ** 0.5, 0)
 
 
 def discounted_returns(rewards: Tensor, discounts: Tensor) -> Tensor:

@@ -1,0 +1,81 @@
+"""Large logs of a process whose values are known, written in parts and kept in the cache."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet
+
+from benchmarks.cache import FOLDER
+
+GAMMA, PULL = 0.95, 0.9
+_CELLS_IN_A_PART = 2 * 10**7
+
+
+@dataclass(frozen=True)
+class LargeLog:
+    """Each column follows x' = PULL x + noise and stays N(0, 1). The reward is x₀ + x₁².
+
+    Episodes are cut off after `steps`, or terminate if that is 1.
+    """
+
+    rows: int
+    columns: int = 20
+    steps: int = 200
+    ending: str = "parquet"
+
+    def values(self, states: np.ndarray) -> np.ndarray:
+        gamma = GAMMA * (self.steps > 1)
+        squares = (states[:, 1] ** 2 - 1) / (1 - gamma * PULL**2)
+        return 1 / (1 - gamma) + states[:, 0] / (1 - gamma * PULL) + squares
+
+    @property
+    def value(self) -> float:
+        return 1 / (1 - GAMMA * (self.steps > 1))
+
+    def path(self) -> Path:
+        path = FOLDER / f"large-{self.rows}-{self.columns}-{self.steps}.{self.ending}"
+        if not path.exists():
+            FOLDER.mkdir(parents=True, exist_ok=True)
+            write = self._write_hdf5 if self.ending == "hdf5" else self._write_table
+            write(partial := path.with_suffix(".partial"))
+            partial.replace(path)
+        return path
+
+    def _parts(self) -> Iterator[dict[str, np.ndarray]]:
+        rng, size = np.random.default_rng(self.rows), _CELLS_IN_A_PART // self.columns
+        for start in range(0, self.rows, size):
+            rows = min(size, self.rows - start)
+            paths = rng.standard_normal((rows // self.steps, self.steps, self.columns), np.float32)
+            for t in range(1, self.steps):
+                paths[:, t] = PULL * paths[:, t - 1] + (1 - PULL**2) ** 0.5 * paths[:, t]
+            states, last = paths.reshape(rows, -1), np.arange(1, rows + 1) % self.steps == 0
+            yield {
+                "observations": states,
+                "rewards": states[:, 0] + states[:, 1] ** 2,
+                "terminals": last & (self.steps == 1),
+                "timeouts": last & (self.steps > 1),
+            }
+
+    def _write_table(self, path: Path) -> None:
+        kind = pyarrow.csv.CSVWriter if self.ending == "csv" else pyarrow.parquet.ParquetWriter
+        writer = None
+        for part in self._parts():
+            states = {f"obs_{i}": x for i, x in enumerate(part.pop("observations").T)}
+            table = pa.table(states | part)
+            writer = writer or kind(path, table.schema)
+            writer.write_table(table)
+        writer.close()
+
+    def _write_hdf5(self, path: Path) -> None:
+        with h5py.File(path, "w") as file:
+            start = 0
+            for part in self._parts():
+                for name, array in part.items():
+                    stored = file.require_dataset(name, (self.rows, *array.shape[1:]), array.dtype)
+                    stored[start : start + len(array)] = array
+                start += len(array)
