@@ -5,7 +5,7 @@ import multiprocessing
 from concurrent.futures import Executor, ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -66,7 +66,7 @@ REPORTED = [
 ]
 
 
-def repeat(family: Family, seed: int) -> tuple[dict[str, Any], float]:
+def repeat(family: Family, updates: int, seed: int) -> tuple[dict[str, Any], float]:
     """The result on a fresh log, and the width of the t-interval of its logged returns."""
     task = world(family.task)
     gamma = 1.0 if family.horizon else task.gamma
@@ -74,12 +74,19 @@ def repeat(family: Family, seed: int) -> tuple[dict[str, Any], float]:
     episodes = list(islice(source, family.episodes))
     returns = [sum(gamma**t * step[1] for t, step in enumerate(episode)) for episode in episodes]
     t_width = 2 * stats.t.ppf(0.975, len(returns) - 1) * stats.sem(returns)
-    return tdformer.evaluate(as_log(episodes), gamma, horizon=family.horizon).to_dict(), t_width
+    edges = np.linspace(0, len(episodes), updates + 2).astype(int)
+    first, *later = (as_log(episodes[start:stop]) for start, stop in pairwise(edges))
+    result = tdformer.evaluate(first, gamma, horizon=family.horizon)
+    for log in later:
+        result = result if result.status == "failed" else result.update(log)
+    return result.to_dict(), t_width
 
 
-def report(family: Family, repeats: int, workers: Executor) -> None:
+def report(family: Family, repeats: int, updates: int, workers: Executor) -> None:
     truth, truth_error = family.truth()
-    results, t_widths = zip(*workers.map(partial(repeat, family), range(repeats)), strict=True)
+    results, t_widths = zip(
+        *workers.map(partial(repeat, family, updates), range(repeats)), strict=True
+    )
     # A failed result counts as a miss.
     low, high = np.array([result["interval"] or (np.nan, np.nan) for result in results]).T
     complete = family.cut == family.horizon
@@ -99,6 +106,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tuning", action="store_true", help="run the tuning families instead")
     parser.add_argument("--repeats", type=int, default=200)
+    parser.add_argument("--updates", type=int, default=0, help="add the log in further parts")
+    parser.add_argument("--only", nargs="+", metavar="TASK")
     arguments = parser.parse_args()
     print_header(
         "Family", "Task", "Episodes", "Truth", "Covered", "Width", "÷ t-interval", "Warned"
@@ -109,8 +118,8 @@ def main() -> None:
         initargs=(1,),
     ) as workers:
         for family in TUNING if arguments.tuning else REPORTED:
-            if available(family.task):
-                report(family, arguments.repeats, workers)
+            if available(family.task) and family.task in (arguments.only or [family.task]):
+                report(family, arguments.repeats, arguments.updates, workers)
 
 
 if __name__ == "__main__":

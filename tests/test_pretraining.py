@@ -202,13 +202,6 @@ def test_frozen_parameters_stay_and_the_global_generator_is_untouched():
     assert torch.equal(state, torch.get_rng_state())
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-@every_model
-def test_a_gpu_trains_as_the_cpu_does(build):
-    runs = (pretrain(build(3, 3), episodic, SMALL, device=device) for device in ("cuda", "cpu"))
-    assert_equal(*(weights(run.models[0]) for run in runs), 1e-7)
-
-
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

@@ -20,8 +20,8 @@ class Model(StrEnum):
     linear = "linear"
 
 
-def _in(panel: str, meaning: str, *names: str) -> Any:
-    return typer.Option(*names, help=meaning, rich_help_panel=panel)
+def _flag(meaning: str, *names: str) -> Any:
+    return typer.Option(*names, help=meaning)
 
 
 def pretrain(
@@ -40,24 +40,24 @@ def pretrain(
     device: Device = "cpu",
     as_json: Json = False,
     layers: Annotated[
-        int | None, _in("Model", "Layers (3 by default), or steps of a chain of thought (8).")
+        int | None, _flag("Layers (3 by default), or steps of a chain of thought (8).")
     ] = None,
-    shared: Annotated[bool, _in("Model", "One set of weights.", "--shared/--per-layer")] = True,
-    masked: Annotated[bool, _in("Model", "Train under sparsity masks.", "--masked/--dense")] = True,
-    source: Annotated[str, _in("Tasks", "boyan, random, or module:function.")] = "boyan",
-    states: Annotated[int | None, _in("Tasks", "States of a built-in task (10).")] = None,
-    features: Annotated[int | None, _in("Tasks", "Its features (4).")] = None,
-    gamma: Annotated[float | None, _in("Tasks", "Its discount (0.9).")] = None,
-    steps: Annotated[int, _in("Recipe", "Adam steps.")] = 2500,
-    context: Annotated[int, _in("Recipe", "Transitions in a window.")] = 30,
-    tasks: Annotated[int, _in("Recipe", "Tasks in a step.")] = 64,
-    windows: Annotated[int, _in("Recipe", "Windows of each task in a step.")] = 1,
-    steps_per_task: Annotated[int, _in("Recipe", "Steps before new tasks are drawn.")] = 1,
-    held_out: Annotated[int, _in("Recipe", "Predict this many transitions, and do not slide.")] = 0,
-    learning_rate: Annotated[float, _in("Recipe", "Adam's.")] = 3e-3,
-    clip: Annotated[float, _in("Recipe", "The largest gradient norm. 0 for no limit.")] = 1.0,
+    shared: Annotated[bool, _flag("One set of weights.", "--shared/--per-layer")] = True,
+    masked: Annotated[bool, _flag("Train under sparsity masks.", "--masked/--dense")] = True,
+    source: Annotated[str, _flag("The tasks: boyan, random, or module:function.")] = "boyan",
+    states: Annotated[int | None, _flag("States of a built-in task (10).")] = None,
+    features: Annotated[int | None, _flag("Features of a built-in task (4).")] = None,
+    gamma: Annotated[float | None, _flag("The discount of a built-in task (0.9).")] = None,
+    steps: Annotated[int, _flag("Adam steps.")] = 2500,
+    context: Annotated[int, _flag("Transitions in a window.")] = 30,
+    tasks: Annotated[int, _flag("Tasks in a step.")] = 64,
+    windows: Annotated[int, _flag("Windows of each task in a step.")] = 1,
+    steps_per_task: Annotated[int, _flag("Steps before new tasks are drawn.")] = 1,
+    held_out: Annotated[int, _flag("Predict this many transitions, and do not slide.")] = 0,
+    learning_rate: Annotated[float, _flag("Adam's learning rate.")] = 3e-3,
+    clip: Annotated[float, _flag("The largest gradient norm. 0 for no limit.")] = 1.0,
     start_scale: Annotated[
-        float, _in("Recipe", "The size of the random start. 0 starts from the construction.")
+        float, _flag("The size of the random start. 0 starts from the construction.")
     ] = 0.03,
 ) -> None:
     """Train a TD transformer on many tasks. The same command resumes a run that was stopped."""

@@ -72,9 +72,7 @@ def reads_a_log(command: Callable[..., None]) -> Callable[..., None]:
     ]
     for flag, (kind, metavar, meaning) in _FLAGS.items():
         spelled = f"--{flag.replace('_', '-')}"
-        info = typer.Option(
-            spelled, help=meaning, metavar=metavar, rich_help_panel="Reading the log"
-        )
+        info = typer.Option(spelled, help=meaning, metavar=metavar)
         parameters.append(parameter(flag, kind | None, info, default=None))
     vars(with_flags)["__signature__"] = inspect.Signature(parameters)
     with_flags.__annotations__ = {each.name: each.annotation for each in parameters}

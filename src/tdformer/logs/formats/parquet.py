@@ -57,6 +57,7 @@ class _Layout:
         self._metadata = metadata
         self._leaves = leaves = [metadata.schema.column(i) for i in range(metadata.num_columns)]
         check_nesting(self.place, max((x.max_definition_level // 2 for x in leaves), default=0))
+        self._paths = [leaf.path for leaf in leaves]
         schema = metadata.schema.to_arrow_schema()
         homes = [(name, field.name) for field in schema for name in _leaf_names(field)]
         self.names, self.homes = [name for name, _ in homes], dict(homes)
@@ -76,8 +77,8 @@ class _Layout:
         )
 
     def allow(self, field: str) -> None:
-        for i, leaf in enumerate(self._leaves):
-            if leaf.path == field or leaf.path.startswith(f"{field}."):
+        for i, path in enumerate(self._paths):
+            if path.startswith(field) and path[len(field) : len(field) + 1] in ("", "."):
                 chunks = [group.column(i) for group in self._groups]
                 self._budget.spend(
                     sum(max(8 * c.num_values, c.total_uncompressed_size) for c in chunks)
