@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test benchmarks
+.PHONY: demo test package benchmarks
 
 demo: .venv/installed
 	$(BIN)/tdformer demo
@@ -14,11 +14,18 @@ test: .venv/installed
 	$(BIN)/lint-imports
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadgroup
 
+package:
+	PYTHON=$(PYTHON) .ci/check-package
+
 benchmarks: .venv/installed
 	$(INSTALL) '.[benchmarks]'
 	$(BIN)/python -m benchmarks.accuracy
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.coverage
+	$(BIN)/python -m benchmarks.coverage --updates 2 --only frozenlake taxi wobbly-cartpole
+	$(BIN)/python -m benchmarks.off_policy accuracy
+	$(BIN)/python -m benchmarks.off_policy improvement --seeds 2
+	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.pretraining
 	$(BIN)/python -m benchmarks.parity
 

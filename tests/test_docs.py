@@ -2,6 +2,8 @@
 
 import re
 import shlex
+from importlib import import_module
+from inspect import signature
 from pathlib import Path
 
 import numpy as np
@@ -44,6 +46,32 @@ def test_command_lines_run(run):
     commands = [shlex.split(line)[1:] for line in lines if line.startswith("tdformer ")]
     assert len(commands) > 3
     assert [command for command in commands if run(*command).status] == []
+
+
+@pytest.mark.parametrize("part", ["", ".models", ".td", ".tasks", ".pretraining", ".reasoning"])
+def test_the_reference_has_every_public_name_and_only_real_arguments(part):
+    module, reference = import_module(f"tdformer{part}"), ROOT / "docs/api.md"
+    section = reference.read_text(encoding="utf-8").split(f"## `tdformer{part}`")[1].split("##")[0]
+    for name in module.__all__:
+        found = re.search(rf"`{name}(?:\((.*?)\))?`", section)
+        assert found, name
+        if found[1]:
+            assert set(re.findall(r"\w+", found[1])) <= set(
+                signature(getattr(module, name)).parameters
+            )
+
+
+def test_every_link_leads_to_a_page_and_a_heading():
+    for page in [*PAGES, ROOT / "CONTRIBUTING.md"]:
+        text = re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+        for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", text):
+            target = page.parent / file if file else page
+            assert target.is_file(), (page.name, file)
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+                assert anchor in [
+                    re.sub(r"[^\w ]", "", x).lower().replace(" ", "-") for x in titles
+                ]
 
 
 def test_every_warning_code_is_documented():

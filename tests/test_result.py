@@ -70,13 +70,22 @@ def test_a_saved_table_with_text_states_and_no_upper_bound_is_identical(tmp_path
     assert np.array_equal(loaded.predict(names[1:]), result.predict(names[1:]))
 
 
-def test_a_full_disk_leaves_the_earlier_file_and_nothing_else(result, path, monkeypatch):
-    def full(_):
-        raise OSError(errno.ENOSPC, "No space left on device")
+@pytest.mark.parametrize(
+    ("stop", "message"),
+    [
+        (OSError(errno.ENOSPC, "No space left on device"), r"No space.*critic\.safetensors"),
+        (KeyboardInterrupt(), None),
+    ],
+)
+def test_a_full_disk_or_ctrl_c_leaves_only_the_earlier_file(
+    result, path, monkeypatch, stop, message
+):
+    def stopped(_):
+        raise stop
 
     path.write_bytes(b"earlier")
-    monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(OSError, match=r"No space.*critic\.safetensors"):
+    monkeypatch.setattr(os, "fsync", stopped)
+    with pytest.raises(type(stop), match=message):
         result.save(path)
     assert path.read_bytes() == b"earlier"
     assert list(path.parent.iterdir()) == [path]
@@ -114,3 +123,15 @@ def test_files_of_every_released_version_still_open(name, value, states, values)
     result = tdformer.load_result(Path(__file__).parent / f"stored/{name}.safetensors")
     assert result.value == value
     assert result.predict(states) == pytest.approx(values, rel=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("name", "log", "value"),
+    [
+        ("tabular-sums-v1", walk(20, 1), 0.35793397011432937),
+        ("kernel-sums-v1", autoregression(6, 4, 1), 8.718453079911882),
+    ],
+)
+def test_stored_sums_of_every_released_version_still_take_new_episodes(name, log, value):
+    result = tdformer.load_result(Path(__file__).parent / f"stored/{name}.safetensors")
+    assert result.update(log).value == pytest.approx(value, rel=1e-7)
