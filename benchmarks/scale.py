@@ -26,8 +26,8 @@ from tdformer.evaluation.piecewise import fit
 
 LOGS = [
     *(LargeLog(rows) for rows in (10**5, 10**6, 10**7)),
-    *(LargeLog(10**7, ending=ending) for ending in ("csv", "hdf5")),
-    LargeLog(10**6, columns=500),
+    *(LargeLog(3 * 10**6, ending=ending) for ending in ("csv", "hdf5")),
+    LargeLog(2 * 10**5, columns=500),
     LargeLog(10**6, steps=1),
 ]
 SQUARE = 2048
@@ -80,12 +80,13 @@ def evaluated(log: LargeLog) -> dict[str, Any]:
     }
 
 
-def evaluation(logs: list[LargeLog]) -> None:
+def evaluation(logs: list[LargeLog], picture: Path | None = None) -> None:
     titles = "Seconds", "Three passes (s)", "Peak (GB)", "Rate (GFLOP/s)", "Error of V", "Interval"
     print_header("Log", *titles, "Truth")
+    runs = []
     for log in logs:
         log.path()
-        found = alone(evaluated, log)
+        runs.append(found := alone(evaluated, log))
         machine, result = found["machine"], found["result"]
         print_row(
             f"{log.rows:,} × {log.columns}, {log.ending}" + ", one-step" * (log.steps == 1),
@@ -98,6 +99,22 @@ def evaluation(logs: list[LargeLog]) -> None:
             + "".join(f", {warning['code']}" for warning in result["warnings"]),
             f"{log.value:.4g}",
         )
+    if picture:
+        draw([log.rows for log in logs], runs, picture)
+
+
+def draw(rows: list[int], runs: list[dict[str, Any]], picture: Path) -> None:
+    from tdformer.report.figures import panels
+
+    figure, axes = panels(3, height=2.6)
+    shown = {"seconds": "Seconds", "peak": "Peak memory (GB)", "error": "Error of state values"}
+    for panel, (key, title) in zip(axes, shown.items(), strict=True):
+        heights = [run[key] for run in runs]
+        bars = panel.bar([f"{count:,}" for count in rows], heights, width=0.6)
+        panel.bar_label(bars, [f"{x:.0f}" if x >= 10 else f"{x:.2g}" for x in heights])
+        panel.set(title=title, xlabel="transitions", yticks=[], ylim=(0, 1.15 * max(heights)))
+        panel.spines["left"].set_visible(False)
+    figure.savefig(picture, dpi=90)
 
 
 def predicted(log: LargeLog) -> tuple[float, float]:
@@ -140,7 +157,7 @@ def traffic() -> None:
         pids = [cluster.start_worker(name).pid for name in "ab"]
         client = cluster.enter_context(Client(cluster.address))
         client.wait_for_workers(2)
-        for log in LOGS[1:3]:
+        for log in (LargeLog(3 * 10**5), LargeLog(3 * 10**6)):
             before = list(map(moved, pids))
             tdformer.evaluate(log.path(), GAMMA, scheduler=client)
             for i, pid in enumerate(pids):
@@ -150,7 +167,7 @@ def traffic() -> None:
 
 def main() -> None:
     parts = {
-        "rows": lambda: evaluation(LOGS[:3]),
+        "rows": lambda: evaluation(LOGS[:3], arguments.picture),
         "shapes": lambda: evaluation(LOGS[3:]),
         "predict": prediction,
         "help": start_up,
@@ -158,7 +175,9 @@ def main() -> None:
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    for name in parser.parse_args().only:
+    parser.add_argument("--picture", type=Path, help="draw the first table into this file")
+    arguments = parser.parse_args()
+    for name in arguments.only:
         parts[name]()
         print()
 
