@@ -148,6 +148,16 @@ def test_a_broken_estimate_is_never_an_ordinary_answer(
     assert ([caveat.code for caveat in verdict.caveats], verdict.value) == ([code], answer)
 
 
+@pytest.mark.parametrize(("bias", "expected"), [(0.004, []), (0.02, ["returns_disagree"])])
+def test_a_bias_beyond_chance_is_told_only_if_it_matters_beside_the_returns(bias, expected):
+    margin = Margin(0.5, 0.001, torch.zeros(9), disagrees=True, td_bias=bias)
+    evidence = Evidence(
+        0.5, margin, torch.zeros(9), (0, 1), 1e-9, 0.5, 0, 0, 0, 0, returns_spread=0.2
+    )
+    verdict = judge(Census(99, 99, 99, 99, ongoing=(0, 0), final=(0, 1)), evidence)
+    assert [caveat.code for caveat in verdict.caveats] == expected
+
+
 @settings(max_examples=120, derandomize=True, deadline=None)
 @given(
     seed=st.integers(0, 1000),

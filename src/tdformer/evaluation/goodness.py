@@ -7,9 +7,8 @@ from tdformer.evaluation.cross_fit import Fitted
 from tdformer.td.scan import discounted_returns
 
 
-def held_out_r2(fit: Fitted, gamma: float, noise: float) -> float | None:
+def held_out_r2(fit: Fitted, returns: Tensor, noise: float) -> float | None:
     """The share of the variance of returns that held-out values explain. None if none varies."""
-    returns = realised_returns(fit, gamma)
     deviations = returns - returns.mean()
     if fit.context.folds < 2 or not deviations.abs().max() > noise:
         return None

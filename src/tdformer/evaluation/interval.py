@@ -80,7 +80,13 @@ def margin_elsewhere(given: UnitErrors, logged: Margin, confidence: float) -> Ma
     """Only TD reaches other start states. What the returns show of its bias carries over."""
     own = td_margin(given, confidence)
     half_width = math.hypot(own.half_width, logged.td_bias)
-    return replace(own, half_width=half_width, disagrees=logged.disagrees, share=logged.share)
+    return replace(
+        own,
+        half_width=half_width,
+        disagrees=logged.disagrees,
+        td_bias=logged.td_bias,
+        share=logged.share,
+    )
 
 
 def blended_margin(

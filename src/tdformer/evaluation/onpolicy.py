@@ -12,7 +12,7 @@ from tdformer.evaluation.census import Census
 from tdformer.evaluation.context import Context, lay_out
 from tdformer.evaluation.explanation import Explanation, explain
 from tdformer.evaluation.fitting import ChosenKernel, KernelFit, TableFit
-from tdformer.evaluation.goodness import held_out_r2
+from tdformer.evaluation.goodness import held_out_r2, realised_returns
 from tdformer.evaluation.interval import UnitErrors, blended_margin, margin_elsewhere, td_margin
 from tdformer.evaluation.layer_verdict import judge_layers
 from tdformer.evaluation.layers import run_layers
@@ -43,7 +43,9 @@ class OnPolicy:
         census = Census.of(log, settings)
         self._noise = rounding_noise(census, settings.gamma, settings.stages)
         self._bounds = value_bounds(census, settings.gamma, settings.stages)
-        self._r2 = held_out_r2(fit, settings.gamma, self._noise)
+        returns = realised_returns(fit, settings.gamma)
+        self._r2 = held_out_r2(fit, returns, self._noise)
+        self._returns_spread = float(returns.std(correction=0))
         tabular = isinstance(fit, TableFit)
         self._history_gain = (
             0.0 if fit.horizon else history_gain(fit.context, fit.held_out, tabular)
@@ -116,6 +118,7 @@ class OnPolicy:
             unsupported_share=fit.unsupported_share(tails),
             unfamiliar_share=0.0 if asked.states is None else fit.unfamiliar_share(asked.states),
             history_gain=self._history_gain,
+            returns_spread=self._returns_spread,
         )
 
 

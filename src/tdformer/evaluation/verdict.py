@@ -15,6 +15,9 @@ _UNSUPPORTED = 0.02
 _UNFAMILIAR = 0.05
 _UNCOVERED = 0.05
 _HISTORY_GAIN = 0.05
+# With many episodes or like starts, any bias is beyond chance. It matters from this share of the
+# returns' spread.
+_NOTABLE_BIAS = 0.05
 _POOR_FIT = -0.25
 _FEW_DOMINANT_UNITS = 2.5
 
@@ -40,6 +43,7 @@ class Evidence:
         history_gain: the share of the variance of returns that the step before would explain.
         uncovered_share: of another policy's future, that the log does not cover.
         delayed_effects: its actions go with later TD errors.
+        returns_spread: the standard deviation of the returns from logged states.
     """
 
     value: float
@@ -54,6 +58,7 @@ class Evidence:
     history_gain: float
     uncovered_share: float = 0.0
     delayed_effects: bool = False
+    returns_spread: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -202,7 +207,8 @@ def _about_the_fit(evidence: Evidence) -> list[Caveat]:
             f"velocity or the last action, or raise {option('history')}."
         )
         caveats.append(Caveat("delayed_effects", message))
-    if evidence.margin.disagrees:
+    margin = evidence.margin
+    if margin.disagrees and margin.td_bias > _NOTABLE_BIAS * evidence.returns_spread:
         message = (
             "The state values disagree with the logged returns by more than chance allows, so "
             "they may be biased. The value from the log's own start states rests on the returns "

@@ -20,7 +20,7 @@ from tdformer.evaluation.scaling import varies
 from tdformer.evaluation.support import share_beyond_horizon, share_far_from, unfamiliar_share
 from tdformer.logs.states import UNKNOWN_CATEGORY, StateSchema
 
-_OUTGROWN = 0.05
+_OUTGROWN = 0.2  # fresh episodes of the same kind can put a tenth there, after a small first log
 _ROWS_THAT_CANNOT_RECUR = 100
 _MOSTLY_DISTINCT, _REPEATED = 0.9, 0.02
 

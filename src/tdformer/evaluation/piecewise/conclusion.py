@@ -10,7 +10,7 @@ from tdformer.evaluation.context import Context
 from tdformer.evaluation.critics import TableCritic
 from tdformer.evaluation.interval import Margin, blended_margin, margin_elsewhere, td_margin
 from tdformer.evaluation.piecewise.checks import Checks
-from tdformer.evaluation.piecewise.errors import GIVEN, STARTS, TAILS, ErrorSums
+from tdformer.evaluation.piecewise.errors import GIVEN, STARTS, ErrorSums
 from tdformer.evaluation.piecewise.solving import Solved
 from tdformer.evaluation.piecewise.survey import Totals
 from tdformer.evaluation.piecewise.tokens import Dealer
@@ -18,8 +18,6 @@ from tdformer.evaluation.result import ValueFunction
 from tdformer.evaluation.verdict import Evidence, judge
 
 _CHECKED_STATES = 2000
-# In a long enough log any bias is beyond chance. It is told from this share of the returns' spread.
-_NOTABLE_BIAS = 0.05
 
 
 def conclude(
@@ -44,11 +42,9 @@ def conclude(
         unseen = 0.0 if given is None else float(critic.locate(given)[1].double().mean())
         checks = replace(checks, unsupported_share=min(1, float(arrivals)), unfamiliar_share=unseen)
 
-    gap = abs(solved.corrected[TAILS] - solved.corrected[STARTS])
-    notable = gap > _NOTABLE_BIAS * checks.variance**0.5
     evidence = Evidence(
         value=value,
-        margin=replace(margin, disagrees=margin.disagrees and notable),
+        margin=margin,
         state_values=solved.solution.values(sample.states[:: len(sample) // _CHECKED_STATES + 1]),
         bounds=value_bounds(census, settings.gamma, settings.stages),
         noise=noise,
@@ -57,6 +53,7 @@ def conclude(
         unsupported_share=checks.unsupported_share,
         unfamiliar_share=checks.unfamiliar_share,
         history_gain=checks.history_gain,
+        returns_spread=checks.variance**0.5,
     )
     function = ValueFunction(dealer.schema, critic, evidence.bounds)
     return Answer(judge(census, evidence), function, margin, evidence.held_out_r2)
