@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import gymnasium as gym
@@ -11,6 +12,7 @@ import pytest
 
 import tdformer
 from tdformer import InputError
+from tdformer._parallel import in_parallel
 from tdformer.tasks import collect
 from tdformer.tasks.metaworld import MetaWorld
 
@@ -160,3 +162,13 @@ class Restless(gym.Env):
 def test_bad_input_is_refused(env, options, message):
     with pytest.raises(InputError, match=message):
         collect(env, episodes=1, **options)
+
+
+def test_workers_that_are_replaced_for_growing_lose_no_job():
+    def work(job):
+        if job in (2, 3):
+            sys.kept_by_a_test = b"x" * 400_000_000
+        time.sleep(0.6 + 0.5 * (job in (2, 3)))
+        return job
+
+    assert in_parallel("Growing", work, range(8), workers=2) == list(range(8))

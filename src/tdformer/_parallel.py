@@ -1,5 +1,6 @@
 """Independent jobs on the machine's cores, or on the cluster that is in use."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pickle import PicklingError
 from typing import TypeVar
@@ -29,8 +30,12 @@ def in_parallel(
         if cluster_threads():
             return list(each_job(title, work, jobs, progress))
         pool = joblib.Parallel(max(1, min(workers, len(jobs))), return_as="generator")
-        done = pool(joblib.delayed(work)(job) for job in jobs)
-        return list(_counted(title, done, len(jobs), progress))
+        with warnings.catch_warnings():
+            # joblib replaces a worker that has grown, as one does on importing a simulator. No job
+            # is lost, but as an error this warning would hang the pool.
+            warnings.filterwarnings("ignore", "A worker stopped while some jobs")
+            done = pool(joblib.delayed(work)(job) for job in jobs)
+            return list(_counted(title, done, len(jobs), progress))
     except PicklingError as error:
         raise InputError(
             "The task or the policy cannot be sent to another process. Give 1 for "
