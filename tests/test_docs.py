@@ -70,7 +70,7 @@ def test_every_link_leads_to_a_page_and_a_heading():
             if anchor:
                 titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
                 assert anchor in [
-                    re.sub(r"[^\w ]", "", x).lower().replace(" ", "-") for x in titles
+                    re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in titles
                 ]
 
 
