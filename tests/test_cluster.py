@@ -102,7 +102,10 @@ def test_a_studys_seeds_give_the_local_numbers(cluster, tmp_path):
     def measured():
         model, recipe = SoftmaxTDTransformer(3, 2), Recipe(steps=6, tasks=4, report_every=3)
         trained = setup.pretrained(model, BoyanChains(features=3), recipe, lambda _: {"one": 1.0})
-        drawn = setup.each_seed(lambda rng: {"draw": rng.random()})["draw"]
+        with torch.no_grad():
+            drawn = setup.each_seed(lambda rng: {"draw": rng.random() + torch.is_grad_enabled()})[
+                "draw"
+            ]
         return drawn, trained.metrics["loss"], trained.models[5].A.detach()
 
     local, before = measured(), sum(jobs_done(cluster).values())

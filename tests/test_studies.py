@@ -2,8 +2,10 @@
 
 import json
 import math
+from importlib import import_module
 from pathlib import Path
 
+import joblib
 import pytest
 import torch
 
@@ -47,7 +49,12 @@ def test_a_line_fit_gives_the_slope_and_the_share_explained():
         ("boolean", ["RL's attention matches", "SFT learns one level per update, PARITY serial"]),
     ],
 )
-def test_a_quick_study_writes_its_claims_numbers_and_figures(run, name, must_hold):
+def test_a_quick_study_writes_its_claims_numbers_and_figures(run, name, must_hold, monkeypatch):
+    # Three domains keep the test short, and only this process would know of the change.
+    monkeypatch.setattr(joblib, "cpu_count", lambda: 1)
+    for module in ("domains", "temperature", "transfer"):
+        module = import_module(f"tdformer.studies.cross_domain.{module}")
+        monkeypatch.setattr(module, "DOMAINS", ("pick-place", "plate-slide", "button-press"))
     outcome = run("study", name, "--quick", "--seeds", 1, "--out", "new/folder", "--json")
     assert outcome.status == 0, outcome.err
     summary = json.loads(outcome.out)

@@ -35,7 +35,9 @@ class Setup:
     def each_seed(self, measure: Callable[[np.random.Generator], Mapping[str, Any]]) -> Arrays:
         """The measurements by name, with the seeds as a first dimension."""
         generators = [np.random.default_rng(seed) for seed in self.seeds]
-        return stacked(list(each_job("Measuring", measure, generators, self.progress)))
+        # A worker does not inherit this thread's mode.
+        work = measure if torch.is_grad_enabled() else torch.no_grad()(measure)
+        return stacked(list(each_job("Measuring", work, generators, self.progress)))
 
     def pretrained(
         self, model: TDTransformer, source: Source, recipe: Recipe, measure: Measure

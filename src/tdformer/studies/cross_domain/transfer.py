@@ -115,7 +115,7 @@ def _claims(found: Arrays) -> list[Claim]:
     kernel, linear = (found[f"{name}_by_length"][..., -1, :] for name in _KERNELS)
     every = np.arange(len(DOMAINS))
     own, matrix = kernel[:, every, every], kernel.mean(axis=3)
-    among_four = matrix[:, :4, :4][:, ~np.eye(4, dtype=bool)].max(axis=1)
+    among_four = matrix[:, :-1, :-1][:, ~np.eye(len(DOMAINS) - 1, dtype=bool)].max(axis=1)
     own_linear, own_kernel = linear.mean(axis=3)[:, every, every], own.mean(axis=2)
     best_linear = np.minimum(own_linear, found["linear_untrained"].mean(axis=2))
     return [
@@ -149,7 +149,7 @@ def _claims(found: Arrays) -> list[Claim]:
         Claim(
             "Transfer to button-press fails",
             "median TD loss under the others' weights",
-            np.median(matrix[:, :4, 4, 0], axis=1),
+            np.median(matrix[:, :-1, -1, 0], axis=1),
             at_least=_CONVERGED,
         ),
         Claim(
