@@ -7,7 +7,6 @@ from typing import Annotated
 
 import typer
 
-from tdformer._cluster import spread_over
 from tdformer.cli import printing
 from tdformer.cli.flags import Device, Json, Scheduler
 
@@ -34,6 +33,7 @@ def study(
     as_json: Json = False,
 ) -> None:
     """Measure a paper's claims. A claim that fails is a finding, and the exit status stays 0."""
+    from tdformer._cluster import spread_over
     from tdformer.studies.running import run_study
 
     with spread_over(scheduler):

@@ -17,6 +17,7 @@ CHUNK = 512
 # With fewer groups than folds, this many stretches of the log stand in for them.
 _STRETCHES = 20
 _SAMPLE_WINDOW = 500
+_CHECKED_STATES = 2000
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,10 @@ class Context:
 
     def states_and_one_more(self, rows: slice) -> Tensor:
         return self.states[torch.arange(rows.start, rows.stop + 1) % len(self)]
+
+    def some_states(self) -> Tensor:
+        """Evenly spaced, and enough to check a fit's values on."""
+        return self.states[:: len(self) // _CHECKED_STATES + 1]
 
     def stops(self, tokens: Tensor) -> Tensor:
         """Where the run through each token ends: at a termination or at a final state."""

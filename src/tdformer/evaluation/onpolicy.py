@@ -3,13 +3,12 @@
 from dataclasses import replace
 
 import numpy as np
-from torch import Tensor
 
 from tdformer.evaluation.anchors import episode_starts, episode_tails, given_starts
 from tdformer.evaluation.answer import Answer, Starts
 from tdformer.evaluation.bounds import rounding_noise, value_bounds
 from tdformer.evaluation.census import Census
-from tdformer.evaluation.context import Context, lay_out
+from tdformer.evaluation.context import lay_out
 from tdformer.evaluation.explanation import Explanation, explain
 from tdformer.evaluation.fitting import ChosenKernel, KernelFit, TableFit
 from tdformer.evaluation.goodness import held_out_r2, realised_returns
@@ -24,8 +23,6 @@ from tdformer.evaluation.trained import run_model
 from tdformer.evaluation.verdict import Evidence, judge
 from tdformer.logs.trajectories import Trajectories
 from tdformer.models.base import TDTransformer
-
-_CHECKED_STATES = 2000
 
 
 class OnPolicy:
@@ -67,7 +64,7 @@ class OnPolicy:
         first = starts.states
         if first is None:
             first = episode_starts(log, self._raw, self._layout, None).states
-        checked = _some_states(self._raw)
+        checked = self._raw.some_states()
         note = f"The layers read a sample of {layers.transitions:,} transitions."
         return Answer(
             judge_layers(layers, self._fit.critic, evidence, default.verdict, first, checked),
@@ -110,7 +107,7 @@ class OnPolicy:
         return Evidence(
             value=td.plain if exact else margin.centre,
             margin=margin,
-            state_values=fit.space.read(_some_states(context), fit.weights[:, -1:]),
+            state_values=fit.space.read(context.some_states(), fit.weights[:, -1:]),
             bounds=self._bounds,
             noise=self._noise,
             held_out_r2=self._r2,
@@ -120,7 +117,3 @@ class OnPolicy:
             history_gain=self._history_gain,
             returns_spread=self._returns_spread,
         )
-
-
-def _some_states(context: Context) -> Tensor:
-    return context.states[:: len(context) // _CHECKED_STATES + 1]

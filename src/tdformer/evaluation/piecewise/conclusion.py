@@ -17,8 +17,6 @@ from tdformer.evaluation.piecewise.tokens import Dealer
 from tdformer.evaluation.result import ValueFunction
 from tdformer.evaluation.verdict import Evidence, judge
 
-_CHECKED_STATES = 2000
-
 
 def conclude(
     dealer: Dealer,
@@ -45,7 +43,7 @@ def conclude(
     evidence = Evidence(
         value=value,
         margin=margin,
-        state_values=solved.solution.values(sample.states[:: len(sample) // _CHECKED_STATES + 1]),
+        state_values=solved.solution.values(sample.some_states()),
         bounds=value_bounds(census, settings.gamma, settings.stages),
         noise=noise,
         held_out_r2=checks.held_out_r2(noise),

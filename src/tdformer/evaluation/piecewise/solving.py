@@ -1,6 +1,6 @@
 """Between the second pass and the third: the solve, for a kernel or a table."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -90,8 +90,9 @@ def _space(
         return TableSpace(sums.moves, len(sums.rows), bool(horizon))
     assert kernel
     space = KernelSpace(kernel.basis.to(CPU), kernel.trace, kernel.decay, sums.moments.with_total())
-    scaled = replace(sample, states=kernel.scaler(sample.states))
-    return steadied(scaled, space, horizon) if horizon else space
+    if not horizon:
+        return space
+    return steadied(sample.with_states(kernel.scaler(sample.states)), space, horizon)
 
 
 def _can_be_held_out(sums: KernelSums | TableSums) -> list[bool]:
