@@ -13,6 +13,8 @@ from tdformer.studies.claims import Claim, line_fit
 from tdformer.studies.cross_domain import domains
 from tdformer.studies.experiments import Setup
 
+CLAIM_KEYS = {"claim", "measure", "measured", "spread", "threshold", "holds", "by_seed"}
+
 
 @pytest.mark.parametrize(
     ("values", "limits", "measured", "holds"),
@@ -58,6 +60,8 @@ def test_a_quick_study_writes_its_claims_numbers_and_figures(run, name, must_hol
     outcome = run("study", name, "--quick", "--seeds", 1, "--out", "new/folder", "--json")
     assert outcome.status == 0, outcome.err
     summary = json.loads(outcome.out)
+    assert summary.keys() >= {"study", "quick", "seeds", "seconds", "versions", "claims", "files"}
+    assert summary["claims"][0].keys() >= CLAIM_KEYS
     held = [claim["claim"] for claim in summary["claims"] if claim["holds"]]
     assert [start for start in must_hold if not any(c.startswith(start) for c in held)] == []
     stored = json.loads(Path(f"new/folder/{name}-quick.json").read_text())

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,14 +15,24 @@ from torch import Tensor
 from tdformer._files import existing_file, write_atomically
 from tdformer._messages import InputError, printable, quoted
 
+# Rewrites a description and its tensors, in place, from one version's layout to the next one's.
+Migration = Callable[[dict[str, Any], dict[str, Tensor]], None]
+
 
 @dataclass(frozen=True)
 class Format:
-    """One kind of file. `noun` names it in messages, and `origin` says what writes it."""
+    """One kind of file. `noun` names it in messages, and `origin` says what writes it.
+
+    Each of the `migrations` makes a new version, so readers only ever see the latest layout.
+    """
 
     noun: str
-    version: int
     origin: str
+    migrations: tuple[Migration, ...] = ()
+
+    @property
+    def version(self) -> int:
+        return len(self.migrations) + 1
 
     def write(
         self, path: str | os.PathLike[str], description: dict[str, Any], tensors: dict[str, Tensor]
@@ -54,10 +65,11 @@ class Format:
                 metadata = stored.metadata() or {}
                 if metadata.get("format") != f"tdformer-{self.noun}":
                     raise InputError(f"{place} is not a tdformer {self.noun}. {remedy}")
-                if metadata.get("version") != str(self.version):
+                version = metadata.get("version", "")
+                if version not in map(str, range(1, self.version + 1)):
                     raise InputError(
-                        f"{place} has format version {quoted(metadata.get('version'))}, and this "
-                        f"release reads version {self.version}. Upgrade tdformer."
+                        f"{place} has format version {quoted(version)}, and this release reads up "
+                        f"to version {self.version}. Upgrade tdformer."
                     )
                 # Cloned, since they would otherwise map a file that may later change.
                 tensors = {name: stored.get_tensor(name).clone() for name in stored.keys()}  # noqa: SIM118
@@ -68,7 +80,10 @@ class Format:
         text = metadata.get("description", "")
         if metadata.get("sha256") != checksum(text, tensors):
             raise InputError(f"{place} is damaged: its checksum does not match. Save it again.")
-        return json.loads(text), tensors
+        description = json.loads(text)
+        for migrate in self.migrations[int(version) - 1 :]:
+            migrate(description, tensors)
+        return description, tensors
 
 
 def checksum(text: str, tensors: dict[str, Tensor]) -> str:

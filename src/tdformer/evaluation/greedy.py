@@ -17,7 +17,7 @@ from tdformer.evaluation.offpolicy.critics import KernelQ, QCritic, TableQ, desc
 from tdformer.evaluation.offpolicy.neighbours import Neighbours
 from tdformer.logs.states import StateSchema
 
-POLICY = Format("policy", 1, "`tdformer improve --save` or Policy.save")
+POLICY = Format("policy", "`tdformer improve --save` or Policy.save")
 
 _LEAST_NEIGHBOURS = 3  # of 64, that must have taken a discrete action
 _CANDIDATES = 16  # neighbours whose continuous actions are considered

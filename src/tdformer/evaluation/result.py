@@ -20,7 +20,7 @@ from tdformer.logs.columns import Floats
 from tdformer.logs.queries import state_blocks
 from tdformer.logs.states import StateSchema
 
-_FORMAT = Format("result", 1, "`tdformer evaluate --save` or Result.save")
+_FORMAT = Format("result", "`tdformer evaluate --save` or Result.save")
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from tdformer.models.linear import LinearTDTransformer
 from tdformer.models.softmax import SoftmaxTDTransformer
 from tdformer.td import kernels
 
-CHECKPOINT = Format("checkpoint", 1, "`tdformer pretrain`")
+CHECKPOINT = Format("checkpoint", "`tdformer pretrain`")
 
 KINDS: dict[str, type[TDTransformer]] = {
     model._kind: model

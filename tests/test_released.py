@@ -1,0 +1,68 @@
+"""Programs and files that were written for a release keep working.
+
+`stored/surface-v1.json`, `stored/results-v1.json` and the files beside them come from f1ae842.
+"""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tdformer
+from tests import surface
+from tests.stored_results import CASES, measured
+
+STORED = Path(__file__).parent / "stored"
+SURFACE, RESULTS = (
+    json.loads((STORED / f"{name}-v1.json").read_text(encoding="utf-8"))
+    for name in ("surface", "results")
+)
+
+
+def breaks(released, current):
+    """Released arguments stay, in their order, and new ones are optional."""
+    positional = [each for each in released if not each.startswith("*")]
+    return (
+        current is None
+        or current[: len(positional)] != positional
+        or not set(released) <= set(current)
+        or any("=" not in new for new in set(current) - set(released))
+    )
+
+
+@pytest.mark.parametrize("part", ["names", "flags"])
+def test_every_released_name_argument_and_flag_is_kept(part):
+    current = getattr(surface, part)()
+    assert [name for name, old in SURFACE[part].items() if breaks(old, current.get(name))] == []
+
+
+@pytest.mark.parametrize(
+    "current", [None, ["b", "a", "*c=1"], ["a", "b"], ["a", "b", "*c=2"], ["a", "b", "*c=1", "*d"]]
+)
+def test_a_lost_moved_changed_or_newly_required_argument_is_a_break(current):
+    assert breaks(["a", "b", "*c=1"], current)
+    assert not breaks(["a", "b", "*c=1"], ["a", "b", "*d=0", "*c=1"])
+
+
+def test_every_released_json_key_is_kept(run):
+    current = surface.json_keys(run)
+    assert {name: set(keys) - set(current[name]) for name, keys in SURFACE["json"].items()} == {
+        name: set() for name in SURFACE["json"]
+    }
+
+
+@pytest.mark.parametrize("saved_again", [False, True])
+@pytest.mark.parametrize("name", CASES)
+def test_stored_results_open_predict_the_same_and_take_new_episodes(name, saved_again, tmp_path):
+    result, expected = tdformer.load_result(STORED / f"{name}-v1.safetensors"), RESULTS[name]
+    if saved_again:
+        result.save(tmp_path / "again")
+        result = tdformer.load_result(tmp_path / "again")
+    assert expected["fields"].items() <= result.to_dict().items()
+    found = measured(name, result)
+    assert found.keys() == expected["measured"].keys()
+    for key, numbers in expected["measured"].items():
+        # An update's interval rests on which episodes share a fold, which is free to change.
+        tolerance = 0.3 if key == "updated width" else 1e-7
+        np.testing.assert_allclose(found[key], numbers, rtol=tolerance, err_msg=key)
