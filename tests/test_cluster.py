@@ -1,30 +1,31 @@
 """Work on a real Dask cluster gives the local answers."""
 
 import json
+import os
 import socket
+import threading
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import psutil
 import pytest
 import torch
-from distributed import Client
+from distributed import Client, WorkerPlugin
 
 import tdformer
 from tdformer import _cluster
-from tdformer.evaluation import estimator, inputs, selection
-from tdformer.evaluation.piecewise import passes
-from tdformer.logs.streaming import opening, pieces
 from tdformer.models import SoftmaxTDTransformer
 from tdformer.pretraining import Recipe
 from tdformer.studies.experiments import Setup
 from tdformer.tasks import BoyanChains
-from tests.cluster import Cluster, wait_until
+from tests.cluster import Cluster
+from tests.decisions import lookup, steering, table_log
 from tests.processes import autoregression, walk
 from tests.test_large_logs import STATES, assert_same, frame_of
+from tests.tuned import FEW_CENTRES, Tuned, in_pieces_of
 
 pytestmark = pytest.mark.xdist_group("cluster")
+LARGE = Tuned(**FEW_CENTRES, sizes=in_pieces_of(512))
 
 
 @pytest.fixture(scope="module")
@@ -38,20 +39,14 @@ def cluster(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def small_logs_are_shared_out(monkeypatch, tmp_path):
+def in_empty_folder(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    for module in (estimator, inputs):
-        monkeypatch.setattr(module, "ONE_PIECE", 0)
-    monkeypatch.setattr(opening, "_SMALL_BYTES", 0)
-    monkeypatch.setattr(pieces, "_LEAST_ROWS", 512)
-    monkeypatch.setattr(pieces, "_MOST_ROWS", 512)
-    monkeypatch.setattr(selection, "_FINAL_CENTRES", 300)
 
 
-def in_files(frame, ending="parquet"):
+def in_files(frame, ending="parquet", rows=610):
     Path("log").mkdir()
-    for i, start in enumerate(range(0, len(frame), 610)):
-        getattr(frame[start : start + 610], f"to_{ending}")(f"log/{i}.{ending}", index=False)
+    for i, start in enumerate(range(0, len(frame), rows)):
+        getattr(frame[start : start + rows], f"to_{ending}")(f"log/{i}.{ending}", index=False)
     return "log"
 
 
@@ -61,8 +56,8 @@ def jobs_done(cluster):
 
 def test_files_are_spread_over_both_workers_and_give_the_local_answer(cluster):
     log, before = in_files(frame_of(autoregression(200, 15))), jobs_done(cluster)
-    local = tdformer.evaluate(log, 0.9)
-    spread = tdformer.evaluate(log, 0.9, scheduler=cluster.client)
+    local = LARGE.evaluate(log, 0.9)
+    spread = LARGE.evaluate(log, 0.9, scheduler=cluster.client)
     assert_same(spread, local, STATES)
     assert spread.interval == pytest.approx(local.interval, rel=1e-7)
     assert [count > before[name] for name, count in jobs_done(cluster).items()] == [True, True]
@@ -72,17 +67,62 @@ def test_files_are_spread_over_both_workers_and_give_the_local_answer(cluster):
     assert_same(more, local.update(frame_of(new)), STATES)
 
 
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_other_policies_go_to_the_workers_and_give_the_local_answer(cluster, in_memory):
+    frame = pd.DataFrame(steering(discrete=False, episodes=100)).eval("new = -0.4 * state")
+    log, before = frame if in_memory else in_files(frame), jobs_done(cluster)
+    network = torch.nn.Linear(1, 1, dtype=torch.float64)
+    torch.nn.init.constant_(network.weight, -0.2)
+    torch.nn.init.zeros_(network.bias)
+    policies = {"random": lambda x, rng: rng.normal(-0.5 * x, 0.1), "column": "new", "net": network}
+    local, spread = (
+        LARGE.compare(log, 0.9, policies, by="state", scheduler=x) for x in (None, cluster.client)
+    )
+    assert [count > before[name] for name, count in jobs_done(cluster).items()] == [True, True]
+    for ours, theirs in zip(*([x, *x.segments.values()] for x in (local, spread)), strict=True):
+        for name, result in ours.results.items():
+            assert theirs.results[name].interval == pytest.approx(result.interval, abs=1e-5)
+
+
+def test_the_command_sends_a_module_that_the_workers_lack(cluster, run):
+    pd.DataFrame(table_log()).to_csv("log.csv", index=False)
+    Path("own_rules.py").write_text("STEP = 3\ndef act(states):\n    return states[:, 0] % STEP")
+    flags = ["compare", "log.csv", "--gamma", 0.9, "--policy", "new=own_rules:act", "--json"]
+    spread = json.loads(run(*flags, "--scheduler", cluster.address).out)["results"]["new"]
+    expected = tdformer.evaluate(table_log(), 0.9, policy=lookup(np.arange(5) % 3))
+    assert spread["interval"] == pytest.approx(expected.interval)
+
+
+def test_a_policy_that_cannot_be_sent_gets_one_message(cluster):
+    lock = threading.Lock()
+
+    def guarded(states):
+        with lock:
+            return states[:, 0] % 3
+
+    with pytest.raises(tdformer.InputError, match=r"'held'.*cannot be sent.*lock.*scheduler="):
+        tdformer.compare(table_log(), 0.9, {"held": guarded}, scheduler=cluster.client)
+
+
 def test_the_command_takes_an_address(cluster, run):
-    flags = ["evaluate", in_files(pd.DataFrame(walk(300)), "csv"), "--gamma", 0.9, "--json"]
+    flags = [
+        "evaluate",
+        in_files(pd.DataFrame(walk(6000)), "csv", 20_000),
+        "--gamma",
+        0.9,
+        "--json",
+    ]
     local, spread = (run(*flags, *more) for more in ([], ["--scheduler", cluster.address]))
     for key in ("value", "interval", "transitions"):
         assert json.loads(spread.out)[key] == pytest.approx(json.loads(local.out)[key], rel=1e-9)
 
 
 def test_a_bad_cell_that_a_worker_finds_is_the_usual_message(cluster, run):
-    frame = frame_of(autoregression(200, 15))
-    frame.loc[2000, "x"] = np.nan
-    outcome = run("evaluate", in_files(frame), "--gamma", 0.9, "--scheduler", cluster.address)
+    frame = frame_of(autoregression(4000, 15))
+    frame.loc[20_170, "x"] = np.nan
+    outcome = run(
+        "evaluate", in_files(frame, rows=20_000), "--gamma", 0.9, "--scheduler", cluster.address
+    )
     assert outcome.status == 2
     assert "'x' is empty or NaN in row 171" in outcome.err
 
@@ -115,29 +155,23 @@ def test_a_studys_seeds_give_the_local_numbers(cluster, tmp_path):
     assert sum(jobs_done(cluster).values()) == before + 2 + 3
 
 
-def test_a_worker_that_is_killed_midway_changes_nothing(cluster, monkeypatch):
+def test_a_worker_that_is_killed_midway_changes_nothing(cluster):
+    class DiesWhileSumming(WorkerPlugin):
+        def setup(self, worker):
+            self.worker = worker
+
+        def transition(self, key, start, finish, **_):
+            if self.worker.name == "b" and finish == "executing":
+                (job,) = self.worker.state.tasks[key].run_spec.args
+                if "SummingPass" in repr(job.work):
+                    os._exit(1)
+
     log, client = in_files(frame_of(autoregression(200, 15))), cluster.client
-    local, victim = tdformer.evaluate(log, 0.9), cluster.workers["b"]
-    workers = client.run(lambda dask_worker: dask_worker.name)
-    address = next(address for address, name in workers.items() if name == "b")
-    each_job, outcome = passes.each_job, _cluster._outcome
-
-    def kill_once_it_has_a_job(*arguments):
-        if victim.poll() is None:
-            wait_until(lambda: client.processing()[address])
-            victim.kill()
-            victim.wait()
-        return outcome(*arguments)
-
-    def freeze_before_the_sums(title, *arguments):
-        if title.startswith("Summing"):
-            psutil.Process(victim.pid).suspend()
-            monkeypatch.setattr(_cluster, "_outcome", kill_once_it_has_a_job)
-        return each_job(title, *arguments)
-
-    monkeypatch.setattr(passes, "each_job", freeze_before_the_sums)
-    spread = tdformer.evaluate(log, 0.9, scheduler=client)
-    assert victim.poll() is not None
+    local = LARGE.evaluate(log, 0.9)
+    client.register_plugin(DiesWhileSumming(), name="fatal")
+    spread = LARGE.evaluate(log, 0.9, scheduler=client)
+    client.unregister_worker_plugin("fatal")
+    assert cluster.workers["b"].wait(timeout=10) == 1
     assert_same(spread, local, STATES)
     assert spread.interval == pytest.approx(local.interval, rel=1e-7)
     cluster.workers["b"] = cluster.start_worker("b")

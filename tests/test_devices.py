@@ -1,28 +1,28 @@
 """Another device gives the CPU's answers: a GPU if there is one, and always a stand-in."""
 
 from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
 import tdformer
-from tdformer.evaluation import estimator, selection
-from tdformer.evaluation.piecewise import kernel_sums
 from tdformer.pretraining import pretrain
+from tests.decisions import steering
 from tests.processes import autoregression
 from tests.second_device import DEVICE, SecondDevice
 from tests.test_pretraining import SMALL, assert_equal, episodic, every_model, weights
+from tests.tuned import FEW_CENTRES, Tuned, in_pieces_of
 
 LOG = autoregression(40, 10) | {"actions": np.arange(400) % 3 % 2}
 STATES = LOG["observations"][:50]
 
 
 @pytest.fixture(params=["stand-in", "cuda"])
-def on_device(request, monkeypatch):
+def on_device(request):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("no GPU")
-    monkeypatch.setattr(selection, "_FINAL_CENTRES", 300)
 
     def on_device(work):
         with nullcontext() if request.param == "cuda" else SecondDevice() as stand_in:
@@ -46,19 +46,42 @@ def assert_same_on(on_device, work, tolerance=1e-6):
     ids=["default", "horizon", "layers", "policy"],
 )
 def test_evaluation_in_one_piece(on_device, options):
-    assert_same_on(on_device, lambda device: tdformer.evaluate(LOG, 0.9, device=device, **options))
+    assert_same_on(on_device, partial(Tuned(**FEW_CENTRES).evaluate, LOG, 0.9, **options))
 
 
 @pytest.mark.parametrize(("float32_from", "tolerance"), [(10**9, 1e-6), (0, 2e-3)])
-def test_evaluation_in_pieces(on_device, monkeypatch, tmp_path, float32_from, tolerance):
-    monkeypatch.setattr(estimator, "ONE_PIECE", 0)
-    monkeypatch.setattr(kernel_sums, "_ROWS_FOR_FLOAT32", float32_from)
+def test_evaluation_in_pieces(on_device, tmp_path, float32_from, tolerance):
+    tuned = Tuned(**FEW_CENTRES, sizes=in_pieces_of(256), float32_rows=float32_from)
 
     def work(device):
-        result = tdformer.evaluate(LOG, 0.9, start_states=STATES, device=device)
+        result = tuned.evaluate(LOG, 0.9, start_states=STATES, device=device)
         return result.update(autoregression(seed=1), device=device)
 
     assert_same_on(on_device, work, tolerance).save(tmp_path / "result")
+
+
+def test_a_comparison_in_pieces(on_device):
+    log, tuned = (
+        steering(discrete=False, episodes=20),
+        Tuned(**FEW_CENTRES, sizes=in_pieces_of(256)),
+    )
+    policies = {"column": "new", "far": lambda x: 3 + x}
+    work = partial(tuned.compare, log | {"new": -0.5 * log["state"]}, 0.9, policies, by="state")
+    ours, theirs = work(device="cpu").results, on_device(work).results
+    for name, result in ours.items():
+        assert theirs[name].interval == pytest.approx(result.interval, rel=1e-5)
+
+
+@pytest.mark.parametrize("policy", [None, lambda x: (x[:, 0] > 0).astype(int)])
+def test_a_batch_moves_once_and_sums_and_solves_stay_on_the_device(policy):
+    with SecondDevice() as device:
+        Tuned(**FEW_CENTRES).evaluate(LOG, 0.9, policy=policy, device=DEVICE)
+    tokens, features = 440, FEW_CENTRES["action_centres" if policy else "centres"] + 1
+    assert device.arrived.count(((tokens,), torch.bool)) == 1
+    assert device.solved == {DEVICE}
+    # All that is that large and comes back is the logging policy's sums, for `update`.
+    squares = [shape for shape, _ in device.left if shape[-2:] == (features, features)]
+    assert squares == ([] if policy else [(1, features, features)])
 
 
 @every_model

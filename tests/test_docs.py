@@ -10,6 +10,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from tdformer.logs.notes import WARNINGS
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -78,5 +80,6 @@ def test_every_warning_code_is_documented():
     source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "src").rglob("*.py"))
     docs = "".join(page.read_text(encoding="utf-8") for page in PAGES)
     codes = set(re.findall(r'Caveat\(\s*"(\w+)"', source))
-    assert len(codes) > 15
+    codes |= {kind.partition("/")[0] for kind in WARNINGS}
+    assert len(codes) > 30
     assert {code for code in codes if f"`{code}`" not in docs} == set()

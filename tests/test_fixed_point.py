@@ -9,16 +9,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tdformer
-from tdformer.evaluation.anchors import episode_starts
-from tdformer.evaluation.bounds import value_bounds
-from tdformer.evaluation.census import Census
-from tdformer.evaluation.context import lay_out
-from tdformer.evaluation.cross_fit import CrossFit
-from tdformer.evaluation.fixed_point import solve_values
-from tdformer.evaluation.kernel_basis import KernelBasis
-from tdformer.evaluation.kernel_space import KernelSpace
-from tdformer.evaluation.moments import fold_moments
-from tdformer.evaluation.settings import Settings
+from tdformer.evaluation.core.errors import ErrorPass, Weights
+from tdformer.evaluation.core.log import Log
+from tdformer.evaluation.core.settings import Settings
+from tdformer.evaluation.core.sums import DenseSolution, Problem, SummingPass
+from tdformer.evaluation.core.survey import Rewards
+from tdformer.evaluation.core.targets import LoggingPolicy, as_target
+from tdformer.evaluation.features.action_kernel import PairBasis
+from tdformer.evaluation.features.nystrom import Nystrom, Scaler
+from tdformer.logs.streaming.opening import read_whole
 from tdformer.models import KernelTDTransformer
 from tdformer.td import MaternKernel, Transitions
 from tdformer.td.scan import accumulate
@@ -27,13 +26,30 @@ from tests.processes import autoregression
 GAMMA = 0.9
 
 
-def set_up(episodes, steps, centres=20):
-    arrays = autoregression(episodes, steps)
+LOGGED = [LoggingPolicy()]
+
+
+def set_up(episodes, steps, centres=20, **more):
+    arrays = autoregression(episodes, steps) | more
     arrays["terminals"] = arrays["timeouts"] & (np.arange(episodes * steps) // steps % 2 == 0)
     log = tdformer.load(arrays)
-    context, layout = lay_out(log, GAMMA, np.random.default_rng(0))
+    unscaled = Scaler(torch.arange(2), torch.full([2], -1), torch.zeros(2), torch.ones(2))
     metric = torch.tensor([[1.0, 0.3], [0.0, 0.6]], dtype=torch.float64)
-    return log, context, layout, KernelBasis(metric, torch.tensor(log.observations[:centres]))
+    return log, Nystrom(unscaled, metric, torch.tensor(log.observations[:centres]))
+
+
+def surveyed(log, horizon=None):
+    settings = Settings(gamma=GAMMA, horizon=horizon)
+    return Log(read_whole(log, 1), settings, with_actions=log.actions is not None)
+
+
+def summed(log, basis, horizon=None):
+    return surveyed(log, horizon).run("", SummingPass(basis, LOGGED, 5, horizon))
+
+
+def solved(log, basis, decay, horizon=None):
+    problem = Problem(basis, summed(log, basis, horizon), basis.penalty(), horizon, [True] * 5)
+    return DenseSolution(problem, decay)
 
 
 def kernel_scores(basis, states):
@@ -56,7 +72,7 @@ def test_the_scan_equals_its_recurrence(n):
 
 @pytest.mark.parametrize("trace", [0.0, 0.8])
 def test_chunked_sums_equal_a_loop_over_transitions(trace):
-    log, context, _, basis = set_up(episodes=6, steps=700)
+    log, basis = set_up(episodes=6, steps=700)
     now, after = (
         with_constant(kernel_scores(basis, s)) for s in (log.observations, log.next_observations)
     )
@@ -66,14 +82,14 @@ def test_chunked_sums_equal_a_loop_over_transitions(trace):
         system = system + torch.outer(z, now[i] - GAMMA * (not log.terminated[i]) * after[i])
         rewards = rewards + z * log.rewards[i]
         z = z * GAMMA * trace * (not (log.terminated[i] or log.truncated[i]))
-    moments = fold_moments(context, basis, trace, horizon=False)
-    torch.testing.assert_close(moments.system[-1], system, atol=1e-8, rtol=0)
-    torch.testing.assert_close(moments.rewards[-1, :, 0], rewards, atol=1e-8, rtol=0)
+    total = summed(log, replace(basis, trace=trace)).total
+    torch.testing.assert_close(total.gram[0], system, atol=1e-8, rtol=0)
+    torch.testing.assert_close(total.rewards[0, :, 0], rewards, atol=1e-8, rtol=0)
 
 
 @pytest.mark.parametrize("decay", [1e-2, 1e-1])
 def test_iterating_the_td_update_reaches_the_direct_solution(decay):
-    log, context, _, basis = set_up(episodes=20, steps=15)
+    log, basis = set_up(episodes=20, steps=15)
     factor = torch.linalg.cholesky(kernel_scores(basis, basis.centres))
     now, after = (
         with_constant(kernel_scores(basis, states) @ factor.inverse().T)
@@ -86,16 +102,15 @@ def test_iterating_the_td_update_reaches_the_direct_solution(decay):
         errors = rewards + discounts * (after @ weights) - now @ weights
         weights += now.T @ errors / len(log) - decays * weights
 
-    space = KernelSpace(basis, 0.0, decay * len(log), fold_moments(context, basis, 0.0, False))
-    direct = space.read(torch.tensor(log.observations), solve_values(space.equations(), None))
-    torch.testing.assert_close(now @ weights, direct[:, 0], atol=1e-4, rtol=0)
+    direct = solved(log, basis, decay * len(log)).values(torch.tensor(log.observations))
+    torch.testing.assert_close(now @ weights, direct, atol=1e-4, rtol=0)
 
 
 def test_a_deep_transformer_reaches_the_direct_solution_without_decay():
-    log, context, _, basis = set_up(episodes=6, steps=2, centres=12)
+    log, basis = set_up(episodes=6, steps=2, centres=12)
     basis = replace(basis, metric=8 * basis.metric)
-    moments = fold_moments(context, basis, 0.0, horizon=False)
-    weights = torch.linalg.solve(moments.system[-1, :-1, :-1], moments.rewards[-1, :-1, 0])
+    total = summed(log, basis).total
+    weights = torch.linalg.solve(total.gram[0, :-1, :-1], total.rewards[0, :-1, 0])
     now, after = (torch.tensor(s) @ basis.metric for s in (log.observations, log.next_observations))
     model = KernelTDTransformer(2, 2000, kernel=MaternKernel(), step_size=0.5 * len(log))
     with torch.no_grad():
@@ -104,7 +119,7 @@ def test_a_deep_transformer_reaches_the_direct_solution_without_decay():
 
 
 def test_the_gradient_matches_autograd():
-    log, *_, basis = set_up(episodes=10, steps=5)
+    log, basis = set_up(episodes=10, steps=5)
     states = torch.tensor(log.next_observations[25:], requires_grad=True)
     weights = torch.linspace(-1, 1, 21, dtype=torch.float64)
     (with_constant(kernel_scores(basis, states)) @ weights).sum().backward()
@@ -113,20 +128,42 @@ def test_the_gradient_matches_autograd():
 
 @pytest.mark.parametrize(("trace", "horizon"), [(0.0, None), (0.8, None), (0.0, 4)])
 def test_influence_is_the_change_in_value_when_a_reward_changes(trace, horizon):
-    log, context, layout, basis = set_up(episodes=6, steps=600)
-    starts = episode_starts(log, context, layout, horizon)
+    # The fit without its fold has values of 0, so this transition's TD error is its reward.
+    log, basis = set_up(episodes=6, steps=600, rewards=1.0 * (np.arange(3600) == 515))
+    solution = solved(log, basis := replace(basis, trace=trace), 0.1, horizon)
+    functional = solution.problem.sums.functionals[0] / 6
+    adjoints = torch.stack([solution.adjoint(each) for each in functional.unbind(1)], dim=1)
+    value = float((functional[:, 0] * solution.weights).sum())
+    weights = Weights(solution.weights, solution.held_out, [adjoints])
+    passes = surveyed(log, horizon)
+    (errors,) = passes.run("", ErrorPass(basis, LOGGED, [weights], passes.settings, 2**62))
+    own = errors.by_unit.units == passes.sample.unit[passes.sample.rewards.argmax()]
+    assert abs(value) > 1e-5
+    assert float(errors.by_unit.through_fit[own, 0]) == pytest.approx(value, rel=1e-6)
 
-    def fit(rewards):
-        changed = replace(context, rewards=rewards)
-        moments = fold_moments(changed, basis, trace, horizon is not None)
-        return CrossFit(changed, KernelSpace(basis, trace, 0.1, moments), horizon)
 
-    # With zero values, a transition's TD error is its reward.
-    rewards = torch.zeros_like(context.rewards)
-    rewards[515] = 1.0
-    (estimate,) = fit(rewards).estimates([starts])
-    assert abs(estimate.plain) > 1e-5
-    assert float(estimate.per_token[515]) == pytest.approx(estimate.plain, rel=1e-6)
+def test_the_sums_of_several_policies_equal_a_loop_over_transitions():
+    log, basis = set_up(episodes=6, steps=150, actions=np.arange(900) % 7 % 2)
+    passes, rules = (
+        surveyed(log),
+        [lambda s: 1 * (s[:, 0] > 0), lambda s: np.full((len(s), 2), 0.5)],
+    )
+    pairs = PairBasis(basis, passes.actions, torch.eye(2).double()[log.actions[:20]], 0.9)
+    targets = [as_target(rule, passes) for rule in rules]
+    total = passes.run("", SummingPass(pairs, targets, 5, None)).total
+
+    def features(state, action):
+        alike = torch.tensor(0.9 + 0.1 * (log.actions[:20] == action))
+        return with_constant(kernel_scores(basis, state[None])[0] * alike)
+
+    gram, first, second = 0, 0, 0
+    for i, after in enumerate(log.next_observations):
+        now, discount = features(log.observations[i], log.actions[i]), GAMMA * ~log.terminated[i]
+        gram = gram + torch.outer(now, now)
+        first = first + discount * torch.outer(now, features(after, after[0] > 0))
+        second = second + discount * torch.outer(now, (features(after, 0) + features(after, 1)) / 2)
+    torch.testing.assert_close(total.gram[0], gram)
+    torch.testing.assert_close(torch.cat(total.lookaheads), torch.stack([first, second]))
 
 
 @settings(max_examples=150, derandomize=True, deadline=None)
@@ -136,7 +173,6 @@ def test_influence_is_the_change_in_value_when_a_reward_changes(trace, horizon):
     horizon=st.sampled_from([None, 1, 2, 6]),
 )
 def test_bounds_are_the_extremes_over_all_episode_lengths(rewards, gamma, horizon):
-    log = tdformer.load({"state": range(4), "reward": rewards, "terminated": [0, 1, 0, 1]})
     steps = horizon or 400
     possible = []
     for ongoing in rewards[::2]:
@@ -146,5 +182,5 @@ def test_bounds_are_the_extremes_over_all_episode_lengths(rewards, gamma, horizo
             *(earned[t] + gamma**t * f for t in range(steps) for f in rewards[1::2]),
         ]
     expected = [np.inf * x if abs(x) > 200 else x for x in (min(possible), max(possible))]
-    census = Census.of(log, Settings(gamma=gamma, confidence=0.95, seed=0))
-    assert list(value_bounds(census, gamma, horizon)) == pytest.approx(expected)
+    found = Rewards.of(np.array(rewards[::2]), np.array(rewards[1::2]))
+    assert list(found.value_bounds(gamma, horizon)) == pytest.approx(expected)

@@ -8,8 +8,6 @@ import pandas as pd
 import pytest
 
 import tdformer
-from tdformer.evaluation.onpolicy import OnPolicy
-from tdformer.evaluation.rows import settings_of
 from tests.decisions import GAMMA, steering, table_log
 
 HOSTILE = '<img src=x onerror="alert(1)">$\\frac{$ 漢'
@@ -77,8 +75,9 @@ def test_the_page_finds_the_column_that_matters_and_the_planted_surprise(tmp_pat
 def test_a_weight_is_the_change_in_value_for_a_unit_of_reward():
     log = table_log(episodes=10, steps=10)
     result = tdformer.evaluate(log, GAMMA)
-    surprise = OnPolicy(tdformer.load(log), settings_of(result)).explain().surprises[0]
-    (row, weight), state = surprise.attended[0], [log["state"][surprise.row]]
+    found = result._explanation
+    (surprise, row), weight = found.rows[0, :2].tolist(), float(found.amounts[0, 1])
+    state = [log["state"][surprise]]
     log["reward"][row] += 1
     assert tdformer.evaluate(log, GAMMA).predict(state) - result.predict(state) == pytest.approx(
         weight

@@ -9,21 +9,17 @@ import pandas as pd
 import pytest
 
 import tdformer
-from tdformer.logs import limits
-from tdformer.logs.formats import text
+from tdformer.logs.notes import as_assumptions, as_warnings, joined
+from tdformer.logs.piece import Piece
 from tdformer.logs.streaming import opening, pieces
+from tests.tuned import in_pieces_of
 
-ARRAYS = ("observations", "rewards", "terminated", "truncated")
+SIZES = in_pieces_of(256, block_rows=150, text_bytes=2**14)
 
 
 @pytest.fixture(autouse=True)
-def small_pieces(monkeypatch, tmp_path):
+def in_empty_folder(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(opening, "_SMALL_BYTES", 0)
-    monkeypatch.setattr(pieces, "_LEAST_ROWS", 256)
-    monkeypatch.setattr(pieces, "_MOST_ROWS", 256)
-    monkeypatch.setattr(limits, "_BLOCK_ROWS", 150)
-    monkeypatch.setattr(text, "_BLOCK", 2**14)
 
 
 def table(seed=0, episodes=120, mean_length=25):
@@ -47,29 +43,29 @@ def table(seed=0, episodes=120, mean_length=25):
 
 
 def streamed(source, history=1, **options):
-    return opening.open_pieces(tdformer.scan(source, **options), history, 0, False)
+    return opening.open_pieces(tdformer.scan(source, **options), history, sizes=SIZES)
 
 
 def assert_streams_as_whole(source, **options):
     whole, found = tdformer.load(source, **options), streamed(source, **options)
     assert isinstance(found, pieces.FilePieces)
     for parts in ([found], found.split(3)):
-        logs = [piece.log for part in parts for piece in part]
-        assert len(logs) > 3
-        for name in ARRAYS:
-            joined = np.concatenate([getattr(log, name) for log in logs])
-            np.testing.assert_array_equal(joined, getattr(whole, name), err_msg=name)
-        after = np.concatenate([log.next_observations for log in logs])
-        goes_on = ~whole.terminated
-        np.testing.assert_array_equal(after[goes_on], whole.next_observations[goes_on])
-    notes = found.notes([note for log in logs for note in log.assumptions])
+        read = [piece for part in parts for piece in part]
+        assert len(read) > 3
+        rows, goes_on = Piece.concatenate(read), ~whole.terminated
+        np.testing.assert_array_equal(rows.states, whole.observations)
+        np.testing.assert_array_equal(rows.rewards, whole.rewards)
+        np.testing.assert_array_equal(rows.terminated, whole.terminated)
+        np.testing.assert_array_equal(rows.last, whole.terminated | whole.truncated)
+        np.testing.assert_array_equal(rows.next_states[goes_on], whole.next_observations[goes_on])
+    notes = joined([*found.notes, *(note for piece in read for note in piece.notes)])
     # A piece cannot see the jump at its own end, so that count can be a little low.
     ours, theirs = (
         sorted(re.sub(r"^In \d+ rows, first .*?, ", "", note) for note in each)
-        for each in (notes, whole.assumptions)
+        for each in (as_assumptions(notes), whole.assumptions)
     )
     assert ours == theirs
-    assert {w.code for log in logs for w in log.warnings} == {w.code for w in whole.warnings}
+    assert {w.code for w in as_warnings(notes)} == {w.code for w in whole.warnings}
 
 
 LAYOUTS = {
@@ -199,13 +195,15 @@ def test_a_file_that_changes_between_passes_is_refused():
 def test_predicting_in_blocks_keeps_the_order_and_warns_once(path):
     frame = table().drop(columns=["x", "next_x"])
     result = tdformer.evaluate(frame.assign(state=frame["step"] % 5), 0.9)
-    states = pd.DataFrame({"state": np.arange(9000) % 5})
+    states = pd.DataFrame({"state": np.arange(90_000) % 5})
     expected = result.predict(np.arange(5)[:, None])[states["state"]]
-    states.loc[[700, 8000], "state"] = 77
+    states.loc[[700, 80_000], "state"] = 77
     states.to_csv("states.csv", index=False)
     states.to_parquet("states.parquet")
     np.save("states.npy", states.to_numpy())
-    with pytest.warns(UserWarning, match=r"2 of 9,000 states \(the first at index 700\)") as caught:
+    with pytest.warns(
+        UserWarning, match=r"2 of 90,000 states \(the first at index 700\)"
+    ) as caught:
         values = result.predict(path)
     assert len(caught) == 1
-    assert np.flatnonzero(values != expected).tolist() == [700, 8000]
+    assert np.flatnonzero(values != expected).tolist() == [700, 80_000]

@@ -11,14 +11,33 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import tdformer
-from tdformer.evaluation.census import Census
-from tdformer.evaluation.interval import Margin
-from tdformer.evaluation.verdict import Evidence, judge
+from tdformer._hashing import Sketch, scramble
+from tdformer.evaluation.checks.support import Support
+from tdformer.evaluation.checks.verdict import Evidence, judge
+from tdformer.evaluation.core.intervals import Interval
+from tdformer.evaluation.core.survey import Counts, Rewards
+from tdformer.evaluation.core.tuning import TUNING
 from tests.processes import codes, from_paths, walk
 
 
 def width(result):
     return result.interval[1] - result.interval[0]
+
+
+def judged(interval, state_value, **more):
+    """An estimate from 99 episodes that earn 0 or 1."""
+    evidence = Evidence(
+        value=interval.centre,
+        interval=interval,
+        state_values=torch.full((9,), state_value),
+        counts=Counts(99, 99, 99, 0, 0, 0, Sketch().including(scramble(np.arange(99)))),
+        rewards=Rewards((0, 0), (0, 1)),
+        bounds=(0, 1),
+        noise=1e-9,
+        support=Support(),
+        **more,
+    )
+    return judge(evidence, TUNING)
 
 
 def two_state_log(seed, episodes=30, steps=100):
@@ -142,19 +161,14 @@ def test_gamma_one_without_terminations_fails_and_has_no_values(tmp_path):
 def test_a_broken_estimate_is_never_an_ordinary_answer(
     value, half_width, state_value, code, answer
 ):
-    margin, state_values = Margin(value, half_width, torch.zeros(9)), torch.full((9,), state_value)
-    evidence = Evidence(value, margin, state_values, (0, 1), 1e-9, 0.5, 0, 0, 0, 0)
-    verdict = judge(Census(99, 99, 99, 99, ongoing=(0, 0), final=(0, 1)), evidence)
+    verdict = judged(Interval(value, half_width, torch.zeros(9)), state_value)
     assert ([caveat.code for caveat in verdict.caveats], verdict.value) == ([code], answer)
 
 
 @pytest.mark.parametrize(("bias", "expected"), [(0.004, []), (0.02, ["returns_disagree"])])
 def test_a_bias_beyond_chance_is_told_only_if_it_matters_beside_the_returns(bias, expected):
-    margin = Margin(0.5, 0.001, torch.zeros(9), disagrees=True, td_bias=bias)
-    evidence = Evidence(
-        0.5, margin, torch.zeros(9), (0, 1), 1e-9, 0.5, 0, 0, 0, 0, returns_spread=0.2
-    )
-    verdict = judge(Census(99, 99, 99, 99, ongoing=(0, 0), final=(0, 1)), evidence)
+    interval = Interval(0.5, 0.001, torch.zeros(9), disagrees=True, td_bias=bias)
+    verdict = judged(interval, 0.0, returns_spread=0.2)
     assert [caveat.code for caveat in verdict.caveats] == expected
 
 

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 from tdformer._messages import Caveat, InputError
 
 if TYPE_CHECKING:
-    from tdformer.evaluation.estimator import evaluate
-    from tdformer.evaluation.greedy import Policy, load_policy
-    from tdformer.evaluation.improving import Improvement, improve
-    from tdformer.evaluation.ranking import Comparison, Difference, compare
-    from tdformer.evaluation.result import Result, load_result
-    from tdformer.evaluation.rows import row_values
+    from tdformer.evaluation.api.comparison import Comparison, Difference, compare
+    from tdformer.evaluation.api.evaluation import evaluate
+    from tdformer.evaluation.api.improvement import Improvement, improve
+    from tdformer.evaluation.api.policy import Policy, load_policy
+    from tdformer.evaluation.api.result import Result, load_result
+    from tdformer.evaluation.api.rows import row_values
     from tdformer.logs.loading import Scan, load, scan
     from tdformer.logs.trajectories import Trajectories
     from tdformer.report.page import write_report
@@ -40,20 +40,20 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that `tdformer --help` does not wait for torch.
 _HOMES = {
-    "Comparison": "evaluation.ranking",
-    "Difference": "evaluation.ranking",
-    "Improvement": "evaluation.improving",
-    "Policy": "evaluation.greedy",
-    "Result": "evaluation.result",
+    "Comparison": "evaluation.api.comparison",
+    "Difference": "evaluation.api.comparison",
+    "Improvement": "evaluation.api.improvement",
+    "Policy": "evaluation.api.policy",
+    "Result": "evaluation.api.result",
     "Scan": "logs.loading",
     "Trajectories": "logs.trajectories",
-    "compare": "evaluation.ranking",
-    "evaluate": "evaluation.estimator",
-    "improve": "evaluation.improving",
+    "compare": "evaluation.api.comparison",
+    "evaluate": "evaluation.api.evaluation",
+    "improve": "evaluation.api.improvement",
     "load": "logs.loading",
-    "load_policy": "evaluation.greedy",
-    "load_result": "evaluation.result",
-    "row_values": "evaluation.rows",
+    "load_policy": "evaluation.api.policy",
+    "load_result": "evaluation.api.result",
+    "row_values": "evaluation.api.rows",
     "scan": "logs.loading",
     "write_report": "report.page",
 }

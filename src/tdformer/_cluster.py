@@ -2,12 +2,14 @@
 
 import asyncio
 import importlib.metadata
+import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from pickle import PicklingError
 from typing import Any, TypeVar
 
 from tdformer._messages import ClusterError, InputError, option, printable, quoted
@@ -49,6 +51,64 @@ def on_cluster(work: Callable[[_Job], _Done], jobs: Sequence[_Job]) -> Iterator[
     finally:
         if client.status == "running":
             client.cancel(futures)
+
+
+def sendable(function: Callable[..., _Done], noun: str) -> Callable[..., _Done]:
+    """A user's function in a form that every worker has shown that it can unpack.
+
+    Where the workers lack a module that it needs, the module's code travels with it.
+    """
+    if (client := _client.get()) is None:
+        return function
+    import cloudpickle
+
+    with ExitStack() as by_value:
+        try:
+            while True:
+                parcel = _Parcel(function, cloudpickle.dumps(function))
+                replies = client.run(_try_to_unpack, parcel.packed).values()
+                if not (failure := next(filter(None, replies), None)):
+                    return parcel
+                cause, missing = failure
+                sent = cloudpickle.list_registry_pickle_by_value()
+                if missing not in sys.modules or missing in sent:
+                    break
+                cloudpickle.register_pickle_by_value(sys.modules[missing])
+                by_value.callback(cloudpickle.unregister_pickle_by_value, sys.modules[missing])
+        except (TypeError, ValueError, RuntimeError, PicklingError) as error:
+            cause = str(error)
+    raise InputError(
+        f"{noun} cannot be sent to the workers ({printable(cause)[:200]}). Keep open files, locks "
+        f"and connections out of it and install what it imports there, or leave out "
+        f"{option('scheduler')}."
+    )
+
+
+class _Parcel:
+    """It travels as bytes, so that the scheduler need not be able to unpack it."""
+
+    def __init__(self, function: Callable[..., Any] | None, packed: bytes) -> None:
+        self._function, self.packed = function, packed
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Parcel, (None, self.packed)
+
+    def __call__(self, *arguments: Any) -> Any:
+        import cloudpickle
+
+        self._function = self._function or cloudpickle.loads(self.packed)
+        return self._function(*arguments)
+
+
+def _try_to_unpack(packed: bytes) -> tuple[str, str | None] | None:
+    """On failure, the cause and the name of any module that is missing."""
+    import cloudpickle
+
+    try:
+        cloudpickle.loads(packed)
+    except Exception as error:  # unpacking runs the user's code
+        return str(error), error.name if isinstance(error, ModuleNotFoundError) else None
+    return None
 
 
 class _Sealed:

@@ -1,10 +1,15 @@
 """The device that a user asked for."""
 
+from dataclasses import fields, is_dataclass, replace
+from typing import Any, TypeVar
+
 import torch
 
 from tdformer._messages import InputError, option, printable, quoted
 
 CPU = torch.device("cpu")
+
+_Thing = TypeVar("_Thing")
 
 
 def usable_device(name: str | torch.device, dtype: torch.dtype) -> torch.device:
@@ -20,11 +25,15 @@ def usable_device(name: str | torch.device, dtype: torch.dtype) -> torch.device:
     return probe.device
 
 
-def add_product(
-    total: torch.Tensor, left: torch.Tensor, right: torch.Tensor, device: torch.device
-) -> None:
-    """total += leftᵀ right, with the product taken on the device."""
-    if device == total.device:
-        total.addmm_(left.T, right)
-    else:
-        total += (left.to(device).T @ right.to(device)).to(total.device)
+def moved(thing: _Thing, device: torch.device) -> _Thing:
+    """A tensor, or a dataclass with all its tensors, on that device."""
+    found: Any = thing
+    if isinstance(thing, torch.Tensor):
+        found = thing.to(device)
+    elif type(thing) is tuple:
+        found = tuple(moved(part, device) for part in found)
+    elif is_dataclass(found) and not isinstance(found, type):
+        parts = {f.name: moved(getattr(found, f.name), device) for f in fields(found) if f.init}
+        found = replace(found, **parts)
+    result: _Thing = found
+    return result

@@ -38,6 +38,8 @@ def compare(
     confidence: flags.Confidence = 0.95,
     start_states: flags.StartStates = None,
     seed: flags.Seed = 0,
+    device: flags.Device = "cpu",
+    scheduler: flags.Scheduler = None,
     report: flags.Report = None,
     as_json: flags.Json = False,
 ) -> None:
@@ -50,19 +52,23 @@ def compare(
             if name in policies:
                 raise InputError(f"Two policies are called {quoted(name)}. Name them with NAME=.")
             policies[name] = read(source or name)
-    trajectories = log.load([c for p in policies.values() if isinstance(p, list) for c in p], by)
-    with working(f"Evaluating {len(policies) + 1} policies"):
-        comparison = tdformer.compare(
-            trajectories,
-            gamma,
-            policies,
-            by=by,
-            horizon=horizon,
-            history=history,
-            confidence=confidence,
-            start_states=start_states,
-            seed=seed,
-        )
+    columns = [name for given in policies.values() if isinstance(given, list) for name in given]
+    # The report shows rows of the log, so it is then held in memory.
+    trajectories = log.load(columns, by) if report else log.scan()
+    comparison = tdformer.compare(
+        trajectories,
+        gamma,
+        policies,
+        by=by,
+        horizon=horizon,
+        history=history,
+        confidence=confidence,
+        start_states=start_states,
+        seed=seed,
+        device=device,
+        scheduler=scheduler,
+        progress=True,
+    )
     if as_json:
         typer.echo(json.dumps(comparison.to_dict(), allow_nan=False))
     else:

@@ -110,7 +110,7 @@ def update(
     flags.check_destination("--save", save, [log.path])
     earlier = tdformer.load_result(model)
     result = earlier.update(log.scan(), device=device, scheduler=scheduler, progress=True)
-    printing.result(result, as_json, own_starts=earlier._require_ledger().given is not None)
+    printing.result(result, as_json, own_starts=earlier._require_statistics().given is not None)
     if result.status == "failed":
         raise typer.Exit(1)
     if save is None:
@@ -129,7 +129,7 @@ def predict(
     as_json: Json = False,
 ) -> None:
     """Print the value of each state, or a saved policy's action there, in the order given."""
-    from tdformer.evaluation.greedy import POLICY
+    from tdformer.evaluation.api.stored import POLICY
 
     result = None if POLICY.holds(model) else tdformer.load_result(model)
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:

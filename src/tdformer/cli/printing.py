@@ -13,8 +13,8 @@ import typer
 from tdformer._messages import Caveat, as_cell, printable
 
 if TYPE_CHECKING:
-    from tdformer.evaluation.ranking import Comparison
-    from tdformer.evaluation.result import Result
+    from tdformer.evaluation.api.comparison import Comparison
+    from tdformer.evaluation.api.result import Result
 
 
 def result(answer: "Result", as_json: bool, own_starts: bool = False) -> None:

@@ -1,1 +1,1 @@
-"""The estimator that users call. `docs/estimator.md` gives the method."""
+"""From a log to a result: pieces → batches → sums → solve → errors by unit → verdict."""

@@ -5,11 +5,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tdformer._messages import Caveat, quoted
-from tdformer.logs.columns import Columns, Flags, Floats
-from tdformer.logs.episodes import EpisodeSplitter, Excerpt, check_unused_rewards, positions
+from tdformer._messages import quoted
+from tdformer.logs.boundaries import differ, positions, split_episodes
+from tdformer.logs.columns import Columns
+from tdformer.logs.endings import Excerpt, check_unused_rewards, terminations
 from tdformer.logs.final_rows import fold_final_rows
 from tdformer.logs.incomplete import skip_episodes
+from tdformer.logs.notes import Note
 from tdformer.logs.options import ActionType, ReadOptions
 from tdformer.logs.ordering import order_rows
 from tdformer.logs.roles import Roles
@@ -27,17 +29,14 @@ def assemble(
 ) -> Trajectories:
     """If the rows are only an `excerpt` of a log, the `schema` is that of the whole."""
     by_column = dict.fromkeys(columns.names, "not used") | roles.by_column()
-    caveats: list[Caveat] = []
     if options.skip_incomplete:
-        columns = skip_episodes(columns, roles, options.arriving, caveats)
-    columns, roles = fold_final_rows(columns, roles, options.arriving, caveats)
-    assumptions = columns.assumptions
+        columns = skip_episodes(columns, roles, options.arriving)
+    columns, roles = fold_final_rows(columns, roles, options.arriving)
     rewards = columns.single(roles.reward, columns.numbers(roles.reward))
     if not len(rewards):
         columns.refuse("no episode has more than its final row", "Log longer episodes")
     schema = schema or StateSchema.infer(columns, roles.state, roles.next_state)
-    ordering = order_rows(columns, roles, assumptions, caveats)
-    splitter = EpisodeSplitter(columns, roles, ordering, assumptions, caveats, excerpt)
+    ordering = order_rows(columns, roles, columns.notes)
     order = ordering.rows
     states = schema.encode(columns, roles.state)[order]
 
@@ -45,7 +44,8 @@ def assemble(
     if roles.next_state:
         logged = schema.encode(columns, roles.next_state, needed=False)[order]
         successors, jumps = logged, differ(logged, successors)
-    last, terminated = splitter.split(jumps, options.ends, options.time_limit)
+    last = split_episodes(columns, roles, ordering.new_id, order, jumps, options.time_limit)
+    terminated = terminations(columns, roles, options, order, last, excerpt)
     if roles.next_state:
         # Only now is it known which rows may leave their next state empty.
         schema.encode(columns, roles.next_state, needed=~last[np.argsort(order)])
@@ -56,13 +56,10 @@ def assemble(
     unused = last & ~terminated & np.isnan(successors[:, 0])
     unused[-1] &= not (excerpt and excerpt.ends_midway)
     if unused.any():
-        assumptions.append(
-            f"The last row of {unused.sum():,} cut-off episode{'s' * int(unused.sum() > 1)} has no "
-            "next state, and counts only toward the logged return."
-        )
-        caveats += check_unused_rewards(rewards[order], last, unused)
+        columns.notes.append(Note("no_last_state", episodes=int(unused.sum())))
+        columns.notes += check_unused_rewards(rewards[order], last, unused)
 
-    caveats += _check_labels(columns, roles)
+    columns.notes += _check_labels(columns, roles)
     actions, action_labels = _read_actions(columns, roles.action, options.action_type)
     return Trajectories(
         observations=states,
@@ -73,8 +70,7 @@ def assemble(
         terminated=terminated,
         truncated=last & ~terminated,
         columns={name: columns.labels(found)[order] for name, found in roles.kept.items()},
-        assumptions=tuple(assumptions),
-        warnings=tuple(caveats),
+        _notes=tuple(columns.notes),
         _groups=ordering.groups if roles.group else np.cumsum(last) - last,
         _jumps=jumps,
         _schema=schema,
@@ -89,22 +85,11 @@ def assemble(
     )
 
 
-def _check_labels(columns: Columns, roles: Roles) -> list[Caveat]:
+def _check_labels(columns: Columns, roles: Roles) -> list[Note]:
     for name in filter(None, (*roles.state, *roles.action, roles.episode, roles.group)):
         if columns.is_text(name) and (pair := lookalikes(np.unique(columns.array(name)).tolist())):
-            message = (
-                f"Column {quoted(name)} has both {quoted(pair[0])} and {quoted(pair[1])}, which "
-                "were taken as different. If they are one, spell them alike."
-            )
-            return [Caveat("lookalike_labels", message)]
+            return [Note("lookalike_labels", tuple(map(quoted, (name, *pair))))]
     return []
-
-
-def differ(left: Floats, right: Floats) -> Flags:
-    """Rows that differ by more than float32 rounding."""
-    slack = 1e-6 * np.abs(right) + 1e-6 * right.std(axis=0)
-    whole = (left == left.round()) & (right == right.round())
-    return np.asarray((np.abs(left - right) > np.where(whole, 0, slack)).any(axis=1))
 
 
 def _read_actions(

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from tdformer._messages import InputError, listed, option, printable, quoted
 from tdformer.logs.conversion import as_array
 from tdformer.logs.limits import check_columns
+from tdformer.logs.notes import Note
 from tdformer.logs.spelling import DATE_ORDERS, marks_shown, parse_date, parse_number
 
 Floats = NDArray[np.float64]
@@ -54,7 +55,7 @@ class Columns:
     names: Sequence[str]
     fetch: Callable[[str], Any]
     first_row: int = 0
-    assumptions: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
     spelling: Spelling = Spelling()
     locate: Callable[[int], str] | None = None
     files: Callable[[], Integers] | None = None

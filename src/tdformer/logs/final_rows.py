@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from tdformer._messages import Caveat, option, quoted
-from tdformer.logs.columns import Columns, Flags
+from tdformer._messages import option, quoted
+from tdformer.logs.boundaries import Marks
+from tdformer.logs.columns import Columns
+from tdformer.logs.notes import Note
 from tdformer.logs.ordering import order_rows
 from tdformer.logs.roles import Roles
 
 
-def fold_final_rows(
-    columns: Columns, roles: Roles, arriving: bool, caveats: list[Caveat]
-) -> tuple[Columns, Roles]:
+def fold_final_rows(columns: Columns, roles: Roles, arriving: bool) -> tuple[Columns, Roles]:
     """Each such row becomes the next state of the row before, which also gets its end flags.
 
     They are marked by RLDS's `is_last`, by an empty reward at the end of every episode, or by the
@@ -21,19 +21,15 @@ def fold_final_rows(
     unpaid = columns.missing(roles.reward)
     if not (arriving or roles.final or unpaid.any()):
         return columns, roles
-    ordering = order_rows(columns, roles, [], [])
+    ordering = order_rows(columns, roles, [])
     order, flags = ordering.rows, roles.end_flags
     raised = {f: columns.flags(f, needed=~unpaid)[order] for f in flags}
-    flagged, unpaid = np.any([np.zeros(len(order), bool), *raised.values()], axis=0), unpaid[order]
-    last: Flags = np.append(ordering.new_id[1:], True)
-    has_ids = bool(roles.episode or ordering.new_id[1:].any())
+    marks = Marks.read(columns, roles, ordering.new_id, order, arriving)
+    final, last, unpaid = marks.final, marks.run_ends, unpaid[order]
     if roles.final:
-        final = columns.flags(roles.final)[order]
-    elif arriving:
-        final = last | (flagged & ~has_ids)
-    else:
-        final = last if has_ids else last | flagged & unpaid | np.roll(flagged & ~unpaid, 1)
-        if np.array_equal(unpaid, np.roll(last if has_ids else last | flagged, 1)):
+        columns.flags(roles.final)  # refuses a bad cell
+    elif not arriving:
+        if any(np.array_equal(unpaid, np.roll(x, 1)) for x in (last, last | marks.flagged)):
             columns.refuse(
                 f"{quoted(roles.reward)} is empty in the first row of every episode",
                 f"If a row holds the reward for arriving there, set {option('reward_on')} to "
@@ -48,12 +44,7 @@ def fold_final_rows(
         )
 
     if not arriving and np.nan_to_num(columns.numbers(roles.reward, False)[order[final]]).any():
-        message = (
-            f"The {quoted(roles.final)} rows only hold a final state, so their rewards were left "
-            f"out. If a row has the reward for arriving there, set {option('reward_on')} to "
-            "'arriving'."
-        )
-        caveats.append(Caveat("unused_final_rewards", message))
+        columns.notes.append(Note("unused_final_rewards/final_rows", (quoted(roles.final),)))
 
     kept = np.flatnonzero(~final & ~last)
     here, ends = order[kept], final[kept + 1]
@@ -64,12 +55,10 @@ def fold_final_rows(
         changes[roles.reward] = columns.array(roles.reward)[order[kept + 1]]
     if roles.final:  # in RLDS, an end that is not terminal is a cut-off
         changes[roles.final] = ends
-        roles = replace(roles, done=roles.final)
+        roles = replace(roles, done=roles.final, final=None)
     if not roles.episode:
         changes["episode number"] = np.cumsum(final | last)[kept]
         roles = replace(roles, episode="episode number")
     folded = columns.select(here, changes)
-    folded.assumptions.append(
-        f"{len(order) - len(kept):,} rows only hold the last state of an episode."
-    )
+    folded.notes.append(Note("final_rows", rows=len(order) - len(kept)))
     return folded, replace(roles, next_state=following)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tdformer.logs.episodes import positions
+from tdformer.logs.boundaries import positions
 from tdformer.logs.trajectories import Trajectories
 
 

@@ -2,17 +2,18 @@
 
 import numpy as np
 
-from tdformer._messages import Caveat
+from tdformer.logs.boundaries import Marks, changes, restarts, row_ids
 from tdformer.logs.columns import Columns, Flags, Integers
+from tdformer.logs.notes import Note
 from tdformer.logs.roles import Roles
 
 _ALWAYS_NEEDED = ("state", "episode", "step", "group")
 
 
-def skip_episodes(columns: Columns, roles: Roles, arriving: bool, caveats: list[Caveat]) -> Columns:
+def skip_episodes(columns: Columns, roles: Roles, arriving: bool) -> Columns:
     """Whole episodes go, since a gap would pair rows that are not consecutive."""
-    episode = _episodes(columns, roles)
-    last: Flags = np.append(episode[1:] != episode[:-1], True)
+    episode = _episodes(columns, roles, arriving)
+    last: Flags = np.append(changes(episode)[1:], True)
     # Some cells are empty by design: next states at an end, and all but the state in a final row.
     has_finals = bool(roles.final or arriving or columns.missing(roles.reward)[last].all())
     empty = np.zeros(len(last), bool)
@@ -29,25 +30,18 @@ def skip_episodes(columns: Columns, roles: Roles, arriving: bool, caveats: list[
     first = columns.row(int(empty.argmax()))
     if spoiled.all():
         columns.refuse(f"every episode has an empty cell, first in {first}", "Fill them in")
-    message = (
-        f"{len(np.unique(episode[spoiled])):,} episodes ({spoiled.sum():,} rows) were left out for "
-        f"their empty cells, first in {first}. If they are unlike the others, the answer is biased."
-    )
-    caveats.append(Caveat("skipped_episodes", message))
+    rows, episodes = int(spoiled.sum()), len(np.unique(episode[spoiled]))
+    columns.notes.append(Note("skipped_episodes", rows=rows, episodes=episodes, example=first))
     return columns.select(np.flatnonzero(~spoiled), {})
 
 
-def _episodes(columns: Columns, roles: Roles) -> Integers:
-    rows = np.arange(len(columns.array(roles.reward)))
+def _episodes(columns: Columns, roles: Roles, arriving: bool) -> Integers:
+    """The rows cannot be sorted yet, since their steps may be among the empty cells."""
+    ids = row_ids(columns, roles)
     if roles.episode:
-        named = np.maximum.accumulate(np.where(columns.missing(roles.episode), 0, rows))
-        return np.unique(columns.array(roles.episode)[named], return_inverse=True)[1]
-    last = np.zeros(len(rows), bool)
-    boundary = roles.boundary or roles.final
-    for flag in [boundary] if boundary else roles.end_flags:
-        last |= columns.flags(flag, needed=~columns.missing(flag))
+        return np.unique(ids, return_inverse=True)[1]
+    new_run = changes(columns.files()) if columns.files else np.zeros(len(ids), bool)
     if roles.step:
-        last[:-1] |= np.diff(columns.moments(roles.step, needed=False)) <= 0
-    if columns.files:
-        last[:-1] |= np.diff(columns.files()) != 0
+        new_run |= restarts(columns.moments(roles.step, needed=False))
+    last = Marks.read(columns, roles, new_run, arriving=arriving).last
     return np.asarray(np.cumsum(last) - last)

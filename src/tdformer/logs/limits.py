@@ -1,5 +1,6 @@
-"""Limits on what a file may ask for. They are far above real use, and checked before reading."""
+"""How much is read at a time, and limits, far above real use, on what a file may ask for."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 from tdformer._messages import InputError, printable
@@ -8,7 +9,27 @@ MOST_COLUMNS = 20_000
 DEEPEST_NESTING = 32
 LONGEST_LINE = 2**24
 _ALLOWANCE, _EXPANSION = 2**28, 100
-_BLOCK_CELLS, _BLOCK_ROWS = 2**22, 2**16
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """They bound memory, and change no sum."""
+
+    small_rows: int = 50_000  # a log of up to this many is one piece
+    small_bytes: int = 2**22  # files this small are read whole, without a look at their episodes
+    cells: int = 2**22  # in a piece, and in a block of a file
+    piece_rows: tuple[int, int] = (2**13, 2**17)  # the least and the most
+    block_rows: int = 2**16
+    text_bytes: int = 2**23  # in a block of a text file
+
+    def rows_in_piece(self, cells_per_row: int) -> int:
+        return min(max(self.cells // cells_per_row, self.piece_rows[0]), self.piece_rows[1])
+
+    def rows_in_block(self, cells_per_row: int) -> int:
+        return max(1, min(self.cells // max(cells_per_row, 1), self.block_rows))
+
+
+SIZES = Sizes()
 
 
 class Budget:
@@ -25,11 +46,6 @@ class Budget:
                 f"{self.place} has {self._size:,} bytes but declares far more data than that can "
                 "hold, so it is probably damaged. If it is sound, save it without compression."
             )
-
-
-def block_rows(cells_per_row: int) -> int:
-    """How many rows to hold at a time, of a file that is not read whole."""
-    return max(1, min(_BLOCK_CELLS // max(cells_per_row, 1), _BLOCK_ROWS))
 
 
 def check_columns(place: str, count: int) -> None:

@@ -6,8 +6,7 @@ from typing import Any, Literal
 
 from tdformer._messages import InputError, listed, option, quoted
 from tdformer.logs.assembly import assemble
-from tdformer.logs.episodes import Ends
-from tdformer.logs.options import ActionType, ReadOptions
+from tdformer.logs.options import ActionType, Ends, ReadOptions
 from tdformer.logs.roles import assign_roles
 from tdformer.logs.sources import open_columns
 from tdformer.logs.trajectories import Trajectories
@@ -68,8 +67,12 @@ def load(
         InputError: the log cannot be read. The message names the place and the remedy.
     """
     options = ReadOptions(**{name: x for name, x in locals().items() if name != "source"})
-    with open_columns(source, options.spelling, sheet) as columns:
-        roles = assign_roles(columns, options.names, columns.assumptions)
+    return _read(source, options)
+
+
+def _read(source: Any, options: ReadOptions, by: str | None = None) -> Trajectories:
+    with open_columns(source, options.spelling, options.sheet) as columns:
+        roles = assign_roles(columns, options.names).showing(columns, by)
         if not len(columns.array(roles.reward)):
             columns.refuse(
                 "there are no rows: the log is empty", "Give a log with one row per step"
@@ -106,15 +109,20 @@ def as_scan(log: Any) -> Scan:
     return log if isinstance(log, Scan) else Scan(log)
 
 
+def with_defaults(log: Any, options: dict[str, Any]) -> Any:
+    """A log that is still to be read takes these options, unless it has its own."""
+    if isinstance(log, Trajectories):
+        return log
+    named = as_scan(log)
+    return Scan(named._source, options | named._options)
+
+
+def options_for(log: Any, keep: Sequence[str]) -> ReadOptions:
+    given = as_scan(log)._options
+    kept = list(dict.fromkeys([*(given.get("keep") or ()), *keep]))
+    return replace(ReadOptions(**given), keep=kept)
+
+
 def load_for(log: Any, keep: Sequence[str], by: str | None) -> Trajectories:
     """With a policy's columns, and a column to split by, which may also be in the state."""
-    named = as_scan(log)
-
-    def keeping(*more: str) -> Trajectories:
-        kept = [*(named._options.get("keep") or ()), *keep, *more]
-        return Scan(named._source, named._options | {"keep": list(dict.fromkeys(kept))}).load()
-
-    found = keeping()
-    if by is None or by in found.state_names or by in found.columns:
-        return found
-    return replace(found, columns=keeping(by).columns)
+    return _read(as_scan(log)._source, options_for(log, keep), by)

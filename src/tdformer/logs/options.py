@@ -7,11 +7,11 @@ from typing import Any, Literal
 
 from tdformer._messages import InputError, option, quoted
 from tdformer.logs.columns import Spelling
-from tdformer.logs.episodes import Ends
 from tdformer.logs.roles import Names
 from tdformer.logs.spelling import DATE_ORDERS, MARKS
 
 ActionType = Literal["discrete", "continuous"]
+Ends = Literal["terminated", "truncated"]
 
 _ROLES = (
     "state", "action", "reward", "episode", "step", "next_state", "terminated", "truncated",

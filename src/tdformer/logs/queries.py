@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from tdformer.logs.columns import Columns, Floats
-from tdformer.logs.limits import block_rows
+from tdformer.logs.limits import SIZES
 from tdformer.logs.sources import comes_in_blocks, is_named, list_files, open_blocks, open_columns
 from tdformer.logs.states import StateSchema
 from tdformer.logs.streaming.rows import stitched
@@ -15,7 +15,8 @@ def state_blocks(schema: StateSchema, observations: Any) -> Iterator[Floats]:
     """What `schema.read` gives, in parts. There is at least one."""
     any_rows = False
     for columns, names in _sources(schema, observations) if schema.history == 1 else ():
-        rows, size = len(columns.array(names[0])) if names else 0, block_rows(len(schema.names))
+        rows = len(columns.array(names[0])) if names else 0
+        size = SIZES.rows_in_block(len(schema.names))
         for start in range(0, rows, size):
             any_rows = True
             block = stitched([(columns, range(start, min(start + size, rows)))])

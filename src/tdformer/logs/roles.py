@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tdformer._messages import listed, option, quoted
 from tdformer.logs.columns import Columns, canonical
+from tdformer.logs.notes import Note
 
 Names = str | Sequence[str] | None
 
@@ -60,6 +61,14 @@ class Roles:
     def end_flags(self) -> list[str]:
         return [name for name in (self.terminated, self.truncated, self.done) if name]
 
+    def showing(self, columns: Columns, name: str | None) -> "Roles":
+        """With that column kept unless it is in the state. The state stays as it was guessed."""
+        entry_of_state = re.sub(r"(\[\d+\])?( \(\d+ back\))?$", "", name or "") in self.state
+        if name is None or name in self.state or entry_of_state:
+            return self
+        found = columns.find(name, f"Give {option('by')} one of these")
+        return replace(self, kept=self.kept | {name: found})
+
     def by_column(self) -> dict[str, str]:
         """The role of each column that has one."""
         words = {"done": "end of either kind", "boundary": "episode's end", "final": "final row"}
@@ -71,9 +80,7 @@ class Roles:
         return found
 
 
-def assign_roles(
-    columns: Columns, given: dict[str, list[str] | None], assumptions: list[str]
-) -> Roles:
+def assign_roles(columns: Columns, given: dict[str, list[str] | None]) -> Roles:
     """Take the columns that the user named, and find the rest by their usual names."""
     chosen = {
         role: [columns.find(name, f"Give {option(role)} one of these") for name in names]
@@ -105,15 +112,15 @@ def assign_roles(
         )
     free = [name for name in free if name != reward and name not in single.values()]
     if canonical(reward) == "next_success" and "reward" not in chosen:
-        assumptions.append(f"There is no reward, so {quoted(reward)} pays 1 wherever it is true.")
+        columns.notes.append(Note("success_as_reward", (quoted(reward),)))
     if not single["step"] and (clock := _ordering_clock(columns, free, single["episode"])):
-        assumptions.append(f"The rows of an episode are ordered by {quoted(clock)}.")
+        columns.notes.append(Note("clock", (quoted(clock),)))
         free.remove(clock)
         single["step"], chosen["step"] = clock, [clock]  # it need not advance evenly
     actions = [n for n in free if _ACTION.fullmatch(canonical(n)) or _NESTED_ACTION.fullmatch(n)]
     action = chosen.get("action") or actions
     free = [name for name in free if name not in action and name not in kept.values()]
-    state = chosen.get("state") or _state_columns(columns, free, assumptions)
+    state = chosen.get("state") or _state_columns(columns, free)
     next_state = chosen.get("next_state") or _next_state_columns(columns, free, state)
     rlds = {"is_first", "is_terminal"} & set(map(canonical, columns.names)) and not next_state
     if single["final"] and not rlds:
@@ -143,7 +150,7 @@ def _ordering_clock(columns: Columns, free: list[str], episode: str | None) -> s
     return clock if len(np.unique(codes, axis=0)) == len(codes) else None
 
 
-def _state_columns(columns: Columns, free: list[str], assumptions: list[str]) -> list[str]:
+def _state_columns(columns: Columns, free: list[str]) -> list[str]:
     free = [name for name in free if not _NEXT.fullmatch(canonical(name))]
     usable = [name for name in free if not _NEVER_GUESSED.fullmatch(canonical(name))]
     state = [name for name in usable if _STATE.fullmatch(canonical(name))]
@@ -155,12 +162,9 @@ def _state_columns(columns: Columns, free: list[str], assumptions: list[str]) ->
                 "no column is left for the state",
                 f"Add one called 'state' or 'observations', or name it with {option('state')}",
             )
-        assumptions.append(
-            f"No column is called a state, so the state is taken to be {listed(state)}. "
-            f"Choose others with {option('state')}."
-        )
+        columns.notes.append(Note("guessed_state", (listed(state),)))
     if unused := [name for name in free if name not in state and name not in ("", "tdformer_log")]:
-        assumptions.append(f"Left out of the state: {listed(unused)}.")
+        columns.notes.append(Note("not_in_state", (listed(unused),)))
     return state
 
 

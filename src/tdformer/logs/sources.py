@@ -17,6 +17,7 @@ from tdformer.logs.formats.memory import is_table, memory_columns
 from tdformer.logs.formats.parquet import parquet_blocks, parquet_columns
 from tdformer.logs.formats.spreadsheet import spreadsheet_columns
 from tdformer.logs.formats.text import COMPRESSED, read_text, text_blocks
+from tdformer.logs.limits import SIZES, Sizes
 
 _PICKLES = (".pkl", ".pickle", ".pt", ".pth", ".joblib")
 _DELIMITED, _JSON = (".csv", ".tsv", ".txt"), (".jsonl", ".ndjson", ".json")
@@ -88,7 +89,11 @@ def can_seek(path: Path) -> bool:
 
 
 def open_blocks(
-    path: Path, stack: ExitStack, spelling: Spelling = _PLAIN, sheet: str | None = None
+    path: Path,
+    stack: ExitStack,
+    spelling: Spelling = _PLAIN,
+    sheet: str | None = None,
+    sizes: Sizes = SIZES,
 ) -> Iterator[Block]:
     """A file that cannot be read in blocks is one. They can be read until the `stack` closes."""
     ending = _ending(path)
@@ -98,10 +103,10 @@ def open_blocks(
         return
     with _reading(path):
         if ending in _DELIMITED:
-            contents = stack.enter_context(closing(text_blocks(path)))
+            contents = stack.enter_context(closing(text_blocks(path, sizes.text_bytes)))
             yield from delimited_blocks(printable(path), contents, spelling)
             return
-        for block in (hdf5_blocks if ending in _HDF5 else parquet_blocks)(path, stack):
+        for block in (hdf5_blocks if ending in _HDF5 else parquet_blocks)(path, stack, sizes):
             block.columns.spelling = spelling
             yield block
 

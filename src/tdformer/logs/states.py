@@ -142,6 +142,11 @@ class StateSchema:
                 cells[:, i] = np.array(labels, dtype=object)[latest[:, i].astype(int)]
         return cells
 
+    def column(self, states: Floats, index: int) -> NDArray[Any]:
+        """One column of encoded states, with labels as text."""
+        labels = (self._categories * self.history)[index]
+        return np.array(labels)[states[:, index].astype(int)] if labels else states[:, index]
+
     def encode(self, columns: Columns, names: Sequence[str], needed: Flags | bool = True) -> Floats:
         """The named columns, which stand for this schema's in order, as (rows, d)."""
         widths = [_width(columns.array(name)) for name in names]

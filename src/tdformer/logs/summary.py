@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tdformer.logs.episodes import positions
+from tdformer.logs.boundaries import positions
 from tdformer.logs.trajectories import Trajectories
 
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from tdformer._messages import Caveat
 from tdformer.logs.columns import Flags, Floats, Integers
+from tdformer.logs.notes import Note, as_assumptions, as_warnings
 from tdformer.logs.states import StateSchema
 
 
@@ -37,8 +38,6 @@ class Trajectories:
         terminated: (rows,), true on the last row of an episode that ended by itself.
         truncated: (rows,), true on the last row of an episode that was cut off.
         columns: the further columns that `load` was told to keep, by name.
-        assumptions: what the reader had to assume, as sentences.
-        warnings: the assumptions that are doubtful enough to mark every result.
     """
 
     observations: Floats
@@ -49,12 +48,21 @@ class Trajectories:
     terminated: Flags
     truncated: Flags
     columns: Mapping[str, NDArray[Any]]
-    assumptions: tuple[str, ...]
-    warnings: tuple[Caveat, ...]
+    _notes: tuple[Note, ...]
     _groups: Integers  # numbered from 0
     _jumps: Flags  # the logged next state is not the following row's state
     _schema: StateSchema
     _origin: Origin
+
+    @property
+    def assumptions(self) -> tuple[str, ...]:
+        """What the reader had to assume, as sentences."""
+        return as_assumptions(self._notes)
+
+    @property
+    def warnings(self) -> tuple[Caveat, ...]:
+        """The assumptions that are doubtful enough to mark every result."""
+        return as_warnings(self._notes)
 
     @property
     def state_names(self) -> tuple[str, ...]:
@@ -67,11 +75,7 @@ class Trajectories:
     @property
     def transitions(self) -> int:
         """The rows whose outcome is known: all but the cut-off ones with no next state."""
-        return int(np.sum(self._has_outcome))
-
-    @property
-    def _has_outcome(self) -> Flags:
-        return self.terminated | ~np.isnan(self.next_observations[:, 0])
+        return int(np.sum(self.terminated | ~np.isnan(self.next_observations[:, 0])))
 
     def _rows(self, chosen: Flags | slice) -> "Trajectories":
         """Some whole episodes."""

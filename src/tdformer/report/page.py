@@ -10,12 +10,10 @@ import numpy as np
 import tdformer
 from tdformer._files import write_atomically
 from tdformer._messages import InputError, printable
-from tdformer.evaluation.onpolicy import OnPolicy
-from tdformer.evaluation.ranking import LOGGED, Comparison
-from tdformer.evaluation.result import Result
-from tdformer.evaluation.rows import log_of, settings_of, state_values
-from tdformer.logs.episodes import positions
-from tdformer.logs.trajectories import Trajectories
+from tdformer.evaluation.api.comparison import LOGGED, Comparison
+from tdformer.evaluation.api.result import Result
+from tdformer.evaluation.api.rows import explanation_of, log_of, state_values
+from tdformer.logs.streaming.pieces import MemoryPieces
 from tdformer.report import charts
 
 _CHARTED_STATES, _SHUFFLED_CELLS = 4000, 40_000
@@ -27,7 +25,7 @@ def write_report(answer: Result | Comparison, log: Any, path: str | os.PathLike[
     if not isinstance(answer, Result | Comparison):
         raise InputError(f"A {type(answer).__name__} has no report. Give a Result or a Comparison.")
     name, shown = ("", answer) if isinstance(answer, Result) else next(iter(answer.results.items()))
-    log = log_of(shown, log)
+    pieces = log_of(shown, log)
     content = {
         "comparison": answer if isinstance(answer, Comparison) else None,
         "name": name,
@@ -36,57 +34,60 @@ def write_report(answer: Result | Comparison, log: Any, path: str | os.PathLike[
         "version": tdformer.__version__,
     }
     if shown.status != "failed":
-        content |= _about_the_values(shown, log) | _about_the_fit(shown, log)
+        content |= _about_the_values(shown, pieces)
+        logged = answer if isinstance(answer, Result) else answer.results[LOGGED]
+        content |= {} if logged.status == "failed" else _about_the_fit(logged, pieces)
     write_atomically(path, _environment().get_template("page.html").render(content).encode())
 
 
-def _about_the_values(result: Result, log: Trajectories) -> dict[str, Any]:
-    rng = np.random.default_rng(0)
-    states = log.observations[rng.permutation(len(log))[:_CHARTED_STATES]]
+def _about_the_values(result: Result, pieces: MemoryPieces) -> dict[str, Any]:
+    log, names, rng = pieces.whole(), pieces.schema.names, np.random.default_rng(0)
+    states = log.states[rng.permutation(len(log))[:_CHARTED_STATES]]
     values, shares = state_values(result, states), _importance(result, states, rng)
     order = np.argsort(-shares, kind="stable")
-    axes = {log.state_names[i]: _column(log, states, i) for i in order[:2]}
+    axes = {names[i]: log.schema.column(states, i) for i in order[:2]}
 
-    step = positions(log.terminated | log.truncated)
-    starts = np.flatnonzero(step == 0)
+    starts = np.flatnonzero(log.step == 0)
     returns, stops = (
-        np.add.reduceat(log.rewards * result.gamma**step, starts),
+        np.add.reduceat(log.rewards * result.gamma**log.step, starts),
         [*starts[1:], len(log)],
     )
     picked = {"best": int(returns.argmax()), "worst": int(returns.argmin())}
     curves = {
-        k: state_values(result, log.observations[starts[e] : stops[e]][:20_000])
+        k: state_values(result, log.states[starts[e] : stops[e]][:20_000])
         for k, e in picked.items()
     }
     return {
         "states_chart": charts.values_over_states(axes, values),
         "axes": list(axes),
         "episodes_chart": charts.along_episodes(curves),
-        "episodes": {k: (log._origin.episodes[starts[e]], returns[e]) for k, e in picked.items()},
-        "importance": [(log.state_names[i], shares[i]) for i in order[:_COLUMNS_SHOWN]],
+        "episodes": {k: (pieces.origin.episodes[starts[e]], returns[e]) for k, e in picked.items()},
+        "importance": [(names[i], shares[i]) for i in order[:_COLUMNS_SHOWN]],
         "more_columns": max(len(order) - _COLUMNS_SHOWN, 0),
     }
 
 
-def _about_the_fit(result: Result, log: Trajectories) -> dict[str, Any]:
-    found = OnPolicy(log, settings_of(result)).explain()
+def _about_the_fit(result: Result, pieces: MemoryPieces) -> dict[str, Any]:
+    if not (explained := explanation_of(result, pieces)):
+        return {}
+    (found, rows), log, origin = explained, pieces.log, pieces.origin
 
-    def described(row: int) -> dict[str, Any]:
+    def described(row: int, amount: float) -> dict[str, Any]:
         return {
-            "episode": log._origin.episodes[row],
-            "step": log._origin.steps[row],
+            "episode": origin.episodes[row],
+            "step": origin.steps[row],
             "reward": log.rewards[row],
             "ends": log.terminated[row],
+            "amount": amount,
         }
 
+    lines = (map(described, *each) for each in zip(rows, found.amounts.tolist(), strict=True))
+    predicted, realised = (x.double().numpy() for x in (found.predicted, found.realised))
     return {
-        "fit_chart": charts.predicted_against_realised(
-            found.predicted.nan_to_num(0).numpy(), found.realised.nan_to_num(0).numpy()
-        ),
+        "fit_chart": charts.predicted_against_realised(predicted, realised),
         "surprises": [
-            described(s.row)
-            | {"error": s.error, "attended": [described(i) | {"weight": w} for i, w in s.attended]}
-            for s in found.surprises
+            surprise | {"attended": [other for other in others if other["amount"] > 0]}
+            for surprise, *others in lines
         ],
     }
 
@@ -103,11 +104,6 @@ def _importance(result: Result, states: np.ndarray, rng: np.random.Generator) ->
         moved = state_values(result, shuffled.reshape(-1, d)).reshape(len(block), -1) - values
         changes[block] = np.mean(moved**2, axis=1)
     return changes / (changes.sum() or 1)
-
-
-def _column(log: Trajectories, states: np.ndarray, i: int) -> np.ndarray:
-    labels = (log._schema._categories * log._schema.history)[i]
-    return np.array(labels)[states[:, i].astype(int)] if labels else states[:, i]
 
 
 def _number(value: float, beside: tuple[float, float] | None = None) -> str:

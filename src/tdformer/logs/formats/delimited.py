@@ -17,6 +17,7 @@ from tdformer._messages import InputError, option, quoted
 from tdformer.logs.columns import Block, Columns, Spelling
 from tdformer.logs.formats.tables import table_columns
 from tdformer.logs.limits import LONGEST_LINE, check_columns
+from tdformer.logs.notes import Note
 from tdformer.logs.spelling import marks_shown
 
 _SEPARATORS = ",;\t|"
@@ -56,8 +57,7 @@ def delimited_blocks(
     table = _parsed(pa.py_buffer(content)[start:], separator, spelling, None)
     block, header, before = _block(place, table, spelling, 0), table.schema, len(table)
     if title := next((cell for _, row in rows[:skipped] for cell in row if cell.strip()), None):
-        note = f"What stands above the header was passed over: {quoted(title)}."
-        block.columns.assumptions.insert(0, note)
+        block.columns.notes.insert(0, Note("title", (quoted(title),)))
     yield block
     for content in filter(bytes.strip, contents):
         table = _parsed(pa.py_buffer(content), separator, spelling, header)
@@ -93,7 +93,7 @@ def _block(place: str, table: pa.Table, spelling: Spelling, before: int) -> Bloc
     columns.spelling = spelling
     columns.locate = lambda i: f"row {before + filled[i] + 1} (counting from 1)"
     if len(filled) and (empty := int(filled[-1]) + 1 - len(filled)):
-        columns.assumptions.append(f"{empty:,} empty rows were passed over.")
+        columns.notes.append(Note("empty_rows", rows=empty))
     return Block(len(filled), columns)
 
 

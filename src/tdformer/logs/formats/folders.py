@@ -12,8 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tdformer._messages import InputError, listed, printable, quoted
+from tdformer.logs import notes
 from tdformer.logs.columns import Columns, canonical
 from tdformer.logs.formats.episodic import episode_columns
+from tdformer.logs.notes import Note
 
 Opener = Callable[[Path], Columns]
 
@@ -31,12 +33,12 @@ class Listing:
     """A log's files in order, and what to say of the rest. A Minari folder may count as a file."""
 
     paths: list[Path]
-    notes: list[str]
+    notes: list[Note]
     has_images: bool = False
 
     def finish(self, columns: Columns) -> Columns:
         images = [name for name in columns.names if name.startswith("observation.image")]
-        columns.assumptions += self.notes
+        columns.notes += self.notes
         return _without(columns, images if self.has_images else [])
 
 
@@ -55,7 +57,7 @@ def list_folder(folder: Path, readable: Callable[[Path], bool]) -> Listing:
         path for path in entries if path.is_file() and readable(path) and ".truth." not in path.name
     ]
     others = listed((path.name for path in entries if path not in logs), most=5)
-    return Listing(logs, [f"Not read as part of the log: {others}."] if others else [])
+    return Listing(logs, [Note("other_files", (others,))] if others else [])
 
 
 def check_alike(first: Columns, other: Columns) -> None:
@@ -90,8 +92,8 @@ def joined(place: str, parts: Sequence[Columns]) -> Columns:
         i = int(np.searchsorted(np.cumsum(lengths), row, side="right"))
         return f"{parts[i].row(row - sum(lengths[:i]))} of {parts[i].place}"
 
-    notes = list(dict.fromkeys(note for part in parts for note in part.assumptions))
-    columns = Columns(place, first.names, fetch, 1, assumptions=notes[:5], locate=locate)
+    said = list(notes.joined(note for part in parts for note in part.notes))
+    columns = Columns(place, first.names, fetch, 1, notes=said[:5], locate=locate)
     if len({part.spelling for part in parts}) == 1:
         columns.spelling = first.spelling
     columns.files = lambda: np.repeat(np.arange(len(parts)), lengths)
@@ -122,7 +124,7 @@ def _minari_episodes(data: Path) -> dict[int, Path]:
 def _without(columns: Columns, images: list[str]) -> Columns:
     if images:
         columns.names = [name for name in columns.names if name not in images]
-        columns.assumptions.append(f"Left out, as images: {listed(images)}.")
+        columns.notes.append(Note("images", (listed(images),)))
     return columns
 
 

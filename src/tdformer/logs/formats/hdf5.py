@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 from tdformer._messages import InputError, listed, quoted
 from tdformer.logs.columns import Block, Columns
 from tdformer.logs.formats.episodic import episode_columns
-from tdformer.logs.limits import Budget, block_rows, check_nesting
+from tdformer.logs.limits import Budget, Sizes, check_nesting
+from tdformer.logs.notes import Note
 
 # Each gives the episode's number, and the parts of the array's name.
 _MINARI = re.compile(r"episode_(?P<id>\d+)/(?P<name>(?!infos).+)(?P<part>)")
@@ -35,9 +36,9 @@ def hdf5_columns(path: Path) -> Iterator[Columns]:
             yield Columns(arrays.place, arrays.flat_names, arrays.read)
 
 
-def hdf5_blocks(path: Path, stack: ExitStack) -> Iterator[Block]:
+def hdf5_blocks(path: Path, stack: ExitStack, sizes: Sizes) -> Iterator[Block]:
     arrays = _Arrays(stack.enter_context(h5py.File(path, "r")), Budget(path))
-    return arrays.blocks_of_episodes() if arrays.homes else arrays.flat_blocks()
+    return arrays.blocks_of_episodes(sizes) if arrays.homes else arrays.flat_blocks(sizes)
 
 
 class _Arrays:
@@ -72,11 +73,11 @@ class _Arrays:
 
         columns = episode_columns(self.place, episodes, self._names, read)
         if self._images:
-            columns.assumptions.append(f"Left out, as images: {listed(self._images)}.")
+            columns.notes.append(Note("images", (listed(self._images),)))
         return columns
 
-    def blocks_of_episodes(self) -> Iterator[Block]:
-        size = self._block_rows([self._examples[name] for name in self._names])
+    def blocks_of_episodes(self, sizes: Sizes) -> Iterator[Block]:
+        size = self._block_rows(sizes, [self._examples[name] for name in self._names])
         lengths = np.array(
             [
                 (*self._shapes.get(self.homes.get((i, "rewards"), ""), ()), 1)[0]
@@ -89,7 +90,7 @@ class _Arrays:
         ):
             yield Block(int(rows.sum()), self.of_episodes(episodes.tolist()))
 
-    def flat_blocks(self) -> Iterator[Block]:
+    def flat_blocks(self, sizes: Sizes) -> Iterator[Block]:
         """Arrays of another length than most, such as a policy's weights, cannot be columns."""
         lengths = Counter(self._shapes[name][0] for name in self.flat_names)
         rows = (*self._shapes.get("rewards", ()), *dict(lengths.most_common(1)), 0)[0]
@@ -102,14 +103,14 @@ class _Arrays:
                 )
             return self.read(name, part)
 
-        size = self._block_rows([x for x in self.flat_names if not _is_image(self._file[x])])
+        size = self._block_rows(sizes, [x for x in self.flat_names if not _is_image(self._file[x])])
         for start in range(0, rows, size):
             part = slice(start, min(start + size, rows))
             columns = Columns(self.place, self.flat_names, partial(fetch, part), rows_before=start)
             yield Block(part.stop - start, columns)
 
-    def _block_rows(self, names: list[str]) -> int:
-        return block_rows(sum(math.prod(self._shapes[name][1:]) for name in names))
+    def _block_rows(self, sizes: Sizes, names: list[str]) -> int:
+        return sizes.rows_in_block(sum(math.prod(self._shapes[name][1:]) for name in names))
 
 
 def _shapes(file: h5py.File, place: str) -> dict[str, tuple[int, ...]]:

@@ -12,6 +12,7 @@ from tdformer.logs.columns import Columns
 from tdformer.logs.conversion import as_array
 from tdformer.logs.formats.tables import table_columns
 from tdformer.logs.limits import check_nesting
+from tdformer.logs.notes import Note
 
 _OUTCOMES = ("reward", "done", "terminated", "truncated")
 
@@ -99,13 +100,9 @@ def _buffer_columns(buffer: Any) -> Columns:
         arrays |= {k: rows(x) for k, x in flatten({"next_observations": buffer.next_observations})}
     columns = Columns("the replay buffer", list(arrays), arrays.__getitem__)
     if buffer.full:
-        columns.assumptions.append(
-            "The buffer has wrapped around, so its oldest episodes may begin midway."
-        )
+        columns.notes.append(Note("wrapped_buffer"))
     if np.any(np.abs(getattr(buffer.action_space, "high", 1)) != 1):
-        columns.assumptions.append(
-            "Actions are as stored. Stable-Baselines3's algorithms scale them to ±1."
-        )
+        columns.notes.append(Note("scaled_actions"))
     if not getattr(buffer, "handle_timeout_termination", True):
         del arrays["truncated"]
         columns.names = list(arrays)

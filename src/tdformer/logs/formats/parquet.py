@@ -11,7 +11,7 @@ import pyarrow.parquet
 
 from tdformer.logs.columns import Block, Columns
 from tdformer.logs.formats.tables import flattened
-from tdformer.logs.limits import Budget, block_rows, check_columns, check_nesting
+from tdformer.logs.limits import Budget, Sizes, check_columns, check_nesting
 
 
 def parquet_columns(path: Path) -> Columns:
@@ -26,9 +26,9 @@ def parquet_columns(path: Path) -> Columns:
     return Columns(layout.place, layout.names, lambda name: read(layout.homes[name])[name], 1)
 
 
-def parquet_blocks(path: Path, stack: ExitStack) -> Iterator[Block]:
+def parquet_blocks(path: Path, stack: ExitStack, sizes: Sizes) -> Iterator[Block]:
     layout = _Layout(path)
-    rows, size = int(layout.edges[-1]), layout.block_rows()
+    rows, size = int(layout.edges[-1]), sizes.rows_in_block(layout.cells_per_row())
     file = stack.enter_context(layout.open())
 
     @cache
@@ -84,9 +84,9 @@ class _Layout:
                     sum(max(8 * c.num_values, c.total_uncompressed_size) for c in chunks)
                 )
 
-    def block_rows(self) -> int:
+    def cells_per_row(self) -> int:
         cells = sum(g.column(i).num_values for g in self._groups[:1] for i in range(g.num_columns))
-        return block_rows(cells // max(int(self.edges[:2].max()), 1))
+        return cells // max(int(self.edges[:2].max()), 1)
 
 
 class _Cursor:

@@ -12,19 +12,19 @@ from tdformer._messages import InputError
 from tdformer.logs.limits import LONGEST_LINE, Budget
 
 COMPRESSED: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open}
-_BLOCK = 2**23
+_READ_BYTES = 2**20
 
 
 def read_text(path: Path, by_lines: bool = True) -> bytes:
     return _as_utf8(b"".join(_contents(path, by_lines)))
 
 
-def text_blocks(path: Path) -> Generator[bytes]:
-    """Whole lines, some megabytes at a time. No block ends between quotes."""
+def text_blocks(path: Path, least_bytes: int) -> Generator[bytes]:
+    """Whole lines, about that many bytes at a time. No block ends between quotes."""
     pending: list[bytes] = []
     size, quotes = 0, 0
-    for part in _contents(path, by_lines=True):
-        end = _last_break(part, quotes) if size >= _BLOCK else 0
+    for part in _contents(path, True, min(least_bytes, _READ_BYTES)):
+        end = _last_break(part, quotes) if size >= least_bytes else 0
         if end:
             yield _as_utf8(b"".join([*pending, part[:end]]))
             pending, size, quotes, part = [], 0, 0, part[end:]
@@ -45,9 +45,9 @@ def _last_break(part: bytes, quotes_before: int) -> int:
     return 0
 
 
-def _contents(path: Path, by_lines: bool) -> Iterator[bytes]:
+def _contents(path: Path, by_lines: bool, size: int = _READ_BYTES) -> Iterator[bytes]:
     """In parts, of which those of UTF-16 are already UTF-8."""
-    budget, line, size = Budget(path), 0, min(_BLOCK, 2**20)
+    budget, line = Budget(path), 0
     with COMPRESSED.get(path.suffix.lower(), open)(path, "rb") as file:
         head = file.read(size)
         parts: Iterator[bytes] = chain([head], iter(lambda: file.read(size), b""))

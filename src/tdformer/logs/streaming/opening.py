@@ -1,49 +1,65 @@
 """Choose between reading a log whole and streaming it."""
 
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from tdformer._cluster import cluster_threads
 from tdformer._parallel import each_job
 from tdformer.logs.formats.folders import Listing
-from tdformer.logs.loading import Scan
+from tdformer.logs.limits import SIZES, Sizes
+from tdformer.logs.loading import as_scan, load_for, options_for
+from tdformer.logs.notes import Note
 from tdformer.logs.options import ReadOptions
 from tdformer.logs.roles import assign_roles
 from tdformer.logs.sources import comes_in_blocks, list_files, place_of
 from tdformer.logs.states import StateSchema
 from tdformer.logs.streaming.outline import Reader, outline_file
-from tdformer.logs.streaming.pieces import FilePieces, MemoryPieces, Pieces, piece_rows
+from tdformer.logs.streaming.pieces import FilePieces, MemoryPieces, Pieces
 from tdformer.logs.streaming.plan import WINDOWS_IN_A_PIECE, make_plan
 from tdformer.logs.streaming.rows import File, FileRows
+from tdformer.logs.trajectories import Trajectories
 
-_SMALL_BYTES = 2**22
 _FIRST_ROWS = 2**13
 
 
-def open_pieces(log: Scan, history: int, least_rows: int, progress: bool) -> Pieces:
-    """Up to `least_rows` are read whole, and so are small files if there is no cluster."""
-    listing, options = list_files(log._source), ReadOptions(**log._options)
-    files = [File.at(path) for path in listing.paths] if listing else []
-    large = cluster_threads() or sum(file.stamp[0] for file in files) > _SMALL_BYTES
-    if not (listing and large and (len(files) > 1 or comes_in_blocks(files[0].path))):
-        return MemoryPieces(log.load(), history)
+def read_whole(
+    log: Any, history: int, keep: Sequence[str] = (), by: str | None = None, sizes: Sizes = SIZES
+) -> MemoryPieces:
+    """`log` is `Trajectories`, a `Scan` or a source. See `load_for` for `keep` and `by`."""
+    whole = log if isinstance(log, Trajectories) else load_for(log, keep, by)
+    return MemoryPieces(whole, history, sizes)
 
-    notes: list[str] = []
-    place = place_of(log._source)
-    if not (reader := _settle(place, listing, files, options, history, notes)):
-        return MemoryPieces(log.load(), history)
+
+def open_pieces(
+    log: Any,
+    history: int,
+    keep: Sequence[str] = (),
+    by: str | None = None,
+    sizes: Sizes = SIZES,
+    progress: bool = False,
+) -> Pieces:
+    """A small log is read whole. Without a cluster, a small file is taken to hold one."""
+    whole = partial(read_whole, log, history, keep, by, sizes)
+    source = as_scan(log)._source
+    listing = None if isinstance(log, Trajectories) else list_files(source)
+    files = [File.at(path) for path in listing.paths] if listing else []
+    large = cluster_threads() or sum(file.stamp[0] for file in files) > sizes.small_bytes
+    if not (listing and large and (len(files) > 1 or comes_in_blocks(files[0].path))):
+        return whole()
+
+    options = options_for(log, keep)
+    if not (reader := _settle(place_of(source), listing, files, options, by, history, sizes)):
+        return whole()
     outlines = list(each_job("Finding episodes", partial(outline_file, reader), files, progress))
-    if sum(outline.rows for outline in outlines) <= least_rows:
-        return MemoryPieces(log.load(), history)
-    if not (plan := make_plan(reader, files, outlines)):
-        whole = log.load()
-        note = (
-            "The log was read into memory whole. To stream it, keep each episode's rows together "
-            "and in order."
-        )
-        return MemoryPieces(replace(whole, assumptions=(*whole.assumptions, note)), history)
-    return FilePieces(replace(plan, notes=(*notes, *plan.notes)), plan.spans, history)
+    if sum(outline.rows for outline in outlines) <= sizes.small_rows:
+        return whole()
+    if not (planned := make_plan(reader, files, outlines)):
+        found = whole()
+        return replace(found, log=replace(found.log, _notes=(*found.notes, Note("read_whole"))))
+    return FilePieces(*planned, history)
 
 
 def _settle(
@@ -51,17 +67,18 @@ def _settle(
     listing: Listing,
     files: list[File],
     options: ReadOptions,
+    by: str | None,
     history: int,
-    notes: list[str],
+    sizes: Sizes,
 ) -> Reader | None:
     """From the first rows. None if there are none."""
     for file in files:
-        with closing(FileRows(file, options)) as rows:
+        with closing(FileRows(file, options, sizes)) as rows:
             if block := rows.read(0, _FIRST_ROWS):
                 columns, header = block.columns, (block.columns.place, block.columns.names)
-                roles = assign_roles(listing.finish(columns), options.names, columns.assumptions)
+                roles = assign_roles(listing.finish(columns), options.names).showing(columns, by)
                 schema = StateSchema.infer(columns, roles.state, roles.next_state)
-                notes += columns.assumptions
-                window = piece_rows(replace(schema, history=history)) // WINDOWS_IN_A_PIECE
-                return Reader(place, header, roles, options, schema, window)
+                window = sizes.rows_in_piece(len(schema.names) * history) // WINDOWS_IN_A_PIECE
+                notes = tuple(columns.notes)
+                return Reader(place, header, roles, options, schema, sizes, window, notes)
     return None

@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tdformer._hashing import Hashes, hash_rows, scramble
-from tdformer.logs.assembly import differ
+from tdformer._hashing import Hashes, hash_rows
+from tdformer.logs.boundaries import Marks, changes, differ, restarts, row_ids
 from tdformer.logs.columns import Columns, Flags, Integers, Spelling
 from tdformer.logs.formats.folders import concatenated
+from tdformer.logs.limits import Sizes
+from tdformer.logs.notes import Note, joined
 from tdformer.logs.options import ReadOptions
 from tdformer.logs.roles import Roles
 from tdformer.logs.states import StateSchema
-from tdformer.logs.streaming.notes import joined_notes
 from tdformer.logs.streaming.rows import File, FileRows, Header
 
 _WATCHED = 2**16
@@ -31,7 +32,9 @@ class Reader:
     roles: Roles
     options: ReadOptions
     schema: StateSchema
+    sizes: Sizes
     window: int
+    notes: tuple[Note, ...]
 
 
 @dataclass
@@ -60,12 +63,12 @@ class Outline:
     goes_back: bool = False
     has_flags: bool = False
     labels: dict[str, set[str]] = field(default_factory=dict)
-    notes: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
 
 
 def outline_file(reader: Reader, file: File) -> Outline:
     found = Outline()
-    with closing(FileRows(file, reader.options, reader.example)) as rows:
+    with closing(FileRows(file, reader.options, reader.sizes, reader.example)) as rows:
         for start in count(0, reader.window):
             first = max(start - _BEHIND, 0)
             block = rows.read(first, start + reader.window + 1)
@@ -73,7 +76,7 @@ def outline_file(reader: Reader, file: File) -> Outline:
                 break
             own = slice(start - first, min(start - first + reader.window, block.rows))
             _add_window(found, reader, block.columns, own)
-        found.notes = joined_notes(rows.notes)
+        found.notes = joined(rows.notes)
     return found
 
 
@@ -93,11 +96,11 @@ def _add_window(found: Outline, reader: Reader, columns: Columns, own: slice) ->
     _add_labels(found, reader, columns)
 
     size = len(columns.array(roles.reward))
-    ids, new_id = _ids(columns, roles, size)
+    new_id = changes(ids := row_ids(columns, roles))
     steps = columns.moments(roles.step, needed=False) if roles.step else np.zeros(size)
-    back = np.append(False, np.diff(steps) <= 0) & ~new_id & bool(roles.step)
-    ended = _ends(columns, roles, reader.options, size)
-    starts = new_id | np.append(False, ended[:-1]) | back
+    back = restarts(steps) & ~new_id & bool(roles.step)
+    marks = Marks.read(columns, roles, new_id | back, arriving=reader.options.arriving)
+    starts = np.append(False, marks.last[:-1])
     if roles.next_state and not (roles.episode or starts[own].any()):
         starts = _jumps(columns, roles)
     for name in filter(None, (roles.episode, roles.group)):
@@ -115,34 +118,8 @@ def _add_window(found: Outline, reader: Reader, columns: Columns, own: slice) ->
     if size > 1:
         found.strides.append(float(np.median(np.diff(steps))))
     found.goes_back |= bool(back[own].any())
-    found.has_flags |= bool(ended.any())
+    found.has_flags |= bool(marks.flagged.any())
     found.rows = offset + own.stop
-
-
-def _ids(columns: Columns, roles: Roles, size: int) -> tuple[Hashes, Flags]:
-    """Each row's group and episode as one hash, and whether it differs from the row's before."""
-    ids, known = np.zeros(size, np.uint64), np.ones(size, bool)
-    for name in filter(None, (roles.group, roles.episode)):
-        ids = scramble(ids + hash_rows(columns.single(name, columns.array(name))))
-        known &= ~columns.missing(name)
-    ids = ids[np.maximum.accumulate(np.where(known, np.arange(size), 0))]
-    return ids, np.append(False, ids[1:] != ids[:-1])
-
-
-def _ends(columns: Columns, roles: Roles, options: ReadOptions, size: int) -> Flags:
-    """Rows whose flags leave no doubt that the next row starts an episode."""
-    if mark := roles.boundary or roles.final:
-        return columns.flags(mark, needed=False)
-    flagged = np.zeros(size, bool)
-    for flag in roles.end_flags:
-        flagged |= columns.flags(flag, needed=False)
-    if options.arriving:
-        return flagged & (not roles.episode)
-    # A row with no reward may hold the final state of the row before, and flags may stay on.
-    unpaid = columns.missing(roles.reward)
-    ended: Flags = flagged | unpaid & np.append(False, flagged[:-1])
-    ended[:-1] &= ~unpaid[1:] & ~(flagged[1:] & bool(roles.episode))
-    return ended
 
 
 def _jumps(columns: Columns, roles: Roles) -> Flags:

@@ -1,4 +1,4 @@
-"""A log as a sequence of `Trajectories`, from memory or from files."""
+"""A log as a sequence of pieces, from memory or from files."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -9,35 +9,27 @@ from typing import Any
 import numpy as np
 
 from tdformer.logs.assembly import assemble
-from tdformer.logs.columns import Columns
-from tdformer.logs.episodes import Excerpt
+from tdformer.logs.columns import Columns, Flags, Integers
+from tdformer.logs.endings import Excerpt
 from tdformer.logs.history import with_history
+from tdformer.logs.limits import Sizes
+from tdformer.logs.notes import Note
+from tdformer.logs.piece import Piece
 from tdformer.logs.sources import can_seek
 from tdformer.logs.states import StateSchema
-from tdformer.logs.streaming.notes import joined_notes
 from tdformer.logs.streaming.plan import Plan, Span
 from tdformer.logs.streaming.rows import FileRows, stitched
-from tdformer.logs.trajectories import Trajectories
-
-_CELLS, _LEAST_ROWS, _MOST_ROWS = 2**22, 2**13, 2**17
-
-
-def piece_rows(schema: StateSchema) -> int:
-    return min(max(_CELLS // len(schema.names), _LEAST_ROWS), _MOST_ROWS)
-
-
-@dataclass(frozen=True)
-class Piece:
-    """Whole episodes or, after `steps_before`, more of an episode that an earlier piece began."""
-
-    log: Trajectories
-    steps_before: int = 0
+from tdformer.logs.trajectories import Origin, Trajectories
 
 
 @dataclass(frozen=True)
 class MemoryPieces:
+    """`is_part` says that the episodes are a worker's share of a large log."""
+
     log: Trajectories
     history: int
+    sizes: Sizes
+    is_part: bool = False
 
     @property
     def rows(self) -> int:
@@ -49,24 +41,57 @@ class MemoryPieces:
 
     @property
     def options(self) -> dict[str, Any]:
-        return self.log._origin.options
+        return self.origin.options
 
-    def notes(self, of_pieces: Sequence[str]) -> tuple[str, ...]:
-        return self.log.assumptions
+    @property
+    def notes(self) -> tuple[Note, ...]:
+        """Those on the whole log. Each piece may have more."""
+        return self.log._notes
+
+    @property
+    def origin(self) -> Origin:
+        return self.log._origin
+
+    @property
+    def groups(self) -> Integers:
+        """Each row's independent unit, numbered from 0."""
+        return self.log._groups
+
+    @property
+    def is_one_piece(self) -> bool:
+        return self.rows <= self.sizes.small_rows and not self.is_part
+
+    def among(self, episodes: Flags | slice) -> "MemoryPieces":
+        """Given the rows of some whole episodes."""
+        return replace(self, log=self.log._rows(episodes))
+
+    def whole(self) -> Piece:
+        return self._piece(self.log)
 
     def split(self, count: int) -> list["MemoryPieces"]:
-        return [replace(self, log=log) for log in self._cut(-(-self.rows // count))]
+        """Into about equal parts, which have the same pieces between them."""
+        if self.is_one_piece:
+            return [self]
+        edges = self._edges()
+        cuts = edges[np.unique(np.linspace(0, len(edges) - 1, count + 1).astype(int))]
+        return [replace(self.among(slice(*part)), is_part=True) for part in pairwise(cuts)]
 
     def __iter__(self) -> Iterator[Piece]:
-        for log in self._cut(piece_rows(self.schema)):
-            yield Piece(with_history(log, self.history))
+        for part in pairwise(self._edges()):
+            yield self._piece(self.log._rows(slice(*part)))
 
-    def _cut(self, size: int) -> Iterator[Trajectories]:
-        stops = np.flatnonzero(self.log.terminated | self.log.truncated) + 1
-        cuts = np.unique(stops[np.searchsorted(stops, [*range(size, self.rows, size), self.rows])])
-        for start, stop in pairwise([0, *cuts.tolist()]):
-            log = self.log._rows(slice(start, stop))
-            yield replace(log, warnings=()) if start else log
+    def _edges(self) -> Integers:
+        size = self.rows if self.is_one_piece else self.sizes.rows_in_piece(len(self.schema.names))
+        stops, edges = np.flatnonzero(self.log.terminated | self.log.truncated) + 1, [0]
+        while edges[-1] < self.rows:
+            edges.append(stops[stops.searchsorted(min(edges[-1] + size, self.rows))])
+        return np.array(edges)
+
+    def _piece(self, log: Trajectories) -> Piece:
+        # A large log's rows are numbered as in its source, as they are when it is streamed. A
+        # small one's are numbered once sorted, so that their order in the source does not matter.
+        rows = np.arange(len(log)) if self.is_one_piece else log._origin.rows
+        return replace(Piece.of(with_history(log, self.history), rows), notes=())
 
 
 @dataclass(frozen=True)
@@ -87,8 +112,13 @@ class FilePieces:
     def options(self) -> dict[str, Any]:
         return self.plan.reader.options.given()
 
-    def notes(self, of_pieces: Sequence[str]) -> tuple[str, ...]:
-        return joined_notes([*self.plan.notes, *of_pieces])
+    @property
+    def notes(self) -> tuple[Note, ...]:
+        return self.plan.notes
+
+    @property
+    def is_one_piece(self) -> bool:
+        return False
 
     def split(self, count: int) -> list["FilePieces"]:
         """Into about equal parts. A file that cannot seek is not shared out."""
@@ -98,11 +128,7 @@ class FilePieces:
         allowed = np.flatnonzero(seeks | np.append(True, np.diff(files) > 0))
         share = (starts[allowed] - starts[0]) * count // self.rows
         cuts = allowed[np.unique(share, return_index=True)[1]].tolist()
-        plan = replace(self.plan, spans=[])
-        return [
-            FilePieces(plan, self.spans[a:b], self.history)
-            for a, b in pairwise([*cuts, len(self.spans)])
-        ]
+        return [replace(self, spans=self.spans[a:b]) for a, b in pairwise([*cuts, len(self.spans)])]
 
     def __iter__(self) -> Iterator[Piece]:
         with closing(_OpenFiles(self.plan)) as files:
@@ -112,18 +138,17 @@ class FilePieces:
     def _piece(self, files: "_OpenFiles", span: Span) -> Piece:
         plan, reader = self.plan, self.plan.reader
         # A part of an episode also needs the history before it, and the next state after it.
-        first = span.start - min(span.steps_before, self.history - 1)
-        columns = files.read(first, span.stop + span.ends_midway)
+        before = min(span.steps_before, self.history - 1)
+        columns = files.read(span.start - before, span.stop + span.ends_midway)
         excerpt = Excerpt(plan.lengths, span.stop == plan.edges[-1], span.ends_midway)
         log = assemble(columns, reader.roles, reader.options, reader.schema, excerpt)
-        log = with_history(log, self.history)
-        rows = log._origin.rows + first
-        log = replace(log, _origin=replace(log._origin, rows=rows))
+        rows = log._origin.rows + span.start - before
+        piece = Piece.of(with_history(log, self.history), rows, span.steps_before - before)
         if span.steps_before or span.ends_midway:
-            log = log._rows((rows >= span.start) & (rows < span.stop))
+            piece = piece[(rows >= span.start) & (rows < span.stop)]
         if span.ends_midway:
-            log.terminated[-1], log.truncated[-1] = False, True
-        return Piece(log, span.steps_before)
+            piece.terminated[-1], piece.last[-1] = False, True
+        return piece
 
 
 Pieces = MemoryPieces | FilePieces
@@ -142,7 +167,9 @@ class _OpenFiles:
         ranges = []
         for i in range(first, last + 1):
             if i not in self._open:
-                self._open[i] = FileRows(plan.files[i], reader.options, reader.example)
+                self._open[i] = FileRows(
+                    plan.files[i], reader.options, reader.sizes, reader.example
+                )
             edge = int(plan.edges[i])
             block = self._open[i].read(max(start - edge, 0), stop - edge)
             plan.files[i].check()

@@ -5,11 +5,11 @@ from itertools import pairwise
 
 import numpy as np
 
+from tdformer.logs.boundaries import continues_in_next_file, counts_off_time_limits, notes_on_files
 from tdformer.logs.columns import Columns, Flags, Integers
 from tdformer.logs.formats.folders import concatenated
-from tdformer.logs.ordering import Habits, may_go_on, notes_on_files
+from tdformer.logs.notes import Note, joined
 from tdformer.logs.states import StateSchema
-from tdformer.logs.streaming.notes import joined_notes
 from tdformer.logs.streaming.outline import Outline, Reader, has_repeats, watched
 from tdformer.logs.streaming.rows import File
 
@@ -37,17 +37,18 @@ class Plan:
     edges: Integers
     runs: Integers
     lengths: Integers  # as `Excerpt` takes them
-    spans: list[Span]
-    notes: tuple[str, ...]
+    notes: tuple[Note, ...]
 
 
-def make_plan(reader: Reader, files: list[File], outlines: list[Outline]) -> Plan | None:
+def make_plan(
+    reader: Reader, files: list[File], outlines: list[Outline]
+) -> tuple[Plan, list[Span]] | None:
     """None if the log cannot be cut, because an episode's rows are apart or out of order."""
     files = [file for file, outline in zip(files, outlines, strict=True) if outline.rows]
     outlines = [outline for outline in outlines if outline.rows]
     if any(_is_disordered(outline, reader) for outline in outlines):
         return None
-    notes = [note for outline in outlines for note in outline.notes]
+    notes = [*reader.notes, *(note for outline in outlines for note in outline.notes)]
     goes_on = _crossings(reader, outlines, notes)
     if goes_on is None:
         return None
@@ -59,15 +60,15 @@ def make_plan(reader: Reader, files: list[File], outlines: list[Outline]) -> Pla
     spans = _spans(reader, np.unique(np.concatenate([edges[[0, -1]], seams, *inner])), edges)
     if reader.options.skip_incomplete and any(span.ends_midway for span in spans):
         return None  # an empty cell would have to undo the pieces before it
-    return Plan(
+    plan = Plan(
         replace(reader, schema=_with_all_labels(reader.schema, outlines)),
         files,
         edges,
         np.cumsum([0, *~goes_on]),
         _lengths(outlines, edges, goes_on),
-        spans,
-        joined_notes(notes),
+        joined(notes),
     )
+    return plan, spans
 
 
 def _is_disordered(outline: Outline, reader: Reader) -> bool:
@@ -75,7 +76,7 @@ def _is_disordered(outline: Outline, reader: Reader) -> bool:
     return has_repeats(outline.runs[:, :1]) or (outline.goes_back and not restarts)
 
 
-def _crossings(reader: Reader, outlines: list[Outline], notes: list[str]) -> Flags | None:
+def _crossings(reader: Reader, outlines: list[Outline], notes: list[Note]) -> Flags | None:
     """Whether an episode goes on from each file into the next. None if some are scattered."""
     roles, ends = reader.roles, np.arange(1, 2 * len(outlines) - 1, 2)
     arrays = {
@@ -97,12 +98,16 @@ def _crossings(reader: Reader, outlines: list[Outline], notes: list[str]) -> Fla
     if roles.episode and roles.step and not has_repeats(every_run):
         in_order = (steps[ends + 1] > steps[ends])[same_id].all()
         return same_id if in_order and not has_repeats(ids) else None
-    habits = Habits(
-        float(np.median([stride for each in outlines for stride in each.strides] or [1])),
-        len(ids) > 1 and not has_repeats(ids),
-        any(each.has_flags for each in outlines),
+    strides = [stride for each in outlines for stride in each.strides]
+    goes_on = same_id & continues_in_next_file(
+        edges,
+        roles,
+        ends,
+        steps,
+        usual_stride=float(np.median(strides or [1])),
+        ids_are_unique=len(ids) > 1 and not has_repeats(ids),
+        has_flags=any(each.has_flags for each in outlines),
     )
-    goes_on = same_id & may_go_on(edges, roles, ends, steps, habits)
     notes += notes_on_files(goes_on)
     return goes_on
 
@@ -129,9 +134,7 @@ def _spans(reader: Reader, starts: Integers, edges: Integers) -> list[Span]:
 def _parts_of_a_gap(reader: Reader, start: int, stop: int, size: int) -> list[Span]:
     """Nothing in the log marks a start between these rows."""
     roles, limit = reader.roles, reader.options.time_limit
-    ends_by_limit = limit and not (
-        roles.episode or roles.step or roles.boundary or roles.final or reader.options.arriving
-    )
+    ends_by_limit = limit and counts_off_time_limits(roles) and not reader.options.arriving
     unit = limit if limit and ends_by_limit else STRETCH
     stride = unit * max(size // unit, -(-(limit or 1) // unit))
     cuts = [*range(start, stop - stride + 1, stride), stop]
@@ -142,11 +145,11 @@ def _parts_of_a_gap(reader: Reader, start: int, stop: int, size: int) -> list[Sp
 
 def _lengths(outlines: list[Outline], edges: Integers, goes_on: Flags) -> Integers:
     lengths, start = [], 0
-    for edge, each, joined in zip(edges, outlines, [*goes_on, False], strict=False):
+    for edge, each, continues in zip(edges, outlines, [*goes_on, False], strict=False):
         if each.starts:
             lengths += [edge + each.starts[0] - start, *each.lengths[: each.episodes - 2]]
             start = edge + each.starts[-1]
-        if not joined:
+        if not continues:
             lengths.append(edge + each.rows - start)
             start = edge + each.rows
     return np.array(

@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from tdformer._messages import InputError, printable
 from tdformer.logs.columns import Block, Columns
 from tdformer.logs.formats.folders import check_alike, concatenated
+from tdformer.logs.limits import Sizes
+from tdformer.logs.notes import Note
 from tdformer.logs.options import ReadOptions
 from tdformer.logs.sources import open_blocks
 
@@ -46,15 +48,17 @@ class File:
 class FileRows:
     """Holds only the blocks from the start of the latest range on."""
 
-    def __init__(self, file: File, options: ReadOptions, example: Header | None = None) -> None:
+    def __init__(
+        self, file: File, options: ReadOptions, sizes: Sizes, example: Header | None = None
+    ) -> None:
         """The columns are spelled as in the `example`."""
         file.check()
         self._example = example
         self._stack = ExitStack()
-        self._blocks = open_blocks(file.path, self._stack, options.spelling, options.sheet)
+        self._blocks = open_blocks(file.path, self._stack, options.spelling, options.sheet, sizes)
         self._held: list[tuple[int, Block]] = []
         self._reached = 0
-        self.notes: list[str] = []
+        self.notes: list[Note] = []
 
     def read(self, start: int, stop: int) -> Block | None:
         """Fewer rows at the end of the file, and None beyond it."""
@@ -63,7 +67,7 @@ class FileRows:
             if block.rows and self._reached + block.rows > start:
                 self._held.append((self._reached, block))
             self._reached += block.rows
-            self.notes += block.columns.assumptions
+            self.notes += block.columns.notes
         ranges = [
             (block.columns, range(max(start - first, 0), min(stop - first, block.rows)))
             for first, block in self._held

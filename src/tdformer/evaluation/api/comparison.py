@@ -1,0 +1,175 @@
+"""`compare`: several policies on one log, with paired intervals on their differences."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from itertools import combinations
+from typing import Any
+
+import torch
+
+from tdformer._cluster import spread_over
+from tdformer._devices import usable_device
+from tdformer._messages import InputError, option
+from tdformer.evaluation.api.display import results_table
+from tdformer.evaluation.api.result import Result, as_result, estimated, read_starts
+from tdformer.evaluation.core.intervals import paired_half_width
+from tdformer.evaluation.core.log import Log, Starts
+from tdformer.evaluation.core.settings import Settings
+from tdformer.evaluation.core.targets import LoggingPolicy, Target, as_target, column_names
+from tdformer.evaluation.estimators.estimate import Estimate
+from tdformer.evaluation.estimators.td import TD
+from tdformer.logs.streaming.opening import open_pieces
+
+LOGGED = "logged"
+
+
+@dataclass(frozen=True)
+class Difference:
+    """`policy`'s value less `other`'s. `clear` if the interval leaves out 0 and both are "ok"."""
+
+    policy: str
+    other: str
+    value: float
+    interval: tuple[float, float]
+    clear: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    """The outcome of `compare`.
+
+    Attributes:
+        results: by name, from the highest value to the lowest, and then those that failed. The
+            policy that made the log is called "logged".
+        differences: of each pair that has values, with the higher one first.
+        segments: the same for each segment of the start states.
+    """
+
+    results: dict[str, Result]
+    differences: list[Difference]
+    segments: dict[str, "Comparison"] = field(default_factory=dict)
+
+    def difference(self, policy: str, other: str = LOGGED) -> Difference:
+        for found in self.differences:
+            if (found.policy, found.other) == (policy, other):
+                return found
+            if (found.other, found.policy) == (policy, other):
+                low, high = found.interval
+                return Difference(policy, other, -found.value, (-high, -low), found.clear)
+        raise InputError(
+            f"{policy!r} and {other!r} are not two policies with values. See `results`."
+        )
+
+    def _repr_html_(self) -> str:
+        return results_table(self.results)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The object that `tdformer compare --json` prints."""
+        return {
+            "ranking": list(self.results),
+            "results": {name: result.to_dict() for name, result in self.results.items()},
+            "differences": [asdict(d) | {"interval": list(d.interval)} for d in self.differences],
+            "segments": {name: part.to_dict() for name, part in self.segments.items()},
+        }
+
+
+def compare(
+    log: Any,
+    gamma: float,
+    policies: Mapping[str, Any],
+    *,
+    by: str | None = None,
+    horizon: int | None = None,
+    history: int = 1,
+    confidence: float = 0.95,
+    start_states: Any = None,
+    seed: int = 0,
+    device: Any = "cpu",
+    scheduler: Any = None,
+    progress: bool = False,
+) -> Comparison:
+    """Rank policies and the logging one. Each result is what `evaluate` would give.
+
+    Args:
+        policies: by name, each as for `evaluate`. Other arguments are as there too.
+        by: a state column, or one that the log keeps. Episodes are split into segments by its
+            value in their first row; by quartile if it is a number with over 12 values.
+    """
+    settings = Settings(
+        gamma=gamma,
+        horizon=horizon,
+        history=history,
+        confidence=confidence,
+        seed=seed,
+        device=usable_device(device, torch.float64),
+        progress=progress,
+    )
+    return compare_with(settings, log, policies, by, start_states, scheduler)
+
+
+def compare_with(
+    settings: Settings,
+    source: Any,
+    policies: Mapping[str, Any],
+    by: str | None = None,
+    start_states: Any = None,
+    scheduler: Any = None,
+) -> Comparison:
+    if not isinstance(policies, Mapping) or not all(isinstance(name, str) for name in policies):
+        raise InputError("Give the policies by name, as in {'new': policy}.")
+    if LOGGED in policies:
+        raise InputError(f"{LOGGED!r} names the policy that made the log. Give yours another name.")
+    if by is not None and start_states is not None:
+        raise InputError(
+            f"{option('by')} splits the log's own starts. Leave out {option('start_states')}."
+        )
+    keep = [name for policy in policies.values() for name in column_names(policy)]
+    with spread_over(scheduler):
+        sizes = settings.tuning.sizes
+        pieces = open_pieces(source, settings.history, keep, by, sizes, settings.progress)
+        given = read_starts(start_states, pieces.schema)
+        log = Log(pieces, settings, with_actions=bool(policies), by=by, given=given)
+        targets: dict[str, Target] = {LOGGED: LoggingPolicy()}
+        for name, policy in policies.items():
+            try:
+                targets[name] = as_target(policy, log)
+            except InputError as error:
+                raise InputError(f"Policy {name!r}: {error}") from error
+        return compared(log, targets)
+
+
+def compared(log: Log, targets: dict[str, Target]) -> Comparison:
+    by_starts = zip(*estimated(TD(), log, list(targets.values())), strict=True)
+    whole, *parts = (
+        _ranked(dict(zip(targets, estimates, strict=True)), log, starts)
+        for estimates, starts in zip(by_starts, log.starts, strict=True)
+    )
+    names = (str(starts.segment) for starts in log.starts[1:])
+    return Comparison(whole.results, whole.differences, dict(zip(names, parts, strict=True)))
+
+
+def _ranked(estimates: dict[str, Estimate], log: Log, starts: Starts) -> Comparison:
+    values = {name: x.verdict.value for name, x in estimates.items() if x.verdict.value is not None}
+    order = sorted(values, key=lambda name: -values[name])
+    results = {x: as_result(estimates[x], log, starts) for x in dict.fromkeys([*order, *estimates])}
+    differences = []
+    for first, second in combinations(order, 2):
+        gap = values[first] - values[second]
+        half_width = _half_width(estimates[first], estimates[second], log.settings.confidence)
+        clear = gap > half_width and results[first].status == results[second].status == "ok"
+        if math.isfinite(half_width):
+            interval = (gap - half_width, gap + half_width)
+            differences.append(Difference(first, second, gap, interval, clear))
+    return Comparison(results, differences)
+
+
+def _half_width(first: Estimate, second: Estimate, confidence: float) -> float:
+    """What each verdict added to its interval is added to that of their difference too."""
+    intervals, widening = [], 0.0
+    for each in (first, second):
+        assert each.evidence
+        assert each.verdict.value is not None
+        intervals.append(each.evidence.interval)
+        widening += each.verdict.widening + abs(each.verdict.value - intervals[-1].centre)
+    return paired_half_width(intervals[0], intervals[1], confidence) + widening

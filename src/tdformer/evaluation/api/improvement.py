@@ -1,0 +1,142 @@
+"""`improve`: policy iteration on half of a log, and its gain on the other half."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tdformer._messages import InputError, option
+from tdformer.evaluation.api.comparison import LOGGED, Comparison, compared
+from tdformer.evaluation.api.display import results_table
+from tdformer.evaluation.api.policy import Policy, as_mask
+from tdformer.evaluation.core.actions import Decisions
+from tdformer.evaluation.core.batch import Batch
+from tdformer.evaluation.core.log import Log
+from tdformer.evaluation.core.settings import Settings
+from tdformer.evaluation.core.targets import (
+    LoggingPolicy,
+    Target,
+    as_target,
+    column_names,
+    column_values,
+)
+from tdformer.evaluation.estimators.td import TD
+from tdformer.logs.piece import ACTIONS
+from tdformer.logs.streaming.opening import read_whole
+
+_IMPROVED = "improved"
+
+
+@dataclass(frozen=True, eq=False)
+class Improvement:
+    """The outcome of `improve`. All but the policy comes from episodes that did not choose it.
+
+    Attributes:
+        comparison: of "improved" with "logged", with the warnings of each.
+    """
+
+    policy: Policy
+    comparison: Comparison
+
+    @property
+    def gain(self) -> float | None:
+        """Over the logging policy. None if the log cannot value the new one."""
+        return self.comparison.difference(_IMPROVED).value if self.comparison.differences else None
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        return None if self.gain is None else self.comparison.difference(_IMPROVED).interval
+
+    @property
+    def better(self) -> bool:
+        """The interval is above 0, and neither value has a warning."""
+        return (self.gain or 0) > 0 and self.comparison.difference(_IMPROVED).clear
+
+    def _repr_html_(self) -> str:
+        verdict = "The new policy is better." if self.better else "The log shows no clear gain."
+        return results_table(self.comparison.results, verdict)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The object that `tdformer improve --json` prints."""
+        interval = self.interval and list(self.interval)
+        summary = {"gain": self.gain, "interval": interval, "better": self.better}
+        return summary | {"results": self.comparison.to_dict()["results"]}
+
+
+def improve(
+    log: Any, gamma: float, *, allowed: Any = None, confidence: float = 0.95, seed: int = 0
+) -> Improvement:
+    """Derive a better policy that stays within the actions that the log supports.
+
+    Args:
+        allowed: a mask over discrete actions, in the order of `log.action_labels`: flags (A,), a
+            function from observations (N, d) to flags (N, A), or the names of A columns.
+            Other arguments are as for `evaluate`.
+    """
+    settings, columns = (
+        Settings(gamma=gamma, confidence=confidence, seed=seed),
+        column_names(allowed),
+    )
+    pieces, least = read_whole(log, 1, columns), settings.tuning.least_groups
+    if (groups := int(pieces.groups.max()) + 1) < least:
+        raise InputError(
+            "Some episodes must choose the policy and others judge it, and there are only "
+            f"{groups} independent ones. Log at least {least}, and better 20."
+        )
+    chooses = settings.rng().permutation(groups)[pieces.groups] % 2 == 0
+    halves = [pieces.among(rows) for rows in (chooses, ~chooses)]
+    logs = [Log(half, settings, with_actions=True) for half in halves if half.log.transitions]
+    if len(logs) < 2 or any(half.never_ends for half in logs):
+        raise InputError(
+            f"Too few episodes terminate or have transitions. Give {option('gamma')} below 1, or "
+            "log more."
+        )
+
+    choosing, judging = logs
+    assert choosing.actions
+    own: Any = False if allowed is None else True if columns else allowed
+    if not (isinstance(own, bool) or callable(own)):
+        own = as_mask(own, 1, choosing.actions)[0].numpy()
+    policy = _policy_iteration(choosing, own, columns)
+    targets = {LOGGED: LoggingPolicy(), _IMPROVED: _Greedy(policy, judging, columns)}
+    return Improvement(policy, compared(judging, targets))
+
+
+class _Greedy(Target):
+    """Any `columns` hold the mask."""
+
+    def __init__(self, policy: Policy, log: Log, columns: list[str]) -> None:
+        assert log.actions
+        self._policy, self._actions, self.columns = policy, log.actions, columns
+
+    def decide(self, batch: Batch) -> Decisions:
+        allowed = column_values(batch, self.columns) if self.columns else None
+        return self._actions.always(self._policy._choose(batch.states, allowed))
+
+    def at(self, states: Tensor, stream: int = 0) -> Decisions:
+        return self._actions.always(self._policy._choose(states, None))
+
+
+def _policy_iteration(log: Log, allowed: Any, columns: list[str]) -> Policy:
+    """Fitted values can lead iteration astray, so the policy with the best lower bound is kept."""
+    estimator, before, best, floor = TD(), None, None, -math.inf
+    ((estimate,),) = estimator(log, [as_target(ACTIONS, log)])
+    assert estimate.critic
+    is_table = estimate.critic.kernel is None
+    for _ in range(log.tuning.table_rounds if is_table else log.tuning.kernel_rounds):
+        critic = estimate.critic.of_actions if estimate.critic else None
+        assert critic
+        assert estimate.greedy_support
+        policy = Policy(log.schema, critic, estimate.greedy_support(), allowed, log.tuning)
+        target = _Greedy(policy, log, columns)
+        chosen = target.remembered(log.pool).mean
+        if before is not None and torch.equal(chosen, before):
+            break
+        ((estimate,),), before = estimator(log, [target]), chosen
+        interval = estimate.verdict.interval
+        if best is None or (interval and interval[0] >= floor):
+            best, floor = policy, interval[0] if interval else floor
+    assert best is not None
+    return best

@@ -1,0 +1,290 @@
+"""The answer of `evaluate`."""
+
+import math
+import os
+import warnings
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdformer._cluster import spread_over
+from tdformer._devices import usable_device
+from tdformer._messages import Caveat, InputError, option
+from tdformer.evaluation.api import stored
+from tdformer.evaluation.api.display import results_table
+from tdformer.evaluation.checks.held_out import Explanation
+from tdformer.evaluation.checks.verdict import NO_TERMINATIONS, Verdict
+from tdformer.evaluation.core.log import Log, Starts
+from tdformer.evaluation.core.settings import Settings
+from tdformer.evaluation.core.targets import LoggingPolicy, Target
+from tdformer.evaluation.core.tuning import TUNING, Tuning
+from tdformer.evaluation.estimators.estimate import Estimate, Estimator, Statistics
+from tdformer.evaluation.estimators.td import TD
+from tdformer.evaluation.features.base import Critic
+from tdformer.logs.columns import Floats
+from tdformer.logs.loading import with_defaults
+from tdformer.logs.notes import as_assumptions, as_warnings, joined
+from tdformer.logs.queries import state_blocks
+from tdformer.logs.states import StateSchema
+from tdformer.logs.streaming.opening import open_pieces
+from tdformer.logs.streaming.pieces import Pieces
+
+
+@dataclass(frozen=True)
+class ValueFunction:
+    """A critic with the means to read raw states, and the range that its values are kept in."""
+
+    schema: StateSchema
+    critic: Critic
+    bounds: tuple[float, float]
+
+    def values(self, states: Tensor) -> Tensor:
+        return self.critic(states).clamp(*self.bounds)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Result:
+    """What a policy is worth, and how far to trust that.
+
+    Attributes:
+        value: the expected return from the start states, in reward units. None if failed.
+        interval: (low, high) at `confidence`. None if failed.
+        warnings: reasons for doubt, each with a stable `code` and a `message`.
+        logged_return: the mean return of the episodes as logged, with nothing added at cut-offs.
+        held_out_r2: the share of the variance of returns that state values explain on episodes
+            that they were not fitted to. None if returns do not vary, or unless "auto".
+        coverage: for another policy, the share of its value that rests on what the log covers.
+        method, depth: what was run, and with how many layers. "auto" has no depth.
+        margin: C of the diagonality condition, for softmax TD.
+        assumptions: what had to be assumed about the log.
+    """
+
+    value: float | None
+    interval: tuple[float, float] | None
+    warnings: list[Caveat]
+    logged_return: float
+    held_out_r2: float | None
+    gamma: float
+    horizon: int | None
+    confidence: float
+    episodes: int
+    transitions: int
+    coverage: float | None = None
+    history: int = 1
+    seed: int = 0
+    method: str = "auto"
+    depth: int | None = None
+    margin: float | None = None
+    assumptions: list[str] = field(repr=False)
+    _function: ValueFunction | None = field(repr=False)
+    _statistics: Statistics | None = field(default=None, repr=False)
+    _explanation: Explanation | None = field(default=None, repr=False)
+    _tuning: Tuning = field(default=TUNING, repr=False)
+
+    @property
+    def status(self) -> Literal["ok", "doubtful", "failed"]:
+        return "failed" if self.value is None else "doubtful" if self.warnings else "ok"
+
+    def predict(self, observations: Any) -> Floats:
+        """The value of each state, (N,).
+
+        Args:
+            observations: raw states as an (N, d) array, or as a file, data frame or mapping with
+                the log's state columns. With a `history` of k, (N, k, d) with the latest last.
+        """
+        function, values, unseen = self._require_function(), [], []
+        for states in map(torch.from_numpy, state_blocks(function.schema, observations)):
+            values.append(function.values(states))
+            unseen.append(function.critic.unseen(states))
+        warn_of_unseen(torch.cat([flags for flags, _ in unseen]), unseen[0][1])
+        return torch.cat(values).numpy()
+
+    def q(self, observations: Any, actions: Any = None) -> Floats:
+        """The value of taking an action and then following the policy. It needs `policy=`.
+
+        Returns:
+            (N,) for the given actions. Without them, (N, A) in the order of `log.action_labels`.
+        """
+        function = self._require_function()
+        if not (critic := function.critic.of_actions):
+            raise InputError(
+                "This result has state values only. For those of actions, evaluate with policy=; "
+                "for the logging policy, that is the name of the action's column."
+            )
+        states = torch.from_numpy(function.schema.read(observations))
+        warn_of_unseen(*critic.unseen(states))
+        if actions is not None:
+            return critic.q(states, np.asarray(actions)).clamp(*function.bounds).numpy()
+        if not critic.actions.labels:
+            raise InputError("The actions are continuous. Give one for each observation.")
+        base, slopes = critic.split(states)
+        return (base[:, None] + slopes).clamp(*function.bounds).numpy()
+
+    def advantage(self, observations: Any, actions: Any = None) -> Floats:
+        """`q` less `predict`."""
+        return (self.q(observations, actions).T - self.predict(observations)).T
+
+    def update(
+        self, log: Any, *, device: Any = "cpu", scheduler: Any = None, progress: bool = False
+    ) -> "Result":
+        """A new result with further episodes, for which the earlier ones are not read again.
+
+        Args:
+            log: as for `evaluate`. It is read with the options of the first log, unless it is
+                `Trajectories`, or a `scan` that gives others.
+        """
+        kept, state = self._require_statistics(), self._require_function().schema.fields
+        usable = usable_device(device, torch.float64)
+        settings = replace(self._settings(), device=usable, progress=progress)
+        log = with_defaults(log, kept.options | {"state": [x.name for x in state], "keep": None})
+        with spread_over(scheduler):
+            pieces = open_pieces(log, self.history, sizes=self._tuning.sizes, progress=progress)
+            return self._on(pieces, settings, added=True)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The object that `tdformer evaluate --json` prints."""
+        public = {f.name: getattr(self, f.name) for f in fields(self) if f.name[0] != "_"}
+        return (
+            {"status": self.status}
+            | public
+            | {
+                "interval": self.interval and list(self.interval),
+                "warnings": [asdict(caveat) for caveat in self.warnings],
+                "assumptions": list(self.assumptions),
+            }
+        )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a safetensors file, atomically. It contains states from the log."""
+        function = self._require_function()
+        description, tensors = stored.store_critic(function.schema, function.critic)
+        description["result"] = self.to_dict()
+        tensors["bounds"] = torch.tensor(function.bounds, dtype=torch.float64)
+        if self._statistics:
+            description["sums"], sums = stored.store_statistics(self._statistics)
+            tensors |= stored.prefixed("sums.", sums)
+        if self._explanation:
+            tensors |= stored.prefixed("explanation.", vars(self._explanation))
+        stored.RESULT.write(path, description, tensors)
+
+    def _repr_html_(self) -> str:
+        return results_table({"logged policy" if self.coverage is None else "policy": self})
+
+    def _require_function(self) -> ValueFunction:
+        if self._function is None:
+            raise InputError(f"The evaluation failed, so it has no values. {self.warnings[0]}")
+        return self._function
+
+    def _require_statistics(self) -> Statistics:
+        self._require_function()
+        if self._statistics is None:
+            raise InputError(
+                "This result keeps no sums or kernel to build on. Only one for the logging policy "
+                "and the default method does. Evaluate the whole log."
+            )
+        return self._statistics
+
+    def _settings(self) -> Settings:
+        given = {x: getattr(self, x) for x in ("gamma", "confidence", "seed", "horizon", "history")}
+        return Settings(**given, tuning=self._tuning)
+
+    def _on(
+        self, pieces: Pieces, settings: Settings, start_states: Any = None, added: bool = False
+    ) -> "Result":
+        """The result of another log with these features, or of that log `added` to this one's."""
+        kept, own = self._require_statistics(), self._require_function().schema
+        schema = own.admitting(pieces.schema, kept.features.takes_new_labels)
+        given = read_starts(start_states, schema)
+        if added and kept.given is not None:
+            given = torch.from_numpy(schema.recode(kept.given.numpy(), own))
+        earlier = kept.totals if added else None
+        log = Log(
+            pieces, settings, given=given, schema=schema, earlier=earlier, stretch=kept.stretch
+        )
+        return only_result(TD(kept), log, LoggingPolicy())
+
+
+def load_result(path: str | os.PathLike[str]) -> Result:
+    """Read what `Result.save` wrote. Its predictions are identical to the original's."""
+    description, tensors = stored.RESULT.read(path)
+    (lowest, highest), public = tensors["bounds"].tolist(), description["result"]
+    del public["status"]
+    public["interval"] = tuple(public["interval"])
+    public["warnings"] = [Caveat(**caveat) for caveat in public["warnings"]]
+    explanation = stored.under("explanation.", tensors)
+    return Result(
+        **public,
+        _function=ValueFunction(*stored.restore_critic(description, tensors), (lowest, highest)),
+        _statistics=stored.restore_statistics(description, tensors)
+        if "sums" in description
+        else None,
+        _explanation=Explanation(**explanation) if explanation else None,
+    )
+
+
+def read_starts(start_states: Any, schema: StateSchema) -> Tensor | None:
+    if start_states is None:
+        return None
+    if not len(states := schema.read_first(start_states)):
+        raise InputError(f"{option('start_states')} is empty. Give at least one state.")
+    return torch.from_numpy(states)
+
+
+def estimated(estimator: Estimator, log: Log, targets: list[Target]) -> list[list[Estimate]]:
+    if log.never_ends:
+        return [[Estimate(Verdict([NO_TERMINATIONS]))] * len(log.starts) for _ in targets]
+    return estimator(log, targets)
+
+
+def only_result(estimator: Estimator, log: Log, target: Target) -> Result:
+    return as_result(estimated(estimator, log, [target])[0][0], log, log.starts[0])
+
+
+def as_result(estimate: Estimate, log: Log, starts: Starts) -> Result:
+    settings, verdict, notes = (
+        log.settings,
+        estimate.verdict,
+        joined(log.totals.notes + estimate.notes),
+    )
+    # The order of the rows matters only for finding start states.
+    read = [x for x in as_warnings(notes) if starts.given is None or x.code != "unordered_rows"]
+    critic = None if verdict.value is None else estimate.critic
+    return Result(
+        value=verdict.value,
+        interval=verdict.interval,
+        warnings=verdict.caveats + read,
+        logged_return=starts.counts.returns / starts.counts.episodes,
+        held_out_r2=_if_finite(estimate.evidence.held_out_r2 if estimate.evidence else None),
+        gamma=settings.gamma,
+        horizon=settings.horizon,
+        confidence=settings.confidence,
+        episodes=starts.counts.episodes,
+        transitions=starts.counts.transitions,
+        coverage=_if_finite(estimate.coverage),
+        history=settings.history,
+        seed=settings.seed,
+        method=settings.method,
+        depth=settings.depth,
+        margin=_if_finite(estimate.margin),
+        assumptions=list(as_assumptions(notes)),
+        _function=ValueFunction(log.schema, critic, log.bounds) if critic else None,
+        _statistics=estimate.statistics,
+        _explanation=estimate.explanation,
+        _tuning=log.tuning,
+    )
+
+
+def warn_of_unseen(unseen: Tensor, outcome: str) -> None:
+    if unseen.any():
+        warnings.warn(
+            f"{int(unseen.sum()):,} of {len(unseen):,} states (the first at index "
+            f"{int(unseen.nonzero()[0])}) do not occur in the log, and {outcome}.",
+            stacklevel=3,
+        )
+
+
+def _if_finite(number: float | None) -> float | None:
+    return number if number is not None and math.isfinite(number) else None

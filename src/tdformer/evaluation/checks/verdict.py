@@ -1,0 +1,222 @@
+"""Everything that makes an estimate doubtful or void, and how the user is told."""
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from tdformer._messages import Caveat, option
+from tdformer.evaluation.checks.support import Support
+from tdformer.evaluation.core.intervals import Interval
+from tdformer.evaluation.core.survey import Counts, Rewards, Totals
+from tdformer.evaluation.core.tuning import Tuning
+
+NO_TERMINATIONS = Caveat(
+    "no_terminations",
+    "No episode in the log terminates, so with gamma = 1 the return has no end. Give a gamma "
+    f"below 1, or a number of steps with {option('horizon')}.",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evidence:
+    """What is known about an estimate.
+
+    Attributes:
+        value: before any clipping.
+        state_values: the fitted values of logged states, before any clipping.
+        counts: of the episodes that it is about, which may be a segment.
+        bounds: what the log's `rewards` allow.
+        noise: the size of rounding errors.
+        tail_share: the mean discount at which episodes were cut off.
+        history_gain: the share of the variance of returns that the step before would explain.
+        returns_spread: the standard deviation of the returns from logged states.
+    """
+
+    value: float
+    interval: Interval
+    state_values: Tensor
+    counts: Counts
+    rewards: Rewards
+    bounds: tuple[float, float]
+    noise: float
+    support: Support
+    is_segment: bool = False
+    tail_share: float = 0.0
+    held_out_r2: float | None = None
+    history_gain: float = 0.0
+    returns_spread: float = 0.0
+
+    def span(self, lowest: float, highest: float) -> float:
+        """With gamma = 1 the rewards may set no limit, and the fitted values stand in."""
+        if math.isfinite(highest - lowest):
+            return highest - lowest
+        return 2 * float(self.state_values.abs().max())
+
+
+@dataclass(frozen=True)
+class Verdict:
+    caveats: list[Caveat]
+    value: float | None = None
+    interval: tuple[float, float] | None = None
+    widening: float = 0.0  # of each half of the interval, for what the log does not show
+
+
+def judge(evidence: Evidence, tuning: Tuning) -> Verdict:
+    caveats = _about_the_log(evidence, tuning) + _about_the_fit(evidence, tuning)
+    interval, (lowest, highest) = evidence.interval, evidence.bounds
+    half_width, floor, ceiling = interval.half_width, lowest, highest
+    if unknown := _unknown_share(evidence, tuning):
+        # What the log does not show may hold a termination, which is worth 0.
+        floor, ceiling = min(lowest, 0.0), max(highest, 0.0)
+        half_width += unknown * evidence.span(floor, ceiling)
+
+    overshoot = max(lowest - evidence.value, evidence.value - highest)
+    value = min(max(evidence.value, lowest), highest)
+    low = max(min(interval.centre - half_width, value), floor)
+    high = min(max(interval.centre + half_width, value), ceiling)
+    allowed = f"the range that the logged rewards allow, {lowest:.4g} to {highest:.4g}"
+    remedy = f"Log more and longer episodes, lower gamma, or give {option('horizon')}."
+    if math.isnan(half_width) or not all(map(math.isfinite, (evidence.value, low, high))):
+        message = f"The log does not determine a finite value and interval. {remedy}"
+        return Verdict([Caveat("undetermined", message), *caveats])
+    if overshoot > half_width + tolerated_overshoot(evidence, tuning):
+        message = f"The estimate, {evidence.value:.4g}, is far outside {allowed}. {remedy}"
+        return Verdict([Caveat("impossible_value", message), *caveats])
+    if diverged(evidence.state_values, evidence, tuning):
+        message = f"The values of many logged states are far outside {allowed}. {remedy}"
+        return Verdict([Caveat("diverged", message), *caveats])
+    if overshoot > evidence.noise:
+        message = f"The estimate, {evidence.value:.6g}, was moved into {allowed}. {remedy}"
+        caveats.append(Caveat("clipped_value", message))
+    return Verdict(caveats, value, (low, high), half_width - interval.half_width)
+
+
+def tolerated_overshoot(evidence: Evidence, tuning: Tuning) -> float:
+    return tuning.overshoot * evidence.span(*evidence.bounds) + evidence.noise
+
+
+def _unknown_share(evidence: Evidence, tuning: Tuning) -> float:
+    support, tail = evidence.support, evidence.tail_share
+    return max(
+        tail * (tail > tuning.unsupported and evidence.rewards.never_change),
+        support.unsupported * (support.unsupported > tuning.unsupported),
+        support.unfamiliar * (support.unfamiliar > tuning.unfamiliar),
+        support.uncovered,
+    )
+
+
+def diverged(state_values: Tensor, evidence: Evidence, tuning: Tuning) -> bool:
+    # Where the rewards set no limit on one side, the fitted values do.
+    (lowest, highest), span = evidence.bounds, evidence.span(*evidence.bounds)
+    slack, reach = tuning.wild_slack * span + evidence.noise, tuning.wild_reach * span
+    low, high = -reach if math.isinf(lowest) else lowest, reach if math.isinf(highest) else highest
+    inside = (state_values >= low - slack) & (state_values <= high + slack)
+    return float(inside.double().mean()) < tuning.tame_share
+
+
+def repeated_episodes(earlier: Totals, new: Totals, tuning: Tuning) -> list[Caveat]:
+    """Short episodes of discrete states recur by chance, and then only a whole log can tell."""
+    smaller, larger = sorted((earlier, new), key=lambda totals: totals.stretches)
+    same = earlier.counts.rows == new.counts.rows > tuning.unique_rows
+    shared = smaller.contents.share_also_in(larger.contents)
+    distinct = len(larger.contents) >= tuning.mostly_distinct * larger.stretches
+    if not ((distinct and shared > tuning.repeated) or (same and shared == 1)):
+        return []
+    message = (
+        "Some of the added episodes seem to have been in the result already. They count twice, "
+        "which makes the interval too narrow. Update the earlier result with new episodes only."
+    )
+    return [Caveat("repeated_episodes", message)]
+
+
+def _about_the_log(evidence: Evidence, tuning: Tuning) -> list[Caveat]:
+    caveats, groups, episodes = [], len(evidence.counts.groups), evidence.counts.episodes
+    if groups < tuning.few_groups:
+        unit = "episode" if groups == episodes else "group"
+        message = (
+            f"The {'segment' if evidence.is_segment else 'log'} has only {groups} independent "
+            f"{unit}{'s' * (groups > 1)}, so the interval is rough and may be too narrow. Log at "
+            f"least {tuning.few_groups}."
+        )
+        caveats.append(Caveat("few_episodes", message))
+    elif evidence.interval.dominant_units < min(
+        tuning.few_dominant_units, tuning.dominant_share * groups
+    ):
+        message = (
+            "One or two unusual episodes cause most of the uncertainty, so the interval may be "
+            "too narrow. Check them for errors, or log more episodes."
+        )
+        caveats.append(Caveat("rare_outcomes", message))
+    elif groups < tuning.enough_to_rule_out and evidence.interval.half_width <= evidence.noise:
+        message = (
+            f"All {episodes} episodes give the same value. Unless the task is deterministic, "
+            "that does not rule out rarer outcomes, and the interval is too narrow. Log more."
+        )
+        caveats.append(Caveat("no_variation", message))
+    if not evidence.rewards.largest:
+        message = f"Every reward is 0, and so is every value. Check {option('reward')}."
+        caveats.append(Caveat("zero_rewards", message))
+    elif evidence.rewards.never_change and evidence.tail_share > tuning.unsupported:
+        message = (
+            "Every reward is the same and no episode terminates, so the value only says what "
+            "would be earned if that never changed, and the interval was widened for that. "
+            "Log episodes until they end."
+        )
+        caveats.append(Caveat("constant_rewards", message))
+    return caveats
+
+
+def _about_the_fit(evidence: Evidence, tuning: Tuning) -> list[Caveat]:
+    caveats, support, interval = [], evidence.support, evidence.interval
+    if support.unfamiliar > tuning.unfamiliar:
+        message = (
+            f"{support.unfamiliar:.0%} of the start states are unlike any in the log, and "
+            "the interval was widened for that. Check their units, or log episodes from there."
+        )
+        caveats.append(Caveat("unfamiliar_start_states", message))
+    if support.unsupported > max(tuning.unsupported, support.unfamiliar + 1e-9):
+        message = (
+            "Episodes are cut off too early to determine the value: about "
+            f"{support.unsupported:.0%} of it rests on states that the log never goes on "
+            "from, and the interval was widened for that. Log longer episodes, lower gamma, give "
+            f"{option('horizon')}, or leave a column that only counts time out of the state."
+        )
+        caveats.append(Caveat("cut_off_early", message))
+    if support.uncovered > tuning.uncovered:
+        message = (
+            f"About {support.uncovered:.0%} of the value rests on actions or states that "
+            "the log does not cover, and the interval was widened for that. Log episodes closer to "
+            "this policy, or keep it to the logged actions."
+        )
+        caveats.append(Caveat("poor_coverage", message))
+    if evidence.history_gain > tuning.history_gain:
+        message = (
+            f"The step before explains a further {evidence.history_gain:.0%} of the variance of "
+            "returns, so the state seems to miss something. Add the missing column, or raise "
+            f"{option('history')}."
+        )
+        caveats.append(Caveat("history_would_help", message))
+    if interval.delayed_effects:
+        message = (
+            "Actions have later effects that the next state does not show, or that the fit misses, "
+            "so this policy's value may be biased. Add what is missing to the state, such as a "
+            f"velocity or the last action, or raise {option('history')}."
+        )
+        caveats.append(Caveat("delayed_effects", message))
+    if interval.disagrees and interval.td_bias > tuning.notable_bias * evidence.returns_spread:
+        message = (
+            "The state values disagree with the logged returns by more than chance allows, so "
+            "they may be biased. The value from the log's own start states rests on the returns "
+            "and is not affected. Check whether the state misses something that matters, or the "
+            "policy changed within the log."
+        )
+        caveats.append(Caveat("returns_disagree", message))
+    if evidence.held_out_r2 is not None and not evidence.held_out_r2 > tuning.poor_fit:
+        message = (
+            f"On held-out episodes the state values predict returns worse than a constant does "
+            f"(R² = {evidence.held_out_r2:.2g}), so do not rely on predictions. Log more episodes, "
+            f"or check {option('state')}."
+        )
+        caveats.append(Caveat("poor_fit", message))
+    return caveats

@@ -1,0 +1,1 @@
+"""Batches, passes over a log, sums, the solve and its adjoint, and intervals."""

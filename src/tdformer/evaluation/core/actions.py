@@ -1,0 +1,279 @@
+"""Actions as vectors g(a), so that a policy enters TD only through the mean of g."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tdformer._messages import InputError, listed, option, quoted
+from tdformer._policies import as_numbers, as_probabilities, wrong_shape
+from tdformer.evaluation.core.neighbours import distinct
+from tdformer.evaluation.core.settings import Settings
+from tdformer.evaluation.core.tuning import Tuning
+from tdformer.logs.piece import ACTIONS, Piece
+from tdformer.td.kernels import GaussianKernel
+
+_MOST_LABELS = 2000
+
+
+@dataclass(frozen=True)
+class Decisions:
+    """What a policy does at some tokens. Token j has entry `index[j]`, which others may share.
+
+    Attributes:
+        means: of g(a), (entries, p). For discrete actions these are the probabilities.
+        draws: continuous actions that it took, (entries, draws, k).
+    """
+
+    means: Tensor
+    draws: Tensor | None
+    index: Tensor
+
+    @classmethod
+    def of(cls, means: Tensor, draws: Tensor | None = None) -> "Decisions":
+        return cls(means, draws, torch.arange(len(means)))
+
+    def __getitem__(self, tokens: Tensor | slice) -> "Decisions":
+        return replace(self, index=self.index[tokens])
+
+    @property
+    def mean(self) -> Tensor:
+        return self.means[self.index]
+
+
+class ActionSpace(ABC):
+    """`nearby` are the actions that the log took in the states nearest to each of N states."""
+
+    labels: tuple[Any, ...] | None
+
+    @abstractmethod
+    def read(self, actions: NDArray[Any], count: int) -> Tensor:
+        """From the log or a user: the indices of discrete actions, or continuous ones."""
+
+    @abstractmethod
+    def as_logged(self, actions: Tensor) -> NDArray[Any]:
+        """The reverse of `read`."""
+
+    @abstractmethod
+    def embed(self, actions: Tensor) -> Tensor:
+        """g(a), (N, p)."""
+
+    @abstractmethod
+    def always(self, actions: Tensor) -> Decisions:
+        """Those of a policy that takes these actions."""
+
+    def decisions(self, output: NDArray[Any], count: int) -> Decisions:
+        """From one call of a policy."""
+        return self.always(self.read(output, count))
+
+    @abstractmethod
+    def uncovered(self, policy: Decisions, nearby: Tensor, own: Tensor, tuning: Tuning) -> Tensor:
+        """The chance of an action unlike any nearby, (N,).
+
+        `own` are the actions near some logged states, with the state's own first.
+        """
+
+    @abstractmethod
+    def likeness(self, policy: Decisions, nearby: Tensor, tuning: Tuning) -> Tensor:
+        """How much each neighbour's transition stands for the policy's, (N, neighbours)."""
+
+    @abstractmethod
+    def best(self, slopes: Tensor, nearby: Tensor, mask: Tensor | None, tuning: Tuning) -> Tensor:
+        """The action with the highest ⟨slopes, g(a)⟩ among those that the neighbours support."""
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {}
+
+
+@dataclass(frozen=True)
+class DiscreteActions(ActionSpace):
+    labels: tuple[Any, ...]
+
+    def read(self, actions: NDArray[Any], count: int) -> Tensor:
+        width = len(self.labels[0]) if isinstance(self.labels[0], tuple) else 1
+        if actions.shape not in ((count, width), (count,) * (width == 1)) or not actions.ndim:
+            wanted = "(N,)" if width == 1 else f"(N, {width})"
+            raise wrong_shape(
+                actions, count, f"actions {wanted} or probabilities (N, {len(self.labels)})"
+            )
+        if actions.dtype.kind == "f":
+            as_numbers(actions)
+        cells = actions.astype(str) if actions.dtype.kind == "O" else actions
+        kinds, inverse = np.unique(
+            cells.reshape(count, width), axis=0 if width > 1 else None, return_inverse=True
+        )
+        indices = []
+        for action in kinds.reshape(-1, width).tolist():
+            if (key := _key(action)) not in self._index:
+                raise InputError(
+                    f"The action {quoted(action if width > 1 else action[0])} does not occur in "
+                    f"the log, so nothing is known of it. Use only {listed(self.labels)}."
+                )
+            indices.append(self._index[key])
+        return torch.tensor(indices, dtype=torch.int64)[torch.from_numpy(inverse.ravel())]
+
+    def as_logged(self, actions: Tensor) -> NDArray[Any]:
+        return np.take(self.labels, actions.numpy(), axis=0)
+
+    def embed(self, actions: Tensor) -> Tensor:
+        return (actions[:, None] == torch.arange(len(self.labels), device=actions.device)).double()
+
+    def always(self, actions: Tensor) -> Decisions:
+        return Decisions(torch.eye(len(self.labels), dtype=torch.float64), None, actions)
+
+    def decisions(self, output: NDArray[Any], count: int) -> Decisions:
+        wide_labels = isinstance(self.labels[0], tuple) and len(self.labels[0]) == len(self.labels)
+        could_be_actions = len(self.labels) == 1 or (wide_labels and output.dtype.kind != "f")
+        if output.shape == (count, len(self.labels)) and not could_be_actions:
+            return Decisions.of(torch.from_numpy(as_probabilities(output)))
+        return super().decisions(output, count)
+
+    def uncovered(self, policy: Decisions, nearby: Tensor, own: Tensor, tuning: Tuning) -> Tensor:
+        return (policy.mean * (self._counts(nearby) == 0)).sum(dim=1)
+
+    def likeness(self, policy: Decisions, nearby: Tensor, tuning: Tuning) -> Tensor:
+        """An action's chance is shared among the first few neighbours that took it."""
+        seen, place = torch.zeros_like(policy.mean), torch.zeros(nearby.shape, dtype=torch.float64)
+        for k, taken in enumerate(nearby.split(1, dim=1)):
+            place[:, k] = seen.gather(1, taken)[:, 0]
+            seen.scatter_add_(1, taken, torch.ones_like(seen[:, :1]))
+        shares = policy.mean / seen.clamp(1, tuning.followed)
+        chances = shares.gather(1, nearby) * (place < tuning.followed)
+        chances[:, 0] += (1 - chances.sum(dim=1)).clamp(min=0)  # for actions that none took
+        return chances
+
+    def best(self, slopes: Tensor, nearby: Tensor, mask: Tensor | None, tuning: Tuning) -> Tensor:
+        counts = self._counts(nearby)
+        return best_allowed(ranks(slopes, counts, counts >= tuning.least_neighbours), mask)
+
+    def _counts(self, nearby: Tensor) -> Tensor:
+        total = torch.zeros(len(nearby), len(self.labels), dtype=torch.float64)
+        return total.scatter_add_(1, nearby, torch.ones(nearby.shape, dtype=torch.float64))
+
+    @cached_property
+    def _index(self) -> dict[tuple[str, ...], int]:
+        parts = (label if isinstance(label, tuple) else (label,) for label in self.labels)
+        return {_key(label): i for i, label in enumerate(parts)}
+
+
+def _key(action: Any) -> tuple[str, ...]:
+    """1, 1.0, True and "1" are one action."""
+    return tuple(
+        str(int(part)) if not isinstance(part, str) and part == int(part) else str(part)
+        for part in action
+    )
+
+
+def ranks(values: Tensor, counts: Tensor, supported: Tensor) -> Tensor:
+    """Supported actions rank by value, and below them the rest by how often they were taken."""
+    by_value, by_count = (x.argsort(dim=1, stable=True).argsort(dim=1) for x in (values, counts))
+    return torch.where(supported, values.shape[1] + by_value, by_count)
+
+
+def best_allowed(ranking: Tensor, mask: Tensor | None) -> Tensor:
+    return (ranking if mask is None else ranking.where(mask, -1)).argmax(dim=1)
+
+
+@dataclass(frozen=True)
+class ContinuousActions(ActionSpace):
+    """⟨g(a), g(b)⟩ is the mean of a linear kernel on standardised actions and the Nyström
+    approximation of a Gaussian one."""
+
+    mean: Tensor
+    spread: Tensor
+    landmarks: Tensor
+    whitening: Tensor
+    labels = None
+
+    @classmethod
+    def fit(cls, actions: Tensor, settings: Settings) -> "ContinuousActions":
+        spread, mean = torch.std_mean(actions, dim=0, correction=0)
+        spread = spread.where(spread > 0, 1) * actions.shape[1] ** 0.5
+        pool = actions[settings.rng(3).permutation(len(actions))]
+        landmarks = (pool[distinct(pool)[0][: settings.tuning.action_landmarks]] - mean) / spread
+        strengths, directions = torch.linalg.eigh(GaussianKernel()(landmarks, landmarks))
+        kept = strengths > 1e-6 * strengths[-1]
+        return cls(mean, spread, landmarks, directions[:, kept] / strengths[kept].sqrt())
+
+    def read(self, actions: NDArray[Any], count: int) -> Tensor:
+        width = len(self.mean)
+        if actions.shape != (count, width) and (actions.shape, width) != ((count,), 1):
+            remedy = f"(N, {width}). If the actions are discrete, set {option('action_type')}"
+            raise wrong_shape(actions, count, remedy)
+        return torch.from_numpy(as_numbers(actions).reshape(count, width))
+
+    def as_logged(self, actions: Tensor) -> NDArray[Any]:
+        return actions.numpy()
+
+    def embed(self, actions: Tensor) -> Tensor:
+        scaled = self._scaled(actions)
+        curved = GaussianKernel()(scaled, self.landmarks) @ self.whitening
+        return torch.cat([scaled, curved], dim=1) / 2**0.5
+
+    def always(self, actions: Tensor) -> Decisions:
+        return Decisions.of(self.embed(actions), actions[:, None])
+
+    def uncovered(self, policy: Decisions, nearby: Tensor, own: Tensor, tuning: Tuning) -> Tensor:
+        """Covered is as close to a neighbour's action as the log's own actions usually come."""
+        usual = self._distances(own[:, :1], own[:, 1:] if own.shape[1] > 1 else own).amin(dim=2)
+        reach = max(float(usual.quantile(tuning.usual_actions)), tuning.least_action_gap)
+        assert policy.draws is not None
+        gaps = self._distances(policy.draws[policy.index], nearby).amin(dim=2)
+        # The log's own policy passes that reach now and then, which is no reason for doubt.
+        return (gaps / reach - 1).clamp(0, 1).mean(dim=1)
+
+    def likeness(self, policy: Decisions, nearby: Tensor, tuning: Tuning) -> Tensor:
+        assert policy.draws is not None
+        gaps, count = self._distances(policy.draws[policy.index], nearby), nearby.shape[1]
+        gaps += tuning.farthest_neighbour * torch.arange(count) / count
+        best = gaps.topk(min(tuning.followed, count), largest=False).indices.flatten(1)
+        return torch.zeros_like(gaps[:, 0]).scatter_add_(1, best, gaps.new_ones(best.shape))
+
+    def best(self, slopes: Tensor, nearby: Tensor, mask: Tensor | None, tuning: Tuning) -> Tensor:
+        candidates = nearby[:, : tuning.candidate_actions]
+        embedded = self.embed(candidates.flatten(0, 1)).unflatten(0, candidates.shape[:2])
+        return candidates[torch.arange(len(slopes)), (embedded @ slopes[..., None]).argmax(1)[:, 0]]
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {f"action.{name}": tensor for name, tensor in vars(self).items()}
+
+    def _scaled(self, actions: Tensor) -> Tensor:
+        return ((actions - self.mean) / self.spread).clamp(-1e6, 1e6)
+
+    def _distances(self, these: Tensor, those: Tensor) -> Tensor:
+        return torch.cdist(self._scaled(these), self._scaled(those))
+
+
+def action_space(
+    labels: Sequence[tuple[Any, ...] | None], pool: Sequence[Piece], settings: Settings
+) -> ActionSpace:
+    """From each piece's labels, and a sample of rows. One piece of amounts makes all amounts."""
+    if ACTIONS not in pool[0].columns:
+        raise InputError(
+            "The log has no actions, so it says nothing of other policies. Name their column with "
+            f"{option('action')}."
+        )
+    if None in labels:
+        parts = (piece.columns[ACTIONS] for piece in pool)
+        actions = np.concatenate([x[:, None] if x.ndim == 1 else x for x in parts])
+        return ContinuousActions.fit(torch.from_numpy(as_numbers(actions)), settings)
+    found = np.unique(np.concatenate([np.array(each) for each in labels]), axis=0)
+    if len(found) > _MOST_LABELS:
+        raise InputError(
+            f"The log has {len(found):,} different actions, and at most {_MOST_LABELS:,} are "
+            f"supported. If they are amounts, set {option('action_type')} to 'continuous'."
+        )
+    return stored_actions(found.tolist(), {})
+
+
+def stored_actions(labels: list[Any] | None, tensors: dict[str, Tensor]) -> ActionSpace:
+    if labels is not None:
+        return DiscreteActions(tuple(tuple(x) if isinstance(x, list) else x for x in labels))
+    names = ("mean", "spread", "landmarks", "whitening")
+    return ContinuousActions(*(tensors[f"action.{name}"] for name in names))

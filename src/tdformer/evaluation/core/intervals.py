@@ -1,0 +1,175 @@
+"""From estimates and their errors by unit to one value and its interval."""
+
+import math
+from dataclasses import dataclass, replace
+
+from scipy.special import ndtri, stdtrit
+from torch import Tensor
+
+from tdformer.evaluation.core.errors import UnitSums
+from tdformer.evaluation.core.settings import Settings
+
+
+@dataclass(frozen=True)
+class Interval:
+    """It is centre ± half_width.
+
+    Attributes:
+        errors: how far each independent unit moves the centre, for paired comparisons.
+        disagrees: TD and the logged returns differ by more than chance allows.
+        td_bias: the size of that difference, if it is beyond chance.
+        delayed_effects: another policy's actions go with later TD errors.
+        dominant_units: about how many units carry the variance.
+        share: of the gap to TD, that was taken off the returns.
+    """
+
+    centre: float
+    half_width: float
+    errors: Tensor
+    disagrees: bool = False
+    td_bias: float = 0.0
+    delayed_effects: bool = False
+    dominant_units: float = math.inf
+    share: float = 0.0
+
+
+@dataclass(frozen=True)
+class Influence:
+    """An estimate, and how far each independent unit moves it.
+
+    Attributes:
+        plain: its value under the fitted weights.
+        corrected: the same, less the first-order bias of the decay.
+        through_fit: by the unit's transitions.
+        through_starts: by its episodes' own returns. Given states are no sample, and add nothing.
+        started: the units in which an episode starts.
+    """
+
+    plain: float
+    corrected: float
+    through_fit: Tensor
+    through_starts: Tensor
+    started: Tensor
+
+    @classmethod
+    def of(cls, plain: float, corrected: float, sums: UnitSums, column: int) -> "Influence":
+        terms, episodes = sums.terms[:, column], sums.episodes[:, column]
+        count = episodes.sum().clamp(min=1)
+        own = (terms - episodes * terms.sum() / count) / count
+        return cls(plain, corrected, sums.through_fit[:, column], own, episodes > 0)
+
+    @property
+    def total(self) -> Tensor:
+        errors = self.through_fit + self.through_starts
+        return errors - errors.mean()
+
+
+def td_interval(td: Influence, settings: Settings) -> Interval:
+    """For start states that the user gave, or a log with too few groups to compare estimates."""
+    half_width = t_half_width(td.through_fit, settings.confidence)
+    if len(starts := td.through_starts[td.started]) > 1:
+        half_width = math.hypot(half_width, t_half_width(starts, settings.confidence))
+    # The correction is only of first order, so a large one leaves some of the bias behind.
+    return Interval(td.corrected, math.hypot(half_width, td.corrected - td.plain), td.through_fit)
+
+
+def interval_elsewhere(given: Influence, logged: Interval, settings: Settings) -> Interval:
+    """Only TD reaches other start states. What the returns show of its bias carries over."""
+    own = td_interval(given, settings)
+    return replace(
+        own,
+        half_width=math.hypot(own.half_width, logged.td_bias),
+        disagrees=logged.disagrees,
+        td_bias=logged.td_bias,
+        share=logged.share,
+    )
+
+
+def blended_interval(
+    td: Influence, returns: Influence, settings: Settings, noise: float, kept_share: float | None
+) -> Interval:
+    """Start from the return-based estimate, and use its gap to TD as a control variate.
+
+    The returns need no Markov state, and TD has less variance. If TD is sound the gap has mean
+    zero, and taking off the best share of it can only narrow the interval. `noise` is the size
+    of rounding errors. With a `kept_share`, the centre depends on nothing but sums.
+    """
+    base, confidence, tuning = returns.total, settings.confidence, settings.tuning
+    gap, gap_errors = returns.corrected - td.corrected, base - td.total
+    # A gap can be beyond chance and still too small to matter beside the interval.
+    matters = tuning.matters * t_half_width(base, tuning.suspect)
+    disagrees = abs(gap) > max(t_half_width(gap_errors, tuning.reject), matters) + noise
+    squared_bias = max(0.0, gap**2 - t_half_width(gap_errors, tuning.suspect) ** 2)
+    gap_risk = float(gap_errors @ gap_errors) + squared_bias + noise**2
+    share = min(max(float(base @ gap_errors) / gap_risk, 0.0), 1.0) if gap_risk else 0.0
+    share = share if kept_share is None else kept_share
+
+    blend, plain_width = base - share * gap_errors, t_half_width(base, confidence)
+    half_width = math.hypot(
+        t_half_width(blend, confidence, fitted=1),
+        _quantile(confidence, len(base) - 1) * share * squared_bias**0.5,
+    )
+    if disagrees or not share or (kept_share is None and half_width >= plain_width):
+        share, blend, half_width = 0.0, base, plain_width
+    return Interval(
+        returns.corrected - share * gap,
+        half_width,
+        blend,
+        disagrees,
+        abs(gap) * (squared_bias > 0),
+        dominant_units=_dominant_units(blend, noise),
+        share=share,
+    )
+
+
+def off_policy_interval(
+    td: Influence, other_error: float, lagged: Tensor, settings: Settings, noise: float
+) -> Interval:
+    """`other_error` is a standard error for what TD errors do not show.
+
+    If the state is Markov and the fit is sound, earlier actions leave no trace in a TD error, so
+    `lagged` has a mean of 0. A sum beyond chance counts as bias.
+    """
+    errors, confidence, tuning = td.total, settings.confidence, settings.tuning
+    other = float(ndtri((1 + confidence) / 2)) * other_error
+    half_width = math.hypot(t_half_width(errors, confidence), other, td.corrected - td.plain)
+    lag = abs(float(lagged.sum()))
+    sure = max(t_half_width(lagged, tuning.sure), tuning.matters * half_width) + noise
+    return Interval(
+        td.corrected,
+        math.hypot(half_width, lag * (lag > t_half_width(lagged, tuning.suspect))),
+        errors,
+        delayed_effects=lag > sure,
+        dominant_units=_dominant_units(errors, noise),
+    )
+
+
+def paired_half_width(first: Interval, second: Interval, confidence: float) -> float:
+    """Of their difference. Errors from the same units largely cancel, and the rest does not."""
+    unpaired = sum(
+        max(each.half_width**2 - t_half_width(each.errors, confidence) ** 2, 0)
+        for each in (first, second)
+    )
+    return math.sqrt(t_half_width(first.errors - second.errors, confidence) ** 2 + unpaired)
+
+
+def t_half_width(errors: Tensor, confidence: float, fitted: int = 0) -> float:
+    """The t-interval of a sum of independent errors."""
+    freedom = len(errors) - 1 - fitted
+    if freedom < 1:
+        return math.inf
+    variance = float((errors - errors.mean()).square().sum()) * len(errors) / freedom
+    return _quantile(confidence, freedom) * math.sqrt(variance)
+
+
+def _quantile(confidence: float, degrees_of_freedom: int) -> float:
+    return float(stdtrit(degrees_of_freedom, (1 + confidence) / 2))
+
+
+def _dominant_units(errors: Tensor, noise: float) -> float:
+    """Kish's effective sample size, of the squared errors."""
+    largest = float(errors.abs().max())
+    if not largest > noise:
+        return math.inf
+    squares = (errors / largest).square()
+    return float(squares.sum() ** 2 / squares.square().sum())

@@ -1,0 +1,187 @@
+"""Least-squares TD and its adjoint, on any linear features.
+
+LSTD(λ) (Boyan, 2002) finds the weights at which TD's expected update is 0. With features φ_j,
+the target policy's expected features φ'_j after them, and traces z_j = φ_j + λ γ_{j−1} z_{j−1}:
+
+    (C − B) w = b,   C = Σ z_j φ_jᵀ + ρK,   B = Σ γ_j z_j φ'_jᵀ,   b = Σ z_j r_j.
+
+ρK is the weight decay. On features of (s, a), with λ = 0, this is LSTDQ (Lagoudakis and Parr,
+2003). With a horizon it is fitted value iteration: C w_h = b + B w_{h−1}, for h = 1 … H. Weights
+have one column for each such *stage*, or a single one.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from tdformer._devices import CPU
+from tdformer.evaluation.core.actions import Decisions
+from tdformer.evaluation.core.batch import Batch, Context, and_one_more, slices
+from tdformer.evaluation.core.targets import Target
+from tdformer.td.scan import accumulate
+
+# A tensor, or something sparser that has its `@` and `.T`.
+Matrix = Any
+
+
+class Design(ABC):
+    """Gives the design matrix, a row of features for each token, a chunk of rows at a time.
+
+    Attributes:
+        trace: λ.
+        is_table: states are names, so that a fit is exact and no distance means anything.
+    """
+
+    trace: float = 0.0
+    is_table = False
+    precision = torch.float64
+
+    @property
+    @abstractmethod
+    def size(self) -> int:
+        """The number of features, m."""
+
+    @property
+    def device(self) -> torch.device:
+        return CPU
+
+    @property
+    def chunk_rows(self) -> int:
+        return 512
+
+    @abstractmethod
+    def encode(self, states: Tensor) -> Tensor:
+        """Raw states on one scale, or as indices into a table."""
+
+    @abstractmethod
+    def of_states(self, states: Tensor, policy: Decisions | None = None) -> Matrix:
+        """The expected features under the policy, whose product with w is V."""
+
+    def of_transitions(
+        self, context: Context, rows: slice, policies: Sequence[Decisions]
+    ) -> tuple[Matrix, Iterator[Matrix]]:
+        """φ of those tokens; and for each policy, `of_states` of them and one more."""
+        features = self.of_states(and_one_more(context.states, rows))
+        return features[:-1], iter([features])
+
+    def decisions(self, batch: Batch, target: Target) -> Decisions:
+        return target.remembered(batch)
+
+    def read(self, states: Tensor, weights: Tensor, policy: Decisions | None = None) -> Tensor:
+        """Values, in bounded memory. They are where the states are."""
+        # Filled in place: many small results between large temporaries would fragment the heap.
+        values = states.new_empty(len(states), *weights.shape[1:])
+        for rows in slices(0, len(states), self.chunk_rows):
+            values[rows].copy_(self.of_states(states[rows], policy and policy[rows]) @ weights)
+        return values
+
+    def functional(
+        self, states: Tensor, policy: Decisions, weight: Tensor, stage: Tensor, stages: int
+    ) -> Tensor:
+        """f, (m, stages), such that ⟨f, w⟩ = Σ weight · V(state) at each one's stage."""
+        total = torch.zeros(self.size, stages, dtype=torch.float64, device=self.device)
+        for part in weight.nonzero()[:, 0].split(self.chunk_rows):
+            used, column = stage[part].unique(return_inverse=True)
+            shares = weight.new_zeros(len(part), len(used))
+            shares[torch.arange(len(part)), column] = weight[part]
+            features = self.of_states(states[part], policy[part])
+            total[:, used] += features.T @ shares.to(self.device)
+        return total
+
+
+class Trace:
+    """z_j = x_j + λ γ_{j−1} z_{j−1}, over one chunk of tokens after another."""
+
+    def __init__(self, trace: float, discounts: Tensor) -> None:
+        self._decays = trace * discounts.roll(1) if trace else None
+        self._carried: Tensor | None = None
+
+    def __call__(self, terms: Tensor, rows: slice, out: Tensor | None = None) -> Tensor:
+        """It overwrites the first of the terms."""
+        if self._decays is None:
+            return terms if out is None else out.copy_(terms)
+        if self._carried is not None:
+            terms[0].addcmul_(self._decays[rows.start], self._carried)
+        traces = accumulate(terms, self._decays[rows], out)
+        self._carried = traces[-1].clone()
+        return traces
+
+
+class Equations(Protocol):
+    """L is C − B, or with a horizon C."""
+
+    @property
+    def rewards(self) -> Tensor:
+        """b, (m, 1)."""
+
+    def solve(self, right: Tensor, transposed: bool = False) -> Tensor:
+        """L⁻¹ right. Not finite if L is singular."""
+
+    def back_up(self, weights: Tensor, transposed: bool = False) -> Tensor:
+        """C⁻¹B weights. Only with a horizon."""
+
+
+class Solution(ABC):
+    """The weights of the fit to the whole log, and of the fit without each fold."""
+
+    def __init__(self, design: Design, horizon: int | None, can_hold_out: Sequence[bool]) -> None:
+        self.design, self.horizon, self.can_hold_out = design, horizon, can_hold_out
+        self.whole = self.equations(None)
+        self.weights = self._solved(self.whole)
+
+    @abstractmethod
+    def equations(self, without_fold: int | None) -> Equations: ...
+
+    def shrinkage(self, adjoint: Tensor) -> float:
+        """What the decay took off the adjoint's estimate, to first order: uᵀρKw."""
+        return 0.0
+
+    @cached_property
+    def held_out(self) -> list[Tensor]:
+        return [
+            self._solved(self.equations(fold)) if possible else self.weights
+            for fold, possible in enumerate(self.can_hold_out)
+        ]
+
+    def adjoint(self, functional: Tensor) -> Tensor:
+        """u = L⁻ᵀf, (m, stages). A TD error δ_j at stage h moves ⟨f, w⟩ by z_jᵀu_h δ_j.
+
+        So n z_jᵀu estimates how much more often the policy makes transition j than the log does.
+        """
+        stages = list(functional.split(1, dim=1))
+        for h in reversed(range(len(stages) - 1)):
+            stages[h] = stages[h] + self.whole.back_up(stages[h + 1], transposed=True)
+        return self.whole.solve(torch.cat(stages, dim=1), transposed=True)
+
+    def values(self, states: Tensor, policy: Decisions | None = None) -> Tensor:
+        return self.design.read(states, self.weights[:, -1], policy)
+
+    def held_out_values(
+        self, context: Context, tokens: Tensor | None = None, stage: Tensor | None = None
+    ) -> Tensor:
+        """The logging policy's, by default of all tokens and at the last stage."""
+        tokens = torch.arange(len(context)) if tokens is None else tokens
+        stage = torch.full_like(tokens, self.weights.shape[1] - 1) if stage is None else stage
+        values, fold = context.rewards.new_empty(len(tokens)), context.fold_of(tokens)
+        states = context.on(self.design.device).states
+        for k, weights in enumerate(self.held_out):
+            for part in (fold == k).nonzero()[:, 0].split(self.design.chunk_rows):
+                used, column = stage[part].unique(return_inverse=True)
+                read = self.design.of_states(states[tokens[part]]) @ weights[:, used]
+                values[part] = read.cpu().gather(1, column[:, None])[:, 0]
+        return values
+
+    def _solved(self, equations: Equations) -> Tensor:
+        stages = [equations.solve(equations.rewards)]
+        for _ in range((self.horizon or 1) - 1):
+            stages.append(stages[0] + equations.back_up(stages[-1]))
+        return torch.cat(stages, dim=1)
+
+
+def one_step_later(values: Tensor, horizon: int | None) -> Tensor:
+    """Values (..., stages) with one step fewer to go."""
+    return values if horizon is None else torch.nn.functional.pad(values[..., :-1], (1, 0))

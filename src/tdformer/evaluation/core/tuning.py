@@ -1,0 +1,172 @@
+"""Every statistical constant of the estimators. None depends on the task or the file."""
+
+from dataclasses import dataclass
+
+from tdformer.logs.limits import SIZES, Sizes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tuning:
+    """Those that shape an estimate were set on the benchmarks' `--tuning` logs."""
+
+    # Folds and samples
+    sizes: Sizes = SIZES  # how much of a log is in memory at a time
+    folds: int = 5  # a held-out fit still has 80% of the log
+    least_stretches: int = 20  # stand in for fewer groups than folds; enough for a t-interval
+    most_units: int = 2**14  # further groups share units, which stay independent; a power of 2
+    sample_rows: int = 30_000  # in whole stretches, for the checks; more no longer moves them
+    pool_rows: int = 20_000  # single rows, which reach more of the log, for centres and neighbours
+    sampled_episodes: int = 2000  # a mean over their starts or ends is good to 2% of its spread
+    window: int = 500  # tokens in a row when a sample is thinned; long beside a trace
+    checked_states: int = 2000  # enough to see whether 5% of the values are wild
+    policies_at_once: int = 8  # share a pass; each adds 26 MB of sums
+    negligible_discount: float = 1e-12  # a horizon beyond it changes no digit that is shown
+    rounding: float = 1e-9  # of the largest return: what a float64 solve may get wrong
+
+    # Tables
+    small_table: int = 64  # this many states make a table even if each is seen only twice
+    visits_per_state: int = 20  # above this mean, counting beats smoothing
+    largest_grid: int = 20_000  # rounded measurements recur too, in a log that is long enough
+    same_state: float = 1e-4  # in standard deviations; rounding to float32 moves a state less
+    endless_value: float = 1e7  # times the largest reward: only a loop at γ = 1 earns that much
+
+    # The search for a kernel
+    search_tokens: int = 15_000  # the winner is the same on more, and the time grows
+    search_centres: int = 300  # enough to rank settings, at 1/16 of the final cost
+    centres: int = 1200  # errors have levelled off there, and the sums take 12 MB
+    centres_per_draw: int = 20  # drawn together; one by one spreads them little better
+    bandwidth: float = 0.6  # in root-mean-square distances; best on most logs
+    other_bandwidths: tuple[float, ...] = (0.2, 2.0)  # the error is flat within a factor of 3
+    trace: float = 0.85  # λ; best on most logs
+    other_traces: tuple[float, ...] = (0.4, 0.97)  # for noisy rewards, and for a poor state
+    decays: tuple[float, ...] = (1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0, 100.0, 1e4)  # up to a constant
+    final_decays: tuple[float, ...] = (0.3, 1.0, 3.0)  # times the winner: half steps of that grid
+    target_trace: float = 0.95  # of the returns that judge; one-step errors favour smooth values
+    tail_rounds: int = 3  # of taking the leader as those returns' tail; it settles by then
+    column_rounds: int = 3  # of reweighting; enough to silence 20 columns of noise
+    most_stretches: int = 3  # each costs a fit, and later ones rarely win
+    stretch_power: float = 0.25  # of Σ ∇v∇vᵀ; the square root overshoots on noisy gradients
+    least_strength: float = 1e-4  # of the strongest direction, so that none is lost for good
+    # Held-out returns are noisy, so a challenger must win by this many standard errors.
+    column_gain: float = 1.0  # dropping noise columns is nearly always right
+    setting_gain: float = 2.0  # the default bandwidth and trace are nearly always right
+    stretch_gain: float = 4.0  # a full matrix can memorise the folds
+    blocks: int = 20  # of consecutive tokens, about independent, for those standard errors
+    increment_growth: float = 1.5  # V_h − V_{h−1} may grow this much from noise, over H/2 steps
+    increment_floor: float = 1e-3  # of the first increment; growth below that changes no value
+
+    # Sums in float32
+    float32_rows: int = 200_000  # below this the probe costs more than float32 saves
+    probe_tokens: int = 8000  # several for each centre
+    leading_centres: tuple[int, ...] = (64, 256)  # decorrelated; more would cost as much as float64
+    float32_error: float = 1e-3  # of the values' spread: far below their statistical error
+
+    # Other policies
+    rough_centres: int = 200  # for the logging policy's values, which only guide the metric
+    action_centres: int = 800  # fewer than `centres`, since each policy needs sums of its own
+    metric_floor: float = 0.05  # what mattered little to the logging policy may matter to another
+    shared_kernel: float = 0.9  # the part that ignores the action: states matter more than actions
+    action_spacing: float = 0.1  # the weight of actions when centres are spread out
+    action_landmarks: int = 24  # enough for a Gaussian kernel on a few action columns
+    action_decays: tuple[float, ...] = (1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0, 100.0)
+    decay_folds: int = 2  # one backup is far less noisy than a return, so two folds decide
+    decay_raises: int = 3  # tenfold each, while values leave the bounds; more leaves a constant
+    bounds_slack: float = 0.1  # of their span; a sound fit overshoots less
+    draws: int = 8  # of a random policy at each state; their noise averages out over the log
+    least_draws: int = 100_000  # in all, for when there are few states to average over
+    kept_draws: int = 2  # of continuous actions, to measure coverage with
+    randomness_probe: int = 200  # states asked twice; shows a policy that explores in 2% of steps
+    bias_of_distance: float = 0.03  # smoothing pulls a value toward the logging policy's
+    bias_of_spread: float = 0.02  # of the state values: what the features miss anyway
+
+    # Coverage of another policy
+    neighbours: int = 64  # an action with a chance of 5% is among them 96% of the time
+    coverage_probes: int = 3000  # measure a share of 5% to within a tenth of it
+    spacing_probes: int = 1000  # states that measure the log's usual gaps, at a high quantile
+    usual_actions: float = 0.98  # this share of the log's own actions count as covered
+    least_action_gap: float = 0.1  # in standard deviations, for a log whose policy never varied
+    tolerated_cancelling: float = 2.5  # Σ|weight| / Σ weight that covered policies stay below
+    followed: int = 3  # neighbours for each action when runs are stitched; more would blur actions
+    farthest_neighbour: float = 0.25  # it counts as if its action were this much further off
+    stitched_steps: int = 2000  # settles γ up to 0.996
+    stitched_error: float = 1e-3  # of the largest reward; the estimate is far coarser anyway
+
+    # Improvement. Stored policies act by `neighbours` and the last two.
+    least_groups: int = 4  # each half needs two for an interval
+    table_rounds: int = 20  # exact policy iteration ends long before
+    kernel_rounds: int = 4  # later rounds chase the fit's errors
+    least_visits: int = 2  # one visit says nothing of an action's spread
+    caution: float = 2.0  # standard errors off a table's action values, against lucky ones
+    least_neighbours: int = 3  # that took a discrete action, so that its value is no extrapolation
+    candidate_actions: int = 16  # continuous ones, from the nearest states only
+
+    # Intervals. A gap between two estimates counts as bias from `suspect` on.
+    suspect: float = 0.95  # two-sided; a false alarm only widens the interval
+    reject: float = 0.999  # for a warning on the logging policy, which is run most often
+    sure: float = 0.99  # for a warning of delayed effects, whose test has less power
+    matters: float = 0.5  # of the half-width: a smaller bias hardly lowers the coverage
+    lag_trace: float = 0.8  # delayed effects are looked for over about five steps
+
+    # States that the log never goes on from
+    stitch_neighbours: int = 10  # a cut-off carries on along this many runs, to average them
+    most_stitches: int = 1000  # they settle the visits, or show that those never would
+    least_stride: float = 0.1  # in standard deviations, so that a static column does not rule
+    edge: float = 0.005  # this share of the log, at either end of a column, is its edge
+    chance_exits: float = 3.0  # times as many cut-offs as chance puts at the edge are excused
+    least_cut_offs: int = 10  # with fewer, that allowance would excuse them all
+    least_beyond: float = 0.05  # settled processes reach this share by chance
+    usual_gaps: float = 0.95  # the quantile of gaps between logged states that is still usual
+    far_gap: float = 2.0  # times that: a state is unlike the log's
+    least_far_gap: float = 0.5  # in standard deviations; a kernel interpolates over less
+
+    # Whether history would help
+    history_trace: float = 0.9  # of the errors to explain: a hidden velocity shows over ten steps
+    history_components: tuple[int, int] = (12, 6)  # of the last move and the state: 84 features
+    history_ridge: float = 0.01  # of their unit variance; it only keeps the regression regular
+    history_clip: float = 4.0  # standard deviations, so that no outlier explains itself
+    history_prior: int = 10  # visits' worth of no effect for each pair of states, against rare ones
+    history_block: int = 10  # the fewest tokens in a block, for its mean to be about normal
+    history_errors: float = 4.0  # standard errors; blocks are not quite independent
+
+    # Warnings
+    few_groups: int = 10  # below this a t-interval of skewed returns is too narrow
+    enough_to_rule_out: int = 60  # an outcome with a chance of 5% then shows in 95% of logs
+    few_dominant_units: float = 2.5  # one or two episodes carry the variance
+    dominant_share: float = 0.05  # of the groups; in a small log a few dominate by chance
+    unsupported: float = 0.02  # of the value; tables measure it exactly, so the bar is low
+    unfamiliar: float = 0.05  # of given start states; a few fall outside any sample
+    uncovered: float = 0.05  # of another policy's value; the logging policy itself stays below
+    history_gain: float = 0.05  # of the variance of returns; less is not worth a wider state
+    notable_bias: float = 0.05  # of the returns' spread: with many episodes any bias is significant
+    poor_fit: float = -0.25  # R²; noise alone takes sound values a little below 0
+    overshoot: float = 0.01  # of the bounds' span: an estimate this far out is moved in
+    wild_slack: float = 0.5  # of the bounds' span: a state value this far out is wild
+    wild_reach: float = 10.0  # times the values' span, on a side that the rewards do not bound
+    tame_share: float = 0.95  # of state values; a sound fit may go wild in a few corners
+    outgrown: float = 0.2  # fresh episodes of the same kind can put a tenth far from the centres
+    unique_rows: int = 100  # a log this long does not recur by chance
+    mostly_distinct: float = 0.9  # of stretches, for a repeat among them to mean something
+    repeated: float = 0.02  # of stretches; chance repeats stay below that
+
+    # Layer-by-layer methods
+    attended_tokens: int = 3000  # a layer holds a matrix of this many squared
+    thought_features: int = 120  # the chain of thought's prompt is three times as high
+    states_per_feature: int = 20  # with fewer, its projected backups overfit
+    depth_per_step: int = 7  # a contraction then leaves a thousandth of the error
+    deepest: int = 5000  # by default, to bound the time
+    bandwidth_neighbour: int = 5  # attention reaches about this many states
+    # The bandwidth of each method, in distances to that neighbour. Backups compound their blur.
+    reach: tuple[tuple[str, float], ...] = (("softmax", 1), ("softmax-backup", 0.4), ("kernel", 3))
+    still_moving: float = 0.05  # of the values' size, over the last half of the layers
+    far_values: float = 0.5  # of the default's spread; the methods' smoothing explains less
+    depth_error: float = 2e-3  # of the values' size: what the default depth leaves
+
+    # Segments and the report
+    most_numbers: int = 12  # distinct ones, such as months, make a segment each; more are quartered
+    most_labels: int = 50  # each segment costs an adjoint
+    charted_returns: int = 4000  # more points would only overlap
+    surprises: int = 5  # a list that gets read
+    attended: int = 3  # transitions under each
+
+
+TUNING = Tuning()

@@ -1,0 +1,370 @@
+"""A table's sums, which count the distinct transitions, and their sparse equations."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial, reduce
+from itertools import repeat
+from operator import add
+from typing import NamedTuple
+
+import numpy as np
+import scipy.sparse.linalg
+import torch
+from numpy.typing import NDArray
+from scipy.sparse import csr_array, diags_array, eye_array
+from scipy.sparse.csgraph import breadth_first_order
+from torch import Tensor
+
+from tdformer.evaluation.core.actions import Decisions
+from tdformer.evaluation.core.batch import Batch, Context, and_one_more
+from tdformer.evaluation.core.lstd import Design, Solution
+from tdformer.evaluation.core.neighbours import distinct, nearest, row_keys
+from tdformer.evaluation.core.sums import summed_returns
+from tdformer.evaluation.core.targets import Target
+from tdformer.evaluation.core.tuning import Tuning
+from tdformer.logs.columns import Flags, Floats, Integers
+
+_NEVER_HELD_OUT = -1
+_CELLS_IN_A_CHUNK = 2**19
+# Above this size LU factors of a random graph fill in, and iteration is tried first.
+_DIRECT_SOLVE_STATES = 2000
+# At γ = 1 a policy's loop would make the equations singular. This way it only has a huge value.
+_BELOW_ONE = 1 - 1e-12
+
+
+@dataclass(frozen=True, eq=False)
+class StateTable:
+    """Distinct states in sorted order, and one more entry for any other.
+
+    `scale` makes columns comparable, to find the nearest row. It is empty if states are ids.
+    """
+
+    rows: Tensor
+    scale: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.float64))
+
+    @classmethod
+    def of(cls, states: Tensor) -> "StateTable":
+        return cls(states[np.unique(row_keys(states), return_index=True)[1]])
+
+    @property
+    def size(self) -> int:
+        return len(self.rows) + 1
+
+    def index(self, states: Tensor) -> Tensor:
+        wanted = row_keys(states)
+        place = np.searchsorted(self._keys, wanted).clip(max=len(self.rows) - 1)
+        return torch.from_numpy(np.where(self._keys[place] == wanted, place, len(self.rows)))
+
+    def locate(self, states: Tensor) -> Tensor:
+        """As `index`, but a state that is no id takes the nearest row."""
+        index = self.index(states)
+        if len(self.scale) and (absent := index == len(self.rows)).any():
+            first, kind = distinct(states[absent])
+            queries, rows = (
+                (x - self.rows[0]) * self.scale for x in (states[absent][first], self.rows)
+            )
+            index[absent] = nearest(queries, rows, 1, torch.float64)[kind, 0]
+        return index
+
+    def unseen(self, states: Tensor, tuning: Tuning) -> Tensor:
+        index = self.locate(states)
+        if not len(self.scale):
+            return index == len(self.rows)
+        gaps: Tensor = ((states - self.rows[index]) * self.scale).norm(dim=1)
+        return gaps > tuning.same_state
+
+    @cached_property
+    def _keys(self) -> NDArray[np.void]:
+        return row_keys(self.rows)
+
+
+class Moves(NamedTuple):
+    """Transitions between a table's states. The last three are sums over those that are alike."""
+
+    fold: Integers
+    here: Integers
+    action: Integers
+    there: Integers
+    counts: Floats
+    discounts: Floats
+    rewards: Floats
+
+    def among(self, chosen: Flags) -> "Moves":
+        return Moves._make(column[chosen] for column in self)
+
+    def merged(self) -> "Moves":
+        keys = np.zeros_like(self.fold)
+        for column in self[:4]:
+            keys = keys * (column.max(initial=0) + 2) + column
+        _, first, alike = np.unique(keys, return_index=True, return_inverse=True)
+        sums = (np.bincount(alike, column).astype(float) for column in self[4:])
+        return Moves._make([*(column[first] for column in self[:4]), *sums])
+
+
+@dataclass(frozen=True, eq=False)
+class TableSums:
+    """Their memory grows only with the distinct transitions.
+
+    Attributes:
+        seen: how often each state occurs, and 0 for any other. The next two are by state too.
+        functionals: of the batches' `returns`, (states, returns, stages).
+        chances: the sums of each other policy's probabilities, (states, policies, actions).
+    """
+
+    rows: Tensor
+    moves: Moves
+    seen: Tensor
+    functionals: Tensor
+    chances: Tensor
+
+    def __add__(self, other: "TableSums") -> "TableSums":
+        table = StateTable.of(torch.cat([self.rows, other.rows]))
+        ours, theirs = self._within(table), other._within(table)
+        moves = Moves._make(map(np.concatenate, zip(ours[0], theirs[0], strict=True)))
+        return TableSums(table.rows, moves.merged(), *map(add, ours[1], theirs[1]))
+
+    def without_folds(self) -> "TableSums":
+        moves = self.moves._replace(fold=np.full_like(self.moves.fold, _NEVER_HELD_OUT))
+        return replace(self, moves=moves.merged())
+
+    def table(self, are_ids: bool) -> StateTable:
+        if are_ids:
+            return StateTable(self.rows)
+        shares = self.seen[:-1] / self.seen.sum()
+        spread = (shares @ (self.rows - shares @ self.rows).square()).sqrt()
+        return StateTable(self.rows, (1 / spread).where((self.rows != self.rows[0]).any(dim=0), 0))
+
+    def policy(self, index: int) -> Floats:
+        """π(a | s). It is 0 in the states that the log never leaves."""
+        chances = self.chances[:, index]
+        return (chances / chances.sum(dim=1, keepdim=True)).nan_to_num(0).numpy()
+
+    def _within(self, table: StateTable) -> tuple[Moves, list[Tensor]]:
+        index = table.index(self.rows)
+        here, there = index.numpy()[self.moves.here], index.numpy()[self.moves.there]
+        return self.moves._replace(here=here, there=there), [
+            x.new_zeros(table.size, *x.shape[1:]).index_copy_(0, index, x[:-1])
+            for x in (self.seen, self.functionals, self.chances)
+        ]
+
+
+def count(targets: Sequence[Target], horizon: int | None, batches: Iterable[Batch]) -> TableSums:
+    """The second pass."""
+    return reduce(add, map(partial(_counted, targets, horizon), batches))
+
+
+def _counted(targets: Sequence[Target], horizon: int | None, batch: Batch) -> TableSums:
+    table, on_policy, sources = StateTable.of(batch.states), targets[0].on_policy, batch.sources
+    index, design = table.index(batch.states), PairDesign(table, np.zeros(0, np.int64), 1, horizon)
+    there = index.roll(-1).where(batch.discounts > 0, index)
+    actions = torch.zeros_like(index) if on_policy else batch.actions
+    columns = (index, actions, there, torch.ones(len(batch)), batch.discounts, batch.rewards)
+    moves = Moves._make([batch.fold_of(sources).numpy(), *(x[sources].numpy() for x in columns)])
+
+    policies = [design.decisions(batch, target) for target in targets]
+    chances = torch.zeros(
+        table.size,
+        0 if on_policy else len(targets),
+        policies[0].means.shape[1],
+        dtype=torch.float64,
+    )
+    for policy, total in zip(policies, chances.unbind(dim=1), strict=False):
+        cells = (moves.here, policy.index[sources].numpy())
+        visits = csr_array((np.ones(len(sources)), cells), (table.size, len(policy.means)))
+        total.copy_(torch.from_numpy(visits @ policy.means.numpy()))
+    seen = torch.bincount(index, minlength=table.size).double()
+    functionals = summed_returns(design, batch, policies[0], on_policy, horizon)
+    return TableSums(table.rows, moves.merged(), seen, functionals, chances)
+
+
+@dataclass(frozen=True)
+class OneHot:
+    """A matrix with `size` columns, whose row j is 1 at `index[j]`; or its transpose."""
+
+    index: Tensor
+    size: int
+    transposed: bool = False
+
+    @property
+    def T(self) -> "OneHot":
+        return replace(self, transposed=not self.transposed)
+
+    def __matmul__(self, other: Tensor) -> Tensor:
+        if not self.transposed:
+            return other[self.index]
+        return other.new_zeros(self.size, other.shape[1]).index_add_(0, self.index, other)
+
+
+@dataclass(frozen=True, eq=False)
+class PairDesign(Design):
+    """One feature for each entry of the table, and then for each of the sorted `pairs`.
+
+    A pair is state · `width` + action.
+    """
+
+    table: StateTable
+    pairs: Integers
+    width: int
+    horizon: int | None
+    is_table = True
+
+    @property
+    def size(self) -> int:
+        return self.table.size + len(self.pairs)
+
+    @property
+    def chunk_rows(self) -> int:
+        return _CELLS_IN_A_CHUNK // (self.horizon or 1)
+
+    def encode(self, states: Tensor) -> Tensor:
+        return self.table.locate(states)
+
+    def of_states(self, states: Tensor, policy: Decisions | None = None) -> OneHot:
+        return OneHot(self.table.locate(states), self.size)
+
+    def of_transitions(
+        self, context: Context, rows: slice, policies: Sequence[Decisions]
+    ) -> tuple[OneHot, Iterator[OneHot]]:
+        states = self.of_states(and_one_more(context.states, rows))
+        keys = states.index[:-1] * self.width + (context.actions[rows] if self.width > 1 else 0)
+        pair = self.pairs.searchsorted(keys.numpy()).clip(max=len(self.pairs) - 1)
+        return OneHot(torch.from_numpy(pair) + self.table.size, self.size), repeat(
+            states, len(policies)
+        )
+
+
+class TableEquations:
+    """Q is eliminated, which leaves a sparse system in V alone.
+
+    Attributes:
+        counts: of each pair.
+        untaken: in each state, the policy's chance of an action that the log never took there.
+    """
+
+    def __init__(self, design: PairDesign, moves: Moves, policy: Floats | None) -> None:
+        size, count = design.table.size, len(design.pairs)
+        state, action = np.divmod(design.pairs, design.width)
+        pair = design.pairs.searchsorted(moves.here * design.width + moves.action)
+        self.counts = counts = np.bincount(pair, moves.counts, count).astype(float)
+        visits = np.bincount(state, counts, size)
+        chances = (counts > 0) * (1.0 if policy is None else policy[state, action])
+        self.untaken = ((visits > 0) - np.bincount(state, chances, size)).clip(min=0).round(12)
+        chances += self.untaken[state] * counts / visits[state].clip(min=1)
+
+        self._size, self._per_visit = size, 1 / counts.clip(min=1)[:, None]
+        self._policy = csr_array((chances, (state, np.arange(count))), (size, count))
+        self._lookahead = csr_array((moves.discounts, (pair, moves.there)), (count, size))
+        # What Q takes from V of its own stage. A pair that was held out has its state's value.
+        self._from_states = csr_array(
+            (1.0 * (counts == 0), (np.arange(count), state)), (count, size)
+        )
+        if design.horizon is None:
+            self._from_states += diags_array(self._per_visit[:, 0]) @ self._lookahead
+
+        never_left, mean = np.flatnonzero(visits[:-1] == 0), np.full(size, size - 1)
+        cells = (np.r_[never_left, mean], np.r_[mean[never_left], np.arange(size)])
+        shares = np.r_[np.ones(len(never_left)), visits / max(visits.sum(), 1)]
+        borrowed = csr_array((shares, cells), (size, size))
+        self._system = csr_array(eye_array(size) - borrowed - self._policy @ self._from_states)
+        earned = np.r_[np.zeros(size), np.bincount(pair, moves.rewards, count)]
+        self.rewards = torch.from_numpy(earned)[:, None]
+
+    def solve(self, right: Tensor, transposed: bool = False) -> Tensor:
+        of_states, of_pairs = np.split(right.numpy(), [self._size])
+        if transposed:
+            states = self._solve_states(of_states + self._from_states.T @ of_pairs, True)
+            pairs = self._per_visit * (of_pairs + self._policy.T @ states)
+        else:
+            states = self._solve_states(
+                of_states + self._policy @ (self._per_visit * of_pairs), False
+            )
+            pairs = self._per_visit * of_pairs + self._from_states @ states
+        return torch.from_numpy(np.concatenate([states, pairs]))
+
+    def back_up(self, weights: Tensor, transposed: bool = False) -> Tensor:
+        result, size = torch.zeros_like(weights), self._size
+        if transposed:
+            result.numpy()[:size] = self._lookahead.T @ self.solve(weights, True).numpy()[size:]
+            return result
+        result.numpy()[size:] = self._lookahead @ weights.numpy()[:size]
+        return self.solve(result)
+
+    def _solve_states(self, right: Floats, transposed: bool) -> Floats:
+        if len(right) > _DIRECT_SOLVE_STATES and right.shape[1] == 1:
+            solution, failed = scipy.sparse.linalg.gmres(
+                self._system.T if transposed else self._system,
+                right[:, 0],
+                rtol=1e-12,
+                restart=50,
+                maxiter=10,
+                M=diags_array(1 / self._system.diagonal()),
+            )
+            if not failed:
+                return solution[:, None]
+        if self._factors is None:
+            return np.full_like(right, np.nan)
+        solve: Callable[..., Floats] = self._factors.solve  # its stub lacks `trans`
+        return solve(right, trans="T" if transposed else "N")
+
+    @cached_property
+    def _factors(self) -> "scipy.sparse.linalg.SuperLU[np.float64] | None":
+        try:
+            return scipy.sparse.linalg.splu(self._system.tocsc())
+        except RuntimeError:  # exactly singular
+            return None
+
+
+class TableSolution(Solution):
+    """`policy` is π(a | s), or None for the logging policy."""
+
+    design: PairDesign
+    whole: TableEquations
+
+    def __init__(
+        self,
+        table: StateTable,
+        moves: Moves,
+        policy: Floats | None,
+        horizon: int | None,
+        can_hold_out: Sequence[bool],
+    ) -> None:
+        self.table, self._moves, self._policy = table, moves, policy
+        width = 1 if policy is None else policy.shape[1]
+        design = PairDesign(table, np.unique(moves.here * width + moves.action), width, horizon)
+        super().__init__(design, horizon, can_hold_out)
+
+    def equations(self, without_fold: int | None) -> TableEquations:
+        moves = self._moves.among(self._moves.fold != without_fold)
+        if self.horizon is None and self._policy is None:
+            # The logging policy did leave its loops, and the log was only cut off before then.
+            moves = moves.among(_can_escape(moves, self.table.size)[moves.here])
+        elif self.horizon is None:
+            moves = moves._replace(discounts=moves.discounts.clip(max=_BELOW_ONE * moves.counts))
+        return TableEquations(self.design, moves, self._policy)
+
+    @property
+    def state_values(self) -> Tensor:
+        return self.weights[: self.table.size, -1].clone()
+
+    def by_state(self, by_pair: Floats) -> Tensor:
+        """(states, actions), with 0 where there is no pair."""
+        cells = np.bincount(self.design.pairs, by_pair, self.table.size * self.design.width)
+        return torch.from_numpy(cells).view(self.table.size, -1)
+
+    def action_values(self) -> Tensor:
+        counts = self.by_state(self.whole.counts)
+        q, visits = self.by_state(self.weights[self.table.size :, -1].numpy()), counts.sum(dim=1)
+        usual = ((q * counts).sum(dim=1) / visits).where(visits > 0, self.state_values)
+        return q.where(counts > 0, usual[:, None])
+
+
+def _can_escape(moves: Moves, size: int) -> Flags:
+    """False for states caught in an undiscounted loop, whose equations have no solution."""
+    exits = np.ones(size, bool)
+    exits[moves.here] = False
+    exits[moves.here[moves.discounts < moves.counts]] = True
+    outside = np.full(exits.sum(), size)
+    edges = (np.r_[moves.there, outside], np.r_[moves.here, np.flatnonzero(exits)])
+    backwards = csr_array((np.ones(len(edges[0])), edges), (size + 1, size + 1))
+    reached = breadth_first_order(backwards, size, return_predecessors=False)
+    return np.isin(np.arange(size), reached)

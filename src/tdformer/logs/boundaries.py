@@ -1,0 +1,179 @@
+"""Where one episode ends and the next begins. Every reader, whole or streamed, asks here."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tdformer._hashing import Hashes, hash_rows, scramble
+from tdformer._messages import quoted
+from tdformer.logs.columns import Columns, Flags, Floats, Integers
+from tdformer.logs.notes import Note
+from tdformer.logs.roles import Roles
+
+_SHUFFLED = 0.25  # with jumps after more of the rows than this, they are no ends of episodes
+
+
+@dataclass(frozen=True)
+class Marks:
+    """What ids, steps and flags say of rows that are in order. Empty cells mark nothing.
+
+    Attributes:
+        run_ends: the next row has another id, or its step restarts, or there is none.
+        flagged: an end flag is set.
+        last: the row is its episode's last.
+        final: it only holds the state that the episode ended in.
+    """
+
+    run_ends: Flags
+    flagged: Flags
+    last: Flags
+    final: Flags
+
+    @classmethod
+    def read(
+        cls,
+        columns: Columns,
+        roles: Roles,
+        new_run: Flags,
+        order: Integers | slice = slice(None),
+        arriving: bool = False,
+    ) -> "Marks":
+        """`new_run` marks the rows, in that `order`, at which ids, steps or files start one."""
+        run_ends, none = np.append(new_run[1:], True), np.zeros(len(new_run), bool)
+        raised = [columns.flags(flag, needed=False)[order] for flag in roles.end_flags]
+        flagged = np.logical_or.reduce([none, *raised])
+        if mark := roles.boundary or roles.final:
+            marked = columns.flags(mark, needed=False)[order]
+            if roles.final:
+                return cls(run_ends, flagged, run_ends | marked, marked)
+            last = run_ends | marked
+        elif roles.episode:  # a flag that stays on until the id changes marks one end, not several
+            last = run_ends | flagged & ~np.append(flagged[1:], False)
+        else:
+            last = run_ends | flagged
+
+        has_ids = bool(roles.episode or new_run[1:].any())
+        if arriving:
+            final = run_ends if has_ids else last
+            return cls(run_ends, flagged, final, final)
+        # Final rows have no reward. Their flag may be on the row before, which earned the last one.
+        unpaid = columns.missing(roles.reward)[order]
+        early = flagged & ~unpaid & np.append(unpaid[1:], False)
+        final = run_ends if has_ids else last & ~early | np.roll(early, 1)
+        # The rows may be an excerpt, which stops anywhere.
+        if unpaid.any() and unpaid[:-1][final[:-1]].all():
+            return cls(run_ends, flagged, final, final)
+        return cls(run_ends, flagged, last, none)
+
+
+def split_episodes(
+    columns: Columns,
+    roles: Roles,
+    new_run: Flags,
+    order: Integers,
+    jumps: Flags,
+    time_limit: int | None,
+) -> Flags:
+    """Each episode's last row. `jumps` marks rows whose next state is not the following row's."""
+
+    def note(kind: str, marked: Flags, *subjects: str) -> None:
+        if marked.any():
+            example = columns.row(order[marked.argmax()])
+            columns.notes.append(Note(kind, subjects, rows=int(marked.sum()), example=example))
+
+    for flag in filter(None, (*roles.end_flags, roles.boundary)):
+        columns.flags(flag)  # refuses a bad cell
+    marks = Marks.read(columns, roles, new_run, order)
+    last = marks.last
+    if roles.boundary:
+        note("early_end_flags/ignored", marks.flagged & ~last, quoted(roles.boundary))
+    elif roles.episode:
+        note("early_end_flags/within_id", marks.flagged & ~marks.run_ends, quoted(roles.episode))
+
+    unmarked = jumps & ~last
+    if roles.episode:
+        note("broken_episodes", unmarked)
+    else:
+        note("unordered_rows" if unmarked.mean() > _SHUFFLED else "jumps_end_episodes", unmarked)
+        last = last | unmarked
+    if time_limit is not None and counts_off_time_limits(roles):
+        last = last | ((positions(last) + 1) % time_limit == 0)
+    return last
+
+
+def counts_off_time_limits(roles: Roles) -> bool:
+    """Whether a time limit is all that tells where an episode without a flag ends."""
+    return not (roles.episode or roles.step or roles.boundary or roles.final)
+
+
+def row_ids(columns: Columns, roles: Roles) -> Hashes:
+    """Each row's group and episode as one hash. A row with no id takes the one before it."""
+    size = len(columns.array(roles.reward))
+    ids, known = np.zeros(size, np.uint64), np.ones(size, bool)
+    for name in filter(None, (roles.group, roles.episode)):
+        ids = scramble(ids + hash_rows(columns.single(name, columns.array(name))))
+        known &= ~columns.missing(name)
+    return ids[np.maximum.accumulate(np.where(known, np.arange(size), 0))]
+
+
+def changes(keys: Hashes | Integers) -> Flags:
+    """The rows whose key is not that of the row before."""
+    return np.append(False, keys[1:] != keys[:-1])
+
+
+def restarts(steps: Floats) -> Flags:
+    """The rows whose step does not advance."""
+    return np.append(False, np.diff(steps) <= 0)
+
+
+def differ(left: Floats, right: Floats) -> Flags:
+    """Rows that differ by more than float32 rounding."""
+    slack = 1e-6 * np.abs(right) + 1e-6 * right.std(axis=0)
+    whole = (left == left.round()) & (right == right.round())
+    return np.asarray((np.abs(left - right) > np.where(whole, 0, slack)).any(axis=1))
+
+
+def continues_in_next_file(
+    columns: Columns,
+    roles: Roles,
+    ends: Integers,
+    steps: Floats,
+    *,
+    usual_stride: float,
+    ids_are_unique: bool,
+    has_flags: bool,
+) -> Flags:
+    """For the last rows of files, `ends`. An episode goes on only where the log shows that it does.
+
+    Args:
+        usual_stride: how far the step advances from row to row, in the whole log.
+        ids_are_unique: the files do not number their episodes afresh.
+        has_flags: an end flag is set somewhere in the log.
+    """
+    flagged = np.zeros(len(ends), bool)
+    for flag in roles.end_flags:
+        flagged |= columns.flags(flag, needed=False)[ends]
+    goes_on = ~flagged
+    if roles.step:
+        goes_on &= np.isclose(steps[ends + 1] - steps[ends], usual_stride, rtol=0.01)
+    elif len(roles.next_state) == len(roles.state):
+        for now, after in zip(roles.state, roles.next_state, strict=True):
+            same = columns.array(after)[ends] == columns.array(now)[ends + 1]
+            goes_on &= same.all(axis=tuple(range(1, same.ndim)))
+    elif roles.episode:
+        goes_on &= ids_are_unique
+    else:  # if flags mark the ends, a file without one at its end was only split
+        goes_on &= has_flags and not flagged.any()
+    return goes_on
+
+
+def notes_on_files(goes_on: Flags) -> list[Note]:
+    joined = Note("joined_files", episodes=int(goes_on.sum()))
+    apart = Note("separate_files", (f"{np.sum(~goes_on) + 1:,}",))
+    return [joined] * bool(goes_on.any()) + [apart] * (not goes_on.all())
+
+
+def positions(last: Flags) -> Integers:
+    """Each row's step within its episode, from the flags on the episodes' last rows."""
+    rows = np.arange(len(last))
+    return rows - np.maximum.accumulate(np.where(np.append(True, last[:-1]), rows, 0))

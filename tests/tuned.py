@@ -1,0 +1,35 @@
+"""`evaluate` and `compare` with a test's own constants."""
+
+from dataclasses import fields
+
+import torch
+
+from tdformer.evaluation.api.comparison import compare_with
+from tdformer.evaluation.api.evaluation import evaluate_with
+from tdformer.evaluation.core.settings import Settings
+from tdformer.evaluation.core.tuning import Tuning
+from tdformer.logs.limits import Sizes
+
+FEW_CENTRES = {"centres": 300, "action_centres": 200}
+
+
+def in_pieces_of(rows, **more):
+    """Under these sizes, every log is large."""
+    return Sizes(small_rows=0, small_bytes=0, piece_rows=(rows, rows), **more)
+
+
+class Tuned:
+    def __init__(self, **constants):
+        self.tuning = Tuning(**constants)
+
+    def evaluate(self, log, gamma, **options):
+        return evaluate_with(self._settings(gamma, options), log, **options)
+
+    def compare(self, log, gamma, policies, **options):
+        return compare_with(self._settings(gamma, options), log, policies, **options)
+
+    def _settings(self, gamma, options):
+        """It takes those that are settings out of the options."""
+        given = {f.name: options.pop(f.name) for f in fields(Settings) if f.name in options}
+        given["device"] = torch.device(given.get("device", "cpu"))
+        return Settings(gamma=gamma, tuning=self.tuning, **given)
