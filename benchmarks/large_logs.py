@@ -20,13 +20,15 @@ _CELLS_IN_A_PART = 2 * 10**7
 class LargeLog:
     """Each column follows x' = PULL x + noise and stays N(0, 1). The reward is x₀ + x₁².
 
-    Episodes are cut off after `steps`, or terminate if that is 1.
+    Episodes are cut off after `steps`, or terminate if that is 1. With `actions`, the noise of x₀
+    is logged as the action, so that a policy which always takes a has a known value too.
     """
 
     rows: int
     columns: int = 20
     steps: int = 200
     ending: str = "parquet"
+    actions: bool = False
 
     def values(self, states: np.ndarray) -> np.ndarray:
         gamma = GAMMA * (self.steps > 1)
@@ -37,8 +39,13 @@ class LargeLog:
     def value(self) -> float:
         return 1 / (1 - GAMMA * (self.steps > 1))
 
+    def value_of_always(self, action: float) -> float:
+        drift = (1 - PULL**2) ** 0.5 * action
+        return self.value + drift * GAMMA / (1 - GAMMA) / (1 - GAMMA * PULL)
+
     def path(self) -> Path:
-        path = FOLDER / f"large-{self.rows}-{self.columns}-{self.steps}.{self.ending}"
+        name = f"large-{self.rows}-{self.columns}-{self.steps}" + "-actions" * self.actions
+        path = FOLDER / f"{name}.{self.ending}"
         if not path.exists():
             FOLDER.mkdir(parents=True, exist_ok=True)
             write = self._write_hdf5 if self.ending == "hdf5" else self._write_table
@@ -51,6 +58,8 @@ class LargeLog:
         for start in range(0, self.rows, size):
             rows = min(size, self.rows - start)
             paths = rng.standard_normal((rows // self.steps, self.steps, self.columns), np.float32)
+            pushes = np.roll(paths[..., 0], -1, axis=1).ravel()
+            pushes[self.steps - 1 :: self.steps] = 0  # a last row has no next state
             for t in range(1, self.steps):
                 paths[:, t] = PULL * paths[:, t - 1] + (1 - PULL**2) ** 0.5 * paths[:, t]
             states, last = paths.reshape(rows, -1), np.arange(1, rows + 1) % self.steps == 0
@@ -59,7 +68,7 @@ class LargeLog:
                 "rewards": states[:, 0] + states[:, 1] ** 2,
                 "terminals": last & (self.steps == 1),
                 "timeouts": last & (self.steps > 1),
-            }
+            } | ({"actions": pushes} if self.actions else {})
 
     def _write_table(self, path: Path) -> None:
         kind = pyarrow.csv.CSVWriter if self.ending == "csv" else pyarrow.parquet.ParquetWriter

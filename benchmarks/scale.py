@@ -11,6 +11,7 @@ import time
 import timeit
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -22,7 +23,7 @@ import tdformer
 from benchmarks.cache import FOLDER
 from benchmarks.large_logs import GAMMA, LargeLog
 from benchmarks.tables import print_header, print_row
-from tdformer.evaluation.piecewise import fit
+from tdformer.evaluation.core.log import Log
 
 LOGS = [
     *(LargeLog(rows) for rows in (10**5, 10**6, 10**7)),
@@ -30,6 +31,7 @@ LOGS = [
     LargeLog(2 * 10**5, columns=500),
     LargeLog(10**6, steps=1),
 ]
+DECISIONS, PUSHES = LargeLog(2 * 10**6, actions=True), (0.2, -0.2, 0.5)
 SQUARE = 2048
 MODEL = FOLDER / "large.safetensors"
 
@@ -52,17 +54,17 @@ def with_products(pieces: Iterable[Any], times: list[float]) -> Iterator[Any]:
 
 
 def evaluated(log: LargeLog) -> dict[str, Any]:
-    passes, products, run_pass = {}, [], fit.run_pass
+    passes, products, run_pass = {}, [], Log._over_pieces
 
-    def timed(title: str, work: Callable[[Iterable[Any]], Any], *arguments: Any) -> Any:
+    def timed(passes_over: Log, title: str, work: Callable[[Iterable[Any]], Any]) -> Any:
         start, summing = time.perf_counter(), title.startswith("Summing")
         sums = run_pass(
-            title, lambda x: work(with_products(x, products) if summing else x), *arguments
+            passes_over, title, lambda x: work(with_products(x, products) if summing else x)
         )
         passes[title.split()[0]] = time.perf_counter() - start - summing * sum(products)
         return sums
 
-    with mock.patch.object(fit, "run_pass", timed):
+    with mock.patch.object(Log, "_over_pieces", timed):
         evaluate, start = tdformer.evaluate, time.perf_counter()
         result = evaluate(log.path(), GAMMA)
         seconds, peak = time.perf_counter() - start - sum(products), peak_gigabytes()
@@ -117,6 +119,44 @@ def draw(rows: list[int], runs: list[dict[str, Any]], picture: Path) -> None:
     figure.savefig(picture, dpi=90)
 
 
+def always(action: float, observations: np.ndarray) -> np.ndarray:
+    return np.full(len(observations), action)
+
+
+def decided(pushes: tuple[float, ...]) -> tuple[float, float, list[Any]]:
+    """By `evaluate` for one policy, and otherwise by `compare`."""
+    policies, start = {str(a): partial(always, a) for a in pushes}, time.perf_counter()
+    problem = DECISIONS.path(), GAMMA
+    if len(pushes) == 1:
+        results = [tdformer.evaluate(*problem, policy=policies[str(pushes[0])])]
+    else:
+        found = tdformer.compare(*problem, policies).results
+        results = [found[name] for name in policies]
+    return time.perf_counter() - start, peak_gigabytes(), [each.to_dict() for each in results]
+
+
+def other_policies() -> None:
+    DECISIONS.path()
+    print_header("Call", "Seconds", "Peak (GB)", "Action", "Interval", "Truth")
+    for call, pushes in (("evaluate", PUSHES[:1]), ("compare", PUSHES)):
+        seconds, peak, results = alone(decided, pushes)
+        for action, result in zip(pushes, results, strict=True):
+            interval = "{:.4f} to {:.4f}".format(*result["interval"])
+            interval += "".join(f", {warning['code']}" for warning in result["warnings"])
+            truth = f"{DECISIONS.value_of_always(action):.4g}"
+            print_row(call, f"{seconds:.1f}", f"{peak:.2f}", action, interval, truth)
+
+
+def saving() -> None:
+    from tests.processes import autoregression, walk
+
+    print_header("Log", "evaluate (s)", "save (s)")
+    for name, log in (("kernel", autoregression(200, 50)), ("table", walk(1100))):
+        fits = timeit.repeat(fit := partial(tdformer.evaluate, log, GAMMA), number=1, repeat=5)
+        saves = [timeit.timeit(partial(fit().save, MODEL), number=1) for _ in range(5)]
+        print_row(name, *(f"{statistics.median(times):.3g}" for times in (fits, saves)))
+
+
 def predicted(log: LargeLog) -> tuple[float, float]:
     result, start = tdformer.load_result(MODEL), time.perf_counter()
     assert len(result.predict(log.path())) == log.rows
@@ -169,6 +209,8 @@ def main() -> None:
     parts = {
         "rows": lambda: evaluation(LOGS[:3], arguments.picture),
         "shapes": lambda: evaluation(LOGS[3:]),
+        "policies": other_policies,
+        "save": saving,
         "predict": prediction,
         "help": start_up,
         "traffic": traffic,
