@@ -23,7 +23,7 @@ import tdformer
 from benchmarks.cache import FOLDER
 from benchmarks.large_logs import GAMMA, LargeLog
 from benchmarks.tables import print_header, print_row
-from tdformer.evaluation.core.log import Log
+from tdformer.logs.streaming.pieces import one_pass
 
 LOGS = [
     *(LargeLog(rows) for rows in (10**5, 10**6, 10**7)),
@@ -54,17 +54,15 @@ def with_products(pieces: Iterable[Any], times: list[float]) -> Iterator[Any]:
 
 
 def evaluated(log: LargeLog) -> dict[str, Any]:
-    passes, products, run_pass = {}, [], Log._over_pieces
+    passes, products = {}, []
 
-    def timed(passes_over: Log, title: str, work: Callable[[Iterable[Any]], Any]) -> Any:
+    def timed(title: str, work: Callable[[Iterable[Any]], Any], *rest: Any) -> Any:
         start, summing = time.perf_counter(), title.startswith("Summing")
-        sums = run_pass(
-            passes_over, title, lambda x: work(with_products(x, products) if summing else x)
-        )
+        sums = one_pass(title, lambda x: work(with_products(x, products) if summing else x), *rest)
         passes[title.split()[0]] = time.perf_counter() - start - summing * sum(products)
         return sums
 
-    with mock.patch.object(Log, "_over_pieces", timed):
+    with mock.patch("tdformer.evaluation.core.log.one_pass", timed):
         evaluate, start = tdformer.evaluate, time.perf_counter()
         result = evaluate(log.path(), GAMMA)
         seconds, peak = time.perf_counter() - start - sum(products), peak_gigabytes()

@@ -163,7 +163,7 @@ def test_a_worker_that_is_killed_midway_changes_nothing(cluster):
         def transition(self, key, start, finish, **_):
             if self.worker.name == "b" and finish == "executing":
                 (job,) = self.worker.state.tasks[key].run_spec.args
-                if "SummingPass" in repr(job.work):
+                if "dense_sums" in repr(job.work):
                     os._exit(1)
 
     log, client = in_files(frame_of(autoregression(200, 15))), cluster.client

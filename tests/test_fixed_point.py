@@ -1,6 +1,7 @@
 """The estimator's algebra, against plain loops."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,13 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tdformer
-from tdformer.evaluation.core.errors import ErrorPass, Weights
+from tdformer.evaluation.core.errors import THROUGH_FIT, Solved, weigh
 from tdformer.evaluation.core.log import Log
 from tdformer.evaluation.core.settings import Settings
-from tdformer.evaluation.core.sums import DenseSolution, Problem, SummingPass
-from tdformer.evaluation.core.survey import Rewards
+from tdformer.evaluation.core.sums import DenseSolution, dense_sums
 from tdformer.evaluation.core.targets import LoggingPolicy, as_target
-from tdformer.evaluation.features.action_kernel import PairBasis
+from tdformer.evaluation.features.action_kernel import PairKernel
 from tdformer.evaluation.features.nystrom import Nystrom, Scaler
 from tdformer.logs.streaming.opening import read_whole
 from tdformer.models import KernelTDTransformer
@@ -44,12 +44,13 @@ def surveyed(log, horizon=None):
 
 
 def summed(log, basis, horizon=None):
-    return surveyed(log, horizon).run("", SummingPass(basis, LOGGED, 5, horizon))
+    passes = surveyed(log, horizon)
+    return passes.run("", partial(dense_sums, basis, LOGGED, passes.settings))
 
 
 def solved(log, basis, decay, horizon=None):
-    problem = Problem(basis, summed(log, basis, horizon), basis.penalty(), horizon, [True] * 5)
-    return DenseSolution(problem, decay)
+    sums = summed(log, basis, horizon)
+    return DenseSolution(basis, horizon, [True] * 5, sums, basis.penalty(), decay)
 
 
 def kernel_scores(basis, states):
@@ -131,26 +132,25 @@ def test_influence_is_the_change_in_value_when_a_reward_changes(trace, horizon):
     # The fit without its fold has values of 0, so this transition's TD error is its reward.
     log, basis = set_up(episodes=6, steps=600, rewards=1.0 * (np.arange(3600) == 515))
     solution = solved(log, basis := replace(basis, trace=trace), 0.1, horizon)
-    functional = solution.problem.sums.functionals[0] / 6
+    functional = solution.sums.functionals[0] / 6
     adjoints = torch.stack([solution.adjoint(each) for each in functional.unbind(1)], dim=1)
     value = float((functional[:, 0] * solution.weights).sum())
-    weights = Weights(solution.weights, solution.held_out, [adjoints])
+    weights = Solved(LOGGED[0], solution.weights, solution.held_out, [adjoints])
     passes = surveyed(log, horizon)
-    (errors,) = passes.run("", ErrorPass(basis, LOGGED, [weights], passes.settings, 2**62))
+    (errors,) = passes.run("", partial(weigh, basis, [weights], passes.layout))
     own = errors.by_unit.units == passes.sample.unit[passes.sample.rewards.argmax()]
     assert abs(value) > 1e-5
-    assert float(errors.by_unit.through_fit[own, 0]) == pytest.approx(value, rel=1e-6)
+    assert float(errors.by_unit.sums[own, THROUGH_FIT, 0]) == pytest.approx(value, rel=1e-6)
 
 
 def test_the_sums_of_several_policies_equal_a_loop_over_transitions():
     log, basis = set_up(episodes=6, steps=150, actions=np.arange(900) % 7 % 2)
-    passes, rules = (
-        surveyed(log),
-        [lambda s: 1 * (s[:, 0] > 0), lambda s: np.full((len(s), 2), 0.5)],
-    )
-    pairs = PairBasis(basis, passes.actions, torch.eye(2).double()[log.actions[:20]], 0.9)
+    passes = surveyed(log)
+    rules = [lambda s: 1 * (s[:, 0] > 0), lambda s: np.full((len(s), 2), 0.5)]
+    own = {"centre_actions": torch.eye(2).double()[log.actions[:20]], "shared": 0.9}
+    pairs = PairKernel(basis.scaler, basis.metric, basis.centres, actions=passes.actions, **own)
     targets = [as_target(rule, passes) for rule in rules]
-    total = passes.run("", SummingPass(pairs, targets, 5, None)).total
+    total = passes.run("", partial(dense_sums, pairs, targets, passes.settings)).total
 
     def features(state, action):
         alike = torch.tensor(0.9 + 0.1 * (log.actions[:20] == action))
@@ -182,5 +182,7 @@ def test_bounds_are_the_extremes_over_all_episode_lengths(rewards, gamma, horizo
             *(earned[t] + gamma**t * f for t in range(steps) for f in rewards[1::2]),
         ]
     expected = [np.inf * x if abs(x) > 200 else x for x in (min(possible), max(possible))]
-    found = Rewards.of(np.array(rewards[::2]), np.array(rewards[1::2]))
-    assert list(found.value_bounds(gamma, horizon)) == pytest.approx(expected)
+    in_order = rewards[::2] + rewards[1::2]
+    log = {"state": range(4), "reward": in_order, "terminated": np.arange(4) > 1}
+    totals = surveyed(tdformer.load(log)).totals
+    assert list(totals.value_bounds(gamma, horizon)) == pytest.approx(expected)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import tdformer
+from tdformer._storage import Format
 from tests import surface
 from tests.stored_results import CASES, measured
 
@@ -50,6 +51,13 @@ def test_every_released_json_key_is_kept(run):
     assert {name: set(keys) - set(current[name]) for name, keys in SURFACE["json"].items()} == {
         name: set() for name in SURFACE["json"]
     }
+
+
+def test_a_file_goes_through_just_the_migrations_after_its_version(tmp_path):
+    steps = [lambda found, _, n=n: found["through"].append(n) for n in (1, 2)]
+    for known, expected in enumerate([[1, 2], [2], []]):
+        Format("thing", "", tuple(steps[:known])).write(tmp_path / "file", {"through": []}, {})
+        assert Format("thing", "", tuple(steps)).read(tmp_path / "file")[0]["through"] == expected
 
 
 @pytest.mark.parametrize("saved_again", [False, True])

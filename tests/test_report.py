@@ -1,5 +1,6 @@
 """The page, the values of rows, and notebooks."""
 
+import re
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 
 import tdformer
 from tests.decisions import GAMMA, steering, table_log
+from tests.tuned import FEW_CENTRES, Tuned, in_pieces_of
 
 HOSTILE = '<img src=x onerror="alert(1)">$\\frac{$ 漢'
 
@@ -75,13 +77,42 @@ def test_the_page_finds_the_column_that_matters_and_the_planted_surprise(tmp_pat
 def test_a_weight_is_the_change_in_value_for_a_unit_of_reward():
     log = table_log(episodes=10, steps=10)
     result = tdformer.evaluate(log, GAMMA)
-    found = result._explanation
-    (surprise, row), weight = found.rows[0, :2].tolist(), float(found.amounts[0, 1])
-    state = [log["state"][surprise]]
-    log["reward"][row] += 1
+    (_, surprise, _), (weight, row, _) = result._explanation.surprises[0, :2].tolist()
+    state = [log["state"][int(surprise)]]
+    log["reward"][int(row)] += 1
     assert tdformer.evaluate(log, GAMMA).predict(state) - result.predict(state) == pytest.approx(
         weight
     )
+
+
+def surprises(result, log, folder):
+    tdformer.write_report(result, log, folder / "out.html")
+    text = " ".join(Page((folder / "out.html").read_text(encoding="utf-8")).text.split())
+    return [(int(a), int(b)) for a, b in re.findall(r"In episode (\d+), step (\d+), things", text)]
+
+
+def test_the_page_explains_the_fit_that_it_shows_however_that_was_made(tmp_path):
+    log = steering(discrete=True, episodes=100, steps=15)
+    log["reward"][15 * 77 + 4] += 30
+    large = Tuned(**FEW_CENTRES, sizes=in_pieces_of(1024), sample_rows=500).evaluate(log, 0.5)
+    large.save(tmp_path / "result")
+    first, rest = ({k: v[rows] for k, v in log.items()} for rows in (slice(750), slice(750, None)))
+    updated = Tuned(**FEW_CENTRES).evaluate(first, 0.5).update(rest)
+    shown = surprises(large, log, tmp_path)
+    assert shown == [divmod(int(row), 15) for row in large._explanation.surprises[:, 0, 1]]
+    assert shown == surprises(tdformer.load_result(tmp_path / "result"), log, tmp_path)
+    assert shown[0] == surprises(updated, log, tmp_path)[0] == (77, 4)
+
+
+def test_a_fit_to_other_rows_is_not_pinned_on_these_because_the_rewards_agree(tmp_path):
+    rng = np.random.default_rng(0)
+    lengths = rng.integers(3, 15, 40)
+    episode, size = np.repeat(np.arange(40), lengths), lengths.sum()
+    log = {"state": rng.integers(5, size=size), "action": rng.integers(2, size=size)}
+    log |= {"reward": np.ones(size), "episode": episode}
+    log["terminated"] = np.diff(episode, append=40) > 0
+    shown = surprises(tdformer.improve(log, GAMMA).comparison, log, tmp_path)
+    assert [step + 1 == lengths[i] for i, step in shown] == [True] * 5
 
 
 def test_a_failed_result_has_a_page_that_says_why(run):

@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import tdformer
-from tdformer._hashing import Sketch, scramble
 from tdformer.evaluation.checks.support import Support
 from tdformer.evaluation.checks.verdict import Evidence, judge
 from tdformer.evaluation.core.intervals import Interval
-from tdformer.evaluation.core.survey import Counts, Rewards
-from tdformer.evaluation.core.tuning import TUNING
+from tdformer.evaluation.core.log import Log
+from tdformer.evaluation.core.settings import Settings
+from tdformer.logs.streaming.opening import read_whole
 from tests.processes import codes, from_paths, walk
 
 
@@ -26,18 +26,10 @@ def width(result):
 
 def judged(interval, state_value, **more):
     """An estimate from 99 episodes that earn 0 or 1."""
-    evidence = Evidence(
-        value=interval.centre,
-        interval=interval,
-        state_values=torch.full((9,), state_value),
-        counts=Counts(99, 99, 99, 0, 0, 0, Sketch().including(scramble(np.arange(99)))),
-        rewards=Rewards((0, 0), (0, 1)),
-        bounds=(0, 1),
-        noise=1e-9,
-        support=Support(),
-        **more,
-    )
-    return judge(evidence, TUNING)
+    table = {"state": range(99), "reward": np.arange(99) % 2, "terminated": np.ones(99, bool)}
+    log = Log(read_whole(table, 1), Settings(gamma=0.9))
+    values = torch.full((9,), state_value)
+    return judge(Evidence(interval.centre, interval, values, Support(), **more), log, log.starts[0])
 
 
 def two_state_log(seed, episodes=30, steps=100):

@@ -33,6 +33,10 @@ def hash_rows(array: NDArray[Any]) -> Hashes:
     return scramble(words @ (scramble(np.arange(words.shape[1])) | np.uint64(1)))
 
 
+def remainder(hashes: Hashes, modulus: int) -> NDArray[np.int64]:
+    return (hashes % np.uint64(modulus)).astype(np.int64)
+
+
 def below(hashes: Hashes, share: float) -> NDArray[np.bool_]:
     """True for that share of all hashes."""
     return hashes <= np.uint64(min(int(share * 2**64), 2**64 - 1))

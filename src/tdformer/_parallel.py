@@ -1,9 +1,11 @@
-"""Independent jobs on the machine's cores, or on the cluster that is in use."""
+"""Independent jobs on the machine's cores or on the cluster in use, and results that add up."""
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import reduce
+from operator import add
 from pickle import PicklingError
-from typing import TypeVar
+from typing import Any, Self, TypeVar
 
 import joblib
 
@@ -14,6 +16,24 @@ from tdformer._progress import progress_bar
 
 _Job = TypeVar("_Job")
 _Done = TypeVar("_Done")
+
+
+class Additive:
+    """A dataclass whose sum is that of each field."""
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(*map(add, vars(self).values(), vars(other).values()))
+
+
+class Each(list[Any]):
+    """A list whose sum is that of each item."""
+
+    def __add__(self, other: list[Any]) -> "Each":
+        return Each(map(add, self, other))
+
+
+def added(parts: Iterable[_Done]) -> _Done:
+    return reduce(add, parts)
 
 
 def in_parallel(

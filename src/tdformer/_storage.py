@@ -15,8 +15,10 @@ from torch import Tensor
 from tdformer._files import existing_file, write_atomically
 from tdformer._messages import InputError, printable, quoted
 
+Description = dict[str, Any]
+Tensors = dict[str, Tensor]
 # Rewrites a description and its tensors, in place, from one version's layout to the next one's.
-Migration = Callable[[dict[str, Any], dict[str, Tensor]], None]
+Migration = Callable[[Description, Tensors], None]
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,14 @@ class Format:
         for migrate in self.migrations[int(version) - 1 :]:
             migrate(description, tensors)
         return description, tensors
+
+
+def prefixed(prefix: str, tensors: Tensors) -> Tensors:
+    return {prefix + name: tensor for name, tensor in tensors.items()}
+
+
+def under(prefix: str, tensors: Tensors) -> Tensors:
+    return {name.removeprefix(prefix): x for name, x in tensors.items() if name.startswith(prefix)}
 
 
 def checksum(text: str, tensors: dict[str, Tensor]) -> str:

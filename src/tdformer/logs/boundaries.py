@@ -37,8 +37,9 @@ class Marks:
         new_run: Flags,
         order: Integers | slice = slice(None),
         arriving: bool = False,
+        is_excerpt: bool = False,
     ) -> "Marks":
-        """`new_run` marks the rows, in that `order`, at which ids, steps or files start one."""
+        """`new_run` marks the rows, in that `order`, at which ids or steps start one."""
         run_ends, none = np.append(new_run[1:], True), np.zeros(len(new_run), bool)
         raised = [columns.flags(flag, needed=False)[order] for flag in roles.end_flags]
         flagged = np.logical_or.reduce([none, *raised])
@@ -60,8 +61,8 @@ class Marks:
         unpaid = columns.missing(roles.reward)[order]
         early = flagged & ~unpaid & np.append(unpaid[1:], False)
         final = run_ends if has_ids else last & ~early | np.roll(early, 1)
-        # The rows may be an excerpt, which stops anywhere.
-        if unpaid.any() and unpaid[:-1][final[:-1]].all():
+        # An excerpt stops anywhere.
+        if unpaid.any() and unpaid[:-1][final[:-1]].all() and (is_excerpt or unpaid[-1]):
             return cls(run_ends, flagged, final, final)
         return cls(run_ends, flagged, last, none)
 

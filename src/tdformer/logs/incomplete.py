@@ -40,8 +40,8 @@ def _episodes(columns: Columns, roles: Roles, arriving: bool) -> Integers:
     ids = row_ids(columns, roles)
     if roles.episode:
         return np.unique(ids, return_inverse=True)[1]
-    new_run = changes(columns.files()) if columns.files else np.zeros(len(ids), bool)
-    if roles.step:
-        new_run |= restarts(columns.moments(roles.step, needed=False))
-    last = Marks.read(columns, roles, new_run, arriving=arriving).last
+    steps = columns.moments(roles.step, needed=False) if roles.step else np.arange(len(ids) * 1.0)
+    last = Marks.read(columns, roles, restarts(steps), arriving=arriving).last
+    if columns.files:
+        last = last | np.roll(changes(columns.files()), -1)
     return np.asarray(np.cumsum(last) - last)

@@ -1,7 +1,8 @@
 """Some rows of a log, in the form in which estimators read them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -81,7 +82,7 @@ class Piece:
                 return {name: joined([part[name] for part in parts]) for name in parts[0]}
             return np.concatenate(parts) if isinstance(parts[0], np.ndarray) else parts[0]
 
-        return Piece(**joined([vars(piece) for piece in pieces]))
+        return Piece(**joined([piece._parts() for piece in pieces]))
 
     def __len__(self) -> int:
         return len(self.rewards)
@@ -92,12 +93,34 @@ class Piece:
                 return {name: cut(each) for name, each in part.items()}
             return part[rows] if isinstance(part, np.ndarray) else part
 
-        return Piece(**cut(vars(self)))
+        return Piece(**cut(self._parts()))
 
     @property
     def has_outcome(self) -> Flags:
         """False for the last row of a cut-off episode, if the log has no state after it."""
         return self.terminated | ~np.isnan(self.next_states[:, 0])
+
+    @property
+    def is_followed(self) -> Flags:
+        """The rows whose episode goes on in the piece's next row."""
+        follows = (np.diff(self.episode) == 0) & (np.diff(self.step) == 1)
+        return np.asarray(~self.last & np.append(follows, False)[: len(self)])
+
+    @property
+    def final_states(self) -> Floats:
+        """The next states that are not also the state of a row."""
+        return self.next_states[(self.last | self.jumps) & self.has_outcome & ~self.terminated]
+
+    @cached_property
+    def state_hashes(self) -> Hashes:
+        return hash_rows(self.states) if len(self) else np.zeros(0, np.uint64)
+
+    def discounted_rewards(self, gamma: float, horizon: int | None) -> Floats:
+        """Each row's part in its episode's return."""
+        return np.asarray(self.rewards * gamma**self.step * (self.step < (horizon or np.inf)))
+
+    def _parts(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self)}
 
     def recoded(self, schema: StateSchema) -> "Piece":
         """With the codes that another schema gives its labels."""
@@ -105,3 +128,21 @@ class Piece:
             return self
         now, after = (schema.recode(x, self.schema) for x in (self.states, self.next_states))
         return replace(self, states=now, next_states=after, schema=schema)
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """The rows with the lowest hashes: a random sample that is the same on every machine."""
+
+    hashes: Hashes
+    rows: Piece
+    most: int
+
+    @classmethod
+    def of(cls, hashes: Hashes, rows: Piece, among: Integers, most: int) -> "Drawn":
+        chosen = among[np.argsort(hashes[among], kind="stable")[:most]]
+        return cls(hashes[chosen], rows[chosen], most)
+
+    def __add__(self, other: "Drawn") -> "Drawn":
+        hashes, rows = np.r_[self.hashes, other.hashes], Piece.concatenate([self.rows, other.rows])
+        return self.of(hashes, rows, np.arange(len(hashes)), self.most)

@@ -1,12 +1,14 @@
 """Models as a JSON description and tensors, and the checkpoint file that holds them."""
 
+import copy
 import os
 from dataclasses import asdict
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from tdformer._messages import InputError
+from tdformer._messages import InputError, listed, option
 from tdformer._storage import Format
 from tdformer.models.base import TDTransformer
 from tdformer.models.chain_of_thought import ChainOfThoughtTDTransformer
@@ -74,11 +76,39 @@ def describe(model: TDTransformer) -> dict[str, Any]:
 
 def rebuild(description: dict[str, Any], weights: dict[str, Tensor]) -> TDTransformer:
     options = dict(description)
-    for name, option in description.items():
-        if isinstance(option, dict):
-            arguments = dict(option)
+    for name, stored in description.items():
+        if isinstance(stored, dict):
+            arguments = dict(stored)
             options[name] = _FUNCTIONS[arguments.pop("class")](**arguments)
     options["dtype"] = next(iter(weights.values())).dtype
     model = KINDS[options.pop("kind")](**options)
     model.load_state_dict(weights)
+    return model
+
+
+def trained_model(weights: Any, method: str, depth: int | None, seed: int) -> TDTransformer:
+    """A float64 copy of the model that the user means, at the depth that they gave."""
+    if isinstance(weights, str | os.PathLike):
+        models = load_models(weights)
+        if len(models) > 1 and seed not in models:
+            raise InputError(
+                f"The checkpoint holds the seeds {listed(models)}. Pick one by {option('seed')}."
+            )
+        weights = models.get(seed, next(iter(models.values())))
+    if not isinstance(weights, TDTransformer):
+        raise InputError(
+            f"{option('weights')} is a {type(weights).__name__}. Give a checkpoint's path, or one "
+            "of tdformer.models."
+        )
+    if method not in ("auto", weights._kind):
+        raise InputError(
+            f"The weights are those of a {weights._kind} model. Leave out {option('method')}."
+        )
+    model = copy.deepcopy(weights).to("cpu", torch.float64)
+    if not model.shared and depth not in (None, model.layers):
+        raise InputError(
+            f"Each of the model's {model.layers} layers has weights of its own. Leave out "
+            f"{option('depth')}."
+        )
+    model.layers = depth or model.layers
     return model

@@ -68,11 +68,12 @@ def _about_the_values(result: Result, pieces: MemoryPieces) -> dict[str, Any]:
 
 
 def _about_the_fit(result: Result, pieces: MemoryPieces) -> dict[str, Any]:
-    if not (explained := explanation_of(result, pieces)):
+    if not (found := explanation_of(result, pieces)):
         return {}
-    (found, rows), log, origin = explained, pieces.log, pieces.origin
+    log, origin = pieces.log, pieces.origin
 
-    def described(row: int, amount: float) -> dict[str, Any]:
+    def described(amount: float, place: float, _: float) -> dict[str, Any]:
+        row = int(place)
         return {
             "episode": origin.episodes[row],
             "step": origin.steps[row],
@@ -81,8 +82,8 @@ def _about_the_fit(result: Result, pieces: MemoryPieces) -> dict[str, Any]:
             "amount": amount,
         }
 
-    lines = (map(described, *each) for each in zip(rows, found.amounts.tolist(), strict=True))
-    predicted, realised = (x.double().numpy() for x in (found.predicted, found.realised))
+    lines = ([described(*each) for each in line] for line in found.surprises.tolist())
+    predicted, realised = found.returns.double().numpy()
     return {
         "fit_chart": charts.predicted_against_realised(predicted, realised),
         "surprises": [

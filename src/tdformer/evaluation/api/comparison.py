@@ -10,15 +10,15 @@ import torch
 
 from tdformer._cluster import spread_over
 from tdformer._devices import usable_device
+from tdformer._display import results_table
 from tdformer._messages import InputError, option
-from tdformer.evaluation.api.display import results_table
 from tdformer.evaluation.api.result import Result, as_result, estimated, read_starts
 from tdformer.evaluation.core.intervals import paired_half_width
 from tdformer.evaluation.core.log import Log, Starts
 from tdformer.evaluation.core.settings import Settings
 from tdformer.evaluation.core.targets import LoggingPolicy, Target, as_target, column_names
 from tdformer.evaluation.estimators.estimate import Estimate
-from tdformer.evaluation.estimators.td import TD
+from tdformer.evaluation.estimators.td import td
 from tdformer.logs.streaming.opening import open_pieces
 
 LOGGED = "logged"
@@ -140,7 +140,7 @@ def compare_with(
 
 
 def compared(log: Log, targets: dict[str, Target]) -> Comparison:
-    by_starts = zip(*estimated(TD(), log, list(targets.values())), strict=True)
+    by_starts = zip(*estimated(td, log, list(targets.values())), strict=True)
     whole, *parts = (
         _ranked(dict(zip(targets, estimates, strict=True)), log, starts)
         for estimates, starts in zip(by_starts, log.starts, strict=True)

@@ -1,6 +1,7 @@
 """`evaluate`: from a log to a `Result`."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,9 +13,10 @@ from tdformer.evaluation.api.result import Result, load_result, only_result, rea
 from tdformer.evaluation.core.log import Log
 from tdformer.evaluation.core.settings import Settings
 from tdformer.evaluation.core.targets import as_target, column_names
-from tdformer.evaluation.estimators.layers import ByLayers, default_depth, trained_model
-from tdformer.evaluation.estimators.td import TD
+from tdformer.evaluation.estimators.layers import by_layers, check_width, default_depth
+from tdformer.evaluation.estimators.td import td
 from tdformer.logs.streaming.opening import open_pieces
+from tdformer.models.storing import trained_model
 
 
 def evaluate(
@@ -107,13 +109,14 @@ def evaluate_with(
         if kernel is not None:
             result: Result = kernel._on(pieces, settings, start_states)
             return result
-        model = None if weights is None else trained_model(weights, settings, pieces.schema)
         given = read_starts(start_states, pieces.schema)
         log = Log(pieces, settings, with_actions=policy is not None, given=given)
         if not settings.by_layers:
-            return only_result(TD(), log, as_target(policy, log))
-        method, depth = (model._kind, model.layers) if model else (settings.method, settings.depth)
-        layers = ByLayers(method, depth or default_depth(log), model)
-        return replace(
-            only_result(layers, log, as_target(None, log)), method=method, depth=layers.depth
-        )
+            return only_result(td, log, as_target(policy, log))
+        method, depth, model = settings.method, settings.depth or default_depth(log), None
+        if weights is not None:
+            model = trained_model(weights, method, settings.depth, settings.seed)
+            check_width(model, log.schema)
+            method, depth = model._kind, model.layers
+        result = only_result(partial(by_layers, method, depth, model), log, as_target(None, log))
+        return replace(result, method=method, depth=depth)

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tdformer._display import results_table
 from tdformer._messages import InputError, option
 from tdformer.evaluation.api.comparison import LOGGED, Comparison, compared
-from tdformer.evaluation.api.display import results_table
 from tdformer.evaluation.api.policy import Policy, as_mask
 from tdformer.evaluation.core.actions import Decisions
 from tdformer.evaluation.core.batch import Batch
@@ -22,7 +22,7 @@ from tdformer.evaluation.core.targets import (
     column_names,
     column_values,
 )
-from tdformer.evaluation.estimators.td import TD
+from tdformer.evaluation.estimators.td import td
 from tdformer.logs.piece import ACTIONS
 from tdformer.logs.streaming.opening import read_whole
 
@@ -75,10 +75,8 @@ def improve(
             function from observations (N, d) to flags (N, A), or the names of A columns.
             Other arguments are as for `evaluate`.
     """
-    settings, columns = (
-        Settings(gamma=gamma, confidence=confidence, seed=seed),
-        column_names(allowed),
-    )
+    settings = Settings(gamma=gamma, confidence=confidence, seed=seed)
+    columns = column_names(allowed)
     pieces, least = read_whole(log, 1, columns), settings.tuning.least_groups
     if (groups := int(pieces.groups.max()) + 1) < least:
         raise InputError(
@@ -95,7 +93,6 @@ def improve(
         )
 
     choosing, judging = logs
-    assert choosing.actions
     own: Any = False if allowed is None else True if columns else allowed
     if not (isinstance(own, bool) or callable(own)):
         own = as_mask(own, 1, choosing.actions)[0].numpy()
@@ -121,20 +118,19 @@ class _Greedy(Target):
 
 def _policy_iteration(log: Log, allowed: Any, columns: list[str]) -> Policy:
     """Fitted values can lead iteration astray, so the policy with the best lower bound is kept."""
-    estimator, before, best, floor = TD(), None, None, -math.inf
-    ((estimate,),) = estimator(log, [as_target(ACTIONS, log)])
+    before, best, floor = None, None, -math.inf
+    ((estimate,),) = td(log, [as_target(ACTIONS, log)])
     assert estimate.critic
     is_table = estimate.critic.kernel is None
     for _ in range(log.tuning.table_rounds if is_table else log.tuning.kernel_rounds):
-        critic = estimate.critic.of_actions if estimate.critic else None
-        assert critic
+        assert estimate.critic
         assert estimate.greedy_support
-        policy = Policy(log.schema, critic, estimate.greedy_support(), allowed, log.tuning)
+        policy = Policy(log.schema, estimate.critic, estimate.greedy_support(), allowed, log.tuning)
         target = _Greedy(policy, log, columns)
         chosen = target.remembered(log.pool).mean
         if before is not None and torch.equal(chosen, before):
             break
-        ((estimate,),), before = estimator(log, [target]), chosen
+        ((estimate,),), before = td(log, [target]), chosen
         interval = estimate.verdict.interval
         if best is None or (interval and interval[0] >= floor):
             best, floor = policy, interval[0] if interval else floor

@@ -15,7 +15,7 @@ from tdformer.evaluation.api.result import warn_of_unseen
 from tdformer.evaluation.api.stored import POLICY, restore_critic, store_critic
 from tdformer.evaluation.core.actions import ActionSpace
 from tdformer.evaluation.core.tuning import TUNING, Tuning
-from tdformer.evaluation.features.base import ActionCritic
+from tdformer.evaluation.features.base import Critic
 from tdformer.logs.states import StateSchema
 
 MaskFunction = Callable[[NDArray[Any]], Any]
@@ -26,7 +26,7 @@ class Policy:
     """What `improve` returns: a deterministic function from observations to actions."""
 
     _schema: StateSchema = field(repr=False)
-    _critic: ActionCritic = field(repr=False)
+    _critic: Critic = field(repr=False)
     # For a table, each action's rank in each state; else the action taken at each logged key.
     _support: Tensor = field(repr=False)
     # True if a mask is needed, and only the caller can give it.
@@ -43,6 +43,7 @@ class Policy:
         """
         states = torch.from_numpy(self._schema.read(observations))
         warn_of_unseen(*self._critic.unseen(states))
+        assert self._critic.actions
         return self._critic.actions.as_logged(self._choose(states, allowed))
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -82,12 +83,11 @@ def load_policy(path: str | os.PathLike[str], allowed: MaskFunction | None = Non
     stored = description["allowed"]
     mask = allowed or (stored if isinstance(stored, bool) else np.array(stored))
     schema, critic = restore_critic(description, tensors)
-    assert critic.of_actions
-    return Policy(schema, critic.of_actions, tensors["support"], mask)
+    return Policy(schema, critic, tensors["support"], mask)
 
 
-def as_mask(flags: Any, count: int, actions: ActionSpace) -> Tensor:
-    if not actions.labels:
+def as_mask(flags: Any, count: int, actions: ActionSpace | None) -> Tensor:
+    if not (actions and actions.labels):
         raise InputError("A mask needs discrete actions. Leave it out.")
     array, width = np.asarray(flags), len(actions.labels)
     if array.shape not in ((width,), (count, width)) or not np.isin(array, (0, 1)).all():

@@ -4,6 +4,7 @@ import math
 import os
 import warnings
 from dataclasses import asdict, dataclass, field, fields, replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -12,9 +13,10 @@ from torch import Tensor
 
 from tdformer._cluster import spread_over
 from tdformer._devices import usable_device
+from tdformer._display import results_table
 from tdformer._messages import Caveat, InputError, option
+from tdformer._storage import prefixed, under
 from tdformer.evaluation.api import stored
-from tdformer.evaluation.api.display import results_table
 from tdformer.evaluation.checks.held_out import Explanation
 from tdformer.evaluation.checks.verdict import NO_TERMINATIONS, Verdict
 from tdformer.evaluation.core.log import Log, Starts
@@ -22,7 +24,7 @@ from tdformer.evaluation.core.settings import Settings
 from tdformer.evaluation.core.targets import LoggingPolicy, Target
 from tdformer.evaluation.core.tuning import TUNING, Tuning
 from tdformer.evaluation.estimators.estimate import Estimate, Estimator, Statistics
-from tdformer.evaluation.estimators.td import TD
+from tdformer.evaluation.estimators.td import td
 from tdformer.evaluation.features.base import Critic
 from tdformer.logs.columns import Floats
 from tdformer.logs.loading import with_defaults
@@ -109,7 +111,7 @@ class Result:
             (N,) for the given actions. Without them, (N, A) in the order of `log.action_labels`.
         """
         function = self._require_function()
-        if not (critic := function.critic.of_actions):
+        if not (critic := function.critic).actions:
             raise InputError(
                 "This result has state values only. For those of actions, evaluate with policy=; "
                 "for the logging policy, that is the name of the action's column."
@@ -147,15 +149,9 @@ class Result:
     def to_dict(self) -> dict[str, Any]:
         """The object that `tdformer evaluate --json` prints."""
         public = {f.name: getattr(self, f.name) for f in fields(self) if f.name[0] != "_"}
-        return (
-            {"status": self.status}
-            | public
-            | {
-                "interval": self.interval and list(self.interval),
-                "warnings": [asdict(caveat) for caveat in self.warnings],
-                "assumptions": list(self.assumptions),
-            }
-        )
+        public["interval"] = self.interval and list(self.interval)
+        public["warnings"] = [asdict(caveat) for caveat in self.warnings]
+        return {"status": self.status} | public | {"assumptions": list(self.assumptions)}
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file, atomically. It contains states from the log."""
@@ -165,9 +161,9 @@ class Result:
         tensors["bounds"] = torch.tensor(function.bounds, dtype=torch.float64)
         if self._statistics:
             description["sums"], sums = stored.store_statistics(self._statistics)
-            tensors |= stored.prefixed("sums.", sums)
+            tensors |= prefixed("sums.", sums)
         if self._explanation:
-            tensors |= stored.prefixed("explanation.", vars(self._explanation))
+            tensors |= prefixed("explanation.", vars(self._explanation))
         stored.RESULT.write(path, description, tensors)
 
     def _repr_html_(self) -> str:
@@ -200,11 +196,11 @@ class Result:
         given = read_starts(start_states, schema)
         if added and kept.given is not None:
             given = torch.from_numpy(schema.recode(kept.given.numpy(), own))
-        earlier = kept.totals if added else None
+        earlier, both = kept.totals if added else None, (own, schema)
         log = Log(
-            pieces, settings, given=given, schema=schema, earlier=earlier, stretch=kept.stretch
+            pieces, settings, given=given, schemas=both, earlier=earlier, stretch=kept.stretch
         )
-        return only_result(TD(kept), log, LoggingPolicy())
+        return only_result(partial(td, earlier=kept), log, LoggingPolicy())
 
 
 def load_result(path: str | os.PathLike[str]) -> Result:
@@ -214,15 +210,13 @@ def load_result(path: str | os.PathLike[str]) -> Result:
     del public["status"]
     public["interval"] = tuple(public["interval"])
     public["warnings"] = [Caveat(**caveat) for caveat in public["warnings"]]
-    explanation = stored.under("explanation.", tensors)
-    return Result(
-        **public,
-        _function=ValueFunction(*stored.restore_critic(description, tensors), (lowest, highest)),
-        _statistics=stored.restore_statistics(description, tensors)
-        if "sums" in description
-        else None,
-        _explanation=Explanation(**explanation) if explanation else None,
-    )
+    function = ValueFunction(*stored.restore_critic(description, tensors), (lowest, highest))
+    if sums := description.get("sums"):
+        own = under("sums.", tensors)
+        public["_statistics"] = stored.restore_statistics(sums, own, function.critic)
+    if explanation := under("explanation.", tensors):
+        public["_explanation"] = Explanation(**explanation)
+    return Result(**public, _function=function)
 
 
 def read_starts(start_states: Any, schema: StateSchema) -> Tensor | None:
@@ -244,11 +238,8 @@ def only_result(estimator: Estimator, log: Log, target: Target) -> Result:
 
 
 def as_result(estimate: Estimate, log: Log, starts: Starts) -> Result:
-    settings, verdict, notes = (
-        log.settings,
-        estimate.verdict,
-        joined(log.totals.notes + estimate.notes),
-    )
+    settings, verdict = log.settings, estimate.verdict
+    notes = joined(log.totals.notes + estimate.notes)
     # The order of the rows matters only for finding start states.
     read = [x for x in as_warnings(notes) if starts.given is None or x.code != "unordered_rows"]
     critic = None if verdict.value is None else estimate.critic
@@ -256,13 +247,13 @@ def as_result(estimate: Estimate, log: Log, starts: Starts) -> Result:
         value=verdict.value,
         interval=verdict.interval,
         warnings=verdict.caveats + read,
-        logged_return=starts.counts.returns / starts.counts.episodes,
+        logged_return=starts.totals.returns / starts.totals.episodes,
         held_out_r2=_if_finite(estimate.evidence.held_out_r2 if estimate.evidence else None),
         gamma=settings.gamma,
         horizon=settings.horizon,
         confidence=settings.confidence,
-        episodes=starts.counts.episodes,
-        transitions=starts.counts.transitions,
+        episodes=starts.totals.episodes,
+        transitions=starts.totals.transitions,
         coverage=_if_finite(estimate.coverage),
         history=settings.history,
         seed=settings.seed,

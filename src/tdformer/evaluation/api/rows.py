@@ -1,5 +1,6 @@
 """A result beside the rows of a log."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,11 +9,11 @@ from numpy.typing import NDArray
 
 from tdformer._messages import InputError
 from tdformer.evaluation.api.result import Result
-from tdformer.evaluation.checks.held_out import Explanation
+from tdformer.evaluation.checks.held_out import Explanation, row_print
 from tdformer.evaluation.core.log import Log
 from tdformer.evaluation.core.targets import as_target
-from tdformer.evaluation.estimators.td import TD
-from tdformer.logs.columns import Floats, Integers
+from tdformer.evaluation.estimators.td import td
+from tdformer.logs.columns import Floats
 from tdformer.logs.piece import ACTIONS, Piece
 from tdformer.logs.streaming.opening import read_whole
 from tdformer.logs.streaming.pieces import MemoryPieces
@@ -61,39 +62,39 @@ def state_values(result: Result, states: Floats) -> Floats:
     return result._require_function().values(torch.from_numpy(states)).numpy()
 
 
-def explanation_of(result: Result, pieces: MemoryPieces) -> tuple[Explanation, Integers] | None:
-    """That of the result's own fit, with the places of its rows in the log. None if it has none.
+def explanation_of(result: Result, pieces: MemoryPieces) -> Explanation | None:
+    """That of the result's own fit, with rows as places in the sorted log. None if it has none.
 
-    An updated result, or one from an earlier release, has the log summed with its features.
+    The log is summed with the result's features if it is not the one that they were fitted to, or
+    if the result was updated or comes from an earlier release.
     """
     rows, found = pieces.whole(), result._explanation
+    order = np.argsort(rows.row)
 
-    def places(explanation: Explanation) -> Integers:
-        order = np.argsort(rows.row)
-        place = rows.row[order].searchsorted(explanation.rows.numpy())
-        return np.take(order, place, mode="clip")
+    def placed(found: Explanation) -> Explanation:
+        surprises = found.surprises.clone()
+        place = rows.row[order].searchsorted(surprises[..., 1].numpy())
+        surprises[..., 1] = torch.from_numpy(np.take(order, place, mode="clip"))
+        return replace(found, surprises=surprises)
 
-    if found and np.array_equal(rows.rewards[places(found)], found.rewards.numpy()):
-        return found, places(found)
-    if result._statistics and (found := result._on(pieces, result._settings())._explanation):
-        return found, places(found)
-    return None
+    if found:
+        amount, place, known = (own := placed(found)).surprises.unbind(dim=2)
+        states, rewards = (torch.from_numpy(x)[place.long()] for x in (rows.states, rows.rewards))
+        if ((row_print(states, rewards) == known) | (amount == 0)).all():
+            return own
+    found = result._on(pieces, result._settings())._explanation if result._statistics else None
+    return placed(found) if found else None
 
 
 def _advantages(result: Result, pieces: MemoryPieces, rows: Piece, values: Floats) -> Floats:
     if ACTIONS not in rows.columns:
         return np.full(len(rows), np.nan)
-    states, taken, function = (
-        torch.from_numpy(rows.states),
-        rows.columns[ACTIONS],
-        result._require_function(),
-    )
-    if critic := function.critic.of_actions:
+    states, taken = torch.from_numpy(rows.states), rows.columns[ACTIONS]
+    if (critic := (function := result._require_function()).critic).actions:
         return np.asarray(critic.q(states, taken).clamp(*function.bounds).numpy() - values)
 
     # The logging policy's Q is that of the policy that repeats the logged actions.
     log = Log(pieces, result._settings(), with_actions=True)
-    ((estimate,),) = TD()(log, [as_target(ACTIONS, log)])
-    critic = estimate.critic.of_actions if estimate.critic else None
-    assert critic
-    return (critic.q(states, taken) - critic.usual_values(states, log.tuning)).numpy()
+    ((estimate,),) = td(log, [as_target(ACTIONS, log)])
+    assert estimate.critic
+    return (estimate.critic.q(states, taken) - estimate.critic.usual(states, log.tuning)).numpy()

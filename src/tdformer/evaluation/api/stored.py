@@ -1,7 +1,7 @@
 """The layouts of saved results and policies, and the way from each released one to the next."""
 
-from dataclasses import asdict, fields
-from typing import Any
+from dataclasses import astuple
+from typing import cast
 
 import numpy as np
 import torch
@@ -9,25 +9,19 @@ from torch import Tensor
 
 from tdformer._hashing import Sketch
 from tdformer._messages import Caveat
-from tdformer._storage import Format
-from tdformer.evaluation.checks.held_out import HeldOutFit
+from tdformer._storage import Description, Format, Tensors
+from tdformer.evaluation.checks.held_out import SampleChecks
 from tdformer.evaluation.core.errors import UnitSums
-from tdformer.evaluation.core.survey import Counts, Rewards, Totals
-from tdformer.evaluation.estimators import layers  # noqa: F401  it defines critics that files name
+from tdformer.evaluation.core.survey import Range, Totals
 from tdformer.evaluation.estimators.estimate import Statistics
-from tdformer.evaluation.features.base import Critic, Features, Tensors
-from tdformer.logs.notes import Note
+from tdformer.evaluation.estimators.layers import ModelCritic, SoftmaxCritic
+from tdformer.evaluation.features import KINDS
+from tdformer.evaluation.features.base import Critic, Features
+from tdformer.logs.notes import Note, joined
 from tdformer.logs.states import StateSchema
 
-Description = dict[str, Any]
-
-
-def prefixed(prefix: str, tensors: Tensors) -> Tensors:
-    return {prefix + name: tensor for name, tensor in tensors.items()}
-
-
-def under(prefix: str, tensors: Tensors) -> Tensors:
-    return {name.removeprefix(prefix): x for name, x in tensors.items() if name.startswith(prefix)}
+_COUNTS = ("rows", "transitions", "episodes", "stretches", "returns", "earned", "tail_weight")
+_SKETCHES, _RANGES = ("groups", "contents"), ("ongoing", "final", "states")
 
 
 def store_critic(schema: StateSchema, critic: Critic) -> tuple[Description, Tensors]:
@@ -36,108 +30,67 @@ def store_critic(schema: StateSchema, critic: Critic) -> tuple[Description, Tens
 
 
 def restore_critic(description: Description, tensors: Tensors) -> tuple[StateSchema, Critic]:
-    critic = Critic.called(description["critic"]).restored(description, tensors)
-    return StateSchema.described(description), critic
+    kinds: list[type[Critic]] = [*KINDS, SoftmaxCritic, ModelCritic]
+    kind = next(kind for kind in kinds if kind.name == description["critic"])
+    return StateSchema.described(description), kind.restored(description, tensors)
 
 
 def store_statistics(kept: Statistics) -> tuple[Description, Tensors]:
-    totals, (features, tensors) = kept.totals, kept.features.stored()
-    errors = dict(vars(kept.errors))
-    description = {
-        "features": {"name": kept.features.name} | features,
-        "counts": {name: x for name, x in vars(totals.counts).items() if name != "groups"},
-        "reward_ranges": asdict(totals.rewards),
-        "stretches": totals.stretches,
-        "notes": [note.describe() for note in totals.notes],
-        "modulus": errors.pop("modulus"),
-        "share": kept.share,
-        "stretch": kept.stretch,
-        "options": kept.options,
-    }
-    checks = [*asdict(kept.held_out).values(), kept.unsupported, kept.unfamiliar]
-    tensors |= prefixed("errors.", errors) | ({} if kept.given is None else {"given": kept.given})
-    return description, tensors | {
-        "groups": torch.from_numpy(totals.counts.groups.lowest.view(np.int64)),
-        "contents": torch.from_numpy(totals.contents.lowest.view(np.int64)),
-        "low": totals.low,
-        "high": totals.high,
-        "checks": torch.tensor(checks, dtype=torch.float64),
-    }
+    """All but the features, which are the critic."""
+    totals = vars(kept.totals)
+    description = {name: totals[name] for name in _COUNTS}
+    description |= {"share": kept.share, "stretch": kept.stretch, "options": kept.options}
+    description |= {"notes": [note.describe() for note in joined(kept.totals.notes)]}
+    tensors = {name: torch.from_numpy(totals[name].lowest.view(np.int64)) for name in _SKETCHES}
+    tensors |= {name: torch.stack([totals[name].low, totals[name].high]) for name in _RANGES}
+    tensors |= {"units": kept.errors.units, "errors": kept.errors.sums}
+    tensors |= {"checks": torch.tensor(astuple(kept.checks), dtype=torch.float64)}
+    tensors |= {} if kept.given is None else {"given": kept.given}
+    return description | {"modulus": kept.errors.modulus}, tensors
 
 
-def restore_statistics(whole: Description, tensors: Tensors) -> Statistics:
-    """What the features share with the critic is stored once, with the critic."""
-    stored, own = whole["sums"], under("sums.", tensors)
-    groups, contents = (Sketch(own[x].numpy().view(np.uint64)) for x in ("groups", "contents"))
-    totals = Totals(
-        Counts(**stored["counts"], groups=groups),
-        Rewards(*(tuple(stored["reward_ranges"][each.name]) for each in fields(Rewards))),
-        contents,
-        stored["stretches"],
-        own["low"],
-        own["high"],
-        tuple(map(Note.described, stored["notes"])),
-    )
-    kind, (*held_out, unsupported, unfamiliar) = stored["features"], own["checks"].tolist()
-    return Statistics(
-        Features.called(kind["name"]).restored(whole | kind, tensors | own),
-        stored["share"],
-        stored["stretch"],
-        stored["options"],
-        totals,
-        UnitSums(stored["modulus"], **under("errors.", own)),
-        HeldOutFit(*held_out),
-        unsupported,
-        unfamiliar,
-        own.get("given"),
-    )
+def restore_statistics(stored: Description, tensors: Tensors, critic: Critic) -> Statistics:
+    parts = {name: stored[name] for name in _COUNTS}
+    parts |= {name: Sketch(tensors[name].numpy().view(np.uint64)) for name in _SKETCHES}
+    parts |= {name: Range(*tensors[name]) for name in _RANGES}
+    totals = Totals(**parts, notes=tuple(map(Note.described, stored["notes"])))
+    errors = UnitSums(stored["modulus"], tensors["units"], tensors["errors"])
+    features, checks = cast(Features, critic), SampleChecks(*tensors["checks"].tolist())
+    choices = stored["share"], stored["stretch"], stored["options"]
+    return Statistics(features, *choices, totals, errors, checks, tensors.get("given"))
 
 
-def _critic_from_version_1(description: Description, tensors: Tensors) -> None:
-    if description["critic"] == "kernel-q":
-        description["shared"] = 0.9
-
-
-def _result_from_version_1(description: Description, tensors: Tensors) -> None:
-    _critic_from_version_1(description, tensors)
-    if not (old := description.get("sums")):
+def _from_version_1(description: Description, tensors: Tensors) -> None:
+    old, name = description.get("sums"), description["critic"]
+    if name.startswith("tabular"):
+        description |= {"critic": "tabular", "actions": description.get("actions")}
+        tensors.setdefault("q", torch.zeros(0, dtype=torch.float64))
+    description |= {"shared": 0.9, "trace": 0.0, "decay": 0.0} | ((old and old["kernel"]) or {})
+    if not old:
         return
 
     def take(name: str) -> Tensor:
         return tensors.pop(f"sums.{name}")
 
-    census = old["census"]
+    census = old.pop("census")
     notes = [Note("sentence", (text,)) for text in census["assumptions"]]
     notes += [Note.worded(Caveat(**caveat)) for caveat in census["warnings"]]
-    counts = {name: census[name] for name in ("rows", "transitions", "episodes", "returns")}
-    description["sums"] = {
-        "features": {"name": description["critic"]} | (old["kernel"] or {}),
-        "counts": counts | {"earned": old["earned"], "tail_weight": old["tail_weight"]},
-        "reward_ranges": census,
-        "stretches": old["stretches"],
-        "notes": [note.describe() for note in notes],
-        "modulus": 2**14,
-        "share": old["share"],
-        "stretch": 1024,
-        "options": old["options"],
-    }
+    old |= census | {"modulus": 2**14, "stretch": 1024, "notes": [x.describe() for x in notes]}
     # Given start states had a column among the errors through the fit, and none in the others.
-    through_fit, pad = tensors["sums.errors.through_fit"], torch.nn.functional.pad
-    given = (0, through_fit.shape[1] - 2)
-    new = {
-        "functionals": torch.stack([take("starts"), take("tails")], dim=1),
-        "used_stages": torch.zeros(old["stages"], dtype=torch.bool).index_fill(
-            0, take("stages"), True
-        ),
-        "errors.terms": pad(take("errors.terms"), given),
-        "errors.episodes": pad(take("errors.episodes")[:, None].expand(-1, 2), given),
-    } | {f"errors.{name}": through_fit[:, :0] for name in ("lagged", "weight", "absolute_weight")}
+    errors = take("errors.through_fit")[:, None].repeat(1, 3, 1)
+    errors[:, 1:] = 0
+    errors[:, 1, :2], errors[:, 2, :2] = take("errors.terms"), take("errors.episodes")[:, None]
+    new = {x: errors.new_tensor(census[x] or [np.inf, -np.inf]) for x in ("ongoing", "final")}
+    new |= {"states": torch.stack([take("low"), take("high")])}
+    new |= {"errors": errors, "units": take("errors.units")}
+    new |= {"functionals": torch.stack([take("starts"), take("tails")], dim=1)}
+    new |= {"used_stages": torch.isin(torch.arange(old["stages"]), take("stages"))}
     if old["kernel"]:
         new["gram"] = take("system") + tensors.get("sums.lookahead", 0)
     else:
         new["moves.action"] = torch.zeros_like(tensors["sums.moves.here"])
-    tensors |= prefixed("sums.", new)
+    tensors |= {f"sums.{name}": x for name, x in new.items()}
 
 
-RESULT = Format("result", "`tdformer evaluate --save` or Result.save", (_result_from_version_1,))
-POLICY = Format("policy", "`tdformer improve --save` or Policy.save", (_critic_from_version_1,))
+RESULT = Format("result", "`tdformer evaluate --save` or Result.save", (_from_version_1,))
+POLICY = Format("policy", "`tdformer improve --save` or Policy.save", (_from_version_1,))

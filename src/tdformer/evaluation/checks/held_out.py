@@ -1,54 +1,86 @@
 """How well the logging policy's values predict episodes that they were not fitted to."""
 
 import math
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 
 import torch
 from torch import Tensor
 
-from tdformer._devices import moved
+from tdformer._hashing import hash_rows, remainder
 from tdformer.evaluation.core.batch import Context
-from tdformer.evaluation.core.errors import Surprises
 from tdformer.evaluation.core.log import Log
 from tdformer.evaluation.core.lstd import Solution, Trace
+from tdformer.evaluation.core.tuning import Tuning
 from tdformer.td.scan import discounted_returns
 
 
 @dataclass(frozen=True)
-class HeldOutFit:
+class SampleChecks:
     """Measured on a log's sample, in a form that later logs can be averaged into.
 
     Attributes:
         mean, variance: of the returns from logged states.
         error: their mean squared difference from the held-out values.
         history_gain: the share of that variance that the step before would explain.
+        unsupported, unfamiliar: as in `Support`.
     """
 
     mean: float = 0.0
     variance: float = 0.0
     error: float = 0.0
     history_gain: float = 0.0
+    unsupported: float = 0.0
+    unfamiliar: float = 0.0
 
-    @classmethod
-    def of(cls, predicted: Tensor, realised: Tensor, history_gain: float) -> "HeldOutFit":
-        if not len(realised):
-            return cls()
-        error = float((realised - predicted).square().mean())
-        return cls(float(realised.mean()), float(realised.var(correction=0)), error, history_gain)
+    def after(self, earlier: "SampleChecks", log: Log) -> "SampleChecks":
+        new, every = log.survey.totals, log.totals
+        shares = [new.transitions / every.transitions] * 4 + [new.episodes / every.episodes]
+        parts = zip(shares, astuple(self), astuple(earlier), strict=False)
+        mixed = SampleChecks(*(share * now + (1 - share) * old for share, now, old in parts))
+        between = shares[0] * (1 - shares[0]) * (self.mean - earlier.mean) ** 2
+        unfamiliar = min(self.unfamiliar, earlier.unfamiliar)
+        return replace(mixed, variance=mixed.variance + between, unfamiliar=unfamiliar)
 
-    def after(self, earlier: "HeldOutFit", share: float) -> "HeldOutFit":
-        """`share` is that of the new transitions among all."""
-        pairs = zip(astuple(self), astuple(earlier), strict=True)
-        mean, variance, *rest = (share * new + (1 - share) * old for new, old in pairs)
-        between = share * (1 - share) * (self.mean - earlier.mean) ** 2
-        return HeldOutFit(mean, variance + between, *rest)
-
-    def r2(self, noise: float) -> float | None:
+    def r2(self, log: Log) -> float | None:
         """The share of the variance of returns that the values explain. None if none varies."""
-        return 1 - self.error / self.variance if math.sqrt(self.variance) > noise else None
+        varies = math.sqrt(self.variance) > log.noise and any(log.can_hold_out)
+        return 1 - self.error / self.variance if varies else None
 
 
-def realised_returns(solution: Solution, context: Context, gamma: float) -> Tensor:
+@dataclass(frozen=True)
+class Explanation:
+    """What the report shows of a fit.
+
+    Attributes:
+        returns: (2, points). Some held-out values, and the returns that followed.
+        surprises: (surprises, 1 + attended, 3), each as (amount, row of the log, `row_print`).
+            First comes one of the largest held-out TD errors. Then come the sampled transitions of
+            other episodes that weigh most in its value: how far a unit of reward there moves it.
+    """
+
+    returns: Tensor
+    surprises: Tensor
+
+
+def check(
+    log: Log, solution: Solution, largest: list[Tensor] | None
+) -> tuple[SampleChecks, Explanation | None]:
+    """With the `Errors`' largest, it explains the fit too."""
+    sample, values = log.sample, solution.held_out_values(log.sample)
+    predicted, realised = values[sample.is_source], _realised(solution, sample, log.settings.gamma)
+    if not len(realised):
+        return SampleChecks(), None
+    moments = realised.mean(), realised.var(correction=0), (realised - predicted).square().mean()
+    mean, variance, error = map(float, moments)
+    checks = SampleChecks(mean, variance, error, history_gain(log, solution, values))
+    if largest is None:
+        return checks, None
+    shown = log.settings.rng().permutation(len(realised))[: log.tuning.charted_returns]
+    returns = torch.stack([predicted[shown], realised[shown]]).nan_to_num(0).float()
+    return checks, Explanation(returns, _attended(log, solution, torch.cat(largest)))
+
+
+def _realised(solution: Solution, context: Context, gamma: float) -> Tensor:
     """From each source. One that was cut off is completed by its final state's held-out value."""
     horizon, stages, token = solution.horizon, solution.horizon or 1, context.sources
     stop = context.stops(token)
@@ -68,45 +100,86 @@ def realised_returns(solution: Solution, context: Context, gamma: float) -> Tens
     return returns
 
 
-@dataclass(frozen=True)
-class Explanation:
-    """What the report shows of a fit.
+def _attended(log: Log, solution: Solution, largest: Tensor) -> Tensor:
+    sample, design, adjoints = log.sample, solution.design, []
+    largest = largest[largest[:, 0].abs().argsort(descending=True)[: log.tuning.surprises]]
+    for state in largest[:, 4:].to(design.device).split(1):
+        features = design.of_states(state).T @ state.new_ones(1, 1)
+        functional = torch.nn.functional.pad(features, ((solution.horizon or 1) - 1, 0))
+        adjoints.append(solution.adjoint(functional).sum(dim=1))
+    there, adjoint = sample.on(design.device), torch.stack(adjoints, dim=1)
+    parts = (design.of_transitions(there, x, ())[0] for _, x in sample.chunks(design.chunk_rows))
+    ratios = torch.cat([features @ adjoint for features in parts]).cpu()
+    weights = Trace(design.trace, sample.discounts)(ratios, slice(0, len(sample))).T
+    weights = weights.nan_to_num(0) * (sample.is_source & (sample.unit != largest[:, 3:4].long()))
+    weight, token = weights.topk(min(log.tuning.attended, len(sample)))
+    prints = row_print(sample.states[token], sample.rewards[token])
+    largest[:, 2] = row_print(largest[:, 4:], largest[:, 2])
+    return torch.cat([largest[:, None, :3], torch.stack([weight, sample.row[token], prints], 2)], 1)
 
-    Attributes:
-        predicted, realised: some held-out values, and the returns that followed.
-        rows: (surprises, 1 + attended). A row of the log with one of the largest held-out TD
-            errors, and then the sampled rows of other episodes that weigh most in its value.
-        amounts: that error, and then how far one more unit of reward there moves that value.
-        rewards: of those rows, by which to tell whether a log is the one that was fitted.
+
+def row_print(states: Tensor, rewards: Tensor) -> Tensor:
+    """A hash by which a row is known again, short enough for a float."""
+    cells = torch.cat([states, rewards[..., None]], dim=-1).flatten(0, -2).numpy()
+    return torch.from_numpy(remainder(hash_rows(cells), 2**53)).double().view(rewards.shape)
+
+
+def history_gain(log: Log, logged: Solution, values: Tensor | None = None) -> float:
+    """The share of the variance of returns that the last move explains beyond held-out `values`.
+
+    If the state is Markov there is none. It is cross-validated, and 0 unless well beyond chance.
     """
+    context, tuning = log.sample.looking_ahead(log.settings.stages), log.tuning
+    tokens = (context.is_source & (context.discounts.roll(1) > 0)).nonzero()[:, 0]
+    if logged.horizon or len(tokens) < tuning.history_block * tuning.blocks:
+        return 0.0
+    values = logged.held_out_values(context) if values is None else values
+    if not (surprises := context.lambda_errors(values, tuning.history_trace)).isfinite().all():
+        return 0.0
+    states, errors = logged.design.encode(context.states), surprises[tokens]
+    errors, explain = errors - errors.mean(), _by_pair if logged.design.is_table else _by_move
+    explained = explain(states[tokens], states[tokens - 1], errors, context.fold_of(tokens), tuning)
+    gains = errors.square() - (errors - explained).square()
+    variance = float((values + surprises)[tokens].var())
+    varies = variance > 1e-12 * float(values.square().mean())
+    sure = is_clear_gain(gains, tuning.history_errors, tuning)
+    return float(gains.mean()) / variance if varies and sure else 0.0
 
-    predicted: Tensor
-    realised: Tensor
-    rows: Tensor
-    amounts: Tensor
-    rewards: Tensor
 
-    @classmethod
-    def of(
-        cls, log: Log, solution: Solution, found: Surprises, predicted: Tensor, realised: Tensor
-    ) -> "Explanation":
-        sample, design, stages = log.sample, solution.design, solution.weights.shape[1]
-        adjoints = []
-        for state in moved(found.states, design.device).split(1):
-            features = design.of_states(state).T @ state.new_ones(1, 1)
-            adjoints.append(solution.adjoint(torch.nn.functional.pad(features, (stages - 1, 0))))
-        summed, there = torch.stack(adjoints, dim=1).sum(dim=2), sample.on(design.device)
-        chunks = [rows for _, rows in sample.chunks(design.chunk_rows)]
-        ratios = torch.cat([design.of_transitions(there, x, ())[0] @ summed for x in chunks]).cpu()
-        weights = Trace(design.trace, sample.discounts)(ratios, slice(0, len(sample))).T
-        weights = weights.nan_to_num(0) * (sample.is_source & (sample.unit != found.units[:, None]))
-        top = weights.topk(min(log.tuning.attended, len(sample)))
+def is_clear_gain(gains: Tensor, standard_errors: float, tuning: Tuning) -> bool:
+    """For gains of consecutive tokens, which are not independent: the method of batch means."""
+    blocks = torch.stack([part.sum() for part in gains.tensor_split(tuning.blocks)])
+    blocks = blocks / blocks.abs().max()
+    return bool(blocks.mean() > standard_errors * blocks.std() / tuning.blocks**0.5)
 
-        shown = log.settings.rng().permutation(len(realised))[: log.tuning.charted_returns]
-        return cls(
-            predicted[shown].nan_to_num(0).float(),
-            realised[shown].nan_to_num(0).float(),
-            torch.column_stack([found.rows, torch.from_numpy(sample.row)[top.indices]]),
-            torch.column_stack([found.errors, top.values]),
-            torch.column_stack([found.rewards, sample.rewards[top.indices]]),
-        )
+
+def _by_pair(now: Tensor, before: Tensor, errors: Tensor, fold: Tensor, tuning: Tuning) -> Tensor:
+    """The mean error of the same two states in the other folds."""
+    pair = (now * (int(before.max()) + 1) + before).unique(return_inverse=True)[1]
+    cell = pair * (int(fold.max()) + 1) + fold
+    sums = torch.bincount(pair, errors)[pair] - torch.bincount(cell, errors)[cell]
+    return sums / (torch.bincount(pair)[pair] - torch.bincount(cell)[cell] + tuning.history_prior)
+
+
+def _by_move(now: Tensor, before: Tensor, errors: Tensor, fold: Tensor, tuning: Tuning) -> Tensor:
+    """Ridge regression on the last move, with slopes that are linear in the state."""
+    moves, places = (
+        _principal_components(x, count).clamp(-tuning.history_clip, tuning.history_clip)
+        for x, count in zip((now - before, now), tuning.history_components, strict=True)
+    )
+    places = torch.nn.functional.pad(places, (0, 1), value=1)
+    features = (moves[:, :, None] * places[:, None]).flatten(1)
+    system = features.T @ features + tuning.history_ridge * len(now) * torch.eye(features.shape[1])
+    right, explained = features.T @ errors, torch.zeros_like(errors)
+    for inside in (fold == k for k in fold.unique()):
+        own = features[inside]
+        slopes = torch.linalg.solve(system - own.T @ own, right - own.T @ errors[inside])
+        explained[inside] = own @ slopes
+    return explained
+
+
+def _principal_components(columns: Tensor, count: int) -> Tensor:
+    scaled = ((columns - columns.mean(dim=0)) / columns.std(dim=0)).nan_to_num(0, 0, 0)
+    variances, directions = torch.linalg.eigh(scaled.T @ scaled / len(scaled))
+    whitened: Tensor = scaled @ directions[:, -count:] / (variances[-count:] + 1e-3).sqrt()
+    return whitened

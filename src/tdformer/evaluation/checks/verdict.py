@@ -8,7 +8,8 @@ from torch import Tensor
 from tdformer._messages import Caveat, option
 from tdformer.evaluation.checks.support import Support
 from tdformer.evaluation.core.intervals import Interval
-from tdformer.evaluation.core.survey import Counts, Rewards, Totals
+from tdformer.evaluation.core.log import Log, Starts
+from tdformer.evaluation.core.survey import Totals
 from tdformer.evaluation.core.tuning import Tuning
 
 NO_TERMINATIONS = Caveat(
@@ -18,16 +19,13 @@ NO_TERMINATIONS = Caveat(
 )
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Evidence:
     """What is known about an estimate.
 
     Attributes:
         value: before any clipping.
         state_values: the fitted values of logged states, before any clipping.
-        counts: of the episodes that it is about, which may be a segment.
-        bounds: what the log's `rewards` allow.
-        noise: the size of rounding errors.
         tail_share: the mean discount at which episodes were cut off.
         history_gain: the share of the variance of returns that the step before would explain.
         returns_spread: the standard deviation of the returns from logged states.
@@ -36,15 +34,10 @@ class Evidence:
     value: float
     interval: Interval
     state_values: Tensor
-    counts: Counts
-    rewards: Rewards
-    bounds: tuple[float, float]
-    noise: float
     support: Support
-    is_segment: bool = False
     tail_share: float = 0.0
-    held_out_r2: float | None = None
     history_gain: float = 0.0
+    held_out_r2: float | None = None
     returns_spread: float = 0.0
 
     def span(self, lowest: float, highest: float) -> float:
@@ -62,11 +55,17 @@ class Verdict:
     widening: float = 0.0  # of each half of the interval, for what the log does not show
 
 
-def judge(evidence: Evidence, tuning: Tuning) -> Verdict:
-    caveats = _about_the_log(evidence, tuning) + _about_the_fit(evidence, tuning)
-    interval, (lowest, highest) = evidence.interval, evidence.bounds
+def judge(evidence: Evidence, log: Log, starts: Starts) -> Verdict:
+    tuning, support, interval = log.tuning, evidence.support, evidence.interval
+    unchanging = not log.totals.terminates and log.totals.ongoing.low == log.totals.ongoing.high
+    # If nothing ever changed, all that comes after the cut-offs is unknown.
+    tail = evidence.tail_share if unchanging and evidence.tail_share > tuning.unsupported else 0.0
+    caveats = _about_the_log(interval, tail, log, starts) + _about_the_fit(evidence, tuning)
+    unsupported = support.unsupported * (support.unsupported > tuning.unsupported)
+    unfamiliar = support.unfamiliar * (support.unfamiliar > tuning.unfamiliar)
+    lowest, highest = log.bounds
     half_width, floor, ceiling = interval.half_width, lowest, highest
-    if unknown := _unknown_share(evidence, tuning):
+    if unknown := max(tail, unsupported, unfamiliar, support.uncovered):
         # What the log does not show may hold a termination, which is worth 0.
         floor, ceiling = min(lowest, 0.0), max(highest, 0.0)
         half_width += unknown * evidence.span(floor, ceiling)
@@ -80,36 +79,26 @@ def judge(evidence: Evidence, tuning: Tuning) -> Verdict:
     if math.isnan(half_width) or not all(map(math.isfinite, (evidence.value, low, high))):
         message = f"The log does not determine a finite value and interval. {remedy}"
         return Verdict([Caveat("undetermined", message), *caveats])
-    if overshoot > half_width + tolerated_overshoot(evidence, tuning):
+    if overshoot > half_width + tolerated_overshoot(evidence, log):
         message = f"The estimate, {evidence.value:.4g}, is far outside {allowed}. {remedy}"
         return Verdict([Caveat("impossible_value", message), *caveats])
-    if diverged(evidence.state_values, evidence, tuning):
+    if diverged(evidence.state_values, evidence, log):
         message = f"The values of many logged states are far outside {allowed}. {remedy}"
         return Verdict([Caveat("diverged", message), *caveats])
-    if overshoot > evidence.noise:
+    if overshoot > log.noise:
         message = f"The estimate, {evidence.value:.6g}, was moved into {allowed}. {remedy}"
         caveats.append(Caveat("clipped_value", message))
     return Verdict(caveats, value, (low, high), half_width - interval.half_width)
 
 
-def tolerated_overshoot(evidence: Evidence, tuning: Tuning) -> float:
-    return tuning.overshoot * evidence.span(*evidence.bounds) + evidence.noise
+def tolerated_overshoot(evidence: Evidence, log: Log) -> float:
+    return log.tuning.overshoot * evidence.span(*log.bounds) + log.noise
 
 
-def _unknown_share(evidence: Evidence, tuning: Tuning) -> float:
-    support, tail = evidence.support, evidence.tail_share
-    return max(
-        tail * (tail > tuning.unsupported and evidence.rewards.never_change),
-        support.unsupported * (support.unsupported > tuning.unsupported),
-        support.unfamiliar * (support.unfamiliar > tuning.unfamiliar),
-        support.uncovered,
-    )
-
-
-def diverged(state_values: Tensor, evidence: Evidence, tuning: Tuning) -> bool:
+def diverged(state_values: Tensor, evidence: Evidence, log: Log) -> bool:
     # Where the rewards set no limit on one side, the fitted values do.
-    (lowest, highest), span = evidence.bounds, evidence.span(*evidence.bounds)
-    slack, reach = tuning.wild_slack * span + evidence.noise, tuning.wild_reach * span
+    (lowest, highest), span, tuning = log.bounds, evidence.span(*log.bounds), log.tuning
+    slack, reach = tuning.wild_slack * span + log.noise, tuning.wild_reach * span
     low, high = -reach if math.isinf(lowest) else lowest, reach if math.isinf(highest) else highest
     inside = (state_values >= low - slack) & (state_values <= high + slack)
     return float(inside.double().mean()) < tuning.tame_share
@@ -118,7 +107,7 @@ def diverged(state_values: Tensor, evidence: Evidence, tuning: Tuning) -> bool:
 def repeated_episodes(earlier: Totals, new: Totals, tuning: Tuning) -> list[Caveat]:
     """Short episodes of discrete states recur by chance, and then only a whole log can tell."""
     smaller, larger = sorted((earlier, new), key=lambda totals: totals.stretches)
-    same = earlier.counts.rows == new.counts.rows > tuning.unique_rows
+    same = earlier.rows == new.rows > tuning.unique_rows
     shared = smaller.contents.share_also_in(larger.contents)
     distinct = len(larger.contents) >= tuning.mostly_distinct * larger.stretches
     if not ((distinct and shared > tuning.repeated) or (same and shared == 1)):
@@ -130,34 +119,33 @@ def repeated_episodes(earlier: Totals, new: Totals, tuning: Tuning) -> list[Cave
     return [Caveat("repeated_episodes", message)]
 
 
-def _about_the_log(evidence: Evidence, tuning: Tuning) -> list[Caveat]:
-    caveats, groups, episodes = [], len(evidence.counts.groups), evidence.counts.episodes
+def _about_the_log(interval: Interval, tail: float, log: Log, starts: Starts) -> list[Caveat]:
+    groups, episodes = len(starts.totals.groups), starts.totals.episodes
+    tuning, caveats = log.tuning, []
     if groups < tuning.few_groups:
         unit = "episode" if groups == episodes else "group"
         message = (
-            f"The {'segment' if evidence.is_segment else 'log'} has only {groups} independent "
+            f"The {'log' if starts.segment is None else 'segment'} has only {groups} independent "
             f"{unit}{'s' * (groups > 1)}, so the interval is rough and may be too narrow. Log at "
             f"least {tuning.few_groups}."
         )
         caveats.append(Caveat("few_episodes", message))
-    elif evidence.interval.dominant_units < min(
-        tuning.few_dominant_units, tuning.dominant_share * groups
-    ):
+    elif interval.dominant_units < min(tuning.few_dominant_units, tuning.dominant_share * groups):
         message = (
             "One or two unusual episodes cause most of the uncertainty, so the interval may be "
             "too narrow. Check them for errors, or log more episodes."
         )
         caveats.append(Caveat("rare_outcomes", message))
-    elif groups < tuning.enough_to_rule_out and evidence.interval.half_width <= evidence.noise:
+    elif groups < tuning.enough_to_rule_out and interval.half_width <= log.noise:
         message = (
             f"All {episodes} episodes give the same value. Unless the task is deterministic, "
             "that does not rule out rarer outcomes, and the interval is too narrow. Log more."
         )
         caveats.append(Caveat("no_variation", message))
-    if not evidence.rewards.largest:
+    if not log.totals.largest_reward:
         message = f"Every reward is 0, and so is every value. Check {option('reward')}."
         caveats.append(Caveat("zero_rewards", message))
-    elif evidence.rewards.never_change and evidence.tail_share > tuning.unsupported:
+    elif tail:
         message = (
             "Every reward is the same and no episode terminates, so the value only says what "
             "would be earned if that never changed, and the interval was widened for that. "

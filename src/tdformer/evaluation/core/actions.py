@@ -1,6 +1,5 @@
 """Actions as vectors g(a), so that a policy enters TD only through the mean of g."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -35,10 +34,6 @@ class Decisions:
     draws: Tensor | None
     index: Tensor
 
-    @classmethod
-    def of(cls, means: Tensor, draws: Tensor | None = None) -> "Decisions":
-        return cls(means, draws, torch.arange(len(means)))
-
     def __getitem__(self, tokens: Tensor | slice) -> "Decisions":
         return replace(self, index=self.index[tokens])
 
@@ -47,61 +42,19 @@ class Decisions:
         return self.means[self.index]
 
 
-class ActionSpace(ABC):
+@dataclass(frozen=True)
+class DiscreteActions:
     """`nearby` are the actions that the log took in the states nearest to each of N states."""
 
-    labels: tuple[Any, ...] | None
-
-    @abstractmethod
-    def read(self, actions: NDArray[Any], count: int) -> Tensor:
-        """From the log or a user: the indices of discrete actions, or continuous ones."""
-
-    @abstractmethod
-    def as_logged(self, actions: Tensor) -> NDArray[Any]:
-        """The reverse of `read`."""
-
-    @abstractmethod
-    def embed(self, actions: Tensor) -> Tensor:
-        """g(a), (N, p)."""
-
-    @abstractmethod
-    def always(self, actions: Tensor) -> Decisions:
-        """Those of a policy that takes these actions."""
-
-    def decisions(self, output: NDArray[Any], count: int) -> Decisions:
-        """From one call of a policy."""
-        return self.always(self.read(output, count))
-
-    @abstractmethod
-    def uncovered(self, policy: Decisions, nearby: Tensor, own: Tensor, tuning: Tuning) -> Tensor:
-        """The chance of an action unlike any nearby, (N,).
-
-        `own` are the actions near some logged states, with the state's own first.
-        """
-
-    @abstractmethod
-    def likeness(self, policy: Decisions, nearby: Tensor, tuning: Tuning) -> Tensor:
-        """How much each neighbour's transition stands for the policy's, (N, neighbours)."""
-
-    @abstractmethod
-    def best(self, slopes: Tensor, nearby: Tensor, mask: Tensor | None, tuning: Tuning) -> Tensor:
-        """The action with the highest ⟨slopes, g(a)⟩ among those that the neighbours support."""
-
-    def tensors(self) -> dict[str, Tensor]:
-        return {}
-
-
-@dataclass(frozen=True)
-class DiscreteActions(ActionSpace):
     labels: tuple[Any, ...]
 
     def read(self, actions: NDArray[Any], count: int) -> Tensor:
+        """From the log or a user, to indices."""
         width = len(self.labels[0]) if isinstance(self.labels[0], tuple) else 1
         if actions.shape not in ((count, width), (count,) * (width == 1)) or not actions.ndim:
             wanted = "(N,)" if width == 1 else f"(N, {width})"
-            raise wrong_shape(
-                actions, count, f"actions {wanted} or probabilities (N, {len(self.labels)})"
-            )
+            wanted = f"actions {wanted} or probabilities (N, {len(self.labels)})"
+            raise wrong_shape(actions, count, wanted)
         if actions.dtype.kind == "f":
             as_numbers(actions)
         cells = actions.astype(str) if actions.dtype.kind == "O" else actions
@@ -122,23 +75,29 @@ class DiscreteActions(ActionSpace):
         return np.take(self.labels, actions.numpy(), axis=0)
 
     def embed(self, actions: Tensor) -> Tensor:
+        """g(a), (N, p)."""
         return (actions[:, None] == torch.arange(len(self.labels), device=actions.device)).double()
 
     def always(self, actions: Tensor) -> Decisions:
         return Decisions(torch.eye(len(self.labels), dtype=torch.float64), None, actions)
 
     def decisions(self, output: NDArray[Any], count: int) -> Decisions:
+        """From one call of a policy."""
         wide_labels = isinstance(self.labels[0], tuple) and len(self.labels[0]) == len(self.labels)
         could_be_actions = len(self.labels) == 1 or (wide_labels and output.dtype.kind != "f")
         if output.shape == (count, len(self.labels)) and not could_be_actions:
-            return Decisions.of(torch.from_numpy(as_probabilities(output)))
-        return super().decisions(output, count)
+            return Decisions(torch.from_numpy(as_probabilities(output)), None, torch.arange(count))
+        return self.always(self.read(output, count))
 
     def uncovered(self, policy: Decisions, nearby: Tensor, own: Tensor, tuning: Tuning) -> Tensor:
+        """The chance of an action that no neighbour took, (N,)."""
         return (policy.mean * (self._counts(nearby) == 0)).sum(dim=1)
 
     def likeness(self, policy: Decisions, nearby: Tensor, tuning: Tuning) -> Tensor:
-        """An action's chance is shared among the first few neighbours that took it."""
+        """How much each neighbour's transition stands for the policy's, (N, neighbours).
+
+        An action's chance is shared among the first few that took it.
+        """
         seen, place = torch.zeros_like(policy.mean), torch.zeros(nearby.shape, dtype=torch.float64)
         for k, taken in enumerate(nearby.split(1, dim=1)):
             place[:, k] = seen.gather(1, taken)[:, 0]
@@ -149,8 +108,12 @@ class DiscreteActions(ActionSpace):
         return chances
 
     def best(self, slopes: Tensor, nearby: Tensor, mask: Tensor | None, tuning: Tuning) -> Tensor:
+        """The action with the highest ⟨slopes, g(a)⟩ among those that the neighbours support."""
         counts = self._counts(nearby)
         return best_allowed(ranks(slopes, counts, counts >= tuning.least_neighbours), mask)
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {}
 
     def _counts(self, nearby: Tensor) -> Tensor:
         total = torch.zeros(len(nearby), len(self.labels), dtype=torch.float64)
@@ -181,9 +144,9 @@ def best_allowed(ranking: Tensor, mask: Tensor | None) -> Tensor:
 
 
 @dataclass(frozen=True)
-class ContinuousActions(ActionSpace):
+class ContinuousActions:
     """⟨g(a), g(b)⟩ is the mean of a linear kernel on standardised actions and the Nyström
-    approximation of a Gaussian one."""
+    approximation of a Gaussian one. Its methods do what those of discrete actions do."""
 
     mean: Tensor
     spread: Tensor
@@ -217,10 +180,16 @@ class ContinuousActions(ActionSpace):
         return torch.cat([scaled, curved], dim=1) / 2**0.5
 
     def always(self, actions: Tensor) -> Decisions:
-        return Decisions.of(self.embed(actions), actions[:, None])
+        return Decisions(self.embed(actions), actions[:, None], torch.arange(len(actions)))
+
+    def decisions(self, output: NDArray[Any], count: int) -> Decisions:
+        return self.always(self.read(output, count))
 
     def uncovered(self, policy: Decisions, nearby: Tensor, own: Tensor, tuning: Tuning) -> Tensor:
-        """Covered is as close to a neighbour's action as the log's own actions usually come."""
+        """Covered is as close to a neighbour's action as the log's own actions usually come.
+
+        `own` are the actions near some logged states, with the state's own first.
+        """
         usual = self._distances(own[:, :1], own[:, 1:] if own.shape[1] > 1 else own).amin(dim=2)
         reach = max(float(usual.quantile(tuning.usual_actions)), tuning.least_action_gap)
         assert policy.draws is not None
@@ -250,10 +219,15 @@ class ContinuousActions(ActionSpace):
         return torch.cdist(self._scaled(these), self._scaled(those))
 
 
+ActionSpace = DiscreteActions | ContinuousActions
+
+
 def action_space(
     labels: Sequence[tuple[Any, ...] | None], pool: Sequence[Piece], settings: Settings
-) -> ActionSpace:
-    """From each piece's labels, and a sample of rows. One piece of amounts makes all amounts."""
+) -> ActionSpace | None:
+    """From each piece's labels, if those were surveyed. One piece of amounts makes all amounts."""
+    if not labels:
+        return None
     if ACTIONS not in pool[0].columns:
         raise InputError(
             "The log has no actions, so it says nothing of other policies. Name their column with "

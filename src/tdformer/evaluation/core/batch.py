@@ -50,10 +50,6 @@ class Context:
         return self.remembered(device, lambda: moved(self, device))
 
     @property
-    def folds(self) -> int:
-        return len(self.fold_edges) - 1
-
-    @property
     def sources(self) -> Tensor:
         return self.is_source.nonzero()[:, 0]
 
@@ -82,16 +78,15 @@ class Context:
         windows, edges = [], [0]
         for first, stop in pairwise(self.fold_edges):
             starts = rng.permutation(np.arange(first, stop, window))
-            for start in starts[: max(1, size // (self.folds * window))]:
+            for start in starts[: max(1, size // ((len(self.fold_edges) - 1) * window))]:
                 windows.append(torch.arange(start, min(start + window, stop)))
             edges.append(sum(map(len, windows)))
         tokens = torch.cat(windows)
         keeps_successor = (tokens.roll(-1) == tokens + 1) | (self.discounts[tokens] == 0)
         is_source = self.is_source[tokens] & keeps_successor
         rewards, discounts = (x[tokens] * is_source for x in (self.rewards, self.discounts))
-        return Context(
-            self.states[tokens], self.actions[tokens], rewards, discounts, is_source, tuple(edges)
-        )
+        states, actions = self.states[tokens], self.actions[tokens]
+        return Context(states, actions, rewards, discounts, is_source, tuple(edges))
 
     def looking_ahead(self, steps: int | None) -> Self:
         """The discounted problem that looks about that far ahead."""
@@ -110,6 +105,12 @@ class Returns:
     stage: Tensor
     token: Tensor
     first: Tensor
+
+    @classmethod
+    def from_start(cls, first: Tensor, horizon: int | None) -> "Returns":
+        """With n = 0."""
+        ones = torch.ones(len(first), dtype=torch.float64)
+        return cls(0 * ones, ones, torch.full_like(first, (horizon or 1) - 1), first, first)
 
     def __getitem__(self, episodes: Flags) -> "Returns":
         return Returns(*(part[torch.from_numpy(episodes)] for part in vars(self).values()))
@@ -130,7 +131,7 @@ class Batch(Context):
     """
 
     unit: Tensor
-    row: NDArray[np.int64]
+    row: Tensor
     columns: dict[str, NDArray[Any]]
     has_columns: Flags
     starts: Returns

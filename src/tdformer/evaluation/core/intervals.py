@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from scipy.special import ndtri, stdtrit
 from torch import Tensor
 
-from tdformer.evaluation.core.errors import UnitSums
+from tdformer.evaluation.core.errors import EPISODES, LAGGED, RETURNS, THROUGH_FIT
+from tdformer.evaluation.core.log import Log
 from tdformer.evaluation.core.settings import Settings
 
 
@@ -26,76 +27,71 @@ class Interval:
     centre: float
     half_width: float
     errors: Tensor
+    dominant_units: float = math.inf
     disagrees: bool = False
     td_bias: float = 0.0
-    delayed_effects: bool = False
-    dominant_units: float = math.inf
     share: float = 0.0
+    delayed_effects: bool = False
 
 
 @dataclass(frozen=True)
-class Influence:
-    """An estimate, and how far each independent unit moves it.
+class Estimand:
+    """A mean of returns: what they earned, plus ⟨functional, w⟩.
 
     Attributes:
         plain: its value under the fitted weights.
         corrected: the same, less the first-order bias of the decay.
-        through_fit: by the unit's transitions.
-        through_starts: by its episodes' own returns. Given states are no sample, and add nothing.
-        started: the units in which an episode starts.
+        by_unit, squares: its column of the `UnitSums`, and the `Errors`' squares.
     """
 
+    functional: Tensor
+    adjoint: Tensor
     plain: float
     corrected: float
-    through_fit: Tensor
-    through_starts: Tensor
-    started: Tensor
-
-    @classmethod
-    def of(cls, plain: float, corrected: float, sums: UnitSums, column: int) -> "Influence":
-        terms, episodes = sums.terms[:, column], sums.episodes[:, column]
-        count = episodes.sum().clamp(min=1)
-        own = (terms - episodes * terms.sum() / count) / count
-        return cls(plain, corrected, sums.through_fit[:, column], own, episodes > 0)
+    by_unit: Tensor
+    squares: Tensor
 
     @property
-    def total(self) -> Tensor:
-        errors = self.through_fit + self.through_starts
+    def through_starts(self) -> Tensor:
+        """How far each unit moves it by its episodes' own returns. Given states have none."""
+        returns, episodes = self.by_unit[:, RETURNS], self.by_unit[:, EPISODES]
+        count = episodes.sum().clamp(min=1)
+        return (returns - episodes * returns.sum() / count) / count
+
+    @property
+    def errors(self) -> Tensor:
+        errors = self.by_unit[:, THROUGH_FIT] + self.through_starts
         return errors - errors.mean()
 
 
-def td_interval(td: Influence, settings: Settings) -> Interval:
+def _of_td(td: Estimand, settings: Settings) -> Interval:
     """For start states that the user gave, or a log with too few groups to compare estimates."""
-    half_width = t_half_width(td.through_fit, settings.confidence)
-    if len(starts := td.through_starts[td.started]) > 1:
+    half_width = t_half_width(errors := td.by_unit[:, THROUGH_FIT], settings.confidence)
+    if len(starts := td.through_starts[td.by_unit[:, EPISODES] > 0]) > 1:
         half_width = math.hypot(half_width, t_half_width(starts, settings.confidence))
     # The correction is only of first order, so a large one leaves some of the bias behind.
-    return Interval(td.corrected, math.hypot(half_width, td.corrected - td.plain), td.through_fit)
+    return Interval(td.corrected, math.hypot(half_width, td.corrected - td.plain), errors)
 
 
-def interval_elsewhere(given: Influence, logged: Interval, settings: Settings) -> Interval:
+def elsewhere(given: Estimand, logged: Interval, settings: Settings) -> Interval:
     """Only TD reaches other start states. What the returns show of its bias carries over."""
-    own = td_interval(given, settings)
-    return replace(
-        own,
-        half_width=math.hypot(own.half_width, logged.td_bias),
-        disagrees=logged.disagrees,
-        td_bias=logged.td_bias,
-        share=logged.share,
-    )
+    own = _of_td(given, settings)
+    width = math.hypot(own.half_width, logged.td_bias)
+    carried = logged.disagrees, logged.td_bias, logged.share
+    return Interval(own.centre, width, own.errors, math.inf, *carried)
 
 
-def blended_interval(
-    td: Influence, returns: Influence, settings: Settings, noise: float, kept_share: float | None
-) -> Interval:
+def blended(td: Estimand, returns: Estimand, log: Log, kept_share: float | None) -> Interval:
     """Start from the return-based estimate, and use its gap to TD as a control variate.
 
     The returns need no Markov state, and TD has less variance. If TD is sound the gap has mean
-    zero, and taking off the best share of it can only narrow the interval. `noise` is the size
-    of rounding errors. With a `kept_share`, the centre depends on nothing but sums.
+    zero, and taking off the best share of it can only narrow the interval. With a
+    `kept_share`, the centre depends on nothing but sums.
     """
-    base, confidence, tuning = returns.total, settings.confidence, settings.tuning
-    gap, gap_errors = returns.corrected - td.corrected, base - td.total
+    if not log.layout.by_group:
+        return _of_td(td, log.settings)
+    base, confidence, tuning, noise = returns.errors, log.settings.confidence, log.tuning, log.noise
+    gap, gap_errors = returns.corrected - td.corrected, base - td.errors
     # A gap can be beyond chance and still too small to matter beside the interval.
     matters = tuning.matters * t_half_width(base, tuning.suspect)
     disagrees = abs(gap) > max(t_half_width(gap_errors, tuning.reject), matters) + noise
@@ -111,37 +107,27 @@ def blended_interval(
     )
     if disagrees or not share or (kept_share is None and half_width >= plain_width):
         share, blend, half_width = 0.0, base, plain_width
+    centre, bias = returns.corrected - share * gap, abs(gap) * (squared_bias > 0)
     return Interval(
-        returns.corrected - share * gap,
-        half_width,
-        blend,
-        disagrees,
-        abs(gap) * (squared_bias > 0),
-        dominant_units=_dominant_units(blend, noise),
-        share=share,
+        centre, half_width, blend, _dominant_units(blend, noise), disagrees, bias, share
     )
 
 
-def off_policy_interval(
-    td: Influence, other_error: float, lagged: Tensor, settings: Settings, noise: float
-) -> Interval:
+def off_policy(td: Estimand, other_error: float, log: Log) -> Interval:
     """`other_error` is a standard error for what TD errors do not show.
 
     If the state is Markov and the fit is sound, earlier actions leave no trace in a TD error, so
-    `lagged` has a mean of 0. A sum beyond chance counts as bias.
+    the lagged sums have a mean of 0. A sum beyond chance counts as bias.
     """
-    errors, confidence, tuning = td.total, settings.confidence, settings.tuning
+    errors, lagged = td.errors, td.by_unit[:, LAGGED]
+    confidence, tuning = log.settings.confidence, log.tuning
     other = float(ndtri((1 + confidence) / 2)) * other_error
     half_width = math.hypot(t_half_width(errors, confidence), other, td.corrected - td.plain)
     lag = abs(float(lagged.sum()))
-    sure = max(t_half_width(lagged, tuning.sure), tuning.matters * half_width) + noise
-    return Interval(
-        td.corrected,
-        math.hypot(half_width, lag * (lag > t_half_width(lagged, tuning.suspect))),
-        errors,
-        delayed_effects=lag > sure,
-        dominant_units=_dominant_units(errors, noise),
-    )
+    sure = max(t_half_width(lagged, tuning.sure), tuning.matters * half_width) + log.noise
+    half_width = math.hypot(half_width, lag * (lag > t_half_width(lagged, tuning.suspect)))
+    found = Interval(td.corrected, half_width, errors, _dominant_units(errors, log.noise))
+    return replace(found, delayed_effects=lag > sure)
 
 
 def paired_half_width(first: Interval, second: Interval, confidence: float) -> float:

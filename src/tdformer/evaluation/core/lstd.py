@@ -12,6 +12,7 @@ have one column for each such *stage*, or a single one.
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -20,7 +21,7 @@ from torch import Tensor
 
 from tdformer._devices import CPU
 from tdformer.evaluation.core.actions import Decisions
-from tdformer.evaluation.core.batch import Batch, Context, and_one_more, slices
+from tdformer.evaluation.core.batch import Batch, Context, Returns, and_one_more, slices
 from tdformer.evaluation.core.targets import Target
 from tdformer.td.scan import accumulate
 
@@ -80,17 +81,23 @@ class Design(ABC):
         return values
 
     def functional(
-        self, states: Tensor, policy: Decisions, weight: Tensor, stage: Tensor, stages: int
+        self, states: Tensor, policy: Decisions, returns: Returns, horizon: int | None
     ) -> Tensor:
-        """f, (m, stages), such that ⟨f, w⟩ = Σ weight · V(state) at each one's stage."""
-        total = torch.zeros(self.size, stages, dtype=torch.float64, device=self.device)
-        for part in weight.nonzero()[:, 0].split(self.chunk_rows):
-            used, column = stage[part].unique(return_inverse=True)
-            shares = weight.new_zeros(len(part), len(used))
-            shares[torch.arange(len(part)), column] = weight[part]
-            features = self.of_states(states[part], policy[part])
+        """f, (m, stages), such that ⟨f, w⟩ is the sum of the returns' weighted values."""
+        total = torch.zeros(self.size, horizon or 1, dtype=torch.float64, device=self.device)
+        for part in returns.weight.nonzero()[:, 0].split(self.chunk_rows):
+            used, column = returns.stage[part].unique(return_inverse=True)
+            shares = returns.weight[part, None] * (column[:, None] == torch.arange(len(used)))
+            features = self.of_states(states[returns.token[part]], policy[returns.token[part]])
             total[:, used] += features.T @ shares.to(self.device)
         return total
+
+    def functionals(
+        self, batch: Batch, policy: Decisions, on_policy: bool, horizon: int | None
+    ) -> Tensor:
+        """That of each of the batch's `returns`, (m, returns, stages)."""
+        states, every = batch.on(self.device).states, batch.returns(on_policy)
+        return torch.stack([self.functional(states, policy, x, horizon) for x in every], dim=1)
 
 
 class Trace:
@@ -114,9 +121,7 @@ class Trace:
 class Equations(Protocol):
     """L is C − B, or with a horizon C."""
 
-    @property
-    def rewards(self) -> Tensor:
-        """b, (m, 1)."""
+    rewards: Tensor  # b, (m, 1)
 
     def solve(self, right: Tensor, transposed: bool = False) -> Tensor:
         """L⁻¹ right. Not finite if L is singular."""
@@ -125,13 +130,13 @@ class Equations(Protocol):
         """C⁻¹B weights. Only with a horizon."""
 
 
+@dataclass(frozen=True, eq=False)
 class Solution(ABC):
-    """The weights of the fit to the whole log, and of the fit without each fold."""
+    """The weights of the fit to the whole log, and of the fit without each fold that can be."""
 
-    def __init__(self, design: Design, horizon: int | None, can_hold_out: Sequence[bool]) -> None:
-        self.design, self.horizon, self.can_hold_out = design, horizon, can_hold_out
-        self.whole = self.equations(None)
-        self.weights = self._solved(self.whole)
+    design: Design
+    horizon: int | None
+    can_hold_out: Sequence[bool]
 
     @abstractmethod
     def equations(self, without_fold: int | None) -> Equations: ...
@@ -139,6 +144,14 @@ class Solution(ABC):
     def shrinkage(self, adjoint: Tensor) -> float:
         """What the decay took off the adjoint's estimate, to first order: uᵀρKw."""
         return 0.0
+
+    @cached_property
+    def whole(self) -> Any:
+        return self.equations(None)
+
+    @cached_property
+    def weights(self) -> Tensor:
+        return self._solved(self.whole)
 
     @cached_property
     def held_out(self) -> list[Tensor]:
@@ -155,7 +168,8 @@ class Solution(ABC):
         stages = list(functional.split(1, dim=1))
         for h in reversed(range(len(stages) - 1)):
             stages[h] = stages[h] + self.whole.back_up(stages[h + 1], transposed=True)
-        return self.whole.solve(torch.cat(stages, dim=1), transposed=True)
+        adjoint: Tensor = self.whole.solve(torch.cat(stages, dim=1), transposed=True)
+        return adjoint
 
     def values(self, states: Tensor, policy: Decisions | None = None) -> Tensor:
         return self.design.read(states, self.weights[:, -1], policy)
@@ -180,8 +194,3 @@ class Solution(ABC):
         for _ in range((self.horizon or 1) - 1):
             stages.append(stages[0] + equations.back_up(stages[-1]))
         return torch.cat(stages, dim=1)
-
-
-def one_step_later(values: Tensor, horizon: int | None) -> Tensor:
-    """Values (..., stages) with one step fewer to go."""
-    return values if horizon is None else torch.nn.functional.pad(values[..., :-1], (1, 0))

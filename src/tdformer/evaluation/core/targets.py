@@ -88,9 +88,8 @@ class FunctionPolicy(Target):
             made = self._actions.decisions(self._policy(repeated, rng), len(repeated))
             means.append(made.mean.unflatten(0, (-1, count)).mean(dim=1))
             if made.draws is not None:
-                draws.append(
-                    made.draws.unflatten(0, (-1, count))[:, : tuning.kept_draws, 0].clone()
-                )
+                drawn = made.draws.unflatten(0, (-1, count))
+                draws.append(drawn[:, : tuning.kept_draws, 0].clone())
         return Decisions(torch.cat(means), torch.cat(draws) if draws else None, index)
 
 

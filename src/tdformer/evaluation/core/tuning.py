@@ -161,9 +161,7 @@ class Tuning:
     far_values: float = 0.5  # of the default's spread; the methods' smoothing explains less
     depth_error: float = 2e-3  # of the values' size: what the default depth leaves
 
-    # Segments and the report
-    most_numbers: int = 12  # distinct ones, such as months, make a segment each; more are quartered
-    most_labels: int = 50  # each segment costs an adjoint
+    # The report
     charted_returns: int = 4000  # more points would only overlap
     surprises: int = 5  # a list that gets read
     attended: int = 3  # transitions under each

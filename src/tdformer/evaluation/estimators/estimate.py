@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any
 
 from torch import Tensor
 
-from tdformer.evaluation.checks.held_out import Explanation, HeldOutFit
+from tdformer.evaluation.checks.held_out import Explanation, SampleChecks
 from tdformer.evaluation.checks.verdict import Evidence, Verdict
 from tdformer.evaluation.core.errors import UnitSums
 from tdformer.evaluation.core.log import Log
@@ -21,29 +21,25 @@ class Statistics:
     """What a result keeps so that it can take further transitions without the earlier ones.
 
     Attributes:
-        features: with their sums.
         share: of the gap between TD and the returns, in the value. It stays as first chosen.
         stretch: the step at multiples of which traces were cut.
         options: how the first log was read.
-        unsupported: the share of the value that rests on states that the log never leaves.
-        given: the user's start states, and `unfamiliar` the share of them unlike the log's.
+        given: the user's start states.
     """
 
     features: Features
     share: float
     stretch: int
-    options: dict[str, object]
+    options: dict[str, Any]
     totals: Totals
     errors: UnitSums
-    held_out: HeldOutFit
-    unsupported: float
-    unfamiliar: float
+    checks: SampleChecks
     given: Tensor | None
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """One policy's value from some start states. Only a failed one may lack evidence and a critic.
+    """One policy's value from some start states. Only a failed one may lack a critic.
 
     Attributes:
         margin: of the diagonality condition, for softmax TD.
@@ -62,9 +58,5 @@ class Estimate:
     greedy_support: Callable[[], Tensor] | None = None
 
 
-class Estimator(Protocol):
-    def __call__(self, log: Log, targets: Sequence[Target]) -> list[list[Estimate]]:
-        """For each target, an estimate for each of the log's `starts`.
-
-        None may depend on which other targets are asked for.
-        """
+# For each target, an estimate for each of the log's `starts`. None depends on the other targets.
+Estimator = Callable[[Log, Sequence[Target]], list[list[Estimate]]]

@@ -1,56 +1,56 @@
 """The papers' methods on a log, layer by layer. They have no interval, so TD's judges them."""
 
-import copy
 import math
-import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from itertools import islice
-from typing import Any, ClassVar, Self, TypeVar
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from tdformer._messages import Caveat, InputError, listed, option
+from tdformer._storage import Description, Tensors
 from tdformer.evaluation.checks.verdict import Evidence, Verdict, diverged, tolerated_overshoot
 from tdformer.evaluation.core.batch import Batch, Context
 from tdformer.evaluation.core.log import Log
 from tdformer.evaluation.core.neighbours import distinct, gaps
-from tdformer.evaluation.core.settings import Settings
 from tdformer.evaluation.core.survey import steps_worth
 from tdformer.evaluation.core.targets import Target
 from tdformer.evaluation.estimators.estimate import Estimate
-from tdformer.evaluation.estimators.td import TD
-from tdformer.evaluation.features.base import Critic, Tensors
-from tdformer.evaluation.features.kernel import KernelCritic
-from tdformer.evaluation.features.nystrom import Nystrom, shuffled_distinct, with_bandwidth
+from tdformer.evaluation.estimators.td import td
+from tdformer.evaluation.features.base import Critic
+from tdformer.evaluation.features.kernel import Kernel
+from tdformer.evaluation.features.nystrom import Nystrom, shuffled_distinct
 from tdformer.evaluation.features.table import value_iteration
 from tdformer.logs.notes import Note
 from tdformer.logs.states import StateSchema
 from tdformer.models.base import TDTransformer
 from tdformer.models.chain_of_thought import ChainOfThoughtTDTransformer
 from tdformer.models.softmax import SoftmaxTDTransformer
-from tdformer.models.storing import WEIGHTS, describe, load_models, rebuild, weights_in
+from tdformer.models.storing import WEIGHTS, describe, rebuild, weights_in
 from tdformer.td.algorithms import kernel_attention, softmax_attention, summed_errors, targets
 from tdformer.td.convergence import diagonality
 from tdformer.td.kernels import GaussianScore, MaternKernel
 from tdformer.td.transitions import Transitions
 
-_Step = TypeVar("_Step")
 _QUERIES_AT_ONCE = 1024
 
 
 @dataclass(frozen=True, eq=False)
-class SoftmaxCritic(KernelCritic):
+class SoftmaxCritic(Kernel):
     """One softmax read-out of the centres' `weights`, with a Gaussian score of bandwidth 1."""
 
     name: ClassVar[str] = "softmax"
 
     def __call__(self, states: Tensor) -> Tensor:
-        keys = self.basis.centres @ self.basis.metric
-        queries = (self.basis.place(x).clamp(-1e100, 1e100) for x in states.split(_QUERIES_AT_ONCE))
+        keys = self.kernel.centres @ self.kernel.metric
+        queries = (
+            self.kernel.place(x).clamp(-1e100, 1e100) for x in states.split(_QUERIES_AT_ONCE)
+        )
         return torch.cat([self.weights @ GaussianScore()(keys, q).softmax(dim=0) for q in queries])
 
 
@@ -61,18 +61,19 @@ class ModelCritic(Critic):
     name: ClassVar[str] = "model"
     model: TDTransformer
     context: Transitions
+    kernel = actions = None
 
     @torch.no_grad()
     def __call__(self, states: Tensor) -> Tensor:
-        padded = torch.nn.functional.pad(states, (0, self.model.state_dim - states.shape[1]))
+        padded = pad(states, (0, self.model.state_dim - states.shape[1]))
         return torch.cat([self.model(self.context, x) for x in padded.split(2 * _QUERIES_AT_ONCE)])
 
-    def stored(self) -> tuple[dict[str, Any], Tensors]:
+    def stored(self) -> tuple[Description, Tensors]:
         weights = {WEIGHTS + name: x for name, x in self.model.state_dict().items()}
         return {"model": describe(self.model)}, vars(self.context) | weights
 
     @classmethod
-    def restored(cls, description: dict[str, Any], tensors: Tensors) -> Self:
+    def restored(cls, description: Description, tensors: Tensors) -> Self:
         context = Transitions(*(tensors[part.name] for part in fields(Transitions)))
         return cls(rebuild(description["model"], weights_in(tensors)), context)
 
@@ -94,118 +95,77 @@ class Layers:
     margin: float | None = None
 
 
-@dataclass(frozen=True)
-class ByLayers:
+def by_layers(
+    method: str, depth: int, model: TDTransformer | None, log: Log, targets: Sequence[Target]
+) -> list[list[Estimate]]:
     """An `Estimator` of the logging policy: a trained `model`, or else a construction."""
+    ((default,),) = td(log, targets)
+    if not (default.verdict.interval and default.critic and default.evidence):
+        return [[Estimate(default.verdict)]]
+    layers = _run_model(model, log) if model else _construct(method, depth, default.critic, log)
+    if (given := log.starts[0].given) is None:
+        total = log.run("Reading the start states", partial(_summed_at_starts, layers.critic))
+        value = total / log.totals.episodes
+    else:
+        value = float(layers.critic(given).mean())
+    verdict = _judge(layers, value, default.critic, default.evidence, default.verdict, log)
+    sampled = f"The layers read a sample of {layers.transitions:,} transitions."
+    notes = (Note("sentence", (sampled,)),) * (layers.transitions < log.totals.transitions)
+    return [[Estimate(verdict, None, layers.critic, margin=layers.margin, notes=notes)]]
 
-    method: str
-    depth: int
-    model: TDTransformer | None = None
 
-    def __call__(self, log: Log, targets: Sequence[Target]) -> list[list[Estimate]]:
-        ((default,),) = TD()(log, targets)
-        if not (default.verdict.interval and default.critic and default.evidence):
-            return [[Estimate(default.verdict)]]
-        layers = _run_model(self.model, log) if self.model else self._construct(default.critic, log)
-        if (given := log.starts[0].given) is None:
-            total = log.run("Reading the start states", partial(_summed_at_starts, layers.critic))
-            value = total / log.totals.counts.episodes
-        else:
-            value = float(layers.critic(given).mean())
-        verdict = _judge(layers, value, default.critic, default.evidence, default.verdict, log)
-        note = Note(
-            "sentence", (f"The layers read a sample of {layers.transitions:,} transitions.",)
-        )
-        notes = (note,) * (layers.transitions < log.totals.counts.transitions)
-        evidence = replace(default.evidence, held_out_r2=None)
-        return [[Estimate(verdict, evidence, layers.critic, margin=layers.margin, notes=notes)]]
+def _construct(method: str, depth: int, default: Critic, log: Log) -> Layers:
+    """In the default's metric."""
+    gamma, tuning = log.settings.gamma, log.tuning
+    if not (found := default.kernel):
+        # On one-hot features every method is batch TD with a full step: value iteration.
+        margin = (1 - gamma) / 2 if method == "softmax" else None
+        return _after(depth, value_iteration(log), log.totals.transitions, margin)
+    if method == "cot":
+        return _chain_of_thought(found, depth, log)
 
-    def _construct(self, default: Critic, log: Log) -> Layers:
-        """In the default's metric."""
-        method, depth, gamma, tuning = self.method, self.depth, log.settings.gamma, log.tuning
-        if not (kernel := default.kernel):
-            # On one-hot features every method is batch TD with a full step: value iteration.
-            margin = (1 - gamma) / 2 if method == "softmax" else None
-            critics = _last_and_halfway(value_iteration(log), depth)
-            return Layers(*critics, log.totals.counts.transitions, margin)
-        if method == "cot":
-            return _chain_of_thought(kernel, depth, log)
+    sample = _attended(log)
+    centres = found.scaler(sample.states[sample.is_source])
+    keys, count = (centres @ found.metric)[distinct(centres)[0]], len(centres)
+    spacing = float(gaps(keys, keys, tuning.bandwidth_neighbour + 1).mean()) or 1.0
+    kernel = Nystrom(found.scaler, found.metric / (dict(tuning.reach)[method] * spacing), centres)
+    context = _transitions(sample, kernel.place(sample.states))
+    if method == "kernel":
+        attention = kernel_attention(context, MaternKernel())
+        # The largest step at which no state's value overshoots its target.
+        size = 1 / float(attention(context.states).sum(dim=1).max())
+        steps = summed_errors(context, attention, [size] * depth)
+        return _after(depth, (Kernel(kernel, pad(sums / count, (0, 1))) for sums in steps), count)
 
-        sample = _attended(log)
-        centres = kernel.scaler(sample.states[sample.is_source])
-        keys = (centres @ kernel.metric)[distinct(centres)[0]]
-        spacing = float(gaps(keys, keys, tuning.bandwidth_neighbour + 1).mean()) or 1.0
-        basis = Nystrom(
-            kernel.scaler, kernel.metric / (dict(tuning.reach)[method] * spacing), centres
-        )
-        context = _transitions(sample, basis.place(sample.states))
-        if method == "kernel":
-            attention = kernel_attention(context, MaternKernel())
-            # The largest step at which no state's value overshoots its target.
-            size = 1 / float(attention(context.states).sum(dim=1).max())
-            last, halfway = (
-                KernelCritic(basis, torch.nn.functional.pad(sums / len(centres), (0, 1)))
-                for sums in _last_and_halfway(
-                    summed_errors(context, attention, [size] * depth), depth
-                )
-            )
-            return Layers(last, halfway, len(centres))
-
-        attention, margin = softmax_attention(context, GaussianScore()), None
-        if method == "softmax":
-            steps = summed_errors(context, attention, [1.0] * depth)
-            margin = float(diagonality(context.states, gamma, score=GaussianScore()).margin)
-        else:
-            steps = targets(context, attention, depth)
-        last, halfway = (SoftmaxCritic(basis, values) for values in _last_and_halfway(steps, depth))
-        return Layers(last, halfway, len(centres), margin)
+    attention, margin = softmax_attention(context, GaussianScore()), None
+    if method == "softmax":
+        steps = summed_errors(context, attention, [1.0] * depth)
+        margin = float(diagonality(context.states, gamma, score=GaussianScore()).margin)
+    else:
+        steps = targets(context, attention, depth)
+    return _after(depth, (SoftmaxCritic(kernel, values) for values in steps), count, margin)
 
 
 def default_depth(log: Log) -> int:
     """About where a contraction by γ, or the ends of episodes, leave a thousandth of the error."""
-    lifetime = 2 * log.totals.counts.rows / max(log.survey.terminations, 1e-9)
+    lifetime = 2 * log.totals.rows / max(log.survey.terminations, 1e-9)
     steps = min(steps_worth(log.settings.gamma, None), lifetime)
     return min(round(log.tuning.depth_per_step * steps), log.tuning.deepest)
 
 
-def trained_model(weights: Any, settings: Settings, schema: StateSchema) -> TDTransformer:
-    """A float64 copy of the model that the user means, at the depth that they gave."""
-    if isinstance(weights, str | os.PathLike):
-        models = load_models(weights)
-        if len(models) > 1 and settings.seed not in models:
-            raise InputError(
-                f"The checkpoint holds the seeds {listed(models)}. Pick one by {option('seed')}."
-            )
-        weights = models.get(settings.seed, next(iter(models.values())))
-    if not isinstance(weights, TDTransformer):
-        raise InputError(
-            f"{option('weights')} is a {type(weights).__name__}. Give a checkpoint's path, or one "
-            "of tdformer.models."
-        )
-    if settings.method not in ("auto", weights._kind):
-        raise InputError(
-            f"The weights are those of a {weights._kind} model. Leave out {option('method')}."
-        )
+def check_width(weights: TDTransformer, schema: StateSchema) -> None:
     if any(schema.category_counts) or len(schema.names) > weights.state_dim:
         raise InputError(
             f"The model reads at most {weights.state_dim} numeric state columns, and the log has "
             f"{listed(schema.names)}. Choose among them with {option('state')}, or pretrain a "
             "model with more features."
         )
-    model = copy.deepcopy(weights).to("cpu", torch.float64)
-    if not model.shared and settings.depth not in (None, model.layers):
-        raise InputError(
-            f"Each of the model's {model.layers} layers has weights of its own. Leave out "
-            f"{option('depth')}."
-        )
-    model.layers = settings.depth or model.layers
-    return model
 
 
 def _run_model(model: TDTransformer, log: Log) -> Layers:
     sample, margin = _attended(log), None
     spare = model.state_dim - sample.states.shape[1]
-    context = _transitions(sample, torch.nn.functional.pad(sample.states, (0, spare)))
+    context = _transitions(sample, pad(sample.states, (0, spare)))
     if isinstance(model, SoftmaxTDTransformer) and model.masked:
         margin = min(
             float(diagonality(context.states, log.settings.gamma, score=score).margin)
@@ -219,10 +179,8 @@ def _chain_of_thought(kernel: Nystrom, depth: int, log: Log) -> Layers:
     sample, tuning, rng = log.sample, log.tuning, log.settings.rng()
     pool = shuffled_distinct(kernel.scaler(sample.states[sample.is_source]), len(sample), rng)
     size = max(len(pool) // tuning.states_per_feature, tuning.centres_per_draw)
-    metric = with_bandwidth(kernel.metric, pool, tuning.bandwidth)
-    basis = Nystrom.drawn(
-        kernel.scaler, pool, metric, min(size, tuning.thought_features), tuning, rng
-    )
+    size = min(size, tuning.thought_features)
+    basis = Nystrom.drawn(kernel.scaler, pool, kernel.metric, tuning.bandwidth, size, log.settings)
     features = basis.of_states(sample.states)
     visited = features[sample.is_source]
     variances, directions = torch.linalg.eigh(visited.T @ visited / len(visited))
@@ -231,8 +189,7 @@ def _chain_of_thought(kernel: Nystrom, depth: int, log: Log) -> Layers:
     with torch.no_grad():
         model = ChainOfThoughtTDTransformer(whitening.shape[1], depth)
         iterates = model.generate(_transitions(sample, features @ whitening))
-    last, halfway = (KernelCritic(basis, whitening @ iterates[k]) for k in (depth, depth // 2))
-    return Layers(last, halfway, len(visited))
+    return _after(depth, (Kernel(basis, whitening @ x) for x in iterates), len(visited))
 
 
 def _attended(log: Log) -> Context:
@@ -244,9 +201,9 @@ def _transitions(context: Context, states: Tensor) -> Transitions:
     return Transitions(states, context.rewards, after, context.discounts)[context.is_source]
 
 
-def _last_and_halfway(steps: Iterator[_Step], depth: int) -> tuple[_Step, _Step]:
+def _after(depth: int, steps: Iterator[Critic], read: int, margin: float | None = None) -> Layers:
     halfway = next(islice(steps, depth // 2, None))
-    return deque(islice(steps, depth - depth // 2), maxlen=1)[0], halfway
+    return Layers(deque(islice(steps, depth - depth // 2), maxlen=1)[0], halfway, read, margin)
 
 
 def _summed_at_starts(critic: Critic, batches: Iterable[Batch]) -> float:
@@ -259,21 +216,17 @@ def _judge(
     """`evidence` and `verdict` are the default's."""
     assert verdict.interval
     tuning, states = log.tuning, log.pool.states[log.checked_tokens]
-    values, (low, high), (lowest, highest) = (
-        layers.critic(states),
-        verdict.interval,
-        evidence.bounds,
-    )
-    slack = tolerated_overshoot(evidence, tuning)
+    values, (low, high), (lowest, highest) = layers.critic(states), verdict.interval, log.bounds
+    slack = tolerated_overshoot(evidence, log)
     possible = math.isfinite(value) and lowest - slack <= value <= highest + slack
-    if not possible or diverged(values, evidence, tuning):
+    if not possible or diverged(values, evidence, log):
         return Verdict([_divergence(layers), *verdict.caveats])
 
     value, caveats = min(max(value, lowest), highest), []
     expected = default(states).clamp(lowest, highest)
     size = float(expected.square().mean().sqrt())
     # Exact agreement is not asked of a finite depth, even where the log leaves no doubt.
-    tolerance = tuning.depth_error * size + evidence.noise
+    tolerance = tuning.depth_error * size + log.noise
     if layers.margin is not None and layers.margin <= 0:
         message = (
             f"The diagonality margin is {layers.margin:.3g}, so softmax TD may diverge at a "
@@ -282,7 +235,7 @@ def _judge(
         caveats.append(Caveat("not_diagonal", message))
     if layers.halfway is not None:
         moved = _distance(values, layers.halfway(states))
-        if moved > tuning.still_moving * size + evidence.noise:
+        if moved > tuning.still_moving * size + log.noise:
             message = (
                 f"The state values moved by {moved:.3g} in the last half of the layers, so they "
                 f"have not settled. Raise {option('depth')}, or use the default method."
@@ -290,10 +243,8 @@ def _judge(
             caveats.append(Caveat("not_converged", message))
     gap = _distance(values.clamp(lowest, highest), expected)
     spread = float(expected.std(correction=0))
-    if (
-        not low - tolerance <= value <= high + tolerance
-        or gap > tuning.far_values * spread + tolerance
-    ):
+    inside = low - tolerance <= value <= high + tolerance
+    if not inside or gap > tuning.far_values * spread + tolerance:
         message = (
             f"The default method finds a value from {low:.4g} to {high:.4g}. Its state values "
             f"have a spread of {spread:.3g}, and these differ from them by {gap:.3g}. Prefer the "

@@ -8,242 +8,138 @@ import torch
 from torch import Tensor
 
 from tdformer._devices import moved
-from tdformer.evaluation.checks.held_out import Explanation, HeldOutFit, realised_returns
-from tdformer.evaluation.checks.markov import history_gain
-from tdformer.evaluation.checks.support import Support
+from tdformer.evaluation.checks import held_out
 from tdformer.evaluation.checks.verdict import Evidence, judge, repeated_episodes
-from tdformer.evaluation.core.errors import ErrorPass, Errors, UnitSums, Weights
-from tdformer.evaluation.core.intervals import (
-    Influence,
-    Interval,
-    blended_interval,
-    interval_elsewhere,
-    off_policy_interval,
-    td_interval,
-)
-from tdformer.evaluation.core.log import Log, Starts
-from tdformer.evaluation.core.lstd import Solution
+from tdformer.evaluation.core import intervals
+from tdformer.evaluation.core.batch import Returns
+from tdformer.evaluation.core.errors import THROUGH_FIT, Errors, Solved, weigh
+from tdformer.evaluation.core.intervals import Estimand
+from tdformer.evaluation.core.log import Log
 from tdformer.evaluation.core.targets import Target
 from tdformer.evaluation.estimators.estimate import Estimate, Statistics
 from tdformer.evaluation.features import KINDS
-from tdformer.evaluation.features.base import Estimand, Features, Fit
-from tdformer.logs.notes import Note, joined
+from tdformer.evaluation.features.base import Features, Fit
+from tdformer.logs.notes import Note
 from tdformer.logs.streaming.plan import STRETCH
 
 
-class TD:
-    """An `Estimator`. Features are chosen once for a log, however often it is called.
-
-    Args:
-        earlier: a result whose features serve the logging policy. If the log was surveyed as an
-            addition to that result's, its sums are added to.
-    """
-
-    def __init__(
-        self, earlier: Statistics | None = None, kinds: Sequence[type[Features]] = KINDS
-    ) -> None:
-        self._earlier, self._kinds = earlier, kinds
-        self._chosen: dict[tuple[Log, bool], Features] = {}
-
-    def __call__(self, log: Log, targets: Sequence[Target]) -> list[list[Estimate]]:
-        others, size = [x for x in targets if not x.on_policy], log.tuning.policies_at_once
-        groups = [[target] for target in targets if target.on_policy]
-        groups += [others[first : first + size] for first in range(0, len(others), size)]
-        found: dict[Target, list[Estimate]] = {}
-        for group in groups:
-            found |= dict(zip(group, self._in_two_passes(log, group), strict=True))
-        return [found[target] for target in targets]
-
-    def _in_two_passes(self, log: Log, targets: list[Target]) -> list[list[Estimate]]:
-        fits = self._features(log, targets[0].on_policy).fit(log, targets)
-        estimands = [_estimands(fit) for fit in fits]
-        weights = [
-            Weights(
-                fit.solution.weights,
-                fit.solution.held_out,
-                [torch.stack([each.adjoint for each in block], dim=1) for block in blocks],
-            )
-            for fit, blocks in zip(fits, estimands, strict=True)
-        ]
-        weigh = ErrorPass(
-            fits[0].solution.design, targets, weights, log.settings, log.folds.modulus
-        )
-        errors = log.run("Weighing the errors", weigh)
-        conclude = (
-            partial(_of_logging_policy, self._earlier) if targets[0].on_policy else _of_another
-        )
-        return list(map(conclude, fits, estimands, errors))
-
-    def _features(self, log: Log, on_policy: bool) -> Features:
-        if self._earlier and on_policy:
-            return self._earlier.features if log.earlier else self._earlier.features.without_sums()
-        if (log, on_policy) not in self._chosen:
-            suited = (kind.chosen(log, on_policy) for kind in self._kinds)
-            self._chosen[log, on_policy] = next(filter(None, suited))
-        return self._chosen[log, on_policy]
+def td(
+    log: Log,
+    targets: Sequence[Target],
+    earlier: Statistics | None = None,
+    kinds: Sequence[type[Features]] = KINDS,
+) -> list[list[Estimate]]:
+    """An `Estimator`. The logging policy uses the features of an `earlier` result, if given."""
+    others, size = [x for x in targets if not x.on_policy], log.tuning.policies_at_once
+    groups = [[target] for target in targets if target.on_policy]
+    groups += [others[first : first + size] for first in range(0, len(others), size)]
+    found: dict[Target, list[Estimate]] = {}
+    for group in groups:
+        features = earlier.features if earlier else None
+        suited = (kind for kind in kinds if kind.suits(log, group[0].on_policy))
+        fits = (type(features) if features else next(suited)).fit(log, group, features)
+        functionals = list(map(_functionals, fits))
+        solved = list(map(_solved, fits, functionals))
+        work = partial(weigh, fits[0].solution.design, solved, log.layout)
+        for i, errors in enumerate(log.run("Weighing the errors", work)):
+            if earlier and log.earlier:
+                errors = _after(errors, earlier, log)
+            estimands = _estimands(fits[i], functionals[i], solved[i], errors)
+            if group[i].on_policy:
+                found[group[i]] = _of_logging_policy(fits[i], estimands, errors, earlier)
+            else:
+                found[group[i]] = _of_another(fits[i], estimands)
+    return [found[target] for target in targets]
 
 
-def _estimands(fit: Fit) -> list[list[Estimand]]:
-    """In the order of a batch's `returns`, with a block for each of the log's `starts`.
-
-    Given start states have one more block.
-    """
-    log, solution, on_policy, found = fit.log, fit.solution, fit.target.on_policy, list[Estimand]()
-
-    def estimand(summed: Tensor, earned: float, count: int) -> Estimand:
-        functional = summed / count
-        adjoint = solution.adjoint(functional)
-        plain = earned / count + float((functional * solution.weights).sum())
-        corrected = plain + solution.shrinkage(adjoint)
-        found.append(Estimand(functional, adjoint, plain, corrected, len(found)))
-        return found[-1]
-
-    blocks = [
-        [
-            estimand(fit.functionals[:, len(found)], earned, starts.counts.episodes)
-            for earned in (0.0, starts.counts.earned)[: 1 + on_policy]
-        ]
-        for starts in log.starts
-    ]
+def _functionals(fit: Fit) -> list[Tensor]:
+    """(m, returns, stages) for each of the log's `starts`, and then for any given states."""
+    log, design = fit.log, fit.solution.design
+    blocks = zip(fit.functionals.chunk(len(log.starts), dim=1), log.starts, strict=True)
+    means = [block / starts.totals.episodes for block, starts in blocks]
     if (given := log.starts[0].given) is not None:
-        design, stages = solution.design, solution.weights.shape[1]
-        policy, stage = (
-            moved(fit.target.at(given), design.device),
-            torch.full([len(given)], stages - 1),
-        )
-        summed = design.functional(given, policy, given.new_ones(len(given)), stage, stages)
-        blocks.append([estimand(summed, 0.0, len(given))])
+        policy, stages = moved(fit.target.at(given), design.device), fit.solution.horizon
+        returns = Returns.from_start(torch.arange(len(given)), stages)
+        means.append(design.functional(given, policy, returns, stages)[:, None] / len(given))
+    return means
+
+
+def _solved(fit: Fit, functionals: list[Tensor]) -> Solved:
+    solution = fit.solution
+    adjoints = [torch.stack(list(map(solution.adjoint, x.unbind(1))), dim=1) for x in functionals]
+    return Solved(fit.target, solution.weights, solution.held_out, adjoints)
+
+
+def _after(errors: Errors, earlier: Statistics, log: Log) -> Errors:
+    """A transition's weight in an estimate falls in step with its share of all transitions."""
+    sums = earlier.errors.sums.clone()
+    sums[:, THROUGH_FIT] *= earlier.totals.transitions / log.totals.transitions
+    return replace(errors, by_unit=errors.by_unit + replace(earlier.errors, sums=sums))
+
+
+def _estimands(
+    fit: Fit, means: list[Tensor], solved: Solved, errors: Errors
+) -> list[list[Estimand]]:
+    columns, blocks = iter(errors.by_unit.sums.unbind(dim=2)), list[list[Estimand]]()
+    earned = [starts.totals.earned / starts.totals.episodes for starts in fit.log.starts]
+    for functionals, adjoints, whole in zip(means, solved.adjoints, [*earned, 0.0], strict=False):
+        blocks.append([])
+        for f, u, known in zip(functionals.unbind(1), adjoints.unbind(1), (0, whole), strict=False):
+            plain = known + float((f * solved.weights).sum())
+            corrected = plain + fit.solution.shrinkage(u)
+            blocks[-1].append(Estimand(f, u, plain, corrected, next(columns), errors.squares))
     return blocks
 
 
 def _of_logging_policy(
-    earlier: Statistics | None, fit: Fit, blocks: list[list[Estimand]], errors: Errors
+    fit: Fit, blocks: list[list[Estimand]], errors: Errors, earlier: Statistics | None
 ) -> list[Estimate]:
-    log, solution, by_unit, sample = fit.log, fit.solution, errors.by_unit, fit.log.sample
-    values, exact = solution.held_out_values(sample), solution.design.is_table
-    predicted, realised = (
-        values[sample.is_source],
-        realised_returns(solution, sample, log.settings.gamma),
-    )
-    held_out = HeldOutFit.of(predicted, realised, _history_gain(log, solution, values))
-    caveats = earlier.features.doubts(log) if earlier else []
-    if added_to := log.earlier and earlier:
-        new = log.survey.totals.counts.transitions / log.totals.counts.transitions
-        by_unit, held_out = (
-            by_unit + added_to.errors.diluted(1 - new),
-            held_out.after(added_to.held_out, new),
-        )
-        caveats += repeated_episodes(added_to.totals, log.survey.totals, log.tuning)
-    notes, kept_share = (
-        tuple(map(Note.worded, caveats)),
-        earlier.share if earlier and not exact else None,
-    )
-    # After an update, the rows of the earlier logs are not at hand.
-    explanation = (
-        None if added_to else Explanation.of(log, solution, errors.surprises, predicted, realised)
-    )
-
-    estimates = []
-    for starts, (td, future) in zip(log.starts, blocks, strict=False):
-        interval = _blended(log, _influence(td, by_unit), _influence(future, by_unit), kept_share)
-        if is_given := starts.given is not None:
-            td = future = blocks[-1][0]
-            interval = interval_elsewhere(_influence(td, by_unit), interval, log.settings)
-        support = fit.assess(starts, future, errors).support
-        if added_to and not exact:
-            support = _support_after(support, added_to, log)
-        value = td.plain if exact and (is_given or not interval.disagrees) else interval.centre
-        evidence = replace(
-            _evidence(fit, starts, value, interval, support, held_out.history_gain),
-            held_out_r2=held_out.r2(log.noise) if any(solution.can_hold_out) else None,
-            returns_spread=held_out.variance**0.5,
-        )
-        evidence = replace(evidence, tail_share=1.0) if is_given else evidence
-        verdict = judge(evidence, log.tuning)
-        estimates.append(
-            Estimate(verdict, evidence, fit.critic, notes=notes, explanation=explanation)
-        )
-
-    if fit.kept and len(estimates) == 1:
-        statistics = Statistics(
-            fit.kept,
-            interval.share if kept_share is None else kept_share,
-            log.folds.stretch if not exact else STRETCH,
-            added_to.options if added_to else log.pieces.options,
-            replace(log.totals, notes=joined(log.totals.notes + notes)),
-            by_unit,
-            held_out,
-            support.unsupported,
-            support.unfamiliar,
-            starts.given,
-        )
-        return [replace(estimates[0], statistics=statistics)]
+    log, settings, exact = fit.log, fit.log.settings, fit.solution.design.is_table
+    added_to, kept_share = log.earlier and earlier, earlier.share if earlier and not exact else None
+    checks, explanation = held_out.check(log, fit.solution, None if added_to else errors.largest)
+    caveats, estimates = earlier.features.doubts(log) if earlier else [], list[Estimate]()
+    caveats += repeated_episodes(added_to.totals, log.survey.totals, log.tuning) if added_to else []
+    notes = tuple(map(Note.worded, caveats))
+    for starts, (own, future) in zip(log.starts, blocks, strict=False):
+        interval = intervals.blended(own, future, log, kept_share)
+        tail_share = starts.totals.tail_weight / starts.totals.episodes
+        if starts.given is not None:
+            own = future = blocks[-1][0]
+            interval, tail_share = intervals.elsewhere(own, interval, settings), 1.0
+        support = fit.support(starts, future)
+        checks = replace(checks, unsupported=support.unsupported, unfamiliar=support.unfamiliar)
+        if added_to:
+            checks = checks.after(added_to.checks, log)
+        if not exact:  # a table's shares come from its sums, and hold for all its logs
+            support = replace(support, unsupported=checks.unsupported, unfamiliar=checks.unfamiliar)
+        is_exact = exact and (starts.given is not None or not interval.disagrees)
+        value = own.plain if is_exact else interval.centre
+        measured = tail_share, checks.history_gain, checks.r2(log), checks.variance**0.5
+        evidence = Evidence(value, interval, fit.state_values, support, *measured)
+        kept = None
+        if starts.segment is None:
+            share = interval.share if kept_share is None else kept_share
+            options = added_to.options if added_to else log.pieces.options
+            totals = replace(log.totals, notes=log.totals.notes + notes)
+            sums = errors.by_unit.sums[..., : 2 if starts.given is None else 3]
+            choices = share, STRETCH if exact else log.layout.stretch, options
+            by_unit = replace(errors.by_unit, sums=sums)
+            kept = Statistics(fit.critic, *choices, totals, by_unit, checks, starts.given)
+        found = Estimate(judge(evidence, log, starts), evidence, fit.critic, notes=notes)
+        estimates.append(replace(found, explanation=explanation, statistics=kept))
     return estimates
 
 
-def _of_another(fit: Fit, blocks: list[list[Estimand]], errors: Errors) -> list[Estimate]:
-    log, logged, estimates = fit.log, fit.logged, []
-    gain = log.sample.remembered(logged, partial(_history_gain, log, logged))
-    for starts, (td,) in zip(log.starts, blocks, strict=False):
-        td = td if starts.given is None else blocks[-1][0]
-        assessed = fit.assess(starts, td, errors)
-        influence = _influence(
-            replace(td, corrected=td.corrected + assessed.adjustment), errors.by_unit
-        )
-        lagged = errors.by_unit.lagged[:, td.column]
-        interval = off_policy_interval(influence, assessed.error, lagged, log.settings, log.noise)
-        evidence = _evidence(fit, starts, interval.centre, interval, assessed.support, gain)
-        estimates.append(
-            Estimate(
-                judge(evidence, log.tuning),
-                evidence,
-                fit.critic,
-                coverage=1 - assessed.support.uncovered,
-                greedy_support=partial(fit.greedy_support, errors),
-            )
-        )
+def _of_another(fit: Fit, blocks: list[list[Estimand]]) -> list[Estimate]:
+    log, estimates = fit.log, []
+    gain = log.sample.remembered(fit.logged, partial(held_out.history_gain, log, fit.logged))
+    for starts, (own,) in zip(log.starts, blocks, strict=False):
+        own = own if starts.given is None else blocks[-1][0]
+        support = fit.support(starts, own)
+        adjusted = replace(own, corrected=own.corrected + support.adjustment)
+        interval = intervals.off_policy(adjusted, support.error, log)
+        tail_share = starts.totals.tail_weight / starts.totals.episodes
+        evidence = Evidence(interval.centre, interval, fit.state_values, support, tail_share, gain)
+        found = Estimate(judge(evidence, log, starts), evidence, fit.critic, 1 - support.uncovered)
+        estimates.append(replace(found, greedy_support=partial(fit.greedy_support, own)))
     return estimates
-
-
-def _influence(estimand: Estimand, by_unit: UnitSums) -> Influence:
-    return Influence.of(estimand.plain, estimand.corrected, by_unit, estimand.column)
-
-
-def _blended(log: Log, td: Influence, returns: Influence, kept_share: float | None) -> Interval:
-    if not log.folds.by_group:
-        return td_interval(td, log.settings)
-    return blended_interval(td, returns, log.settings, log.noise, kept_share)
-
-
-def _history_gain(log: Log, logged: Solution, values: Tensor | None = None) -> float:
-    """Values by stage have no TD errors of their own to explain."""
-    if logged.horizon:
-        return 0.0
-    sample = log.sample.looking_ahead(log.settings.stages)
-    values = logged.held_out_values(sample) if values is None else values
-    return history_gain(sample, logged.design, values, log.tuning)
-
-
-def _support_after(new: Support, earlier: Statistics, log: Log) -> Support:
-    """For shares that were measured on the new log's sample alone."""
-    share = log.survey.totals.counts.episodes / log.totals.counts.episodes
-    unsupported = share * new.unsupported + (1 - share) * earlier.unsupported
-    return Support(unsupported, min(new.unfamiliar, earlier.unfamiliar))
-
-
-def _evidence(
-    fit: Fit, starts: Starts, value: float, interval: Interval, support: Support, gain: float
-) -> Evidence:
-    return Evidence(
-        value=value,
-        interval=interval,
-        state_values=fit.state_values,
-        counts=starts.counts,
-        rewards=fit.log.totals.rewards,
-        bounds=fit.log.bounds,
-        noise=fit.log.noise,
-        support=support,
-        is_segment=starts.segment is not None,
-        tail_share=starts.counts.tail_weight / starts.counts.episodes,
-        history_gain=gain,
-    )

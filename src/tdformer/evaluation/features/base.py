@@ -1,4 +1,4 @@
-"""What a kind of features provides: its choice for a log, its fit, and a critic to keep."""
+"""What a kind of features provides: a fit to a log, and from it a critic that can store itself."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -6,124 +6,91 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from tdformer._messages import Caveat
+from tdformer._storage import Description, Tensors
 from tdformer.evaluation.checks.support import Support, support_of
 from tdformer.evaluation.core.actions import ActionSpace
-from tdformer.evaluation.core.errors import Errors
+from tdformer.evaluation.core.intervals import Estimand
 from tdformer.evaluation.core.log import Log, Starts
 from tdformer.evaluation.core.lstd import Solution
 from tdformer.evaluation.core.targets import Target
 from tdformer.evaluation.core.tuning import Tuning
 from tdformer.evaluation.features.nystrom import Nystrom
 
-Tensors = dict[str, Tensor]
 SUMMING = "Summing the transitions"
 
 
-class Named:
-    """A stored file gives its class by `name`."""
+class Critic(ABC):
+    """A fitted value function, on the CPU. A stored file gives its class by `name`.
+
+    Attributes:
+        kernel: says which states are alike. None if states are only names.
+        actions: if it has their values too. It then defines `split`, `usual` and `greedy`.
+    """
 
     name: ClassVar[str]
-
-    @classmethod
-    def called(cls, name: str) -> type[Self]:
-        kinds = [cls]
-        for kind in kinds:
-            kinds += kind.__subclasses__()
-        return next(kind for kind in kinds if vars(kind).get("name") == name)
-
-
-class Critic(Named, ABC):
-    """A fitted value function: what `predict` needs. It is on the CPU."""
+    kernel: Nystrom | None
+    actions: ActionSpace | None
 
     @abstractmethod
     def __call__(self, states: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def stored(self) -> tuple[dict[str, Any], Tensors]:
-        """What it adds to a file's description, and its tensors."""
+    def stored(self) -> tuple[Description, Tensors]: ...
 
     @classmethod
     @abstractmethod
-    def restored(cls, description: dict[str, Any], tensors: Tensors) -> "Critic": ...
+    def restored(cls, description: Description, tensors: Tensors) -> Self: ...
 
     def unseen(self, states: Tensor) -> tuple[Tensor, str]:
         """Which of them the log has nothing like, and what becomes of those."""
-        return torch.zeros(len(states), dtype=torch.bool), ""
+        none = torch.zeros(len(states), dtype=torch.bool)
+        new = self.kernel.scaler.has_new_labels(states) if self.kernel else none
+        return new, "are valued without that label"
 
-    @property
-    def kernel(self) -> Nystrom | None:
-        """The one that says which states are alike. None if states are only names."""
-        return None
-
-    @property
-    def of_actions(self) -> "ActionCritic | None":
-        return None
-
-
-class ActionCritic(Critic):
-    """It also has the values of actions."""
-
-    @property
-    @abstractmethod
-    def actions(self) -> ActionSpace: ...
-
-    @abstractmethod
     def split(self, states: Tensor) -> tuple[Tensor, Tensor]:
         """(base, slopes) such that Q(s, a) = base(s) + ⟨slopes(s), g(a)⟩."""
+        raise NotImplementedError
 
-    @abstractmethod
-    def usual_values(self, states: Tensor, tuning: Tuning) -> Tensor:
+    def usual(self, states: Tensor, tuning: Tuning) -> Tensor:
         """Q under the policy's mean action in states like these."""
+        return self(states)
 
-    @abstractmethod
     def greedy(
         self, states: Tensor, support: Tensor, mask: Tensor | None, tuning: Tuning
     ) -> Tensor:
         """The best allowed action among those that the fit's `greedy_support` bears out."""
+        raise NotImplementedError
 
-    @property
-    def of_actions(self) -> "ActionCritic":
-        return self
-
-    def q(self, states: Tensor, actions: NDArray[np.generic]) -> Tensor:
-        base, slopes = self.split(states)
-        return base + (slopes * self.actions.embed(self.actions.read(actions, len(base)))).sum(
-            dim=1
-        )
+    def q(self, states: Tensor, actions: Any) -> Tensor:
+        assert self.actions
+        (base, slopes), taken = self.split(states), self.actions.read(actions, len(states))
+        return base + (slopes * self.actions.embed(taken)).sum(dim=1)
 
 
-@dataclass(frozen=True)
-class Estimand:
-    """A mean of values, ⟨functional, w⟩ plus what was earned, and its `column` among the errors.
+class Features(Critic):
+    """A critic that is linear in them. For the logging policy it keeps its sums, for updates."""
 
-    `corrected` is `plain` less the first-order bias of the decay.
-    """
+    takes_new_labels: ClassVar[bool] = False  # otherwise a later log's count as unknown
 
-    functional: Tensor
-    adjoint: Tensor
-    plain: float
-    corrected: float
-    column: int
+    @classmethod
+    @abstractmethod
+    def suits(cls, log: Log, on_policy: bool) -> bool: ...
 
+    @classmethod
+    @abstractmethod
+    def fit(cls, log: Log, targets: Sequence[Target], earlier: Self | None) -> list["Fit"]:
+        """Choose features or take the `earlier` ones, sum the log, and solve for each target.
 
-@dataclass(frozen=True)
-class Assessment:
-    """What the features know of an estimate, beyond its TD errors.
+        If the log is an addition to earlier ones, the sums are added to theirs.
+        """
 
-    Attributes:
-        adjustment: to be added to another policy's value. NaN if it has none.
-        error: a standard error for what that policy's TD errors do not show.
-    """
-
-    support: Support
-    adjustment: float = 0.0
-    error: float = 0.0
+    def doubts(self, log: Log) -> list[Caveat]:
+        """About a log that they were not chosen on."""
+        return []
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,79 +100,37 @@ class Fit:
     Attributes:
         functionals: the sums of those of the batches' `returns`, (m, returns, stages).
         logged: the logging policy's values, which may be rough, for the checks.
-        kept: the features with their sums, if they can take further transitions.
     """
 
     log: Log
     target: Target
     solution: Solution
     functionals: Tensor
-    critic: Critic
+    critic: Features
     logged: Solution
-    kept: "Features | None"
 
     @cached_property
     def state_values(self) -> Tensor:
-        return state_values(self.log, self.solution, self.target)
+        """Of some logged states, to check the fit on."""
+        pool, tokens = self.log.pool, self.log.checked_tokens
+        policy = self.solution.design.decisions(pool, self.target)
+        return self.solution.values(pool.states[tokens], policy[tokens])
 
-    def assess(self, starts: Starts, estimand: Estimand, errors: Errors) -> Assessment:
-        encode = self.solution.design.encode
-        return Assessment(support_of(self.log, encode, starts, self.target.on_policy))
+    def support(self, starts: Starts, estimand: Estimand) -> Support:
+        """What the features know of an estimate, beyond its TD errors."""
+        return support_of(self.log, self.solution.design.encode, starts, self.target.on_policy)
 
-    def greedy_support(self, errors: Errors) -> Tensor:
-        """What `ActionCritic.greedy` needs to know of the log."""
+    def greedy_support(self, estimand: Estimand) -> Tensor:
         raise NotImplementedError
 
 
-class Features(Named, ABC):
-    """Those that a fit keeps for updates also define `stored`, `restored` and `without_sums`.
-
-    Attributes:
-        takes_new_labels: in a later log's states. Otherwise they count as unknown.
-    """
-
-    takes_new_labels = False
-
-    @classmethod
-    @abstractmethod
-    def chosen(cls, log: Log, on_policy: bool) -> Self | None:
-        """None if this kind does not suit the log."""
-
-    @abstractmethod
-    def fit(self, log: Log, targets: Sequence[Target]) -> list[Fit]:
-        """Sum the log in one pass, add any sums that are kept, and solve for each target."""
-
-    def doubts(self, log: Log) -> list[Caveat]:
-        """About a log that they were not chosen on."""
-        return []
-
-    def without_sums(self) -> Self:
-        raise NotImplementedError
-
-    def stored(self) -> tuple[dict[str, Any], Tensors]:
-        """All but what the critic stores."""
-        raise NotImplementedError
-
-    @classmethod
-    def restored(cls, description: dict[str, Any], tensors: Tensors) -> Self:
-        """From the critic's description and tensors together with their own."""
-        raise NotImplementedError
+def pack(functionals: Tensor) -> Tensors:
+    """The whole log's. With a horizon, episodes are cut off at few stages, and the rest are 0."""
+    used = functionals.any(dim=0).any(dim=0)
+    return {"sums.functionals": functionals[:, :2, used], "sums.used_stages": used}
 
 
-def state_values(log: Log, solution: Solution, target: Target) -> Tensor:
-    """Of some logged states, to check the fit on."""
-    tokens, policy = log.checked_tokens, solution.design.decisions(log.pool, target)
-    return solution.values(log.pool.states[tokens], policy[tokens])
-
-
-def pack_stages(functionals: Tensor) -> Tensors:
-    """With a horizon, episodes are cut off at few of its stages, and the others need no room."""
-    used = functionals.flatten(0, -2).any(dim=0)
-    return {"functionals": functionals[..., used], "used_stages": used}
-
-
-def unpack_stages(tensors: Tensors) -> Tensor:
-    packed, used = tensors["functionals"], tensors["used_stages"]
-    functionals = packed.new_zeros(*packed.shape[:-1], len(used))
-    functionals[..., used] = packed
-    return functionals
+def unpack(tensors: Tensors) -> Tensor:
+    packed, used = tensors["sums.functionals"], tensors["sums.used_stages"]
+    functionals = packed.new_zeros(*packed.shape[:2], len(used))
+    return functionals.index_copy_(2, used.nonzero()[:, 0], packed)

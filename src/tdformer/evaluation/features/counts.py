@@ -1,28 +1,27 @@
 """A table's sums, which count the distinct transitions, and their sparse equations."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial, reduce
-from itertools import repeat
-from operator import add
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
-import scipy.sparse.linalg
 import torch
 from numpy.typing import NDArray
 from scipy.sparse import csr_array, diags_array, eye_array
 from scipy.sparse.csgraph import breadth_first_order
+from scipy.sparse.linalg import SuperLU, gmres, splu
 from torch import Tensor
 
+from tdformer._parallel import added
 from tdformer.evaluation.core.actions import Decisions
 from tdformer.evaluation.core.batch import Batch, Context, and_one_more
 from tdformer.evaluation.core.lstd import Design, Solution
 from tdformer.evaluation.core.neighbours import distinct, nearest, row_keys
-from tdformer.evaluation.core.sums import summed_returns
 from tdformer.evaluation.core.targets import Target
 from tdformer.evaluation.core.tuning import Tuning
 from tdformer.logs.columns import Flags, Floats, Integers
+from tdformer.logs.states import StateSchema
 
 _NEVER_HELD_OUT = -1
 _CELLS_IN_A_CHUNK = 2**19
@@ -40,29 +39,31 @@ class StateTable:
     """
 
     rows: Tensor
-    scale: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.float64))
+    scale: Tensor
 
     @classmethod
     def of(cls, states: Tensor) -> "StateTable":
-        return cls(states[np.unique(row_keys(states), return_index=True)[1]])
+        return cls(states[np.unique(row_keys(states), return_index=True)[1]], states.new_zeros(0))
+
+    @classmethod
+    def scaled(cls, rows: Tensor, schema: StateSchema) -> "StateTable":
+        labels, varies = schema.category_counts, (rows != rows[0]).any(dim=0)
+        are_ids = all(labels) or (len(labels) == schema.history and (rows == rows.round()).all())
+        scale = (1 / rows.std(dim=0, correction=0)).where(varies, 0)
+        return cls(rows, scale[:0] if are_ids else scale)
 
     @property
     def size(self) -> int:
         return len(self.rows) + 1
 
-    def index(self, states: Tensor) -> Tensor:
-        wanted = row_keys(states)
-        place = np.searchsorted(self._keys, wanted).clip(max=len(self.rows) - 1)
-        return torch.from_numpy(np.where(self._keys[place] == wanted, place, len(self.rows)))
-
     def locate(self, states: Tensor) -> Tensor:
-        """As `index`, but a state that is no id takes the nearest row."""
-        index = self.index(states)
-        if len(self.scale) and (absent := index == len(self.rows)).any():
-            first, kind = distinct(states[absent])
-            queries, rows = (
-                (x - self.rows[0]) * self.scale for x in (states[absent][first], self.rows)
-            )
+        """Each state's entry. One that the table lacks takes the nearest, unless it is an id."""
+        wanted, other = row_keys(states), len(self.rows)
+        place = np.searchsorted(self._keys, wanted).clip(max=other - 1)
+        index = torch.from_numpy(np.where(self._keys[place] == wanted, place, other))
+        if len(self.scale) and (absent := index == other).any():
+            (first, kind), origin = distinct(states[absent]), self.rows[0]
+            queries, rows = ((x - origin) * self.scale for x in (states[absent][first], self.rows))
             index[absent] = nearest(queries, rows, 1, torch.float64)[kind, 0]
         return index
 
@@ -106,14 +107,12 @@ class TableSums:
     """Their memory grows only with the distinct transitions.
 
     Attributes:
-        seen: how often each state occurs, and 0 for any other. The next two are by state too.
         functionals: of the batches' `returns`, (states, returns, stages).
         chances: the sums of each other policy's probabilities, (states, policies, actions).
     """
 
     rows: Tensor
     moves: Moves
-    seen: Tensor
     functionals: Tensor
     chances: Tensor
 
@@ -121,18 +120,12 @@ class TableSums:
         table = StateTable.of(torch.cat([self.rows, other.rows]))
         ours, theirs = self._within(table), other._within(table)
         moves = Moves._make(map(np.concatenate, zip(ours[0], theirs[0], strict=True)))
-        return TableSums(table.rows, moves.merged(), *map(add, ours[1], theirs[1]))
+        return TableSums(table.rows, moves.merged(), *map(torch.add, ours[1], theirs[1]))
 
-    def without_folds(self) -> "TableSums":
+    def kept(self) -> "TableSums":
+        """For updates: of the whole log alone, and in no fold."""
         moves = self.moves._replace(fold=np.full_like(self.moves.fold, _NEVER_HELD_OUT))
-        return replace(self, moves=moves.merged())
-
-    def table(self, are_ids: bool) -> StateTable:
-        if are_ids:
-            return StateTable(self.rows)
-        shares = self.seen[:-1] / self.seen.sum()
-        spread = (shares @ (self.rows - shares @ self.rows).square()).sqrt()
-        return StateTable(self.rows, (1 / spread).where((self.rows != self.rows[0]).any(dim=0), 0))
+        return replace(self, moves=moves.merged(), functionals=self.functionals[:, :2])
 
     def policy(self, index: int) -> Floats:
         """π(a | s). It is 0 in the states that the log never leaves."""
@@ -140,41 +133,36 @@ class TableSums:
         return (chances / chances.sum(dim=1, keepdim=True)).nan_to_num(0).numpy()
 
     def _within(self, table: StateTable) -> tuple[Moves, list[Tensor]]:
-        index = table.index(self.rows)
+        index = table.locate(self.rows)
         here, there = index.numpy()[self.moves.here], index.numpy()[self.moves.there]
         return self.moves._replace(here=here, there=there), [
             x.new_zeros(table.size, *x.shape[1:]).index_copy_(0, index, x[:-1])
-            for x in (self.seen, self.functionals, self.chances)
+            for x in (self.functionals, self.chances)
         ]
 
 
 def count(targets: Sequence[Target], horizon: int | None, batches: Iterable[Batch]) -> TableSums:
     """The second pass."""
-    return reduce(add, map(partial(_counted, targets, horizon), batches))
+    return added(map(partial(_counted, targets, horizon), batches))
 
 
 def _counted(targets: Sequence[Target], horizon: int | None, batch: Batch) -> TableSums:
     table, on_policy, sources = StateTable.of(batch.states), targets[0].on_policy, batch.sources
-    index, design = table.index(batch.states), PairDesign(table, np.zeros(0, np.int64), 1, horizon)
+    index, design = table.locate(batch.states), PairDesign(table, np.zeros(0, np.int64), 1, horizon)
     there = index.roll(-1).where(batch.discounts > 0, index)
     actions = torch.zeros_like(index) if on_policy else batch.actions
     columns = (index, actions, there, torch.ones(len(batch)), batch.discounts, batch.rewards)
     moves = Moves._make([batch.fold_of(sources).numpy(), *(x[sources].numpy() for x in columns)])
 
     policies = [design.decisions(batch, target) for target in targets]
-    chances = torch.zeros(
-        table.size,
-        0 if on_policy else len(targets),
-        policies[0].means.shape[1],
-        dtype=torch.float64,
-    )
+    shape = table.size, len(targets) * (not on_policy), policies[0].means.shape[1]
+    chances = torch.zeros(shape, dtype=torch.float64)
     for policy, total in zip(policies, chances.unbind(dim=1), strict=False):
         cells = (moves.here, policy.index[sources].numpy())
         visits = csr_array((np.ones(len(sources)), cells), (table.size, len(policy.means)))
         total.copy_(torch.from_numpy(visits @ policy.means.numpy()))
-    seen = torch.bincount(index, minlength=table.size).double()
-    functionals = summed_returns(design, batch, policies[0], on_policy, horizon)
-    return TableSums(table.rows, moves.merged(), seen, functionals, chances)
+    functionals = design.functionals(batch, policies[0], on_policy, horizon)
+    return TableSums(table.rows, moves.merged(), functionals, chances)
 
 
 @dataclass(frozen=True)
@@ -228,9 +216,8 @@ class PairDesign(Design):
         states = self.of_states(and_one_more(context.states, rows))
         keys = states.index[:-1] * self.width + (context.actions[rows] if self.width > 1 else 0)
         pair = self.pairs.searchsorted(keys.numpy()).clip(max=len(self.pairs) - 1)
-        return OneHot(torch.from_numpy(pair) + self.table.size, self.size), repeat(
-            states, len(policies)
-        )
+        taken = OneHot(torch.from_numpy(pair) + self.table.size, self.size)
+        return taken, iter([states] * len(policies))
 
 
 class TableEquations:
@@ -255,9 +242,8 @@ class TableEquations:
         self._policy = csr_array((chances, (state, np.arange(count))), (size, count))
         self._lookahead = csr_array((moves.discounts, (pair, moves.there)), (count, size))
         # What Q takes from V of its own stage. A pair that was held out has its state's value.
-        self._from_states = csr_array(
-            (1.0 * (counts == 0), (np.arange(count), state)), (count, size)
-        )
+        absent = (1.0 * (counts == 0), (np.arange(count), state))
+        self._from_states = csr_array(absent, (count, size))
         if design.horizon is None:
             self._from_states += diags_array(self._per_visit[:, 0]) @ self._lookahead
 
@@ -275,10 +261,9 @@ class TableEquations:
             states = self._solve_states(of_states + self._from_states.T @ of_pairs, True)
             pairs = self._per_visit * (of_pairs + self._policy.T @ states)
         else:
-            states = self._solve_states(
-                of_states + self._policy @ (self._per_visit * of_pairs), False
-            )
-            pairs = self._per_visit * of_pairs + self._from_states @ states
+            means = self._per_visit * of_pairs
+            states = self._solve_states(of_states + self._policy @ means, False)
+            pairs = means + self._from_states @ states
         return torch.from_numpy(np.concatenate([states, pairs]))
 
     def back_up(self, weights: Tensor, transposed: bool = False) -> Tensor:
@@ -291,69 +276,67 @@ class TableEquations:
 
     def _solve_states(self, right: Floats, transposed: bool) -> Floats:
         if len(right) > _DIRECT_SOLVE_STATES and right.shape[1] == 1:
-            solution, failed = scipy.sparse.linalg.gmres(
-                self._system.T if transposed else self._system,
-                right[:, 0],
-                rtol=1e-12,
-                restart=50,
-                maxiter=10,
-                M=diags_array(1 / self._system.diagonal()),
-            )
+            system = self._system.T if transposed else self._system
+            jacobi = diags_array(1 / system.diagonal())
+            found, failed = gmres(system, right[:, 0], rtol=1e-12, restart=50, maxiter=10, M=jacobi)
             if not failed:
-                return solution[:, None]
+                return found[:, None]
         if self._factors is None:
             return np.full_like(right, np.nan)
         solve: Callable[..., Floats] = self._factors.solve  # its stub lacks `trans`
         return solve(right, trans="T" if transposed else "N")
 
     @cached_property
-    def _factors(self) -> "scipy.sparse.linalg.SuperLU[np.float64] | None":
+    def _factors(self) -> "SuperLU[np.float64] | None":
         try:
-            return scipy.sparse.linalg.splu(self._system.tocsc())
+            return splu(self._system.tocsc())
         except RuntimeError:  # exactly singular
             return None
 
 
+@dataclass(frozen=True, eq=False)
 class TableSolution(Solution):
     """`policy` is π(a | s), or None for the logging policy."""
 
     design: PairDesign
-    whole: TableEquations
+    moves: Moves
+    policy: Floats | None
 
-    def __init__(
-        self,
+    @classmethod
+    def of(
+        cls,
         table: StateTable,
         moves: Moves,
         policy: Floats | None,
         horizon: int | None,
         can_hold_out: Sequence[bool],
-    ) -> None:
-        self.table, self._moves, self._policy = table, moves, policy
+    ) -> "TableSolution":
         width = 1 if policy is None else policy.shape[1]
+        moves = moves._replace(action=moves.action % width)
         design = PairDesign(table, np.unique(moves.here * width + moves.action), width, horizon)
-        super().__init__(design, horizon, can_hold_out)
+        return cls(design, horizon, can_hold_out, moves, policy)
 
     def equations(self, without_fold: int | None) -> TableEquations:
-        moves = self._moves.among(self._moves.fold != without_fold)
-        if self.horizon is None and self._policy is None:
+        moves = self.moves.among(self.moves.fold != without_fold)
+        if self.horizon is None and self.policy is None:
             # The logging policy did leave its loops, and the log was only cut off before then.
-            moves = moves.among(_can_escape(moves, self.table.size)[moves.here])
+            moves = moves.among(_can_escape(moves, self.design.table.size)[moves.here])
         elif self.horizon is None:
             moves = moves._replace(discounts=moves.discounts.clip(max=_BELOW_ONE * moves.counts))
-        return TableEquations(self.design, moves, self._policy)
+        return TableEquations(self.design, moves, self.policy)
 
     @property
     def state_values(self) -> Tensor:
-        return self.weights[: self.table.size, -1].clone()
+        return self.weights[: self.design.table.size, -1].clone()
 
     def by_state(self, by_pair: Floats) -> Tensor:
         """(states, actions), with 0 where there is no pair."""
-        cells = np.bincount(self.design.pairs, by_pair, self.table.size * self.design.width)
-        return torch.from_numpy(cells).view(self.table.size, -1)
+        cells = np.bincount(self.design.pairs, by_pair, self.design.table.size * self.design.width)
+        return torch.from_numpy(cells).view(-1, self.design.width)
 
-    def action_values(self) -> Tensor:
+    def q(self) -> Tensor:
         counts = self.by_state(self.whole.counts)
-        q, visits = self.by_state(self.weights[self.table.size :, -1].numpy()), counts.sum(dim=1)
+        q, visits = self.by_state(self.weights[len(counts) :, -1].numpy()), counts.sum(dim=1)
         usual = ((q * counts).sum(dim=1) / visits).where(visits > 0, self.state_values)
         return q.where(counts > 0, usual[:, None])
 

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from tdformer.evaluation.core.actions import Decisions
 from tdformer.evaluation.core.log import Log
-from tdformer.evaluation.core.lstd import Design
-from tdformer.evaluation.core.sums import DenseSolution, Problem, RunningSums, Sums
+from tdformer.evaluation.core.sums import DenseSolution, Sums
 from tdformer.evaluation.features.nystrom import Nystrom
 
 
@@ -73,13 +72,11 @@ def quickest_safe(basis: Nystrom, decay: float, log: Log) -> Decorrelated | None
     # Rounding errors add up like noise. This decay stands to the probe's as the real one to all.
     decay *= (len(probe) / log.pieces.rows) ** 0.5
 
-    def summed(design: Design) -> Sums:
-        running = RunningSums(design, folds=1, targets=int(bool(horizon)))
-        running.add(probe)
-        return running.sums
+    def summed(design: Nystrom) -> Sums:
+        return Sums.zeros(design, 1, int(bool(horizon))).add(design, probe)
 
     def values(sums: Sums) -> Tensor:
-        return DenseSolution(Problem(basis, sums, penalty, horizon, ()), decay).values(probe.states)
+        return DenseSolution(basis, horizon, (), sums, penalty, decay).values(probe.states)
 
     exact = values(summed(basis))
     for count in tuning.leading_centres:

@@ -6,6 +6,7 @@ between the centres. To a transformer, φ is one attention read-out with the cen
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -16,10 +17,13 @@ from tdformer.evaluation.core.actions import Decisions
 from tdformer.evaluation.core.log import Log
 from tdformer.evaluation.core.lstd import Design
 from tdformer.evaluation.core.neighbours import distinct
+from tdformer.evaluation.core.settings import Settings
+from tdformer.evaluation.core.survey import Range
 from tdformer.evaluation.core.tuning import Tuning
 from tdformer.logs.states import UNKNOWN_CATEGORY
 
 _MOST_LABELS, _MOST_COLUMNS = 500, 4096
+_SCALING = ("column", "label", "mean", "spread")
 _JITTER = 1e-7  # keeps K regular where centres nearly coincide
 _CACHE_BYTES, _ROWS_ON_A_GPU = 5 * 2**19, 8192
 # On a coordinate and on a distance, so that nothing overflows or becomes a slow subnormal.
@@ -41,8 +45,9 @@ class Scaler:
 
     @classmethod
     def of(cls, log: Log) -> "Scaler":
-        states, schema, low, high = log.pool.states, log.schema, log.totals.low, log.totals.high
-        kept = varies(low, high) if varies(low, high).any() else high > low
+        states, schema, ranges = log.pool.states, log.schema, log.totals.states
+        kept = ranges.varies if ranges.varies.any() else ranges.high > ranges.low
+        kept[0] |= ~kept.any()  # a kernel needs a column, even if only the actions vary
         outputs = []
         for i, labels in enumerate(schema.category_counts):
             if labels > _MOST_LABELS:
@@ -61,26 +66,21 @@ class Scaler:
         column, label = torch.tensor(outputs, dtype=torch.int64).reshape(-1, 2).T
         spread, mean = torch.std_mean(states, dim=0, correction=0)
         # A column may vary only in rows that the pool lacks.
-        spread = spread.where(varies(*states.aminmax(dim=0)), high - low)
-        return cls(column, label, mean[column], spread[column])
+        spread = spread.where(Range(*states.aminmax(dim=0)).varies, ranges.high - ranges.low)
+        return cls(column, label, mean[column], spread.where(spread > 0, 1)[column])
 
     def __call__(self, states: Tensor) -> Tensor:
         cells = states.index_select(1, self.column)
         scaled = (cells - self.mean).div_(self.spread)
         return scaled.where(self.label < 0, cells == self.label) if self._has_labels else scaled
 
-    def unseen(self, states: Tensor) -> tuple[Tensor, str]:
+    def has_new_labels(self, states: Tensor) -> Tensor:
         labels = states[:, self.column[self.label >= 0].unique()]
-        return (labels == UNKNOWN_CATEGORY).any(dim=1), "are valued without that label"
+        return (labels == UNKNOWN_CATEGORY).any(dim=1)
 
     @cached_property
     def _has_labels(self) -> bool:
         return bool((self.label >= 0).any())
-
-
-def varies(low: Tensor, high: Tensor) -> Tensor:
-    """By more than rounding."""
-    return high - low > 1e-13 * high.abs()
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,24 +98,21 @@ class Nystrom(Design):
 
     @classmethod
     def drawn(
-        cls,
-        scaler: Scaler,
-        pool: Tensor,
-        metric: Tensor,
-        count: int,
-        tuning: Tuning,
-        rng: np.random.Generator,
-    ) -> "Nystrom":
-        """With that many centres from a `pool` of distinct, scaled states."""
-        return cls(scaler, metric, pool[spread_out(pool @ metric, count, tuning, rng)])
+        cls, scaler: Scaler, pool: Tensor, metric: Tensor, width: float, m: int, settings: Settings
+    ) -> Self:
+        """From a `pool` of distinct, scaled states. All use the same draws, so that in a search
+        luck does not pass for merit."""
+        metric = with_bandwidth(metric, pool, width)
+        centres = spread_out(pool @ metric, m, settings.tuning, settings.rng(4))
+        return cls(scaler, metric, pool[centres])
 
     @classmethod
-    def restored(cls, tensors: dict[str, Tensor]) -> "Nystrom":
-        scaler = Scaler(*(tensors[name] for name in ("column", "label", "mean", "spread")))
-        return cls(scaler, tensors["metric"], tensors["centres"])
+    def restored(cls, tensors: dict[str, Tensor], **more: Any) -> Self:
+        scaler = Scaler(*(tensors[name] for name in _SCALING))
+        return cls(scaler, tensors["metric"], tensors["centres"], **more)
 
     def tensors(self) -> dict[str, Tensor]:
-        scaling = {x: getattr(self.scaler, x) for x in ("column", "label", "mean", "spread")}
+        scaling = {name: getattr(self.scaler, name) for name in _SCALING}
         return scaling | {"metric": self.metric, "centres": self.centres}
 
     @property

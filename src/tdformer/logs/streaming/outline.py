@@ -99,7 +99,8 @@ def _add_window(found: Outline, reader: Reader, columns: Columns, own: slice) ->
     new_id = changes(ids := row_ids(columns, roles))
     steps = columns.moments(roles.step, needed=False) if roles.step else np.zeros(size)
     back = restarts(steps) & ~new_id & bool(roles.step)
-    marks = Marks.read(columns, roles, new_id | back, arriving=reader.options.arriving)
+    arriving = reader.options.arriving
+    marks = Marks.read(columns, roles, new_id | back, arriving=arriving, is_excerpt=True)
     starts = np.append(False, marks.last[:-1])
     if roles.next_state and not (roles.episode or starts[own].any()):
         starts = _jumps(columns, roles)

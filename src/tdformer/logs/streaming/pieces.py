@@ -1,13 +1,16 @@
 """A log as a sequence of pieces, from memory or from files."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from tdformer._cluster import cluster_threads
+from tdformer._parallel import added, each_job
+from tdformer._progress import progress_bar
 from tdformer.logs.assembly import assemble
 from tdformer.logs.columns import Columns, Flags, Integers
 from tdformer.logs.endings import Excerpt
@@ -20,6 +23,11 @@ from tdformer.logs.states import StateSchema
 from tdformer.logs.streaming.plan import Plan, Span
 from tdformer.logs.streaming.rows import FileRows, stitched
 from tdformer.logs.trajectories import Origin, Trajectories
+
+_Sum = TypeVar("_Sum")
+
+# More jobs would even out the load further, but each sends back sums of the same size.
+_JOBS_PER_THREAD = 2
 
 
 @dataclass(frozen=True)
@@ -152,6 +160,24 @@ class FilePieces:
 
 
 Pieces = MemoryPieces | FilePieces
+
+
+def one_pass(
+    title: str, work: Callable[[Iterable[Piece]], _Sum], pieces: Pieces, progress: bool
+) -> _Sum:
+    """Here, or shared out over the cluster that is in use, with the workers' results added."""
+    if threads := cluster_threads():
+        parts: list[Pieces] = [*pieces.split(_JOBS_PER_THREAD * threads)]
+        return added(each_job(title, work, parts, progress))
+
+    with progress_bar(title, pieces.rows, progress) as advance:
+
+        def counted() -> Iterator[Piece]:
+            for piece in pieces:
+                yield piece
+                advance(len(piece))
+
+        return work(counted())
 
 
 class _OpenFiles:

@@ -2,17 +2,19 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tdformer._messages import InputError, listed, option, quoted
-from tdformer.evaluation.core.tuning import Tuning
 from tdformer.logs.columns import Flags, Integers
 from tdformer.logs.piece import Piece
+from tdformer.logs.streaming.pieces import Pieces, one_pass
 
-FirstValues = list[tuple[Integers, NDArray[Any]]]
+_MOST_NUMBERS = 12  # distinct ones, such as months, make a segment each; more are quartered
+_MOST_LABELS = 50
 
 
 @dataclass(frozen=True)
@@ -24,17 +26,18 @@ class Segments:
     segment: Integers
 
     @classmethod
-    def of(cls, found: FirstValues, column: str, tuning: Tuning) -> "Segments":
+    def of(cls, pieces: Pieces, column: str, progress: bool) -> "Segments":
+        found = one_pass("Finding the segments", partial(_first_values, column), pieces, progress)
         episodes, values = map(np.concatenate, zip(*found, strict=True))
         labels, segment = np.unique(values, return_inverse=True)
         is_text = values.dtype.kind == "U"
-        if values.ndim > 1 or (is_text and len(labels) > tuning.most_labels):
+        if values.ndim > 1 or (is_text and len(labels) > _MOST_LABELS):
             raise InputError(
                 f"The column {quoted(column)} has {len(labels):,} different values. Give "
                 f"{option('by')} one with a single number in each row, or at most "
-                f"{tuning.most_labels} labels."
+                f"{_MOST_LABELS} labels."
             )
-        if is_text or len(labels) <= tuning.most_numbers:
+        if is_text or len(labels) <= _MOST_NUMBERS:
             names = [str(x) if is_text else str(x).removesuffix(".0") for x in labels.tolist()]
         else:
             quartile = np.searchsorted(np.quantile(values, [0.25, 0.5, 0.75]), values)
@@ -48,7 +51,7 @@ class Segments:
         return [segment == k for k in range(len(self.names))]
 
 
-def first_values(column: str, pieces: Iterable[Piece]) -> FirstValues:
+def _first_values(column: str, pieces: Iterable[Piece]) -> list[tuple[Integers, NDArray[Any]]]:
     firsts = (piece[piece.step == 0] for piece in pieces)
     return [(rows.episode, _values(rows, column)) for rows in firsts if len(rows)]
 

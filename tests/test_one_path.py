@@ -1,0 +1,132 @@
+"""Every question takes the same way through the code, whatever the log's size or the features."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import tdformer
+from tdformer.evaluation.api.result import only_result
+from tdformer.evaluation.core.log import Log
+from tdformer.evaluation.core.lstd import Design
+from tdformer.evaluation.core.settings import Settings
+from tdformer.evaluation.core.sums import DenseSolution, dense_sums
+from tdformer.evaluation.core.targets import LoggingPolicy
+from tdformer.evaluation.estimators.td import td
+from tdformer.evaluation.features.base import Features, Fit
+from tdformer.logs.streaming.opening import read_whole
+from tests.decisions import GAMMA, exact_q, lookup, steered_value, steering, table_log
+from tests.processes import autoregression
+from tests.tuned import FEW_CENTRES, Tuned, in_pieces_of
+
+WHOLE = Tuned(**FEW_CENTRES, policies_at_once=2)
+IN_PIECES = Tuned(**FEW_CENTRES, policies_at_once=2, sizes=in_pieces_of(1024), sample_rows=1500)
+
+
+def toward_zero(x):
+    return np.where(x[:, 0] > 0, -1, 1)
+
+
+def written(log, folder):
+    pd.DataFrame(log).to_parquet(folder / "log.parquet")
+    return folder / "log.parquet"
+
+
+@pytest.mark.parametrize("tuned", [WHOLE, IN_PIECES], ids=["whole", "in pieces"])
+@pytest.mark.parametrize(
+    ("log", "policy", "random"),
+    [
+        (table_log(), lookup([0, 1, 2, 0, 1]), lambda x, rng: rng.integers(3, size=len(x))),
+        (steering(True, 90), toward_zero, lambda x, rng: rng.choice([-1, 1], len(x))),
+    ],
+    ids=["table", "kernel"],
+)
+def test_compare_gives_exactly_what_evaluate_gives(tuned, log, policy, random, tmp_path):
+    path = written(log | {"half": np.arange(len(log["state"])) // 1200}, tmp_path)
+    source = tdformer.load(path, keep=["half", "action"]) if tuned is WHOLE else path
+    policies = {"rule": policy, "random": random, "again": "action"}
+    compared = tuned.compare(source, GAMMA, policies, by="half").results
+    for name, each in (policies | {"logged": None}).items():
+        alone = tuned.evaluate(source, GAMMA, policy=each)
+        assert (compared[name].value, compared[name].interval) == (alone.value, alone.interval)
+        assert compared[name].warnings == alone.warnings
+        assert compared[name].predict([0, 1]).tolist() == alone.predict([0, 1]).tolist()
+
+
+def test_another_policy_on_a_table_is_the_same_from_pieces(tmp_path):
+    choices, path = [0, 1, 2, 0, 1], written(table_log(episodes=150), tmp_path)
+    whole, pieces = (x.evaluate(path, GAMMA, policy=lookup(choices)) for x in (WHOLE, IN_PIECES))
+    assert pieces.interval == pytest.approx(whole.interval, rel=1e-9)
+    assert pieces.q(range(5)) == pytest.approx(whole.q(range(5)), rel=1e-9)
+    assert pieces.q(range(5)) == pytest.approx(exact_q(np.eye(3)[choices]), abs=0.1)
+
+
+def test_another_policy_from_pieces_has_its_simulated_value(tmp_path):
+    log = steering(True, episodes=200)
+    result = IN_PIECES.evaluate(written(log, tmp_path), GAMMA, policy=toward_zero)
+    low, high = result.interval
+    assert (result.status, result.transitions) == ("ok", 5000)
+    assert low < steered_value(toward_zero, log["state"][::25]) < high < low + 1.5
+
+
+def test_states_that_never_vary_leave_the_actions_to_tell():
+    actions = np.random.default_rng(0).normal(size=600)
+    log = {"state": np.full(600, 0.5), "action": actions, "reward": actions}
+    log["terminated"] = np.ones(600, bool)
+    result = tdformer.evaluate(log, GAMMA, policy=lambda x: np.full(len(x), 0.5))
+    assert result.value == pytest.approx(0.5, abs=0.02)
+
+
+class Columns(Design):
+    size = 3
+
+    def encode(self, states):
+        return states
+
+    def of_states(self, states, policy=None):
+        return torch.nn.functional.pad(states, (0, 1), value=1)
+
+
+@dataclass(frozen=True, eq=False)
+class Linear(Features):
+    """All that a new kind of features takes."""
+
+    weights: torch.Tensor
+    name, kernel, actions = "linear", None, None
+
+    def __call__(self, states):
+        return Columns().read(states, self.weights)
+
+    @classmethod
+    def suits(cls, log, on_policy):
+        return on_policy
+
+    @classmethod
+    def fit(cls, log, targets, earlier):
+        sums = log.run("Summing", partial(dense_sums, Columns(), targets, log.settings))
+        found = DenseSolution(Columns(), None, log.can_hold_out, sums, 0 * sums.gram[0], decay=0)
+        return [Fit(log, targets[0], found, sums.functionals[0], cls(found.weights[:, 0]), found)]
+
+    def stored(self):
+        return {}, {"weights": self.weights}
+
+    @classmethod
+    def restored(cls, description, tensors):
+        return cls(tensors["weights"])
+
+
+@pytest.mark.parametrize("tuned", [WHOLE, IN_PIECES], ids=["whole", "in pieces"])
+def test_a_new_kind_of_features_gets_the_passes_and_the_interval(tuned):
+    arrays = autoregression(200, 15)
+    pieces = read_whole(arrays, 1, sizes=tuned.tuning.sizes)
+    log = Log(pieces, Settings(gamma=GAMMA, tuning=tuned.tuning))
+    result = only_result(partial(td, kinds=[Linear]), log, LoggingPolicy())
+
+    now, after = (np.c_[arrays[x], np.ones(3000)] for x in ("observations", "next_observations"))
+    weights = np.linalg.solve(now.T @ (now - GAMMA * after), now.T @ arrays["rewards"])
+    assert result.predict(now[:, :2]) == pytest.approx(now @ weights)
+    assert result.status == "ok"
+    assert result.interval[0] < 1 / (1 - GAMMA) < result.interval[1] < result.interval[0] + 3
