@@ -151,11 +151,12 @@ def test_the_commands_go_from_a_log_to_actions_that_stay_text(run):
     assert run("predict", "new.safetensors", "states.csv").out.splitlines() == ["action", *shown]
 
 
+@pytest.mark.parametrize("version", ["v1", "v2"])
 @pytest.mark.parametrize("kind", ["tabular", "kernel"])
-def test_policies_and_action_values_of_every_released_version_still_open(kind):
+def test_policies_and_action_values_of_every_released_version_still_open(kind, version):
     folder = Path(__file__).parent / "stored"
-    expected = json.loads((folder / "expected-v1.json").read_text())[kind]
-    policy = tdformer.load_policy(folder / f"{kind}-policy-v1.safetensors")
-    result = tdformer.load_result(folder / f"{kind}-q-v1.safetensors")
+    expected = json.loads((folder / f"expected-{version}.json").read_text())[kind]
+    policy = tdformer.load_policy(folder / f"{kind}-policy-{version}.safetensors")
+    result = tdformer.load_result(folder / f"{kind}-q-{version}.safetensors")
     assert policy([[0], [1]]).tolist() == expected["actions"]
     assert result.q([[0], [1]], expected["actions"]) == pytest.approx(expected["q"])

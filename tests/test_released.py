@@ -1,6 +1,6 @@
 """Programs and files that were written for a release keep working.
 
-`stored/surface-v1.json`, `stored/results-v1.json` and the files beside them come from f1ae842.
+The files in `stored/` were written by the commit that CONTRIBUTING.md names for their version.
 """
 
 import json
@@ -12,13 +12,14 @@ import pytest
 import tdformer
 from tdformer._storage import Format
 from tests import surface
-from tests.stored_results import CASES, measured
+from tests.stored_results import measured
 
 STORED = Path(__file__).parent / "stored"
-SURFACE, RESULTS = (
-    json.loads((STORED / f"{name}-v1.json").read_text(encoding="utf-8"))
-    for name in ("surface", "results")
+SURFACE, *RESULTS = (
+    json.loads((STORED / f"{name}.json").read_text(encoding="utf-8"))
+    for name in ("surface-v1", "results-v1", "results-v2")
 )
+FILES = {f"{name}-v{i}": x for i, found in enumerate(RESULTS, 1) for name, x in found.items()}
 
 
 def breaks(released, current):
@@ -61,14 +62,14 @@ def test_a_file_goes_through_just_the_migrations_after_its_version(tmp_path):
 
 
 @pytest.mark.parametrize("saved_again", [False, True])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", FILES)
 def test_stored_results_open_predict_the_same_and_take_new_episodes(name, saved_again, tmp_path):
-    result, expected = tdformer.load_result(STORED / f"{name}-v1.safetensors"), RESULTS[name]
+    result, expected = tdformer.load_result(STORED / f"{name}.safetensors"), FILES[name]
     if saved_again:
         result.save(tmp_path / "again")
         result = tdformer.load_result(tmp_path / "again")
     assert expected["fields"].items() <= result.to_dict().items()
-    found = measured(name, result)
+    found = measured(name.rpartition("-")[0], result)
     assert found.keys() == expected["measured"].keys()
     for key, numbers in expected["measured"].items():
         # An update's interval rests on which episodes share a fold, which is free to change.
