@@ -47,7 +47,10 @@ class Kernel(Features):
         # The search's decay is refined once the whole log is summed.
         decays = [decay * factor for factor in ([1.0] if earlier else tuning.final_decays)]
         kernel = moved(own, settings.device)
-        quick = quickest_safe(kernel, min(decays), log)
+        # A lower decay than the search's is not worth summing in float64 for.
+        tried = ((x, quickest_safe(kernel, x, log)) for x in decays if x <= decay)
+        least, quick = next((each for each in tried if each[1]), (0.0, None))
+        decays = [x for x in decays if x >= least]
         sums = log.run(SUMMING, partial(dense_sums, kernel, targets, settings, stand_in=quick))
         sums = quick.undone(sums) if quick else sums
         if log.earlier and earlier and earlier.sums:  # a further fold, which is never held out
