@@ -33,6 +33,7 @@ def compare(
     by: Annotated[
         str | None, typer.Option(help="Also by this column's value at the start.")
     ] = None,
+    estimator: flags.Estimator = "auto",
     horizon: flags.Horizon = None,
     history: flags.History = 1,
     confidence: flags.Confidence = 0.95,
@@ -60,6 +61,7 @@ def compare(
         gamma,
         policies,
         by=by,
+        estimator=estimator,
         horizon=horizon,
         history=history,
         confidence=confidence,
@@ -73,8 +75,10 @@ def compare(
         typer.echo(json.dumps(comparison.to_dict(), allow_nan=False))
     else:
         printing.comparison(comparison)
+        printing.choice(comparison)
         for segment, part in comparison.segments.items():
             printing.comparison(part, title=f"{by}: {segment}")
+            printing.choice(part)
     printing.caveats_of(comparison)
     if report is not None:
         with working("Writing the report"):
@@ -96,8 +100,11 @@ def improve(
     allowed_columns: Annotated[
         str | None, typer.Option(help="Or one column of flags for each action.", metavar="A,B,...")
     ] = None,
+    horizon: flags.Horizon = None,
+    history: flags.History = 1,
     confidence: flags.Confidence = 0.95,
     seed: flags.Seed = 0,
+    device: flags.Device = "cpu",
     as_json: flags.Json = False,
 ) -> None:
     """Derive a better policy from half of the episodes, and estimate its gain on the others."""
@@ -105,11 +112,17 @@ def improve(
     flags.at_most_one(allowed=allowed, allowed_columns=allowed_columns)
     columns = flags.names(allowed_columns)
     mask = flags.imported("--allowed", allowed) if allowed else columns
-    trajectories = log.load(columns or ())
-    with working("Improving the policy"):
-        found = tdformer.improve(
-            trajectories, gamma, allowed=mask, confidence=confidence, seed=seed
-        )
+    found = tdformer.improve(
+        log.load(columns or ()),
+        gamma,
+        allowed=mask,
+        horizon=horizon,
+        history=history,
+        confidence=confidence,
+        seed=seed,
+        device=device,
+        progress=True,
+    )
     if save is not None:
         found.policy.save(save)
     if as_json:

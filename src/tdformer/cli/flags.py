@@ -26,6 +26,9 @@ Report = Annotated[Path | None, typer.Option(help="Write a page, such as out.htm
 Scheduler = Annotated[
     str | None, typer.Option(help="Share the work out over a Dask cluster.", metavar="ADDRESS")
 ]
+Estimator = Annotated[
+    str, typer.Option(help="For other policies: td, model, or auto to run both and choose.")
+]
 Device = Annotated[str, typer.Option(help="cpu, or a GPU such as cuda.")]
 
 

@@ -69,6 +69,12 @@ def comparison(found: "Comparison", title: str | None = None) -> None:
         typer.echo("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
+def choice(found: "Comparison") -> None:
+    if found.best is not None:
+        best, *rest = found.shortlist
+        table({"best": best} | ({"not ruled out": ", ".join(rest)} if rest else {}))
+
+
 def caveats_of(found: "Comparison") -> None:
     """A segment repeats none of the whole's."""
     for assumption in found.results["logged"].assumptions:
@@ -105,6 +111,11 @@ def _rows(answer: "Result", own_starts: bool) -> dict[str, str]:
     rows["status"] = answer.status
     if answer.coverage is not None:
         rows["coverage"] = f"{answer.coverage:.1%}  (of the policy's future, by the log)"
+    for name, (value, interval) in answer.estimates.items() if len(answer.estimates) > 1 else ():
+        said = "no answer"
+        if value is not None and interval is not None:
+            said = f"{value:.{digits}g}  ({interval[0]:.{digits}g} to {interval[1]:.{digits}g})"
+        rows[f"by {name}"] = said + ", chosen" * (name == answer.estimator)
     if answer.depth is not None:
         rows["method"] = f"{answer.method}, depth {answer.depth:,}"
     if answer.margin is not None:

@@ -72,6 +72,11 @@ class StateSchema:
         return (*latest, *(f"{name} ({k} back)" for k in range(1, self.history) for name in latest))
 
     @property
+    def width(self) -> int:
+        """Of one observation."""
+        return sum(field.width for field in self.fields)
+
+    @property
     def category_counts(self) -> list[int]:
         """For each column of the encoded state: its number of labels, or 0 if it is numeric."""
         return [len(labels or ()) for labels in self._categories] * self.history
@@ -126,8 +131,15 @@ class StateSchema:
         labelled = [labels is not None for labels in self._categories]
         earlier = np.where(labelled, frames[:, 1:], frames[:, :-1] - frames[:, 1:])
         return np.concatenate([frames[:, :1], earlier], axis=1).reshape(
-            len(frames), len(self.names)
+            len(frames), frames.shape[1] * self.width
         )
+
+    def advanced(self, states: Floats, observations: Floats) -> Floats:
+        """The states one step later, when those encoded observations have been made."""
+        if self.history == 1:
+            return observations
+        newest = self.stack(np.stack([states[:, : self.width], observations], axis=1))
+        return np.concatenate([newest, states[:, self.width : -self.width]], axis=1)
 
     def as_logged(self, states: Floats) -> NDArray[Any]:
         """The latest observations as a user's function expects them: labels as text, ids whole."""

@@ -24,7 +24,8 @@ def write_report(answer: Result | Comparison, log: Any, path: str | os.PathLike[
     """Write a page on a result or a comparison. It shows parts of the log that they came from."""
     if not isinstance(answer, Result | Comparison):
         raise InputError(f"A {type(answer).__name__} has no report. Give a Result or a Comparison.")
-    name, shown = ("", answer) if isinstance(answer, Result) else next(iter(answer.results.items()))
+    name = "" if isinstance(answer, Result) else answer.best or LOGGED
+    shown = answer if isinstance(answer, Result) else answer.results[name]
     pieces = log_of(shown, log)
     content = {
         "comparison": answer if isinstance(answer, Comparison) else None,

@@ -12,13 +12,14 @@ from tdformer._cluster import spread_over
 from tdformer._devices import usable_device
 from tdformer._display import results_table
 from tdformer._messages import InputError, option
+from tdformer.evaluation.api.policy import target_of
 from tdformer.evaluation.api.result import Result, as_result, estimated, read_starts
 from tdformer.evaluation.core.intervals import paired_half_width
 from tdformer.evaluation.core.log import Log, Starts
 from tdformer.evaluation.core.settings import Settings
-from tdformer.evaluation.core.targets import LoggingPolicy, Target, as_target, column_names
+from tdformer.evaluation.core.targets import LoggingPolicy, Target, column_names
+from tdformer.evaluation.estimators.choice import as_asked
 from tdformer.evaluation.estimators.estimate import Estimate
-from tdformer.evaluation.estimators.td import td
 from tdformer.logs.streaming.opening import open_pieces
 
 LOGGED = "logged"
@@ -50,6 +51,35 @@ class Comparison:
     differences: list[Difference]
     segments: dict[str, "Comparison"] = field(default_factory=dict)
 
+    @property
+    def best(self) -> str | None:
+        """The policy to run: the one that is surely worth most. None if all failed.
+
+        A result with a warning counts at the low end of its interval, and one without halfway
+        there, so that an estimate does not win by being wild.
+        """
+        counted = {
+            name: x.interval[0] if x.warnings else (x.interval[0] + x.value) / 2
+            for name, x in self.results.items()
+            if x.interval is not None and x.value is not None
+        }
+        return max(counted, key=counted.__getitem__, default=None)
+
+    @property
+    def shortlist(self) -> list[str]:
+        """`best`, and then those that the log cannot rule out as best, in the order of `results`.
+
+        One is ruled out by a paired interval below `best`, or below a result without a warning.
+        """
+        best = self.best
+        beaten = {
+            x.other
+            for x in self.differences
+            if x.interval[0] > 0 and (x.policy == best or self.results[x.policy].status == "ok")
+        }
+        rest = [name for name in self.results if name != best and name not in beaten]
+        return rest if best is None else [best, *rest]
+
     def difference(self, policy: str, other: str = LOGGED) -> Difference:
         for found in self.differences:
             if (found.policy, found.other) == (policy, other):
@@ -62,12 +92,14 @@ class Comparison:
         )
 
     def _repr_html_(self) -> str:
-        return results_table(self.results)
+        return results_table(self.results, f"Best: {self.best}" if self.best else "")
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `tdformer compare --json` prints."""
         return {
             "ranking": list(self.results),
+            "best": self.best,
+            "shortlist": self.shortlist,
             "results": {name: result.to_dict() for name, result in self.results.items()},
             "differences": [asdict(d) | {"interval": list(d.interval)} for d in self.differences],
             "segments": {name: part.to_dict() for name, part in self.segments.items()},
@@ -80,6 +112,7 @@ def compare(
     policies: Mapping[str, Any],
     *,
     by: str | None = None,
+    estimator: str = "auto",
     horizon: int | None = None,
     history: int = 1,
     confidence: float = 0.95,
@@ -98,6 +131,7 @@ def compare(
     """
     settings = Settings(
         gamma=gamma,
+        estimator=estimator,
         horizon=horizon,
         history=history,
         confidence=confidence,
@@ -133,14 +167,14 @@ def compare_with(
         targets: dict[str, Target] = {LOGGED: LoggingPolicy()}
         for name, policy in policies.items():
             try:
-                targets[name] = as_target(policy, log)
+                targets[name] = target_of(policy, log)
             except InputError as error:
                 raise InputError(f"Policy {name!r}: {error}") from error
         return compared(log, targets)
 
 
 def compared(log: Log, targets: dict[str, Target]) -> Comparison:
-    by_starts = zip(*estimated(td, log, list(targets.values())), strict=True)
+    by_starts = zip(*estimated(as_asked, log, list(targets.values())), strict=True)
     whole, *parts = (
         _ranked(dict(zip(targets, estimates, strict=True)), log, starts)
         for estimates, starts in zip(by_starts, log.starts, strict=True)

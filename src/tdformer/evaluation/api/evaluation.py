@@ -9,12 +9,13 @@ import torch
 from tdformer._cluster import spread_over
 from tdformer._devices import usable_device
 from tdformer._messages import InputError, option
+from tdformer.evaluation.api.policy import target_of
 from tdformer.evaluation.api.result import Result, load_result, only_result, read_starts
 from tdformer.evaluation.core.log import Log
 from tdformer.evaluation.core.settings import Settings
 from tdformer.evaluation.core.targets import as_target, column_names
+from tdformer.evaluation.estimators.choice import as_asked
 from tdformer.evaluation.estimators.layers import by_layers, check_width, default_depth
-from tdformer.evaluation.estimators.td import td
 from tdformer.logs.streaming.opening import open_pieces
 from tdformer.models.storing import trained_model
 
@@ -24,6 +25,7 @@ def evaluate(
     gamma: float,
     *,
     policy: Any = None,
+    estimator: str = "auto",
     horizon: int | None = None,
     history: int = 1,
     confidence: float = 0.95,
@@ -46,6 +48,8 @@ def evaluate(
         policy: by default the one that made the log. Another is a function of raw observations
             (N, d) that returns actions, or probabilities in the order of `log.action_labels`; a
             torch, Stable-Baselines3 or d3rlpy model; or the names of columns that hold its output.
+        estimator: for another policy, "td" or "model". "auto" runs both, and answers with the one
+            that held-out episodes bear out better.
         horizon: count the rewards of this many steps only.
         history: the state is this many of the latest observations.
         confidence: the level of the interval.
@@ -58,7 +62,7 @@ def evaluate(
         weights: a checkpoint's path, or one of `tdformer.models`, to run on the raw states.
         kernel: an earlier result or its file, whose kernel is used in place of a search.
         seed: for the folds and the kernel's centres. It also picks among a checkpoint's seeds.
-        device: where a kernel's sums and solves are done, such as "cuda".
+        device: where a kernel's sums and solves are done, and the model is, such as "cuda".
         scheduler: the address of a Dask scheduler, or a client, to share out the log's files.
         progress: show it on standard error, in a terminal or a notebook.
 
@@ -68,6 +72,7 @@ def evaluate(
     """
     settings = Settings(
         gamma=gamma,
+        estimator=estimator,
         horizon=horizon,
         history=history,
         confidence=confidence,
@@ -95,6 +100,11 @@ def evaluate_with(
             f"Only the default method takes {option('policy')}. Leave out {option('method')} and "
             f"{option('weights')}."
         )
+    if settings.estimator == "model" and (policy is None or column_names(policy)):
+        raise InputError(
+            f"The model rolls a policy out, so it needs {option('policy')} as a function. Give "
+            f"one, or leave out {option('estimator')}."
+        )
     if kernel is not None:
         if policy is not None or settings.by_layers:
             raise InputError(
@@ -112,7 +122,7 @@ def evaluate_with(
         given = read_starts(start_states, pieces.schema)
         log = Log(pieces, settings, with_actions=policy is not None, given=given)
         if not settings.by_layers:
-            return only_result(td, log, as_target(policy, log))
+            return only_result(as_asked, log, target_of(policy, log))
         method, depth, model = settings.method, settings.depth or default_depth(log), None
         if weights is not None:
             model = trained_model(weights, method, settings.depth, settings.seed)

@@ -5,23 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from tdformer._devices import usable_device
 from tdformer._display import results_table
 from tdformer._messages import InputError, option
 from tdformer.evaluation.api.comparison import LOGGED, Comparison, compared
-from tdformer.evaluation.api.policy import Policy, as_mask
-from tdformer.evaluation.core.actions import Decisions
-from tdformer.evaluation.core.batch import Batch
+from tdformer.evaluation.api.policy import Greedy, Policy, as_mask
 from tdformer.evaluation.core.log import Log
 from tdformer.evaluation.core.settings import Settings
-from tdformer.evaluation.core.targets import (
-    LoggingPolicy,
-    Target,
-    as_target,
-    column_names,
-    column_values,
-)
+from tdformer.evaluation.core.targets import LoggingPolicy, as_target, column_names
+from tdformer.evaluation.estimators.choice import as_asked
 from tdformer.evaluation.estimators.td import td
 from tdformer.logs.piece import ACTIONS
 from tdformer.logs.streaming.opening import read_whole
@@ -66,7 +59,16 @@ class Improvement:
 
 
 def improve(
-    log: Any, gamma: float, *, allowed: Any = None, confidence: float = 0.95, seed: int = 0
+    log: Any,
+    gamma: float,
+    *,
+    allowed: Any = None,
+    horizon: int | None = None,
+    history: int = 1,
+    confidence: float = 0.95,
+    seed: int = 0,
+    device: Any = "cpu",
+    progress: bool = False,
 ) -> Improvement:
     """Derive a better policy that stays within the actions that the log supports.
 
@@ -75,9 +77,21 @@ def improve(
             function from observations (N, d) to flags (N, A), or the names of A columns.
             Other arguments are as for `evaluate`.
     """
-    settings = Settings(gamma=gamma, confidence=confidence, seed=seed)
+    settings = Settings(
+        gamma=gamma,
+        horizon=horizon,
+        history=history,
+        confidence=confidence,
+        seed=seed,
+        device=usable_device(device, torch.float64),
+        progress=progress,
+    )
+    return improve_with(settings, log, allowed)
+
+
+def improve_with(settings: Settings, log: Any, allowed: Any = None) -> Improvement:
     columns = column_names(allowed)
-    pieces, least = read_whole(log, 1, columns), settings.tuning.least_groups
+    pieces, least = read_whole(log, settings.history, columns), settings.tuning.least_groups
     if (groups := int(pieces.groups.max()) + 1) < least:
         raise InputError(
             "Some episodes must choose the policy and others judge it, and there are only "
@@ -97,23 +111,8 @@ def improve(
     if not (isinstance(own, bool) or callable(own)):
         own = as_mask(own, 1, choosing.actions)[0].numpy()
     policy = _policy_iteration(choosing, own, columns)
-    targets = {LOGGED: LoggingPolicy(), _IMPROVED: _Greedy(policy, judging, columns)}
+    targets = {LOGGED: LoggingPolicy(), _IMPROVED: Greedy(policy, judging, columns)}
     return Improvement(policy, compared(judging, targets))
-
-
-class _Greedy(Target):
-    """Any `columns` hold the mask."""
-
-    def __init__(self, policy: Policy, log: Log, columns: list[str]) -> None:
-        assert log.actions
-        self._policy, self._actions, self.columns = policy, log.actions, columns
-
-    def decide(self, batch: Batch) -> Decisions:
-        allowed = column_values(batch, self.columns) if self.columns else None
-        return self._actions.always(self._policy._choose(batch.states, allowed))
-
-    def at(self, states: Tensor, stream: int = 0) -> Decisions:
-        return self._actions.always(self._policy._choose(states, None))
 
 
 def _policy_iteration(log: Log, allowed: Any, columns: list[str]) -> Policy:
@@ -126,11 +125,11 @@ def _policy_iteration(log: Log, allowed: Any, columns: list[str]) -> Policy:
         assert estimate.critic
         assert estimate.greedy_support
         policy = Policy(log.schema, estimate.critic, estimate.greedy_support(), allowed, log.tuning)
-        target = _Greedy(policy, log, columns)
+        target = Greedy(policy, log, columns)
         chosen = target.remembered(log.pool).mean
         if before is not None and torch.equal(chosen, before):
             break
-        ((estimate,),), before = td(log, [target]), chosen
+        ((estimate,),), before = as_asked(log, [target]), chosen
         interval = estimate.verdict.interval
         if best is None or (interval and interval[0] >= floor):
             best, floor = policy, interval[0] if interval else floor

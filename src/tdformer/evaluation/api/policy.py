@@ -1,8 +1,8 @@
 """A policy that takes the best action among those that the log supports."""
 
 import os
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tdformer._messages import InputError
+from tdformer._cluster import sendable
+from tdformer._messages import InputError, option
 from tdformer.evaluation.api.result import warn_of_unseen
 from tdformer.evaluation.api.stored import POLICY, restore_critic, store_critic
-from tdformer.evaluation.core.actions import ActionSpace
+from tdformer.evaluation.core.actions import ActionSpace, Decisions
+from tdformer.evaluation.core.batch import Batch
+from tdformer.evaluation.core.log import Log
+from tdformer.evaluation.core.targets import Target, as_target, column_values
 from tdformer.evaluation.core.tuning import TUNING, Tuning
 from tdformer.evaluation.features.base import Critic
 from tdformer.logs.states import StateSchema
@@ -75,6 +79,47 @@ class Policy:
             )
         flags = allowed(self._schema.as_logged(states.numpy())) if callable(allowed) else allowed
         return as_mask(flags, len(states), self._critic.actions)
+
+
+class Greedy(Target):
+    """A `Policy` on a log whose states it reads as they are. Any `columns` hold its mask."""
+
+    def __init__(self, policy: Policy, log: Log, columns: Sequence[str] = ()) -> None:
+        assert log.actions
+        self._policy, self._actions, self.columns = policy, log.actions, columns
+        self._schema = log.schema
+
+    def decide(self, batch: Batch) -> Decisions:
+        allowed = column_values(batch, self.columns) if self.columns else None
+        return self._actions.always(self._choose(batch.states, allowed))
+
+    def at(self, states: Tensor, stream: int = 0) -> Decisions:
+        return self._actions.always(self._choose(states, None))
+
+    def act(self, states: Tensor, rng: np.random.Generator, luck: Tensor) -> Tensor:
+        return self._choose(states, None)
+
+    def _choose(self, states: Tensor, allowed: Any) -> Tensor:
+        """The log may number its labels otherwise than the one that the policy came from."""
+        policy, actions = self._policy, self._policy._critic.actions
+        assert actions
+        states = torch.from_numpy(policy._schema.recode(states.numpy(), self._schema))
+        return self._actions.read(actions.as_logged(policy._choose(states, allowed)), len(states))
+
+
+def target_of(policy: Any, log: Log) -> Target:
+    """Other policies see the latest observation only, and one from `improve` its whole history."""
+    if not isinstance(policy, Policy) or policy._schema.history == 1:
+        return as_target(policy, log)
+    if policy._schema.history != log.schema.history:
+        raise InputError(
+            f"The policy reads the last {policy._schema.history} observations. Give that as "
+            f"{option('history')}."
+        )
+    policy._schema.admitting(log.schema, new_labels=False)
+    if callable(policy._allowed):
+        policy = replace(policy, _allowed=sendable(policy._allowed, "The policy's mask"))
+    return Greedy(policy, log)
 
 
 def load_policy(path: str | os.PathLike[str], allowed: MaskFunction | None = None) -> Policy:

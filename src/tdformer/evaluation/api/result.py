@@ -23,7 +23,7 @@ from tdformer.evaluation.core.log import Log, Starts
 from tdformer.evaluation.core.settings import Settings
 from tdformer.evaluation.core.targets import LoggingPolicy, Target
 from tdformer.evaluation.core.tuning import TUNING, Tuning
-from tdformer.evaluation.estimators.estimate import Estimate, Estimator, Statistics
+from tdformer.evaluation.estimators.estimate import Answer, Estimate, Estimator, Statistics
 from tdformer.evaluation.estimators.td import td
 from tdformer.evaluation.features.base import Critic
 from tdformer.logs.columns import Floats
@@ -59,6 +59,8 @@ class Result:
         held_out_r2: the share of the variance of returns that state values explain on episodes
             that they were not fitted to. None if returns do not vary, or unless "auto".
         coverage: for another policy, the share of its value that rests on what the log covers.
+        estimator: the one that gave `value`.
+        estimates: the `value` and `interval` of each estimator that ran, by its name.
         method, depth: what was run, and with how many layers. "auto" has no depth.
         margin: C of the diagonality condition, for softmax TD.
         assumptions: what had to be assumed about the log.
@@ -77,6 +79,8 @@ class Result:
     coverage: float | None = None
     history: int = 1
     seed: int = 0
+    estimator: str = "td"
+    estimates: dict[str, Answer] = field(default_factory=dict)
     method: str = "auto"
     depth: int | None = None
     margin: float | None = None
@@ -150,6 +154,10 @@ class Result:
         """The object that `tdformer evaluate --json` prints."""
         public = {f.name: getattr(self, f.name) for f in fields(self) if f.name[0] != "_"}
         public["interval"] = self.interval and list(self.interval)
+        public["estimates"] = {
+            name: {"value": value, "interval": interval and list(interval)}
+            for name, (value, interval) in self.estimates.items()
+        }
         public["warnings"] = [asdict(caveat) for caveat in self.warnings]
         return {"status": self.status} | public | {"assumptions": list(self.assumptions)}
 
@@ -209,6 +217,10 @@ def load_result(path: str | os.PathLike[str]) -> Result:
     (lowest, highest), public = tensors["bounds"].tolist(), description["result"]
     del public["status"]
     public["interval"] = tuple(public["interval"])
+    public["estimates"] = {
+        name: Answer(x["value"], x["interval"] and tuple(x["interval"]))
+        for name, x in public["estimates"].items()
+    }
     public["warnings"] = [Caveat(**caveat) for caveat in public["warnings"]]
     function = ValueFunction(*stored.restore_critic(description, tensors), (lowest, highest))
     if sums := description.get("sums"):
@@ -257,6 +269,8 @@ def as_result(estimate: Estimate, log: Log, starts: Starts) -> Result:
         coverage=_if_finite(estimate.coverage),
         history=settings.history,
         seed=settings.seed,
+        estimator=estimate.estimator,
+        estimates=estimate.answers or {"td": Answer(verdict.value, verdict.interval)},
         method=settings.method,
         depth=settings.depth,
         margin=_if_finite(estimate.margin),

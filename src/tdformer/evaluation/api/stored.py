@@ -92,5 +92,12 @@ def _from_version_1(description: Description, tensors: Tensors) -> None:
     tensors |= {f"sums.{name}": x for name, x in new.items()}
 
 
-RESULT = Format("result", "`tdformer evaluate --save` or Result.save", (_from_version_1,))
+def _from_version_2(description: Description, tensors: Tensors) -> None:
+    result = description["result"]
+    result["estimates"] = {"td": {key: result[key] for key in ("value", "interval")}}
+
+
+RESULT = Format(
+    "result", "`tdformer evaluate --save` or Result.save", (_from_version_1, _from_version_2)
+)
 POLICY = Format("policy", "`tdformer improve --save` or Policy.save", (_from_version_1,))

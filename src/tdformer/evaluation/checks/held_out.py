@@ -124,10 +124,14 @@ def row_print(states: Tensor, rewards: Tensor) -> Tensor:
     return torch.from_numpy(remainder(hash_rows(cells), 2**53)).double().view(rewards.shape)
 
 
-def history_gain(log: Log, logged: Solution, values: Tensor | None = None) -> float:
+def history_gain(
+    log: Log, logged: Solution, values: Tensor | None = None, errors: Tensor | None = None
+) -> float:
     """The share of the variance of returns that the last move explains beyond held-out `values`.
 
     If the state is Markov there is none. It is cross-validated, and 0 unless well beyond chance.
+    The last move also tells which of several policies is being logged, which is no concern of
+    another policy. So for that, its own one-step `errors` given the action are to be explained.
     """
     context, tuning = log.sample.looking_ahead(log.settings.stages), log.tuning
     tokens = (context.is_source & (context.discounts.roll(1) > 0)).nonzero()[:, 0]
@@ -136,11 +140,13 @@ def history_gain(log: Log, logged: Solution, values: Tensor | None = None) -> fl
     values = logged.held_out_values(context) if values is None else values
     if not (surprises := context.lambda_errors(values, tuning.history_trace)).isfinite().all():
         return 0.0
+    variance = float((values + surprises)[tokens].var())
+    if errors is not None:
+        surprises = discounted_returns(errors, tuning.history_trace * context.discounts)
     states, errors = logged.design.encode(context.states), surprises[tokens]
     errors, explain = errors - errors.mean(), _by_pair if logged.design.is_table else _by_move
     explained = explain(states[tokens], states[tokens - 1], errors, context.fold_of(tokens), tuning)
     gains = errors.square() - (errors - explained).square()
-    variance = float((values + surprises)[tokens].var())
     varies = variance > 1e-12 * float(values.square().mean())
     sure = is_clear_gain(gains, tuning.history_errors, tuning)
     return float(gains.mean()) / variance if varies and sure else 0.0

@@ -29,6 +29,7 @@ class Evidence:
         tail_share: the mean discount at which episodes were cut off.
         history_gain: the share of the variance of returns that the step before would explain.
         returns_spread: the standard deviation of the returns from logged states.
+        own_episodes: an interval from where the log follows another policy.
     """
 
     value: float
@@ -39,6 +40,7 @@ class Evidence:
     history_gain: float = 0.0
     held_out_r2: float | None = None
     returns_spread: float = 0.0
+    own_episodes: tuple[float, float] | None = None
 
     def span(self, lowest: float, highest: float) -> float:
         """With gamma = 1 the rewards may set no limit, and the fitted values stand in."""
@@ -53,6 +55,14 @@ class Verdict:
     value: float | None = None
     interval: tuple[float, float] | None = None
     widening: float = 0.0  # of each half of the interval, for what the log does not show
+
+    def holding(self, values: tuple[float, float], caveat: Caveat) -> "Verdict":
+        """With a doubt, and an interval that reaches from the lower of them to the higher."""
+        assert self.interval
+        (low, high), (least, most) = self.interval, values
+        widening = self.widening + max(low - least, most - high, 0)
+        interval = min(low, least), max(high, most)
+        return Verdict([*self.caveats, caveat], self.value, interval, widening)
 
 
 def judge(evidence: Evidence, log: Log, starts: Starts) -> Verdict:
@@ -88,7 +98,22 @@ def judge(evidence: Evidence, log: Log, starts: Starts) -> Verdict:
     if overshoot > log.noise:
         message = f"The estimate, {evidence.value:.6g}, was moved into {allowed}. {remedy}"
         caveats.append(Caveat("clipped_value", message))
-    return Verdict(caveats, value, (low, high), half_width - interval.half_width)
+    if high - low > tuning.wide_interval * (highest - lowest) + log.noise and highest > lowest:
+        message = (
+            f"The interval spans most of {allowed}, so the log says little of this value. Log more "
+            "episodes, of this policy or one like it."
+        )
+        caveats.append(Caveat("wide_interval", message))
+    verdict = Verdict(caveats, value, (low, high), half_width - interval.half_width)
+    if (own := evidence.own_episodes) and (own[1] < low or high < own[0]):
+        own = max(own[0], lowest), min(own[1], highest)
+        message = (
+            f"The logged episodes that follow this policy put its value at {own[0]:.4g} to "
+            f"{own[1]:.4g}, and the interval was widened to hold that. Evaluate those episodes "
+            f"alone, or check whether the state misses something ({option('history')})."
+        )
+        return verdict.holding(own, Caveat("own_episodes_disagree", message))
+    return verdict
 
 
 def tolerated_overshoot(evidence: Evidence, log: Log) -> float:

@@ -19,6 +19,7 @@ from tdformer.logs.piece import ACTIONS, Piece
 from tdformer.td.kernels import GaussianKernel
 
 _MOST_LABELS = 2000
+_SAME_ACTION = 1e-3  # as a chance, or in standard deviations: what rounding may explain
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,13 @@ class DiscreteActions:
         """g(a), (N, p)."""
         return (actions[:, None] == torch.arange(len(self.labels), device=actions.device)).double()
 
+    def standardised(self, actions: Tensor) -> Tensor:
+        return self.embed(actions)
+
+    def repeats(self, policy: Decisions, actions: Tensor) -> Tensor:
+        """Where the policy is sure to take that action."""
+        return policy.means[policy.index, actions] > 1 - _SAME_ACTION
+
     def always(self, actions: Tensor) -> Decisions:
         return Decisions(torch.eye(len(self.labels), dtype=torch.float64), None, actions)
 
@@ -88,6 +96,11 @@ class DiscreteActions:
         if output.shape == (count, len(self.labels)) and not could_be_actions:
             return Decisions(torch.from_numpy(as_probabilities(output)), None, torch.arange(count))
         return self.always(self.read(output, count))
+
+    def drawn(self, output: NDArray[Any], luck: Tensor) -> Tensor:
+        """One action for each row of a policy's output. `luck` is uniform on [0, 1)."""
+        chances = self.decisions(output, len(luck)).mean
+        return (chances.cumsum(dim=1)[:, :-1] <= luck[:, None]).sum(dim=1)
 
     def uncovered(self, policy: Decisions, nearby: Tensor, own: Tensor, tuning: Tuning) -> Tensor:
         """The chance of an action that no neighbour took, (N,)."""
@@ -179,11 +192,22 @@ class ContinuousActions:
         curved = GaussianKernel()(scaled, self.landmarks) @ self.whitening
         return torch.cat([scaled, curved], dim=1) / 2**0.5
 
+    def standardised(self, actions: Tensor) -> Tensor:
+        return self._scaled(actions) * len(self.mean) ** 0.5
+
+    def repeats(self, policy: Decisions, actions: Tensor) -> Tensor:
+        assert policy.draws is not None
+        gaps = (policy.draws[policy.index] - actions[:, None]) / self.spread
+        return gaps.abs().amax(dim=(1, 2)) < _SAME_ACTION
+
     def always(self, actions: Tensor) -> Decisions:
         return Decisions(self.embed(actions), actions[:, None], torch.arange(len(actions)))
 
     def decisions(self, output: NDArray[Any], count: int) -> Decisions:
         return self.always(self.read(output, count))
+
+    def drawn(self, output: NDArray[Any], luck: Tensor) -> Tensor:
+        return self.read(output, len(luck))
 
     def uncovered(self, policy: Decisions, nearby: Tensor, own: Tensor, tuning: Tuning) -> Tensor:
         """Covered is as close to a neighbour's action as the log's own actions usually come.

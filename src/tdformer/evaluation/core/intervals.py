@@ -130,6 +130,10 @@ def off_policy(td: Estimand, other_error: float, log: Log) -> Interval:
     return replace(found, delayed_effects=lag > sure)
 
 
+def widened(interval: Interval, by: float) -> Interval:
+    return replace(interval, half_width=math.hypot(interval.half_width, by))
+
+
 def paired_half_width(first: Interval, second: Interval, confidence: float) -> float:
     """Of their difference. Errors from the same units largely cancel, and the rest does not."""
     unpaired = sum(

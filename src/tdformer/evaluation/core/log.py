@@ -16,7 +16,13 @@ from tdformer.evaluation.core.actions import action_space
 from tdformer.evaluation.core.batch import Batch
 from tdformer.evaluation.core.layout import UNPOOLED, Layout
 from tdformer.evaluation.core.settings import Settings
-from tdformer.evaluation.core.survey import Totals, steps_worth, survey, totals_by_segment
+from tdformer.evaluation.core.survey import (
+    Totals,
+    drawn_stretches,
+    steps_worth,
+    survey,
+    totals_by_segment,
+)
 from tdformer.logs.loading import NO_TRANSITIONS
 from tdformer.logs.piece import Piece
 from tdformer.logs.segments import Segments
@@ -113,6 +119,11 @@ class Log:
     def pool(self) -> Batch:
         """Single transitions. Of a small log, all of it."""
         return self._drawn(self.survey.pool)
+
+    def stretches(self, rows: int) -> Batch:
+        """About that many rows, as the `sample` has them. It takes a pass."""
+        work = partial(drawn_stretches, self.layout, rows / self.pieces.rows)
+        return self._drawn(one_pass("Sampling the log", work, self.pieces, self.settings.progress))
 
     @property
     def checked_tokens(self) -> Tensor:

@@ -10,6 +10,7 @@ from tdformer._devices import CPU
 from tdformer._messages import InputError, listed, option
 from tdformer.evaluation.core.tuning import TUNING, Tuning
 
+_ESTIMATORS = ("auto", "td", "model")
 _METHODS = ("auto", "softmax", "softmax-backup", "cot", "kernel")
 _LONGEST_HORIZON = 10_000
 _LONGEST_HISTORY = 64
@@ -23,6 +24,7 @@ class Settings:
     seed: int = 0
     horizon: int | None = None
     history: int = 1
+    estimator: str = "auto"
     method: str = "auto"
     depth: int | None = None
     has_weights: bool = False
@@ -38,6 +40,8 @@ class Settings:
         require(option("confidence"), self.confidence, 0 < confidence < 1, "a share such as 0.95")
         known = self.method in _METHODS or (self.method == "linear" and self.has_weights)
         require(option("method"), self.method, known, f"one of {listed(_METHODS)}")
+        known = self.estimator in _ESTIMATORS
+        require(option("estimator"), self.estimator, known, f"one of {listed(_ESTIMATORS)}")
         vars(self).update(gamma=gamma, confidence=confidence)
         for name, least in (("seed", 0), ("history", 1), ("horizon", 1), ("depth", 1)):
             if (value := getattr(self, name)) is not None or name in ("seed", "history"):

@@ -162,12 +162,16 @@ def survey(layout: Layout, rows: int, with_actions: bool, pieces: Iterable[Piece
             Sketch().including(piece.state_hashes[known]),
             any((x != x.round()).any() for x in every),
             [piece.action_labels] * with_actions,
-            [piece[below(layout.stretches(piece, STRETCH), tuning.sample_rows / rows)]],
+            drawn_stretches(layout, tuning.sample_rows / rows, [piece]),
             [piece[below(layout.hashed(piece.row, 1), tuning.pool_rows / rows)]],
             Drawn.of(layout.hashed(piece.episode, 1), piece, np.flatnonzero(ends), most),
         )
 
     return added(of(piece.recoded(layout.schema)) for piece in pieces)
+
+
+def drawn_stretches(layout: Layout, share: float, pieces: Iterable[Piece]) -> list[Piece]:
+    return [piece[below(layout.stretches(piece, STRETCH), share)] for piece in pieces]
 
 
 def totals_by_segment(layout: Layout, segments: Segments, pieces: Iterable[Piece]) -> Each:

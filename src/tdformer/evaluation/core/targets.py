@@ -37,6 +37,10 @@ class Target(ABC):
     def at(self, states: Tensor, stream: int = 0) -> Decisions:
         """At any states. A random policy draws from that stream."""
 
+    def act(self, states: Tensor, rng: np.random.Generator, luck: Tensor) -> Tensor:
+        """One action in each state, if it can be rolled out. `luck` picks among chances."""
+        raise NotImplementedError
+
 
 class LoggingPolicy(Target):
     """Its actions are already in the logged transitions, so to TD it has only one."""
@@ -73,6 +77,10 @@ class FunctionPolicy(Target):
         actions.decisions(first, size)
         self._random = policy.takes_rng or not np.array_equal(first, second)
         self._policy = sendable(policy, "The policy")
+        self._states = len(log.survey.states)
+
+    def act(self, states: Tensor, rng: np.random.Generator, luck: Tensor) -> Tensor:
+        return self._actions.drawn(self._policy(self._schema.as_logged(states.numpy()), rng), luck)
 
     def at(self, states: Tensor, stream: int = 0) -> Decisions:
         # The same draws for every policy, which makes their differences less noisy.
@@ -81,7 +89,7 @@ class FunctionPolicy(Target):
         if self._actions.labels:  # probabilities are all that is needed, so equal states share
             entries, index = distinct(states)
         observations = self._schema.as_logged(states[entries].numpy())
-        count = max(tuning.draws, tuning.least_draws // len(entries)) if self._random else 1
+        count = -(-tuning.least_draws // max(len(entries), self._states)) if self._random else 1
         means, draws = [], []
         for start in range(0, len(entries), size := max(_OBSERVATIONS_IN_A_CALL // count, 1)):
             repeated = observations[start : start + size].repeat(count, axis=0)

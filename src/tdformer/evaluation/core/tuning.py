@@ -72,12 +72,54 @@ class Tuning:
     decay_folds: int = 2  # one backup is far less noisy than a return, so two folds decide
     decay_raises: int = 3  # tenfold each, while values leave the bounds; more leaves a constant
     bounds_slack: float = 0.1  # of their span; a sound fit overshoots less
-    draws: int = 8  # of a random policy at each state; their noise averages out over the log
-    least_draws: int = 100_000  # in all, for when there are few states to average over
+    least_draws: int = 80_000  # of a random policy over all logged states; their noise averages out
     kept_draws: int = 2  # of continuous actions, to measure coverage with
     randomness_probe: int = 200  # states asked twice; shows a policy that explores in 2% of steps
     bias_of_distance: float = 0.03  # smoothing pulls a value toward the logging policy's
     bias_of_spread: float = 0.02  # of the state values: what the features miss anyway
+
+    # The model of the dynamics
+    model_rows: int = 250_000  # training sees each of this many only twice
+    model_cells: int = 2**23  # bounds their memory when states are wide
+    few_values: int = 8  # a column with no more is a flag or a level, and has no values between
+    forgetful: float = 0.3  # a column that loses more than this in a step is not seen as a change
+    network_width: int = 64  # enough for a few columns
+    wide_from: int = 300_000  # predicted cells, which pay for twice that width
+    network_depth: int = 3  # two extrapolate worse, and four no better
+    outcome_layers: tuple[int, ...] = (32, 32)  # rewards and endings are simple, given the move
+    least_error: float = 0.01  # in standard deviations; a column that exact gets no more effort
+    limit_odds: float = 4.0  # terminations for each step that goes on beyond a limit, at least
+    least_limit: int = 3  # terminations; one or two lie at some column's edge by chance
+    training_steps: tuple[int, int] = (400, 1400)  # for the smallest and the largest logs, at most
+    rows_per_step: int = 70  # each further step takes this many more transitions
+    outcome_steps: int = 500  # at most; their errors matter less, since they do not compound
+    batch_rows: int = 256  # its products then cost about as much as the optimiser's
+    learning_rate: float = 0.01  # twice that fits no better, and four times diverges
+    weight_decay: float = 0.03  # smooths the networks away from the log; 0.1 blurs the fit
+    basis_steps: int = 50  # between eigendecompositions, which then take a tenth of the time
+    check_steps: int = 25  # a small log is overfitted within a few of these
+    held_out_rows: int = 2048  # of each fold, at a check
+    patience: int = 3  # checks, at least, in which the held-out loss must fall by `least_gain`
+    least_gain: float = 0.01  # about that share of the error
+
+    # Rollouts
+    rollout_work: float = 5e8  # steps times weights, for one policy: under a second
+    rollouts: tuple[int, int] = (300, 6000)  # the least and the most
+    longest_rollout: int = 3000  # settles γ up to 0.998
+    last_discount: float = 0.01  # the rest of a return is that step's reward, kept up
+    negligible_chance: float = 1e-3  # of still going on; the rollout is then dropped
+    range_margin: float = 0.25  # of a column's logged range: so far out, the model knows nothing
+    imagined_tokens: int = 6000  # that join the context; several for each centre
+    imagined_window: int = 40  # in a row; long beside their trace
+    imagined_trace: float = 0.9  # they follow the policy, so a trace is sound
+
+    # The model's errors
+    ratio_decay: float = 1.0  # at least, for the visit ratios, which few rollouts make noisy
+    correction_errors: float = 2.0  # standard errors, below which a correction is only noise
+    bias_of_model: float = 0.02  # of the weighted size of its errors, which partly add up
+    bias_of_features: float = 0.5  # of what TD's features miss at most, beyond the model
+    usual_disagreement: float = 0.99  # the quantile, on logged transitions
+    strange: float = 2.0  # times that: the members have learned nothing of this step
 
     # Coverage of another policy
     neighbours: int = 64  # an action with a chance of 5% is among them 96% of the time
@@ -136,6 +178,8 @@ class Tuning:
     unsupported: float = 0.02  # of the value; tables measure it exactly, so the bar is low
     unfamiliar: float = 0.05  # of given start states; a few fall outside any sample
     uncovered: float = 0.05  # of another policy's value; the logging policy itself stays below
+    wide_interval: float = 0.5  # of the range that the rewards allow
+    whole_episode: float = 0.9  # of an episode's discounted future, if a policy is followed so far
     history_gain: float = 0.05  # of the variance of returns; less is not worth a wider state
     notable_bias: float = 0.05  # of the returns' spread: with many episodes any bias is significant
     poor_fit: float = -0.25  # R²; noise alone takes sound values a little below 0

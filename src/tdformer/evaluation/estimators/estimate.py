@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -37,6 +37,13 @@ class Statistics:
     given: Tensor | None
 
 
+class Answer(NamedTuple):
+    """One estimator's. Both are None if it failed."""
+
+    value: float | None
+    interval: tuple[float, float] | None
+
+
 @dataclass(frozen=True)
 class Estimate:
     """One policy's value from some start states. Only a failed one may lack a critic.
@@ -45,6 +52,7 @@ class Estimate:
         margin: of the diagonality condition, for softmax TD.
         notes: beyond those on the log.
         greedy_support: gives what a policy that is greedy for the critic needs.
+        answers: of each estimator, if more than this one ran.
     """
 
     verdict: Verdict
@@ -56,6 +64,8 @@ class Estimate:
     explanation: Explanation | None = None
     statistics: Statistics | None = None
     greedy_support: Callable[[], Tensor] | None = None
+    estimator: str = "td"
+    answers: dict[str, Answer] | None = None
 
 
 # For each target, an estimate for each of the log's `starts`. None depends on the other targets.

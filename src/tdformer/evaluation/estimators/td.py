@@ -1,6 +1,6 @@
-"""The default estimator: sum, solve, weigh the errors, judge. It is the same for all features."""
+"""The TD estimator: sum, solve, weigh the errors, judge. It is the same for all features."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tdformer._devices import moved
 from tdformer.evaluation.checks import held_out
+from tdformer.evaluation.checks.own_episodes import own_episodes
 from tdformer.evaluation.checks.verdict import Evidence, judge, repeated_episodes
 from tdformer.evaluation.core import intervals
 from tdformer.evaluation.core.batch import Returns
@@ -30,10 +31,20 @@ def td(
     kinds: Sequence[type[Features]] = KINDS,
 ) -> list[list[Estimate]]:
     """An `Estimator`. The logging policy uses the features of an `earlier` result, if given."""
+    found = {fit.target: estimates for fit, _, estimates in each_fit(log, targets, earlier, kinds)}
+    return [found[target] for target in targets]
+
+
+def each_fit(
+    log: Log,
+    targets: Sequence[Target],
+    earlier: Statistics | None = None,
+    kinds: Sequence[type[Features]] = KINDS,
+) -> Iterator[tuple[Fit, Tensor, list[Estimate]]]:
+    """With the units that its errors are by, and its estimates. Only a few are held at a time."""
     others, size = [x for x in targets if not x.on_policy], log.tuning.policies_at_once
     groups = [[target] for target in targets if target.on_policy]
     groups += [others[first : first + size] for first in range(0, len(others), size)]
-    found: dict[Target, list[Estimate]] = {}
     for group in groups:
         features = earlier.features if earlier else None
         suited = (kind for kind in kinds if kind.suits(log, group[0].on_policy))
@@ -46,10 +57,10 @@ def td(
                 errors = _after(errors, earlier, log)
             estimands = _estimands(fits[i], functionals[i], solved[i], errors)
             if group[i].on_policy:
-                found[group[i]] = _of_logging_policy(fits[i], estimands, errors, earlier)
+                estimates = _of_logging_policy(fits[i], estimands, errors, earlier)
             else:
-                found[group[i]] = _of_another(fits[i], estimands)
-    return [found[target] for target in targets]
+                estimates = _of_another(fits[i], estimands)
+            yield fits[i], errors.by_unit.units, estimates
 
 
 def _functionals(fit: Fit) -> list[Tensor]:
@@ -133,13 +144,20 @@ def _of_logging_policy(
 def _of_another(fit: Fit, blocks: list[list[Estimand]]) -> list[Estimate]:
     log, estimates = fit.log, []
     gain = log.sample.remembered(fit.logged, partial(held_out.history_gain, log, fit.logged))
-    for starts, (own,) in zip(log.starts, blocks, strict=False):
+    if gain > log.tuning.history_gain:
+        gain = min(gain, held_out.history_gain(log, fit.logged, errors=fit.td_errors()))
+    policy = fit.solution.design.decisions(log.sample, fit.target)
+    for segment, (starts, (own,)) in enumerate(zip(log.starts, blocks, strict=False)):
         own = own if starts.given is None else blocks[-1][0]
         support = fit.support(starts, own)
         adjusted = replace(own, corrected=own.corrected + support.adjustment)
         interval = intervals.off_policy(adjusted, support.error, log)
         tail_share = starts.totals.tail_weight / starts.totals.episodes
         evidence = Evidence(interval.centre, interval, fit.state_values, support, tail_share, gain)
+        if starts.given is None:
+            evidence = replace(
+                evidence, own_episodes=own_episodes(log, fit.solution, policy, segment)
+            )
         found = Estimate(judge(evidence, log, starts), evidence, fit.critic, 1 - support.uncovered)
         estimates.append(replace(found, greedy_support=partial(fit.greedy_support, own)))
     return estimates

@@ -131,7 +131,7 @@ class ActionKernel(Features):
                 solution = replace(first, decay=decay * 10**raises)
                 weights = solution.weights[:, -1].cpu().clone()
                 critic = cls(bare, own.actions, weights, coverage.landmarks.keys, choices)
-                fit = _PairFit(log, target, solution, sums.functionals[i], critic, logged, coverage)
+                fit = PairFit(log, target, solution, sums.functionals[i], critic, logged, coverage)
                 if _mostly_within(fit.state_values, log.bounds, log.tuning):
                     break
             fits.append(fit)
@@ -165,8 +165,9 @@ class ActionKernel(Features):
 
 
 @dataclass(frozen=True, eq=False)
-class _PairFit(Fit):
+class PairFit(Fit):
     solution: DenseSolution
+    critic: ActionKernel
     coverage: Coverage
 
     def support(self, starts: Starts, estimand: Estimand) -> Support:
@@ -189,7 +190,7 @@ class _PairFit(Fit):
             tuning.bias_of_spread * float(self.state_values.std(correction=0)),
         )
         adjustment = uncovered * (coarse - estimand.corrected) if math.isfinite(coarse) else 0.0
-        found = super().support(starts, estimand)
+        found = self.support_of_starts(starts)
         return replace(found, uncovered=uncovered, adjustment=adjustment, error=error)
 
     def greedy_support(self, estimand: Estimand) -> Tensor:

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
+from tdformer._devices import moved
 from tdformer._messages import Caveat
 from tdformer._storage import Description, Tensors
 from tdformer.evaluation.checks.support import Support, support_of
@@ -116,8 +117,25 @@ class Fit:
         policy = self.solution.design.decisions(pool, self.target)
         return self.solution.values(pool.states[tokens], policy[tokens])
 
+    def td_errors(self) -> Tensor:
+        """Of another policy, on the log's sample. With a horizon, at the first step."""
+        sample, design, weights = self.log.sample, self.solution.design, self.solution.weights
+        policy = moved(design.decisions(sample, self.target), design.device)
+        there, errors = sample.on(design.device), []
+        for _, rows in sample.chunks(design.chunk_rows):
+            now, (expected,) = design.of_transitions(there, rows, [policy])
+            later = (expected @ weights[:, -2:])[1:, 0] * (self.solution.horizon != 1)
+            errors.append(
+                there.rewards[rows] + there.discounts[rows] * later - now @ weights[:, -1]
+            )
+        return torch.cat(errors).cpu() * sample.is_source
+
     def support(self, starts: Starts, estimand: Estimand) -> Support:
         """What the features know of an estimate, beyond its TD errors."""
+        return self.support_of_starts(starts)
+
+    def support_of_starts(self, starts: Starts) -> Support:
+        """What holds for any estimate from there."""
         return support_of(self.log, self.solution.design.encode, starts, self.target.on_policy)
 
     def greedy_support(self, estimand: Estimand) -> Tensor:

@@ -1,0 +1,1 @@
+"""A learned model of what follows a state and an action, and rollouts in it."""

@@ -1,0 +1,192 @@
+"""The next observation, given that the episode goes on: a location and a scale for each number,
+and chances for each label. Noise is drawn from the log's own standardised residuals."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdformer.evaluation.core.log import Log
+from tdformer.evaluation.dynamics.networks import Ensemble, trained
+
+_LEAST_LOG_SCALE = -9.0
+
+
+@dataclass(frozen=True, eq=False)
+class Numbers:
+    """Those columns' next values are slope · now + offset + spread · what the networks predict.
+
+    A column that this explains exactly, such as a constant or a clock, has a spread of 0.
+    """
+
+    columns: Tensor
+    slope: Tensor
+    offset: Tensor
+    spread: Tensor
+    whole: Tensor
+
+    @classmethod
+    def of(cls, columns: Tensor, now: Tensor, after: Tensor, log: Log) -> "Numbers":
+        now, after = now[:, columns], after[:, columns]
+        centred, change = now - now.mean(dim=0), after - now
+        slope = ((centred * change).sum(dim=0) / centred.square().sum(dim=0)).nan_to_num(0, 0, 0)
+        slope = 1 + slope * (slope.abs() > log.tuning.forgetful)
+        rest = after - slope * now
+        offset = rest.mean(dim=0)
+        spread = (rest - offset).square().mean(dim=0).sqrt()
+        spread *= spread > 1e-13 * after.abs().amax(dim=0)
+        return cls(columns, slope, offset, spread, (after == after.round()).all(dim=0))
+
+    def __getitem__(self, kept: Tensor) -> "Numbers":
+        return Numbers(*(part[kept] for part in vars(self).values()))
+
+    def standardised(self, now: Tensor, after: Tensor) -> Tensor:
+        return ((after[:, self.columns] - self.restored(now, 0)) / self.spread).float()
+
+    def restored(self, now: Tensor, standardised: Tensor | float) -> Tensor:
+        return self.slope * now[:, self.columns] + self.offset + self.spread * standardised
+
+
+@dataclass(frozen=True, eq=False)
+class Labels:
+    """A column of few `values`. The networks add to the `logits` of the counted changes."""
+
+    column: int
+    values: Tensor
+    logits: Tensor
+
+    @classmethod
+    def of(cls, column: int, values: Tensor, now: Tensor, after: Tensor) -> "Labels":
+        size = len(values)
+        blank = cls(column, values, values)
+        pairs = blank.index(now) * size + blank.index(after)
+        counts = torch.bincount(pairs, minlength=size**2).view(size, size)
+        return replace(blank, logits=(counts + 0.1 / size).log().float())
+
+    def index(self, states: Tensor) -> Tensor:
+        places = torch.searchsorted(self.values, states[:, self.column].contiguous())
+        return places.clamp(max=len(self.values) - 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Moves:
+    """The networks give the `learned` numbers' locations, their log scales, and then the logits.
+
+    Attributes:
+        exact: the other numbers.
+        noise: for each logged move, its residuals over their scales, and each label's quantile.
+            A row is drawn whole, which keeps the tails and what the columns have in common.
+        largest_scale: of those at logged moves. Off the log, the networks' own mean nothing.
+    """
+
+    learned: Numbers
+    exact: Numbers
+    labels: tuple[Labels, ...]
+    network: Ensemble
+    noise: Tensor
+    largest_scale: Tensor
+
+    @classmethod
+    def fit(cls, inputs: Tensor, now: Tensor, after: Tensor, fold: Tensor, log: Log) -> "Moves":
+        """`now` and `after` hold the latest observation only."""
+        tuning, device, labels, amounts = log.tuning, inputs.device, [], []
+        for i, is_text in enumerate(log.schema.category_counts[: now.shape[1]]):
+            values = torch.from_numpy(np.unique(torch.cat([now[:, i], after[:, i]])))
+            few = is_text or len(values) <= tuning.few_values
+            if few and (now[:, i] != after[:, i]).any():
+                labels.append(Labels.of(i, values, now, after))
+            else:
+                amounts.append(i)
+        numbers = Numbers.of(torch.tensor(amounts, dtype=torch.int64), now, after, log)
+        learned, exact = numbers[numbers.spread > 0], numbers[numbers.spread == 0]
+        targets = learned.standardised(now, after)
+        before, chosen = ([x.index(states) for x in labels] for states in (now, after))
+        counted = [x.logits[index] for x, index in zip(labels, before, strict=True)]
+
+        outputs = 2 * targets.shape[1] + sum(len(x.values) for x in labels)
+        is_large = len(now) * targets.shape[1] >= tuning.wide_from
+        sizes = [tuning.network_width * (1 + is_large)] * tuning.network_depth + [max(outputs, 1)]
+        there = [[x.to(device) for x in each] for each in ([targets], counted, chosen)]
+        loss = partial(_loss, there[0][0], *there[1:], tuning.least_error)
+        least, most = tuning.training_steps
+        steps = min(least + len(now) // tuning.rows_per_step, most)
+        network = trained("Fitting the dynamics", inputs, fold, sizes, loss, steps, log.settings)
+
+        rng = log.settings.rng(9)
+        rows = torch.from_numpy(rng.permutation(len(now))[: tuning.pool_rows])
+        blank = cls(learned, exact, tuple(labels), network, targets, targets)
+        location, scale, chances = blank._parts(network(inputs[rows]).mean(dim=0).cpu(), now[rows])
+        noise = [(targets[rows] - location) / scale]
+        for chance, index in zip(chances, chosen, strict=True):
+            upto, own = (x.gather(1, index[rows, None]) for x in (chance.cumsum(dim=1), chance))
+            noise.append(upto - own * torch.from_numpy(rng.random(own.shape)).float())
+        return replace(blank, noise=torch.cat(noise, dim=1), largest_scale=scale.amax(dim=0))
+
+    def expected(self, outputs: Tensor, now: Tensor) -> Tensor:
+        """The next observation's numbers without noise. Labels stay as they are."""
+        after = now.clone()
+        location = outputs[:, : len(self.learned.columns)]
+        after[:, self.learned.columns] = self.learned.restored(now, location)
+        after[:, self.exact.columns] = self.exact.restored(now, 0)
+        return after
+
+    def drawn(self, outputs: Tensor, now: Tensor, luck: Tensor) -> Tensor:
+        """The next observation. `luck` is uniform on [0, 1), and picks a row of the noise."""
+        location, scale, chances = self._parts(outputs, now)
+        noise, width = self.noise[(luck * len(self.noise)).long()], location.shape[1]
+        after = self.expected(location + scale.minimum(self.largest_scale) * noise[:, :width], now)
+        counts = self.learned.columns[self.learned.whole]
+        after[:, counts] = after[:, counts].round()
+        for label, chance, quantile in zip(self.labels, chances, noise[:, width:].T, strict=True):
+            index = (chance.cumsum(dim=1)[:, :-1] < quantile[:, None]).sum(dim=1)
+            after[:, label.column] = label.values[index]
+        return after
+
+    def disagreement(self, outputs: Tensor) -> Tensor:
+        """Between the members' `outputs`, for each row. Scales do not count."""
+        location, _, *logits = _split(outputs, len(self.learned.columns), self._counts)
+        answers = torch.cat([location, *(x - x.mean(dim=2, keepdim=True) for x in logits)], dim=2)
+        return (answers - answers.mean(dim=0)).square().sum(dim=(0, 2)).sqrt()
+
+    def _parts(self, outputs: Tensor, now: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
+        location, log_scale, *logits = _split(outputs, len(self.learned.columns), self._counts)
+        pairs = zip(self.labels, logits, strict=True)
+        chances = [(own + x.logits[x.index(now)]).softmax(dim=1) for x, own in pairs]
+        return location, log_scale.exp(), chances
+
+    @property
+    def _counts(self) -> list[int]:
+        return [len(label.values) for label in self.labels]
+
+
+def _split(outputs: Tensor, numbers: int, counts: list[int]) -> list[Tensor]:
+    sizes = [numbers, numbers, *counts]
+    location, log_scale, *logits = outputs[..., : sum(sizes)].split(sizes, dim=-1)
+    return [location, log_scale.clamp(_LEAST_LOG_SCALE, 3), *logits]
+
+
+def _loss(
+    targets: Tensor,
+    counted: list[Tensor],
+    chosen: list[Tensor],
+    least: float,
+    outputs: Tensor,
+    rows: Tensor,
+) -> Tensor:
+    """The logarithm of each column's mean error, so that every column's gains count alike.
+
+    Absolute errors keep a rare impact from blurring the smooth moves. Squares take over where
+    errors are large, so that under noise the location is about the mean.
+    """
+    counts = [x.shape[1] for x in counted]
+    location, log_scale, *logits = _split(outputs, targets.shape[1], counts)
+    errors = (location - targets[rows]).abs()
+    total = ((errors + errors.square()).mean(dim=1) + least).log().sum(dim=1)
+    laplace = (errors.detach() + least / 10) / log_scale.exp() + log_scale
+    total = total + 0.2 * laplace.mean(dim=1).sum(dim=1)
+    for own, base, index in zip(logits, counted, chosen, strict=True):
+        surprise = -(own + base[rows]).log_softmax(dim=2).gather(2, index[rows][..., None])
+        total = total + (surprise.mean(dim=(1, 2)) + least).log()
+    return total / max(targets.shape[1] + len(counts), 1) ** 0.5

@@ -1,0 +1,132 @@
+"""A policy's imagined episodes. Every policy meets the same starts and the same noise."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from threadpoolctl import threadpool_limits
+from torch import Tensor
+
+from tdformer.evaluation.core.batch import Context
+from tdformer.evaluation.core.log import Log
+from tdformer.evaluation.core.survey import steps_worth
+from tdformer.evaluation.core.targets import Target
+from tdformer.evaluation.dynamics.model import Model
+
+
+@dataclass(frozen=True, eq=False)
+class Rollouts:
+    """What came of one policy from some start states.
+
+    Attributes:
+        value: the mean return.
+        noise: its standard error, from the number of rollouts.
+        spread: the standard deviation of the members' own values, beyond that noise.
+        astray: the discounted chance of going far out of the log's range, or on for too long.
+        tokens: some of the imagined transitions.
+        visits: each token's part in the expected discounted number of steps.
+        disagreement: that of the members at each token.
+    """
+
+    value: float
+    noise: float
+    spread: float
+    astray: float
+    tokens: Context
+    visits: Tensor
+    disagreement: Tensor
+
+
+def roll_out(model: Model, target: Target, starts: Tensor, log: Log) -> Rollouts:
+    """In each block of rollouts, one follows each member, and twice as many follow their mean.
+
+    A termination lowers a rollout's weight by its chance. As the discount falls, fewer blocks are
+    carried on, in proportion to its square root, and the last steps' rewards stand for the rest.
+    """
+    settings, tuning, members = log.settings, log.tuning, log.tuning.folds
+    gamma, block, blocks = settings.gamma, 3 * members, _blocks(model, log)
+    group = (torch.arange(blocks * block) % block).clamp(max=members)
+    mixtures = torch.cat([torch.eye(members), torch.full((members, 1), 1 / members)], 1).float()
+    of_mean = group == members
+    turn = (of_mean.cumsum(dim=0) - 1).where(of_mean, torch.arange(len(group)) // block)
+    states = starts[settings.rng(10).permutation(len(starts))[turn.numpy() % len(starts)]]
+
+    alive, lost = torch.ones(len(group), dtype=torch.float64), torch.zeros_like(of_mean)
+    shares = alive / torch.where(of_mean, block - members, 1)
+    values, errors, astray = alive.new_zeros(members + 1), torch.zeros_like(alive), 0.0
+    noise, choices, record = settings.rng(11), settings.rng(12), []
+    # A policy's NumPy threads and torch's would otherwise spin against each other at every step.
+    with threadpool_limits(1, user_api="blas"):
+        for step, (discount, worth) in enumerate(_discounts(log)):
+            kept = block * math.ceil(blocks * min(1, 2 * discount**0.5))
+            luck = torch.from_numpy(noise.random((2, kept)))
+            if not len(rows := (alive[:kept] > tuning.negligible_chance).nonzero()[:, 0]):
+                break
+            now, own = states[rows], group[rows]
+            actions = target.act(now, choices, luck[0, rows])
+            made = model.step(now, actions, mixtures[:, own], luck[1, rows])
+            weight = (alive * shares)[rows] * (discount * block / kept)
+
+            # A constant hazard shortens what the last steps stand for.
+            stands_for = 1 / (1 / worth + (1 - 1 / worth) * float(made.ending.mean()))
+            paid = alive.new_zeros(kept).index_copy_(0, rows, weight * made.rewards * stands_for)
+            means = alive.new_zeros(members + 1).index_add_(0, group[:kept], paid)
+            values += means
+            errors[:kept] += paid - means[group[:kept]] * shares[:kept] * (block / kept)
+
+            visits, going_on = weight * (own == members), 1 - made.ending
+            leaves = made.astray | (step + 1 == tuning.longest_rollout != settings.stages)
+            astray += gamma * float((visits * going_on)[leaves & ~lost[rows]].sum())
+            lost[rows] |= leaves
+            going_on *= ~(made.astray & model.astray_ends)
+            record.append((rows, now, actions, made.rewards, going_on, visits, made.disagreement))
+            alive[rows] *= going_on
+            states[rows] = made.states
+
+    apart = errors[~of_mean].view(-1, members)
+    by_chance = (apart - apart.mean(dim=1, keepdim=True)).square().sum() / (members - 1)
+    spread = float((values[:-1].var() - by_chance).clamp(min=0).sqrt())
+    found = float(values[-1]), float(errors[of_mean].norm()), spread, min(astray, 1.0)
+    return Rollouts(*found, *_tokens(record, of_mean, log))
+
+
+def _blocks(model: Model, log: Log) -> int:
+    tuning, totals = log.tuning, log.totals
+    steps = steps_worth(log.settings.gamma, log.settings.stages)
+    steps = min(steps, totals.rows / totals.episodes) if totals.terminates else steps
+    size = sum(layer[0].numel() for layer in model.moves.network.layers)
+    least, most = tuning.rollouts
+    count = min(max(tuning.rollout_work / (size * steps), least), most)
+    return math.ceil(count / (3 * tuning.folds))
+
+
+def _discounts(log: Log) -> list[tuple[float, float]]:
+    """Of each step that is imagined, with the discounted number of steps that it stands for."""
+    gamma, horizon, tuning = log.settings.gamma, log.settings.stages, log.tuning
+    every = (gamma**step for step in range(min(horizon or math.inf, tuning.longest_rollout)))
+    discounts = [discount for discount in every if discount >= tuning.last_discount]
+    rest = steps_worth(gamma, horizon and horizon - len(discounts) + 1)
+    worths = [1.0] * (len(discounts) - 1) + [rest if math.isfinite(rest) else 1.0]
+    return list(zip(discounts, worths, strict=True))
+
+
+def _tokens(
+    record: list[tuple[Tensor, ...]], of_mean: Tensor, log: Log
+) -> tuple[Context, Tensor, Tensor]:
+    """Random windows of the mean's rollouts, with their visits and disagreement."""
+    tuning, (rollout, *parts) = log.tuning, map(torch.cat, zip(*record, strict=True))
+    order = rollout.argsort(stable=True)
+    order = order[of_mean[rollout[order]]]
+    window = np.arange(len(order)) // tuning.imagined_window
+    rank = log.settings.rng(13).permutation(window[-1] + 1)[window]
+    places = torch.from_numpy(
+        np.flatnonzero(rank < tuning.imagined_tokens // tuning.imagined_window)
+    )
+    states, actions, rewards, going_on, visits, disagreement = (x[order[places]] for x in parts)
+    own = rollout[order[places]]
+    followed = (places.roll(-1) == places + 1) & (own.roll(-1) == own)
+    is_source = followed | (going_on == 0)
+    discounts = log.settings.gamma * going_on * followed
+    tokens = Context(states, actions, rewards * is_source, discounts, is_source, (0, len(places)))
+    return tokens, visits * parts[4].sum() / visits.sum(), disagreement

@@ -1,0 +1,68 @@
+"""The default estimator: TD and the model side by side, and the answer that the log bears out."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tdformer._messages import Caveat, option
+from tdformer.evaluation.checks.verdict import Verdict, judge
+from tdformer.evaluation.core.intervals import widened
+from tdformer.evaluation.core.log import Log, Starts
+from tdformer.evaluation.core.targets import Target
+from tdformer.evaluation.estimators.estimate import Answer, Estimate
+from tdformer.evaluation.estimators.model import Modelled, by_model
+from tdformer.evaluation.estimators.td import each_fit
+from tdformer.evaluation.features.action_kernel import PairFit
+
+
+def as_asked(log: Log, targets: Sequence[Target]) -> list[list[Estimate]]:
+    """An `Estimator`. A table is its own exact model, and some policies cannot be rolled out."""
+    found: dict[Target, list[Estimate]] = {}
+    for fit, units, estimates in each_fit(log, targets):
+        if isinstance(fit, PairFit) and not fit.target.columns and log.settings.estimator != "td":
+            three = zip(estimates, by_model(fit, units), log.starts, strict=True)
+            estimates = [_chosen(*each, log) for each in three]
+        found[fit.target] = estimates
+    return [found[target] for target in targets]
+
+
+def _chosen(td: Estimate, modelled: Modelled, starts: Starts, log: Log) -> Estimate:
+    """The one with the narrower interval, once TD's allows for what its features miss."""
+    assert td.evidence
+    evidence, critic, missed = modelled
+    # The model's errors are the finer test of whether the state is Markov.
+    own = replace(td.evidence, history_gain=evidence.history_gain)
+    own = replace(own, interval=widened(own.interval, log.tuning.bias_of_features * missed))
+    evidence = replace(evidence, own_episodes=own.own_episodes)
+    model = replace(td, evidence=evidence, critic=critic, estimator="model")
+    both = [
+        replace(td, evidence=own, verdict=judge(own, log, starts)),
+        replace(
+            model, verdict=judge(evidence, log, starts), coverage=1 - evidence.support.uncovered
+        ),
+    ]
+    answers = {x.estimator: Answer(x.verdict.value, x.verdict.interval) for x in both}
+    is_model = log.settings.estimator == "model" or _reach(both[1]) <= _reach(both[0])
+    other, chosen = both if is_model else reversed(both)
+    return replace(chosen, verdict=_beside(chosen.verdict, other), answers=answers)
+
+
+def _reach(estimate: Estimate) -> float:
+    """The interval's half-width, before it was kept to what the rewards allow."""
+    assert estimate.evidence
+    failed = estimate.verdict.value is None
+    return math.inf if failed else estimate.evidence.interval.half_width + estimate.verdict.widening
+
+
+def _beside(verdict: Verdict, other: Estimate) -> Verdict:
+    value, theirs = other.verdict.value, other.verdict.interval
+    if verdict.interval is None or theirs is None or value is None:
+        return verdict
+    if verdict.interval[0] <= theirs[1] and theirs[0] <= verdict.interval[1]:
+        return verdict
+    message = (
+        f"The {other.estimator!r} estimator says {value:.4g} ({theirs[0]:.4g} to {theirs[1]:.4g}), "
+        "so one of the two is wrong, and the interval was widened to hold both. Log episodes "
+        f"closer to this policy, or check whether the state misses something ({option('history')})."
+    )
+    return verdict.holding((value, value), Caveat("estimators_disagree", message))

@@ -1,0 +1,174 @@
+"""The model estimator: a policy's mean return in a learned model, checked on the real transitions.
+
+By the simulation lemma, that return is off by Σ_j w_j e_j. Here e_j is a real transition's
+r + γ V(s') less the model's, and w_j is how much more often the policy makes it than the log does.
+Both V and w come from TD's features, once the imagined transitions have joined the real ones.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tdformer._devices import moved
+from tdformer._progress import working
+from tdformer.evaluation.checks import held_out
+from tdformer.evaluation.checks.verdict import Evidence
+from tdformer.evaluation.core import intervals
+from tdformer.evaluation.core.errors import EPISODES, LAGGED, RETURNS, THROUGH_FIT
+from tdformer.evaluation.core.log import Log, Starts
+from tdformer.evaluation.core.lstd import Trace
+from tdformer.evaluation.core.sums import DenseEquations, DenseSolution, Sums
+from tdformer.evaluation.dynamics.model import Model, Step
+from tdformer.evaluation.dynamics.rollouts import Rollouts, roll_out
+from tdformer.evaluation.features.action_kernel import ActionKernel, PairFit
+
+DEBUG = []
+
+class Modelled(NamedTuple):
+    """`missed` is how far TD may be off, by what its features miss and the model does not."""
+
+    evidence: Evidence
+    critic: ActionKernel
+    missed: float
+
+
+def by_model(fit: PairFit, units: Tensor) -> list[Modelled]:
+    """For each of the log's `starts`. Errors are by those `units`, as TD's are."""
+    log, target, sample = fit.log, fit.target, fit.log.sample
+    checked = log.pool.remembered(_Checked, lambda: _Checked.of(log))
+    with working("Rolling the policy out", log.settings.progress):
+        every = [roll_out(checked.model, target, _first_states(x), log) for x in log.starts]
+    solution = _joined(fit, every[0])
+    critic = replace(fit.critic, weights=solution.weights[:, -1].cpu().clone())
+    design, steps = solution.design, checked.steps
+
+    # With a horizon, one V stands for all stages, each as it counts in the return.
+    stages = log.settings.gamma ** torch.arange(solution.weights.shape[1]).flip(0).double()
+    weights = solution.weights @ (stages / stages.sum()).to(design.device)
+    columns = torch.column_stack([weights, _visit_ratios(fit, every)])
+    read = design.read(sample.states, columns, critic.actions.always(sample.actions))
+    values = design.read(sample.states, weights, target.remembered(sample))
+    later = design.read(steps.states, weights, target.at(steps.states, int(sample.row.min())))
+    real = sample.rewards + sample.discounts * values.roll(-1)
+    imagined = steps.rewards + log.settings.gamma * (1 - steps.ending) * later
+    errors, misses = ((real - x) * sample.is_source for x in (imagined, read[:, 0]))
+    gain = held_out.history_gain(log, fit.logged, errors=errors)
+    state_values = values[:: len(values) // log.tuning.checked_states + 1]
+    ratios = read[:, 1:].T * sample.is_source * log.totals.transitions / len(sample.sources)
+
+    found = []
+    for starts, rollouts, ratio in zip(log.starts, every, ratios, strict=True):
+        by_unit = _by_unit(fit, solution, starts, ratio, errors, units)
+        interval = _interval(rollouts, by_unit, float(ratio.abs() @ errors.abs()), checked, log)
+        support = replace(fit.support_of_starts(starts), uncovered=checked.uncovered(rollouts, log))
+        tail_share = starts.totals.tail_weight / starts.totals.episodes
+        evidence = Evidence(interval.centre, interval, state_values, support, tail_share, gain)
+        excess = float(ratio.abs().sum() * (ratio.abs() @ (misses.square() - errors.square())))
+        found.append(Modelled(evidence, critic, max(excess, 0) ** 0.5))
+        DEBUG[-1].update(missed=found[-1].missed, gain=gain, astray=rollouts.astray, unc=support.uncovered, rsum=float(ratio.sum()), rabs=float(ratio.abs().sum()),visits=float(rollouts.visits.sum()), critic=float(critic(_first_states(starts)).mean()), sdv=float(state_values.std()), mse=float(ratio.abs()@errors.square()), msq=float(ratio.abs()@misses.square()),
+            dis=float(rollouts.visits @ rollouts.disagreement.double() / rollouts.visits.sum()/steps.disagreement.mean()),
+            **{f"q{k}": float(rollouts.visits @ (rollouts.disagreement > k * checked.usual_disagreement).double() / rollouts.visits.sum()) for k in (1, 2, 4)})
+    return found
+
+
+@dataclass(frozen=True, eq=False)
+class _Checked:
+    """A model, with what the member that never saw it makes of each token of the log's sample."""
+
+    model: Model
+    steps: Step
+    usual_disagreement: float
+
+    @classmethod
+    def of(cls, log: Log) -> "_Checked":
+        model, sample, tuning = Model.fit(log), log.sample, log.tuning
+        mixture = torch.eye(tuning.folds).float()[:, sample.fold_of(torch.arange(len(sample)))]
+        luck = torch.from_numpy(log.settings.rng(14).random(len(sample)))
+        parts = (
+            model.step(sample.states[rows], sample.actions[rows], mixture[:, rows], luck[rows])
+            for _, rows in sample.chunks(tuning.held_out_rows)
+        )
+        steps = Step(*map(torch.cat, zip(*parts, strict=True)))
+        usual = steps.disagreement[sample.is_source].quantile(tuning.usual_disagreement)
+        return cls(model, steps, float(usual))
+
+    def uncovered(self, rollouts: Rollouts, log: Log) -> float:
+        strange = rollouts.disagreement > log.tuning.strange * self.usual_disagreement
+        share = float(rollouts.visits @ strange.double() / rollouts.visits.sum())
+        return max(share, rollouts.astray)
+
+
+def _first_states(starts: Starts) -> Tensor:
+    logged = torch.from_numpy(starts.ends.states[starts.ends.step == 0])
+    return logged if starts.given is None else starts.given
+
+
+def _joined(fit: PairFit, rollouts: Rollouts) -> DenseSolution:
+    """TD on the real and the imagined transitions, which count alike in all."""
+    log, real, tokens = fit.log, fit.solution, rollouts.tokens
+    design = replace(real.design, trace=0.0 if real.horizon else log.tuning.imagined_trace)
+    taken = moved(fit.critic.actions.always(tokens.actions), design.device)
+    imagined = Sums.zeros(design, 1, int(bool(real.horizon))).add(design, tokens, [taken])
+    total, weight = real.sums.total, log.totals.transitions / len(tokens)
+    gram, lookahead = total.gram + weight * imagined.gram, total.lookaheads[real.target]
+    lookahead = lookahead + weight * sum(imagined.lookaheads)
+    sums = Sums(gram, total.rewards[..., :1] + weight * imagined.rewards, (lookahead,), gram)
+    return replace(real, sums=sums, target=0, can_hold_out=())
+
+
+def _visit_ratios(fit: PairFit, every: list[Rollouts]) -> Tensor:
+    """Weights that make the logged transitions' features add up to those that the rollouts met."""
+    solution, design, columns = fit.solution, fit.solution.design, []
+    for rollouts in every:
+        tokens, visits = rollouts.tokens, rollouts.visits.to(design.device)
+        taken = fit.critic.actions.always(tokens.actions)
+        chunks = (rows for _, rows in tokens.chunks(design.chunk_rows))
+        parts = [visits[x] @ design.of_states(tokens.states[x], taken[x]) for x in chunks]
+        columns.append(torch.stack(parts).sum(dim=0))
+    met, decay = torch.stack(columns, dim=1), max(fit.log.tuning.ratio_decay, solution.decay)
+    return DenseEquations(solution.sums.total.gram[0] + decay * solution.penalty, met).solve(met)
+
+
+def _by_unit(
+    fit: PairFit,
+    solution: DenseSolution,
+    starts: Starts,
+    ratio: Tensor,
+    errors: Tensor,
+    units: Tensor,
+) -> Tensor:
+    """The sums that TD keeps for each unit, with the model's errors in place of TD's."""
+    log, sample = fit.log, fit.log.sample
+    by_unit, unit = errors.new_zeros(len(units), LAGGED + 1), torch.searchsorted(units, sample.unit)
+    trace = Trace(log.tuning.lag_trace, sample.discounts)
+    earlier = trace(ratio[:, None].clone(), slice(0, len(sample)))[:, 0] - ratio
+    by_unit[:, THROUGH_FIT].index_add_(0, unit, ratio * errors)
+    by_unit[:, LAGGED].index_add_(0, unit, earlier * errors)
+    if starts.given is None:
+        firsts = log.layout.batch(starts.ends[starts.ends.step == 0])
+        token = firsts.starts.token
+        values = solution.values(firsts.states[token], fit.target.remembered(firsts)[token])
+        unit = torch.searchsorted(units, firsts.unit[token])
+        by_unit[:, RETURNS].index_add_(0, unit, values.clamp(*log.bounds))
+        by_unit[:, EPISODES] = torch.bincount(unit, minlength=len(units))
+    return by_unit
+
+
+def _interval(
+    rollouts: Rollouts, by_unit: Tensor, drift: float, checked: _Checked, log: Log
+) -> intervals.Interval:
+    """`drift` is the error if every step's were of one sign."""
+    tuning, errors = log.tuning, by_unit[:, THROUGH_FIT]
+    correction, chance = float(errors.sum()), float(errors.norm())
+    DEBUG.append(dict(roll=rollouts.value, mc=rollouts.noise, spread=rollouts.spread, corr=correction, se=chance, drift=drift, lag=float(by_unit[:,LAGGED].sum()), lagse=float(by_unit[:,LAGGED].norm()), shrink=(len(log.sample.sources) / checked.model.transitions / 2) ** 0.5))
+    beyond_chance = max(correction**2 - (tuning.correction_errors * chance) ** 2, 0)
+    value = rollouts.value + (beyond_chance and beyond_chance / correction)
+    # The model saw more than the sample, and one draw of its noise doubles the errors' variance.
+    errors *= (len(log.sample.sources) / checked.model.transitions / 2) ** 0.5
+    other = math.hypot(rollouts.noise, rollouts.spread, tuning.bias_of_model * drift)
+    estimand = intervals.Estimand(errors, errors, rollouts.value, value, by_unit, errors)
+    DEBUG[-1]["start"] = float(estimand.through_starts.norm())
+    return intervals.off_policy(estimand, other, log)
