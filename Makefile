@@ -25,6 +25,8 @@ benchmarks: .venv/installed
 	$(BIN)/python -m benchmarks.coverage --updates 2 --only frozenlake taxi wobbly-cartpole
 	$(BIN)/python -m benchmarks.off_policy accuracy
 	$(BIN)/python -m benchmarks.off_policy improvement --seeds 2
+	$(BIN)/python -m benchmarks.selection accuracy
+	$(BIN)/python -m benchmarks.selection speed --only halfcheetah-mixed
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.pretraining
 	$(BIN)/python -m benchmarks.parity

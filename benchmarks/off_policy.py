@@ -14,39 +14,36 @@ import numpy as np
 from scipy.stats import spearmanr
 
 import tdformer
-from benchmarks.cache import cached
-from benchmarks.other_policies import REPORTED, TUNING, Tabulated, Task, truth
+from benchmarks.cache import Arrays, cached
+from benchmarks.other_policies import REPORTED, TUNING, Policy, Task, truth
 from benchmarks.suite import available
 from benchmarks.tables import print_header, print_row
 
 DRAWS = 16
 
 
-def fqe(task: Task, python: str) -> dict[str, Any]:
-    """On the first log, for the task's second policy. State ids become one-hot."""
-    log, rng, policy = task.log(0), np.random.default_rng(0), list(task.covered.values())[1]
-    states, count = log["observations"], 0
-    if log["actions"].ndim == 1:
-        chances = policy(states).cumsum(axis=1)
-        draws, count = (
-            (chances[:, None] < rng.random((len(states), DRAWS, 1))).sum(axis=2),
-            chances.shape[1],
-        )
-    else:
+def fqe(log: Arrays, gamma: float, policy: Policy, python: str) -> dict[str, Any]:
+    """d3rlpy's `value` and `seconds`. Ids become one-hot."""
+    states, rng, count = log["observations"], np.random.default_rng(0), 0
+    if log["actions"].ndim > 1:
         draws = np.stack([policy(states.copy(), rng) for _ in range(DRAWS)], axis=1)
-    if isinstance(task, Tabulated):
-        log["observations"] = np.eye(len(task.start), dtype=np.float32)[states[:, 0]]
+    else:
+        chosen, count = policy(states), log["actions"].max() + 1
+        chances = (np.eye(count)[chosen] if chosen.ndim == 1 else chosen).cumsum(axis=1)
+        draws = (chances[:, None] < rng.random((len(states), DRAWS, 1))).sum(axis=2)
+    if states.dtype.kind == "i":
+        log = log | {"observations": np.eye(states.max() + 1, dtype=np.float32)[states[:, 0]]}
     with tempfile.TemporaryDirectory() as folder:
-        np.savez(
-            problem := Path(folder, "problem.npz"),
-            **log,
-            draws=draws,
-            action_count=count,
-            gamma=task.gamma,
-        )
+        problem = Path(folder, "problem.npz")
+        np.savez(problem, **log, draws=draws, action_count=count, gamma=gamma)
         command = [python, Path(__file__).with_name("fqe.py"), problem]
         printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
     return json.loads(printed.splitlines()[-1])
+
+
+def task_fqe(task: Task, python: str) -> dict[str, Any]:
+    """On the first log, for the task's second policy."""
+    return fqe(task.log(0), task.gamma, list(task.covered.values())[1], python)
 
 
 def measure(task: Task, seed: int) -> list[dict[str, Any]]:
@@ -90,7 +87,7 @@ def accuracy(tasks: list[Task], seeds: int, python: str | None) -> None:
         for i, name in enumerate(task.covered | task.uncovered):
             (value, error), theirs = truth(task, name), ""
             if python and i == 1:
-                found = cached(f"fqe-{task.name}", partial(fqe, task, python))["value"]
+                found = cached(f"fqe-{task.name}", partial(task_fqe, task, python))["value"]
                 paired.append((runs[0][i]["error"], abs(found - value) / spread))
                 theirs = f"{found:.4g}"
             cells = (
@@ -141,7 +138,7 @@ def speed(tasks: list[Task], python: str | None) -> None:
                 partial(tdformer.compare, *problem, task.covered),
             )
         )
-        theirs = f"{fqe(task, python)['seconds']:.0f}" if python else ""
+        theirs = f"{task_fqe(task, python)['seconds']:.0f}" if python else ""
         print_row(
             task.name, f"{alone:.3g}", f"{(several - one) / (len(task.covered) - 1):.2g}", theirs
         )

@@ -197,7 +197,7 @@ class ContinuousActions:
 
     def repeats(self, policy: Decisions, actions: Tensor) -> Tensor:
         assert policy.draws is not None
-        gaps = (policy.draws[policy.index] - actions[:, None]) / self.spread
+        gaps: Tensor = (policy.draws[policy.index] - actions[:, None]) / self.spread
         return gaps.abs().amax(dim=(1, 2)) < _SAME_ACTION
 
     def always(self, actions: Tensor) -> Decisions:

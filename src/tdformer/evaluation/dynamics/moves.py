@@ -1,6 +1,7 @@
 """The next observation, given that the episode goes on: a location and a scale for each number,
 and chances for each label. Noise is drawn from the log's own standardised residuals."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -108,8 +109,8 @@ class Moves:
         outputs = 2 * targets.shape[1] + sum(len(x.values) for x in labels)
         is_large = len(now) * targets.shape[1] >= tuning.wide_from
         sizes = [tuning.network_width * (1 + is_large)] * tuning.network_depth + [max(outputs, 1)]
-        there = [[x.to(device) for x in each] for each in ([targets], counted, chosen)]
-        loss = partial(_loss, there[0][0], *there[1:], tuning.least_error)
+        bases, indices = ([x.to(device) for x in each] for each in (counted, chosen))
+        loss = partial(_loss, targets.to(device), bases, indices, tuning.least_error)
         least, most = tuning.training_steps
         steps = min(least + len(now) // tuning.rows_per_step, most)
         network = trained("Fitting the dynamics", inputs, fold, sizes, loss, steps, log.settings)
@@ -189,4 +190,4 @@ def _loss(
     for own, base, index in zip(logits, counted, chosen, strict=True):
         surprise = -(own + base[rows]).log_softmax(dim=2).gather(2, index[rows][..., None])
         total = total + (surprise.mean(dim=(1, 2)) + least).log()
-    return total / max(targets.shape[1] + len(counts), 1) ** 0.5
+    return total / math.sqrt(max(targets.shape[1] + len(counts), 1))

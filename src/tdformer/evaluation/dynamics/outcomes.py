@@ -108,8 +108,8 @@ class Rewards:
             return cls(mean, spread, low, high, None)
         kind = ends.long()
         targets = ((rewards - mean[kind]) / spread[kind]).where((low < high)[kind], 0).float()
-        there = (x.to(inputs.device) for x in (targets, kind))
-        loss = partial(_squared_error, *there, log.tuning.least_error**2)
+        targets, kind = targets.to(inputs.device), kind.to(inputs.device)
+        loss = partial(_squared_error, targets, kind, log.tuning.least_error**2)
         network = _trained("Fitting the rewards", inputs, fold, 2, loss, log)
         return cls(mean, spread, low, high, network)
 

@@ -55,7 +55,7 @@ def roll_out(model: Model, target: Target, starts: Tensor, log: Log) -> Rollouts
     alive, lost = torch.ones(len(group), dtype=torch.float64), torch.zeros_like(of_mean)
     shares = alive / torch.where(of_mean, block - members, 1)
     values, errors, astray = alive.new_zeros(members + 1), torch.zeros_like(alive), 0.0
-    noise, choices, record = settings.rng(11), settings.rng(12), []
+    noise, choices, record = settings.rng(11), settings.rng(12), list[tuple[Tensor, ...]]()
     # A policy's NumPy threads and torch's would otherwise spin against each other at every step.
     with threadpool_limits(1, user_api="blas"):
         for step, (discount, worth) in enumerate(_discounts(log)):
@@ -104,7 +104,7 @@ def _blocks(model: Model, log: Log) -> int:
 def _discounts(log: Log) -> list[tuple[float, float]]:
     """Of each step that is imagined, with the discounted number of steps that it stands for."""
     gamma, horizon, tuning = log.settings.gamma, log.settings.stages, log.tuning
-    every = (gamma**step for step in range(min(horizon or math.inf, tuning.longest_rollout)))
+    every = (gamma**step for step in range(tuning.longest_rollout)[:horizon])
     discounts = [discount for discount in every if discount >= tuning.last_discount]
     rest = steps_worth(gamma, horizon and horizon - len(discounts) + 1)
     worths = [1.0] * (len(discounts) - 1) + [rest if math.isfinite(rest) else 1.0]
