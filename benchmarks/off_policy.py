@@ -15,6 +15,7 @@ from scipy.stats import spearmanr
 
 import tdformer
 from benchmarks.cache import Arrays, cached
+from benchmarks.clinic import Clinic
 from benchmarks.other_policies import REPORTED, TUNING, Policy, Task, truth
 from benchmarks.suite import available
 from benchmarks.tables import print_header, print_row
@@ -86,7 +87,7 @@ def accuracy(tasks: list[Task], seeds: int, python: str | None) -> None:
         spread = np.ptp([row["truth"] for row in runs[0]])
         for i, name in enumerate(task.covered | task.uncovered):
             (value, error), theirs = truth(task, name), ""
-            if python and i == 1:
+            if python and i == 1 and not isinstance(task, Clinic):  # FQE takes no text
                 found = cached(f"fqe-{task.name}", partial(task_fqe, task, python))["value"]
                 paired.append((runs[0][i]["error"], abs(found - value) / spread))
                 theirs = f"{found:.4g}"

@@ -13,6 +13,7 @@ import gymnasium as gym
 import numpy as np
 
 from benchmarks.cache import Arrays, cached
+from benchmarks.clinic import Clinic
 from benchmarks.worlds import SEPSIS_FILE
 from tdformer.tasks import collect
 from tdformer.tasks.metaworld import MetaWorld
@@ -125,7 +126,7 @@ class Tabulated:
         return np.array([self.start[~self.ends] @ values, 0])
 
 
-Task = Simulated | Tabulated
+Task = Simulated | Tabulated | Clinic
 
 
 def truth(task: Task, name: str) -> np.ndarray:
@@ -284,6 +285,24 @@ def _sepsis() -> Task:
     )
 
 
+def _clinic() -> Task:
+    def by_severity(s: np.ndarray) -> np.ndarray:
+        return np.digitize(s[:, 0].astype(float), [3, 5.5])
+
+    def by_marker(s: np.ndarray) -> np.ndarray:
+        return np.where(s[:, 1] < np.where(s[:, 3] == "yes", 1.2, 2.2), 2, 1)
+
+    rules: dict[str, Rule] = {
+        "by severity": by_severity,
+        "by marker": by_marker,
+        "by unit": lambda s: 1 + (s[:, 2] != "ward"),
+        "always low": lambda s: np.ones(len(s)),
+        "always high": lambda s: np.full(len(s), 2),
+    }
+    covered = {name: exploring(rule, 3, 0) for name, rule in rules.items()}
+    return Clinic(exploring(by_severity, 3, 0.6), covered)
+
+
 TUNING = {
     "cartpole": _cartpole,
     "mountaincar": _mountaincar,
@@ -297,4 +316,5 @@ REPORTED = {
     "plate-slide": partial(_manipulation, "plate-slide"),
     "frozenlake": _frozenlake,
     "sepsis": _sepsis,
+    "clinic": _clinic,
 }
