@@ -19,7 +19,7 @@ class Tuning:
     sampled_episodes: int = 2000  # a mean over their starts or ends is good to 2% of its spread
     window: int = 500  # tokens in a row when a sample is thinned; long beside a trace
     checked_states: int = 2000  # enough to see whether 5% of the values are wild
-    policies_at_once: int = 8  # share a pass; each adds 26 MB of sums
+    policies_at_once: int = 12  # share a pass; each adds 26 MB of sums
     negligible_discount: float = 1e-12  # a horizon beyond it changes no digit that is shown
     rounding: float = 1e-9  # of the largest return: what a float64 solve may get wrong
 
@@ -117,7 +117,7 @@ class Tuning:
     ratio_decay: float = 1.0  # at least, for the visit ratios, which few rollouts make noisy
     correction_errors: float = 2.0  # standard errors, below which a correction is only noise
     bias_of_model: float = 0.02  # of the weighted size of its errors, which partly add up
-    bias_of_features: float = 0.5  # of what TD's features miss at most, beyond the model
+    bias_of_features: float = 0.15  # of what TD's features miss at most, beyond the model
     usual_disagreement: float = 0.99  # the quantile, on logged transitions
     strange: float = 2.0  # times that: the members have learned nothing of this step
 

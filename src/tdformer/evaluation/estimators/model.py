@@ -41,9 +41,8 @@ def by_model(fit: PairFit, units: Tensor) -> list[Modelled]:
     checked = log.pool.remembered(_Checked, lambda: _Checked.of(log))
     with working("Rolling the policy out", log.settings.progress):
         every = [roll_out(checked.model, target, _first_states(x), log) for x in log.starts]
-    solution = _joined(fit, every[0])
-    critic = replace(fit.critic, weights=solution.weights[:, -1].cpu().clone())
-    design, steps = solution.design, checked.steps
+    joined = _joined(fit, every[0])
+    solution, design, steps = joined.solution, joined.solution.design, checked.steps
 
     # With a horizon, one V stands for all stages, each as it counts in the return.
     stages = log.settings.gamma ** torch.arange(solution.weights.shape[1]).flip(0).double()
@@ -56,7 +55,7 @@ def by_model(fit: PairFit, units: Tensor) -> list[Modelled]:
     imagined = steps.rewards + log.settings.gamma * (1 - steps.ending) * later
     errors, misses = ((real - x) * sample.is_source for x in (imagined, read[:, 0]))
     gain = held_out.history_gain(log, fit.logged, errors=errors)
-    state_values = values[:: len(values) // log.tuning.checked_states + 1]
+    state_values, critic = joined.state_values, joined.critic
     ratios = read[:, 1:].T * sample.is_source * log.totals.transitions / len(sample.sources)
 
     found = []
@@ -106,17 +105,25 @@ def _first_states(starts: Starts) -> Tensor:
     return logged if starts.given is None else starts.given
 
 
-def _joined(fit: PairFit, rollouts: Rollouts) -> DenseSolution:
-    """TD on the real and the imagined transitions, which count alike in all."""
+def _joined(fit: PairFit, rollouts: Rollouts) -> PairFit:
+    """TD on the real and the imagined transitions, which count alike in all.
+
+    The real ones are off-policy and can make it diverge. They then count for less.
+    """
     log, real, tokens = fit.log, fit.solution, rollouts.tokens
-    design = replace(real.design, trace=0.0 if real.horizon else log.tuning.imagined_trace)
+    trace = 0.0 if real.horizon else log.tuning.imagined_trace
+    design = moved(replace(fit.critic.kernel, trace=trace), real.design.device)
     taken = moved(fit.critic.actions.always(tokens.actions), design.device)
     imagined = Sums.zeros(design, 1, int(bool(real.horizon))).add(design, tokens, [taken])
     total, weight = real.sums.total, log.totals.transitions / len(tokens)
-    gram, lookahead = total.gram + weight * imagined.gram, total.lookaheads[real.target]
-    lookahead = lookahead + weight * sum(imagined.lookaheads)
-    sums = Sums(gram, total.rewards[..., :1] + weight * imagined.rewards, (lookahead,), gram)
-    return replace(real, sums=sums, target=0, can_hold_out=())
+
+    def with_less(factor: float) -> DenseSolution:
+        gram = total.gram / factor + weight * imagined.gram
+        rewards = total.rewards[..., :1] / factor + weight * imagined.rewards
+        lookahead = total.lookaheads[real.target] / factor + weight * sum(imagined.lookaheads)
+        return replace(real, sums=Sums(gram, rewards, (lookahead,), gram), target=0)
+
+    return fit.tamed(with_less)
 
 
 def _visit_ratios(fit: PairFit, every: list[Rollouts]) -> Tensor:
@@ -144,7 +151,9 @@ def _by_unit(
     log, sample = fit.log, fit.log.sample
     by_unit, unit = errors.new_zeros(len(units), LAGGED + 1), torch.searchsorted(units, sample.unit)
     trace = Trace(log.tuning.lag_trace, sample.discounts)
-    earlier = trace(ratio[:, None].clone(), slice(0, len(sample)))[:, 0] - ratio
+    earlier = trace(ratio[:, None].clone(), slice(0, len(sample)))[:, 0]
+    # Ratios change slowly, so the model's own bias would pass for a delayed effect.
+    earlier -= ratio * (earlier @ ratio / (ratio @ ratio)).nan_to_num(0)
     by_unit[:, THROUGH_FIT].index_add_(0, unit, ratio * errors)
     by_unit[:, LAGGED].index_add_(0, unit, earlier * errors)
     if starts.given is None:

@@ -5,7 +5,7 @@ trace, since the logged actions that follow are not the policy's.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import ClassVar, Self
@@ -127,14 +127,9 @@ class ActionKernel(Features):
         for i, target in enumerate(targets):
             choices = own.decisions(log.pool, target)[coverage.tokens].mean
             first = DenseSolution(kernel, horizon, log.can_hold_out, sums, penalty, decay, i)
-            for raises in range(log.tuning.decay_raises + 1):
-                solution = replace(first, decay=decay * 10**raises)
-                weights = solution.weights[:, -1].cpu().clone()
-                critic = cls(bare, own.actions, weights, coverage.landmarks.keys, choices)
-                fit = PairFit(log, target, solution, sums.functionals[i], critic, logged, coverage)
-                if _mostly_within(fit.state_values, log.bounds, log.tuning):
-                    break
-            fits.append(fit)
+            blank = cls(bare, own.actions, torch.zeros(0), coverage.landmarks.keys, choices)
+            fit = PairFit(log, target, first, sums.functionals[i], blank, logged, coverage)
+            fits.append(fit.tamed(partial(_with_more_decay, first)))
         return fits
 
     def stored(self) -> tuple[Description, Tensors]:
@@ -170,6 +165,16 @@ class PairFit(Fit):
     critic: ActionKernel
     coverage: Coverage
 
+    def tamed(self, damped: Callable[[float], DenseSolution]) -> "PairFit":
+        """With the first of damped(1), damped(10), … whose values mostly keep to the bounds."""
+        for raises in range(self.log.tuning.decay_raises + 1):
+            solution = damped(10**raises)
+            critic = replace(self.critic, weights=solution.weights[:, -1].cpu().clone())
+            fit = replace(self, solution=solution, critic=critic)
+            if _mostly_within(fit.state_values, self.log.bounds, self.log.tuning):
+                break
+        return fit
+
     def support(self, starts: Starts, estimand: Estimand) -> Support:
         log, design, tuning = self.log, self.solution.design, self.log.tuning
         policy, firsts = design.decisions(log.pool, self.target), starts.ends[starts.ends.step == 0]
@@ -198,7 +203,7 @@ class PairFit(Fit):
 
     @cached_property
     def _smoother(self) -> Tensor:
-        return replace(self.solution, decay=10 * self.solution.decay).weights
+        return _with_more_decay(self.solution, 10).weights
 
 
 def _chosen(log: Log) -> tuple[PairKernel, DenseSolution, Coverage]:
@@ -221,6 +226,10 @@ def _chosen(log: Log) -> tuple[PairKernel, DenseSolution, Coverage]:
     kernel = PairKernel(found.scaler, metric, states[centres], **own)  # type: ignore[arg-type]
     coverage = Coverage(log, actions, tokens, kernel.place)
     return replace(kernel, landmarks=coverage.landmarks), rough.scored.solution, coverage
+
+
+def _with_more_decay(solution: DenseSolution, factor: float) -> DenseSolution:
+    return replace(solution, decay=factor * solution.decay)
 
 
 def _backup(design: Design, weights: Tensor, batch: Batch) -> Tensor:
