@@ -43,6 +43,7 @@ def by_model(fit: PairFit, units: Tensor) -> list[Modelled]:
         every = [roll_out(checked.model, target, _first_states(x), log) for x in log.starts]
     joined = _joined(fit, every[0])
     solution, design, steps = joined.solution, joined.solution.design, checked.steps
+    state_values, critic = joined.state_values, joined.critic
 
     # With a horizon, one V stands for all stages, each as it counts in the return.
     stages = log.settings.gamma ** torch.arange(solution.weights.shape[1]).flip(0).double()
@@ -55,7 +56,6 @@ def by_model(fit: PairFit, units: Tensor) -> list[Modelled]:
     imagined = steps.rewards + log.settings.gamma * (1 - steps.ending) * later
     errors, misses = ((real - x) * sample.is_source for x in (imagined, read[:, 0]))
     gain = held_out.history_gain(log, fit.logged, errors=errors)
-    state_values, critic = joined.state_values, joined.critic
     ratios = read[:, 1:].T * sample.is_source * log.totals.transitions / len(sample.sources)
 
     found = []
