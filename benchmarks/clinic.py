@@ -23,7 +23,9 @@ def _day(states: np.ndarray, dose: np.ndarray, rng: np.random.Generator) -> tupl
     (severity, marker), count = states[:, :2].T.astype(float), len(states)
     care, diabetes = (states[:, 2:3] == _UNITS).argmax(axis=1), states[:, 3] == "yes"
     severity = severity + 0.3 - 0.4 * dose - 0.12 * care + 0.4 * rng.standard_t(5, count)
-    marker = (0.75 * marker + 0.2 + dose**2 * (0.1 + 0.15 * diabetes)) * rng.lognormal(0, 0.2, count)
+    marker = (0.75 * marker + 0.2 + dose**2 * (0.1 + 0.15 * diabetes)) * rng.lognormal(
+        0, 0.2, count
+    )
     needed = np.digitize(severity + rng.normal(size=count), [4.5, 6])
     care = np.where(rng.random(count) < 0.4, needed, care)
     dies = rng.logistic(size=count) < 0.7 * severity + 0.8 * marker - 8.5

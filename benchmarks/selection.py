@@ -72,7 +72,9 @@ def timed(name: str) -> tuple[float, float]:
 
 def speed(names: list[str], python: str | None) -> None:
     """FQE takes the same steps for any policy, so it is run for two and scaled."""
-    print_header("Log", "Policies", "Seconds", "Peak (GB)", "FQE, each (s)", "Ratio", "FQE's errors")
+    print_header(
+        "Log", "Policies", "Seconds", "Peak (GB)", "FQE, each (s)", "Ratio", "FQE's errors"
+    )
     for name in names:
         problem = MAKERS[name](0)
         (seconds, peak), count = alone(timed, name), len(problem.policies)

@@ -83,6 +83,9 @@ class Tuning:
     model_cells: int = 2**23  # bounds their memory when states are wide
     few_values: int = 8  # a column with no more is a flag or a level, and has no values between
     forgetful: float = 0.3  # a column that loses more than this in a step is not seen as a change
+    screened_from: int = 50  # columns; the networks themselves see past fewer idle ones
+    link_errors: float = 4.5  # standard errors; chance passes that for 1% of 400 columns
+    tie: float = 3e-3  # of the largest principal variance: a direction that only repeats others
     network_width: int = 64  # enough for a few columns
     wide_from: int = 300_000  # predicted cells, which pay for twice that width
     network_depth: int = 3  # two extrapolate worse, and four no better

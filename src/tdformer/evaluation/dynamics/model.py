@@ -1,6 +1,6 @@
 """The model of a log: from states and actions to rewards, terminations and next states."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import NamedTuple
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from tdformer.evaluation.core.actions import ActionSpace
 from tdformer.evaluation.core.log import Log
 from tdformer.evaluation.core.survey import Range
+from tdformer.evaluation.dynamics.columns import idle_columns
 from tdformer.evaluation.dynamics.moves import Moves
 from tdformer.evaluation.dynamics.outcomes import Endings, Rewards, mixed
 from tdformer.evaluation.features.nystrom import Scaler
@@ -65,21 +66,36 @@ class Model:
     @classmethod
     def fit(cls, log: Log) -> "Model":
         assert log.actions
-        tuning, inputs = log.tuning, Inputs(Scaler.of(log), log.actions, log.settings.device)
+        tuning = log.tuning
         batch = log.stretches(min(tuning.model_rows, tuning.model_cells // len(log.schema.names)))
         sources, latest = batch.sources, batch.states[:, : log.schema.width]
-        read, fold = inputs(batch.states[sources], batch.actions[sources]), batch.fold_of(sources)
         now, ends = latest[sources], batch.discounts[sources] == 0
         # If nothing ever goes on, the next state does not matter, and stays as it is.
         going = (~ends | ends.all()).nonzero()[:, 0]
         after = latest[(sources + ~ends)[going]]
-        moves = Moves.fit(read[going], now[going], after, fold[going], log)
+        paid, taken, scaler = batch.rewards[sources], batch.actions[sources], Scaler.of(log)
+        idle = idle_columns(
+            now,
+            latest[sources + ~ends],
+            log.actions.standardised(taken),
+            torch.stack([paid, ends], dim=1),
+            tuning,
+        )
+        idle &= torch.tensor(log.schema.category_counts[: log.schema.width]) == 0
+        heeded = ~idle[scaler.column % log.schema.width]
+        inputs = Inputs(
+            Scaler(*(getattr(scaler, f.name)[heeded] for f in fields(scaler))),
+            log.actions,
+            log.settings.device,
+        )
+        read, fold = inputs(batch.states[sources], taken), batch.fold_of(sources)
+        moves = Moves.fit(read[going], now[going], after, idle, fold[going], log)
 
         parts = read.split(tuning.held_out_rows)
         outputs = torch.cat([moves.network(part).mean(dim=0).cpu() for part in parts])
         read = inputs.with_move(read, outputs, moves)
         endings = Endings.fit(read, moves.expected(outputs, now), ends, fold, log)
-        rewards = Rewards.fit(read, batch.rewards[sources], ends, fold, log)
+        rewards = Rewards.fit(read, paid, ends, fold, log)
         low, high = (x[: log.schema.width] for x in vars(log.totals.states).values())
         margin = tuning.range_margin * (high - low)
         known = (

@@ -10,65 +10,10 @@ import torch
 from torch import Tensor
 
 from tdformer.evaluation.core.log import Log
+from tdformer.evaluation.dynamics.columns import Labels, Numbers, Ties
 from tdformer.evaluation.dynamics.networks import Ensemble, trained
 
 _LEAST_LOG_SCALE = -9.0
-
-
-@dataclass(frozen=True, eq=False)
-class Numbers:
-    """Those columns' next values are slope · now + offset + spread · what the networks predict.
-
-    A column that this explains exactly, such as a constant or a clock, has a spread of 0.
-    """
-
-    columns: Tensor
-    slope: Tensor
-    offset: Tensor
-    spread: Tensor
-    whole: Tensor
-
-    @classmethod
-    def of(cls, columns: Tensor, now: Tensor, after: Tensor, log: Log) -> "Numbers":
-        now, after = now[:, columns], after[:, columns]
-        centred, change = now - now.mean(dim=0), after - now
-        slope = ((centred * change).sum(dim=0) / centred.square().sum(dim=0)).nan_to_num(0, 0, 0)
-        slope = 1 + slope * (slope.abs() > log.tuning.forgetful)
-        rest = after - slope * now
-        offset = rest.mean(dim=0)
-        spread = (rest - offset).square().mean(dim=0).sqrt()
-        spread *= spread > 1e-13 * after.abs().amax(dim=0)
-        return cls(columns, slope, offset, spread, (after == after.round()).all(dim=0))
-
-    def __getitem__(self, kept: Tensor) -> "Numbers":
-        return Numbers(*(part[kept] for part in vars(self).values()))
-
-    def standardised(self, now: Tensor, after: Tensor) -> Tensor:
-        return ((after[:, self.columns] - self.restored(now, 0)) / self.spread).float()
-
-    def restored(self, now: Tensor, standardised: Tensor | float) -> Tensor:
-        return self.slope * now[:, self.columns] + self.offset + self.spread * standardised
-
-
-@dataclass(frozen=True, eq=False)
-class Labels:
-    """A column of few `values`. The networks add to the `logits` of the counted changes."""
-
-    column: int
-    values: Tensor
-    logits: Tensor
-
-    @classmethod
-    def of(cls, column: int, values: Tensor, now: Tensor, after: Tensor) -> "Labels":
-        size = len(values)
-        blank = cls(column, values, values)
-        pairs = blank.index(now) * size + blank.index(after)
-        counts = torch.bincount(pairs, minlength=size**2).view(size, size)
-        return replace(blank, logits=(counts + 0.1 / size).log().float())
-
-    def index(self, states: Tensor) -> Tensor:
-        places = torch.searchsorted(self.values, states[:, self.column].contiguous())
-        return places.clamp(max=len(self.values) - 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,21 +21,24 @@ class Moves:
     """The networks give the `learned` numbers' locations, their log scales, and then the logits.
 
     Attributes:
-        exact: the other numbers.
-        noise: for each logged move, its residuals over their scales, and each label's quantile.
+        plain: the other numbers, which are exact or idle.
+        noise: for each logged move, the residuals of both over their scales, and labels' quantiles.
             A row is drawn whole, which keeps the tails and what the columns have in common.
         largest_scale: of those at logged moves. Off the log, the networks' own mean nothing.
     """
 
     learned: Numbers
-    exact: Numbers
+    plain: Numbers
+    ties: Ties
     labels: tuple[Labels, ...]
     network: Ensemble
     noise: Tensor
     largest_scale: Tensor
 
     @classmethod
-    def fit(cls, inputs: Tensor, now: Tensor, after: Tensor, fold: Tensor, log: Log) -> "Moves":
+    def fit(
+        cls, inputs: Tensor, now: Tensor, after: Tensor, idle: Tensor, fold: Tensor, log: Log
+    ) -> "Moves":
         """`now` and `after` hold the latest observation only."""
         tuning, device, labels, amounts = log.tuning, inputs.device, [], []
         for i, is_text in enumerate(log.schema.category_counts[: now.shape[1]]):
@@ -100,8 +48,11 @@ class Moves:
                 labels.append(Labels.of(i, values, now, after))
             else:
                 amounts.append(i)
-        numbers = Numbers.of(torch.tensor(amounts, dtype=torch.int64), now, after, log)
-        learned, exact = numbers[numbers.spread > 0], numbers[numbers.spread == 0]
+        columns = torch.tensor(amounts, dtype=torch.int64)
+        numbers = Numbers.of(columns, now, after, 0)
+        is_plain = idle[columns] | (numbers.spread == 0)
+        learned = Numbers.of(columns[~is_plain], now, after, tuning.forgetful)
+        plain = numbers[is_plain]
         targets = learned.standardised(now, after)
         before, chosen = ([x.index(states) for x in labels] for states in (now, after))
         counted = [x.logits[index] for x, index in zip(labels, before, strict=True)]
@@ -117,9 +68,10 @@ class Moves:
 
         rng = log.settings.rng(9)
         rows = torch.from_numpy(rng.permutation(len(now))[: tuning.pool_rows])
-        blank = cls(learned, exact, tuple(labels), network, targets, targets)
+        ties = Ties.of(learned.columns, after, tuning)
+        blank = cls(learned, plain, ties, tuple(labels), network, targets, targets)
         location, scale, chances = blank._parts(network(inputs[rows]).mean(dim=0).cpu(), now[rows])
-        noise = [(targets[rows] - location) / scale]
+        noise = [(targets[rows] - location) / scale, plain.standardised(now[rows], after[rows])]
         for chance, index in zip(chances, chosen, strict=True):
             upto, own = (x.gather(1, index[rows, None]) for x in (chance.cumsum(dim=1), chance))
             noise.append(upto - own * torch.from_numpy(rng.random(own.shape)).float())
@@ -130,17 +82,20 @@ class Moves:
         after = now.clone()
         location = outputs[:, : len(self.learned.columns)]
         after[:, self.learned.columns] = self.learned.restored(now, location)
-        after[:, self.exact.columns] = self.exact.restored(now, 0)
+        after[:, self.plain.columns] = self.plain.restored(now, 0)
         return after
 
     def drawn(self, outputs: Tensor, now: Tensor, luck: Tensor) -> Tensor:
         """The next observation. `luck` is uniform on [0, 1), and picks a row of the noise."""
         location, scale, chances = self._parts(outputs, now)
-        noise, width = self.noise[(luck * len(self.noise)).long()], location.shape[1]
-        after = self.expected(location + scale.minimum(self.largest_scale) * noise[:, :width], now)
-        counts = self.learned.columns[self.learned.whole]
+        widths = [len(self.learned.columns), len(self.plain.columns), len(self.labels)]
+        noise, of_plain, quantiles = self.noise[(luck * len(self.noise)).long()].split(widths, 1)
+        after = self.expected(location + scale.minimum(self.largest_scale) * noise, now)
+        after[:, self.plain.columns] += self.plain.spread * of_plain
+        self.ties.restore(after)
+        counts = torch.cat([x.columns[x.whole] for x in (self.learned, self.plain)])
         after[:, counts] = after[:, counts].round()
-        for label, chance, quantile in zip(self.labels, chances, noise[:, width:].T, strict=True):
+        for label, chance, quantile in zip(self.labels, chances, quantiles.T, strict=True):
             index = (chance.cumsum(dim=1)[:, :-1] < quantile[:, None]).sum(dim=1)
             after[:, label.column] = label.values[index]
         return after

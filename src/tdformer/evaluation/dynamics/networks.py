@@ -16,6 +16,7 @@ from tdformer.evaluation.core.settings import Settings
 Loss = Callable[[Tensor, Tensor], Tensor]
 
 _ROWS_AT_ONCE = 2048
+_WIDEST_TURN = 160
 _MOMENTUM, _MEMORY = 0.9, 0.97
 
 
@@ -47,38 +48,46 @@ class Ensemble:
 class _Soap:
     """Adam in the eigenbasis of a layer's gradient covariances (SOAP; Vyas et al., 2024).
 
-    On smooth regressions it needs several times fewer steps than Adam does.
+    On smooth regressions it needs several times fewer steps than Adam does. The side of a layer
+    that is as wide as hundreds of columns keeps its own basis, since turning it would cost most.
     """
 
     def __init__(self, layer: Tensor, refresh: int) -> None:
         self._layer, self._refresh, self._steps = layer, refresh, 0
-        sides = [torch.eye(size).to(layer).repeat(len(layer), 1, 1) for size in layer.shape[1:]]
-        self._bases, self._covariances = sides, [0 * side for side in sides]
+        sizes = {side: layer.shape[side] for side in (1, 2) if layer.shape[side] <= _WIDEST_TURN}
+        self._bases = {k: torch.eye(n).to(layer).repeat(len(layer), 1, 1) for k, n in sizes.items()}
+        self._covariances = {side: 0 * basis for side, basis in self._bases.items()}
         self._mean, self._square = torch.zeros_like(layer), torch.zeros_like(layer)
 
     @torch.no_grad()
     def step(self, gradient: Tensor, rate: float, decay: float) -> None:
         self._steps = steps = self._steps + 1
         if steps % 4 == 0:
-            for covariance, side in zip(self._covariances, (gradient, gradient.mT), strict=True):
-                covariance.baddbmm_(side, side.mT, beta=0.95)
+            for side, covariance in self._covariances.items():
+                rows = gradient.transpose(1, side)
+                covariance.baddbmm_(rows, rows.mT, beta=0.95)
         if steps % self._refresh == 0 or steps in (4, 12, 24):
             self._turn()
-        left, right = self._bases
-        turned = left.mT @ gradient @ right
+        turned = _turned(gradient, self._bases)
         self._mean.lerp_(turned, 1 - _MOMENTUM)
         self._square.mul_(_MEMORY).addcmul_(turned, turned, value=1 - _MEMORY)
         unbiased = rate * (1 - _MEMORY**steps) ** 0.5 / (1 - _MOMENTUM**steps)
         direction = self._mean / self._square.sqrt().add_(1e-8)
-        self._layer.baddbmm_(left @ direction, right.mT, beta=1 - rate * decay, alpha=-unbiased)
+        direction = _turned(direction, {side: basis.mT for side, basis in self._bases.items()})
+        self._layer.mul_(1 - rate * decay).sub_(direction, alpha=unbiased)
 
     def _turn(self) -> None:
         """The moments are carried into the new basis."""
-        old = self._bases
-        self._bases = [torch.linalg.eigh(x.double())[1].float() for x in self._covariances]
-        left, right = self._bases[0].mT @ old[0], old[1].mT @ self._bases[1]
-        self._mean = left @ self._mean @ right
-        self._square = left.square() @ self._square @ right.square()
+        new = {k: torch.linalg.eigh(x.double())[1].float() for k, x in self._covariances.items()}
+        change, self._bases = {side: self._bases[side].mT @ new[side] for side in new}, new
+        self._mean = _turned(self._mean, change)
+        self._square = _turned(self._square, {side: x.square() for side, x in change.items()})
+
+
+def _turned(layer: Tensor, bases: dict[int, Tensor]) -> Tensor:
+    for side, basis in bases.items():
+        layer = basis.mT @ layer if side == 1 else layer @ basis
+    return layer
 
 
 @torch.inference_mode(False)

@@ -27,6 +27,7 @@ from tdformer.evaluation.features.action_kernel import ActionKernel, PairFit
 
 DEBUG = []
 
+
 class Modelled(NamedTuple):
     """`missed` is how far TD may be off, by what its features miss and the model does not."""
 
@@ -55,7 +56,8 @@ def by_model(fit: PairFit, units: Tensor) -> list[Modelled]:
     real = sample.rewards + sample.discounts * values.roll(-1)
     imagined = steps.rewards + log.settings.gamma * (1 - steps.ending) * later
     errors, misses = ((real - x) * sample.is_source for x in (imagined, read[:, 0]))
-    gain = held_out.history_gain(log, fit.logged, errors=errors)
+    # The model's errors have its drawn noise in them, and TD's what its features miss.
+    gain = held_out.history_gain(log, fit.logged, errors=min(errors, misses, key=Tensor.norm))
     ratios = read[:, 1:].T * sample.is_source * log.totals.transitions / len(sample.sources)
 
     found = []
@@ -67,9 +69,33 @@ def by_model(fit: PairFit, units: Tensor) -> list[Modelled]:
         evidence = Evidence(interval.centre, interval, state_values, support, tail_share, gain)
         excess = float(ratio.abs().sum() * (ratio.abs() @ (misses.square() - errors.square())))
         found.append(Modelled(evidence, critic, max(excess, 0) ** 0.5))
-        DEBUG[-1].update(missed=found[-1].missed, gain=gain, astray=rollouts.astray, unc=support.uncovered, rsum=float(ratio.sum()), rabs=float(ratio.abs().sum()),visits=float(rollouts.visits.sum()), critic=float(critic(_first_states(starts)).mean()), sdv=float(state_values.std()), mse=float(ratio.abs()@errors.square()), msq=float(ratio.abs()@misses.square()),
-            dis=float(rollouts.visits @ rollouts.disagreement.double() / rollouts.visits.sum()/steps.disagreement.mean()),
-            **{f"q{k}": float(rollouts.visits @ (rollouts.disagreement > k * checked.usual_disagreement).double() / rollouts.visits.sum()) for k in (1, 2, 4)})
+        DEBUG[-1].update(
+            missed=found[-1].missed,
+            gain=gain,
+            astray=rollouts.astray,
+            unc=support.uncovered,
+            rsum=float(ratio.sum()),
+            rabs=float(ratio.abs().sum()),
+            visits=float(rollouts.visits.sum()),
+            critic=float(critic(_first_states(starts)).mean()),
+            sdv=float(state_values.std()),
+            mse=float(ratio.abs() @ errors.square()),
+            msq=float(ratio.abs() @ misses.square()),
+            dis=float(
+                rollouts.visits
+                @ rollouts.disagreement.double()
+                / rollouts.visits.sum()
+                / steps.disagreement.mean()
+            ),
+            **{
+                f"q{k}": float(
+                    rollouts.visits
+                    @ (rollouts.disagreement > k * checked.usual_disagreement).double()
+                    / rollouts.visits.sum()
+                )
+                for k in (1, 2, 4)
+            },
+        )
     return found
 
 
@@ -172,7 +198,19 @@ def _interval(
     """`drift` is the error if every step's were of one sign."""
     tuning, errors = log.tuning, by_unit[:, THROUGH_FIT]
     correction, chance = float(errors.sum()), float(errors.norm())
-    DEBUG.append(dict(roll=rollouts.value, mc=rollouts.noise, spread=rollouts.spread, corr=correction, se=chance, drift=drift, lag=float(by_unit[:,LAGGED].sum()), lagse=float(by_unit[:,LAGGED].norm()), shrink=(len(log.sample.sources) / checked.model.transitions / 2) ** 0.5))
+    DEBUG.append(
+        dict(
+            roll=rollouts.value,
+            mc=rollouts.noise,
+            spread=rollouts.spread,
+            corr=correction,
+            se=chance,
+            drift=drift,
+            lag=float(by_unit[:, LAGGED].sum()),
+            lagse=float(by_unit[:, LAGGED].norm()),
+            shrink=(len(log.sample.sources) / checked.model.transitions / 2) ** 0.5,
+        )
+    )
     beyond_chance = max(correction**2 - (tuning.correction_errors * chance) ** 2, 0)
     value = rollouts.value + (beyond_chance and beyond_chance / correction)
     # The model saw more than the sample, and one draw of its noise doubles the errors' variance.
