@@ -140,7 +140,7 @@ class Tuning:
     least_groups: int = 4  # each half needs two for an interval
     table_rounds: int = 20  # exact policy iteration ends long before
     kernel_rounds: int = 4  # later rounds chase the fit's errors
-    least_visits: int = 2  # one visit says nothing of an action's spread
+    least_visits: tuple[int, int] = (2, 20)  # and within these, half the commonest action's
     caution: float = 2.0  # standard errors off a table's action values, against lucky ones
     least_neighbours: int = 3  # that took a discrete action, so that its value is no extrapolation
     candidate_actions: int = 16  # continuous ones, from the nearest states only

@@ -135,7 +135,9 @@ class _TableFit(Fit):
         doubt = tuning.caution * self._usual_errors(estimand)[-1] / counts.clamp(min=1).sqrt()
         # Where nothing was taken, the log's most common action ranks first.
         popularity = counts + counts.sum(dim=0) / (1 + counts.sum())
-        return ranks(self.solution.q() - doubt, popularity, counts >= tuning.least_visits)
+        # A rare action's value is luck, and other episodes may not show it at all.
+        enough = (counts.amax(dim=1, keepdim=True) / 2).clamp(*tuning.least_visits)
+        return ranks(self.solution.q() - doubt, popularity, counts >= enough)
 
     def _usual_errors(self, estimand: Estimand) -> Tensor:
         """The spread of the TD errors within a pair, at each stage."""
