@@ -53,13 +53,13 @@ class Comparison:
 
     @property
     def best(self) -> str | None:
-        """The policy to run: the one that is surely worth most. None if all failed.
+        """The policy to run: the one worth most on a cautious reading. None if all failed.
 
-        A result with a warning counts at the low end of its interval, and one without halfway
-        there, so that an estimate does not win by being wild.
+        A result with a warning counts at the low end of its interval, and one without a quarter
+        of the way there, so that an estimate does not win by being wild.
         """
         counted = {
-            name: x.interval[0] if x.warnings else (x.interval[0] + x.value) / 2
+            name: x.interval[0] if x.warnings else (x.interval[0] + 3 * x.value) / 4
             for name, x in self.results.items()
             if x.interval is not None and x.value is not None
         }

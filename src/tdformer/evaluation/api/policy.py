@@ -87,7 +87,7 @@ class Greedy(Target):
     def __init__(self, policy: Policy, log: Log, columns: Sequence[str] = ()) -> None:
         assert log.actions
         self._policy, self._actions, self.columns = policy, log.actions, columns
-        self._schema = log.schema
+        self._schema, self.keys = log.schema, len(policy._support)
 
     def decide(self, batch: Batch) -> Decisions:
         allowed = column_values(batch, self.columns) if self.columns else None

@@ -21,9 +21,10 @@ _OBSERVATIONS_IN_A_CALL = 20_000
 
 
 class Target(ABC):
-    """`columns` are those of the log that it reads."""
+    """`columns` are those of the log that it reads. `keys` are the states that it searches."""
 
     on_policy = False
+    keys = 0
     columns: Sequence[str] = ()
 
     def remembered(self, batch: Batch) -> Decisions:

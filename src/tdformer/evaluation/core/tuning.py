@@ -107,6 +107,7 @@ class Tuning:
 
     # Rollouts
     rollout_work: float = 5e8  # steps times weights, for one policy: under a second
+    work_of_a_key: int = 20  # in weights: an improved policy looks for its neighbours among them
     rollouts: tuple[int, int] = (300, 6000)  # the least and the most
     longest_rollout: int = 3000  # settles γ up to 0.998
     last_discount: float = 0.01  # the rest of a return is that step's reward, kept up
@@ -115,6 +116,7 @@ class Tuning:
     imagined_tokens: int = 6000  # that join the context; several for each centre
     imagined_window: int = 40  # in a row; long beside their trace
     imagined_trace: float = 0.9  # they follow the policy, so a trace is sound
+    joined_tame_share: float = 0.995  # of its values; wild ones would inflate the model's errors
 
     # The model's errors
     ratio_decay: float = 1.0  # at least, for the visit ratios, which few rollouts make noisy

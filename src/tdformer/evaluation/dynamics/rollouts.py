@@ -45,7 +45,7 @@ def roll_out(model: Model, target: Target, starts: Tensor, log: Log) -> Rollouts
     carried on, in proportion to its square root, and the last steps' rewards stand for the rest.
     """
     settings, tuning, members = log.settings, log.tuning, log.tuning.folds
-    gamma, block, blocks = settings.gamma, 3 * members, _blocks(model, log)
+    gamma, block, blocks = settings.gamma, 3 * members, _blocks(model, target, log)
     group = (torch.arange(blocks * block) % block).clamp(max=members)
     mixtures = torch.cat([torch.eye(members), torch.full((members, 1), 1 / members)], 1).float()
     of_mean = group == members
@@ -91,11 +91,12 @@ def roll_out(model: Model, target: Target, starts: Tensor, log: Log) -> Rollouts
     return Rollouts(*found, *_tokens(record, of_mean, log))
 
 
-def _blocks(model: Model, log: Log) -> int:
+def _blocks(model: Model, target: Target, log: Log) -> int:
     tuning, totals = log.tuning, log.totals
     steps = steps_worth(log.settings.gamma, log.settings.stages)
     steps = min(steps, totals.rows / totals.episodes) if totals.terminates else steps
     size = sum(layer[0].numel() for layer in model.moves.network.layers)
+    size += tuning.work_of_a_key * target.keys
     least, most = tuning.rollouts
     count = min(max(tuning.rollout_work / (size * steps), least), most)
     return math.ceil(count / (3 * tuning.folds))

@@ -149,7 +149,7 @@ def _joined(fit: PairFit, rollouts: Rollouts) -> PairFit:
         lookahead = total.lookaheads[real.target] / factor + weight * sum(imagined.lookaheads)
         return replace(real, sums=Sums(gram, rewards, (lookahead,), gram), target=0)
 
-    return fit.tamed(with_less)
+    return fit.tamed(with_less, log.tuning.joined_tame_share)
 
 
 def _visit_ratios(fit: PairFit, every: list[Rollouts]) -> Tensor:
@@ -213,9 +213,10 @@ def _interval(
     )
     beyond_chance = max(correction**2 - (tuning.correction_errors * chance) ** 2, 0)
     value = rollouts.value + (beyond_chance and beyond_chance / correction)
+    plain, value = (min(max(x, log.bounds[0]), log.bounds[1]) for x in (rollouts.value, value))
     # The model saw more than the sample, and one draw of its noise doubles the errors' variance.
     errors *= (len(log.sample.sources) / checked.model.transitions / 2) ** 0.5
     other = math.hypot(rollouts.noise, rollouts.spread, tuning.bias_of_model * drift)
-    estimand = intervals.Estimand(errors, errors, rollouts.value, value, by_unit, errors)
+    estimand = intervals.Estimand(errors, errors, plain, value, by_unit, errors)
     DEBUG[-1]["start"] = float(estimand.through_starts.norm())
     return intervals.off_policy(estimand, other, log)

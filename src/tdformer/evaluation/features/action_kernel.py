@@ -129,7 +129,7 @@ class ActionKernel(Features):
             first = DenseSolution(kernel, horizon, log.can_hold_out, sums, penalty, decay, i)
             blank = cls(bare, own.actions, torch.zeros(0), coverage.landmarks.keys, choices)
             fit = PairFit(log, target, first, sums.functionals[i], blank, logged, coverage)
-            fits.append(fit.tamed(partial(_with_more_decay, first)))
+            fits.append(fit.tamed(partial(_with_more_decay, first), log.tuning.tame_share))
         return fits
 
     def stored(self) -> tuple[Description, Tensors]:
@@ -165,13 +165,13 @@ class PairFit(Fit):
     critic: ActionKernel
     coverage: Coverage
 
-    def tamed(self, damped: Callable[[float], DenseSolution]) -> "PairFit":
-        """With the first of damped(1), damped(10), … whose values mostly keep to the bounds."""
+    def tamed(self, damped: Callable[[float], DenseSolution], share: float) -> "PairFit":
+        """With the first of damped(1), damped(10), … that keeps that share of values in bounds."""
         for raises in range(self.log.tuning.decay_raises + 1):
             solution = damped(10**raises)
             critic = replace(self.critic, weights=solution.weights[:, -1].cpu().clone())
             fit = replace(self, solution=solution, critic=critic)
-            if _mostly_within(fit.state_values, self.log.bounds, self.log.tuning):
+            if _share_within(fit.state_values, self.log.bounds, self.log.tuning) >= share:
                 break
         return fit
 
@@ -250,9 +250,9 @@ def _best_decay(sums: Sums, penalty: Tensor, log: Log) -> float:
     return decays[int(losses.nan_to_num(math.inf).argmin())]
 
 
-def _mostly_within(values: Tensor, bounds: tuple[float, float], tuning: Tuning) -> bool:
+def _share_within(values: Tensor, bounds: tuple[float, float], tuning: Tuning) -> float:
     lowest, highest = bounds
     span = highest - lowest if math.isfinite(highest - lowest) else float(values.std())
     slack = tuning.bounds_slack * span + 1e-6 * float(values.abs().max())
     inside = (values >= lowest - slack) & (values <= highest + slack)
-    return float(inside.double().mean()) >= tuning.tame_share
+    return float(inside.double().mean())
