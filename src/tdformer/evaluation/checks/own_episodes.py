@@ -21,6 +21,8 @@ def own_episodes(
     """An interval on the policy's value. None unless whole episodes give most of the evidence."""
     sample, tuning, horizon = log.sample, log.tuning, log.settings.stages
     assert log.actions
+    if log.starts[segment].given is not None:
+        return None
     first = sample.starts.token[torch.from_numpy(sample.start_sets[segment])]
     follows = log.actions.repeats(policy, sample.actions) & sample.is_source
     departures = torch.cat([(~follows).nonzero()[:, 0], torch.tensor([len(sample)])])

@@ -92,7 +92,7 @@ class Tuning:
     outcome_layers: tuple[int, ...] = (32, 32)  # rewards and endings are simple, given the move
     least_error: float = 0.01  # in standard deviations; a column that exact gets no more effort
     limit_odds: float = 4.0  # terminations for each step that goes on beyond a limit, at least
-    least_limit: int = 3  # terminations; one or two lie at some column's edge by chance
+    least_limit: int = 3  # terminations or equal values; one or two lie at an edge by chance
     training_steps: tuple[int, int] = (400, 1400)  # for the smallest and the largest logs, at most
     rows_per_step: int = 70  # each further step takes this many more transitions
     outcome_steps: int = 500  # at most; their errors matter less, since they do not compound
@@ -122,6 +122,7 @@ class Tuning:
     ratio_decay: float = 1.0  # at least, for the visit ratios, which few rollouts make noisy
     correction_errors: float = 2.0  # standard errors, below which a correction is only noise
     bias_of_model: float = 0.02  # of the weighted size of its errors, which partly add up
+    least_model_bias: float = 0.015  # of the state values' spread: for what no transition shows
     bias_of_features: float = 0.15  # of what TD's features miss at most, beyond the model
     usual_disagreement: float = 0.99  # the quantile, on logged transitions
     strange: float = 2.0  # times that: the members have learned nothing of this step

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from tdformer.evaluation.core.survey import Range
 from tdformer.evaluation.core.tuning import Tuning
 
 
@@ -98,6 +99,15 @@ class Labels:
     def index(self, states: Tensor) -> Tensor:
         places = torch.searchsorted(self.values, states[:, self.column].contiguous())
         return places.clamp(max=len(self.values) - 1)
+
+
+def walls_of(states: Tensor, tuning: Tuning) -> Range:
+    """An extreme value that recurs exactly is where a column is clipped. Others are no limit."""
+    low, high = (
+        x.where((states == x).sum(dim=0) >= tuning.least_limit, sign * torch.inf)
+        for x, sign in zip(states.aminmax(dim=0), (-1, 1), strict=True)
+    )
+    return Range(low, high)
 
 
 def idle_columns(

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from tdformer.evaluation.core.log import Log
-from tdformer.evaluation.dynamics.columns import Labels, Numbers, Ties
+from tdformer.evaluation.core.survey import Range
+from tdformer.evaluation.dynamics.columns import Labels, Numbers, Ties, walls_of
 from tdformer.evaluation.dynamics.networks import Ensemble, trained
 
 _LEAST_LOG_SCALE = -9.0
@@ -30,6 +31,7 @@ class Moves:
     learned: Numbers
     plain: Numbers
     ties: Ties
+    walls: Range
     labels: tuple[Labels, ...]
     network: Ensemble
     noise: Tensor
@@ -68,8 +70,11 @@ class Moves:
 
         rng = log.settings.rng(9)
         rows = torch.from_numpy(rng.permutation(len(now))[: tuning.pool_rows])
-        ties = Ties.of(learned.columns, after, tuning)
-        blank = cls(learned, plain, ties, tuple(labels), network, targets, targets)
+        ties, walls = (
+            Ties.of(learned.columns, after, tuning),
+            walls_of(after[:, learned.columns], tuning),
+        )
+        blank = cls(learned, plain, ties, walls, tuple(labels), network, targets, targets)
         location, scale, chances = blank._parts(network(inputs[rows]).mean(dim=0).cpu(), now[rows])
         noise = [(targets[rows] - location) / scale, plain.standardised(now[rows], after[rows])]
         for chance, index in zip(chances, chosen, strict=True):
@@ -93,6 +98,8 @@ class Moves:
         after = self.expected(location + scale.minimum(self.largest_scale) * noise, now)
         after[:, self.plain.columns] += self.plain.spread * of_plain
         self.ties.restore(after)
+        learned = self.learned.columns
+        after[:, learned] = after[:, learned].clamp(self.walls.low, self.walls.high)
         counts = torch.cat([x.columns[x.whole] for x in (self.learned, self.plain)])
         after[:, counts] = after[:, counts].round()
         for label, chance, quantile in zip(self.labels, chances, quantiles.T, strict=True):

@@ -33,7 +33,6 @@ def _chosen(td: Estimate, modelled: Modelled, starts: Starts, log: Log) -> Estim
     # The model's errors are the finer test of whether the state is Markov.
     own = replace(td.evidence, history_gain=evidence.history_gain)
     own = replace(own, interval=widened(own.interval, log.tuning.bias_of_features * missed))
-    evidence = replace(evidence, own_episodes=own.own_episodes)
     model = replace(td, evidence=evidence, critic=critic, estimator="model")
     both = [
         replace(td, evidence=own, verdict=judge(own, log, starts)),

@@ -15,6 +15,7 @@ from torch import Tensor
 from tdformer._devices import moved
 from tdformer._progress import working
 from tdformer.evaluation.checks import held_out
+from tdformer.evaluation.checks.own_episodes import own_episodes
 from tdformer.evaluation.checks.verdict import Evidence
 from tdformer.evaluation.core import intervals
 from tdformer.evaluation.core.errors import EPISODES, LAGGED, RETURNS, THROUGH_FIT
@@ -61,12 +62,19 @@ def by_model(fit: PairFit, units: Tensor) -> list[Modelled]:
     ratios = read[:, 1:].T * sample.is_source * log.totals.transitions / len(sample.sources)
 
     found = []
-    for starts, rollouts, ratio in zip(log.starts, every, ratios, strict=True):
+    for segment, (starts, rollouts) in enumerate(zip(log.starts, every, strict=True)):
+        ratio = ratios[segment]
         by_unit = _by_unit(fit, solution, starts, ratio, errors, units)
-        interval = _interval(rollouts, by_unit, float(ratio.abs() @ errors.abs()), checked, log)
+        # What the errors would come to if all had one sign, and the scale of any value's error.
+        drift, size = float(ratio.abs() @ errors.abs()), float(state_values.std(correction=0))
+        bias = math.hypot(log.tuning.bias_of_model * drift, log.tuning.least_model_bias * size)
+        interval = _interval(rollouts, by_unit, bias, checked, log)
+        DEBUG[-1]["drift"] = drift
         support = replace(fit.support_of_starts(starts), uncovered=checked.uncovered(rollouts, log))
         tail_share = starts.totals.tail_weight / starts.totals.episodes
         evidence = Evidence(interval.centre, interval, state_values, support, tail_share, gain)
+        own = own_episodes(log, solution, target.remembered(sample), segment)
+        evidence = replace(evidence, own_episodes=own)
         excess = float(ratio.abs().sum() * (ratio.abs() @ (misses.square() - errors.square())))
         found.append(Modelled(evidence, critic, max(excess, 0) ** 0.5))
         DEBUG[-1].update(
@@ -193,9 +201,9 @@ def _by_unit(
 
 
 def _interval(
-    rollouts: Rollouts, by_unit: Tensor, drift: float, checked: _Checked, log: Log
+    rollouts: Rollouts, by_unit: Tensor, bias: float, checked: _Checked, log: Log
 ) -> intervals.Interval:
-    """`drift` is the error if every step's were of one sign."""
+    """`bias` is a standard error for what the real transitions do not show."""
     tuning, errors = log.tuning, by_unit[:, THROUGH_FIT]
     correction, chance = float(errors.sum()), float(errors.norm())
     DEBUG.append(
@@ -205,7 +213,6 @@ def _interval(
             spread=rollouts.spread,
             corr=correction,
             se=chance,
-            drift=drift,
             lag=float(by_unit[:, LAGGED].sum()),
             lagse=float(by_unit[:, LAGGED].norm()),
             shrink=(len(log.sample.sources) / checked.model.transitions / 2) ** 0.5,
@@ -216,7 +223,7 @@ def _interval(
     plain, value = (min(max(x, log.bounds[0]), log.bounds[1]) for x in (rollouts.value, value))
     # The model saw more than the sample, and one draw of its noise doubles the errors' variance.
     errors *= (len(log.sample.sources) / checked.model.transitions / 2) ** 0.5
-    other = math.hypot(rollouts.noise, rollouts.spread, tuning.bias_of_model * drift)
+    other = math.hypot(rollouts.noise, rollouts.spread, bias)
     estimand = intervals.Estimand(errors, errors, plain, value, by_unit, errors)
     DEBUG[-1]["start"] = float(estimand.through_starts.norm())
     return intervals.off_policy(estimand, other, log)

@@ -154,10 +154,7 @@ def _of_another(fit: Fit, blocks: list[list[Estimand]]) -> list[Estimate]:
         interval = intervals.off_policy(adjusted, support.error, log)
         tail_share = starts.totals.tail_weight / starts.totals.episodes
         evidence = Evidence(interval.centre, interval, fit.state_values, support, tail_share, gain)
-        if starts.given is None:
-            evidence = replace(
-                evidence, own_episodes=own_episodes(log, fit.solution, policy, segment)
-            )
+        evidence = replace(evidence, own_episodes=own_episodes(log, fit.solution, policy, segment))
         found = Estimate(judge(evidence, log, starts), evidence, fit.critic, 1 - support.uncovered)
         estimates.append(replace(found, greedy_support=partial(fit.greedy_support, own)))
     return estimates
