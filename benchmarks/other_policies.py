@@ -225,7 +225,11 @@ def _inverted_pendulum() -> Task:
 
 def _manipulation(domain: str) -> Task:
     def scaled(gain: float) -> Rule:
-        return lambda s: gain * np.clip(_script(domain)(s), -1, 1)
+        def rule(s: np.ndarray) -> np.ndarray:
+            kinds, index = np.unique(s, axis=0, return_inverse=True)  # the script is slow
+            return gain * np.clip(_script(domain)(kinds), -1, 1)[index]
+
+        return rule
 
     covered = _noises(scaled(1), 1, 0.1, 0.4, 0.9) | {"slow": noisy(scaled(0.6), 0.3, 1)}
     uncovered = {"reversed": noisy(scaled(-1), 0.1, 1)}

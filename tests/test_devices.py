@@ -42,7 +42,12 @@ def assert_same_on(on_device, work, tolerance=1e-6):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"horizon": 5}, {"method": "kernel"}, {"policy": lambda x: (x[:, 0] > 0).astype(int)}],
+    [
+        {},
+        {"horizon": 5},
+        {"method": "kernel"},
+        {"policy": lambda x: (x[:, 0] > 0).astype(int), "estimator": "td"},
+    ],
     ids=["default", "horizon", "layers", "policy"],
 )
 def test_evaluation_in_one_piece(on_device, options):
@@ -60,13 +65,26 @@ def test_evaluation_in_pieces(on_device, tmp_path, float32_from, tolerance):
     assert_same_on(on_device, work, tolerance).save(tmp_path / "result")
 
 
+def test_the_model_gives_nearly_the_same_answer(on_device):
+    """Training magnifies the differences in rounding."""
+    log = steering(discrete=True, episodes=30)
+    log["terminated"] = log["truncated"] & (log["next_state"] > 0)
+    log["truncated"] &= ~log["terminated"]
+    tuned = Tuned(**FEW_CENTRES, training_steps=(50, 50), outcome_steps=50, rollout_work=0)
+    work = partial(
+        tuned.evaluate, log, 0.7, policy=lambda x: 1 - 2 * (x[:, 0] > 0), estimator="model"
+    )
+    assert on_device(work).value == pytest.approx(work(device="cpu").value, rel=0.03)
+
+
 def test_a_comparison_in_pieces(on_device):
     log, tuned = (
         steering(discrete=False, episodes=20),
         Tuned(**FEW_CENTRES, sizes=in_pieces_of(256)),
     )
     policies = {"column": "new", "far": lambda x: 3 + x}
-    work = partial(tuned.compare, log | {"new": -0.5 * log["state"]}, 0.9, policies, by="state")
+    log["new"] = -0.5 * log["state"]
+    work = partial(tuned.compare, log, 0.9, policies, by="state", estimator="td")
     ours, theirs = work(device="cpu").results, on_device(work).results
     for name, result in ours.items():
         assert theirs[name].interval == pytest.approx(result.interval, rel=1e-5)
@@ -75,7 +93,7 @@ def test_a_comparison_in_pieces(on_device):
 @pytest.mark.parametrize("policy", [None, lambda x: (x[:, 0] > 0).astype(int)])
 def test_a_batch_moves_once_and_sums_and_solves_stay_on_the_device(policy):
     with SecondDevice() as device:
-        Tuned(**FEW_CENTRES).evaluate(LOG, 0.9, policy=policy, device=DEVICE)
+        Tuned(**FEW_CENTRES).evaluate(LOG, 0.9, policy=policy, estimator="td", device=DEVICE)
     tokens, features = 440, FEW_CENTRES["action_centres" if policy else "centres"] + 1
     assert device.arrived.count(((tokens,), torch.bool)) == 1
     assert device.solved == {DEVICE}

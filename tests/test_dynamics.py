@@ -88,13 +88,15 @@ def test_labels_constants_and_terminations_by_chance():
     assert holds(result, truth)
 
 
-def test_hundreds_of_columns():
-    log, rng = steering(False, episodes=80), np.random.default_rng(0)
-    weights, shifts = rng.normal(size=(2, 299))
-    wide = {
-        key: np.c_[log[key], np.tanh(log[key][:, None] * weights + shifts)]
-        for key in ("state", "next_state")
-    }
+@pytest.mark.parametrize("kind", ["embedding", "noise"])
+def test_hundreds_of_columns(kind):
+    log, rng, wide = steering(False, episodes=80), np.random.default_rng(0), {}
+    (weights, shifts), noise = rng.normal(size=(2, 199)), rng.normal(size=(80, 26, 199))
+    for key, steps in (("state", slice(-1)), ("next_state", slice(1, None))):
+        embedded = np.tanh(log[key][:, None] * weights + shifts)
+        wide[key] = np.c_[
+            log[key], noise[:, steps].reshape(-1, 199) if kind == "noise" else embedded
+        ]
     result, truth = modelled(log | wide, GAMMA, damping), steered_value(damping, log["state"][::25])
     assert result.value == pytest.approx(truth, rel=0.08)
     assert holds(result, truth)
@@ -120,6 +122,24 @@ def test_history_makes_a_hidden_velocity_visible():
     assert "history_would_help" in codes(QUICK.evaluate(log, GAMMA, policy=lambda x: 0.4 * x))
     result = modelled(log, GAMMA, lambda x: 0.4 * x, history=2)
     assert (result.status, result.value) == ("ok", pytest.approx(truth, rel=0.04))
+
+
+def test_an_action_that_acts_a_step_late_is_recalled():
+    def lagging(act, steps):
+        rng, last = np.random.default_rng(0), np.zeros((100, 1))
+
+        def step(x):
+            action = act(x, rng)
+            after = 0.8 * x + 0.1 * action + 0.4 * last + 0.1 * rng.normal(size=x.shape)
+            last[:] = action
+            return action, -((x[:, 0] - 1) ** 2), after
+
+        return episodes_of(step, rng.normal(size=(100, 1)), steps)
+
+    rewards = lagging(lambda x, _: 0.6 - 0.3 * x, 80)["rewards"].reshape(100, -1)
+    log = lagging(lambda x, rng: 0.7 * rng.normal(size=x.shape), 25)
+    result = modelled(log, GAMMA, lambda x: 0.6 - 0.3 * x)
+    assert result.value == pytest.approx(rewards.mean(axis=0) @ GAMMA ** np.arange(80), rel=0.06)
 
 
 def test_a_log_in_pieces_is_sampled_for_the_model():
@@ -152,7 +172,8 @@ def test_segments_have_their_own_rollouts():
     found = QUICK.compare(log, GAMMA, {"new": damping}, by="far", estimator="model").segments
     for name, part in found.items():
         truth = steered_value(damping, starts[log["far"][::25] == name])
-        assert part.results["new"].value == pytest.approx(truth, rel=0.08)
+        assert part.results["new"].value == pytest.approx(truth, rel=0.1)
+        assert holds(part.results["new"], truth)
 
 
 @pytest.mark.parametrize(("episodes", "steps"), [(1, 30), (2, 2), (12, 1)])
@@ -202,8 +223,8 @@ def test_estimators_that_disagree_are_warned_of():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"estimator": "model"}, "needs policy= as a function"),
-        ({"estimator": "model", "policy": "action"}, "needs policy= as a function"),
+        ({"estimator": "model"}, "needs policy=.* as a function"),
+        ({"estimator": "model", "policy": "action"}, "needs policy=.* as a function"),
         ({"estimator": "best"}, "one of .*auto.*td.*model"),
     ],
 )

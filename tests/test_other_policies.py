@@ -137,7 +137,7 @@ def test_an_action_that_acts_a_step_late_is_warned_of():
         "reward": actions[:, :-1].ravel(),
     }
     log["truncated"] = np.arange(1800) % 30 == 29
-    result = tdformer.evaluate(log, GAMMA, policy=lambda s: np.ones(len(s), int))
+    result = tdformer.evaluate(log, GAMMA, policy=lambda s: np.ones(len(s), int), estimator="td")
     assert "delayed_effects" in codes(result)
 
 

@@ -85,6 +85,7 @@ class Tuning:
     forgetful: float = 0.3  # a column that loses more than this in a step is not seen as a change
     screened_from: int = 50  # columns; the networks themselves see past fewer idle ones
     link_errors: float = 4.5  # standard errors; chance passes that for 1% of 400 columns
+    least_lag: float = 0.15  # as a correlation of the last action with errors; less is not worth it
     tie: float = 3e-3  # of the largest principal variance: a direction that only repeats others
     network_width: int = 64  # enough for a few columns
     wide_from: int = 300_000  # predicted cells, which pay for twice that width

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from tdformer.evaluation.core.survey import Range
 from tdformer.evaluation.core.tuning import Tuning
@@ -110,25 +111,27 @@ def walls_of(states: Tensor, tuning: Tuning) -> Range:
     return Range(low, high)
 
 
-def idle_columns(
+def linked_columns(
     now: Tensor, after: Tensor, actions: Tensor, outcomes: Tensor, tuning: Tuning
 ) -> Tensor:
-    """Flags those of a wide observation that are linked to nothing but their own last value.
+    """Flags those that go with anything but their own last value. The others are *idle*.
 
-    Hundreds of them would drown the few that matter. Sizes are correlated too, which shows an
+    Hundreds of idle ones would drown the few that matter. Sizes are correlated too, which shows an
     even effect, or one that depends on the action.
     """
     width = now.shape[1]
-    if width < tuning.screened_from:
-        return torch.zeros(width, dtype=torch.bool)
     news = Numbers.of(torch.arange(width), now, after, 0).standardised(now, after)
     causes, effects = (_with_sizes(torch.cat(x, dim=1)) for x in ([now, actions], [news, outcomes]))
-    linked = (causes.T @ effects).abs() > tuning.link_errors * len(now) ** 0.5
+    linked = correlations(causes, effects).abs() > tuning.link_errors / len(now) ** 0.5
     as_cause, as_effect = (linked.any(dim=dim).view(2, -1).any(dim=0)[:width] for dim in (1, 0))
-    return ~(as_cause | as_effect)
+    return as_cause | as_effect
+
+
+def correlations(these: Tensor, those: Tensor) -> Tensor:
+    """Of each column with each. A constant one has none."""
+    left, right = (normalize(x - x.mean(dim=0), dim=0).float() for x in (these, those))
+    return left.T @ right
 
 
 def _with_sizes(columns: Tensor) -> Tensor:
-    centred = columns - columns.mean(dim=0)
-    both = torch.cat([centred, centred.abs() - centred.abs().mean(dim=0)], dim=1)
-    return (both / both.square().mean(dim=0).sqrt()).nan_to_num(0, 0, 0).float()
+    return torch.cat([columns, (columns - columns.mean(dim=0)).abs()], dim=1)

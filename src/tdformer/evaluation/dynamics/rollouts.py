@@ -56,6 +56,7 @@ def roll_out(model: Model, target: Target, starts: Tensor, log: Log) -> Rollouts
     shares = alive / torch.where(of_mean, block - members, 1)
     values, errors, astray = alive.new_zeros(members + 1), torch.zeros_like(alive), 0.0
     noise, choices, record = settings.rng(11), settings.rng(12), list[tuple[Tensor, ...]]()
+    last = torch.zeros(0)  # the actions before, whose width shows at the first step
     # A policy's NumPy threads and torch's would otherwise spin against each other at every step.
     with threadpool_limits(1, user_api="blas"):
         for step, (discount, worth) in enumerate(_discounts(log)):
@@ -65,7 +66,9 @@ def roll_out(model: Model, target: Target, starts: Tensor, log: Log) -> Rollouts
                 break
             now, own = states[rows], group[rows]
             actions = target.act(now, choices, luck[0, rows])
-            made = model.step(now, actions, mixtures[:, own], luck[1, rows])
+            taken = model.inputs.actions.standardised(actions)
+            last = last if step else taken.new_zeros(len(group), taken.shape[1])
+            made = model.step(now, actions, last[rows], mixtures[:, own], luck[1, rows])
             weight = (alive * shares)[rows] * (discount * block / kept)
 
             # A constant hazard shortens what the last steps stand for.
@@ -82,7 +85,7 @@ def roll_out(model: Model, target: Target, starts: Tensor, log: Log) -> Rollouts
             going_on *= ~(made.astray & model.astray_ends)
             record.append((rows, now, actions, made.rewards, going_on, visits, made.disagreement))
             alive[rows] *= going_on
-            states[rows] = made.states
+            states[rows], last[rows] = made.states, taken
 
     apart = errors[~of_mean].view(-1, members)
     by_chance = (apart - apart.mean(dim=1, keepdim=True)).square().sum() / (members - 1)

@@ -26,8 +26,6 @@ from tdformer.evaluation.dynamics.model import Model, Step
 from tdformer.evaluation.dynamics.rollouts import Rollouts, roll_out
 from tdformer.evaluation.features.action_kernel import ActionKernel, PairFit
 
-DEBUG = []
-
 
 class Modelled(NamedTuple):
     """`missed` is how far TD may be off, by what its features miss and the model does not."""
@@ -69,7 +67,6 @@ def by_model(fit: PairFit, units: Tensor) -> list[Modelled]:
         drift, size = float(ratio.abs() @ errors.abs()), float(state_values.std(correction=0))
         bias = math.hypot(log.tuning.bias_of_model * drift, log.tuning.least_model_bias * size)
         interval = _interval(rollouts, by_unit, bias, checked, log)
-        DEBUG[-1]["drift"] = drift
         support = replace(fit.support_of_starts(starts), uncovered=checked.uncovered(rollouts, log))
         tail_share = starts.totals.tail_weight / starts.totals.episodes
         evidence = Evidence(interval.centre, interval, state_values, support, tail_share, gain)
@@ -77,33 +74,6 @@ def by_model(fit: PairFit, units: Tensor) -> list[Modelled]:
         evidence = replace(evidence, own_episodes=own)
         excess = float(ratio.abs().sum() * (ratio.abs() @ (misses.square() - errors.square())))
         found.append(Modelled(evidence, critic, max(excess, 0) ** 0.5))
-        DEBUG[-1].update(
-            missed=found[-1].missed,
-            gain=gain,
-            astray=rollouts.astray,
-            unc=support.uncovered,
-            rsum=float(ratio.sum()),
-            rabs=float(ratio.abs().sum()),
-            visits=float(rollouts.visits.sum()),
-            critic=float(critic(_first_states(starts)).mean()),
-            sdv=float(state_values.std()),
-            mse=float(ratio.abs() @ errors.square()),
-            msq=float(ratio.abs() @ misses.square()),
-            dis=float(
-                rollouts.visits
-                @ rollouts.disagreement.double()
-                / rollouts.visits.sum()
-                / steps.disagreement.mean()
-            ),
-            **{
-                f"q{k}": float(
-                    rollouts.visits
-                    @ (rollouts.disagreement > k * checked.usual_disagreement).double()
-                    / rollouts.visits.sum()
-                )
-                for k in (1, 2, 4)
-            },
-        )
     return found
 
 
@@ -118,13 +88,7 @@ class _Checked:
     @classmethod
     def of(cls, log: Log) -> "_Checked":
         model, sample, tuning = Model.fit(log), log.sample, log.tuning
-        mixture = torch.eye(tuning.folds).float()[:, sample.fold_of(torch.arange(len(sample)))]
-        luck = torch.from_numpy(log.settings.rng(14).random(len(sample)))
-        parts = (
-            model.step(sample.states[rows], sample.actions[rows], mixture[:, rows], luck[rows])
-            for _, rows in sample.chunks(tuning.held_out_rows)
-        )
-        steps = Step(*map(torch.cat, zip(*parts, strict=True)))
+        steps = model.held_out(sample, torch.arange(len(sample)), log)
         usual = steps.disagreement[sample.is_source].quantile(tuning.usual_disagreement)
         return cls(model, steps, float(usual))
 
@@ -206,18 +170,6 @@ def _interval(
     """`bias` is a standard error for what the real transitions do not show."""
     tuning, errors = log.tuning, by_unit[:, THROUGH_FIT]
     correction, chance = float(errors.sum()), float(errors.norm())
-    DEBUG.append(
-        dict(
-            roll=rollouts.value,
-            mc=rollouts.noise,
-            spread=rollouts.spread,
-            corr=correction,
-            se=chance,
-            lag=float(by_unit[:, LAGGED].sum()),
-            lagse=float(by_unit[:, LAGGED].norm()),
-            shrink=(len(log.sample.sources) / checked.model.transitions / 2) ** 0.5,
-        )
-    )
     beyond_chance = max(correction**2 - (tuning.correction_errors * chance) ** 2, 0)
     value = rollouts.value + (beyond_chance and beyond_chance / correction)
     plain, value = (min(max(x, log.bounds[0]), log.bounds[1]) for x in (rollouts.value, value))
@@ -225,5 +177,4 @@ def _interval(
     errors *= (len(log.sample.sources) / checked.model.transitions / 2) ** 0.5
     other = math.hypot(rollouts.noise, rollouts.spread, bias)
     estimand = intervals.Estimand(errors, errors, plain, value, by_unit, errors)
-    DEBUG[-1]["start"] = float(estimand.through_starts.norm())
     return intervals.off_policy(estimand, other, log)
