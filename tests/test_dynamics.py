@@ -1,6 +1,7 @@
 """The model estimator and the choice between it and TD, against exact solves and simulation."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -163,6 +164,16 @@ def test_each_estimator_s_answer_is_shown_and_compare_repeats_evaluate(tmp_path)
     assert list(found["column"].estimates) == list(found["logged"].estimates) == ["td"]
     both.save(tmp_path / "result")
     assert tdformer.load_result(tmp_path / "result").estimates == both.estimates
+
+
+def test_a_policy_that_knows_only_the_logged_states_keeps_td():
+    log = steering(False, episodes=20, steps=10)
+    known = {x: -0.5 * x for x in np.r_[log["state"], log["next_state"]]}
+    work = partial(QUICK.evaluate, log, GAMMA, policy=lambda s: [known[x] for x in s[:, 0]])
+    result = work()
+    assert (result.value, result.estimates["model"]) == (work(estimator="td").value, (None, None))
+    with pytest.raises(InputError, match=r"model imagined \(KeyError"):
+        work(estimator="model")
 
 
 def test_segments_have_their_own_rollouts():

@@ -1,6 +1,8 @@
 """A policy's imagined episodes. Every policy meets the same starts and the same noise."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,11 +10,27 @@ import torch
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
+from tdformer._messages import InputError, option
 from tdformer.evaluation.core.batch import Context
 from tdformer.evaluation.core.log import Log
 from tdformer.evaluation.core.survey import steps_worth
 from tdformer.evaluation.core.targets import Target
 from tdformer.evaluation.dynamics.model import Model
+
+
+class UnansweredError(InputError):
+    """A policy may know the logged states only, as one that looks them up does."""
+
+
+@contextmanager
+def asking_off_the_log() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise UnansweredError(
+            f"The policy failed on a state that the model imagined ({type(error).__name__}: "
+            f"{error}). Let it answer for any state, or set {option('estimator')} to 'td'."
+        ) from error
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +83,8 @@ def roll_out(model: Model, target: Target, starts: Tensor, log: Log) -> Rollouts
             if not len(rows := (alive[:kept] > tuning.negligible_chance).nonzero()[:, 0]):
                 break
             now, own = states[rows], group[rows]
-            actions = target.act(now, choices, luck[0, rows])
+            with asking_off_the_log():
+                actions = target.act(now, choices, luck[0, rows])
             taken = model.inputs.actions.standardised(actions)
             last = last if step else taken.new_zeros(len(group), taken.shape[1])
             made = model.step(now, actions, last[rows], mixtures[:, own], luck[1, rows])

@@ -9,6 +9,7 @@ from tdformer.evaluation.checks.verdict import Verdict, judge
 from tdformer.evaluation.core.intervals import widened
 from tdformer.evaluation.core.log import Log, Starts
 from tdformer.evaluation.core.targets import Target
+from tdformer.evaluation.dynamics.rollouts import UnansweredError
 from tdformer.evaluation.estimators.estimate import Answer, Estimate
 from tdformer.evaluation.estimators.model import Modelled, by_model
 from tdformer.evaluation.estimators.td import each_fit
@@ -20,8 +21,14 @@ def as_asked(log: Log, targets: Sequence[Target]) -> list[list[Estimate]]:
     found: dict[Target, list[Estimate]] = {}
     for fit, units, estimates in each_fit(log, targets):
         if isinstance(fit, PairFit) and not fit.target.columns and log.settings.estimator != "td":
-            three = zip(estimates, by_model(fit, units), log.starts, strict=True)
-            estimates = [_chosen(*each, log) for each in three]
+            try:
+                three = zip(estimates, by_model(fit, units), log.starts, strict=True)
+                estimates = [_chosen(*each, log) for each in three]
+            except UnansweredError:
+                if log.settings.estimator == "model":
+                    raise
+                failed = {"model": Answer(None, None)}
+                estimates = [replace(x, answers=_answers(x) | failed) for x in estimates]
         found[fit.target] = estimates
     return [found[target] for target in targets]
 
@@ -40,10 +47,13 @@ def _chosen(td: Estimate, modelled: Modelled, starts: Starts, log: Log) -> Estim
             model, verdict=judge(evidence, log, starts), coverage=1 - evidence.support.uncovered
         ),
     ]
-    answers = {x.estimator: Answer(x.verdict.value, x.verdict.interval) for x in both}
     is_model = log.settings.estimator == "model" or _reach(both[1]) <= _reach(both[0])
     other, chosen = both if is_model else reversed(both)
-    return replace(chosen, verdict=_beside(chosen.verdict, other), answers=answers)
+    return replace(chosen, verdict=_beside(chosen.verdict, other), answers=_answers(*both))
+
+
+def _answers(*estimates: Estimate) -> dict[str, Answer]:
+    return {x.estimator: Answer(x.verdict.value, x.verdict.interval) for x in estimates}
 
 
 def _reach(estimate: Estimate) -> float:

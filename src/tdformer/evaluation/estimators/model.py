@@ -23,7 +23,7 @@ from tdformer.evaluation.core.log import Log, Starts
 from tdformer.evaluation.core.lstd import Trace
 from tdformer.evaluation.core.sums import DenseEquations, DenseSolution, Sums
 from tdformer.evaluation.dynamics.model import Model, Step
-from tdformer.evaluation.dynamics.rollouts import Rollouts, roll_out
+from tdformer.evaluation.dynamics.rollouts import Rollouts, asking_off_the_log, roll_out
 from tdformer.evaluation.features.action_kernel import ActionKernel, PairFit
 
 
@@ -51,7 +51,9 @@ def by_model(fit: PairFit, units: Tensor) -> list[Modelled]:
     columns = torch.column_stack([weights, _visit_ratios(fit, every)])
     read = design.read(sample.states, columns, critic.actions.always(sample.actions))
     values = design.read(sample.states, weights, target.remembered(sample))
-    later = design.read(steps.states, weights, target.at(steps.states, int(sample.row.min())))
+    with asking_off_the_log():
+        following = target.at(steps.states, int(sample.row.min()))
+    later = design.read(steps.states, weights, following)
     real = sample.rewards + sample.discounts * values.roll(-1)
     imagined = steps.rewards + log.settings.gamma * (1 - steps.ending) * later
     errors, misses = ((real - x) * sample.is_source for x in (imagined, read[:, 0]))
