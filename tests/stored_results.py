@@ -38,6 +38,11 @@ CASES = {
     "tabular-cut-off": (lambda seed: table_log(seed, 12, 5), {"start_states": IDS}, IDS),
     "tabular-groups": (grouped, {}, ["b", "d"]),
     "kernel-q-discrete": (lambda _: steering(True, 10, 4), {"policy": sign, "horizon": 3}, LINE),
+    "kernel-q-model": (
+        lambda _: steering(True, 10, 4),
+        {"policy": sign, "estimator": "model"},
+        LINE,
+    ),
 }
 
 

@@ -111,6 +111,27 @@ def test_the_improved_policy_earns_more_in_simulation_with_logged_actions(discre
     assert steered_value(policy, starts, 30) > 0.6 * before
 
 
+def test_with_a_horizon_of_one_step_the_best_reward_wins():
+    found = tdformer.improve(table_log(episodes=200), 1, horizon=1)
+    assert found.policy(STATES).tolist() == PAY.argmax(axis=1).tolist() != best_actions().tolist()
+    assert found.gain == pytest.approx((PAY.max(axis=1) - PAY.mean(axis=1))[:2].mean(), abs=0.08)
+
+
+def test_with_history_the_improved_policy_acts_on_the_observation_before(tmp_path):
+    cues, actions = np.random.default_rng(0).integers(2, size=(2, 100, 20))
+    pays = actions == np.c_[cues[:, :1], cues[:, :-1]]
+    log = {"state": cues.ravel(), "action": actions.ravel(), "reward": 1.0 * pays.ravel()}
+    log["terminated"] = np.arange(2000) % 20 == 19
+    found = tdformer.improve(log, 0.5, history=2)
+    found.policy.save(tmp_path / "policy")
+    policy = tdformer.load_policy(tmp_path / "policy")
+    assert policy([[0, 0], [0, 1], [1, 0], [1, 1]]).tolist() == [0, 0, 1, 1]
+    assert found.better
+    assert tdformer.evaluate(log, 0.5, policy=policy, history=2).value == pytest.approx(2, abs=0.01)
+    with pytest.raises(InputError, match="reads the last 2 observations"):
+        tdformer.evaluate(log, 0.5, policy=policy)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
