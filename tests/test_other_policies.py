@@ -108,7 +108,7 @@ def test_continuous_states_match_simulation_and_the_result_can_be_saved(
 
 def test_columns_give_what_the_function_gives_also_at_cut_offs():
     log = steering(discrete=False, episodes=30)
-    by_function = tdformer.evaluate(log, GAMMA, policy=lambda x: -0.5 * x)
+    by_function = tdformer.evaluate(log, GAMMA, policy=lambda x: -0.5 * x, estimator="td")
     by_column = tdformer.evaluate(log | {"new": -0.5 * log["state"]}, GAMMA, policy="new")
     assert by_column.value == pytest.approx(by_function.value, rel=0.005)
 
@@ -170,7 +170,7 @@ def test_mountain_car_does_not_diverge():
     found = tdformer.compare(log, 0.99, {"rock": rock, "brake": lambda s: 2 - rock(s)}).results
     assert found["rock"].value == pytest.approx(truth, rel=0.1)
     assert holds(found["rock"], truth)
-    assert found["brake"].warnings or holds(found["brake"], -100)
+    assert found["brake"].warnings or found["brake"].value == pytest.approx(-100)
     assert list(found) == ["rock", "logged", "brake"]
 
 

@@ -177,6 +177,12 @@ class Coverage:
         ]
         return float(torch.stack(shares).nan_to_num(0).max().clamp(0, 1))
 
+    def unlike(self, states: Tensor, actions: Tensor) -> Tensor:
+        """Flags the actions that are far from any taken in states like theirs."""
+        nearby = self.taken[self._near(states)]
+        policy = self._actions.always(actions)
+        return self._actions.uncovered(policy, nearby, self._own, self._log.tuning) >= 1
+
     def stitched_value(self, policy: Decisions, starts: Tensor, first: Decisions) -> float:
         """From following the logged transitions whose actions are most like the policy's.
 

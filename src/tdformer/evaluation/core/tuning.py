@@ -19,7 +19,7 @@ class Tuning:
     sampled_episodes: int = 2000  # a mean over their starts or ends is good to 2% of its spread
     window: int = 500  # tokens in a row when a sample is thinned; long beside a trace
     checked_states: int = 2000  # enough to see whether 5% of the values are wild
-    policies_at_once: int = 12  # share a pass; each adds 26 MB of sums
+    policies_at_once: int = 6  # share a pass; each adds about 70 MB
     negligible_discount: float = 1e-12  # a horizon beyond it changes no digit that is shown
     rounding: float = 1e-9  # of the largest return: what a float64 solve may get wrong
 

@@ -69,7 +69,7 @@ def by_model(fit: PairFit, units: Tensor) -> list[Modelled]:
         drift, size = float(ratio.abs() @ errors.abs()), float(state_values.std(correction=0))
         bias = math.hypot(log.tuning.bias_of_model * drift, log.tuning.least_model_bias * size)
         interval = _interval(rollouts, by_unit, bias, checked, log)
-        support = replace(fit.support_of_starts(starts), uncovered=checked.uncovered(rollouts, log))
+        support = replace(fit.support_of_starts(starts), uncovered=checked.uncovered(rollouts, fit))
         tail_share = starts.totals.tail_weight / starts.totals.episodes
         evidence = Evidence(interval.centre, interval, state_values, support, tail_share, gain)
         own = own_episodes(log, solution, target.remembered(sample), segment)
@@ -94,10 +94,12 @@ class _Checked:
         usual = steps.disagreement[sample.is_source].quantile(tuning.usual_disagreement)
         return cls(model, steps, float(usual))
 
-    def uncovered(self, rollouts: Rollouts, log: Log) -> float:
-        strange = rollouts.disagreement > log.tuning.strange * self.usual_disagreement
-        share = float(rollouts.visits @ strange.double() / rollouts.visits.sum())
-        return max(share, rollouts.astray)
+    def uncovered(self, rollouts: Rollouts, fit: PairFit) -> float:
+        """If the log's actions follow from its states, the members agree on what none has seen."""
+        strange = rollouts.disagreement > fit.log.tuning.strange * self.usual_disagreement
+        untried = fit.coverage.unlike(rollouts.tokens.states, rollouts.tokens.actions)
+        shares = torch.stack([strange, untried]).double() @ rollouts.visits / rollouts.visits.sum()
+        return max(float(shares.max()), rollouts.astray)
 
 
 def _first_states(starts: Starts) -> Tensor:
