@@ -111,17 +111,21 @@ def test_the_improved_policy_earns_more_in_simulation_with_logged_actions(discre
     assert steered_value(policy, starts, 30) > 0.6 * before
 
 
-def test_with_a_horizon_of_one_step_the_best_reward_wins():
-    found = tdformer.improve(table_log(episodes=200), 1, horizon=1)
-    assert found.policy(STATES).tolist() == PAY.argmax(axis=1).tolist() != best_actions().tolist()
-    assert found.gain == pytest.approx((PAY.max(axis=1) - PAY.mean(axis=1))[:2].mean(), abs=0.08)
+@pytest.mark.parametrize(("horizon", "action", "gain"), [(1, 0, 0.15), (5, 1, 1.25)])
+def test_a_short_horizon_favours_the_quick_reward(horizon, action, gain):
+    """Action 0 pays 0.3 at once. Action 1 leads to state 1, which pays 1."""
+    moves, pay = np.tile(np.eye(2), (2, 1, 1)), np.array([[0.3, 0], [1.3, 1]])
+    log = table_log(episodes=200, chances=(0.5, 0.5), moves=moves, pay=pay)
+    found = tdformer.improve(log, 1, horizon=horizon)
+    assert found.policy([0, 1]).tolist() == [action] * 2
+    assert found.gain == pytest.approx(gain, rel=0.25)
 
 
 def test_with_history_the_improved_policy_acts_on_the_observation_before(tmp_path):
     cues, actions = np.random.default_rng(0).integers(2, size=(2, 100, 20))
     pays = actions == np.c_[cues[:, :1], cues[:, :-1]]
     log = {"state": cues.ravel(), "action": actions.ravel(), "reward": 1.0 * pays.ravel()}
-    log["terminated"] = np.arange(2000) % 20 == 19
+    log["truncated"] = np.arange(2000) % 20 == 19
     found = tdformer.improve(log, 0.5, history=2)
     found.policy.save(tmp_path / "policy")
     policy = tdformer.load_policy(tmp_path / "policy")
