@@ -122,10 +122,10 @@ def test_a_short_horizon_favours_the_quick_reward(horizon, action, gain):
 
 
 def test_with_history_the_improved_policy_acts_on_the_observation_before(tmp_path):
-    cues, actions = np.random.default_rng(0).integers(2, size=(2, 100, 20))
+    cues, actions = np.random.default_rng(0).integers(2, size=(2, 140, 20))
     pays = actions == np.c_[cues[:, :1], cues[:, :-1]]
     log = {"state": cues.ravel(), "action": actions.ravel(), "reward": 1.0 * pays.ravel()}
-    log["truncated"] = np.arange(2000) % 20 == 19
+    log["truncated"] = np.arange(2800) % 20 == 19
     found = tdformer.improve(log, 0.5, history=2)
     found.policy.save(tmp_path / "policy")
     policy = tdformer.load_policy(tmp_path / "policy")

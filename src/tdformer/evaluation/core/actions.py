@@ -197,8 +197,8 @@ class ContinuousActions:
 
     def repeats(self, policy: Decisions, actions: Tensor) -> Tensor:
         assert policy.draws is not None
-        gaps: Tensor = (policy.draws[policy.index] - actions[:, None]) / self.spread
-        return gaps.abs().amax(dim=(1, 2)) < _SAME_ACTION
+        gaps = (policy.draws[policy.index] - actions[:, None]) / self.spread
+        return torch.lt(gaps.abs().amax(dim=(1, 2)), _SAME_ACTION)
 
     def always(self, actions: Tensor) -> Decisions:
         return Decisions(self.embed(actions), actions[:, None], torch.arange(len(actions)))

@@ -124,7 +124,7 @@ def linked_columns(
     causes, effects = (_with_sizes(torch.cat(x, dim=1)) for x in ([now, actions], [news, outcomes]))
     linked = correlations(causes, effects).abs() > tuning.link_errors / len(now) ** 0.5
     as_cause, as_effect = (linked.any(dim=dim).view(2, -1).any(dim=0)[:width] for dim in (1, 0))
-    return as_cause | as_effect
+    return torch.logical_or(as_cause, as_effect)
 
 
 def correlations(these: Tensor, those: Tensor) -> Tensor:
