@@ -13,8 +13,6 @@ import numpy as np
 import torch
 from d3rlpy.preprocessing import StandardObservationScaler, StandardRewardScaler
 
-STEPS = 50_000
-
 
 class DrawnPolicy:
     """Stands in for a trained algorithm: FQE asks it for actions, and it returns a draw."""
@@ -57,12 +55,13 @@ def main() -> None:
     kind = d3rlpy.ope.DiscreteFQE if discrete else d3rlpy.ope.FQE
     fqe = kind(algo=DrawnPolicy(scaler, states, draws), config=config)
     silent = d3rlpy.logging.NoopAdapterFactory()
-    fqe.fit(dataset, STEPS, STEPS, logger_adapter=silent, show_progress=False, save_interval=2)
+    steps, fitting = int(problem["steps"]), time.perf_counter()
+    fqe.fit(dataset, steps, steps, logger_adapter=silent, show_progress=False, save_interval=2)
+    fitting = time.perf_counter() - fitting
     first = np.flatnonzero(np.roll(problem["terminals"] | problem["timeouts"], 1))
     values = [fqe.predict_value(states[first], draws[first, k]) for k in range(draws.shape[1])]
-    print(
-        json.dumps({"value": size * float(np.mean(values)), "seconds": time.perf_counter() - start})
-    )
+    times = {"seconds": time.perf_counter() - start, "fitting": fitting}
+    print(json.dumps({"value": size * float(np.mean(values))} | times))
 
 
 if __name__ == "__main__":

@@ -21,10 +21,13 @@ from benchmarks.suite import available
 from benchmarks.tables import print_header, print_row
 
 DRAWS = 16
+FQE_STEPS = 50_000
 
 
-def fqe(log: Arrays, gamma: float, policy: Policy, python: str) -> dict[str, Any]:
-    """d3rlpy's `value` and `seconds`. Ids become one-hot."""
+def fqe(
+    log: Arrays, gamma: float, policy: Policy, python: str, steps: int = FQE_STEPS
+) -> dict[str, Any]:
+    """d3rlpy's `value`, its `seconds`, and those of them spent `fitting`. Ids become one-hot."""
     states, rng, count = log["observations"], np.random.default_rng(0), 0
     if log["actions"].ndim > 1:
         draws = np.stack([policy(states.copy(), rng) for _ in range(DRAWS)], axis=1)
@@ -36,7 +39,7 @@ def fqe(log: Arrays, gamma: float, policy: Policy, python: str) -> dict[str, Any
         log = log | {"observations": np.eye(states.max() + 1, dtype=np.float32)[states[:, 0]]}
     with tempfile.TemporaryDirectory() as folder:
         problem = Path(folder, "problem.npz")
-        np.savez(problem, **log, draws=draws, action_count=count, gamma=gamma)
+        np.savez(problem, **log, draws=draws, action_count=count, gamma=gamma, steps=steps)
         command = [python, Path(__file__).with_name("fqe.py"), problem]
         printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
     return json.loads(printed.splitlines()[-1])

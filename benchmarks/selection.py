@@ -8,7 +8,7 @@ import numpy as np
 from scipy.stats import spearmanr
 
 import tdformer
-from benchmarks.off_policy import fqe
+from benchmarks.off_policy import FQE_STEPS, fqe
 from benchmarks.scale import alone, peak_gigabytes
 from benchmarks.snapshots import GAMMA, TUNING, UNSEEN, Problem
 from benchmarks.tables import print_header, print_row
@@ -70,28 +70,18 @@ def timed(name: str) -> tuple[float, float]:
     return time.perf_counter() - start, peak_gigabytes()
 
 
-def speed(names: list[str], python: str | None) -> None:
-    """FQE takes the same steps for any policy, so it is run for two and scaled."""
-    print_header(
-        "Log", "Policies", "Seconds", "Peak (GB)", "FQE, each (s)", "Ratio", "FQE's errors"
-    )
+def speed(names: list[str], python: str | None, steps: int) -> None:
+    """FQE's steps cost the same for any policy, so two are timed and scaled to a full run of all."""
+    print_header("Log", "Policies", "Seconds", "Peak (GB)", "FQE, each (s)", "Ratio")
     for name in names:
-        problem = MAKERS[name](0)
+        problem, theirs = MAKERS[name](0), ["", ""]
         (seconds, peak), count = alone(timed, name), len(problem.policies)
-        ours = (name, count, f"{seconds:.1f}", f"{peak:.2f}")
-        if not python:
-            print_row(*ours, "", "", "")
-            continue
-        two = list(problem.policies)[count // 2 :: (count - 1) // 2]
-        runs = [fqe(problem.log, GAMMA, problem.policies[x], python) for x in two]
-        spread = np.ptp([value for value, _ in problem.truth.values()])
-        errors = (run["value"] - problem.truth[x][0] for x, run in zip(two, runs, strict=True))
-        print_row(
-            *ours,
-            ", ".join(f"{run['seconds']:.0f}" for run in runs),
-            f"{count * np.mean([run['seconds'] for run in runs]) / seconds:.0f}",
-            ", ".join(f"{abs(error) / spread:.2f}" for error in errors),
-        )
+        if python:
+            two = list(problem.policies.values())[-2:]
+            runs = [fqe(problem.log, GAMMA, policy, python, steps) for policy in two]
+            each = [run["seconds"] + (FQE_STEPS / steps - 1) * run["fitting"] for run in runs]
+            theirs = [", ".join(f"{x:.0f}" for x in each), f"{count * np.mean(each) / seconds:.0f}"]
+        print_row(name, count, f"{seconds:.1f}", f"{peak:.2f}", *theirs)
 
 
 def main() -> None:
@@ -101,11 +91,12 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--estimator", default="auto")
     parser.add_argument("--d3rlpy", metavar="PYTHON", help="an interpreter that has d3rlpy 2.8.1")
+    parser.add_argument("--fqe-steps", type=int, default=FQE_STEPS, help="to time, and scale up")
     arguments = parser.parse_args()
     if arguments.part == "accuracy":
         accuracy(arguments.only, arguments.seeds, arguments.estimator)
     else:
-        speed(arguments.only, arguments.d3rlpy)
+        speed(arguments.only, arguments.d3rlpy, arguments.fqe_steps)
 
 
 if __name__ == "__main__":
