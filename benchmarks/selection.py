@@ -71,7 +71,7 @@ def timed(name: str) -> tuple[float, float]:
 
 
 def speed(names: list[str], python: str | None, steps: int) -> None:
-    """FQE's steps cost the same for any policy, so two are timed and scaled to a full run of all."""
+    """FQE's steps cost the same for any policy, so two are timed, and scaled up to all."""
     print_header("Log", "Policies", "Seconds", "Peak (GB)", "FQE, each (s)", "Ratio")
     for name in names:
         problem, theirs = MAKERS[name](0), ["", ""]

@@ -181,4 +181,9 @@ def _interval(
     errors *= (len(log.sample.sources) / checked.model.transitions / 2) ** 0.5
     other = math.hypot(rollouts.noise, rollouts.spread, bias)
     estimand = intervals.Estimand(errors, errors, plain, value, by_unit, errors)
-    return intervals.off_policy(estimand, other, log)
+    found = intervals.off_policy(estimand, other, log)
+    # A few episodes may hold most of the model's errors, and still little of its uncertainty.
+    sampled = intervals.t_half_width(found.errors, log.settings.confidence)
+    return (
+        found if 2 * sampled**2 > found.half_width**2 else replace(found, dominant_units=math.inf)
+    )
