@@ -48,22 +48,25 @@ def by_model(fit: PairFit, units: Tensor) -> list[Modelled]:
     # With a horizon, one V stands for all stages, each as it counts in the return.
     stages = log.settings.gamma ** torch.arange(solution.weights.shape[1]).flip(0).double()
     weights = solution.weights @ (stages / stages.sum()).to(design.device)
-    columns = torch.column_stack([weights, _visit_ratios(fit, every)])
-    read = design.read(sample.states, columns, critic.actions.always(sample.actions))
+    # Q and the ratios, for each segment apart, so that none changes the rounding of another.
+    logged = critic.actions.always(sample.actions)
+    columns = (torch.column_stack([weights, _visit_ratios(fit, x)]) for x in every)
+    reads = [design.read(sample.states, each, logged) for each in columns]
     values = design.read(sample.states, weights, target.remembered(sample))
     with asking_off_the_log():
         following = target.at(steps.states, int(sample.row.min()))
     later = design.read(steps.states, weights, following)
     real = sample.rewards + sample.discounts * values.roll(-1)
     imagined = steps.rewards + log.settings.gamma * (1 - steps.ending) * later
-    errors, misses = ((real - x) * sample.is_source for x in (imagined, read[:, 0]))
+    errors, misses = ((real - x) * sample.is_source for x in (imagined, reads[0][:, 0]))
     # The model's errors have its drawn noise in them, and TD's what its features miss.
     gain = held_out.history_gain(log, fit.logged, errors=min(errors, misses, key=Tensor.norm))
-    ratios = read[:, 1:].T * sample.is_source * log.totals.transitions / len(sample.sources)
 
     found = []
     for segment, (starts, rollouts) in enumerate(zip(log.starts, every, strict=True)):
-        ratio = ratios[segment]
+        ratio = (
+            reads[segment][:, 1] * sample.is_source * log.totals.transitions / len(sample.sources)
+        )
         by_unit = _by_unit(fit, solution, starts, ratio, errors, units)
         # What the errors would come to if all had one sign, and the scale of any value's error.
         drift, size = float(ratio.abs() @ errors.abs()), float(state_values.std(correction=0))
@@ -128,16 +131,14 @@ def _joined(fit: PairFit, rollouts: Rollouts) -> PairFit:
     return fit.tamed(with_less, log.tuning.joined_tame_share)
 
 
-def _visit_ratios(fit: PairFit, every: list[Rollouts]) -> Tensor:
+def _visit_ratios(fit: PairFit, rollouts: Rollouts) -> Tensor:
     """Weights that make the logged transitions' features add up to those that the rollouts met."""
-    solution, design, columns = fit.solution, fit.solution.design, []
-    for rollouts in every:
-        tokens, visits = rollouts.tokens, rollouts.visits.to(design.device)
-        taken = fit.critic.actions.always(tokens.actions)
-        chunks = (rows for _, rows in tokens.chunks(design.chunk_rows))
-        parts = [visits[x] @ design.of_states(tokens.states[x], taken[x]) for x in chunks]
-        columns.append(torch.stack(parts).sum(dim=0))
-    met, decay = torch.stack(columns, dim=1), max(fit.log.tuning.ratio_decay, solution.decay)
+    solution, design, tokens = fit.solution, fit.solution.design, rollouts.tokens
+    visits, taken = rollouts.visits.to(design.device), fit.critic.actions.always(tokens.actions)
+    chunks = (rows for _, rows in tokens.chunks(design.chunk_rows))
+    parts = [visits[x] @ design.of_states(tokens.states[x], taken[x]) for x in chunks]
+    met = torch.stack(parts).sum(dim=0)[:, None]
+    decay = max(fit.log.tuning.ratio_decay, solution.decay)
     return DenseEquations(solution.sums.total.gram[0] + decay * solution.penalty, met).solve(met)
 
 
