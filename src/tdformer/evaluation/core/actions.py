@@ -193,7 +193,7 @@ class ContinuousActions:
         return torch.cat([scaled, curved], dim=1) / 2**0.5
 
     def standardised(self, actions: Tensor) -> Tensor:
-        return self._scaled(actions) * len(self.mean) ** 0.5
+        return self._scaled(actions).mul_(len(self.mean) ** 0.5)
 
     def repeats(self, policy: Decisions, actions: Tensor) -> Tensor:
         assert policy.draws is not None
