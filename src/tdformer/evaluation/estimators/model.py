@@ -113,7 +113,8 @@ def _first_states(starts: Starts) -> Tensor:
 def _joined(fit: PairFit, rollouts: Rollouts) -> PairFit:
     """TD on the real and the imagined transitions, which count alike in all.
 
-    The real ones are off-policy and can make it diverge. They then count for less.
+    The real ones are off-policy and can make it diverge. They then count for less, and the decay
+    grows, since the imagined ones alone leave the other states' values free.
     """
     log, real, tokens = fit.log, fit.solution, rollouts.tokens
     trace = 0.0 if real.horizon else log.tuning.imagined_trace
@@ -126,7 +127,8 @@ def _joined(fit: PairFit, rollouts: Rollouts) -> PairFit:
         gram = total.gram / factor + weight * imagined.gram
         rewards = total.rewards[..., :1] / factor + weight * imagined.rewards
         lookahead = total.lookaheads[real.target] / factor + weight * sum(imagined.lookaheads)
-        return replace(real, sums=Sums(gram, rewards, (lookahead,), gram), target=0)
+        sums = Sums(gram, rewards, (lookahead,), gram)
+        return replace(real, sums=sums, decay=real.decay * factor, target=0)
 
     return fit.tamed(with_less, log.tuning.joined_tame_share)
 
