@@ -153,13 +153,13 @@ def test_gamma_one_without_terminations_fails_and_has_no_values(tmp_path):
 def test_a_broken_estimate_is_never_an_ordinary_answer(
     value, half_width, state_value, code, answer
 ):
-    verdict = judged(Interval(value, half_width, torch.zeros(9)), state_value)
+    verdict = judged(Interval(value, half_width, torch.arange(9), torch.zeros(9)), state_value)
     assert ([caveat.code for caveat in verdict.caveats], verdict.value) == ([code], answer)
 
 
 @pytest.mark.parametrize(("bias", "expected"), [(0.004, []), (0.02, ["returns_disagree"])])
 def test_a_bias_beyond_chance_is_told_only_if_it_matters_beside_the_returns(bias, expected):
-    interval = Interval(0.5, 0.001, torch.zeros(9), disagrees=True, td_bias=bias)
+    interval = Interval(0.5, 0.001, torch.arange(9), torch.zeros(9), disagrees=True, td_bias=bias)
     verdict = judged(interval, 0.0, returns_spread=0.2)
     assert [caveat.code for caveat in verdict.caveats] == expected
 

@@ -1,12 +1,14 @@
 """Call a user's policy, and check what it returns."""
 
 import inspect
-from functools import partial
+from contextlib import AbstractContextManager
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from threadpoolctl import ThreadpoolController
 
 from tdformer._messages import InputError, option
 
@@ -39,6 +41,17 @@ class UserPolicy:
                 f"The policy returned a {type(output).__name__} that is no array. Return only the "
                 "actions, one row for each observation."
             ) from error
+
+
+def one_blas_thread() -> AbstractContextManager[object]:
+    """A policy's NumPy threads would otherwise spin against torch's after every call."""
+    limits: AbstractContextManager[object] = _thread_pools().limit(limits=1, user_api="blas")
+    return limits
+
+
+@cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()
 
 
 def _adapted(policy: Any) -> Any:

@@ -86,10 +86,6 @@ def improve(
         device=usable_device(device, torch.float64),
         progress=progress,
     )
-    return improve_with(settings, log, allowed)
-
-
-def improve_with(settings: Settings, log: Any, allowed: Any = None) -> Improvement:
     columns = column_names(allowed)
     pieces, least = read_whole(log, settings.history, columns), settings.tuning.least_groups
     if (groups := int(pieces.groups.max()) + 1) < least:

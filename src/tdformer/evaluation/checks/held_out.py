@@ -137,7 +137,8 @@ def history_gain(
     tokens = (context.is_source & (context.discounts.roll(1) > 0)).nonzero()[:, 0]
     if logged.horizon or len(tokens) < tuning.history_block * tuning.blocks:
         return 0.0
-    values = logged.held_out_values(context) if values is None else values
+    if values is None:
+        values = log.sample.remembered((logged, "values"), lambda: logged.held_out_values(context))
     if not (surprises := context.lambda_errors(values, tuning.history_trace)).isfinite().all():
         return 0.0
     variance = float((values + surprises)[tokens].var())

@@ -177,11 +177,14 @@ class Coverage:
         ]
         return float(torch.stack(shares).nan_to_num(0).max().clamp(0, 1))
 
-    def unlike(self, states: Tensor, actions: Tensor) -> Tensor:
-        """Flags the actions that are far from any taken in states like theirs."""
-        nearby = self.taken[self._near(states)]
-        policy = self._actions.always(actions)
-        return self._actions.uncovered(policy, nearby, self._own, self._log.tuning) >= 1
+    def untried(self, tokens: Context, visits: Tensor) -> float:
+        """The share of visits whose actions are far from any taken in states like theirs."""
+        tuning = self._log.tuning
+        steps = (torch.arange(tuning.spacing_probes) + 0.5) / tuning.spacing_probes
+        drawn = torch.searchsorted(visits.cumsum(dim=0) / visits.sum(), steps)
+        nearby = self.taken[self._near(tokens.states[drawn])]
+        policy = self._actions.always(tokens.actions[drawn])
+        return float(self._actions.uncovered(policy, nearby, self._own, tuning).floor().mean())
 
     def stitched_value(self, policy: Decisions, starts: Tensor, first: Decisions) -> float:
         """From following the logged transitions whose actions are most like the policy's.

@@ -44,6 +44,9 @@ class Context:
         value: _Value = self._memo[key]
         return value
 
+    def forget(self, key: Hashable) -> None:
+        self._memo.pop(key, None)
+
     def on(self, device: torch.device) -> Self:
         if device == self.states.device:
             return self

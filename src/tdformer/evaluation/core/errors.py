@@ -6,13 +6,14 @@ of the true values. Those of the fit without transition j's fold stand in for th
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from tdformer._devices import moved
 from tdformer._parallel import Additive, Each, added
-from tdformer.evaluation.core.batch import Batch
+from tdformer.evaluation.core.batch import Batch, Context
 from tdformer.evaluation.core.layout import Layout
 from tdformer.evaluation.core.lstd import Design, Matrix, Trace
 from tdformer.evaluation.core.targets import Target
@@ -84,6 +85,7 @@ class _RunningErrors:
     def __init__(self, design: Design, solved: Solved, layout: Layout, batch: Batch) -> None:
         self._solved, self._layout, self._on_policy = solved, layout, solved.target.on_policy
         self._batch, self._there = batch, batch.on(design.device)
+        self._horizon = layout.settings.stages
         self._units, self._unit = batch.unit.unique(return_inverse=True)
         stage = torch.zeros_like(batch.unit).index_copy_(0, batch.tails.token, batch.tails.stage)
         self._unit_there, self._tail_stage = moved((self._unit, stage), design.device)
@@ -95,12 +97,13 @@ class _RunningErrors:
         self._squares, self._by_token = zeros(solved.weights.shape[1]), zeros(3, len(batch))
 
     def add(self, fold: int, rows: slice, now: Matrix, expected: Matrix) -> None:
-        values, errors = self._td_errors(rows, now, expected, self._solved.held_out[fold])
+        under = partial(td_errors, self._there, rows, now, expected, horizon=self._horizon)
+        values, errors = under(self._solved.held_out[fold])
         at_tail = values.gather(1, self._tail_stage[rows, None])[:, 0]
         self._by_token[:, rows] = torch.stack([values[:, -1], at_tail, errors[:, -1]])
         self._squares += errors.square().sum(dim=0)
         if not self._on_policy:
-            fitted = self._td_errors(rows, now, expected, self._solved.weights)[1].mean(1, True)
+            fitted = under(self._solved.weights)[1].mean(1, True)
         unit, source = self._unit_there[rows], self._there.is_source[rows, None]
         for block, trace, sums in zip(self._solved.adjoints, self._traces, self._sums, strict=True):
             ratios = (now @ block.flatten(1)) * source
@@ -124,11 +127,14 @@ class _RunningErrors:
         by_unit = UnitSums(self._layout.modulus, self._units, sums)
         return Errors(by_unit, self._squares.cpu(), [torch.column_stack(largest)])
 
-    def _td_errors(self, rows: slice, now: Matrix, expected: Matrix, w: Tensor) -> list[Tensor]:
-        """V and δ = r + γ V' − φᵀw, each (tokens, stages)."""
-        batch, values = self._there, expected @ w
-        later = values[1:]
-        if self._layout.settings.stages:  # the next state has one step fewer to go
-            later = torch.nn.functional.pad(later[:, :-1], (1, 0))
-        errors = batch.rewards[rows, None] + batch.discounts[rows, None] * later - now @ w
-        return [values[:-1], errors * batch.is_source[rows, None]]
+
+def td_errors(
+    tokens: Context, rows: slice, now: Matrix, expected: Matrix, w: Tensor, horizon: int | None
+) -> tuple[Tensor, Tensor]:
+    """V and δ = r + γ V' − φᵀw, each (tokens, stages)."""
+    values = expected @ w
+    later = values[1:]
+    if horizon:  # the next state has one step fewer to go
+        later = torch.nn.functional.pad(later[:, :-1], (1, 0))
+    errors = tokens.rewards[rows, None] + tokens.discounts[rows, None] * later - now @ w
+    return values[:-1], errors * tokens.is_source[rows, None]

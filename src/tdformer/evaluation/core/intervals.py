@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
+import torch
 from scipy.special import ndtri, stdtrit
 from torch import Tensor
 
@@ -16,7 +17,7 @@ class Interval:
     """It is centre ± half_width.
 
     Attributes:
-        errors: how far each independent unit moves the centre, for paired comparisons.
+        units, errors: how far each independent unit moves the centre, for paired comparisons.
         disagrees: TD and the logged returns differ by more than chance allows.
         td_bias: the size of that difference, if it is beyond chance.
         delayed_effects: another policy's actions go with later TD errors.
@@ -26,6 +27,7 @@ class Interval:
 
     centre: float
     half_width: float
+    units: Tensor
     errors: Tensor
     dominant_units: float = math.inf
     disagrees: bool = False
@@ -35,21 +37,19 @@ class Interval:
 
 
 @dataclass(frozen=True)
-class Estimand:
-    """A mean of returns: what they earned, plus ⟨functional, w⟩.
+class Mean:
+    """A mean of returns.
 
     Attributes:
-        plain: its value under the fitted weights.
-        corrected: the same, less the first-order bias of the decay.
-        by_unit, squares: its column of the `UnitSums`, and the `Errors`' squares.
+        plain: its value under the fit.
+        corrected: the same, less the fit's bias to first order.
+        units, by_unit: its column of the `UnitSums`.
     """
 
-    functional: Tensor
-    adjoint: Tensor
     plain: float
     corrected: float
+    units: Tensor
     by_unit: Tensor
-    squares: Tensor
 
     @property
     def through_starts(self) -> Tensor:
@@ -64,13 +64,22 @@ class Estimand:
         return errors - errors.mean()
 
 
+@dataclass(frozen=True)
+class Estimand(Mean):
+    """TD's: what the returns earned, plus ⟨functional, w⟩. `squares` are the `Errors`'."""
+
+    functional: Tensor
+    adjoint: Tensor
+    squares: Tensor
+
+
 def _of_td(td: Estimand, settings: Settings) -> Interval:
     """For start states that the user gave, or a log with too few groups to compare estimates."""
     half_width = t_half_width(errors := td.by_unit[:, THROUGH_FIT], settings.confidence)
     if len(starts := td.through_starts[td.by_unit[:, EPISODES] > 0]) > 1:
         half_width = math.hypot(half_width, t_half_width(starts, settings.confidence))
     # The correction is only of first order, so a large one leaves some of the bias behind.
-    return Interval(td.corrected, math.hypot(half_width, td.corrected - td.plain), errors)
+    return Interval(td.corrected, math.hypot(half_width, td.corrected - td.plain), td.units, errors)
 
 
 def elsewhere(given: Estimand, logged: Interval, settings: Settings) -> Interval:
@@ -78,7 +87,7 @@ def elsewhere(given: Estimand, logged: Interval, settings: Settings) -> Interval
     own = _of_td(given, settings)
     width = math.hypot(own.half_width, logged.td_bias)
     carried = logged.disagrees, logged.td_bias, logged.share
-    return Interval(own.centre, width, own.errors, math.inf, *carried)
+    return Interval(own.centre, width, own.units, own.errors, math.inf, *carried)
 
 
 def blended(td: Estimand, returns: Estimand, log: Log, kept_share: float | None) -> Interval:
@@ -108,12 +117,11 @@ def blended(td: Estimand, returns: Estimand, log: Log, kept_share: float | None)
     if disagrees or not share or (kept_share is None and half_width >= plain_width):
         share, blend, half_width = 0.0, base, plain_width
     centre, bias = returns.corrected - share * gap, abs(gap) * (squared_bias > 0)
-    return Interval(
-        centre, half_width, blend, _dominant_units(blend, noise), disagrees, bias, share
-    )
+    dominant = _dominant_units(blend, noise)
+    return Interval(centre, half_width, td.units, blend, dominant, disagrees, bias, share)
 
 
-def off_policy(td: Estimand, other_error: float, log: Log) -> Interval:
+def off_policy(td: Mean, other_error: float, log: Log) -> Interval:
     """`other_error` is a standard error for what TD errors do not show.
 
     If the state is Markov and the fit is sound, earlier actions leave no trace in a TD error, so
@@ -126,12 +134,18 @@ def off_policy(td: Estimand, other_error: float, log: Log) -> Interval:
     lag = abs(float(lagged.sum()))
     sure = max(t_half_width(lagged, tuning.sure), tuning.matters * half_width) + log.noise
     half_width = math.hypot(half_width, lag * (lag > t_half_width(lagged, tuning.suspect)))
-    found = Interval(td.corrected, half_width, errors, _dominant_units(errors, log.noise))
+    found = Interval(td.corrected, half_width, td.units, errors, _dominant_units(errors, log.noise))
     return replace(found, delayed_effects=lag > sure)
 
 
 def widened(interval: Interval, by: float) -> Interval:
     return replace(interval, half_width=math.hypot(interval.half_width, by))
+
+
+def on_more(interval: Interval, factor: float, confidence: float) -> Interval:
+    """What it would be at best on that many times the units."""
+    saved = t_half_width(interval.errors, confidence) ** 2 * (1 - 1 / factor)
+    return replace(interval, half_width=max(interval.half_width**2 - saved, 0) ** 0.5)
 
 
 def paired_half_width(first: Interval, second: Interval, confidence: float) -> float:
@@ -140,7 +154,9 @@ def paired_half_width(first: Interval, second: Interval, confidence: float) -> f
         max(each.half_width**2 - t_half_width(each.errors, confidence) ** 2, 0)
         for each in (first, second)
     )
-    return math.sqrt(t_half_width(first.errors - second.errors, confidence) ** 2 + unpaired)
+    unit = torch.cat([first.units, second.units]).unique(return_inverse=True)[1]
+    errors = torch.bincount(unit, torch.cat([first.errors, -second.errors]))
+    return math.sqrt(t_half_width(errors, confidence) ** 2 + unpaired)
 
 
 def t_half_width(errors: Tensor, confidence: float, fitted: int = 0) -> float:

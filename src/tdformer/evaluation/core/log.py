@@ -1,7 +1,8 @@
 """A surveyed log, over which estimators make their passes. A small log is one piece."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TypeVar
@@ -45,6 +46,11 @@ class Starts:
     segment: str | None = None
     given: Tensor | None = None
 
+    @property
+    def states(self) -> Tensor:
+        logged = torch.from_numpy(self.ends.states[self.ends.step == 0])
+        return logged if self.given is None else self.given
+
 
 class Log:
     """Making one runs the survey.
@@ -55,6 +61,7 @@ class Log:
         can_hold_out: false for a fold that has none of the transitions, or all.
         bounds: the values that the logged rewards allow.
         noise: the size of the rounding errors in a value.
+        share, episodes: that of the transitions that a pass sees, and the number of each `starts`.
     """
 
     def __init__(
@@ -99,6 +106,8 @@ class Log:
             own_ends = (ends[rows] for rows in segments.masks(ends.episode))
             self.starts += map(Starts, parts, own_ends, segments.names)
 
+        self.share, self.episodes = 1.0, [x.totals.episodes for x in self.starts]
+
         # Units go round the folds in order of size, so that the folds come out about equal.
         by_group = len(totals.groups) >= tuning.folds
         sizes = found.sizes[0 if by_group else 1]
@@ -120,10 +129,25 @@ class Log:
         """Single transitions. Of a small log, all of it."""
         return self._drawn(self.survey.pool)
 
+    @cached_property
+    def sampled(self) -> "Log":
+        """The same with passes over the `sample` only, if that saves much and has enough starts."""
+        share = len(self.sample.sources) / self.totals.transitions
+        episodes = [int(mask.sum()) for mask in self.sample.start_sets]
+        if share > self.tuning.sampled_share or min(episodes) < self.tuning.few_groups:
+            return self
+        other = copy(self)
+        other.pool, other.share, other.episodes = self.pool, share, episodes
+        return other
+
     def stretches(self, rows: int) -> Batch:
         """About that many rows, as the `sample` has them. It takes a pass."""
         work = partial(drawn_stretches, self.layout, rows / self.pieces.rows)
         return self._drawn(one_pass("Sampling the log", work, self.pieces, self.settings.progress))
+
+    def first_rows(self, starts: Starts) -> Batch:
+        rows = starts.ends[starts.ends.step == 0]
+        return self.pool.remembered(starts, lambda: self.layout.batch(rows))
 
     @property
     def checked_tokens(self) -> Tensor:
@@ -136,10 +160,17 @@ class Log:
 
     def run(self, title: str, work: Callable[[Iterable[Batch]], _Sum]) -> _Sum:
         """One pass. On a cluster, workers run `work` on their shares and the results are added."""
+        if self.share < 1:
+            return work([self.sample])
         if self.pieces.is_one_piece and not cluster_threads():
             return work([self._only_batch])
         on_pieces = partial(_on_batches, self.layout, work)
         return one_pass(title, on_pieces, self.pieces, self.settings.progress)
+
+    def forget(self, key: Hashable) -> None:
+        """Frees what the batches that are kept have remembered under it."""
+        for batch in filter(None, map(vars(self).get, ("sample", "pool", "_only_batch"))):
+            batch.forget(key)
 
     @cached_property
     def _only_batch(self) -> Batch:

@@ -73,7 +73,7 @@ class Sums:
         # The regressands are the last columns on the right, so that one product gives both sums.
         left, right = (discounts.new_empty(at_once, m + more) for more in (0, regressands.shape[1]))
         later = [torch.empty_like(left) for _ in self.lookaheads]
-        products = right.new_empty(m, right.shape[1])
+        products, square = right.new_empty(m, right.shape[1]), right.new_empty(m, m)
         for fold, chunk in context.chunks(at_once):
             count = chunk.stop - chunk.start
             for rows in slices(chunk.start, chunk.stop, design.chunk_rows):
@@ -93,7 +93,7 @@ class Sums:
             self.gram[fold] += products[:, :m]
             self.rewards[fold] += products[:, m:]
             for lookahead, buffer in zip(self.lookaheads, later, strict=True):
-                lookahead[fold] += left[:count].T @ buffer[:count]
+                lookahead[fold] += torch.mm(left[:count].T, buffer[:count], out=square)
         return self
 
 

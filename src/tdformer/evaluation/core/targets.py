@@ -11,13 +11,13 @@ from torch import Tensor
 
 from tdformer._cluster import sendable
 from tdformer._messages import InputError, listed, option, quoted
-from tdformer._policies import UserPolicy
+from tdformer._policies import UserPolicy, one_blas_thread
 from tdformer.evaluation.core.actions import ActionSpace, Decisions
 from tdformer.evaluation.core.batch import Batch
 from tdformer.evaluation.core.log import Log
 from tdformer.evaluation.core.neighbours import distinct
 
-_OBSERVATIONS_IN_A_CALL = 20_000
+_OBSERVATIONS_IN_A_CALL = 4096  # a network's hidden layers then stay in the cache
 
 
 class Target(ABC):
@@ -94,7 +94,8 @@ class FunctionPolicy(Target):
         means, draws = [], []
         for start in range(0, len(entries), size := max(_OBSERVATIONS_IN_A_CALL // count, 1)):
             repeated = observations[start : start + size].repeat(count, axis=0)
-            made = self._actions.decisions(self._policy(repeated, rng), len(repeated))
+            with one_blas_thread():
+                made = self._actions.decisions(self._policy(repeated, rng), len(repeated))
             means.append(made.mean.unflatten(0, (-1, count)).mean(dim=1))
             if made.draws is not None:
                 drawn = made.draws.unflatten(0, (-1, count))

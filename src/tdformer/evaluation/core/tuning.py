@@ -15,6 +15,7 @@ class Tuning:
     least_stretches: int = 20  # stand in for fewer groups than folds; enough for a t-interval
     most_units: int = 2**14  # further groups share units, which stay independent; a power of 2
     sample_rows: int = 30_000  # in whole stretches, for the checks; more no longer moves them
+    sampled_share: float = 0.5  # of the log, at most, for a trial on the sample to save time
     pool_rows: int = 20_000  # single rows, which reach more of the log, for centres and neighbours
     sampled_episodes: int = 2000  # a mean over their starts or ends is good to 2% of its spread
     window: int = 500  # tokens in a row when a sample is thinned; long beside a trace

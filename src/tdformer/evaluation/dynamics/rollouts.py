@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from tdformer._messages import InputError, option
+from tdformer._policies import one_blas_thread
 from tdformer.evaluation.core.batch import Context
 from tdformer.evaluation.core.log import Log
 from tdformer.evaluation.core.survey import steps_worth
@@ -75,8 +75,7 @@ def roll_out(model: Model, target: Target, starts: Tensor, log: Log) -> Rollouts
     values, errors, astray = alive.new_zeros(members + 1), torch.zeros_like(alive), 0.0
     noise, choices, record = settings.rng(11), settings.rng(12), list[tuple[Tensor, ...]]()
     last = torch.zeros(0)  # the actions before, whose width shows at the first step
-    # A policy's NumPy threads and torch's would otherwise spin against each other at every step.
-    with threadpool_limits(1, user_api="blas"):
+    with one_blas_thread():
         for step, (discount, worth) in enumerate(_discounts(log)):
             kept = block * math.ceil(blocks * min(1, 2 * discount**0.5))
             luck = torch.from_numpy(noise.random((2, kept)))

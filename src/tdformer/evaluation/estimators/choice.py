@@ -3,10 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import repeat
 
 from tdformer._messages import Caveat, option
 from tdformer.evaluation.checks.verdict import Verdict, judge
-from tdformer.evaluation.core.intervals import widened
+from tdformer.evaluation.core.intervals import on_more, widened
 from tdformer.evaluation.core.log import Log, Starts
 from tdformer.evaluation.core.targets import Target
 from tdformer.evaluation.dynamics.rollouts import UnansweredError
@@ -14,27 +15,54 @@ from tdformer.evaluation.estimators.estimate import Answer, Estimate
 from tdformer.evaluation.estimators.model import Modelled, by_model
 from tdformer.evaluation.estimators.td import each_fit
 from tdformer.evaluation.features.action_kernel import PairFit
+from tdformer.evaluation.features.table import Table
 
 
 def as_asked(log: Log, targets: Sequence[Target]) -> list[list[Estimate]]:
-    """An `Estimator`. A table is its own exact model, and some policies cannot be rolled out."""
-    found: dict[Target, list[Estimate]] = {}
-    for fit, units, estimates in each_fit(log, targets):
-        if isinstance(fit, PairFit) and not fit.target.columns and log.settings.estimator != "td":
-            try:
-                three = zip(estimates, by_model(fit, units), log.starts, strict=True)
-                estimates = [_chosen(*each, log) for each in three]
-            except UnansweredError:
-                if log.settings.estimator == "model":
-                    raise
-                failed = {"model": Answer(None, None)}
-                estimates = [replace(x, answers=_answers(x) | failed) for x in estimates]
-        found[fit.target] = estimates
+    """An `Estimator`. A table is its own exact model, and some policies cannot be rolled out.
+
+    Beside the model, TD first runs on a large log's sample, and on all of it only if it could win.
+    """
+    has_model = log.settings.estimator != "td" and not Table.suits(log, on_policy=False)
+    rolled_out = [x for x in targets if has_model and not (x.on_policy or x.columns)]
+    found, models = dict[Target, list[Estimate]](), dict[Target, list[Modelled] | None]()
+    for fit, estimates in each_fit(log.sampled, rolled_out) if rolled_out else ():
+        assert isinstance(fit, PairFit)
+        models[fit.target] = modelled = _modelled(fit)
+        if log.sampled is log or not _could_win(estimates, modelled, fit.log):
+            found[fit.target] = estimates
+    rest = [x for x in targets if x not in found]
+    found |= {fit.target: estimates for fit, estimates in each_fit(log, rest)}
+    for target, modelled in models.items():
+        three = zip(found[target], modelled or repeat(None), log.starts, strict=False)
+        found[target] = [_chosen(*each, log) for each in three]
     return [found[target] for target in targets]
 
 
-def _chosen(td: Estimate, modelled: Modelled, starts: Starts, log: Log) -> Estimate:
+def _modelled(fit: PairFit) -> list[Modelled] | None:
+    try:
+        return by_model(fit)
+    except UnansweredError:
+        if fit.log.settings.estimator == "model":
+            raise
+        return None
+
+
+def _could_win(tds: list[Estimate], modelled: list[Modelled] | None, sampled: Log) -> bool:
+    """Whether TD would be chosen, were its sampling error that of the whole log."""
+    for td, model, starts in zip(tds, modelled or repeat(None), sampled.starts, strict=False):
+        assert td.evidence
+        interval = on_more(td.evidence.interval, 1 / sampled.share, sampled.settings.confidence)
+        hoped = replace(td, evidence=replace(td.evidence, interval=interval))
+        if _chosen(hoped, model, starts, sampled).estimator == "td":
+            return True
+    return False
+
+
+def _chosen(td: Estimate, modelled: Modelled | None, starts: Starts, log: Log) -> Estimate:
     """The one with the narrower interval, once TD's allows for what its features miss."""
+    if modelled is None:
+        return replace(td, answers=_answers(td) | {"model": Answer(None, None)})
     assert td.evidence
     evidence, critic, missed = modelled
     # The model's errors are the finer test of whether the state is Markov.

@@ -35,12 +35,12 @@ class Modelled(NamedTuple):
     missed: float
 
 
-def by_model(fit: PairFit, units: Tensor) -> list[Modelled]:
-    """For each of the log's `starts`. Errors are by those `units`, as TD's are."""
+def by_model(fit: PairFit) -> list[Modelled]:
+    """For each of the log's `starts`."""
     log, target, sample = fit.log, fit.target, fit.log.sample
     checked = log.pool.remembered(_Checked, lambda: _Checked.of(log))
     with working("Rolling the policy out", log.settings.progress):
-        every = [roll_out(checked.model, target, _first_states(x), log) for x in log.starts]
+        every = [roll_out(checked.model, target, x.states, log) for x in log.starts]
     joined = _joined(fit, every[0])
     solution, design, steps = joined.solution, joined.solution.design, checked.steps
     state_values, critic = joined.state_values, joined.critic
@@ -64,14 +64,12 @@ def by_model(fit: PairFit, units: Tensor) -> list[Modelled]:
 
     found = []
     for segment, (starts, rollouts) in enumerate(zip(log.starts, every, strict=True)):
-        ratio = (
-            reads[segment][:, 1] * sample.is_source * log.totals.transitions / len(sample.sources)
-        )
-        by_unit = _by_unit(fit, solution, starts, ratio, errors, units)
+        ratio = reads[segment][:, 1] * sample.is_source * _summed(log) / len(sample.sources)
+        units, by_unit = _by_unit(fit, solution, starts, ratio, errors)
         # What the errors would come to if all had one sign, and the scale of any value's error.
         drift, size = float(ratio.abs() @ errors.abs()), float(state_values.std(correction=0))
         bias = math.hypot(log.tuning.bias_of_model * drift, log.tuning.least_model_bias * size)
-        interval = _interval(rollouts, by_unit, bias, checked, log)
+        interval = _interval(rollouts, units, by_unit, bias, checked, log)
         support = replace(fit.support_of_starts(starts), uncovered=checked.uncovered(rollouts, fit))
         tail_share = starts.totals.tail_weight / starts.totals.episodes
         evidence = Evidence(interval.centre, interval, state_values, support, tail_share, gain)
@@ -100,14 +98,14 @@ class _Checked:
     def uncovered(self, rollouts: Rollouts, fit: PairFit) -> float:
         """If the log's actions follow from its states, the members agree on what none has seen."""
         strange = rollouts.disagreement > fit.log.tuning.strange * self.usual_disagreement
-        untried = fit.coverage.unlike(rollouts.tokens.states, rollouts.tokens.actions)
-        shares = torch.stack([strange, untried]).double() @ rollouts.visits / rollouts.visits.sum()
-        return max(float(shares.max()), rollouts.astray)
+        untried = fit.coverage.untried(rollouts.tokens, rollouts.visits)
+        share = float(rollouts.visits[strange].sum() / rollouts.visits.sum())
+        return max(share, untried, rollouts.astray)
 
 
-def _first_states(starts: Starts) -> Tensor:
-    logged = torch.from_numpy(starts.ends.states[starts.ends.step == 0])
-    return logged if starts.given is None else starts.given
+def _summed(log: Log) -> float:
+    """The number of real transitions in TD's sums."""
+    return log.share * log.totals.transitions
 
 
 def _joined(fit: PairFit, rollouts: Rollouts) -> PairFit:
@@ -121,7 +119,7 @@ def _joined(fit: PairFit, rollouts: Rollouts) -> PairFit:
     design = moved(replace(fit.critic.kernel, trace=trace), real.design.device)
     taken = moved(fit.critic.actions.always(tokens.actions), design.device)
     imagined = Sums.zeros(design, 1, int(bool(real.horizon))).add(design, tokens, [taken])
-    total, weight = real.sums.total, log.totals.transitions / len(tokens)
+    total, weight = real.sums.total, _summed(log) / len(tokens)
 
     def with_less(factor: float) -> DenseSolution:
         gram = total.gram / factor + weight * imagined.gram
@@ -150,10 +148,11 @@ def _by_unit(
     starts: Starts,
     ratio: Tensor,
     errors: Tensor,
-    units: Tensor,
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
     """The sums that TD keeps for each unit, with the model's errors in place of TD's."""
     log, sample = fit.log, fit.log.sample
+    firsts = log.first_rows(starts) if starts.given is None else sample
+    units = torch.cat([sample.unit, firsts.unit]).unique()
     by_unit, unit = errors.new_zeros(len(units), LAGGED + 1), torch.searchsorted(units, sample.unit)
     trace = Trace(log.tuning.lag_trace, sample.discounts)
     earlier = trace(ratio[:, None].clone(), slice(0, len(sample)))[:, 0]
@@ -162,17 +161,16 @@ def _by_unit(
     by_unit[:, THROUGH_FIT].index_add_(0, unit, ratio * errors)
     by_unit[:, LAGGED].index_add_(0, unit, earlier * errors)
     if starts.given is None:
-        firsts = log.layout.batch(starts.ends[starts.ends.step == 0])
         token = firsts.starts.token
         values = solution.values(firsts.states[token], fit.target.remembered(firsts)[token])
         unit = torch.searchsorted(units, firsts.unit[token])
         by_unit[:, RETURNS].index_add_(0, unit, values.clamp(*log.bounds))
         by_unit[:, EPISODES] = torch.bincount(unit, minlength=len(units))
-    return by_unit
+    return units, by_unit
 
 
 def _interval(
-    rollouts: Rollouts, by_unit: Tensor, bias: float, checked: _Checked, log: Log
+    rollouts: Rollouts, units: Tensor, by_unit: Tensor, bias: float, checked: _Checked, log: Log
 ) -> intervals.Interval:
     """`bias` is a standard error for what the real transitions do not show."""
     tuning, errors = log.tuning, by_unit[:, THROUGH_FIT]
@@ -183,8 +181,7 @@ def _interval(
     # The model saw more than the sample, and one draw of its noise doubles the errors' variance.
     errors *= (len(log.sample.sources) / checked.model.transitions / 2) ** 0.5
     other = math.hypot(rollouts.noise, rollouts.spread, bias)
-    estimand = intervals.Estimand(errors, errors, plain, value, by_unit, errors)
-    found = intervals.off_policy(estimand, other, log)
+    found = intervals.off_policy(intervals.Mean(plain, value, units, by_unit), other, log)
     # A few episodes may hold most of the model's errors, and still little of its uncertainty.
     sampled = intervals.t_half_width(found.errors, log.settings.confidence)
     return (

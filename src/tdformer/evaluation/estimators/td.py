@@ -31,7 +31,7 @@ def td(
     kinds: Sequence[type[Features]] = KINDS,
 ) -> list[list[Estimate]]:
     """An `Estimator`. The logging policy uses the features of an `earlier` result, if given."""
-    found = {fit.target: estimates for fit, _, estimates in each_fit(log, targets, earlier, kinds)}
+    found = {fit.target: estimates for fit, estimates in each_fit(log, targets, earlier, kinds)}
     return [found[target] for target in targets]
 
 
@@ -40,8 +40,8 @@ def each_fit(
     targets: Sequence[Target],
     earlier: Statistics | None = None,
     kinds: Sequence[type[Features]] = KINDS,
-) -> Iterator[tuple[Fit, Tensor, list[Estimate]]]:
-    """With the units that its errors are by, and its estimates. Only a few are held at a time."""
+) -> Iterator[tuple[Fit, list[Estimate]]]:
+    """With its estimates. Only a few are held at a time."""
     others, size = [x for x in targets if not x.on_policy], log.tuning.policies_at_once
     groups = [[target] for target in targets if target.on_policy]
     groups += [others[first : first + size] for first in range(0, len(others), size)]
@@ -60,14 +60,15 @@ def each_fit(
                 estimates = _of_logging_policy(fits[i], estimands, errors, earlier)
             else:
                 estimates = _of_another(fits[i], estimands)
-            yield fits[i], errors.by_unit.units, estimates
+            yield fits[i], estimates
+            log.forget(group[i])
 
 
 def _functionals(fit: Fit) -> list[Tensor]:
     """(m, returns, stages) for each of the log's `starts`, and then for any given states."""
     log, design = fit.log, fit.solution.design
-    blocks = zip(fit.functionals.chunk(len(log.starts), dim=1), log.starts, strict=True)
-    means = [block / starts.totals.episodes for block, starts in blocks]
+    blocks = zip(fit.functionals.chunk(len(log.starts), dim=1), log.episodes, strict=True)
+    means = [block / episodes for block, episodes in blocks]
     if (given := log.starts[0].given) is not None:
         policy, stages = moved(fit.target.at(given), design.device), fit.solution.horizon
         returns = Returns.from_start(torch.arange(len(given)), stages)
@@ -98,7 +99,8 @@ def _estimands(
         for f, u, known in zip(functionals.unbind(1), adjoints.unbind(1), (0, whole), strict=False):
             plain = known + float((f * solved.weights).sum())
             corrected = plain + fit.solution.shrinkage(u)
-            blocks[-1].append(Estimand(f, u, plain, corrected, next(columns), errors.squares))
+            by_unit = errors.by_unit.units, next(columns)
+            blocks[-1].append(Estimand(plain, corrected, *by_unit, f, u, errors.squares))
     return blocks
 
 

@@ -75,7 +75,7 @@ class PairKernel(Nystrom):
         return factors
 
     def _modulated(self, scores: Tensor, embedded: Tensor) -> Tensor:
-        return torch.addmm(self.factors[0], embedded, self.factors[1:]).mul_(scores)
+        return (pad(embedded, (1, 0), value=1) @ self.factors).mul_(scores)
 
 
 @dataclass(frozen=True, eq=False)
@@ -177,13 +177,12 @@ class PairFit(Fit):
 
     def support(self, starts: Starts, estimand: Estimand) -> Support:
         log, design, tuning = self.log, self.solution.design, self.log.tuning
-        policy, firsts = design.decisions(log.pool, self.target), starts.ends[starts.ends.step == 0]
-        states = torch.from_numpy(firsts.states) if starts.given is None else starts.given
+        policy, states = design.decisions(log.pool, self.target), starts.states
         uncovered, coarse = self.coverage.uncovered(policy, design, estimand), math.nan
         if uncovered > tuning.uncovered and starts.given is not None:
             coarse = self.coverage.stitched_value(policy, states, self.target.at(states))
-        elif uncovered > tuning.uncovered and len(firsts):
-            batch = log.layout.batch(firsts)
+        elif uncovered > tuning.uncovered and len(states):
+            batch = log.first_rows(starts)
             first = design.decisions(batch, self.target)[batch.starts.token]
             coarse = self.coverage.stitched_value(policy, batch.states[batch.starts.token], first)
         # TD errors show only part of what the features miss. More shows when the decay changes,

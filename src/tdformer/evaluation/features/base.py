@@ -14,6 +14,7 @@ from tdformer._messages import Caveat
 from tdformer._storage import Description, Tensors
 from tdformer.evaluation.checks.support import Support, support_of
 from tdformer.evaluation.core.actions import ActionSpace
+from tdformer.evaluation.core.errors import td_errors
 from tdformer.evaluation.core.intervals import Estimand
 from tdformer.evaluation.core.log import Log, Starts
 from tdformer.evaluation.core.lstd import Solution
@@ -119,16 +120,13 @@ class Fit:
 
     def td_errors(self) -> Tensor:
         """Of another policy, on the log's sample. With a horizon, at the first step."""
-        sample, design, weights = self.log.sample, self.solution.design, self.solution.weights
+        sample, design, horizon = self.log.sample, self.solution.design, self.solution.horizon
         policy = moved(design.decisions(sample, self.target), design.device)
-        there, errors = sample.on(design.device), []
+        there, last_stages, errors = sample.on(design.device), self.solution.weights[:, -2:], []
         for _, rows in sample.chunks(design.chunk_rows):
             now, (expected,) = design.of_transitions(there, rows, [policy])
-            later = (expected @ weights[:, -2:])[1:, 0] * (self.solution.horizon != 1)
-            errors.append(
-                there.rewards[rows] + there.discounts[rows] * later - now @ weights[:, -1]
-            )
-        return torch.cat(errors).cpu() * sample.is_source
+            errors.append(td_errors(there, rows, now, expected, last_stages, horizon)[1][:, -1])
+        return torch.cat(errors).cpu()
 
     def support(self, starts: Starts, estimand: Estimand) -> Support:
         """What the features know of an estimate, beyond its TD errors."""
