@@ -57,6 +57,11 @@ class Sketch:
     def __len__(self) -> int:
         return round(len(self.lowest) * 2**64 / (int(self._limit) + 1))
 
+    @property
+    def error(self) -> float:
+        """What its length is off by at most, at four standard errors."""
+        return 4 * len(self) / _SKETCH**0.5 if len(self.lowest) == _SKETCH else 0.0
+
     def share_also_in(self, other: "Sketch") -> float:
         comparable = self.lowest[self.lowest <= other._limit]
         return float(np.isin(comparable, other.lowest).mean()) if len(comparable) else 0.0

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
+from torch.distributions import Categorical, Distribution, OneHotCategorical
 
 from tdformer._messages import InputError, option
 
@@ -30,8 +31,13 @@ class UserPolicy:
             self.takes_rng = False
 
     def __call__(self, observations: NDArray[Any], rng: np.random.Generator) -> NDArray[Any]:
-        """It gets a copy, since some policies write into their input."""
-        output = self._function(observations.copy(), **({"rng": rng} if self.takes_rng else {}))
+        output = self._output(observations, rng)
+        if isinstance(output, Categorical | OneHotCategorical):
+            output = output.probs
+        elif isinstance(output, Distribution):
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(int(rng.integers(2**63)))
+                output = output.sample()
         if hasattr(output, "detach"):
             output = output.detach().cpu().numpy()
         try:
@@ -41,6 +47,29 @@ class UserPolicy:
                 f"The policy returned a {type(output).__name__} that is no array. Return only the "
                 "actions, one row for each observation."
             ) from error
+
+    def has_density(self, observations: NDArray[Any], rng: np.random.Generator) -> bool:
+        return isinstance(self._output(observations, rng), Distribution)
+
+    @torch.no_grad()
+    def log_density(
+        self, observations: NDArray[Any], actions: NDArray[Any], rng: np.random.Generator
+    ) -> NDArray[np.float64]:
+        """Of each action (N, k). A distribution for each column counts as their product."""
+        distribution = self._output(observations, rng)
+        with torch.random.fork_rng(devices=[]):
+            example = distribution.sample()
+        given = torch.as_tensor(actions).to(example).reshape(example.shape)
+        inside = distribution.support.check(given)
+        inside = inside.reshape(*inside.shape, *[1] * (given.ndim - inside.ndim))
+        logs = distribution.log_prob(given.where(inside, example)).reshape(len(given), -1).sum(1)
+        possible = inside.reshape(len(given), -1).all(dim=1) & ~logs.isnan()
+        found: NDArray[np.float64] = logs.where(possible, -torch.inf).double().cpu().numpy()
+        return found
+
+    def _output(self, observations: NDArray[Any], rng: np.random.Generator) -> Any:
+        """It gets a copy, since some policies write into their input."""
+        return self._function(observations.copy(), **({"rng": rng} if self.takes_rng else {}))
 
 
 def one_blas_thread() -> AbstractContextManager[object]:

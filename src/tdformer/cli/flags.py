@@ -27,7 +27,7 @@ Scheduler = Annotated[
     str | None, typer.Option(help="Share the work out over a Dask cluster.", metavar="ADDRESS")
 ]
 Estimator = Annotated[
-    str, typer.Option(help="For other policies: td, model, or auto to run both and choose.")
+    str, typer.Option(help="For other policies: td, model, importance, doubly-robust, or auto.")
 ]
 Device = Annotated[str, typer.Option(help="cpu, or a GPU such as cuda.")]
 

@@ -116,6 +116,8 @@ def _rows(answer: "Result", own_starts: bool) -> dict[str, str]:
         if value is not None and interval is not None:
             said = f"{value:.{digits}g}  ({interval[0]:.{digits}g} to {interval[1]:.{digits}g})"
         rows[f"by {name}"] = said + ", chosen" * (name == answer.estimator)
+    if answer.effective_sample_size is not None:
+        rows["effective size"] = f"{answer.effective_sample_size:,.0f}  (episodes, once weighted)"
     if answer.depth is not None:
         rows["method"] = f"{answer.method}, depth {answer.depth:,}"
     if answer.margin is not None:

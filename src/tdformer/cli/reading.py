@@ -27,6 +27,7 @@ _FLAGS: dict[str, tuple[type, str, str]] = {
     "terminated": (str, "COLUMN", "True where an episode ended by itself."),
     "truncated": (str, "COLUMN", "True where an episode was cut off."),
     "group": (str, "COLUMN", "The independent unit, such as a patient."),
+    "propensity": (str, "COLUMN", "The logging policy's chance or density of the action."),
     "action_type": (str, "TYPE", "discrete or continuous."),
     "ends": (str, "HOW", "How every episode ends: terminated or truncated."),
     "time_limit": (int, "STEPS", "Episodes this long were cut off."),

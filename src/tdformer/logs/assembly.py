@@ -14,6 +14,8 @@ from tdformer.logs.incomplete import skip_episodes
 from tdformer.logs.notes import Note
 from tdformer.logs.options import ActionType, ReadOptions
 from tdformer.logs.ordering import order_rows
+from tdformer.logs.outliers import far_cells
+from tdformer.logs.propensities import log_propensities
 from tdformer.logs.roles import Roles
 from tdformer.logs.spelling import lookalikes
 from tdformer.logs.states import StateSchema
@@ -38,7 +40,9 @@ def assemble(
     schema = schema or StateSchema.infer(columns, roles.state, roles.next_state)
     ordering = order_rows(columns, roles, columns.notes)
     order = ordering.rows
-    states = schema.encode(columns, roles.state)[order]
+    states = schema.encode(columns, roles.state)
+    columns.notes += far_cells(columns, schema, states)
+    states = states[order]
 
     successors, jumps = np.roll(states, -1, axis=0), np.zeros(len(states), bool)
     if roles.next_state:
@@ -61,6 +65,8 @@ def assemble(
 
     columns.notes += _check_labels(columns, roles)
     actions, action_labels = _read_actions(columns, roles.action, options.action_type)
+    needed = ~(last & np.isnan(successors[:, 0]) & ~terminated)[np.argsort(order)]
+    propensities = log_propensities(columns, roles, needed, action_labels is not None)
     return Trajectories(
         observations=states,
         actions=None if actions is None else actions[order],
@@ -71,6 +77,7 @@ def assemble(
         truncated=last & ~terminated,
         columns={name: columns.labels(found)[order] for name, found in roles.kept.items()},
         _notes=tuple(columns.notes),
+        _log_propensities=None if propensities is None else propensities[order],
         _groups=ordering.groups if roles.group else np.cumsum(last) - last,
         _jumps=jumps,
         _schema=schema,

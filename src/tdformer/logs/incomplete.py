@@ -21,7 +21,8 @@ def skip_episodes(columns: Columns, roles: Roles, arriving: bool) -> Columns:
         excused = last & (role == "next state" or (has_finals and role not in _ALWAYS_NEEDED))
         if arriving and name == roles.reward:
             excused = np.roll(last, 1)
-        empty |= columns.missing(name) & ~excused
+        if role != "propensity" or role in roles.named:
+            empty |= columns.missing(name) & ~excused
     if not empty.any():
         return columns
     # A row with no id may belong to the episode before it or to the one after.

@@ -29,6 +29,7 @@ def load(
     terminated: str | None = None,
     truncated: str | None = None,
     group: str | None = None,
+    propensity: str | None = None,
     action_type: ActionType | None = None,
     ends: Ends | None = None,
     time_limit: int | None = None,
@@ -53,6 +54,8 @@ def load(
         terminated: true where the episode ended by itself, so that nothing more is earned.
         truncated: true where the episode was cut off.
         group: the independent unit for intervals, such as a patient. By default the episode.
+        propensity: the logging policy's chance, or density, of the logged action. It is read as a
+            logarithm if its name says so, as "log_prob" does.
         action_type: by default integers and text are discrete.
         ends: how every episode ends, whatever the flags say.
         time_limit: episodes of at least this many steps were cut off, whatever the flags say.

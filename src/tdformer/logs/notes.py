@@ -39,6 +39,15 @@ _ASSUMPTIONS = {
         "The last row of {episodes:,} cut-off episode{s} has no next state, and counts only toward "
         "the logged return."
     ),
+    "propensities": "{0} is taken for the logging policy's propensities.",
+    "unused_propensities": (
+        "{0} is not used after all, since some cells are no chance or density of the logged "
+        f"action. Name it with {option('propensity')} to be shown which."
+    ),
+    "far_cells": (
+        "Column {0} is far outside its usual range in {rows:,} of the rows, such as {example}. "
+        "Check for a typing error, or a code for a missing value."
+    ),
     "read_whole": (
         "The log was read into memory whole. To stream it, keep each episode's rows together and "
         "in order."

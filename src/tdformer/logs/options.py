@@ -15,7 +15,7 @@ Ends = Literal["terminated", "truncated"]
 
 _ROLES = (
     "state", "action", "reward", "episode", "step", "next_state", "terminated", "truncated",
-    "group", "keep",
+    "group", "propensity", "keep",
 )  # fmt: skip
 _CHOICES = {
     "action_type": ("discrete", "continuous"),
@@ -37,6 +37,7 @@ class ReadOptions:
     terminated: Names = None
     truncated: Names = None
     group: Names = None
+    propensity: Names = None
     keep: Names = None
     action_type: ActionType | None = None
     ends: Ends | None = None

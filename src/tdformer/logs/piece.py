@@ -15,8 +15,8 @@ from tdformer.logs.notes import Note
 from tdformer.logs.states import StateSchema
 from tdformer.logs.trajectories import Trajectories
 
-# The key of the logged actions among a piece's columns. No column of a log can have it.
-ACTIONS = "\0actions"
+# Keys among a piece's columns, which no column of a log can have.
+ACTIONS, LOG_PROPENSITIES = "\0actions", "\0propensities"
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +31,7 @@ class Piece:
         episode: the `row` of its episode's first step.
         step: counted from there.
         group: a hash of its independent unit. None if that is the episode.
-        columns: the kept columns, and the actions.
+        columns: the kept columns, the actions and their propensities.
         next_columns: those of the following row, which mean nothing after a `last` one.
     """
 
@@ -56,7 +56,8 @@ class Piece:
         """With `steps_before`, the log is a later part of one long episode."""
         last, groups = log.terminated | log.truncated, log._origin.groups
         within = positions(last)
-        columns = dict(log.columns) | ({} if log.actions is None else {ACTIONS: log.actions})
+        own = {ACTIONS: log.actions, LOG_PROPENSITIES: log._log_propensities}
+        columns = dict(log.columns) | {key: x for key, x in own.items() if x is not None}
         return cls(
             log.observations,
             log.next_observations,

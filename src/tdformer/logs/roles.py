@@ -12,6 +12,12 @@ from tdformer.logs.notes import Note
 
 Names = str | Sequence[str] | None
 
+_PROPENSITIES = (
+    "propensity", "propensities", "propensity_score", "propensity_scores", "pscore", "action_prob",
+    "action_probability", "behavior_prob", "behaviour_prob", "logging_prob", "action_logp",
+    "action_log_prob", "action_log_probs", "infos_action_log_probs", "log_prob", "log_probs",
+    "logprob", "logprobs", "logp", "sample_log_prob", "log_propensity",
+)  # fmt: skip
 # In order of preference.
 _USUAL_NAMES = {
     "reward": ("reward", "rewards", "rew", "rews", "r", "next_reward", "next_success"),
@@ -25,6 +31,7 @@ _USUAL_NAMES = {
     "done": ("done", "dones", "is_done", "next_done"),
     "boundary": ("episode_terminals",),
     "final": ("is_last",),
+    "propensity": _PROPENSITIES,
 }  # fmt: skip
 _STATE = re.compile(r"(observations?|obs|states?)(_.+|\[?\d+\]?)?")
 _ACTION = re.compile(r"(actions?|acts?)(_?\[?\d+\]?)?")
@@ -54,6 +61,7 @@ class Roles:
     boundary: str | None
     final: str | None
     group: str | None
+    propensity: str | None
     kept: dict[str, str]  # from the user's spelling to the log's
     named: frozenset[str]  # the roles that the user assigned
 
@@ -153,6 +161,7 @@ def _ordering_clock(columns: Columns, free: list[str], episode: str | None) -> s
 def _state_columns(columns: Columns, free: list[str]) -> list[str]:
     free = [name for name in free if not _NEXT.fullmatch(canonical(name))]
     usable = [name for name in free if not _NEVER_GUESSED.fullmatch(canonical(name))]
+    usable = [name for name in usable if canonical(name) not in _PROPENSITIES]
     state = [name for name in usable if _STATE.fullmatch(canonical(name))]
     if not state:
         # Text beside numbers is more often a note or an outcome than part of the state.

@@ -49,6 +49,7 @@ class Trajectories:
     truncated: Flags
     columns: Mapping[str, NDArray[Any]]
     _notes: tuple[Note, ...]
+    _log_propensities: Floats | None
     _groups: Integers  # numbered from 0
     _jumps: Flags  # the logged next state is not the following row's state
     _schema: StateSchema

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import combinations
 from typing import Any
 
 import torch
+from scipy.special import ndtri
 
 from tdformer._cluster import spread_over
 from tdformer._devices import usable_device
@@ -14,7 +15,7 @@ from tdformer._display import results_table
 from tdformer._messages import InputError, option
 from tdformer.evaluation.api.policy import target_of
 from tdformer.evaluation.api.result import Result, as_result, estimated, read_starts
-from tdformer.evaluation.core.intervals import paired_half_width
+from tdformer.evaluation.core.intervals import summed
 from tdformer.evaluation.core.log import Log, Starts
 from tdformer.evaluation.core.settings import Settings
 from tdformer.evaluation.core.targets import LoggingPolicy, Target, column_names
@@ -188,22 +189,29 @@ def _ranked(estimates: dict[str, Estimate], log: Log, starts: Starts) -> Compari
     order = sorted(values, key=lambda name: -values[name])
     results = {x: as_result(estimates[x], log, starts) for x in dict.fromkeys([*order, *estimates])}
     differences = []
+    confidence = log.settings.confidence
     for first, second in combinations(order, 2):
         gap = values[first] - values[second]
-        half_width = _half_width(estimates[first], estimates[second], log.settings.confidence)
-        clear = gap > half_width and results[first].status == results[second].status == "ok"
-        if math.isfinite(half_width):
-            interval = (gap - half_width, gap + half_width)
-            differences.append(Difference(first, second, gap, interval, clear))
+        below, above = _sides(estimates[first], estimates[second], confidence, len(order))
+        clear = gap > below and results[first].status == results[second].status == "ok"
+        if math.isfinite(below + above):
+            differences.append(Difference(first, second, gap, (gap - below, gap + above), clear))
     return Comparison(results, differences)
 
 
-def _half_width(first: Estimate, second: Estimate, confidence: float) -> float:
-    """What each verdict added to its interval is added to that of their difference too."""
+def _sides(first: Estimate, second: Estimate, confidence: float, policies: int) -> list[float]:
+    """Of their difference, so that those of all pairs hold together (Šidák's correction).
+
+    What each verdict added to its interval is added to this one too.
+    """
     intervals, widening = [], 0.0
     for each in (first, second):
         assert each.evidence
         assert each.verdict.value is not None
         intervals.append(each.evidence.interval)
         widening += each.verdict.widening + abs(each.verdict.value - intervals[-1].centre)
-    return paired_half_width(intervals[0], intervals[1], confidence) + widening
+    each_pair = confidence ** (1 / math.comb(policies, 2))
+    stretch = float(ndtri((1 + each_pair) / 2) / ndtri((1 + confidence) / 2))
+    difference = summed(intervals[0], intervals[1], -1, confidence)
+    difference = replace(difference, half_width=stretch * difference.half_width)
+    return [side + widening for side in difference.sides]

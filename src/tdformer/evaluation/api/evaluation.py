@@ -48,8 +48,9 @@ def evaluate(
         policy: by default the one that made the log. Another is a function of raw observations
             (N, d) that returns actions, or probabilities in the order of `log.action_labels`; a
             torch, Stable-Baselines3 or d3rlpy model; or the names of columns that hold its output.
-        estimator: for another policy, "td" or "model". "auto" runs both, and answers with the one
-            that held-out episodes bear out better.
+        estimator: for another policy, "td" or "model"; or with logged propensities, "importance" or
+            "doubly-robust". "auto" runs all that apply, and answers with the one that held-out
+            episodes bear out best.
         horizon: count the rewards of this many steps only.
         history: the state is this many of the latest observations.
         confidence: the level of the interval.
@@ -104,6 +105,11 @@ def evaluate_with(
         raise InputError(
             f"The model rolls a policy out, so it needs {option('policy')} as a function. Give "
             f"one, or leave out {option('estimator')}."
+        )
+    if settings.estimator not in ("auto", "td") and policy is None:
+        raise InputError(
+            f"Weights are for another policy. Give {option('policy')}, or leave out "
+            f"{option('estimator')}."
         )
     if kernel is not None:
         if policy is not None or settings.by_layers:

@@ -46,6 +46,12 @@ class ValueFunction:
     def values(self, states: Tensor) -> Tensor:
         return self.critic(states).clamp(*self.bounds)
 
+    def unseen(self, states: Tensor) -> dict[str, Tensor]:
+        """Flags for each way of being unlike the log's states, by what becomes of those."""
+        (new, outcome), kernel = self.critic.unseen(states), self.critic.kernel
+        far = kernel.is_far(states, TUNING) & ~new if kernel else torch.zeros_like(new)
+        return {outcome: new, "are so far from it that their values mean little": far}
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Result:
@@ -61,6 +67,7 @@ class Result:
         coverage: for another policy, the share of its value that rests on what the log covers.
         estimator: the one that gave `value`.
         estimates: the `value` and `interval` of each estimator that ran, by its name.
+        effective_sample_size: in episodes, of the weights from logged propensities, if any.
         method, depth: what was run, and with how many layers. "auto" has no depth.
         margin: C of the diagonality condition, for softmax TD.
         assumptions: what had to be assumed about the log.
@@ -81,6 +88,7 @@ class Result:
     seed: int = 0
     estimator: str = "td"
     estimates: dict[str, Answer] = field(default_factory=dict)
+    effective_sample_size: float | None = None
     method: str = "auto"
     depth: int | None = None
     margin: float | None = None
@@ -104,8 +112,9 @@ class Result:
         function, values, unseen = self._require_function(), [], []
         for states in map(torch.from_numpy, state_blocks(function.schema, observations)):
             values.append(function.values(states))
-            unseen.append(function.critic.unseen(states))
-        warn_of_unseen(torch.cat([flags for flags, _ in unseen]), unseen[0][1])
+            unseen.append(function.unseen(states))
+        for outcome in unseen[0]:
+            warn_of_unseen(torch.cat([block[outcome] for block in unseen]), outcome)
         return torch.cat(values).numpy()
 
     def q(self, observations: Any, actions: Any = None) -> Floats:
@@ -121,7 +130,8 @@ class Result:
                 "for the logging policy, that is the name of the action's column."
             )
         states = torch.from_numpy(function.schema.read(observations))
-        warn_of_unseen(*critic.unseen(states))
+        for outcome, unseen in function.unseen(states).items():
+            warn_of_unseen(unseen, outcome)
         if actions is not None:
             return critic.q(states, np.asarray(actions)).clamp(*function.bounds).numpy()
         if not critic.actions.labels:
@@ -271,6 +281,7 @@ def as_result(estimate: Estimate, log: Log, starts: Starts) -> Result:
         seed=settings.seed,
         estimator=estimate.estimator,
         estimates=estimate.answers or {"td": Answer(verdict.value, verdict.interval)},
+        effective_sample_size=_if_finite(estimate.effective_episodes),
         method=settings.method,
         depth=settings.depth,
         margin=_if_finite(estimate.margin),

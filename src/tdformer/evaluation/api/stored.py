@@ -45,6 +45,7 @@ def store_statistics(kept: Statistics) -> tuple[Description, Tensors]:
     tensors |= {name: torch.stack([totals[name].low, totals[name].high]) for name in _RANGES}
     tensors |= {"units": kept.errors.units, "errors": kept.errors.sums}
     tensors |= {"checks": torch.tensor(astuple(kept.checks), dtype=torch.float64)}
+    tensors |= {"surprises": torch.stack([kept.surprises.low, kept.surprises.high])}
     tensors |= {} if kept.given is None else {"given": kept.given}
     return description | {"modulus": kept.errors.modulus}, tensors
 
@@ -57,7 +58,8 @@ def restore_statistics(stored: Description, tensors: Tensors, critic: Critic) ->
     errors = UnitSums(stored["modulus"], tensors["units"], tensors["errors"])
     features, checks = cast(Features, critic), SampleChecks(*tensors["checks"].tolist())
     choices = stored["share"], stored["stretch"], stored["options"]
-    return Statistics(features, *choices, totals, errors, checks, tensors.get("given"))
+    surprises = Range(*tensors["surprises"])
+    return Statistics(features, *choices, totals, errors, checks, surprises, tensors.get("given"))
 
 
 def _from_version_1(description: Description, tensors: Tensors) -> None:
@@ -97,7 +99,22 @@ def _from_version_2(description: Description, tensors: Tensors) -> None:
     result["estimates"] = {"td": {key: result[key] for key in ("value", "interval")}}
 
 
+def _without_warp(description: Description, tensors: Tensors) -> None:
+    """Every column stays scaled as it was."""
+    none = torch.zeros(0, 2, dtype=torch.float64)
+    tensors |= {"warp.columns": none[:, 0].long(), "warp.knots": none, "warp.whole": none[:, 0] > 0}
+
+
+def _from_version_3(description: Description, tensors: Tensors) -> None:
+    _without_warp(description, tensors)
+    tensors["sums.surprises"] = torch.zeros(2, dtype=torch.float64)
+
+
 RESULT = Format(
-    "result", "`tdformer evaluate --save` or Result.save", (_from_version_1, _from_version_2)
+    "result",
+    "`tdformer evaluate --save` or Result.save",
+    (_from_version_1, _from_version_2, _from_version_3),
 )
-POLICY = Format("policy", "`tdformer improve --save` or Policy.save", (_from_version_1,))
+POLICY = Format(
+    "policy", "`tdformer improve --save` or Policy.save", (_from_version_1, _without_warp)
+)

@@ -13,6 +13,7 @@ import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
+from tdformer.evaluation.checks.balance import in_proportion
 from tdformer.evaluation.core.actions import ActionSpace, Decisions
 from tdformer.evaluation.core.batch import Batch, Context
 from tdformer.evaluation.core.errors import ABSOLUTE_WEIGHT, WEIGHT
@@ -180,11 +181,11 @@ class Coverage:
     def untried(self, tokens: Context, visits: Tensor) -> float:
         """The share of visits whose actions are far from any taken in states like theirs."""
         tuning = self._log.tuning
-        steps = (torch.arange(tuning.spacing_probes) + 0.5) / tuning.spacing_probes
-        drawn = torch.searchsorted(visits.cumsum(dim=0) / visits.sum(), steps)
+        drawn = in_proportion(visits, tuning.spacing_probes)
         nearby = self.taken[self._near(tokens.states[drawn])]
         policy = self._actions.always(tokens.actions[drawn])
-        return float(self._actions.uncovered(policy, nearby, self._own, tuning).floor().mean())
+        shares = self._actions.uncovered(policy, nearby, self._own, tuning)
+        return max(float((shares if self._actions.labels else shares.floor()).mean()), 0.0)
 
     def stitched_value(self, policy: Decisions, starts: Tensor, first: Decisions) -> float:
         """From following the logged transitions whose actions are most like the policy's.

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from tdformer._messages import Caveat, option
 from tdformer.evaluation.checks.support import Support
-from tdformer.evaluation.core.intervals import Interval
+from tdformer.evaluation.core.intervals import Interval, events_unseen
 from tdformer.evaluation.core.log import Log, Starts
-from tdformer.evaluation.core.survey import Totals
+from tdformer.evaluation.core.survey import Totals, steps_worth
 from tdformer.evaluation.core.tuning import Tuning
 
 NO_TERMINATIONS = Caveat(
@@ -74,16 +74,21 @@ def judge(evidence: Evidence, log: Log, starts: Starts) -> Verdict:
     unsupported = support.unsupported * (support.unsupported > tuning.unsupported)
     unfamiliar = support.unfamiliar * (support.unfamiliar > tuning.unfamiliar)
     lowest, highest = log.bounds
-    half_width, floor, ceiling = interval.half_width, lowest, highest
-    if unknown := max(tail, unsupported, unfamiliar, support.uncovered):
+    floor, ceiling, ended = lowest, highest, _lost_to_terminations(evidence, log)
+    if (unknown := max(tail, unsupported, unfamiliar, support.uncovered)) or ended:
         # What the log does not show may hold a termination, which is worth 0.
         floor, ceiling = min(lowest, 0.0), max(highest, 0.0)
-        half_width += unknown * evidence.span(floor, ceiling)
+    widening = unknown and unknown * evidence.span(floor, ceiling)
+    towards_zero = max(ended, 0), max(-ended, 0)
+    below, above = (
+        math.hypot(*x) + widening for x in zip(interval.sides, towards_zero, strict=True)
+    )
+    half_width = max(below, above)
 
     overshoot = max(lowest - evidence.value, evidence.value - highest)
     value = min(max(evidence.value, lowest), highest)
-    low = max(min(interval.centre - half_width, value), floor)
-    high = min(max(interval.centre + half_width, value), ceiling)
+    low = max(min(interval.centre - below, value), floor)
+    high = min(max(interval.centre + above, value), ceiling)
     allowed = f"the range that the logged rewards allow, {lowest:.4g} to {highest:.4g}"
     remedy = f"Log more and longer episodes, lower gamma, or give {option('horizon')}."
     if math.isnan(half_width) or not all(map(math.isfinite, (evidence.value, low, high))):
@@ -104,7 +109,7 @@ def judge(evidence: Evidence, log: Log, starts: Starts) -> Verdict:
             "episodes, of this policy or one like it."
         )
         caveats.append(Caveat("wide_interval", message))
-    verdict = Verdict(caveats, value, (low, high), half_width - interval.half_width)
+    verdict = Verdict(caveats, value, (low, high), widening)
     if (own := evidence.own_episodes) and (own[1] < low or high < own[0]):
         own = max(own[0], lowest), min(own[1], highest)
         message = (
@@ -114,6 +119,15 @@ def judge(evidence: Evidence, log: Log, starts: Starts) -> Verdict:
         )
         return verdict.holding(own, Caveat("own_episodes_disagree", message))
     return verdict
+
+
+def _lost_to_terminations(evidence: Evidence, log: Log) -> float:
+    """If none is in the log, they may only be rare. That takes from what follows the cut-offs."""
+    if log.totals.terminates:
+        return 0.0
+    hazard = events_unseen(log.settings.confidence) / log.totals.transitions
+    odds = hazard * log.settings.gamma * steps_worth(log.settings.gamma, log.settings.stages)
+    return evidence.tail_share * evidence.value * odds / (1 + odds)
 
 
 def tolerated_overshoot(evidence: Evidence, log: Log) -> float:

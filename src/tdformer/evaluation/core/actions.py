@@ -103,8 +103,16 @@ class DiscreteActions:
         return (chances.cumsum(dim=1)[:, :-1] <= luck[:, None]).sum(dim=1)
 
     def uncovered(self, policy: Decisions, nearby: Tensor, own: Tensor, tuning: Tuning) -> Tensor:
-        """The chance of an action that no neighbour took, (N,)."""
-        return (policy.mean * (self._counts(nearby) == 0)).sum(dim=1)
+        """The chance of an action that no neighbour took, less what luck explains of it, (N,).
+
+        `own` are the actions near some logged states, with the state's own first.
+        """
+        others = self._counts(own[:, 1:])
+        usual = self._counts(own).sum(dim=0) / own.numel()
+        alone = (others.gather(1, own[:, :1]) == 0).sum()
+        luck = randomness(alone, ((others == 0).double() @ usual).sum())
+        by_luck = luck * (usual > 0) * (1 - usual) ** nearby.shape[1]
+        return (policy.mean * ((self._counts(nearby) == 0).double() - by_luck)).sum(dim=1)
 
     def likeness(self, policy: Decisions, nearby: Tensor, tuning: Tuning) -> Tensor:
         """How much each neighbour's transition stands for the policy's, (N, neighbours).
@@ -144,6 +152,15 @@ def _key(action: Any) -> tuple[str, ...]:
         str(int(part)) if not isinstance(part, str) and part == int(part) else str(part)
         for part in action
     )
+
+
+def randomness(alone: Tensor, expected: Tensor) -> float:
+    """How far the actions that are missing in a state are so by luck alone, from 0 to 1.
+
+    It is the number of rows whose action no other row of their state has, over the number to be
+    expected if actions ignored the state. A logging policy that is deterministic has none.
+    """
+    return float((alone / expected).nan_to_num(0, 0).clamp(max=1))
 
 
 def ranks(values: Tensor, counts: Tensor, supported: Tensor) -> Tensor:

@@ -16,11 +16,12 @@ from tdformer._parallel import Additive, Each, added
 from tdformer.evaluation.core.batch import Batch, Context
 from tdformer.evaluation.core.layout import Layout
 from tdformer.evaluation.core.lstd import Design, Matrix, Trace
+from tdformer.evaluation.core.survey import Range
 from tdformer.evaluation.core.targets import Target
 
 # What is summed over a unit: z_jᵀu δ_j, its episodes' own returns, and their number. For another
-# policy also δ_j times the weights of the steps before it, the weight z_jᵀu, and its size.
-THROUGH_FIT, RETURNS, EPISODES, LAGGED, WEIGHT, ABSOLUTE_WEIGHT = range(6)
+# policy also δ_j times the weights of the steps before it, the weight z_jᵀu, its size and square.
+THROUGH_FIT, RETURNS, EPISODES, LAGGED, WEIGHT, ABSOLUTE_WEIGHT, SQUARED_WEIGHT = _KINDS = range(7)
 
 
 @dataclass(frozen=True)
@@ -44,11 +45,13 @@ class Errors(Additive):
 
     Attributes:
         squares: the sum of the squared held-out TD errors at each stage.
+        surprises: their range, at the last stage.
         largest: each batch's largest ones, as rows of (error, row, reward, unit, *state).
     """
 
     by_unit: UnitSums
     squares: Tensor
+    surprises: Range
     largest: list[Tensor]
 
 
@@ -92,7 +95,7 @@ class _RunningErrors:
         # The logging policy has eligibility traces. Another has none, but is checked for lags.
         trace = design.trace if self._on_policy else layout.settings.tuning.lag_trace
         self._traces = [Trace(trace, self._there.discounts) for _ in solved.adjoints]
-        zeros, kinds = self._there.discounts.new_zeros, LAGGED if self._on_policy else 6
+        zeros, kinds = self._there.discounts.new_zeros, LAGGED if self._on_policy else len(_KINDS)
         self._sums = [zeros(len(self._units), kinds, x.shape[1]) for x in solved.adjoints]
         self._squares, self._by_token = zeros(solved.weights.shape[1]), zeros(3, len(batch))
 
@@ -112,7 +115,8 @@ class _RunningErrors:
             if not self._on_policy:
                 weight = ratios.sum(dim=2)
                 lagged = (trace(weight.clone(), rows) - weight) * fitted
-                sums[:, LAGGED:].index_add_(0, unit, torch.stack([lagged, weight, weight.abs()], 1))
+                terms = torch.stack([lagged, weight, weight.abs(), weight.square()], dim=1)
+                sums[:, LAGGED:].index_add_(0, unit, terms)
 
     def result(self) -> Errors:
         batch, sums, by_token = self._batch, torch.cat(self._sums, 2).cpu(), self._by_token.cpu()
@@ -125,7 +129,8 @@ class _RunningErrors:
         top = batch.sources[errors[batch.sources].abs().topk(min(most, len(batch.sources))).indices]
         largest = [x[top] for x in (errors, batch.row, batch.rewards, batch.unit, batch.states)]
         by_unit = UnitSums(self._layout.modulus, self._units, sums)
-        return Errors(by_unit, self._squares.cpu(), [torch.column_stack(largest)])
+        surprises = Range.of(errors.numpy())
+        return Errors(by_unit, self._squares.cpu(), surprises, [torch.column_stack(largest)])
 
 
 def td_errors(

@@ -7,14 +7,22 @@ import torch
 from scipy.special import ndtri, stdtrit
 from torch import Tensor
 
-from tdformer.evaluation.core.errors import EPISODES, LAGGED, RETURNS, THROUGH_FIT
+from tdformer.evaluation.core.errors import (
+    ABSOLUTE_WEIGHT,
+    EPISODES,
+    LAGGED,
+    RETURNS,
+    SQUARED_WEIGHT,
+    THROUGH_FIT,
+)
 from tdformer.evaluation.core.log import Log
 from tdformer.evaluation.core.settings import Settings
+from tdformer.evaluation.core.survey import Range
 
 
 @dataclass(frozen=True)
 class Interval:
-    """It is centre ± half_width.
+    """It is centre ± half_width, with the `unseen` allowances in quadrature.
 
     Attributes:
         units, errors: how far each independent unit moves the centre, for paired comparisons.
@@ -22,6 +30,7 @@ class Interval:
         td_bias: the size of that difference, if it is beyond chance.
         delayed_effects: another policy's actions go with later TD errors.
         dominant_units: about how many units carry the variance.
+        unseen: below and above, for events that are too rare to have been seen.
         share: of the gap to TD, that was taken off the returns.
     """
 
@@ -34,6 +43,13 @@ class Interval:
     td_bias: float = 0.0
     share: float = 0.0
     delayed_effects: bool = False
+    unseen: tuple[float, float] = (0.0, 0.0)
+
+    @property
+    def sides(self) -> tuple[float, float]:
+        """How far it reaches below and above the centre."""
+        below, above = (math.hypot(self.half_width, x) for x in self.unseen)
+        return below, above
 
 
 @dataclass(frozen=True)
@@ -121,7 +137,7 @@ def blended(td: Estimand, returns: Estimand, log: Log, kept_share: float | None)
     return Interval(centre, half_width, td.units, blend, dominant, disagrees, bias, share)
 
 
-def off_policy(td: Mean, other_error: float, log: Log) -> Interval:
+def off_policy(td: Mean, other_error: float, surprises: Range, log: Log) -> Interval:
     """`other_error` is a standard error for what TD errors do not show.
 
     If the state is Markov and the fit is sound, earlier actions leave no trace in a TD error, so
@@ -135,7 +151,8 @@ def off_policy(td: Mean, other_error: float, log: Log) -> Interval:
     sure = max(t_half_width(lagged, tuning.sure), tuning.matters * half_width) + log.noise
     half_width = math.hypot(half_width, lag * (lag > t_half_width(lagged, tuning.suspect)))
     found = Interval(td.corrected, half_width, td.units, errors, _dominant_units(errors, log.noise))
-    return replace(found, delayed_effects=lag > sure)
+    weight = float(td.by_unit[:, SQUARED_WEIGHT].sum() / td.by_unit[:, ABSOLUTE_WEIGHT].sum())
+    return replace(found, delayed_effects=lag > sure, unseen=unseen(weight, surprises, log))
 
 
 def widened(interval: Interval, by: float) -> Interval:
@@ -145,18 +162,42 @@ def widened(interval: Interval, by: float) -> Interval:
 def on_more(interval: Interval, factor: float, confidence: float) -> Interval:
     """What it would be at best on that many times the units."""
     saved = t_half_width(interval.errors, confidence) ** 2 * (1 - 1 / factor)
-    return replace(interval, half_width=max(interval.half_width**2 - saved, 0) ** 0.5)
+    half_width, (below, above) = max(interval.half_width**2 - saved, 0) ** 0.5, interval.unseen
+    return replace(interval, half_width=half_width, unseen=(below / factor, above / factor))
 
 
-def paired_half_width(first: Interval, second: Interval, confidence: float) -> float:
-    """Of their difference. Errors from the same units largely cancel, and the rest does not."""
+def summed(first: Interval, second: Interval, times: float, confidence: float) -> Interval:
+    """Of first + times · second. Errors from the same units add up or cancel, and the rest not."""
     unpaired = sum(
-        max(each.half_width**2 - t_half_width(each.errors, confidence) ** 2, 0)
-        for each in (first, second)
+        factor**2 * max(each.half_width**2 - t_half_width(each.errors, confidence) ** 2, 0)
+        for each, factor in ((first, 1), (second, times))
     )
-    unit = torch.cat([first.units, second.units]).unique(return_inverse=True)[1]
-    errors = torch.bincount(unit, torch.cat([first.errors, -second.errors]))
-    return math.sqrt(t_half_width(errors, confidence) ** 2 + unpaired)
+    units, unit = torch.cat([first.units, second.units]).unique(return_inverse=True)
+    errors = torch.bincount(unit, torch.cat([first.errors, times * second.errors]))
+    half_width = math.sqrt(t_half_width(errors, confidence) ** 2 + unpaired)
+    theirs = second.unseen[:: 1 if times > 0 else -1]
+    below, above = (math.hypot(x, times * y) for x, y in zip(first.unseen, theirs, strict=True))
+    centre = first.centre + times * second.centre
+    return Interval(centre, half_width, units, errors, unseen=(below, above))
+
+
+def events_unseen(confidence: float) -> float:
+    """How many may be expected of an event that never came: 3 at 95%, hence the rule of three."""
+    return -math.log1p(-confidence)
+
+
+def unseen(weight: float, surprises: Range, log: Log) -> tuple[float, float]:
+    """The largest TD errors anywhere in the log may be as rare as that on the policy's way too.
+
+    `weight` is that of a typical transition in the estimate, Σ w² / Σ |w|.
+    """
+    chance = events_unseen(log.settings.confidence) * (weight if math.isfinite(weight) else 0)
+    lowest, highest = log.bounds
+    below, above = (
+        chance * float(x.nan_to_num(0, 0, 0).clamp(0, highest - lowest))
+        for x in (-surprises.low, surprises.high)
+    )
+    return below, above
 
 
 def t_half_width(errors: Tensor, confidence: float, fitted: int = 0) -> float:

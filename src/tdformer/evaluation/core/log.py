@@ -90,6 +90,7 @@ class Log:
         if not found.totals.transitions:
             raise InputError("In the log, {}. {}.".format(*NO_TRANSITIONS))
         own = replace(found.totals, notes=pieces.notes + found.totals.notes)
+        own = replace(own, notes=own.notes + found.copies.notes(tuning))
         self.totals = totals = earlier + own if earlier else own
 
         steps, ends = steps_worth(settings.gamma, settings.stages), found.ends.rows
@@ -148,6 +149,17 @@ class Log:
     def first_rows(self, starts: Starts) -> Batch:
         rows = starts.ends[starts.ends.step == 0]
         return self.pool.remembered(starts, lambda: self.layout.batch(rows))
+
+    @property
+    def summed_transitions(self) -> float:
+        return self.share * self.totals.transitions
+
+    @property
+    def propensities(self) -> str | None:
+        """Their column, quoted, if the log has sound ones."""
+        subjects = {note.kind: note.subjects for note in self.totals.notes}
+        usable = "propensities" in subjects and "unused_propensities" not in subjects
+        return subjects["propensities"][0] if usable else None
 
     @property
     def checked_tokens(self) -> Tensor:

@@ -69,6 +69,14 @@ class Design(ABC):
         features = self.of_states(and_one_more(context.states, rows))
         return features[:-1], iter([features])
 
+    def action_values(
+        self, context: Context, rows: slice, policy: Decisions, weights: Tensor, stage: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Q of those tokens at their stages, and its mean under the policy."""
+        now, (expected,) = self.of_transitions(context, rows, [policy])
+        q, v = ((x @ weights)[: len(stage)].gather(1, stage[:, None]) for x in (now, expected))
+        return q[:, 0], v[:, 0]
+
     def decisions(self, batch: Batch, target: Target) -> Decisions:
         return target.remembered(batch)
 

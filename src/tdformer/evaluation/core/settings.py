@@ -10,7 +10,7 @@ from tdformer._devices import CPU
 from tdformer._messages import InputError, listed, option
 from tdformer.evaluation.core.tuning import TUNING, Tuning
 
-_ESTIMATORS = ("auto", "td", "model")
+_ESTIMATORS = ("auto", "td", "model", "importance", "doubly-robust")
 _METHODS = ("auto", "softmax", "softmax-backup", "cot", "kernel")
 _LONGEST_HORIZON = 10_000
 _LONGEST_HISTORY = 64

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdformer._hashing import Sketch, below, hash_rows, remainder, scramble
+from tdformer._hashing import Hashes, Sketch, below, hash_rows, remainder, scramble
 from tdformer._parallel import Additive, Each, added
+from tdformer.evaluation.core.copies import Copies
 from tdformer.evaluation.core.layout import Layout, whole_returns
 from tdformer.logs.columns import Floats, Integers
 from tdformer.logs.notes import Note
@@ -67,8 +68,7 @@ class Totals(Additive):
     @classmethod
     def of(cls, piece: Piece, layout: Layout) -> "Totals":
         settings, whole = layout.settings, whole_returns(piece, layout.settings)
-        firsts = np.flatnonzero(piece.step % STRETCH == 0)
-        contents = scramble(piece.state_hashes + scramble(hash_rows(piece.rewards)))
+        firsts, contents = _stretches(piece)
         return cls(
             len(piece),
             int(piece.has_outcome.sum()),
@@ -78,7 +78,7 @@ class Totals(Additive):
             float(whole.earned.sum()),
             float(whole.weight.sum()),
             Sketch().including(layout.groups(piece)),
-            Sketch().including(scramble(np.add.reduceat(contents, firsts))),
+            Sketch().including(contents),
             Range.of(piece.rewards[~piece.terminated]),
             Range.of(piece.rewards[piece.terminated]),
             Range.of(piece.states) + Range.of(piece.final_states),
@@ -112,6 +112,13 @@ class Totals(Additive):
         return lowest, most(float(self.ongoing.high), float(self.final.high))
 
 
+def _stretches(piece: Piece) -> tuple[Integers, Hashes]:
+    """The first row of each, and a hash of its states and rewards."""
+    firsts = np.flatnonzero(piece.step % STRETCH == 0)
+    contents = scramble(piece.state_hashes + scramble(hash_rows(piece.rewards)))
+    return firsts, scramble(np.add.reduceat(contents, firsts))
+
+
 def steps_worth(gamma: float, steps: int | None) -> float:
     """1 + γ + γ² + …, to that many terms."""
     if gamma == 1:
@@ -143,6 +150,7 @@ class Survey(Additive):
     sample: list[Piece]
     pool: list[Piece]
     ends: Drawn
+    copies: Copies
 
 
 def survey(layout: Layout, rows: int, with_actions: bool, pieces: Iterable[Piece]) -> Survey:
@@ -165,6 +173,7 @@ def survey(layout: Layout, rows: int, with_actions: bool, pieces: Iterable[Piece
             drawn_stretches(layout, tuning.sample_rows / rows, [piece]),
             [piece[below(layout.hashed(piece.row, 1), tuning.pool_rows / rows)]],
             Drawn.of(layout.hashed(piece.episode, 1), piece, np.flatnonzero(ends), most),
+            Copies.of(piece, *_stretches(piece), tuning),
         )
 
     return added(of(piece.recoded(layout.schema)) for piece in pieces)

@@ -13,7 +13,7 @@ from tdformer._cluster import sendable
 from tdformer._messages import InputError, listed, option, quoted
 from tdformer._policies import UserPolicy, one_blas_thread
 from tdformer.evaluation.core.actions import ActionSpace, Decisions
-from tdformer.evaluation.core.batch import Batch
+from tdformer.evaluation.core.batch import Batch, slices
 from tdformer.evaluation.core.log import Log
 from tdformer.evaluation.core.neighbours import distinct
 
@@ -24,6 +24,7 @@ class Target(ABC):
     """`columns` are those of the log that it reads. `keys` are the states that it searches."""
 
     on_policy = False
+    has_density = False
     keys = 0
     columns: Sequence[str] = ()
 
@@ -40,6 +41,10 @@ class Target(ABC):
 
     def act(self, states: Tensor, rng: np.random.Generator, luck: Tensor) -> Tensor:
         """One action in each state, if it can be rolled out. `luck` picks among chances."""
+        raise NotImplementedError
+
+    def log_density(self, states: Tensor, actions: Tensor) -> Tensor:
+        """Of continuous actions, if it `has_density`."""
         raise NotImplementedError
 
 
@@ -77,11 +82,21 @@ class FunctionPolicy(Target):
         first, second = policy(probe, rng), policy(probe, rng)
         actions.decisions(first, size)
         self._random = policy.takes_rng or not np.array_equal(first, second)
+        self.has_density = policy.has_density(probe, rng)
         self._policy = sendable(policy, "The policy")
+        self._density = self.has_density and sendable(policy.log_density, "The policy")
         self._states = len(log.survey.states)
 
     def act(self, states: Tensor, rng: np.random.Generator, luck: Tensor) -> Tensor:
         return self._actions.drawn(self._policy(self._schema.as_logged(states.numpy()), rng), luck)
+
+    def log_density(self, states: Tensor, actions: Tensor) -> Tensor:
+        assert self._density
+        rng, parts = self._settings.rng(1), []
+        for rows in slices(0, len(states), _OBSERVATIONS_IN_A_CALL):
+            observations = self._schema.as_logged(states[rows].numpy())
+            parts.append(self._density(observations, actions[rows].numpy(), rng))
+        return torch.from_numpy(np.concatenate(parts))
 
     def at(self, states: Tensor, stream: int = 0) -> Decisions:
         # The same draws for every policy, which makes their differences less noisy.

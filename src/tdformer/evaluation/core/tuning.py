@@ -31,6 +31,11 @@ class Tuning:
     same_state: float = 1e-4  # in standard deviations; rounding to float32 moves a state less
     endless_value: float = 1e7  # times the largest reward: only a loop at γ = 1 earns that much
 
+    # Scaling
+    bulk: float = 0.8  # of a column's distinct values; the shortest range with them is its scale
+    heavy_tails: float = 1.25  # a standard deviation of this many ranges is thrice a normal one
+    knots: int = 33  # of its normal scores, about a quarter of a standard deviation apart
+
     # The search for a kernel
     search_tokens: int = 15_000  # the winner is the same on more, and the time grows
     search_centres: int = 300  # enough to rank settings, at 1/16 of the final cost
@@ -129,6 +134,18 @@ class Tuning:
     usual_disagreement: float = 0.99  # the quantile, on logged transitions
     strange: float = 2.0  # times that: the members have learned nothing of this step
 
+    # Smoothing over continuous actions
+    peak_widths: tuple[float, ...] = (1.0, 1 / 3)  # of the usual squared distance; less is noise
+    bias_of_peak: float = 0.5  # of the correction for it, whose shape is only guessed
+
+    # Logged propensities
+    least_effective: int = 20  # episodes at a step, for its weighted mean to be about normal
+    least_reached: float = 0.2  # of the future: a gap is scaled up to all of it at most fivefold
+    precise_enough: float = 1.35  # times the other's width, which is the price of assuming less
+    refuting_gap: float = 1.7  # times what chance allows at 95%, which is the 99.9% level
+    ratio_errors: float = 4.0  # standard errors off a mean of 1; the ratios are skewed
+    ratio_slack: float = 0.05  # propensities that were rounded or clipped are off by this much
+
     # Coverage of another policy
     neighbours: int = 64  # an action with a chance of 5% is among them 96% of the time
     coverage_probes: int = 3000  # measure a share of 5% to within a tenth of it
@@ -167,6 +184,7 @@ class Tuning:
     least_beyond: float = 0.05  # settled processes reach this share by chance
     usual_gaps: float = 0.95  # the quantile of gaps between logged states that is still usual
     far_gap: float = 2.0  # times that: a state is unlike the log's
+    least_far_reach: float = 1.0  # in bandwidths, for a query that `predict` warns of
     least_far_gap: float = 0.5  # in standard deviations; a kernel interpolates over less
 
     # Whether history would help
@@ -198,6 +216,9 @@ class Tuning:
     outgrown: float = 0.2  # fresh episodes of the same kind can put a tenth far from the centres
     unique_rows: int = 100  # a log this long does not recur by chance
     mostly_distinct: float = 0.9  # of stretches, for a repeat among them to mean something
+    telling_rows: int = 4  # shorter episodes of round numbers recur by chance
+    copies_over_chance: int = 10  # copies for each two episodes that only end alike
+    most_copies: int = 4  # on average; more, and the task has just a few different episodes
     repeated: float = 0.02  # of stretches; chance repeats stay below that
 
     # Layer-by-layer methods

@@ -98,8 +98,8 @@ class Labels:
         return replace(blank, logits=(counts + 0.1 / size).log().float())
 
     def index(self, states: Tensor) -> Tensor:
-        places = torch.searchsorted(self.values, states[:, self.column].contiguous())
-        return places.clamp(max=len(self.values) - 1)
+        between = (self.values[:-1] + self.values[1:]) / 2
+        return torch.searchsorted(between, states[:, self.column].contiguous())
 
 
 def walls_of(states: Tensor, tuning: Tuning) -> Range:

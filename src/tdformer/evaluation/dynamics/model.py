@@ -1,6 +1,6 @@
 """The model of a log: from states and actions to rewards, terminations and next states."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from tdformer.evaluation.core.survey import Range
 from tdformer.evaluation.dynamics.columns import correlations, linked_columns
 from tdformer.evaluation.dynamics.moves import Moves
 from tdformer.evaluation.dynamics.outcomes import Endings, Rewards, mixed
-from tdformer.evaluation.features.nystrom import Scaler
+from tdformer.evaluation.features.scaling import Scaler
 from tdformer.logs.states import StateSchema
 
 _LARGEST_INPUT = 100.0
@@ -60,7 +60,7 @@ class Model:
     """Three ensembles, of which each member has not seen one fold.
 
     Attributes:
-        range: of the logged observations, with a margin.
+        range: of the logged observations, with a margin. Like the moves, it is in warped columns.
         astray_ends: to leave it counts as a termination. So it does where episodes can end and
             going on pays, since a failure that the log never shows looks like this.
         transitions: the number that it was fitted to.
@@ -81,10 +81,9 @@ class Model:
         assert log.actions
         tuning, scaler = log.tuning, Scaler.of(log)
         batch = log.stretches(min(tuning.model_rows, tuning.model_cells // len(log.schema.names)))
-        idle = _idle(batch, log.actions, log)
+        idle = _idle(replace(batch, states=scaler.warp(batch.states)), log.actions, log)
         heeded = ~idle[scaler.column % log.schema.width]
-        scaler = Scaler(*(getattr(scaler, field.name)[heeded] for field in fields(scaler)))
-        model = cls._fit(batch, Inputs(scaler, log.actions, log.settings.device), idle, log)
+        model = cls._fit(batch, Inputs(scaler[heeded], log.actions, log.settings.device), idle, log)
         if model._last_action_matters(batch, log):
             return cls._fit(batch, replace(model.inputs, recalls=True), idle, log)
         return model
@@ -94,14 +93,16 @@ class Model:
         self, states: Tensor, actions: Tensor, last: Tensor, mixture: Tensor, luck: Tensor
     ) -> Step:
         """`mixture` weighs the members for each state, (members, N). `luck` is uniform, (N,)."""
-        read, now = self.inputs(states, actions, last), states[:, : self.schema.width]
+        read, warp = self.inputs(states, actions, last), self.inputs.scaler.warp
+        now = warp(states)[:, : self.schema.width]
         each = self.moves.network(read).cpu()
         outputs = mixed(each, mixture)
         read = self.inputs.with_move(read, outputs, self.moves)
         ending = self.endings(read, self.moves.expected(outputs, now), mixture)
         drawn = self.moves.drawn(outputs, now, luck)
         kept = drawn.clamp(self.range.low, self.range.high)
-        after = torch.from_numpy(self.schema.advanced(states.numpy(), kept.numpy()))
+        raw = warp.among_first(self.schema.width).undone(kept)
+        after = torch.from_numpy(self.schema.advanced(states.numpy(), raw.numpy()))
         rewards, astray = self.rewards(read, ending, mixture), (kept != drawn).any(dim=1)
         return Step(rewards, ending, after, astray, self.moves.disagreement(each))
 
@@ -119,10 +120,11 @@ class Model:
         tuning, sources, width = log.tuning, batch.sources, log.schema.width
         states, ends = batch.states[sources], batch.discounts[sources] == 0
         read = inputs(states, batch.actions[sources], inputs.last_actions(batch, sources))
-        now, fold = states[:, :width], batch.fold_of(sources)
+        warp = inputs.scaler.warp.among_first(width)
+        now, fold = warp(states[:, :width]), batch.fold_of(sources)
         # If nothing ever goes on, the next state does not matter, and stays as it is.
         going = (~ends | ends.all()).nonzero()[:, 0]
-        after = batch.states[(sources + ~ends)[going], :width]
+        after = warp(batch.states[(sources + ~ends)[going], :width])
         moves = Moves.fit(read[going], now[going], after, idle, fold[going], log)
 
         parts = read.split(tuning.held_out_rows)
@@ -130,7 +132,7 @@ class Model:
         read = inputs.with_move(read, outputs, moves)
         endings = Endings.fit(read, moves.expected(outputs, now), ends, fold, log)
         rewards = Rewards.fit(read, batch.rewards[sources], ends, fold, log)
-        low, high = log.totals.states.low[:width], log.totals.states.high[:width]
+        low, high = warp(torch.stack([log.totals.states.low, log.totals.states.high])[:, :width])
         margin = tuning.range_margin * (high - low)
         known = Range(low - margin, high + margin)
         astray_ends = log.totals.terminates and bool(rewards.mean[0] > 0)
@@ -143,7 +145,10 @@ class Model:
         if not len(tokens := tokens[:: len(tokens) // tuning.pool_rows + 1]):
             return False
         made, going_on = self.held_out(batch, tokens, log), batch.discounts[tokens] > 0
-        moves = (batch.states[tokens + going_on] - made.states)[:, :width] * going_on[:, None]
+        real, imagined = map(
+            self.inputs.scaler.warp, (batch.states[tokens + going_on], made.states)
+        )
+        moves = (real - imagined)[:, :width] * going_on[:, None]
         errors = [moves, batch.rewards[tokens] - made.rewards]
         last = self.inputs.last_actions(batch, tokens)
         strongest = float(correlations(last, torch.column_stack(errors)).abs().max())

@@ -10,7 +10,7 @@ from tdformer.evaluation.checks.held_out import Explanation, SampleChecks
 from tdformer.evaluation.checks.verdict import Evidence, Verdict
 from tdformer.evaluation.core.errors import UnitSums
 from tdformer.evaluation.core.log import Log
-from tdformer.evaluation.core.survey import Totals
+from tdformer.evaluation.core.survey import Range, Totals
 from tdformer.evaluation.core.targets import Target
 from tdformer.evaluation.features.base import Critic, Features
 from tdformer.logs.notes import Note
@@ -24,6 +24,7 @@ class Statistics:
         share: of the gap between TD and the returns, in the value. It stays as first chosen.
         stretch: the step at multiples of which traces were cut.
         options: how the first log was read.
+        surprises: the range of the held-out TD errors.
         given: the user's start states.
     """
 
@@ -34,6 +35,7 @@ class Statistics:
     totals: Totals
     errors: UnitSums
     checks: SampleChecks
+    surprises: Range
     given: Tensor | None
 
 
@@ -52,6 +54,7 @@ class Estimate:
         margin: of the diagonality condition, for softmax TD.
         notes: beyond those on the log.
         greedy_support: gives what a policy that is greedy for the critic needs.
+        effective_episodes: of the weights from logged propensities.
         answers: of each estimator, if more than this one ran.
     """
 
@@ -65,6 +68,7 @@ class Estimate:
     statistics: Statistics | None = None
     greedy_support: Callable[[], Tensor] | None = None
     estimator: str = "td"
+    effective_episodes: float | None = None
     answers: dict[str, Answer] | None = None
 
 

@@ -15,13 +15,22 @@ from torch import Tensor
 from tdformer._devices import moved
 from tdformer._progress import working
 from tdformer.evaluation.checks import held_out
+from tdformer.evaluation.checks.balance import rebalancing
 from tdformer.evaluation.checks.own_episodes import own_episodes
 from tdformer.evaluation.checks.verdict import Evidence
 from tdformer.evaluation.core import intervals
-from tdformer.evaluation.core.errors import EPISODES, LAGGED, RETURNS, THROUGH_FIT
+from tdformer.evaluation.core.errors import (
+    ABSOLUTE_WEIGHT,
+    EPISODES,
+    LAGGED,
+    RETURNS,
+    SQUARED_WEIGHT,
+    THROUGH_FIT,
+)
 from tdformer.evaluation.core.log import Log, Starts
 from tdformer.evaluation.core.lstd import Trace
 from tdformer.evaluation.core.sums import DenseEquations, DenseSolution, Sums
+from tdformer.evaluation.core.survey import Range
 from tdformer.evaluation.dynamics.model import Model, Step
 from tdformer.evaluation.dynamics.rollouts import Rollouts, asking_off_the_log, roll_out
 from tdformer.evaluation.features.action_kernel import ActionKernel, PairFit
@@ -59,17 +68,25 @@ def by_model(fit: PairFit) -> list[Modelled]:
     real = sample.rewards + sample.discounts * values.roll(-1)
     imagined = steps.rewards + log.settings.gamma * (1 - steps.ending) * later
     errors, misses = ((real - x) * sample.is_source for x in (imagined, reads[0][:, 0]))
+    # One draw of the model's next state doubles the variance of that part of an error.
+    drawn = sample.discounts * (values.roll(-1) - later)
+    lasting = errors - (1 - 0.5**0.5) * drawn
     # The model's errors have its drawn noise in them, and TD's what its features miss.
     gain = held_out.history_gain(log, fit.logged, errors=min(errors, misses, key=Tensor.norm))
 
     found = []
     for segment, (starts, rollouts) in enumerate(zip(log.starts, every, strict=True)):
-        ratio = reads[segment][:, 1] * sample.is_source * _summed(log) / len(sample.sources)
-        units, by_unit = _by_unit(fit, solution, starts, ratio, errors)
+        ratio = (
+            reads[segment][:, 1] * sample.is_source * log.summed_transitions / len(sample.sources)
+        )
+        change, left = rebalancing(log, target, target.remembered(sample), ratio, errors)
+        ratio = ratio + change
+        mean = _mean(fit, solution, starts, rollouts.value, ratio, errors, lasting, checked)
         # What the errors would come to if all had one sign, and the scale of any value's error.
         drift, size = float(ratio.abs() @ errors.abs()), float(state_values.std(correction=0))
         bias = math.hypot(log.tuning.bias_of_model * drift, log.tuning.least_model_bias * size)
-        interval = _interval(rollouts, units, by_unit, bias, checked, log)
+        other = math.hypot(rollouts.noise, rollouts.spread, bias, left)
+        interval = _interval(mean, other, Range.of(lasting.numpy()), log)
         support = replace(fit.support_of_starts(starts), uncovered=checked.uncovered(rollouts, fit))
         tail_share = starts.totals.tail_weight / starts.totals.episodes
         evidence = Evidence(interval.centre, interval, state_values, support, tail_share, gain)
@@ -103,11 +120,6 @@ class _Checked:
         return max(share, untried, rollouts.astray)
 
 
-def _summed(log: Log) -> float:
-    """The number of real transitions in TD's sums."""
-    return log.share * log.totals.transitions
-
-
 def _joined(fit: PairFit, rollouts: Rollouts) -> PairFit:
     """TD on the real and the imagined transitions, which count alike in all.
 
@@ -119,7 +131,7 @@ def _joined(fit: PairFit, rollouts: Rollouts) -> PairFit:
     design = moved(replace(fit.critic.kernel, trace=trace), real.design.device)
     taken = moved(fit.critic.actions.always(tokens.actions), design.device)
     imagined = Sums.zeros(design, 1, int(bool(real.horizon))).add(design, tokens, [taken])
-    total, weight = real.sums.total, _summed(log) / len(tokens)
+    total, weight = real.sums.total, log.summed_transitions / len(tokens)
 
     def with_less(factor: float) -> DenseSolution:
         gram = total.gram / factor + weight * imagined.gram
@@ -142,46 +154,55 @@ def _visit_ratios(fit: PairFit, rollouts: Rollouts) -> Tensor:
     return DenseEquations(solution.sums.total.gram[0] + decay * solution.penalty, met).solve(met)
 
 
-def _by_unit(
+def _mean(
     fit: PairFit,
     solution: DenseSolution,
     starts: Starts,
+    imagined: float,
     ratio: Tensor,
     errors: Tensor,
-) -> tuple[Tensor, Tensor]:
-    """The sums that TD keeps for each unit, with the model's errors in place of TD's."""
+    lasting: Tensor,
+    checked: _Checked,
+) -> intervals.Mean:
+    """The sums that TD keeps for each unit, with the model's errors in place of TD's.
+
+    The `lasting` errors have only the variance of the real transitions.
+    """
     log, sample = fit.log, fit.log.sample
     firsts = log.first_rows(starts) if starts.given is None else sample
     units = torch.cat([sample.unit, firsts.unit]).unique()
-    by_unit, unit = errors.new_zeros(len(units), LAGGED + 1), torch.searchsorted(units, sample.unit)
     trace = Trace(log.tuning.lag_trace, sample.discounts)
     earlier = trace(ratio[:, None].clone(), slice(0, len(sample)))[:, 0]
     # Ratios change slowly, so the model's own bias would pass for a delayed effect.
     earlier -= ratio * (earlier @ ratio / (ratio @ ratio)).nan_to_num(0)
-    by_unit[:, THROUGH_FIT].index_add_(0, unit, ratio * errors)
-    by_unit[:, LAGGED].index_add_(0, unit, earlier * errors)
+    share = len(sample.sources) / checked.model.transitions  # the model saw more than the sample
+    terms = errors.new_zeros(len(sample), SQUARED_WEIGHT + 1)
+    terms[:, THROUGH_FIT], terms[:, LAGGED] = share**0.5 * ratio * lasting, earlier * errors
+    terms[:, ABSOLUTE_WEIGHT], terms[:, SQUARED_WEIGHT] = ratio.abs(), share * ratio.square()
+    unit = torch.searchsorted(units, sample.unit)
+    by_unit = terms.new_zeros(len(units), terms.shape[1]).index_add_(0, unit, terms)
+
+    # What the sample's luck and the model's draws add to the correction is shrunk away.
+    corrections = torch.bincount(unit, ratio * errors)
+    correction, chance = float(corrections.sum()), float(corrections.norm())
+    real = min(float(by_unit[:, THROUGH_FIT].norm()) / chance, 1) ** 2 if chance else 0.0
+    beyond_chance = max(correction**2 - (log.tuning.correction_errors * chance) ** 2, 0)
+    plain = imagined + real * correction
+    value = plain + (1 - real) * (beyond_chance and beyond_chance / correction)
     if starts.given is None:
         token = firsts.starts.token
         values = solution.values(firsts.states[token], fit.target.remembered(firsts)[token])
         unit = torch.searchsorted(units, firsts.unit[token])
         by_unit[:, RETURNS].index_add_(0, unit, values.clamp(*log.bounds))
         by_unit[:, EPISODES] = torch.bincount(unit, minlength=len(units))
-    return units, by_unit
+    plain, value = (min(max(x, log.bounds[0]), log.bounds[1]) for x in (plain, value))
+    return intervals.Mean(plain, value, units, by_unit)
 
 
 def _interval(
-    rollouts: Rollouts, units: Tensor, by_unit: Tensor, bias: float, checked: _Checked, log: Log
+    mean: intervals.Mean, other_error: float, surprises: Range, log: Log
 ) -> intervals.Interval:
-    """`bias` is a standard error for what the real transitions do not show."""
-    tuning, errors = log.tuning, by_unit[:, THROUGH_FIT]
-    correction, chance = float(errors.sum()), float(errors.norm())
-    beyond_chance = max(correction**2 - (tuning.correction_errors * chance) ** 2, 0)
-    value = rollouts.value + (beyond_chance and beyond_chance / correction)
-    plain, value = (min(max(x, log.bounds[0]), log.bounds[1]) for x in (rollouts.value, value))
-    # The model saw more than the sample, and one draw of its noise doubles the errors' variance.
-    errors *= (len(log.sample.sources) / checked.model.transitions / 2) ** 0.5
-    other = math.hypot(rollouts.noise, rollouts.spread, bias)
-    found = intervals.off_policy(intervals.Mean(plain, value, units, by_unit), other, log)
+    found = intervals.off_policy(mean, other_error, surprises, log)
     # A few episodes may hold most of the model's errors, and still little of its uncertainty.
     sampled = intervals.t_half_width(found.errors, log.settings.confidence)
     return (

@@ -1,5 +1,6 @@
 """The TD estimator: sum, solve, weigh the errors, judge. It is the same for all features."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -16,6 +17,7 @@ from tdformer.evaluation.core.batch import Returns
 from tdformer.evaluation.core.errors import THROUGH_FIT, Errors, Solved, weigh
 from tdformer.evaluation.core.intervals import Estimand
 from tdformer.evaluation.core.log import Log
+from tdformer.evaluation.core.survey import Totals, steps_worth
 from tdformer.evaluation.core.targets import Target
 from tdformer.evaluation.estimators.estimate import Estimate, Statistics
 from tdformer.evaluation.features import KINDS
@@ -59,7 +61,7 @@ def each_fit(
             if group[i].on_policy:
                 estimates = _of_logging_policy(fits[i], estimands, errors, earlier)
             else:
-                estimates = _of_another(fits[i], estimands)
+                estimates = _of_another(fits[i], estimands, errors)
             yield fits[i], estimates
             log.forget(group[i])
 
@@ -86,7 +88,8 @@ def _after(errors: Errors, earlier: Statistics, log: Log) -> Errors:
     """A transition's weight in an estimate falls in step with its share of all transitions."""
     sums = earlier.errors.sums.clone()
     sums[:, THROUGH_FIT] *= earlier.totals.transitions / log.totals.transitions
-    return replace(errors, by_unit=errors.by_unit + replace(earlier.errors, sums=sums))
+    by_unit = errors.by_unit + replace(earlier.errors, sums=sums)
+    return replace(errors, by_unit=by_unit, surprises=errors.surprises + earlier.surprises)
 
 
 def _estimands(
@@ -119,7 +122,8 @@ def _of_logging_policy(
         if starts.given is not None:
             own = future = blocks[-1][0]
             interval, tail_share = intervals.elsewhere(own, interval, settings), 1.0
-        support = fit.support(starts, future)
+        unseen = intervals.unseen(_typical_weight(starts.totals, log), errors.surprises, log)
+        interval, support = replace(interval, unseen=unseen), fit.support(starts, future)
         checks = replace(checks, unsupported=support.unsupported, unfamiliar=support.unfamiliar)
         if added_to:
             checks = checks.after(added_to.checks, log)
@@ -137,23 +141,32 @@ def _of_logging_policy(
             sums = errors.by_unit.sums[..., : 2 if starts.given is None else 3]
             choices = share, STRETCH if exact else log.layout.stretch, options
             by_unit = replace(errors.by_unit, sums=sums)
-            kept = Statistics(fit.critic, *choices, totals, by_unit, checks, starts.given)
+            measures = by_unit, checks, errors.surprises
+            kept = Statistics(fit.critic, *choices, totals, *measures, starts.given)
         found = Estimate(judge(evidence, log, starts), evidence, fit.critic, notes=notes)
         estimates.append(replace(found, explanation=explanation, statistics=kept))
     return estimates
 
 
-def _of_another(fit: Fit, blocks: list[list[Estimand]]) -> list[Estimate]:
+def _typical_weight(totals: Totals, log: Log) -> float:
+    """Of a transition in the logging policy's value: the steps that count, over those logged."""
+    steps = steps_worth(log.settings.gamma, log.settings.stages)
+    return 1 / max(totals.transitions / steps, totals.episodes - totals.tail_weight, 1)
+
+
+def _of_another(fit: Fit, blocks: list[list[Estimand]], errors: Errors) -> list[Estimate]:
     log, estimates = fit.log, []
     gain = log.sample.remembered(fit.logged, partial(held_out.history_gain, log, fit.logged))
     if gain > log.tuning.history_gain:
-        gain = min(gain, held_out.history_gain(log, fit.logged, errors=fit.td_errors()))
+        gain = min(gain, held_out.history_gain(log, fit.logged, errors=fit.td_errors))
     policy = fit.solution.design.decisions(log.sample, fit.target)
     for segment, (starts, (own,)) in enumerate(zip(log.starts, blocks, strict=False)):
         own = own if starts.given is None else blocks[-1][0]
-        support = fit.support(starts, own)
-        adjusted = replace(own, corrected=own.corrected + support.adjustment)
-        interval = intervals.off_policy(adjusted, support.error, log)
+        support, (balanced, error) = fit.support(starts, own), fit.balanced(own)
+        adjusted = replace(balanced, corrected=balanced.corrected + support.adjustment)
+        interval = intervals.off_policy(
+            adjusted, math.hypot(support.error, error), errors.surprises, log
+        )
         tail_share = starts.totals.tail_weight / starts.totals.episodes
         evidence = Evidence(interval.centre, interval, fit.state_values, support, tail_share, gain)
         evidence = replace(evidence, own_episodes=own_episodes(log, fit.solution, policy, segment))

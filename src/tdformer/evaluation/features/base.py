@@ -118,6 +118,7 @@ class Fit:
         policy = self.solution.design.decisions(pool, self.target)
         return self.solution.values(pool.states[tokens], policy[tokens])
 
+    @cached_property
     def td_errors(self) -> Tensor:
         """Of another policy, on the log's sample. With a horizon, at the first step."""
         sample, design, horizon = self.log.sample, self.solution.design, self.solution.horizon
@@ -127,6 +128,10 @@ class Fit:
             now, (expected,) = design.of_transitions(there, rows, [policy])
             errors.append(td_errors(there, rows, now, expected, last_stages, horizon)[1][:, -1])
         return torch.cat(errors).cpu()
+
+    def balanced(self, estimand: Estimand) -> tuple[Estimand, float]:
+        """Less any bias of smoothing over actions, and with a standard error for what is left."""
+        return estimand, 0.0
 
     def support(self, starts: Starts, estimand: Estimand) -> Support:
         """What the features know of an estimate, beyond its TD errors."""

@@ -219,6 +219,21 @@ class PairDesign(Design):
         taken = OneHot(torch.from_numpy(pair) + self.table.size, self.size)
         return taken, iter([states] * len(policies))
 
+    def action_values(
+        self, context: Context, rows: slice, policy: Decisions, weights: Tensor, stage: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """A pair that never occurs has its state's value. A final state keeps its own."""
+        state = self.table.locate(context.states[rows])[:, None]
+        keys = (state * self.width + torch.arange(self.width)).numpy()
+        pair = self.pairs.searchsorted(keys).clip(max=len(self.pairs) - 1)
+        index = state.where(
+            torch.tensor(self.pairs[pair] != keys), torch.tensor(pair) + self.table.size
+        )
+        q = weights[index, stage[:, None]]
+        v = (q * policy[rows].mean).sum(dim=1)
+        v = v.where(context.is_source[rows], weights[state[:, 0], stage])
+        return q.gather(1, context.actions[rows, None])[:, 0], v
+
 
 class TableEquations:
     """Q is eliminated, which leaves a sparse system in V alone.

@@ -12,75 +12,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdformer._messages import InputError, option, quoted
 from tdformer.evaluation.core.actions import Decisions
-from tdformer.evaluation.core.log import Log
 from tdformer.evaluation.core.lstd import Design
-from tdformer.evaluation.core.neighbours import distinct
+from tdformer.evaluation.core.neighbours import distinct, gaps
 from tdformer.evaluation.core.settings import Settings
-from tdformer.evaluation.core.survey import Range
 from tdformer.evaluation.core.tuning import Tuning
-from tdformer.logs.states import UNKNOWN_CATEGORY
+from tdformer.evaluation.features.scaling import Scaler
 
-_MOST_LABELS, _MOST_COLUMNS = 500, 4096
-_SCALING = ("column", "label", "mean", "spread")
 _JITTER = 1e-7  # keeps K regular where centres nearly coincide
 _CACHE_BYTES, _ROWS_ON_A_GPU = 5 * 2**19, 8192
 # On a coordinate and on a distance, so that nothing overflows or becomes a slow subnormal.
 _LIMITS = {torch.float64: (1e100, 100), torch.float32: (1e15, 30)}
-
-
-@dataclass(frozen=True, eq=False)
-class Scaler:
-    """Standardises numbers, drops constant columns, and gives each label an indicator.
-
-    Output column k reads input column `column[k]`: an indicator of `label[k]` if that is not
-    negative, and otherwise the number less `mean[k]`, over `spread[k]`.
-    """
-
-    column: Tensor
-    label: Tensor
-    mean: Tensor
-    spread: Tensor
-
-    @classmethod
-    def of(cls, log: Log) -> "Scaler":
-        states, schema, ranges = log.pool.states, log.schema, log.totals.states
-        kept = ranges.varies if ranges.varies.any() else ranges.high > ranges.low
-        kept[0] |= ~kept.any()  # a kernel needs a column, even if only the actions vary
-        outputs = []
-        for i, labels in enumerate(schema.category_counts):
-            if labels > _MOST_LABELS:
-                raise InputError(
-                    f"The state column {quoted(schema.names[i])} has {labels:,} different labels, "
-                    f"and beside numbers at most {_MOST_LABELS} are supported. If it is an id, "
-                    f"leave it out with {option('state')}."
-                )
-            if kept[i]:
-                outputs += [(i, label) for label in range(labels)] or [(i, -1)]
-        if len(outputs) > _MOST_COLUMNS:
-            raise InputError(
-                f"The state has {len(outputs):,} columns, and at most {_MOST_COLUMNS:,} are "
-                "supported. Log an embedding in place of images or other wide observations."
-            )
-        column, label = torch.tensor(outputs, dtype=torch.int64).reshape(-1, 2).T
-        spread, mean = torch.std_mean(states, dim=0, correction=0)
-        # A column may vary only in rows that the pool lacks.
-        spread = spread.where(Range(*states.aminmax(dim=0)).varies, ranges.high - ranges.low)
-        return cls(column, label, mean[column], spread.where(spread > 0, 1)[column])
-
-    def __call__(self, states: Tensor) -> Tensor:
-        cells = states.index_select(1, self.column)
-        scaled = (cells - self.mean).div_(self.spread)
-        return scaled.where(self.label < 0, cells == self.label) if self._has_labels else scaled
-
-    def has_new_labels(self, states: Tensor) -> Tensor:
-        labels = states[:, self.column[self.label >= 0].unique()]
-        return (labels == UNKNOWN_CATEGORY).any(dim=1)
-
-    @cached_property
-    def _has_labels(self) -> bool:
-        return bool((self.label >= 0).any())
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,12 +50,10 @@ class Nystrom(Design):
 
     @classmethod
     def restored(cls, tensors: dict[str, Tensor], **more: Any) -> Self:
-        scaler = Scaler(*(tensors[name] for name in _SCALING))
-        return cls(scaler, tensors["metric"], tensors["centres"], **more)
+        return cls(Scaler.restored(tensors), tensors["metric"], tensors["centres"], **more)
 
     def tensors(self) -> dict[str, Tensor]:
-        scaling = {name: getattr(self.scaler, name) for name in _SCALING}
-        return scaling | {"metric": self.metric, "centres": self.centres}
+        return self.scaler.tensors() | {"metric": self.metric, "centres": self.centres}
 
     @property
     def size(self) -> int:
@@ -135,6 +75,17 @@ class Nystrom(Design):
     def place(self, states: Tensor) -> Tensor:
         """Where raw states lie in the metric."""
         return self.scaler(states) @ self.metric
+
+    def is_far(self, states: Tensor, tuning: Tuning) -> Tensor:
+        """Flags raw states much farther from the centres than any of those is from the others."""
+        keys = self.centres @ self.metric
+        reach = max(tuning.far_gap * self._widest_gap, tuning.least_far_reach)
+        return torch.cat([gaps(self.place(x), keys) > reach for x in states.split(_ROWS_ON_A_GPU)])
+
+    @cached_property
+    def _widest_gap(self) -> float:
+        keys = self.centres @ self.metric
+        return float(gaps(keys, keys, 2).max())
 
     def of_states(self, states: Tensor, policy: Decisions | None = None) -> Tensor:
         return self._scores(self.scaler(states.to(self.device)))

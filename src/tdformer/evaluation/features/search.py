@@ -14,7 +14,8 @@ from tdformer.evaluation.core.batch import Context
 from tdformer.evaluation.core.log import Log
 from tdformer.evaluation.core.sums import DenseSolution, Sums
 from tdformer.evaluation.core.tuning import Tuning
-from tdformer.evaluation.features.nystrom import Nystrom, Scaler, shuffled_distinct
+from tdformer.evaluation.features.nystrom import Nystrom, shuffled_distinct
+from tdformer.evaluation.features.scaling import Scaler
 
 _FAILED = 1e290  # the loss of a value that is not finite; many still add up to a number
 

@@ -20,7 +20,13 @@ from torch import Tensor
 
 from tdformer._storage import Description, Tensors
 from tdformer.evaluation.checks.support import Support
-from tdformer.evaluation.core.actions import ActionSpace, best_allowed, ranks, stored_actions
+from tdformer.evaluation.core.actions import (
+    ActionSpace,
+    best_allowed,
+    randomness,
+    ranks,
+    stored_actions,
+)
 from tdformer.evaluation.core.intervals import Estimand
 from tdformer.evaluation.core.log import Log, Starts
 from tdformer.evaluation.core.targets import LoggingPolicy, Target
@@ -123,11 +129,41 @@ class _TableFit(Fit):
             unfamiliar = float(table.unseen(starts.given, tuning).double().mean())
         if self.target.on_policy:
             return Support(min(arrivals, 1.0), unfamiliar)
-        uncovered = arrivals + float(self.solution.whole.untaken @ visits.sum(dim=1).numpy())
+        untaken = float(self.solution.whole.untaken @ visits.sum(dim=1).numpy())
+        by_luck, borrowed, doubt = self._empty_by_luck(visits[:-1].sum(dim=1), untaken)
+        uncovered = arrivals + untaken - by_luck
         endless = abs(estimand.plain) > tuning.endless_value * self.log.totals.largest_reward
         # A rare pair may not have shown its spread, so each gets one more error of the usual size.
-        error = float((weights @ self._usual_errors(estimand)).norm())
-        return Support(0.0, unfamiliar, min(uncovered, 1.0), math.nan if endless else 0.0, error)
+        error = math.hypot(float((weights @ self._usual_errors(estimand)).norm()), doubt)
+        adjustment = math.nan if endless else borrowed
+        return Support(0.0, unfamiliar, min(uncovered, 1.0), adjustment, error)
+
+    def _empty_by_luck(self, visits: Tensor, untaken: float) -> tuple[float, float, float]:
+        """The policy's expected steps into cells that luck left empty, the advantage that those
+        borrow from its other cells, and the standard error of that."""
+        solution = self.solution
+        assert solution.policy is not None
+        counts, policy = solution.by_state(solution.whole.counts)[:-1], solution.policy[:-1]
+        rows, usual = counts.sum(dim=1, keepdim=True), counts.sum(dim=0) / counts.sum()
+        others_lack = (rows * (counts == 0) + (counts == 1)) * (rows > 1)
+        luck = randomness(((counts == 1) & (rows > 1)).sum(), (others_lack @ usual).sum())
+        steps = visits.abs()[:, None] * torch.from_numpy(policy)
+        by_luck = min(luck * float((steps * (usual > 0) * (1 - usual) ** rows).sum()), untaken)
+
+        # An empty cell has the mean of its state's others, so that is what to compare with.
+        q, known = solution.q()[:-1], steps * (counts > 0) * (counts < rows)
+        gains = (q - (q * counts).sum(dim=1, keepdim=True) / rows) * rows / (rows - counts)
+        if not (by_luck > 0 and known.any()):
+            return 0.0, 0.0, 0.0
+        gains, shares = gains.nan_to_num(0, 0, 0), known / known.sum()
+        mean = float((shares * gains).sum())
+        error = float((shares * (gains - mean)).norm())
+        # The lending cells' errors are in the value already, so the two add up in full.
+        return (
+            by_luck,
+            by_luck * mean,
+            error * (by_luck * (by_luck + 2 * float(known.sum()))) ** 0.5,
+        )
 
     def greedy_support(self, estimand: Estimand) -> Tensor:
         """Each action's rank in each state, by a lower bound on its value."""

@@ -1,0 +1,30 @@
+"""Cells of the state that look like a typing error, or a code for a missing value."""
+
+import numpy as np
+
+from tdformer._messages import quoted
+from tdformer.logs.columns import Columns, Floats
+from tdformer.logs.notes import Note
+from tdformer.logs.states import StateSchema
+
+_SAMPLED_ROWS = 1000
+_FEWEST_VALUES = 3
+_FAR = 10  # times the range of a column's usual values
+_MOST_NOTES = 3
+
+
+def far_cells(columns: Columns, schema: StateSchema, states: Floats) -> list[Note]:
+    """`states` are in the rows' own order. Each value counts once, so a frequent code is no less
+    suspicious."""
+    sample, notes = states[:: len(states) // _SAMPLED_ROWS + 1], list[Note]()
+    for i, name in enumerate(schema.names):
+        if schema.category_counts[i] or len(values := np.unique(sample[:, i])) <= _FEWEST_VALUES:
+            continue
+        spared = len(values) // 100 + 1
+        low, high = values[spared], values[-1 - spared]
+        beyond = np.abs(states[:, i] - (low + high) / 2) / (high - low) - 0.5
+        if beyond.max() > _FAR and len(notes) < _MOST_NOTES:
+            worst = int(beyond.argmax())
+            example = f"{states[worst, i]:.6g} in {columns.row(worst)}"
+            notes.append(Note("far_cells", (quoted(name),), int((beyond > _FAR).sum()), 0, example))
+    return notes
