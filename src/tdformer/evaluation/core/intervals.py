@@ -22,7 +22,7 @@ from tdformer.evaluation.core.survey import Range
 
 @dataclass(frozen=True)
 class Interval:
-    """It is centre ± half_width, with the `unseen` allowances in quadrature.
+    """It is centre ± half_width, and further for what is `unseen`.
 
     Attributes:
         units, errors: how far each independent unit moves the centre, for paired comparisons.
@@ -47,8 +47,13 @@ class Interval:
 
     @property
     def sides(self) -> tuple[float, float]:
-        """How far it reaches below and above the centre."""
-        below, above = (math.hypot(self.half_width, x) for x in self.unseen)
+        """How far it reaches below and above the centre.
+
+        Surprises of both signs only add variance. Those of one sign skew the estimate, and that
+        side is as in Wilson's interval.
+        """
+        skews = ((x, (x - min(self.unseen)) / 2) for x in self.unseen)
+        below, above = (skew + math.hypot(self.half_width, x - skew) for x, skew in skews)
         return below, above
 
 
