@@ -16,7 +16,8 @@ from tdformer.evaluation.core.settings import Settings
 from tdformer.evaluation.core.sums import DenseSolution, dense_sums
 from tdformer.evaluation.core.targets import LoggingPolicy, as_target
 from tdformer.evaluation.features.action_kernel import PairKernel
-from tdformer.evaluation.features.nystrom import Nystrom, Scaler
+from tdformer.evaluation.features.nystrom import Nystrom
+from tdformer.evaluation.features.scaling import Scaler, Warp
 from tdformer.logs.streaming.opening import read_whole
 from tdformer.models import KernelTDTransformer
 from tdformer.td import MaternKernel, Transitions
@@ -33,7 +34,8 @@ def set_up(episodes, steps, centres=20, **more):
     arrays = autoregression(episodes, steps) | more
     arrays["terminals"] = arrays["timeouts"] & (np.arange(episodes * steps) // steps % 2 == 0)
     log = tdformer.load(arrays)
-    unscaled = Scaler(torch.arange(2), torch.full([2], -1), torch.zeros(2), torch.ones(2))
+    straight = Warp(torch.arange(0), torch.zeros(0, 2), torch.zeros(0))
+    unscaled = Scaler(torch.arange(2), torch.full([2], -1), torch.zeros(2), torch.ones(2), straight)
     metric = torch.tensor([[1.0, 0.3], [0.0, 0.6]], dtype=torch.float64)
     return log, Nystrom(unscaled, metric, torch.tensor(log.observations[:centres]))
 

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tdformer._hashing import Hashes, Sketch, scramble
+from tdformer._hashing import Sketch, hash_rows, scramble
 from tdformer._messages import Caveat
 from tdformer._parallel import Additive
 from tdformer.evaluation.core.tuning import Tuning
-from tdformer.logs.columns import Integers
 from tdformer.logs.notes import Note
 from tdformer.logs.piece import Piece
+from tdformer.logs.streaming.plan import STRETCH
 
 
 @dataclass(frozen=True)
@@ -26,15 +26,16 @@ class Copies(Additive):
     endings: Sketch
 
     @classmethod
-    def of(cls, piece: Piece, firsts: Integers, contents: Hashes, tuning: Tuning) -> "Copies":
-        """`contents` are the hashes of the stretches that begin at the rows `firsts`."""
+    def of(cls, piece: Piece, tuning: Tuning) -> "Copies":
+        firsts = np.flatnonzero(piece.step % STRETCH == 0)
         lengths, starts = np.diff(firsts, append=len(piece)), piece.states[firsts]
         is_fine = (np.abs(starts - starts.round(3)) > 1e-6 * np.abs(starts)).any(axis=1)
         telling = is_fine | (lengths >= tuning.telling_rows)
         is_late = np.arange(len(piece)) >= np.repeat(firsts + lengths // 2, lengths)
-        endings = scramble(np.add.reduceat(piece.state_hashes * is_late, firsts))
-        sketches = (Sketch().including(x[telling]) for x in (contents, endings))
-        return cls(int(telling.sum()), *sketches)
+        states = scramble(piece.state_hashes + scramble(piece.step))
+        rows = scramble(states + hash_rows(piece.rewards)), states * is_late
+        hashes = (scramble(np.add.reduceat(x, firsts))[telling] for x in rows)
+        return cls(int(telling.sum()), *map(Sketch().including, hashes))
 
     def notes(self, tuning: Tuning) -> tuple[Note, ...]:
         distinct, alike = len(self.wholes), len(self.wholes) - len(self.endings)

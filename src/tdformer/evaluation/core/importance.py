@@ -61,7 +61,8 @@ class StepSums(Additive):
         terms: Σ W x.
         steps: the number of episodes that take a step t.
         of_episodes: their number, and the sums of their `first_values` and `tails`.
-        ratios: the number of `ratios`, their sum, and that of their squares.
+        ratios: the number of `ratios`, and the sums of them, of their squares, and of them times
+            the TD errors.
         surprises: the range of the held-out TD errors.
     """
 
@@ -90,7 +91,7 @@ class Weighting:
         """How far each unit moves each estimate, (units, starts, estimates).
 
         Step t counts `counted[start, t, k]` in estimate k. The first is by importance weighting,
-        and the others are doubly robust.
+        and the others are doubly robust. A last one is the mean TD error under the `ratios`.
         """
         return added(self._errors(sums, counted, batch) for batch in batches)
 
@@ -110,7 +111,8 @@ class Weighting:
             terms = by_step(found.step, weights[:, None] * found.terms)
             by_t = [x[:-1] for x in (*powers, terms, by_step(found.step, own.double()))]
             each = torch.stack([torch.ones_like(found.tails), found.first_values, found.tails])
-            moments = torch.stack([(found.ratios[own] ** k).sum() for k in range(3)])
+            ratios, errors = found.ratios[own], found.terms[own, 1]
+            moments = torch.stack([*((ratios**k).sum() for k in range(3)), ratios @ errors])
             parts.append([*by_t, each @ episodes.double(), moments])
         surprises = Range.of(found.terms[:, 1].numpy())
         return StepSums(surprises, *map(torch.stack, zip(*parts, strict=True)))
@@ -129,7 +131,12 @@ class Weighting:
             errors = -found.last_weights[:, None] * later.flip(0)[found.last_step + 1]
             count, total, _ = sums.of_episodes[i]
             errors[:, 1:] += ((found.first_values - total / count) / count)[:, None]
-            columns.append(errors.index_add_(0, found.episode, own).where(episodes[:, None], 0))
+            _, total, _, weighted = sums.ratios[i]
+            pooled = (found.ratios * (found.terms[:, 1] - weighted / total) / total).nan_to_num(0)
+            errors = pad(errors, (0, 1)).index_add_(
+                0, found.episode, torch.column_stack([own, pooled])
+            )
+            columns.append(errors.where(episodes[:, None], 0))
         units, unit = batch.unit[batch.starts.token].unique(return_inverse=True)
         stacked = torch.stack(columns, dim=1)
         by_unit = stacked.new_zeros(len(units), *stacked.shape[1:]).index_add_(0, unit, stacked)

@@ -197,7 +197,9 @@ def unseen(weight: float, surprises: Range, log: Log) -> tuple[float, float]:
     `weight` is that of a typical transition in the estimate, Σ w² / Σ |w|.
     """
     chance = events_unseen(log.settings.confidence) * (weight if math.isfinite(weight) else 0)
-    lowest, highest = log.bounds
+    # A cut-off's last row has no TD error, but its reward may be the only one of its kind.
+    (lowest, highest), paid, every = log.bounds, log.survey.paid, log.survey.totals.ongoing
+    surprises += Range(every.low - paid.low, every.high - paid.high)
     below, above = (
         chance * float(x.nan_to_num(0, 0, 0).clamp(0, highest - lowest))
         for x in (-surprises.low, surprises.high)

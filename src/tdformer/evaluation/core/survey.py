@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdformer._hashing import Hashes, Sketch, below, hash_rows, remainder, scramble
+from tdformer._hashing import Sketch, below, hash_rows, remainder, scramble
 from tdformer._parallel import Additive, Each, added
 from tdformer.evaluation.core.copies import Copies
 from tdformer.evaluation.core.layout import Layout, whole_returns
@@ -68,7 +68,8 @@ class Totals(Additive):
     @classmethod
     def of(cls, piece: Piece, layout: Layout) -> "Totals":
         settings, whole = layout.settings, whole_returns(piece, layout.settings)
-        firsts, contents = _stretches(piece)
+        firsts = np.flatnonzero(piece.step % STRETCH == 0)
+        contents = scramble(piece.state_hashes + scramble(hash_rows(piece.rewards)))
         return cls(
             len(piece),
             int(piece.has_outcome.sum()),
@@ -78,7 +79,7 @@ class Totals(Additive):
             float(whole.earned.sum()),
             float(whole.weight.sum()),
             Sketch().including(layout.groups(piece)),
-            Sketch().including(contents),
+            Sketch().including(scramble(np.add.reduceat(contents, firsts))),
             Range.of(piece.rewards[~piece.terminated]),
             Range.of(piece.rewards[piece.terminated]),
             Range.of(piece.states) + Range.of(piece.final_states),
@@ -112,13 +113,6 @@ class Totals(Additive):
         return lowest, most(float(self.ongoing.high), float(self.final.high))
 
 
-def _stretches(piece: Piece) -> tuple[Integers, Hashes]:
-    """The first row of each, and a hash of its states and rewards."""
-    firsts = np.flatnonzero(piece.step % STRETCH == 0)
-    contents = scramble(piece.state_hashes + scramble(hash_rows(piece.rewards)))
-    return firsts, scramble(np.add.reduceat(contents, firsts))
-
-
 def steps_worth(gamma: float, steps: int | None) -> float:
     """1 + γ + γ² + …, to that many terms."""
     if gamma == 1:
@@ -138,6 +132,7 @@ class Survey(Additive):
         sample: whole stretches of episodes.
         pool: single rows, which reach more of the log than the sample does.
         ends: the first and last rows of some episodes.
+        paid: the rewards of the rows that are transitions.
     """
 
     totals: Totals
@@ -151,6 +146,7 @@ class Survey(Additive):
     pool: list[Piece]
     ends: Drawn
     copies: Copies
+    paid: Range
 
 
 def survey(layout: Layout, rows: int, with_actions: bool, pieces: Iterable[Piece]) -> Survey:
@@ -173,7 +169,8 @@ def survey(layout: Layout, rows: int, with_actions: bool, pieces: Iterable[Piece
             drawn_stretches(layout, tuning.sample_rows / rows, [piece]),
             [piece[below(layout.hashed(piece.row, 1), tuning.pool_rows / rows)]],
             Drawn.of(layout.hashed(piece.episode, 1), piece, np.flatnonzero(ends), most),
-            Copies.of(piece, *_stretches(piece), tuning),
+            Copies.of(piece, tuning),
+            Range.of(piece.rewards[known]),
         )
 
     return added(of(piece.recoded(layout.schema)) for piece in pieces)

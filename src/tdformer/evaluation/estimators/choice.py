@@ -1,6 +1,5 @@
 """The default estimator: all that apply side by side, and the answer that the log bears out."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import repeat
@@ -109,7 +108,7 @@ def _td_or_model(td: Estimate, modelled: Modelled | None, starts: Starts, log: L
             model, verdict=judge(evidence, log, starts), coverage=1 - evidence.support.uncovered
         ),
     ]
-    is_model = log.settings.estimator == "model" or _reach(both[1]) <= _reach(both[0])
+    is_model = log.settings.estimator == "model" or both[1].reach <= both[0].reach
     other, chosen = both if is_model else reversed(both)
     return replace(chosen, verdict=_beside(chosen.verdict, other), answers=_answers(*both))
 
@@ -126,13 +125,13 @@ def _direct_or_weighted(direct: Estimate, found: Weighted, log: Log) -> Estimate
         caveats = [*direct.verdict.caveats, found.fault]
         return replace(direct, verdict=replace(direct.verdict, caveats=caveats))
 
-    best = replace(min(reversed(estimates), key=_reach), critic=direct.critic)
+    best = replace(min(reversed(estimates), key=lambda x: x.reach), critic=direct.critic)
     is_sound, gap = not best.verdict.caveats, _gap(direct, found.check, log)
     if is_sound and gap > 1:
         message = f"The propensities refute the {direct.estimator!r} estimator: {_HIDDEN}. "
         message += "This value does not rest on it, but the values of states and actions do."
         best = replace(best, notes=(*best.notes, Note("sentence", (message,))))
-    is_precise = _reach(best) <= tuning.precise_enough * _reach(direct)
+    is_precise = best.reach <= tuning.precise_enough * direct.reach
     if is_sound and (is_precise or direct.verdict.caveats or gap > tuning.refuting_gap):
         return best
     if not (gap > 1 and found.check):
@@ -159,14 +158,6 @@ def _gap(direct: Estimate, check: Interval | None, log: Log) -> float:
 
 def _answers(*estimates: Estimate) -> dict[str, Answer]:
     return {x.estimator: Answer(x.verdict.value, x.verdict.interval) for x in estimates}
-
-
-def _reach(estimate: Estimate) -> float:
-    """The interval's half-width, before it was kept to what the rewards allow."""
-    assert estimate.evidence
-    if estimate.verdict.value is None:
-        return math.inf
-    return sum(estimate.evidence.interval.sides) / 2 + estimate.verdict.widening
 
 
 def _beside(verdict: Verdict, other: Estimate) -> Verdict:

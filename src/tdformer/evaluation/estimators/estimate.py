@@ -1,5 +1,6 @@
 """What an estimator gives."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -70,6 +71,13 @@ class Estimate:
     estimator: str = "td"
     effective_episodes: float | None = None
     answers: dict[str, Answer] | None = None
+
+    @property
+    def reach(self) -> float:
+        """The interval's half-width, before it was kept to what the rewards allow."""
+        if self.verdict.value is None or self.evidence is None:
+            return math.inf
+        return sum(self.evidence.interval.sides) / 2 + self.verdict.widening
 
 
 # For each target, an estimate for each of the log's `starts`. None depends on the other targets.

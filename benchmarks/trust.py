@@ -1,0 +1,111 @@
+"""How often an answer is both `ok` and wrong, on processes with exact values."""
+
+import argparse
+import json
+import subprocess
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from joblib import Parallel, delayed
+
+import tdformer
+from benchmarks.cache import Arrays, cached
+from benchmarks.families import TUNING, UNSEEN, chain, constant, no_action_matters
+from benchmarks.tables import print_header, print_row
+
+FAMILIES = TUNING | UNSEEN
+ESTIMATORS = ("td", "model", "importance", "doubly-robust")
+
+
+def measure(name: str, seed: int) -> Arrays:
+    """`intervals` are the answer's and then each estimator's. NaN where there is none."""
+    case = FAMILIES[name](np.random.default_rng(seed))
+    result = tdformer.evaluate(case.log, case.gamma, policy=case.policy, **case.options)
+    each = [result, *map(result.estimates.get, ESTIMATORS)]
+    intervals = [(x and x.interval) or (np.nan, np.nan) for x in each]
+    return {"ok": np.array(result.status == "ok"), "intervals": np.array(intervals)}
+
+
+def remembered(name: str, seed: int, run: str | None) -> Arrays:
+    work = partial(measure, name, seed)
+    return cached(f"trust-{run}-{name}-{seed}", work) if run else work()
+
+
+def coverage(names: list[str], logs: int, run: str | None) -> None:
+    titles = ("Truth", "Determined", "`ok` and wrong", "Warned", "Covered", "Width", "÷ best")
+    print_header("Family", *titles)
+    wrong = []
+    for name in names:
+        case = FAMILIES[name](np.random.default_rng(0))
+        runs = Parallel(-1)(delayed(remembered)(name, seed, run) for seed in range(logs))
+        ok, intervals = (np.stack([x[key] for x in runs]) for key in ("ok", "intervals"))
+        low, high = intervals.transpose(2, 1, 0)
+        inside, widths = (low <= case.truth) & (case.truth <= high), np.median(high - low, axis=1)
+        # The narrowest single estimator whose interval holds the truth in 90% of the logs.
+        best = widths[1:][inside[1:].mean(axis=1) >= 0.9].min(initial=np.inf)
+        wrong.append(np.mean(ok & ~inside[0]))
+        shares = (f"{x:.0%}" for x in (wrong[-1], 1 - ok.mean(), inside[0].mean()))
+        ratio = f"{widths[0] / best:.2f}" if np.isfinite(best) else ""
+        determined = "yes" if case.determined else "no"
+        print_row(name, f"{case.truth:.4g}", determined, *shares, f"{widths[0]:.3g}", ratio)
+    print(f"\n`ok` and wrong: {np.mean(wrong):.1%} on average, and at most {max(wrong):.0%}")
+
+
+def any_is_clear(seed: int, policies: int, with_propensities: bool) -> bool:
+    log = no_action_matters(np.random.default_rng(seed))
+    if not with_propensities:
+        del log["propensity"]
+    named = {str(k): partial(constant, np.eye(3)[k]) for k in range(policies)}
+    return any(x.clear for x in tdformer.compare(log, 0.9, named).differences)
+
+
+def no_effect(logs: int) -> None:
+    print_header("Policies beside the logging one", "Propensities", "Logs with a clear difference")
+    for policies in (1, 3):
+        for logged in (False, True):
+            jobs = (delayed(any_is_clear)(seed, policies, logged) for seed in range(logs))
+            print_row(policies, "yes" if logged else "no", f"{np.mean(Parallel(-1)(jobs)):.1%}")
+
+
+def peer(python: str) -> None:
+    """SCOPE-RL fits no critic for its estimators, so it gets tdformer's, fitted to the whole log."""
+    steps, gamma, policy = 5, 0.9, partial(constant, [0.25, 0.75])
+    log = chain(np.random.default_rng(0), lambda place: 0.3 + place / 10, 2000, steps)
+    log |= {"state": log["state"] + 6 * (np.arange(len(log["state"])) % steps)}
+    log |= {"terminated": log["truncated"], "truncated": log["terminated"]}
+    result = tdformer.evaluate(log, gamma, policy=policy)
+    given = {key: log[key] for key in ("action", "reward")} | {"pscore": log["propensity"]}
+    given["evaluation_policy_action_dist"] = policy(log["state"])
+    given["state_action_value_prediction"] = result.q(log["state"])
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(path := Path(folder, "input.npz"), **given, gamma=gamma, step_per_trajectory=steps)
+        command = [python, Path(__file__).with_name("weighted_peer.py"), path]
+        printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    print_header("Estimator", "tdformer", "Its interval", "SCOPE-RL")
+    for name, theirs in json.loads(printed.splitlines()[-1]).items():
+        value, interval = result.estimates[name]
+        print_row(name, f"{value:.8f}", "{:.3f} to {:.3f}".format(*interval), f"{theirs:.8f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=["coverage", "no-effect", "peer"])
+    parser.add_argument("--only", nargs="+", choices=FAMILIES, default=list(FAMILIES))
+    parser.add_argument("--logs", type=int, default=100)
+    parser.add_argument("--run", help="a name under which to cache answers, and to resume")
+    parser.add_argument("--scope-rl", metavar="PYTHON", help="an interpreter with scope-rl 0.2.1")
+    arguments = parser.parse_args()
+    if arguments.part == "coverage":
+        coverage(arguments.only, arguments.logs, arguments.run)
+    elif arguments.part == "no-effect":
+        no_effect(arguments.logs)
+    elif arguments.scope_rl:
+        peer(arguments.scope_rl)
+    else:
+        parser.error("peer needs --scope-rl")
+
+
+if __name__ == "__main__":
+    main()
