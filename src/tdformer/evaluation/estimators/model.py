@@ -81,13 +81,14 @@ def by_model(fit: PairFit) -> list[Modelled]:
         )
         change, left = rebalancing(log, target, target.remembered(sample), ratio, errors)
         ratio = ratio + change
-        mean = _mean(fit, solution, starts, rollouts.value, ratio, errors, lasting, checked)
+        support = replace(fit.support_of_starts(starts), uncovered=checked.uncovered(rollouts, fit))
+        terms = _Terms(ratio, errors, lasting, len(sample.sources) / checked.model.transitions)
+        mean = _mean(fit, solution, starts, terms, rollouts.value, 1 - support.uncovered)
         # What the errors would come to if all had one sign, and the scale of any value's error.
         drift, size = float(ratio.abs() @ errors.abs()), float(state_values.std(correction=0))
         bias = math.hypot(log.tuning.bias_of_model * drift, log.tuning.least_model_bias * size)
         other = math.hypot(rollouts.noise, rollouts.spread, bias, left)
         interval = _interval(mean, other, Range.of(lasting.numpy()), log)
-        support = replace(fit.support_of_starts(starts), uncovered=checked.uncovered(rollouts, fit))
         tail_share = starts.totals.tail_weight / starts.totals.episodes
         evidence = Evidence(interval.centre, interval, state_values, support, tail_share, gain)
         own = own_episodes(log, solution, target.remembered(sample), segment)
@@ -154,38 +155,45 @@ def _visit_ratios(fit: PairFit, rollouts: Rollouts) -> Tensor:
     return DenseEquations(solution.sums.total.gram[0] + decay * solution.penalty, met).solve(met)
 
 
+class _Terms(NamedTuple):
+    """Of the sample's tokens, which are a `share` of those that the model saw.
+
+    The `lasting` errors have only the variance of the real transitions.
+    """
+
+    ratio: Tensor
+    errors: Tensor
+    lasting: Tensor
+    share: float
+
+
 def _mean(
     fit: PairFit,
     solution: DenseSolution,
     starts: Starts,
+    of_tokens: _Terms,
     imagined: float,
-    ratio: Tensor,
-    errors: Tensor,
-    lasting: Tensor,
-    checked: _Checked,
+    covered: float,
 ) -> intervals.Mean:
-    """The sums that TD keeps for each unit, with the model's errors in place of TD's.
-
-    The `lasting` errors have only the variance of the real transitions.
-    """
-    log, sample = fit.log, fit.log.sample
+    """The sums that TD keeps for each unit, with the model's errors in place of TD's."""
+    log, sample, (ratio, errors, lasting, share) = fit.log, fit.log.sample, of_tokens
     firsts = log.first_rows(starts) if starts.given is None else sample
     units = torch.cat([sample.unit, firsts.unit]).unique()
     trace = Trace(log.tuning.lag_trace, sample.discounts)
     earlier = trace(ratio[:, None].clone(), slice(0, len(sample)))[:, 0]
     # Ratios change slowly, so the model's own bias would pass for a delayed effect.
     earlier -= ratio * (earlier @ ratio / (ratio @ ratio)).nan_to_num(0)
-    share = len(sample.sources) / checked.model.transitions  # the model saw more than the sample
     terms = errors.new_zeros(len(sample), SQUARED_WEIGHT + 1)
     terms[:, THROUGH_FIT], terms[:, LAGGED] = share**0.5 * ratio * lasting, earlier * errors
     terms[:, ABSOLUTE_WEIGHT], terms[:, SQUARED_WEIGHT] = ratio.abs(), share * ratio.square()
     unit = torch.searchsorted(units, sample.unit)
     by_unit = terms.new_zeros(len(units), terms.shape[1]).index_add_(0, unit, terms)
 
-    # What the sample's luck and the model's draws add to the correction is shrunk away.
+    # What the sample's luck, the model's draws and extrapolated ratios add to the correction counts
+    # only beyond chance.
     corrections = torch.bincount(unit, ratio * errors)
     correction, chance = float(corrections.sum()), float(corrections.norm())
-    real = min(float(by_unit[:, THROUGH_FIT].norm()) / chance, 1) ** 2 if chance else 0.0
+    real = covered * min(float(by_unit[:, THROUGH_FIT].norm()) / chance, 1) ** 2 if chance else 0.0
     beyond_chance = max(correction**2 - (log.tuning.correction_errors * chance) ** 2, 0)
     plain = imagined + real * correction
     value = plain + (1 - real) * (beyond_chance and beyond_chance / correction)
