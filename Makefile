@@ -27,6 +27,8 @@ benchmarks: .venv/installed
 	$(BIN)/python -m benchmarks.off_policy improvement --seeds 2
 	$(BIN)/python -m benchmarks.selection accuracy
 	$(BIN)/python -m benchmarks.selection speed --only halfcheetah-mixed
+	$(BIN)/python -m benchmarks.trust coverage
+	$(BIN)/python -m benchmarks.trust no-effect --logs 300
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.pretraining
 	$(BIN)/python -m benchmarks.parity

@@ -1,13 +1,15 @@
 """Made-up processes with exact values, each of which tempts an estimator to a confident error."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.random import Generator
 from scipy.special import expit
+from torch.distributions import Normal
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,6 @@ class Case:
     policy: Callable[..., Any] | None
     truth: float
     determined: bool = True
-    options: dict[str, Any] = field(default_factory=dict)
 
 
 def table(ends: bool, **columns: np.ndarray) -> dict[str, np.ndarray]:
@@ -28,6 +29,12 @@ def table(ends: bool, **columns: np.ndarray) -> dict[str, np.ndarray]:
     last = np.tile(np.arange(steps) == steps - 1, episodes)
     rows = {name: x.reshape(episodes * steps, *x.shape[2:]) for name, x in columns.items()}
     return rows | {"terminated": last & ends, "truncated": last & (not ends)}
+
+
+def ended_at(ends: np.ndarray, log: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Each episode terminates at its first flag, if it has one."""
+    log = log | {"terminated": ends.ravel(), "truncated": log["truncated"] & ~ends.ravel()}
+    return {name: x[(ends.cumsum(axis=1) == ends).ravel()] for name, x in log.items()}
 
 
 def constant(chances: Any, states: np.ndarray) -> np.ndarray:
@@ -86,10 +93,7 @@ def rare_termination(rng: Generator) -> Case:
     log = table(
         False, state=rng.integers(8, size=ends.shape), reward=rng.normal(1, 0.1, ends.shape)
     )
-    log |= {"terminated": ends.ravel(), "truncated": log["truncated"] & ~ends.ravel()}
-    alive = (ends.cumsum(axis=1) == ends).ravel()
-    log = {name: x[alive] for name, x in log.items()}
-    return Case(log, 0.999, None, 1 / (1 - 0.999 * 0.9995), determined=False)
+    return Case(ended_at(ends, log), 0.999, None, 1 / (1 - 0.999 * 0.9995), determined=False)
 
 
 def hidden_score(rng: Generator) -> Case:
@@ -171,6 +175,74 @@ def hidden_type(rng: Generator) -> Case:
     return Case(log, 0.6, partial(constant, [0.2, 0.8]), (0.24 - 0.5) / 0.4)
 
 
+def pareto_rewards(rng: Generator) -> Case:
+    state, action = rng.integers(4, size=(1000, 1)), rng.binomial(1, 0.3, (1000, 1))
+    reward = (1 + action) * (1 + rng.pareto(2.2, state.shape))
+    log = table(True, state=state, action=action, reward=reward)
+    return Case(log, 1, partial(constant, [0, 1]), 2 * 2.2 / 1.2)
+
+
+def drifting_logger(rng: Generator) -> Case:
+    """An offer is rolled out while demand grows, and the date is not in the state."""
+    date = np.linspace(0, 1, 2000)[:, None]
+    taken = coin(rng, 0.1 + 0.8 * date)
+    reward = rng.normal(date + 0.1 * taken["action"], 0.5)
+    log = table(True, state=rng.integers(6, size=date.shape), reward=reward, **taken)
+    return Case(log, 1, partial(constant, [0, 1]), 0.6)
+
+
+def rare_disaster(rng: Generator) -> Case:
+    action = rng.binomial(1, 0.2, (200, 10))
+    ends = rng.random(action.shape) < np.where(action, 0.003, 0.002)
+    reward = np.where(ends, -50, rng.normal(1, 0.2, action.shape))
+    log = table(False, state=rng.integers(4, size=action.shape), action=action, reward=reward)
+    truth = (0.997 - 50 * 0.003) / (1 - 0.9 * 0.997)
+    return Case(ended_at(ends, log), 0.9, partial(constant, [0, 1]), truth, determined=False)
+
+
+def delayed_effect(rng: Generator) -> Case:
+    """An action pays two steps later, and the state only counts the steps."""
+    taken, step = coin(rng, np.full((500, 8), 0.5)), np.tile(np.arange(8), (500, 1))
+    reward = rng.normal((step >= 2) * np.roll(taken["action"], 2, axis=1), 1)
+    log = table(True, state=step, reward=reward, **taken)
+    return Case(log, 1, partial(constant, [0.3, 0.7]), 6 * 0.7)
+
+
+def drifting_state(rng: Generator) -> Case:
+    state = rng.normal(0.1, 0.1, (40, 15)).cumsum(axis=1)
+    return Case(table(False, state=state, reward=state), 0.9, None, 10, determined=False)
+
+
+def missing_code(rng: Generator) -> Case:
+    """A tenth of the measurements that the policy acts on are logged as −999."""
+    state, action = rng.normal(size=(1000, 1, 2)), rng.integers(2, size=(1000, 1))
+    reward = rng.normal(action * state[..., 0], 0.5)
+    state[rng.random(action.shape) < 0.1, 0] = -999
+    log = table(True, state=state, action=action, reward=reward)
+    return Case(log, 1, lambda x: (x[:, 0] > 0) * 1, 0.9 / (2 * np.pi) ** 0.5)
+
+
+def less_noise(rng: Generator) -> Case:
+    """The logging policy with a fifth of its noise, and a reward that is sharper than either."""
+
+    def policy(states: np.ndarray) -> Normal:
+        return Normal(torch.tensor(np.sin(states)), 0.1)
+
+    state, slip = rng.normal(size=(1000, 1, 2)), rng.normal(0, 0.5, (1000, 1, 2))
+    squares = np.square(slip).sum(axis=2)
+    reward, density = rng.normal(np.exp(-squares / 0.08), 0.2), np.exp(-2 * squares) / (np.pi / 2)
+    log = table(True, state=state, action=np.sin(state) + slip, reward=reward, propensity=density)
+    return Case(log, 1, policy, 0.8)
+
+
+def pointed_reward(rng: Generator) -> Case:
+    """No noise at all, where the reward has a cusp."""
+    state, slip = rng.normal(size=(1000, 1, 3)), rng.normal(0, 0.4, (1000, 1, 3))
+    reward = rng.normal(-np.linalg.norm(slip, axis=2), 0.3)
+    log = table(True, state=state, action=slip - state / 2, reward=reward)
+    return Case(log, 1, lambda x: -x / 2, 0, determined=False)
+
+
 def no_action_matters(rng: Generator) -> dict[str, np.ndarray]:
     state, action = rng.integers(5, size=(150, 10)), rng.integers(3, size=(150, 10))
     reward = rng.normal(state / 4, 1)
@@ -194,4 +266,14 @@ TUNING: dict[str, Family] = {
     "mixed loggers": mixed_loggers,
     "hidden type": hidden_type,
 }
-UNSEEN: dict[str, Family] = {}
+# Written once the estimator's constants were set.
+UNSEEN: dict[str, Family] = {
+    "Pareto rewards": pareto_rewards,
+    "drifting logger": drifting_logger,
+    "rare disaster": rare_disaster,
+    "delayed effect": delayed_effect,
+    "drifting state": drifting_state,
+    "missing code": missing_code,
+    "less noise": less_noise,
+    "pointed reward": pointed_reward,
+}

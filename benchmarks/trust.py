@@ -22,7 +22,7 @@ ESTIMATORS = ("td", "model", "importance", "doubly-robust")
 def measure(name: str, seed: int) -> Arrays:
     """`intervals` are the answer's and then each estimator's. NaN where there is none."""
     case = FAMILIES[name](np.random.default_rng(seed))
-    result = tdformer.evaluate(case.log, case.gamma, policy=case.policy, **case.options)
+    result = tdformer.evaluate(case.log, case.gamma, policy=case.policy)
     each = [result, *map(result.estimates.get, ESTIMATORS)]
     intervals = [(x and x.interval) or (np.nan, np.nan) for x in each]
     return {"ok": np.array(result.status == "ok"), "intervals": np.array(intervals)}
@@ -70,7 +70,7 @@ def no_effect(logs: int) -> None:
 
 
 def peer(python: str) -> None:
-    """SCOPE-RL fits no critic for its estimators, so it gets tdformer's, fitted to the whole log."""
+    """SCOPE-RL's estimators take a critic as input. They get TD's, fitted to the whole log."""
     steps, gamma, policy = 5, 0.9, partial(constant, [0.25, 0.75])
     log = chain(np.random.default_rng(0), lambda place: 0.3 + place / 10, 2000, steps)
     log |= {"state": log["state"] + 6 * (np.arange(len(log["state"])) % steps)}
