@@ -243,6 +243,14 @@ def pointed_reward(rng: Generator) -> Case:
     return Case(log, 1, lambda x: -x / 2, 0, determined=False)
 
 
+def trough(rng: Generator) -> Case:
+    """The noise helps: the reward is lowest at the policy's own action, in each of two columns."""
+    state, slip = rng.normal(size=(120, 8, 2)), rng.uniform(-1, 1, (120, 8, 2))
+    reward = rng.normal(np.abs(slip).sum(axis=2) + state[..., 0], 0.2)
+    log = table(False, state=state, action=np.cos(state) + slip, reward=reward)
+    return Case(log, 0.7, np.cos, 0, determined=False)
+
+
 def no_action_matters(rng: Generator) -> dict[str, np.ndarray]:
     state, action = rng.integers(5, size=(150, 10)), rng.integers(3, size=(150, 10))
     reward = rng.normal(state / 4, 1)
@@ -265,6 +273,7 @@ TUNING: dict[str, Family] = {
     "long horizon": long_horizon,
     "mixed loggers": mixed_loggers,
     "hidden type": hidden_type,
+    "pointed reward": pointed_reward,
 }
 # Written once the estimator's constants were set.
 UNSEEN: dict[str, Family] = {
@@ -275,5 +284,5 @@ UNSEEN: dict[str, Family] = {
     "drifting state": drifting_state,
     "missing code": missing_code,
     "less noise": less_noise,
-    "pointed reward": pointed_reward,
+    "trough": trough,
 }

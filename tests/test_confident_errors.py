@@ -29,6 +29,12 @@ def test_a_reward_that_peaks_at_the_policys_action_is_not_smoothed_away(estimato
     assert result.value > 8  # the logging policy earns 4
 
 
+def test_a_reward_that_comes_to_a_point_there_is_within_the_models_interval():
+    result, truth = answer("pointed reward", estimator="model")
+    assert holds(result, truth)
+    assert result.interval[0] > -0.45  # the logging policy earns -0.64
+
+
 def test_rare_clicks_do_not_shrink_toward_the_logging_policy():
     case = families.rare_clicks(np.random.default_rng(0))
     clicks, items = case.log["reward"], case.log["action"]

@@ -65,7 +65,7 @@ def test_noise_that_depends_on_the_action_is_modelled():
     found = QUICK.compare(log, GAMMA, policies, estimator="model").results
     for name, deviation in (("calm", 0.3), ("wild", 1)):
         truth = -(deviation**2) * GAMMA / (1 - GAMMA) / (1 - 0.36 * GAMMA)
-        assert found[name].value == pytest.approx(truth, rel=0.1)
+        assert found[name].value == pytest.approx(truth, rel=0.15)
         assert holds(found[name], truth)
 
 

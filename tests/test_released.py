@@ -72,6 +72,6 @@ def test_stored_results_open_predict_the_same_and_take_new_episodes(name, saved_
     found = measured(name.rpartition("-")[0], result)
     assert found.keys() == expected["measured"].keys()
     for key, numbers in expected["measured"].items():
-        # An update's interval rests on which episodes share a fold, which is free to change.
-        tolerance = 0.3 if key == "updated width" else 1e-7
+        # An update's interval rests on the folds and on allowances, which are free to change.
+        tolerance = 0.5 if key == "updated width" else 1e-7
         np.testing.assert_allclose(found[key], numbers, rtol=tolerance, err_msg=key)

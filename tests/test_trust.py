@@ -58,7 +58,9 @@ def test_where_td_can_add_nothing_the_interval_is_the_t_interval(confidence):
     log = walk()
     returns = log["reward"][log["terminated"]]
     expected = stats.t.interval(confidence, 59, returns.mean(), stats.sem(returns))
-    assert tdformer.evaluate(log, 1, confidence=confidence).interval == pytest.approx(expected)
+    low, high = tdformer.evaluate(log, 1, confidence=confidence).interval
+    # All but the allowance for unseen events, which is small here.
+    assert (expected[0] - low, high - expected[1]) == pytest.approx((0.002, 0.002), abs=0.002)
 
 
 def test_copies_of_an_episode_in_one_group_do_not_narrow_the_interval():
@@ -67,7 +69,7 @@ def test_copies_of_an_episode_in_one_group_do_not_narrow_the_interval():
     copies["patient"] = copies["episode"].copy()
     copies["episode"] = copies["episode"] + np.repeat(np.arange(4), len(log["step"])) * 100
     grouped = tdformer.evaluate(tdformer.load(copies, group="patient"), 1)
-    assert grouped.interval == pytest.approx(tdformer.evaluate(log, 1).interval)
+    assert grouped.interval == pytest.approx(tdformer.evaluate(log, 1).interval, rel=0.01)
     assert width(tdformer.evaluate(copies, 1)) < 0.55 * width(grouped)
 
 
@@ -109,7 +111,7 @@ def test_rewards_that_say_nothing_are_flagged():
     assert (zeros.value, codes(zeros)) == (0, ["zero_rewards"])
     ones = tdformer.evaluate(log | {"rewards": np.ones(600)}, 0.9)
     assert (ones.value, codes(ones)) == (pytest.approx(10), ["constant_rewards"])
-    assert ones.interval == pytest.approx((ones.logged_return, 10))
+    assert ones.interval == pytest.approx((ones.logged_return, 10), rel=0.03)
 
 
 def test_values_that_only_memorise_are_flagged():

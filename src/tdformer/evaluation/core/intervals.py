@@ -160,8 +160,9 @@ def off_policy(td: Mean, other_error: float, surprises: Range, log: Log) -> Inte
     return replace(found, delayed_effects=lag > sure, unseen=unseen(weight, surprises, log))
 
 
-def widened(interval: Interval, by: float) -> Interval:
-    return replace(interval, half_width=math.hypot(interval.half_width, by))
+def widened(interval: Interval, by: float, unseen: tuple[float, float] = (0, 0)) -> Interval:
+    below, above = map(math.hypot, interval.unseen, unseen)
+    return replace(interval, half_width=math.hypot(interval.half_width, by), unseen=(below, above))
 
 
 def on_more(interval: Interval, factor: float, confidence: float) -> Interval:

@@ -136,6 +136,8 @@ class Tuning:
 
     # Smoothing over continuous actions
     peak_widths: tuple[float, ...] = (1.0, 1 / 3)  # of the usual squared distance; less is noise
+    near_actions: float = 0.3  # the share of the log that shows the rewards' slope toward a peak
+    peak_stretch: float = 2.5  # times the distance to the √n nearest; a fit rounds that off
     bias_of_peak: float = 0.5  # of the correction for it, whose shape is only guessed
 
     # Logged propensities

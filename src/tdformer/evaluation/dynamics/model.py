@@ -88,7 +88,6 @@ class Model:
             return cls._fit(batch, replace(model.inputs, recalls=True), idle, log)
         return model
 
-    @torch.inference_mode()
     def step(
         self, states: Tensor, actions: Tensor, last: Tensor, mixture: Tensor, luck: Tensor
     ) -> Step:

@@ -15,7 +15,7 @@ from torch import Tensor
 from tdformer._devices import moved
 from tdformer._progress import working
 from tdformer.evaluation.checks import held_out
-from tdformer.evaluation.checks.balance import rebalancing
+from tdformer.evaluation.checks.balance import balance
 from tdformer.evaluation.checks.own_episodes import own_episodes
 from tdformer.evaluation.checks.verdict import Evidence
 from tdformer.evaluation.core import intervals
@@ -74,12 +74,17 @@ def by_model(fit: PairFit) -> list[Modelled]:
     # The model's errors have its drawn noise in them, and TD's what its features miss.
     gain = held_out.history_gain(log, fit.logged, errors=min(errors, misses, key=Tensor.norm))
 
+    def gains(tokens: Tensor, actions: Tensor) -> Tensor:
+        """In rewards only, since dynamics are smooth in the action."""
+        changed = replace(sample, actions=sample.actions.index_copy(0, tokens, actions))
+        return sample.rewards[tokens] - checked.model.held_out(changed, tokens, log).rewards
+
     found = []
     for segment, (starts, rollouts) in enumerate(zip(log.starts, every, strict=True)):
         ratio = (
             reads[segment][:, 1] * sample.is_source * log.summed_transitions / len(sample.sources)
         )
-        change, left = rebalancing(log, target, target.remembered(sample), ratio, errors)
+        change, left, peak = balance(log, target, target.remembered(sample), ratio, errors, gains)
         ratio = ratio + change
         support = replace(fit.support_of_starts(starts), uncovered=checked.uncovered(rollouts, fit))
         terms = _Terms(ratio, errors, lasting, len(sample.sources) / checked.model.transitions)
@@ -89,6 +94,7 @@ def by_model(fit: PairFit) -> list[Modelled]:
         bias = math.hypot(log.tuning.bias_of_model * drift, log.tuning.least_model_bias * size)
         other = math.hypot(rollouts.noise, rollouts.spread, bias, left)
         interval = _interval(mean, other, Range.of(lasting.numpy()), log)
+        interval = intervals.widened(interval, 0, peak)
         tail_share = starts.totals.tail_weight / starts.totals.episodes
         evidence = Evidence(interval.centre, interval, state_values, support, tail_share, gain)
         own = own_episodes(log, solution, target.remembered(sample), segment)

@@ -162,11 +162,11 @@ def _of_another(fit: Fit, blocks: list[list[Estimand]], errors: Errors) -> list[
     policy = fit.solution.design.decisions(log.sample, fit.target)
     for segment, (starts, (own,)) in enumerate(zip(log.starts, blocks, strict=False)):
         own = own if starts.given is None else blocks[-1][0]
-        support, (balanced, error) = fit.support(starts, own), fit.balanced(own)
+        support, (balanced, left) = fit.support(starts, own), fit.balanced(own)
         adjusted = replace(balanced, corrected=balanced.corrected + support.adjustment)
-        interval = intervals.off_policy(
-            adjusted, math.hypot(support.error, error), errors.surprises, log
-        )
+        error = math.hypot(support.error, left.error)
+        interval = intervals.off_policy(adjusted, error, errors.surprises, log)
+        interval = intervals.widened(interval, 0, left.peak)
         tail_share = starts.totals.tail_weight / starts.totals.episodes
         evidence = Evidence(interval.centre, interval, fit.state_values, support, tail_share, gain)
         evidence = replace(evidence, own_episodes=own_episodes(log, fit.solution, policy, segment))

@@ -17,7 +17,7 @@ from torch.nn.functional import pad
 from tdformer._devices import CPU, moved
 from tdformer._progress import working
 from tdformer._storage import Description, Tensors
-from tdformer.evaluation.checks.balance import rebalancing
+from tdformer.evaluation.checks.balance import Balance, balance
 from tdformer.evaluation.checks.support import Coverage, Landmarks, Support
 from tdformer.evaluation.core.actions import ActionSpace, Decisions, stored_actions
 from tdformer.evaluation.core.batch import Batch, Context, and_one_more, slices
@@ -177,20 +177,27 @@ class PairFit(Fit):
                 break
         return fit
 
-    def balanced(self, estimand: Estimand) -> tuple[Estimand, float]:
+    def balanced(self, estimand: Estimand) -> tuple[Estimand, Balance]:
         log, sample, design = self.log, self.log.sample, self.solution.design
         logged, policy = self.critic.actions.always(sample.actions), self.target
         scale, errors = log.summed_transitions / len(sample.sources), self.td_errors
         before = design.read(sample.states, scale * estimand.adjoint.sum(dim=1), logged)
         before *= sample.is_source
-        change, error = rebalancing(log, policy, design.decisions(sample, policy), before, errors)
+
+        def gains(tokens: Tensor, actions: Tensor) -> Tensor:
+            states, other = sample.states[tokens], self.critic.actions.always(actions)
+            q, instead = (self.solution.values(states, x) for x in (logged[tokens], other))
+            return errors[tokens] + q - instead
+
+        found = balance(log, policy, design.decisions(sample, policy), before, errors, gains)
+        change = found.change
         by_unit, unit = estimand.by_unit.clone(), torch.searchsorted(estimand.units, sample.unit)
         after, shift = before + change, float(change @ errors)
         by_unit[:, THROUGH_FIT].index_add_(0, unit, change * errors)
         by_unit[:, ABSOLUTE_WEIGHT].index_add_(0, unit, after.abs() - before.abs())
         by_unit[:, SQUARED_WEIGHT].index_add_(0, unit, (after.square() - before.square()) / scale)
         plain, corrected = estimand.plain + shift, estimand.corrected + shift
-        return replace(estimand, plain=plain, corrected=corrected, by_unit=by_unit), error
+        return replace(estimand, plain=plain, corrected=corrected, by_unit=by_unit), found
 
     def support(self, starts: Starts, estimand: Estimand) -> Support:
         log, design, tuning = self.log, self.solution.design, self.log.tuning

@@ -12,6 +12,7 @@ from torch import Tensor
 from tdformer._devices import moved
 from tdformer._messages import Caveat
 from tdformer._storage import Description, Tensors
+from tdformer.evaluation.checks.balance import Balance
 from tdformer.evaluation.checks.support import Support, support_of
 from tdformer.evaluation.core.actions import ActionSpace
 from tdformer.evaluation.core.errors import td_errors
@@ -129,9 +130,9 @@ class Fit:
             errors.append(td_errors(there, rows, now, expected, last_stages, horizon)[1][:, -1])
         return torch.cat(errors).cpu()
 
-    def balanced(self, estimand: Estimand) -> tuple[Estimand, float]:
-        """Less any bias of smoothing over actions, and with a standard error for what is left."""
-        return estimand, 0.0
+    def balanced(self, estimand: Estimand) -> tuple[Estimand, Balance]:
+        """Less any bias of smoothing over actions, and with what may be left of it."""
+        return estimand, Balance(torch.zeros(0))
 
     def support(self, starts: Starts, estimand: Estimand) -> Support:
         """What the features know of an estimate, beyond its TD errors."""
