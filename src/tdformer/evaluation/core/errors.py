@@ -100,7 +100,7 @@ class _RunningErrors:
         self._squares, self._by_token = zeros(solved.weights.shape[1]), zeros(3, len(batch))
 
     def add(self, fold: int, rows: slice, now: Matrix, expected: Matrix) -> None:
-        under = partial(td_errors, self._there, rows, now, expected, horizon=self._horizon)
+        under = partial(_td_errors, self._there, rows, now, expected, horizon=self._horizon)
         values, errors = under(self._solved.held_out[fold])
         at_tail = values.gather(1, self._tail_stage[rows, None])[:, 0]
         self._by_token[:, rows] = torch.stack([values[:, -1], at_tail, errors[:, -1]])
@@ -133,7 +133,7 @@ class _RunningErrors:
         return Errors(by_unit, self._squares.cpu(), surprises, [torch.column_stack(largest)])
 
 
-def td_errors(
+def _td_errors(
     tokens: Context, rows: slice, now: Matrix, expected: Matrix, w: Tensor, horizon: int | None
 ) -> tuple[Tensor, Tensor]:
     """V and δ = r + γ V' − φᵀw, each (tokens, stages)."""

@@ -19,7 +19,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from tdformer._devices import CPU
+from tdformer._devices import CPU, moved
 from tdformer.evaluation.core.actions import Decisions
 from tdformer.evaluation.core.batch import Batch, Context, Returns, and_one_more, slices
 from tdformer.evaluation.core.targets import Target
@@ -87,6 +87,17 @@ class Design(ABC):
         for rows in slices(0, len(states), self.chunk_rows):
             values[rows].copy_(self.of_states(states[rows], policy and policy[rows]) @ weights)
         return values
+
+    def read_transitions(
+        self, context: Context, weights: Tensor, policy: Decisions
+    ) -> tuple[Tensor, Tensor]:
+        """Q of each token and its V, on the CPU. `weights` are (m, columns)."""
+        there, policy = context.on(self.device), moved(policy, self.device)
+        q, v = (there.rewards.new_empty(len(there), weights.shape[1]) for _ in range(2))
+        for _, rows in context.chunks(self.chunk_rows):
+            now, (expected,) = self.of_transitions(there, rows, [policy])
+            q[rows], v[rows] = now @ weights, (expected @ weights)[:-1]
+        return q.cpu(), v.cpu()
 
     def functional(
         self, states: Tensor, policy: Decisions, returns: Returns, horizon: int | None

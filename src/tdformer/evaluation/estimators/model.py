@@ -58,10 +58,9 @@ def by_model(fit: PairFit) -> list[Modelled]:
     stages = log.settings.gamma ** torch.arange(solution.weights.shape[1]).flip(0).double()
     weights = solution.weights @ (stages / stages.sum()).to(design.device)
     # Q and the ratios, for each segment apart, so that none changes the rounding of another.
-    logged = critic.actions.always(sample.actions)
     columns = (torch.column_stack([weights, _visit_ratios(fit, x)]) for x in every)
-    reads = [design.read(sample.states, each, logged) for each in columns]
-    values = design.read(sample.states, weights, target.remembered(sample))
+    both = [design.read_transitions(sample, x, target.remembered(sample)) for x in columns]
+    reads, values = [q for q, _ in both], both[0][1][:, 0]
     with asking_off_the_log():
         following = target.at(steps.states, int(sample.row.min()))
     later = design.read(steps.states, weights, following)

@@ -34,6 +34,7 @@ from tdformer.evaluation.features.nystrom import Nystrom, spread_out, with_bandw
 from tdformer.evaluation.features.search import Search
 
 _STATES_AT_ONCE = 4096
+_IS_REREAD = "is reread"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -55,7 +56,7 @@ class PairKernel(Nystrom):
     def of_transitions(
         self, context: Context, rows: slice, policies: Sequence[Decisions]
     ) -> tuple[Tensor, Iterator[Tensor]]:
-        scores = self.of_states(and_one_more(context.states, rows))
+        scores = self._scores_of(context, rows)
         means = (policy.means[and_one_more(policy.index, rows)] for policy in policies)
         taken = self._modulated(scores[:-1], self.actions.embed(context.actions[rows]))
         return taken, (self._modulated(scores, mean) for mean in means)
@@ -75,6 +76,13 @@ class PairKernel(Nystrom):
         factors = pad(slopes, (0, 1))
         factors[0, -1] = 1  # the last feature is the constant
         return factors
+
+    def _scores_of(self, context: Context, rows: slice) -> Tensor:
+        """Every policy reads the log's sample several times, so its scores are kept."""
+        compute = partial(self.of_states, and_one_more(context.states, rows))
+        if self.landmarks is None or not context.remembered(_IS_REREAD, bool):
+            return compute()
+        return context.remembered((self.landmarks, rows.start, rows.stop), compute)
 
     def _modulated(self, scores: Tensor, embedded: Tensor) -> Tensor:
         return (pad(embedded, (1, 0), value=1) @ self.factors).mul_(scores)
@@ -179,17 +187,18 @@ class PairFit(Fit):
 
     def balanced(self, estimand: Estimand) -> tuple[Estimand, Balance]:
         log, sample, design = self.log, self.log.sample, self.solution.design
-        logged, policy = self.critic.actions.always(sample.actions), self.target
         scale, errors = log.summed_transitions / len(sample.sources), self.td_errors
-        before = design.read(sample.states, scale * estimand.adjoint.sum(dim=1), logged)
-        before *= sample.is_source
+        decisions = design.decisions(sample, self.target)
+        columns = torch.stack(
+            [scale * estimand.adjoint.sum(dim=1), self.solution.weights[:, -1]], 1
+        )
+        before, q = design.read_transitions(sample, columns, decisions)[0].T * sample.is_source
 
         def gains(tokens: Tensor, actions: Tensor) -> Tensor:
-            states, other = sample.states[tokens], self.critic.actions.always(actions)
-            q, instead = (self.solution.values(states, x) for x in (logged[tokens], other))
-            return errors[tokens] + q - instead
+            other = self.critic.actions.always(actions)
+            return (errors + q)[tokens] - self.solution.values(sample.states[tokens], other)
 
-        found = balance(log, policy, design.decisions(sample, policy), before, errors, gains)
+        found = balance(log, self.target, decisions, before, errors, gains)
         change = found.change
         by_unit, unit = estimand.by_unit.clone(), torch.searchsorted(estimand.units, sample.unit)
         after, shift = before + change, float(change @ errors)
@@ -233,6 +242,7 @@ def _chosen(log: Log) -> tuple[PairKernel, DenseSolution, Coverage]:
     """The metric is that of the logging policy's rough values, from the start of the search."""
     tuning, pool, actions, rng = log.tuning, log.pool, log.actions, log.settings.rng(6)
     assert actions
+    log.sample.remembered(_IS_REREAD, lambda: True)
     with working("Choosing the kernel", log.settings.progress):
         rough = Search(log, tuning.rough_centres).rough(tuning.trace)
     found = moved(rough.kernel, CPU)

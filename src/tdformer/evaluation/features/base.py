@@ -9,13 +9,11 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from tdformer._devices import moved
 from tdformer._messages import Caveat
 from tdformer._storage import Description, Tensors
 from tdformer.evaluation.checks.balance import Balance
 from tdformer.evaluation.checks.support import Support, support_of
 from tdformer.evaluation.core.actions import ActionSpace
-from tdformer.evaluation.core.errors import td_errors
 from tdformer.evaluation.core.intervals import Estimand
 from tdformer.evaluation.core.log import Log, Starts
 from tdformer.evaluation.core.lstd import Solution
@@ -122,13 +120,11 @@ class Fit:
     @cached_property
     def td_errors(self) -> Tensor:
         """Of another policy, on the log's sample. With a horizon, at the first step."""
-        sample, design, horizon = self.log.sample, self.solution.design, self.solution.horizon
-        policy = moved(design.decisions(sample, self.target), design.device)
-        there, last_stages, errors = sample.on(design.device), self.solution.weights[:, -2:], []
-        for _, rows in sample.chunks(design.chunk_rows):
-            now, (expected,) = design.of_transitions(there, rows, [policy])
-            errors.append(td_errors(there, rows, now, expected, last_stages, horizon)[1][:, -1])
-        return torch.cat(errors).cpu()
+        sample, design = self.log.sample, self.solution.design
+        policy = design.decisions(sample, self.target)
+        q, v = design.read_transitions(sample, self.solution.weights[:, -2:], policy)
+        later = v[:, 0].roll(-1) * (self.solution.horizon != 1)
+        return (sample.rewards + sample.discounts * later - q[:, -1]) * sample.is_source
 
     def balanced(self, estimand: Estimand) -> tuple[Estimand, Balance]:
         """Less any bias of smoothing over actions, and with what may be left of it."""
