@@ -68,12 +68,15 @@ class TDTransformer(nn.Module):
         return collect(self._read_outs(context, as_queries(queries, context)), every_layer)
 
     def randomise(self, scale: float = 0.03, seed: int = 0) -> Self:
-        """Replace every trainable entry by a draw from N(0, scale²), in place."""
+        """Replace every trainable entry by a draw from N(0, scale²), in place.
+
+        Submodules, such as a learnable kernel, keep their own initialisation.
+        """
         require_positive("scale", scale)
         require_whole("seed", seed, least=0)
         generator = torch.Generator().manual_seed(int(seed))
         with torch.no_grad():
-            for name, weight in self.named_parameters():
+            for name, weight in self.named_parameters(recurse=False):
                 draw = torch.randn(weight.shape, generator=generator, dtype=torch.float64)
                 weight.copy_(scale * draw).mul_(getattr(self, f"{name}_mask", 1))
         return self

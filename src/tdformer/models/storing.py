@@ -60,11 +60,9 @@ def weights_in(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def describe(model: TDTransformer) -> dict[str, Any]:
-    options = model._options()
+    options = model._options() if type(model) in KINDS.values() else {}
     functions = {name: option for name, option in options.items() if callable(option)}
-    if type(model) not in KINDS.values() or any(
-        type(function) not in _FUNCTIONS.values() for function in functions.values()
-    ):
+    if not options or any(type(each) not in _FUNCTIONS.values() for each in functions.values()):
         raise InputError(
             "A model with a class, kernel or score of your own cannot be stored, since files hold "
             "no code. Use those of tdformer, or go without a file and keep its state_dict()."

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from tdformer._messages import InputError, listed, option, printable
 from tdformer._storage import checksum
-from tdformer.models.base import TDTransformer
 from tdformer.models.storing import CHECKPOINT, WEIGHTS, describe
 from tdformer.pretraining.ensemble import Ensemble
 from tdformer.pretraining.metrics import Metrics
@@ -21,13 +20,14 @@ _METRICS = "metrics."
 
 class Checkpoint:
     def __init__(
-        self, path: Path, model: TDTransformer, source: Source, recipe: Recipe, seeds: Sequence[int]
+        self, path: Path, model: Any, source: Source, recipe: Recipe, seeds: Sequence[int]
     ) -> None:
+        described = describe(model)
         probe = sample(source, recipe, recipe.tasks, model.state_dim, [0])
         given = dict(model.state_dict()) if recipe.start_scale is None else {}
         self._path = path
         self._run: dict[str, Any] = {
-            "model": describe(model),
+            "model": described,
             "dtype": str(next(model.parameters()).dtype).removeprefix("torch."),
             "frozen": [name for name, w in model.named_parameters() if not w.requires_grad],
             "recipe": asdict(recipe),

@@ -3,15 +3,23 @@
 import copy
 import math
 from collections.abc import Sequence
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
 from tdformer._arrays import Array, as_array, library_of
 from tdformer.models.base import TDTransformer
+from tdformer.models.storing import KINDS
+from tdformer.pretraining.members import Members
 from tdformer.pretraining.recipe import Recipe
 
 _BETA_1, _BETA_2, _EPSILON = 0.9, 0.999, 1e-8
+
+
+def _takes_seeds(model: nn.Module) -> TypeGuard[TDTransformer]:
+    """Only tdformer's own code is known to keep a leading dimension of seeds apart."""
+    return type(model) in KINDS.values() and not any(True for _ in model.children())
 
 
 class Ensemble:
@@ -22,23 +30,32 @@ class Ensemble:
     """
 
     def __init__(
-        self, template: TDTransformer, recipe: Recipe, seeds: Sequence[int], device: torch.device
+        self, template: nn.Module, recipe: Recipe, seeds: Sequence[int], device: torch.device
     ) -> None:
         self._template, self._recipe, self._seeds = template, recipe, seeds
         members = [copy.deepcopy(template) for _ in seeds]
-        if recipe.start_scale is not None:
-            for member, seed in zip(members, seeds, strict=True):
+        for member, seed in zip(members, seeds, strict=True):
+            if recipe.start_scale is not None and isinstance(member, TDTransformer):
                 member.randomise(recipe.start_scale, seed)
-        rows = [nn.utils.parameters_to_vector(member.parameters()) for member in members]
+        rows = [torch.cat([w.reshape(-1) for w in member.parameters()]) for member in members]
         self._rows = torch.stack(rows).detach().to(device)
         self._mean, self._square = torch.zeros_like(self._rows), torch.zeros_like(self._rows)
         self._arrays = [as_array(x) for x in (self._rows, self._mean, self._square)]
         flags = [torch.full((w.numel(),), w.requires_grad) for w in template.parameters()]
         self._trains = as_array(torch.cat(flags).to(self._rows))
         self.steps = 0
-        self.model = copy.deepcopy(template).to(device)
-        for name, weight in self.weights().items():
-            setattr(self.model, name, nn.Parameter(weight, getattr(template, name).requires_grad))
+        self.model: TDTransformer
+        if _takes_seeds(template):
+            self.model = copy.deepcopy(template).to(device)
+            for name, weight in self.weights().items():
+                setattr(
+                    self.model, name, nn.Parameter(weight, getattr(template, name).requires_grad)
+                )
+        else:
+            self.model = Members(members, seeds).to(device)
+            for name, weight in self.weights().items():
+                for member, own in zip(members, weight, strict=True):
+                    member.get_parameter(name).data = own
 
     def weights(self) -> dict[str, Tensor]:
         """Views, each with the seeds as its first dimension."""
@@ -52,11 +69,13 @@ class Ensemble:
     def moments(self) -> dict[str, Tensor]:
         return {"adam.mean": self._mean, "adam.square": self._square}
 
-    def members(self) -> dict[int, TDTransformer]:
+    def members(self) -> dict[int, Any]:
         """Copies, on the template's device."""
         members = {seed: copy.deepcopy(self._template) for seed in self._seeds}
         for i, member in enumerate(members.values()):
-            member.load_state_dict({name: w[i] for name, w in self.weights().items()})
+            own = {name: w[i] for name, w in self.weights().items()}
+            apart = isinstance(self.model, Members) and self.model.members[i].state_dict()
+            member.load_state_dict(apart or own)
         return members
 
     def step(self, gradients: Sequence[Array]) -> Array:
@@ -71,6 +90,8 @@ class Ensemble:
         gradient[~library.isfinite(norm)] = 0
 
         self.steps += 1
+        if isinstance(self.model, Members):
+            self.model.step = self.steps
         mean += (1 - _BETA_1) * (gradient - mean)
         square += (1 - _BETA_2) * (gradient * gradient - square)
         root = math.sqrt(1 - _BETA_2**self.steps)

@@ -3,15 +3,15 @@
 import csv
 import io
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tdformer._arrays import Array, library_of
 from tdformer._messages import InputError, listed
-from tdformer.models.base import TDTransformer
 
-Measure = Callable[[TDTransformer], Mapping[str, float]]
+Measure = Callable[[Any], Mapping[str, float]]
 Metrics = dict[str, Tensor]
 
 _OWN = ("step", "seed", "loss", "gradient_norm", "skipped")
@@ -32,7 +32,7 @@ def summarise(step: int, losses: list[Array], norms: list[Array]) -> Metrics:
     return {name: row[None] for name, row in report.items()}
 
 
-def measured(measure: Measure, models: dict[int, TDTransformer]) -> Metrics:
+def measured(measure: Measure, models: dict[int, Any]) -> Metrics:
     found = [measure(model) for model in models.values()]
     if not all(
         isinstance(name, str) and name.isidentifier() and name not in _OWN for name in found[0]

@@ -3,10 +3,12 @@
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from tdformer._arrays import Array, as_array, library_of
 from tdformer.models.base import TDTransformer, windows
 from tdformer.models.chain_of_thought import ChainOfThoughtTDTransformer
+from tdformer.pretraining.members import Members
 from tdformer.pretraining.recipe import Recipe
 from tdformer.td.measures import eun
 from tdformer.td.transitions import Transitions
@@ -19,7 +21,9 @@ def objective(model: TDTransformer, stream: Transitions, recipe: Recipe) -> Obje
     if recipe.held_out:
         return _held_out_td_error(model, stream, recipe.context)
     if isinstance(model, ChainOfThoughtTDTransformer):
-        return _update_norm(model, stream, recipe.context)
+        return _update_norm(model, lambda x: model.generate(x)[-1], stream, recipe.context)
+    if isinstance(model, Members) and isinstance(model.members[0], ChainOfThoughtTDTransformer):
+        return _update_norm(model, model.last_iterate, stream, recipe.context)
     return _td_error(model, stream, recipe.context)
 
 
@@ -60,11 +64,11 @@ def _td_error(model: TDTransformer, stream: Transitions, context: int) -> Object
 
 
 def _update_norm(
-    model: ChainOfThoughtTDTransformer, stream: Transitions, context: int
+    model: TDTransformer, think: Callable[[Transitions], Tensor], stream: Transitions, context: int
 ) -> Objective:
     def measure(first: int, stop: int) -> tuple[Array, list[Array]]:
         prompts = windows(stream, context, slice(first, stop))
-        losses = eun(model.generate(prompts)[-1], prompts).mean(dim=(1, 2))
+        losses = eun(think(prompts), prompts).mean(dim=(1, 2))
         return as_array(losses), model._gradients(losses, torch.ones_like(losses))
 
     return measure

@@ -18,7 +18,12 @@ _TRANSITIONS_PER_CALL = 40_000
 
 
 def streams(
-    source: Source, recipe: Recipe, seeds: Sequence[int], first: int, width: int, like: Tensor
+    source: Source,
+    recipe: Recipe,
+    seeds: Sequence[int],
+    first: int,
+    width: int | None,
+    like: Tensor,
 ) -> Iterator[Transitions]:
     """Draw number `first` and those after it, each of shape (seeds, tasks, length)."""
     draws = max(1, _TRANSITIONS_PER_CALL // (recipe.tasks * _length(recipe)))
@@ -35,8 +40,12 @@ def streams(
             yield Transitions(*(part[draw] for part in parts))
 
 
-def sample(source: Source, recipe: Recipe, tasks: int, width: int, seed: list[int]) -> Transitions:
+def sample(
+    source: Source, recipe: Recipe, tasks: int, width: int | None, seed: list[int]
+) -> Transitions:
     drawn = source(tasks, _length(recipe), np.random.default_rng(seed))
+    if width is None and isinstance(drawn, Transitions):  # the model takes any
+        width = drawn.states.shape[-1]
     wanted = (tasks, _length(recipe), width)
     if not isinstance(drawn, Transitions) or drawn.states.shape != wanted:
         given = type(drawn).__name__

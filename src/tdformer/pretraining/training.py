@@ -5,10 +5,11 @@ import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tdformer._arrays import Array
 from tdformer._checks import require, require_whole
@@ -16,7 +17,6 @@ from tdformer._devices import usable_device
 from tdformer._files import writable_file, write_atomically
 from tdformer._messages import InputError, option, printable
 from tdformer._progress import progress_bar
-from tdformer.models.base import TDTransformer
 from tdformer.pretraining.checkpoint import Checkpoint
 from tdformer.pretraining.ensemble import Ensemble
 from tdformer.pretraining.metrics import Measure, as_csv, extended, measured, summarise
@@ -39,7 +39,7 @@ class Pretrained:
             finite; and whatever `measure` returned.
     """
 
-    models: dict[int, TDTransformer]
+    models: dict[int, Any]
     metrics: dict[str, Tensor]
 
     @property
@@ -50,7 +50,7 @@ class Pretrained:
 
 
 def pretrain(
-    model: TDTransformer,
+    model: nn.Module,
     source: Source,
     recipe: Recipe = _DEFAULT_RECIPE,
     *,
@@ -64,7 +64,8 @@ def pretrain(
     """Train copies of a model on many tasks: by semi-gradient TD, or a chain of thought by EUN.
 
     Args:
-        model: gives the shape, masks and dtype, and is left unchanged. Parameters with
+        model: any module whose `forward(context, queries)` takes `Transitions` (tasks, n) and
+            states (tasks, q, d) to values (tasks, q). It is left unchanged. Parameters with
             `requires_grad=False` keep their starting values.
         source: `source(count, length, rng)` returns `Transitions` of shape (count, length): a
             trajectory from each of `count` tasks. Episodes may end within it.
@@ -75,13 +76,14 @@ def pretrain(
         measure: from a model to further metrics by name, called at each report.
         progress: show a bar on standard error.
     """
-    require("model", model, isinstance(model, TDTransformer), "one from tdformer.models")
+    is_module = isinstance(model, nn.Module) and any(True for _ in model.parameters())
+    require("model", model, is_module, "a torch.nn.Module with parameters")
     require("source", source, callable(source), "a function of count, length and rng")
     require("recipe", recipe, isinstance(recipe, Recipe), "a Recipe")
     dtype = next(model.parameters()).dtype
-    require(
-        "The model's dtype", dtype, dtype in (torch.float32, torch.float64), "float32 or float64"
-    )
+    dtypes = {weight.dtype for weight in model.parameters()}
+    is_uniform = dtypes in ({torch.float32}, {torch.float64})
+    require("The model's dtype", dtypes, is_uniform, "float32 or float64 throughout")
     if not any(weight.requires_grad for weight in model.parameters()):
         raise InputError("Every parameter of the model is frozen. Let one require gradients.")
     seeds = _checked_seeds(seeds)
@@ -97,9 +99,9 @@ def pretrain(
         if table:
             write_atomically(table, as_csv(record, seeds))
 
-    last_save = time.monotonic()
+    last_save, width = time.monotonic(), getattr(model, "state_dim", None)
     with progress_bar("Pretraining", recipe.steps, progress, ensemble.steps) as advance:
-        for losses, norms in _reports(ensemble, source, recipe, seeds):
+        for losses, norms in _reports(ensemble, source, recipe, seeds, width):
             report = summarise(ensemble.steps, losses, norms)
             report |= measured(measure, ensemble.members()) if measure else {}
             record = extended(record, report)
@@ -113,12 +115,12 @@ def pretrain(
 
 @torch.enable_grad()
 def _reports(
-    ensemble: Ensemble, source: Source, recipe: Recipe, seeds: list[int]
+    ensemble: Ensemble, source: Source, recipe: Recipe, seeds: list[int], width: int | None
 ) -> Iterator[tuple[list[Array], list[Array]]]:
     """Take the remaining steps, and stop at each report with their losses and gradient norms."""
     model, per_task = ensemble.model, recipe.steps_per_task
     like = next(model.parameters())
-    draws = streams(source, recipe, seeds, ensemble.steps // per_task, model.state_dim, like)
+    draws = streams(source, recipe, seeds, ensemble.steps // per_task, width, like)
     losses, norms, measure = [], [], None
     for step in range(ensemble.steps, recipe.steps):
         if measure is None or step % per_task == 0:
