@@ -190,6 +190,26 @@ def test_a_bad_cell_is_refused_if_the_column_was_named_and_else_only_noted(cell)
     result = tdformer.evaluate(tdformer.load(log, skip_incomplete=True), 0.9, policy=MOSTLY_ONE)
     assert (list(result.estimates), result.episodes) == (["td"], 50)
     assert any("'propensity' is not used" in note for note in result.assumptions)
+    with pytest.raises(InputError, match="cannot use 'propensity'"):
+        tdformer.evaluate(log, 0.9, policy=MOSTLY_ONE, estimator="importance")
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_any_small_log_gets_coherent_weighted_answers(seed):
+    rng = np.random.default_rng(seed)
+    shape = rng.choice([1, 3, 30]), rng.choice([2, 5, 1500 if seed < 3 else 9])
+    taken = families.coin(rng, rng.uniform(0.01, 0.99, shape))
+    taken["action"].flat[:2] = 0, 1
+    reward = rng.normal(size=shape) * (seed % 5 > 0)
+    log = table(bool(seed % 2), state=rng.integers(4, size=shape), reward=reward, **taken)
+    gamma, horizon = [(0.9, None), (1, 4), (0, None), (0.5, 1)][seed % 4]
+    policies = {"new": partial(constant, [0, 1] if seed % 3 else [0.5, 0.5])}
+    tuned = Tuned(sizes=in_pieces_of(256)) if seed % 2 else Tuned()
+    found = tuned.compare(log, gamma, policies, horizon=horizon)
+    json.dumps(found.to_dict(), allow_nan=False)
+    for value, interval in found.results["new"].estimates.values():
+        assert value is None or interval[0] <= value <= interval[1]
+    assert set(WEIGHTED) < set(found.results["new"].estimates)
 
 
 @pytest.mark.parametrize("estimator", ["auto", *WEIGHTED])

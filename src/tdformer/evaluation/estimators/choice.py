@@ -63,6 +63,8 @@ def _answered(
 
 
 def _why_no_weights(target: Target, log: Log) -> str | None:
+    for note in (x for x in log.totals.notes if x.kind == "unused_propensities"):
+        return f"cannot use {note.subjects[0]}. Name it with {option('propensity')} to be shown why"
     if not log.propensities:
         return f"needs the logging policy's propensities. Name them with {option('propensity')}"
     if log.starts[0].given is not None:

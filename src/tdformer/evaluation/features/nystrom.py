@@ -80,7 +80,13 @@ class Nystrom(Design):
         """Flags raw states much farther from the centres than any of those is from the others."""
         keys = self.centres @ self.metric
         reach = max(tuning.far_gap * self._widest_gap, tuning.least_far_reach)
-        return torch.cat([gaps(self.place(x), keys) > reach for x in states.split(_ROWS_ON_A_GPU)])
+        far = torch.ones(len(states), dtype=torch.bool)
+        for rows in torch.arange(len(states)).split(_ROWS_ON_A_GPU):
+            # The first centres are spread over the whole log, and settle it for most states.
+            for some in (keys[: tuning.leading_centres[0]], keys):
+                rows = rows[far[rows]]
+                far[rows] = gaps(self.place(states[rows]), some) > reach
+        return far
 
     @cached_property
     def _widest_gap(self) -> float:
