@@ -21,6 +21,13 @@ def grouped(seed):
     return tdformer.load(log | {"patient": log["episode"] % 7, "x": 0}, group="patient")
 
 
+def mistyped(seed):
+    log = drifting(seed)
+    log["observations"] = log["observations"].copy()
+    log["observations"][0, 0] = 1e5
+    return log
+
+
 def sign(x):
     return np.where(x[:, 0] > 0, -1, 1)
 
@@ -37,6 +44,12 @@ CASES = {
     "tabular-history": (lambda seed: walk(20, seed), {"history": 2}, [[3, 2], [3, 4]]),
     "tabular-cut-off": (lambda seed: table_log(seed, 12, 5), {"start_states": IDS}, IDS),
     "tabular-groups": (grouped, {}, ["b", "d"]),
+    "kernel-warp": (mistyped, {}, PLANE),
+    "tabular-q-weighted": (
+        lambda _: table_log(0, 12, 5) | {"propensity": np.full(60, 1 / 3)},
+        {"policy": lambda x: x[:, 0] % 3, "estimator": "importance"},
+        IDS,
+    ),
     "kernel-q-discrete": (lambda _: steering(True, 10, 4), {"policy": sign, "horizon": 3}, LINE),
     "kernel-q-model": (
         lambda _: steering(True, 10, 4),

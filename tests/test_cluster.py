@@ -84,6 +84,15 @@ def test_other_policies_go_to_the_workers_and_give_the_local_answer(cluster, in_
             assert theirs.results[name].interval == pytest.approx(result.interval, abs=1e-5)
 
 
+def test_weights_on_the_workers_give_the_local_answer(cluster):
+    log = pd.DataFrame(table_log(episodes=400, steps=4)).assign(propensity=1 / 3)
+    options = {"policy": lookup(np.full((5, 3), [0.5, 0.3, 0.2])), "estimator": "doubly-robust"}
+    local, spread = (
+        LARGE.evaluate(log, 0.5, scheduler=x, **options) for x in (None, cluster.client)
+    )
+    assert spread.interval == pytest.approx(local.interval)
+
+
 def test_the_command_sends_a_module_that_the_workers_lack(cluster, run):
     pd.DataFrame(table_log()).to_csv("log.csv", index=False)
     Path("own_rules.py").write_text("STEP = 3\ndef act(states):\n    return states[:, 0] % STEP")

@@ -176,6 +176,11 @@ def test_the_commands_go_from_a_log_to_actions_that_stay_text(run):
     assert run("predict", "new.safetensors", "states.csv").out.splitlines() == ["action", *shown]
 
 
+def test_a_stored_policy_with_a_warped_column_still_acts_the_same():
+    policy = tdformer.load_policy(Path(__file__).parent / "stored/kernel-policy-v3.safetensors")
+    assert policy([[-1.0], [1.0], [0.3]]).tolist() == [1, -1, -1]
+
+
 @pytest.mark.parametrize("version", ["v1", "v2"])
 @pytest.mark.parametrize("kind", ["tabular", "kernel"])
 def test_policies_and_action_values_of_every_released_version_still_open(kind, version):

@@ -77,6 +77,13 @@ def test_the_model_gives_nearly_the_same_answer(on_device):
     assert on_device(work).value == pytest.approx(work(device="cpu").value, rel=0.03)
 
 
+def test_weights_and_a_warped_column(on_device):
+    log = LOG | {"propensity": np.full(400, 0.5), "observations": LOG["observations"].copy()}
+    log["observations"][390, 0] = 1e5
+    options = {"policy": lambda x: (x[:, 0] > 0).astype(int), "estimator": "doubly-robust"}
+    assert_same_on(on_device, partial(Tuned(**FEW_CENTRES).evaluate, log, 0.5, **options))
+
+
 def test_a_comparison_in_pieces(on_device):
     log, tuned = (
         steering(discrete=False, episodes=20),
