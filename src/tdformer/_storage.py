@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from tdformer._files import existing_file, write_atomically
+from tdformer._files import Inputs, existing_file, write_atomically
 from tdformer._messages import InputError, printable, quoted
 
 Description = dict[str, Any]
@@ -37,7 +37,11 @@ class Format:
         return len(self.migrations) + 1
 
     def write(
-        self, path: str | os.PathLike[str], description: dict[str, Any], tensors: dict[str, Tensor]
+        self,
+        path: str | os.PathLike[str],
+        description: dict[str, Any],
+        tensors: dict[str, Tensor],
+        inputs: Inputs = (),
     ) -> None:
         tensors = {
             name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
@@ -50,7 +54,7 @@ class Format:
             "description": text,
             "sha256": checksum(text, tensors),
         }
-        write_atomically(path, safetensors.torch.save(tensors, metadata))
+        write_atomically(path, safetensors.torch.save(tensors, metadata), inputs)
 
     def holds(self, path: str | os.PathLike[str]) -> bool:
         try:

@@ -45,7 +45,8 @@ def compare(
     as_json: flags.Json = False,
 ) -> None:
     """Rank policies, the logging one included, with paired intervals on their differences."""
-    flags.check_destination("--report", report, [log.path, start_states])
+    files = [text.partition("=")[2] or text for text in policy or ()]
+    flags.check_destinations([report], log.path, [start_states, *files])
     policies: dict[str, Any] = {}
     for given, read in ((policy, flags.policy), (policy_columns, flags.names)):
         for text in given or ():
@@ -108,7 +109,7 @@ def improve(
     as_json: flags.Json = False,
 ) -> None:
     """Derive a better policy from half of the episodes, and estimate its gain on the others."""
-    flags.check_destination("--save", save, [log.path])
+    flags.check_destinations([save], log.path)
     flags.at_most_one(allowed=allowed, allowed_columns=allowed_columns)
     columns = flags.names(allowed_columns)
     mask = flags.imported("--allowed", allowed) if allowed else columns

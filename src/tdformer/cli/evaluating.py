@@ -55,10 +55,8 @@ def evaluate(
     """Estimate the value of the policy that made a log, or of another, with an interval."""
     from tdformer.logs.writing import table_destination, write_table
 
-    taken = [log.path, start_states, weights, policy, kernel]
-    for flag, path in (("--save", save), ("--report", report), ("--values", values)):
-        flags.check_destination(flag, path, taken)
-        taken.append(path)
+    inputs = [start_states, weights, policy, kernel]
+    flags.check_destinations([save, report, values], log.path, inputs)
     if values is not None:
         table_destination(values)
     flags.at_most_one(policy=policy, policy_columns=policy_columns)
@@ -109,7 +107,7 @@ def update(
     as_json: Json = False,
 ) -> None:
     """Add new episodes to a saved result. By default they are read as its first log was."""
-    flags.check_destination("--save", save, [log.path])
+    flags.check_destinations([save], log.path)
     earlier = tdformer.load_result(model)
     result = earlier.update(log.scan(), device=device, scheduler=scheduler, progress=True)
     printing.result(result, as_json, own_starts=earlier._require_statistics().given is not None)

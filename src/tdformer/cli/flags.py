@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Sequence
-from fnmatch import fnmatch
 from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any
@@ -48,19 +47,15 @@ def at_most_one(**given: object) -> None:
         raise InputError(f"{both} do not go together. Give one of them.")
 
 
-def check_destination(flag: str, path: Path | None, others: Sequence[Path | str | None]) -> None:
-    """Before the work, so that none is lost, and no input is overwritten."""
-    if path is None:
-        return
-    target = writable_file(path)
-    for other in (Path(other).expanduser().resolve() for other in others if other):
-        # The log may be a folder or a glob.
-        if target == other or (
-            target.exists() and (other in target.parents or fnmatch(str(target), str(other)))
-        ):
-            raise InputError(
-                f"{flag} would overwrite the input {printable(path)}. Give another name."
-            )
+def check_destinations(
+    outputs: Sequence[Path | None], log: Path, inputs: Sequence[Path | str | None] = ()
+) -> None:
+    """Before the work, so that none is lost. Each must differ from the inputs and the others."""
+    from tdformer.logs.sources import files_of
+
+    taken = [*files_of(log), *filter(None, inputs)]
+    for path in filter(None, outputs):
+        taken.append(writable_file(path, taken))
 
 
 def search_this_folder() -> None:

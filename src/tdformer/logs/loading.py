@@ -8,7 +8,7 @@ from tdformer._messages import InputError, listed, option, quoted
 from tdformer.logs.assembly import assemble
 from tdformer.logs.options import ActionType, Ends, ReadOptions
 from tdformer.logs.roles import assign_roles
-from tdformer.logs.sources import open_columns
+from tdformer.logs.sources import files_of, open_columns
 from tdformer.logs.trajectories import Trajectories
 
 NO_TRANSITIONS = (
@@ -83,7 +83,7 @@ def _read(source: Any, options: ReadOptions, by: str | None = None) -> Trajector
         log = assemble(columns, roles, options)
     if not log.transitions:
         columns.refuse(*NO_TRANSITIONS)
-    return log
+    return replace(log, _origin=replace(log._origin, files=files_of(source)))
 
 
 @dataclass(frozen=True, eq=False)

@@ -61,6 +61,12 @@ def list_files(source: Any) -> folders.Listing | None:
     )
 
 
+def files_of(source: Any) -> tuple[Path, ...]:
+    """Those that reading it opens, wherever the working folder is later."""
+    listing = list_files(source)
+    return tuple(path.resolve() for path in listing.paths) if listing else ()
+
+
 def place_of(source: Any) -> str:
     return printable(source) if _is_path(source) else "the files"
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ class Origin:
     episodes: NDArray[Any]
     steps: NDArray[Any]
     groups: NDArray[Any] | None
+    files: tuple[Path, ...] = ()
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

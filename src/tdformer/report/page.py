@@ -8,7 +8,7 @@ import jinja2
 import numpy as np
 
 import tdformer
-from tdformer._files import write_atomically
+from tdformer._files import writable_file, write_atomically
 from tdformer._messages import InputError, printable
 from tdformer.evaluation.api.comparison import LOGGED, Comparison
 from tdformer.evaluation.api.result import Result
@@ -27,6 +27,7 @@ def write_report(answer: Result | Comparison, log: Any, path: str | os.PathLike[
     name = "" if isinstance(answer, Result) else answer.best or LOGGED
     shown = answer if isinstance(answer, Result) else answer.results[name]
     pieces = log_of(shown, log)
+    writable_file(path, shown._inputs + pieces.files)
     content = {
         "comparison": answer if isinstance(answer, Comparison) else None,
         "name": name,

@@ -1,7 +1,7 @@
 """`improve`: policy iteration on half of a log, and its gain on the other half."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -106,7 +106,7 @@ def improve(
     own: Any = False if allowed is None else True if columns else allowed
     if not (isinstance(own, bool) or callable(own)):
         own = as_mask(own, 1, choosing.actions)[0].numpy()
-    policy = _policy_iteration(choosing, own, columns)
+    policy = replace(_policy_iteration(choosing, own, columns), _inputs=pieces.files)
     targets = {LOGGED: LoggingPolicy(), _IMPROVED: Greedy(policy, judging, columns)}
     return Improvement(policy, compared(judging, targets))
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,7 @@ class Policy:
     # True if a mask is needed, and only the caller can give it.
     _allowed: MaskFunction | NDArray[np.bool_] | bool = field(repr=False)
     _tuning: Tuning = field(default=TUNING, repr=False)
+    _inputs: tuple[Path, ...] = field(default=(), repr=False)
 
     def __call__(self, observations: Any, allowed: Any = None) -> NDArray[Any]:
         """Actions as the log holds them: (N,) if discrete, and (N, k) if continuous.
@@ -56,7 +58,8 @@ class Policy:
             self._allowed.tolist() if isinstance(self._allowed, np.ndarray) else bool(self._allowed)
         )
         description, tensors = store_critic(self._schema, self._critic)
-        POLICY.write(path, description | {"allowed": fixed}, tensors | {"support": self._support})
+        tensors["support"] = self._support
+        POLICY.write(path, description | {"allowed": fixed}, tensors, self._inputs)
 
     def _choose(self, states: Tensor, allowed: Any) -> Tensor:
         """Indices of discrete actions, or continuous ones."""

@@ -5,6 +5,7 @@ import os
 import warnings
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -97,6 +98,7 @@ class Result:
     _statistics: Statistics | None = field(default=None, repr=False)
     _explanation: Explanation | None = field(default=None, repr=False)
     _tuning: Tuning = field(default=TUNING, repr=False)
+    _inputs: tuple[Path, ...] = field(default=(), repr=False)
 
     @property
     def status(self) -> Literal["ok", "doubtful", "failed"]:
@@ -158,7 +160,8 @@ class Result:
         log = with_defaults(log, kept.options | {"state": [x.name for x in state], "keep": None})
         with spread_over(scheduler):
             pieces = open_pieces(log, self.history, sizes=self._tuning.sizes, progress=progress)
-            return self._on(pieces, settings, added=True)
+            updated = self._on(pieces, settings, added=True)
+        return replace(updated, _inputs=self._inputs + updated._inputs)
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `tdformer evaluate --json` prints."""
@@ -182,7 +185,7 @@ class Result:
             tensors |= prefixed("sums.", sums)
         if self._explanation:
             tensors |= prefixed("explanation.", vars(self._explanation))
-        stored.RESULT.write(path, description, tensors)
+        stored.RESULT.write(path, description, tensors, self._inputs)
 
     def _repr_html_(self) -> str:
         return results_table({"logged policy" if self.coverage is None else "policy": self})
@@ -290,6 +293,7 @@ def as_result(estimate: Estimate, log: Log, starts: Starts) -> Result:
         _statistics=estimate.statistics,
         _explanation=estimate.explanation,
         _tuning=log.tuning,
+        _inputs=log.pieces.files,
     )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -55,6 +56,10 @@ class MemoryPieces:
     def notes(self) -> tuple[Note, ...]:
         """Those on the whole log. Each piece may have more."""
         return self.log._notes
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return self.origin.files
 
     @property
     def origin(self) -> Origin:
@@ -123,6 +128,10 @@ class FilePieces:
     @property
     def notes(self) -> tuple[Note, ...]:
         return self.plan.notes
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return tuple(file.path.resolve() for file in self.plan.files)
 
     @property
     def is_one_piece(self) -> bool:
