@@ -69,8 +69,7 @@ class Sums:
         regressands = torch.stack([context.rewards, *further], dim=1)
         discounts = context.discounts.to(design.precision)
         trace = Trace(design.trace, discounts)
-        chunks = max(_ROWS_IN_A_PRODUCT[design.precision] // design.chunk_rows, 1)
-        at_once = min(chunks * design.chunk_rows, len(context))
+        at_once = min(_ROWS_IN_A_PRODUCT[design.precision], len(context))
         # The regressands are the last columns on the right, so that one product gives both sums.
         left, right = (discounts.new_empty(at_once, m + more) for more in (0, regressands.shape[1]))
         later = [torch.empty_like(left) for _ in self.lookaheads]

@@ -35,6 +35,8 @@ def as_asked(log: Log, targets: Sequence[Target]) -> list[list[Estimate]]:
     has_model = asked in ("auto", "model") and not Table.suits(log, on_policy=False)
     rolled_out = [x for x in others if has_model and not x.columns]
     found, models = dict[Target, list[Estimate]](), dict[Target, list[Modelled] | None]()
+    # The logging policy goes first, while the memory that the others keep is still free.
+    found |= {fit.target: x for fit, x in each_fit(log, [x for x in targets if x.on_policy])}
     for fit, tds in each_fit(log.sampled, rolled_out) if rolled_out else ():
         assert isinstance(fit, PairFit)
         models[fit.target] = modelled = _modelled(fit)
@@ -52,7 +54,7 @@ def _answered(
     if target in models:
         three = zip(tds, models[target] or repeat(None), log.starts, strict=False)
         found = [_td_or_model(*each, log) for each in three]
-    if target.on_policy or log.settings.estimator in ("td", "model"):
+    if log.settings.estimator in ("td", "model"):
         return found
     if obstacle := _why_no_weights(target, log):
         note = Note("sentence", (f"The propensities were not used. Weighting {obstacle}.",))

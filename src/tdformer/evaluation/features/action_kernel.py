@@ -79,10 +79,16 @@ class PairKernel(Nystrom):
 
     def _scores_of(self, context: Context, rows: slice) -> Tensor:
         """Every policy reads the log's sample several times, so its scores are kept."""
-        compute = partial(self.of_states, and_one_more(context.states, rows))
         if self.landmarks is None or not context.remembered(_IS_REREAD, bool):
-            return compute()
-        return context.remembered((self.landmarks, rows.start, rows.stop), compute)
+            return self.of_states(and_one_more(context.states, rows))
+
+        def every() -> Tensor:
+            scores = context.rewards.new_empty(len(context), self.size)
+            for part in slices(0, len(context), self.chunk_rows):
+                scores[part] = self.of_states(context.states[part])
+            return scores
+
+        return and_one_more(context.remembered(self.landmarks, every), rows)
 
     def _modulated(self, scores: Tensor, embedded: Tensor) -> Tensor:
         return (pad(embedded, (1, 0), value=1) @ self.factors).mul_(scores)
