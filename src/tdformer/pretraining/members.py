@@ -51,7 +51,7 @@ class Members(TDTransformer):
             with torch.random.fork_rng(gpus):
                 generator.manual_seed(int(np.random.default_rng([seed, self.step]).integers(2**63)))
                 found.append(run(member, i, flat[i]))
-        return torch.stack(found).unflatten(1, batch[1:])
+        return torch.stack(found).reshape(*batch, -1)
 
     def _gradients(self, outputs: Tensor, slope: Tensor) -> list[Array]:
         every = super()._gradients(outputs, slope)

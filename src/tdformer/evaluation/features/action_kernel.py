@@ -202,7 +202,9 @@ class PairFit(Fit):
 
         def gains(tokens: Tensor, actions: Tensor) -> Tensor:
             other = self.critic.actions.always(actions)
-            return (errors + q)[tokens] - self.solution.values(sample.states[tokens], other)
+            return torch.sub(
+                (errors + q)[tokens], self.solution.values(sample.states[tokens], other)
+            )
 
         found = balance(log, self.target, decisions, before, errors, gains)
         change = found.change
