@@ -88,7 +88,7 @@ class PairKernel(Nystrom):
                 scores[part] = self.of_states(context.states[part])
             return scores
 
-        return and_one_more(context.remembered(self.landmarks, every), rows)
+        return and_one_more(context.remembered((self.landmarks, "scores"), every), rows)
 
     def _modulated(self, scores: Tensor, embedded: Tensor) -> Tensor:
         return (pad(embedded, (1, 0), value=1) @ self.factors).mul_(scores)
