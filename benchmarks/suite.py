@@ -21,6 +21,7 @@ from benchmarks.worlds import (
 )
 
 _DOMAINS = ("door-open", "drawer-open", "hammer", "push", "window-close")
+_TUNING_DOMAINS = ("button-press", "pick-place")
 _WORLDS: dict[str, Callable[[], World]] = {
     "cartpole": lambda: Simulated(0.99, 500, "CartPole-v1", policies.balance_pole(0.6), 100),
     "mountaincar": lambda: Simulated(0.99, 400, "MountainCar-v0", policies.rock_car(0.3), 60),
@@ -43,7 +44,7 @@ _WORLDS: dict[str, Callable[[], World]] = {
     "taxi": lambda: toy_text("Taxi-v4", 0.95, 0.3, 200),
     "sepsis-ids": lambda: icu_sepsis(0.99, features=False),
     "sepsis-features": lambda: icu_sepsis(0.99, features=True),
-    **{name: partial(Manipulation, 0.9, 125, name, 0.25) for name in _DOMAINS},
+    **{name: partial(Manipulation, 0.9, 125, name, 0.25) for name in _DOMAINS + _TUNING_DOMAINS},
 }
 
 
@@ -65,12 +66,14 @@ class Case:
     transitions: int
     cut: int | None = None
     noise_columns: int = 0
+    embedding: int = 0
 
     @property
     def name(self) -> str:
         cut = f"-cut{self.cut}" if self.cut else ""
         noise = f"-noise{self.noise_columns}" if self.noise_columns else ""
-        return f"{self.task}-{self.transitions}{cut}{noise}"
+        embedded = f"-embedded{self.embedding}" if self.embedding else ""
+        return f"{self.task}-{self.transitions}{cut}{noise}{embedded}"
 
     @property
     def gamma(self) -> float:
@@ -89,17 +92,39 @@ class Case:
             after[last] = rng.normal(size=(last.sum(), self.noise_columns))
             log["observations"] = np.hstack([log["observations"], noise[:-1]])
             log["next_observations"] = np.hstack([log["next_observations"], after])
-        return log
+        return log | {x: self._embedded(log[x]) for x in ("observations", "next_observations")}
 
     def truth(self) -> Arrays:
+        truth = self._plain_truth()
+        if self.noise_columns:
+            noise = np.random.default_rng(4).normal(size=(len(truth["values"]), self.noise_columns))
+            truth["observations"] = np.hstack([truth["observations"], noise])
+        return truth | {"observations": self._embedded(truth["observations"])}
+
+    def _plain_truth(self) -> Arrays:
         count = 2000 if isinstance(world(self.task), Finite) else 250
-        truth = cached(
+        return cached(
             f"truth-{self.task}-{self.cut}", lambda: world(self.task).unseen_states(count, self.cut)
         )
-        if self.noise_columns:
-            noise = np.random.default_rng(4).normal(size=(count, self.noise_columns))
-            truth["observations"] = np.hstack([truth["observations"], noise])
-        return truth
+
+    def _embedded(self, states: np.ndarray) -> np.ndarray:
+        if not self.embedding:
+            return states
+        usual = self._plain_truth()["observations"]
+        return embedded((states - usual.mean(axis=0)) / usual.std(axis=0), self.embedding)
+
+
+def embedded(states: np.ndarray, width: int) -> np.ndarray:
+    """Standardised states through a fixed random network of two tanh layers."""
+    rng = np.random.default_rng(5)
+    for _ in range(2):
+        weights = rng.normal(size=(states.shape[1], width)) * 1.5 / states.shape[1] ** 0.5
+        states = np.tanh(states @ weights + 0.5 * rng.normal(size=width))
+    return states
+
+
+def _short(*tasks: str) -> list[Case]:
+    return [Case(task, transitions) for task in tasks for transitions in (1_000, 400)]
 
 
 TUNING = [
@@ -119,6 +144,10 @@ TUNING = [
     Case("reacher", 10_000),
     Case("cheetah", 10_000),
     Case("cliff", 10_000),
+    Case("pendulum", 10_000, embedding=384),
+    Case("cartpole", 10_000, noise_columns=300),
+    *_short("cartpole", "mountaincar", "pendulum", "walker", "reacher", "cheetah"),
+    *(Case(domain, size) for domain in _TUNING_DOMAINS for size in (10_000, 1_000, 400)),
 ]
 
 REPORTED = [
@@ -139,4 +168,8 @@ REPORTED = [
     Case("sepsis-ids", 10_000),
     Case("sepsis-features", 10_000),
     *(Case(domain, 10_000) for domain in _DOMAINS),
+    Case("continuous-car", 10_000, embedding=384),
+    Case("wobbly-cartpole", 10_000, noise_columns=300),
+    *_short("acrobot", "continuous-car", "wobbly-cartpole", "inverted-pendulum", "hopper"),
+    *_short("swimmer", "sepsis-features", *_DOMAINS),
 ]

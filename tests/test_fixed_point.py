@@ -20,6 +20,7 @@ from tdformer.evaluation.features.nystrom import Nystrom
 from tdformer.evaluation.features.scaling import Scaler, Warp
 from tdformer.logs.streaming.opening import read_whole
 from tdformer.models import KernelTDTransformer
+from tdformer.models.adaptive.heads import Heads
 from tdformer.td import MaternKernel, Transitions
 from tdformer.td.scan import accumulate
 from tests.processes import autoregression
@@ -37,7 +38,7 @@ def set_up(episodes, steps, centres=20, **more):
     straight = Warp(torch.arange(0), torch.zeros(0, 2), torch.zeros(0))
     unscaled = Scaler(torch.arange(2), torch.full([2], -1), torch.zeros(2), torch.ones(2), straight)
     metric = torch.tensor([[1.0, 0.3], [0.0, 0.6]], dtype=torch.float64)
-    return log, Nystrom(unscaled, metric, torch.tensor(log.observations[:centres]))
+    return log, Nystrom(unscaled, Heads.single(metric, torch.tensor(log.observations[:centres])))
 
 
 def surveyed(log, horizon=None):
@@ -56,7 +57,7 @@ def solved(log, basis, decay, horizon=None):
 
 
 def kernel_scores(basis, states):
-    return MaternKernel()(torch.as_tensor(states) @ basis.metric, basis.centres @ basis.metric)
+    return MaternKernel()(torch.as_tensor(states) @ basis.heads.metric, basis.keys)
 
 
 def with_constant(features):
@@ -93,7 +94,7 @@ def test_chunked_sums_equal_a_loop_over_transitions(trace):
 @pytest.mark.parametrize("decay", [1e-2, 1e-1])
 def test_iterating_the_td_update_reaches_the_direct_solution(decay):
     log, basis = set_up(episodes=20, steps=15)
-    factor = torch.linalg.cholesky(kernel_scores(basis, basis.centres))
+    factor = torch.linalg.cholesky(kernel_scores(basis, basis.heads.centres))
     now, after = (
         with_constant(kernel_scores(basis, states) @ factor.inverse().T)
         for states in (log.observations, log.next_observations)
@@ -111,10 +112,12 @@ def test_iterating_the_td_update_reaches_the_direct_solution(decay):
 
 def test_a_deep_transformer_reaches_the_direct_solution_without_decay():
     log, basis = set_up(episodes=6, steps=2, centres=12)
-    basis = replace(basis, metric=8 * basis.metric)
+    basis = replace(basis, heads=replace(basis.heads, metric=8 * basis.heads.metric))
     total = summed(log, basis).total
     weights = torch.linalg.solve(total.gram[0, :-1, :-1], total.rewards[0, :-1, 0])
-    now, after = (torch.tensor(s) @ basis.metric for s in (log.observations, log.next_observations))
+    now, after = (
+        torch.tensor(s) @ basis.heads.metric for s in (log.observations, log.next_observations)
+    )
     model = KernelTDTransformer(2, 2000, kernel=MaternKernel(), step_size=0.5 * len(log))
     with torch.no_grad():
         values = model(Transitions(now, log.rewards, after, GAMMA * ~log.terminated), now)
@@ -150,7 +153,7 @@ def test_the_sums_of_several_policies_equal_a_loop_over_transitions():
     passes = surveyed(log)
     rules = [lambda s: 1 * (s[:, 0] > 0), lambda s: np.full((len(s), 2), 0.5)]
     own = {"centre_actions": torch.eye(2).double()[log.actions[:20]], "shared": 0.9}
-    pairs = PairKernel(basis.scaler, basis.metric, basis.centres, actions=passes.actions, **own)
+    pairs = PairKernel(basis.scaler, basis.heads, actions=passes.actions, **own)
     targets = [as_target(rule, passes) for rule in rules]
     total = passes.run("", partial(dense_sums, pairs, targets, passes.settings)).total
 

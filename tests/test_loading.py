@@ -99,7 +99,8 @@ def test_a_guessed_state_is_stated():
     log = tdformer.load(FRAME.assign(outcome="won", timestamp=range(5)))
     assert log.state_names == ("x", "y")
     assert "'x', 'y'" in log.assumptions[0]
-    assert "'outcome', 'timestamp'" in log.assumptions[1]
+    assert "text columns 'outcome'" in log.assumptions[1]
+    assert "'timestamp'" in log.assumptions[2]
 
 
 def test_the_step_may_be_part_of_the_state():

@@ -1,6 +1,11 @@
 """Call a user's policy, and check what it returns."""
 
+import copy
 import inspect
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import cache, partial
 from typing import Any
@@ -15,10 +20,13 @@ from tdformer._messages import InputError, option
 
 
 class UserPolicy:
-    """A function of raw observations (N, d), or a model. If it takes `rng`, it is given one."""
+    """A function of raw observations (N, d), or a model. If it takes `rng`, it is given one.
 
-    def __init__(self, function: Any) -> None:
-        function = _adapted(function)
+    The `names` of those columns tell which part of a dict observation each is.
+    """
+
+    def __init__(self, function: Any, names: Sequence[str] = ()) -> None:
+        function = _adapted(function, names)
         if not callable(function):
             raise InputError(
                 f"{option('policy')} is a {type(function).__name__}. Give a function from "
@@ -83,22 +91,64 @@ def _thread_pools() -> ThreadpoolController:
     return ThreadpoolController()
 
 
-def _adapted(policy: Any) -> Any:
+def _adapted(policy: Any, names: Sequence[str]) -> Any:
     """Stable-Baselines3 and d3rlpy are known by their `predict`, so that neither is imported."""
     if callable(predict := getattr(policy, "predict", None)):
         if "deterministic" not in inspect.signature(predict).parameters:
             return lambda observations: predict(observations.astype(np.float32))
-        shape = policy.observation_space.shape
-        return lambda observations: predict(observations.reshape(-1, *shape), deterministic=True)[0]
+        return partial(_call_baselines, policy, _normaliser(policy), names)
     return partial(_call_module, policy) if isinstance(policy, torch.nn.Module) else policy
+
+
+def _normaliser(model: Any) -> Any:
+    """A copy of the `VecNormalize` that the model was trained under, without its environments."""
+    if (found := getattr(model, "get_vec_normalize_env", lambda: None)()) is not None:
+        return copy.deepcopy(found)
+    # A saved on-policy model keeps its last observation both ways, and not the statistics.
+    raw, shown = (getattr(model, name, None) for name in ("_last_original_obs", "_last_obs"))
+    if hasattr(model, "rollout_buffer") and raw is not None and str(raw) != str(shown):
+        raise InputError(
+            "The model was trained under VecNormalize, and was loaded without it. Load it with "
+            "env=VecNormalize.load(path, env), so that it is shown what it was trained on."
+        )
+    return None
+
+
+def _call_baselines(
+    model: Any, normaliser: Any, names: Sequence[str], observations: NDArray[Any]
+) -> Any:
+    space = model.observation_space
+    parts = getattr(space, "spaces", {"": space})
+    sizes = {key: math.prod(part.shape) for key, part in sorted(parts.items())}
+    if (width := sum(sizes.values())) != observations.shape[1]:
+        raise InputError(
+            f"The model reads {width} numbers, and the log's state has {observations.shape[1]}. "
+            f"Name the columns that it was trained on with {option('state')}."
+        )
+    keys = [re.sub(r"^.*?[./]|\[\d+\]$", "", name) for name in names]
+    if Counter(keys) != sizes:  # then the columns are in the order of the keys
+        keys = [key for key, size in sizes.items() for _ in range(size)]
+    shown: Any = {
+        key: observations[:, np.array(keys) == key].reshape(-1, *part.shape)
+        for key, part in parts.items()
+    }
+    shown = shown.get("", shown)
+    shown = normaliser.normalize_obs(shown) if normaliser else shown
+    return model.predict(shown, deterministic=True)[0]
 
 
 @torch.no_grad()
 def _call_module(module: torch.nn.Module, observations: NDArray[Any]) -> Any:
     modes = {part: part.training for part in module.modules()}
     inputs = torch.as_tensor(observations).to(next(module.parameters(), torch.zeros(())))
+    first = next(part for part in modes if not any(True for _ in part.children()))
+    if isinstance(first, torch.nn.Embedding):
+        inputs = torch.tensor(observations, device=inputs.device).long().squeeze(1)
     try:
-        return module.eval()(inputs)
+        output = module.eval()(inputs)
+        # A TorchRL module answers with each of its keys.
+        keys = getattr(module, "out_keys", ())
+        return output[keys.index("action")] if len(keys) > 1 and "action" in keys else output
     finally:
         for part, training in modes.items():
             part.training = training

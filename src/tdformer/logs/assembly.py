@@ -1,19 +1,20 @@
 """From columns whose roles are known to `Trajectories`."""
 
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tdformer._messages import quoted
+from tdformer._messages import option, quoted
+from tdformer.logs import leaks
+from tdformer.logs.actions import read_actions
 from tdformer.logs.boundaries import differ, positions, split_episodes
-from tdformer.logs.columns import Columns
-from tdformer.logs.endings import Excerpt, check_unused_rewards, terminations
+from tdformer.logs.columns import Columns, Flags, Floats
+from tdformer.logs.endings import Excerpt, check_one_run, check_unused_rewards, terminations
 from tdformer.logs.final_rows import fold_final_rows
-from tdformer.logs.incomplete import skip_episodes
+from tdformer.logs.incomplete import carry_forward, skip_episodes
 from tdformer.logs.notes import Note
-from tdformer.logs.options import ActionType, ReadOptions
-from tdformer.logs.ordering import order_rows
+from tdformer.logs.options import ReadOptions
+from tdformer.logs.ordering import Ordering, order_rows
 from tdformer.logs.outliers import far_cells
 from tdformer.logs.propensities import log_propensities
 from tdformer.logs.roles import Roles
@@ -31,53 +32,56 @@ def assemble(
 ) -> Trajectories:
     """If the rows are only an `excerpt` of a log, the `schema` is that of the whole."""
     by_column = dict.fromkeys(columns.names, "not used") | roles.by_column()
+    had_blanks = any(columns.missing(name).any() for name in roles.action)
     if options.skip_incomplete:
-        columns = skip_episodes(columns, roles, options.arriving)
+        columns = skip_episodes(columns, roles, options)
     columns, roles = fold_final_rows(columns, roles, options.arriving)
-    rewards = columns.single(roles.reward, columns.numbers(roles.reward))
-    if not len(rewards):
+    if not len(columns.single(roles.reward, columns.numbers(roles.reward))):
         columns.refuse("no episode has more than its final row", "Log longer episodes")
-    schema = schema or StateSchema.infer(columns, roles.state, roles.next_state)
-    ordering = order_rows(columns, roles, columns.notes)
-    order = ordering.rows
-    states = schema.encode(columns, roles.state)
-    columns.notes += far_cells(columns, schema, states)
-    states = states[order]
+    schema = schema or StateSchema.infer(columns, roles.state, roles.next_state, options.carries)
+    columns, roles, ordering, rows = _without_leaks(columns, roles, options, schema, excerpt)
+    order, states, logged, rewards = ordering.rows, rows.states, rows.logged, rows.rewards
+    columns.notes += far_cells(columns, schema, states, order)
 
-    successors, jumps = np.roll(states, -1, axis=0), np.zeros(len(states), bool)
-    if roles.next_state:
-        logged = schema.encode(columns, roles.next_state, needed=False)[order]
-        successors, jumps = logged, differ(logged, successors)
+    jumps = np.zeros(len(states), bool) if logged is None else differ(logged, rows.following)
     last = split_episodes(columns, roles, ordering.new_id, order, jumps, options.time_limit)
     terminated = terminations(columns, roles, options, order, last, excerpt)
-    if roles.next_state:
+    columns.notes += check_one_run(roles, options, states, last)
+    if logged is not None:
         # Only now is it known which rows may leave their next state empty.
         schema.encode(columns, roles.next_state, needed=~last[np.argsort(order)])
-    else:
-        successors[last] = np.nan
-    successors[~np.isfinite(successors).all(axis=1)] = np.nan
+    if options.carries:
+        states, logged = carry_forward(states, logged, last, columns.notes)
+    successors = np.roll(states, -1, axis=0) if logged is None else logged
+    unknown = last & (logged is None)
+    if roles.leak == "reset_as_next_state" and (unknown := last & ~terminated).any():
+        columns.notes.append(Note(roles.leak, episodes=int(unknown.sum())))
+    durations = _durations(columns, roles, last[np.argsort(order)])
+    unknown |= np.isnan(durations := durations[order]) & ~terminated
+    successors[unknown | ~np.isfinite(successors).all(axis=1)] = np.nan
 
     unused = last & ~terminated & np.isnan(successors[:, 0])
+    needed = ~unused[np.argsort(order)]
     unused[-1] &= not (excerpt and excerpt.ends_midway)
     if unused.any():
         columns.notes.append(Note("no_last_state", episodes=int(unused.sum())))
-        columns.notes += check_unused_rewards(rewards[order], last, unused)
+        columns.notes += check_unused_rewards(rewards, last, unused)
 
     columns.notes += _check_labels(columns, roles)
-    actions, action_labels = _read_actions(columns, roles.action, options.action_type)
-    needed = ~(last & np.isnan(successors[:, 0]) & ~terminated)[np.argsort(order)]
+    actions, action_labels = read_actions(columns, roles.action, options.action_type, had_blanks)
     propensities = log_propensities(columns, roles, needed, action_labels is not None)
     return Trajectories(
         observations=states,
         actions=None if actions is None else actions[order],
         action_labels=action_labels,
-        rewards=rewards[order],
+        rewards=rewards,
         next_observations=successors,
         terminated=terminated,
         truncated=last & ~terminated,
         columns={name: columns.labels(found)[order] for name, found in roles.kept.items()},
         _notes=tuple(columns.notes),
         _log_propensities=None if propensities is None else propensities[order],
+        _durations=np.nan_to_num(durations),
         _groups=ordering.groups if roles.group else np.cumsum(last) - last,
         _jumps=jumps,
         _schema=schema,
@@ -86,10 +90,55 @@ def assemble(
             options.given(),
             order if columns.source_rows is None else columns.source_rows[order],
             columns.array(roles.episode)[order] if roles.episode else np.cumsum(last) - last,
-            columns.array(roles.step)[order] if roles.step else positions(last),
+            columns.array(name)[order] if (name := roles.step or roles.clock) else positions(last),
             columns.array(roles.group)[order] if roles.group else None,
         ),
     )
+
+
+def sorted_rows(
+    columns: Columns, roles: Roles, schema: StateSchema, notes: list[Note]
+) -> tuple[Ordering, leaks.Rows]:
+    ordering, logged = order_rows(columns, roles, notes), None
+    states = schema.encode(columns, roles.state)[ordering.rows]
+    if roles.next_state:
+        logged = schema.encode(columns, roles.next_state, needed=False)[ordering.rows]
+    return ordering, leaks.Rows.of(columns, roles, ordering, states, logged)
+
+
+def _without_leaks(
+    columns: Columns,
+    roles: Roles,
+    options: ReadOptions,
+    schema: StateSchema,
+    excerpt: Excerpt | None,
+) -> tuple[Columns, Roles, Ordering, leaks.Rows]:
+    """A streamed log was cut by what its first rows showed, so a later leak can only be warned of."""
+    ordering, rows = sorted_rows(columns, roles, schema, notes := list[Note]())
+    found = roles.leak or leaks.diagnose(rows, columns, roles, options.time_limit)
+    if isinstance(found, Note):
+        columns.notes.append(found)
+    elif found and excerpt and not roles.leak:
+        columns.notes.append(Note("late_leak", example=columns.row(0)))
+    elif found:
+        columns, roles = leaks.mended(rows, columns, replace(roles, leak=found), ordering)
+        ordering, rows = sorted_rows(columns, roles, schema, notes := list[Note]())
+        roles = replace(roles, leak=found if found == "reset_as_next_state" else None)
+    columns.notes += notes
+    return columns, roles, ordering, rows
+
+
+def _durations(columns: Columns, roles: Roles, last: Flags) -> Floats:
+    """In the rows' own order. An episode's last may be unknown."""
+    if not (name := roles.duration):
+        return np.ones(len(last))
+    durations = columns.single(name, columns.numbers(name, ~(last & columns.missing(name))))
+    if (negative := durations < 0).any():
+        columns.refuse(
+            f"{quoted(name)} is negative in {columns.row(int(negative.argmax()))}",
+            f"Give {option('duration')} the time from each row to the next, such as in days",
+        )
+    return durations
 
 
 def _check_labels(columns: Columns, roles: Roles) -> list[Note]:
@@ -97,23 +146,3 @@ def _check_labels(columns: Columns, roles: Roles) -> list[Note]:
         if columns.is_text(name) and (pair := lookalikes(np.unique(columns.array(name)).tolist())):
             return [Note("lookalike_labels", tuple(map(quoted, (name, *pair))))]
     return []
-
-
-def _read_actions(
-    columns: Columns, names: list[str], action_type: ActionType | None
-) -> tuple[NDArray[Any] | None, tuple[Any, ...] | None]:
-    if not names:
-        return None, None
-    first = columns.array(names[0])
-    scalar = len(names) == 1 and first.ndim == 1
-    if action_type is None:
-        whole_or_text = all(
-            columns.array(n).dtype.kind in "biu" or columns.is_text(n) for n in names
-        )
-        action_type = "discrete" if whole_or_text else "continuous"
-    if action_type == "continuous":
-        return np.column_stack([columns.numbers(name) for name in names]), None
-    actions = np.column_stack([columns.labels(name) for name in names])
-    if scalar:
-        return actions[:, 0], tuple(np.unique(actions).tolist())
-    return actions, tuple(map(tuple, np.unique(actions, axis=0).tolist()))

@@ -40,7 +40,9 @@ class Marks:
         is_excerpt: bool = False,
     ) -> "Marks":
         """`new_run` marks the rows, in that `order`, at which ids or steps start one."""
-        run_ends, none = np.append(new_run[1:], True), np.zeros(len(new_run), bool)
+        if roles.start:
+            new_run = new_run | columns.flags(roles.start, needed=False)[order]
+        run_ends, none = np.append(new_run[1:], True) | roles.one_step, np.zeros(len(new_run), bool)
         raised = [columns.flags(flag, needed=False)[order] for flag in roles.end_flags]
         flagged = np.logical_or.reduce([none, *raised])
         if mark := roles.boundary or roles.final:
@@ -48,6 +50,12 @@ class Marks:
             if roles.final:
                 return cls(run_ends, flagged, run_ends | marked, marked)
             last = run_ends | marked
+        elif roles.leak in ("padding", "lingering"):  # rows that are left out go with the end
+            last = (run_ends | flagged) & ~(flagged & np.append(flagged[1:], False))
+        elif roles.leak == "lingering_to_time_out" and roles.truncated:
+            last = run_ends | columns.flags(roles.truncated, needed=False)[order]
+        elif roles.leak == "idle_rows":
+            last = run_ends & ~flagged | np.append(False, flagged[:-1])
         elif roles.episode:  # a flag that stays on until the id changes marks one end, not several
             last = run_ends | flagged & ~np.append(flagged[1:], False)
         else:
@@ -82,7 +90,7 @@ def split_episodes(
             example = columns.row(order[marked.argmax()])
             columns.notes.append(Note(kind, subjects, rows=int(marked.sum()), example=example))
 
-    for flag in filter(None, (*roles.end_flags, roles.boundary)):
+    for flag in filter(None, (*roles.end_flags, roles.boundary, roles.start)):
         columns.flags(flag)  # refuses a bad cell
     marks = Marks.read(columns, roles, new_run, order)
     last = marks.last
@@ -104,7 +112,7 @@ def split_episodes(
 
 def counts_off_time_limits(roles: Roles) -> bool:
     """Whether a time limit is all that tells where an episode without a flag ends."""
-    return not (roles.episode or roles.step or roles.boundary or roles.final)
+    return not (roles.episode or roles.step or roles.boundary or roles.start or roles.final)
 
 
 def row_ids(columns: Columns, roles: Roles) -> Hashes:
@@ -155,6 +163,8 @@ def continues_in_next_file(
     for flag in roles.end_flags:
         flagged |= columns.flags(flag, needed=False)[ends]
     goes_on = ~flagged
+    if roles.ids_are_global:
+        return np.ones(len(ends), bool)
     if roles.step:
         goes_on &= np.isclose(steps[ends + 1] - steps[ends], usual_stride, rtol=0.01)
     elif len(roles.next_state) == len(roles.state):
@@ -163,6 +173,8 @@ def continues_in_next_file(
             goes_on &= same.all(axis=tuple(range(1, same.ndim)))
     elif roles.episode:
         goes_on &= ids_are_unique
+    elif roles.start:
+        goes_on &= ~columns.flags(roles.start, needed=False)[ends + 1]
     else:  # if flags mark the ends, a file without one at its end was only split
         goes_on &= has_flags and not flagged.any()
     return goes_on
@@ -178,3 +190,9 @@ def positions(last: Flags) -> Integers:
     """Each row's step within its episode, from the flags on the episodes' last rows."""
     rows = np.arange(len(last))
     return rows - np.maximum.accumulate(np.where(np.append(True, last[:-1]), rows, 0))
+
+
+def elapsed(durations: Floats, steps: Integers) -> Floats:
+    """The time from its episode's start to each row."""
+    before = np.cumsum(durations) - durations
+    return np.asarray(before - before[np.arange(len(steps)) - steps])

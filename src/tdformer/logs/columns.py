@@ -1,19 +1,30 @@
 """Named arrays from any source, read on demand and checked cell by cell."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
+from functools import cached_property, lru_cache, reduce
+from itertools import islice
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tdformer._messages import InputError, listed, option, printable, quoted
-from tdformer.logs.conversion import as_array
-from tdformer.logs.limits import check_columns
+from tdformer.logs.conversion import as_array, nanoseconds
+from tdformer.logs.libraries import NEGATED_FLAGS
+from tdformer.logs.limits import MOST_COLUMNS, check_columns
 from tdformer.logs.notes import Note
-from tdformer.logs.spelling import DATE_ORDERS, marks_shown, parse_date, parse_number
+from tdformer.logs.spelling import (
+    DATE_ORDERS,
+    are_labels,
+    currencies,
+    marks_shown,
+    parse_date,
+    parse_number,
+)
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
@@ -23,12 +34,15 @@ _TRUE = ("true", "t", "yes", "y", "1", "1.0", "1,0", "wahr", "vrai")
 _FALSE = ("false", "f", "no", "n", "0", "0.0", "0,0", "falsch", "faux")
 _EMPTY = ("", "nan", "NaN", "NA", "N/A", "n/a", "#N/A", "null", "NULL")
 # These also match what Python cannot parse: "1,5" and "12%", and then "1 200" and "[0.1 0.2]".
-_NUMBER = re.compile(r"[$€£+\-−]*[.,]?\d[\d.,']*([eE][+\-]?\d+)?[%€]?")
-_NUMBERS = re.compile(r"[\[($€£+\-−\s]*[.,]?\d[\d\s.,'eE+\-−]*[%\])€]*")
+_NUMBER = re.compile(
+    r"(\((?=[$€£¥₹]))?[$€£¥₹+\-−]* ?[.,]?\d[\d.,']*([eE][+\-]?\d+)?( ?[%$€£])?(?(1)\))"
+)
+_NUMBERS = re.compile(r"[\[($€£¥₹+\-−\s]*[.,]?\d[\d\s.,'eE+\-−]*[%\])$€£]*")
 # Sums of squares of anything smaller stay finite in float64.
 _LARGEST = 1e100
 
 
+@lru_cache(maxsize=4 * MOST_COLUMNS)
 def canonical(name: str) -> str:
     """A name without regard to letter case and separators."""
     return re.sub(r"[\s\-._/]+", "_", name.strip().lower())
@@ -36,10 +50,26 @@ def canonical(name: str) -> str:
 
 @dataclass(frozen=True)
 class Spelling:
-    """What the user or the file has settled of how numbers and dates are written."""
+    """What the user or the file has settled of how numbers and dates are written.
+
+    Columns whose `canonical` name is among the `ids` are never read as floats.
+    """
 
     decimal: str | None = None
     date_order: str | None = None
+    ids: frozenset[str] = frozenset()
+
+
+class Key(str):
+    """The name of an id that is made of several columns, its `parts`."""
+
+    parts: Sequence[str]
+
+    @classmethod
+    def of(cls, parts: Sequence[str]) -> "Key":
+        key = cls(" and ".join(parts))
+        key.parts = parts
+        return key
 
 
 @dataclass
@@ -62,6 +92,7 @@ class Columns:
     files_are_apart: bool = False
     rows_before: int = 0
     source_rows: Integers | None = None  # if some were left out
+    aliases: dict[str, str] = field(default_factory=dict)  # further names that a user may give
     _arrays: dict[str, NDArray[Any]] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
@@ -81,7 +112,7 @@ class Columns:
 
     def find(self, name: str, remedy: str) -> str:
         """The column that a user means by `name`."""
-        if name in self.names:
+        if (name := self.aliases.get(name, name)) in self._counts:
             return name
         alike = [known for known in self.names if canonical(known) == canonical(name)]
         if len(alike) != 1:
@@ -90,6 +121,14 @@ class Columns:
             cause = f"there is no column {quoted(name)}{hint}"
             self.refuse(cause, f"{remedy}: {listed(self.names)}")
         return alike[0]
+
+    def fields_of(self, name: str) -> list[str]:
+        """That column, or else those of the nested object of that name."""
+        if name in self._counts:
+            return [name]
+        nested = re.compile(rf"{re.escape(name)}[./].+", re.IGNORECASE)
+        same = [known for known in self.names if canonical(known) == canonical(name)]
+        return same if len(same) == 1 else list(filter(nested.fullmatch, self.names))
 
     def refuse(self, cause: str, remedy: str) -> NoReturn:
         raise InputError(f"In {self.place}, {cause}. {remedy}.")
@@ -102,10 +141,11 @@ class Columns:
     def array(self, name: str) -> NDArray[Any]:
         """Numbers, booleans or text. Missing cells are NaN or empty text."""
         if name not in self._arrays:
-            if self.names.count(name) > 1:
+            if self._counts[name] > 1:
                 self.refuse(f"several columns are called {quoted(name)}", "Rename all but one")
-            array = self._convert(name)
-            for other, known in list(self._arrays.items())[:1]:
+            is_joined = isinstance(name, Key) and name not in self._counts
+            array = self._joined(name) if is_joined else self._convert(name)  # type: ignore[arg-type]
+            for other, known in islice(self._arrays.items(), 1):
                 if len(known) != len(array):
                     self.refuse(
                         f"{quoted(name)} has {len(array)} rows but {quoted(other)} has "
@@ -123,28 +163,36 @@ class Columns:
         sample = [cell for cell in array.ravel()[:: array.size // 1000 + 1] if cell]
         # Cells such as "(0, 1)" and "19-40" are labels if they recur, and else badly written data.
         recur = 3 * len(set(sample)) <= len(sample)
+        if are_labels([x for x in np.unique(array).tolist() if x] if recur else sample):
+            return True
         pattern = _NUMBER if recur else _NUMBERS
         return 2 * sum(bool(pattern.fullmatch(cell)) for cell in sample) < len(sample)
 
-    def numbers(self, name: str, needed: Flags | bool = True) -> Floats:
+    def numbers(self, name: str, needed: Flags | bool = True, of_state: bool = False) -> Floats:
         """Finite floats. Rows that are not `needed` may hold anything."""
         array = self.array(name)
         if array.dtype.kind == "U":
             cells, inverse = np.unique(array, return_inverse=True)
+            if len(signs := currencies(cells.tolist())) > 1:
+                self.refuse(f"{quoted(name)} has amounts in {listed(signs)}", "Convert them to one")
             mark = self.spelling.decimal or self._decimal_mark(name, cells.tolist())
             values = np.array([parse_number(cell, mark) for cell in cells.tolist()])[inverse]
         else:
             values = array.astype(np.float64)
-        bad = (~(np.abs(values) < _LARGEST).T & needed).T
-        self._require(name, bad, "a finite number such as 1.5")
+        bad = (~(np.abs(values) < _LARGEST).T & np.transpose(needed)).T
+        self._require(name, bad, "a finite number such as 1.5", of_state)
         return values
 
     def moments(self, name: str, needed: Flags | bool = True) -> Floats:
         """Numbers, dates or times, as numbers in the same order."""
         array = self.single(name, self.array(name))
+        if array.dtype.kind in "iu" and np.abs(array).max(initial=0) > 2**53:
+            return array.astype(np.int64)  # nanoseconds, of which a float would lose hundreds
         if array.dtype.kind != "U":
             return self.numbers(name, needed)
         cells, inverse = np.unique(array, return_inverse=True)
+        if (exact := nanoseconds(cells.tolist())) is not None:
+            return exact[inverse]
         orders = [self.spelling.date_order] if self.spelling.date_order else DATE_ORDERS
         readings = [np.array([parse_date(c, order) for c in cells.tolist()]) for order in orders]
         best, *others = sorted(readings, key=lambda reading: int(np.isnan(reading).sum()))
@@ -166,25 +214,35 @@ class Columns:
 
     def missing(self, name: str) -> Flags:
         """The rows with an empty cell, or one that says so."""
-        array = self.array(name)
-        empty = np.isin(array, _EMPTY) if array.dtype.kind == "U" else np.isnan(array)
+        empty = self.empty_cells(name)
         return np.asarray(empty if empty.ndim == 1 else empty.any(axis=1))
 
+    def empty_cells(self, name: str) -> Flags:
+        array = self.array(name)
+        return np.asarray(np.isin(array, _EMPTY) if array.dtype.kind == "U" else np.isnan(array))
+
     def flags(self, name: str, needed: Flags | bool = True) -> Flags:
+        """True where it marks an end or a start. If nothing says false, an empty cell does."""
         array = self.single(name, self.array(name))
         if array.dtype.kind == "U":
             lowered = np.char.lower(array)
             true, false = np.isin(lowered, _TRUE), np.isin(lowered, _FALSE)
         else:
             true, false = array == 1, array == 0
+        if canonical(name) in NEGATED_FLAGS:
+            true, false = false, true | (array.dtype.kind == "f" and array > 0)
+        elif not false.any():
+            false = self.missing(name)
         self._require(name, ~(true | false) & needed, "true or false (1 or 0)")
         return true
 
-    def labels(self, name: str, needed: Flags | bool = True) -> NDArray[Any]:
+    def labels(
+        self, name: str, needed: Flags | bool = True, of_state: bool = False
+    ) -> NDArray[Any]:
         """Ids of any type, none of them missing."""
         array = self.array(name)
         missing = array == "" if array.dtype.kind == "U" else ~np.isfinite(array)
-        self._require(name, (missing.T & needed).T, "a value")
+        self._require(name, (missing.T & np.transpose(needed)).T, "a value", of_state)
         return array
 
     def single(self, name: str, array: NDArray[Any]) -> NDArray[Any]:
@@ -194,7 +252,18 @@ class Columns:
             )
         return array
 
-    def _require(self, name: str, bad: Flags, expected: str) -> None:
+    @cached_property
+    def _counts(self) -> Counter[str]:
+        return Counter(self.names)
+
+    def _joined(self, key: Key) -> NDArray[Any]:
+        """Empty where any part is."""
+        parts = [self.single(name, self.array(name)) for name in key.parts]
+        texts = (np.char.replace(part.astype(str), "/", "//") for part in parts)
+        joined = reduce(lambda left, right: np.char.add(np.char.add(left, " / "), right), texts)
+        return np.where(np.any([self.missing(name) for name in key.parts], axis=0), "", joined)
+
+    def _require(self, name: str, bad: Flags, expected: str, of_state: bool = False) -> None:
         if not bad.any():
             return
         index = tuple(np.argwhere(bad)[0])
@@ -202,11 +271,14 @@ class Columns:
         entry = f", entry {index[1]}," if len(index) > 1 else ""
         found = "empty or NaN" if str(cell) in ("", "nan") else quoted(cell)
         others = f", one of {bad.sum():,} bad cells" if bad.sum() > 1 else ""
+        carry = (
+            ". missing='carry' (--missing carry) takes the episode's last known value" * of_state
+        )
+        skip = f". {option('skip_incomplete')} leaves out episodes with empty cells"
         self.refuse(
             f"column {quoted(name)}{entry} is {found} in {self.row(index[0])}{others}",
             f"Put {expected} there, or remove that episode"
-            + f". {option('skip_incomplete')} leaves out episodes with empty cells"
-            * (str(cell) in _EMPTY),
+            + (carry + skip) * (str(cell) in _EMPTY),
         )
 
     def _decimal_mark(self, name: str, cells: list[str]) -> str:

@@ -1,7 +1,9 @@
 """Turn a column of any library into a NumPy array of numbers, booleans or text."""
 
+import re
 from contextlib import suppress
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
@@ -26,12 +28,26 @@ def as_array(data: Any) -> NDArray[Any]:
         return array
     if array.dtype.kind not in "OSUTMm":
         raise TypeError(f"its type is {array.dtype}")
-    cells = _from_arrow(pa.array(array.ravel(), from_pandas=True))
+    cells = _from_arrow(as_arrow(array.ravel()))
     return cells.reshape(array.shape + cells.shape[1:])
+
+
+def as_arrow(cells: Any) -> Any:
+    """Python's UUIDs and longest integers, which Arrow may not take, become text."""
+    try:
+        return pa.array(cells, from_pandas=True)
+    except (OverflowError, pa.ArrowInvalid):
+        if not all(isinstance(cell, int | UUID | None) for cell in cells):
+            raise
+    return pa.array([None if cell is None else str(cell) for cell in cells])
 
 
 def _from_arrow(array: pa.Array) -> NDArray[Any]:
     kind = array.type
+    if isinstance(kind, pa.BaseExtensionType):
+        return _from_arrow(array.storage)
+    if pa.types.is_map(kind):
+        return _from_map(array)
     if pa.types.is_dictionary(kind):
         labels = array.dictionary
         # Polars holds its labels as string views, from which Arrow cannot take.
@@ -42,16 +58,60 @@ def _from_arrow(array: pa.Array) -> NDArray[Any]:
         return _from_arrow(labels.take(array.indices))
     if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
         return _from_vectors(array)
+    if pa.types.is_time(kind):  # as text, it is still known as a time of day
+        return _from_text(array.cast(pa.large_string()).fill_null(""))
     if pa.types.is_temporal(kind):
         array = array.view(pa.int64() if kind.bit_width == 64 else pa.int32())
+    elif _floats_would_merge(array):
+        return _from_text(array.cast(pa.large_string()).fill_null(""))
     elif pa.types.is_decimal(kind) or pa.types.is_null(kind):
         array = array.cast(pa.float64())
     elif pa.types.is_boolean(kind) and array.null_count:
         array = array.cast(pa.int8())
     elif not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)):
-        array = pc.utf8_trim_whitespace(array.cast(pa.large_string())).fill_null("")
-        return _from_text(array)
+        return _from_text(pc.utf8_trim_whitespace(_as_text(array)).fill_null(""))
     return np.asarray(array.to_numpy(zero_copy_only=False))
+
+
+def nanoseconds(cells: list[str]) -> NDArray[Any] | None:
+    """Since 1970, of ISO times that are finer than a float's seconds can hold."""
+    if not re.search(r":\d\d\.\d{6}", " ".join(cells[:100])):
+        return None
+    for zone in (None, "UTC"):
+        with suppress(pa.ArrowInvalid):
+            return _from_arrow(pa.array(cells).cast(pa.timestamp("ns", zone)))
+    return None
+
+
+def _floats_would_merge(array: pa.Array) -> bool:
+    """Long whole numbers that NumPy can only hold as floats."""
+    is_whole = pa.types.is_decimal(array.type) and array.type.scale == 0
+    if not (is_whole or (pa.types.is_integer(array.type) and array.null_count)):
+        return False
+    return any(abs(bound or 0) > 2**53 for bound in pc.min_max(array).as_py().values())
+
+
+def _as_text(array: pa.Array) -> pa.Array:
+    """Bytes that are no text, such as a UUID's, in hexadecimal."""
+    if "binary" in str(array.type):
+        return pa.array([_spelled(cell or b"") for cell in array.to_pylist()], pa.large_string())
+    return array.cast(pa.large_string())
+
+
+def _spelled(cell: bytes) -> str:
+    text = cell.decode(errors="replace")
+    return text if text.isprintable() and "\ufffd" not in text else cell.hex()
+
+
+def _from_map(array: pa.Array) -> NDArray[Any]:
+    """A vector in the order of the keys; or the key, if each row has a single one of several."""
+    rows = [dict(pairs or ()) for pairs in array.to_pylist()]
+    keys = sorted({key for row in rows for key in row})
+    if len(keys) > 1 and all(len(row) == 1 for row in rows):
+        only = np.array([next(iter(row)) for row in rows])
+        return only.astype(np.int64) if all(str(key).isdecimal() for key in keys) else only
+    _check_size(8 * len(rows) * len(keys), array.nbytes)
+    return np.array([[row.get(key, np.nan) for key in keys] for row in rows], dtype=np.float64)
 
 
 def _from_text(text: pa.Array) -> NDArray[Any]:

@@ -14,6 +14,8 @@ from tdformer.logs.roles import Roles
 
 # Natural endings often share a length below this, and time limits are rarely so short.
 _SHORTEST_TIME_LIMIT = 10
+_LEAST_ROWS, _JUDGED_ROWS = 100, 2**13
+_UNRELATED = 0.1  # as a correlation of a column with its value in the row before
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ def terminations(
         terminated = done & ~truncated
     length, time_limit, notes = positions(last) + 1, options.time_limit, columns.notes
 
+    if roles.one_step:
+        return last
     if options.ends is not None:
         terminated = last & (options.ends == "terminated")
     elif not roles.end_flags:
@@ -66,7 +70,8 @@ def terminations(
         if alone := len(roles.end_flags) == 1:
             notes.append(Note("one_end_flag", (name,)))
         if alone or (terminated & truncated).any():
-            notes += _check_for_time_limit(name, length[last & terminated], int(length.max()))
+            unflagged = length[last & ~(terminated | truncated | done)]
+            notes += _check_for_time_limit(name, length[last & terminated], unflagged, length.max())
     if time_limit is not None:
         terminated = terminated & (length < time_limit)
     return terminated & last
@@ -87,11 +92,29 @@ def _unflagged_ends_terminate(
     return terminate
 
 
-def _check_for_time_limit(name: str, lengths: Integers, longest: int) -> list[Note]:
+def check_one_run(roles: Roles, options: ReadOptions, states: Floats, last: Flags) -> list[Note]:
+    """Doubt a table with no sign of episodes, in which no row's state tells anything of the next."""
+    is_bare = not (
+        roles.end_flags or roles.next_state or roles.episode or roles.step or options.ends
+    )
+    if not is_bare or last.sum() > 1 or len(states) < _LEAST_ROWS:
+        return []
+    centred = (head := states[:_JUDGED_ROWS]) - head.mean(axis=0)
+    lagged, squares = (centred[1:] * centred[:-1]).sum(axis=0), (centred**2).sum(axis=0)
+    related = np.abs(lagged) > max(_UNRELATED, 4 / len(head) ** 0.5) * squares
+    return [] if 2 * related.sum() >= np.count_nonzero(squares) > 0 else [Note("unrelated_rows")]
+
+
+def _check_for_time_limit(
+    name: str, lengths: Integers, unflagged: Integers, longest: int
+) -> list[Note]:
+    """A time limit that passes for a termination flags every episode that reaches it."""
     at_limit = int(np.sum(lengths == longest))
     just_short = int(np.sum(lengths >= longest - 3)) - at_limit
     piled_up = at_limit >= 3 + 2 * just_short or at_limit == len(lengths) > 1
     if piled_up and longest >= _SHORTEST_TIME_LIMIT:
+        if (cut := int(np.sum(unflagged == longest))) > at_limit:
+            return [Note("cut_in_parts", (str(longest),), episodes=cut)]
         return [Note("possible_time_limit", (name, str(longest)), episodes=at_limit)]
     return []
 

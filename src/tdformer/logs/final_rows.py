@@ -6,7 +6,8 @@ import numpy as np
 
 from tdformer._messages import option, quoted
 from tdformer.logs.boundaries import Marks
-from tdformer.logs.columns import Columns
+from tdformer.logs.columns import Columns, canonical
+from tdformer.logs.libraries import NEGATED_FLAGS
 from tdformer.logs.notes import Note
 from tdformer.logs.ordering import order_rows
 from tdformer.logs.roles import Roles
@@ -50,7 +51,10 @@ def fold_final_rows(columns: Columns, roles: Roles, arriving: bool) -> tuple[Col
     here, ends = order[kept], final[kept + 1]
     changes = {f"next {name}": columns.array(name)[order[kept + 1]] for name in roles.state}
     following = list(changes)
-    changes |= {f: raised[f][kept] | (ends & raised[f][kept + 1]) for f in flags}
+    for flag, marked in raised.items():
+        is_negated = canonical(flag) in NEGATED_FLAGS  # as a discount, which is the step's own
+        late = ends & marked[kept + 1] & (arriving or not is_negated)
+        changes[flag] = (marked[kept] | late) ^ is_negated
     if arriving:
         changes[roles.reward] = columns.array(roles.reward)[order[kept + 1]]
     if roles.final:  # in RLDS, an end that is not terminal is a cut-off
@@ -58,7 +62,7 @@ def fold_final_rows(columns: Columns, roles: Roles, arriving: bool) -> tuple[Col
         roles = replace(roles, done=roles.final, final=None)
     if not roles.episode:
         changes["episode number"] = np.cumsum(final | last)[kept]
-        roles = replace(roles, episode="episode number")
+        roles = replace(roles, episode="episode number", start=None)
     folded = columns.select(here, changes)
     folded.notes.append(Note("final_rows", rows=len(order) - len(kept)))
     return folded, replace(roles, next_state=following)

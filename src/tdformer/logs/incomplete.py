@@ -1,24 +1,31 @@
-"""Going on without the episodes that have empty cells."""
+"""Going on despite empty cells: without their episodes, or with the last known values."""
 
 import numpy as np
 
 from tdformer.logs.boundaries import Marks, changes, restarts, row_ids
-from tdformer.logs.columns import Columns, Flags, Integers
+from tdformer.logs.columns import Columns, Flags, Floats, Integers
 from tdformer.logs.notes import Note
+from tdformer.logs.options import ReadOptions
 from tdformer.logs.roles import Roles
 
 _ALWAYS_NEEDED = ("state", "episode", "step", "group")
+_AT_AN_END = ("next state", "duration")
 
 
-def skip_episodes(columns: Columns, roles: Roles, arriving: bool) -> Columns:
+def skip_episodes(columns: Columns, roles: Roles, options: ReadOptions) -> Columns:
     """Whole episodes go, since a gap would pair rows that are not consecutive."""
-    episode = _episodes(columns, roles, arriving)
+    episode = _episodes(columns, roles, arriving := options.arriving)
     last: Flags = np.append(changes(episode)[1:], True)
     # Some cells are empty by design: next states at an end, and all but the state in a final row.
     has_finals = bool(roles.final or arriving or columns.missing(roles.reward)[last].all())
     empty = np.zeros(len(last), bool)
     for name, role in roles.by_column().items():
-        excused = last & (role == "next state" or (has_finals and role not in _ALWAYS_NEEDED))
+        excused = last & (role in _AT_AN_END or (has_finals and role not in _ALWAYS_NEEDED))
+        is_sparse = (
+            name in roles.end_flags and (columns.flags(name, False) | columns.missing(name)).all()
+        )
+        if is_sparse or name == roles.clock or (options.carries and role.endswith("state")):
+            continue
         if arriving and name == roles.reward:
             excused = np.roll(last, 1)
         if role != "propensity" or role in roles.named:
@@ -34,6 +41,21 @@ def skip_episodes(columns: Columns, roles: Roles, arriving: bool) -> Columns:
     rows, episodes = int(spoiled.sum()), len(np.unique(episode[spoiled]))
     columns.notes.append(Note("skipped_episodes", rows=rows, episodes=episodes, example=first))
     return columns.select(np.flatnonzero(~spoiled), {})
+
+
+def carry_forward(
+    states: Floats, logged: Floats | None, last: Flags, notes: list[Note]
+) -> tuple[Floats, Floats | None]:
+    """The second half of a state flags the empty cells of the first, which hold a usual value."""
+    values, flags = np.split(states, 2, axis=1)
+    rows, known = np.arange(len(last))[:, None], (flags == 0) | np.roll(last, 1)[:, None]
+    values = np.take_along_axis(values, np.maximum.accumulate(rows * known), axis=0)
+    notes += [Note("carried", rows=int(flags.any(axis=1).sum()))] * bool(flags.any())
+    if logged is not None:
+        after, unseen = np.split(logged, 2, axis=1)
+        logged = np.hstack([np.where(unseen, values, after), unseen])
+        logged[last & unseen.all(axis=1)] = np.nan
+    return np.hstack([values, flags]), logged
 
 
 def _episodes(columns: Columns, roles: Roles, arriving: bool) -> Integers:

@@ -7,13 +7,14 @@ from typing import Any, Literal
 from tdformer._messages import InputError, listed, option, quoted
 from tdformer.logs.assembly import assemble
 from tdformer.logs.options import ActionType, Ends, ReadOptions
-from tdformer.logs.roles import assign_roles
+from tdformer.logs.roles import assign_roles, spelling_of
 from tdformer.logs.sources import files_of, open_columns
 from tdformer.logs.trajectories import Trajectories
 
 NO_TRANSITIONS = (
     "no row has a next state or ends in a termination",
-    f"Log longer episodes, or name {option('next_state')} or {option('terminated')}",
+    f"Log longer episodes, or name {option('next_state')} or {option('terminated')}. If each row "
+    f"is an episode of its own, give {option('one_step')}",
 )
 
 
@@ -23,18 +24,21 @@ def load(
     state: str | Sequence[str] | None = None,
     action: str | Sequence[str] | None = None,
     reward: str | None = None,
-    episode: str | None = None,
+    episode: str | Sequence[str] | None = None,
     step: str | None = None,
     next_state: str | Sequence[str] | None = None,
     terminated: str | None = None,
     truncated: str | None = None,
     group: str | None = None,
     propensity: str | None = None,
+    duration: str | None = None,
+    one_step: bool = False,
     action_type: ActionType | None = None,
     ends: Ends | None = None,
     time_limit: int | None = None,
     keep: str | Sequence[str] | None = None,
     reward_on: Literal["leaving", "arriving"] = "leaving",
+    missing: Literal["refuse", "carry"] = "refuse",
     skip_incomplete: bool = False,
     decimal: Literal[".", ","] | None = None,
     date_order: Literal["dmy", "mdy"] | None = None,
@@ -45,10 +49,10 @@ def load(
     Args:
         source: a file, folder, glob or list of paths; a local Minari id; a data frame, a mapping
             of arrays, or a Stable-Baselines3 replay buffer.
-        state: the state's columns.
+        state: the state's columns. The name of a nested object stands for its fields.
         action: the action's columns. A log needs none.
         reward: the reward earned on leaving the row's state.
-        episode: the episode's id.
+        episode: the episode's id, in one column or several.
         step: orders the rows of an episode.
         next_state: the next state's columns. By default it is the episode's next row.
         terminated: true where the episode ended by itself, so that nothing more is earned.
@@ -56,12 +60,16 @@ def load(
         group: the independent unit for intervals, such as a patient. By default the episode.
         propensity: the logging policy's chance, or density, of the logged action. It is read as a
             logarithm if its name says so, as "log_prob" does.
+        duration: the time from each row to the next. The discount is then per unit of it.
+        one_step: each row is an episode of its own, as in a click log.
         action_type: by default integers and text are discrete.
         ends: how every episode ends, whatever the flags say.
         time_limit: episodes of at least this many steps were cut off, whatever the flags say.
         keep: further columns to hold in `columns`, for a policy or segments. They are never
             guessed to be part of the state.
         reward_on: "arriving" if a row holds the reward for reaching its state, one row late.
+        missing: "carry" fills an empty state cell with the episode's last known value, and adds a
+            flag for each state column that says so.
         skip_incomplete: leave out the episodes that have an empty cell, with a warning.
         decimal, date_order: for numbers such as 1,234 and dates such as 01/02/2024.
         sheet: of a workbook that has several.
@@ -74,8 +82,8 @@ def load(
 
 
 def _read(source: Any, options: ReadOptions, by: str | None = None) -> Trajectories:
-    with open_columns(source, options.spelling, options.sheet) as columns:
-        roles = assign_roles(columns, options.names).showing(columns, by)
+    with open_columns(source, spelling_of(options), options.sheet) as columns:
+        roles = assign_roles(columns, options).showing(columns, by)
         if not len(columns.array(roles.reward)):
             columns.refuse(
                 "there are no rows: the log is empty", "Give a log with one row per step"

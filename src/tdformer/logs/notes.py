@@ -13,6 +13,44 @@ _ASSUMPTIONS = {
     "empty_rows": "{rows:,} empty rows were passed over.",
     "images": "Left out, as images: {0}.",
     "wrapped_buffer": "The buffer has wrapped around, so its oldest episodes may begin midway.",
+    "unscaled_actions": "Stable-Baselines3 stores actions scaled to ±1. They were scaled back.",
+    "short_episodes": "The final observation is missing in {episodes:,} episode{s}, first {example}.",
+    "newest_first": "By {0}, the newest rows come first, so their order was reversed.",
+    "uneven_steps": (
+        "{0} advances unevenly, and every step is discounted alike. To discount by time, add a "
+        f"column with the time to the next row, and name it with {option('duration')}."
+    ),
+    "overruled_flag": f"{{0}} is not read as an end flag, since {option('ends')} says how they end.",
+    "text_left_out": (
+        "The text columns {0} are not in that state. To add those that matter, name them and the "
+        f"others with {option('state')}."
+    ),
+    "ids_left_out": (
+        "{0} stayed out of it, as ids. One that names the episode goes in "
+        f"{option('episode')}, and one that several episodes share in {option('group')}."
+    ),
+    "carried": (
+        "{rows:,} rows have empty state cells. Each took its episode's last known value, or else "
+        "the column's usual one, and is flagged in the state."
+    ),
+    "padding": "{rows:,} rows only repeat an episode's last, first {example}, and were left out.",
+    "lingering": (
+        "An end flag stays set after the end. Each episode was ended at its first, and the "
+        "{rows:,} rows after those were left out, first {example}."
+    ),
+    "lingering_to_time_out": (
+        "Runs go on after a termination until their time limit. Each episode was ended at its "
+        "first termination, and the {rows:,} rows after those were left out, first {example}."
+    ),
+    "idle_rows": (
+        "{rows:,} rows only lead from an episode's final state to the next start, first {example}, "
+        "and were left out."
+    ),
+    "reset_as_next_state": (
+        "The last next state of {episodes:,} cut-off episode{s} is already the following start, so "
+        "it was not used."
+    ),
+    "stale_flags": "{0} is set where the state is not reset, so it was not used.",
     "scaled_actions": "Actions are as stored. Stable-Baselines3's algorithms scale them to ±1.",
     "success_as_reward": "There is no reward, so {0} pays 1 wherever it is true.",
     "clock": "The rows of an episode are ordered by {0}.",
@@ -30,7 +68,10 @@ _ASSUMPTIONS = {
         "In {rows:,} rows, first {example}, the next state is not the state of the following row. "
         "An episode is taken to end there."
     ),
-    "one_run": "No column marks an end, so the log is one run, cut off.",
+    "one_run": (
+        "No column marks an end, so the log is one run, cut off. If each row is an episode of its "
+        f"own, as in a click log, give {option('one_step')}."
+    ),
     "one_end_flag": (
         "{0} is the only end flag, and is read as termination. If episodes also had a time limit, "
         f"give it with {option('time_limit')}."
@@ -61,11 +102,53 @@ WARNINGS = {
     ),
     "skipped_episodes": (
         "{episodes:,} episodes ({rows:,} rows) were left out for their empty cells, first in "
-        "{example}. If they are unlike the others, the answer is biased."
+        "{example}. If they are unlike the others, the answer is biased. For empty cells of the "
+        "state, missing='carry' (--missing carry) keeps them."
     ),
     "assumed_step": (
         "Rows were ordered by {0}, which does not advance evenly. If it is the step, say so with "
         f"{option('step')}; if not, rename it."
+    ),
+    "unordered_clock/kept": (
+        "{0} does not put an episode's rows in order (see {example}), so they were left as they "
+        f"are. Mend it, or name a column that does with {option('step')}."
+    ),
+    "unordered_clock/sorted": (
+        "Rows were out of order by {0}, first {example}, and were sorted by it, but it has ties "
+        f"or no date. Name a column that settles the order with {option('step')}."
+    ),
+    "unordered_clock/reversed": (
+        "{0} mostly runs backward (see {example}), so each episode's rows were reversed. If it "
+        f"counts down, or is wrong, name a column that orders them with {option('step')}."
+    ),
+    "unrelated_rows": (
+        "No column marks an episode, and a row's state tells nothing of the next. If each row is an "
+        f"episode of its own, as in a click log, give {option('one_step')}; if there are ids, name "
+        f"them with {option('episode')}; if it is one run, give ends='truncated' (--ends truncated)."
+    ),
+    "cut_in_parts": (
+        "{episodes:,} episodes stop without an end flag after exactly {0} rows, as if they were "
+        "parts of longer ones, cut where a file ends. Name the column that tells whole episodes "
+        f"apart with {option('episode')}, and any next state with {option('next_state')}."
+    ),
+    "lingering_terminals": (
+        "Nearly every termination is at once followed by another, and each was read as an episode "
+        "of one step. If {0} only stays set, give the episodes' ids with "
+        f"{option('episode')}; if those are episodes, name it with {option('terminated')}."
+    ),
+    "misplaced_ends/periodic": (
+        "The state jumps every {0} steps as it would at a reset, first after {example}, but no end "
+        "is flagged there. If those are resets, give time_limit={0} (--time-limit {0}); if not, "
+        f"name a column that orders the rows with {option('step')}."
+    ),
+    "misplaced_ends/beside": (
+        "The state jumps as it would at a reset one row {0} each end flag, and not at the flag. "
+        "Move the flags onto the episodes' last rows. A flag that is on their first rows is read "
+        "rightly under the name 'episode_starts'."
+    ),
+    "late_leak": (
+        "From about {example} on, resets show in the rows in a way that the log's first rows do "
+        "not, and they were read as steps. Read the log whole, with tdformer.load."
     ),
     "missing_steps": (
         "{0} skips steps in {rows:,} places, first before {example}. The rows around a gap were "

@@ -1,26 +1,26 @@
 """The checked keywords of `load` and `scan`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral
 from typing import Any, Literal
 
 from tdformer._messages import InputError, option, quoted
-from tdformer.logs.columns import Spelling
-from tdformer.logs.roles import Names
 from tdformer.logs.spelling import DATE_ORDERS, MARKS
 
+Names = str | Sequence[str] | None
 ActionType = Literal["discrete", "continuous"]
 Ends = Literal["terminated", "truncated"]
 
 _ROLES = (
     "state", "action", "reward", "episode", "step", "next_state", "terminated", "truncated",
-    "group", "propensity", "keep",
+    "group", "propensity", "duration", "keep",
 )  # fmt: skip
 _CHOICES = {
     "action_type": ("discrete", "continuous"),
     "ends": ("terminated", "truncated"),
     "reward_on": ("leaving", "arriving"),
+    "missing": ("refuse", "carry"),
     "decimal": MARKS,
     "date_order": DATE_ORDERS,
 }
@@ -38,7 +38,10 @@ class ReadOptions:
     truncated: Names = None
     group: Names = None
     propensity: Names = None
+    duration: Names = None
     keep: Names = None
+    one_step: bool = False
+    missing: str = "refuse"
     action_type: ActionType | None = None
     ends: Ends | None = None
     time_limit: int | None = None
@@ -65,14 +68,20 @@ class ReadOptions:
                 several = isinstance(names, Iterable) and not isinstance(names, str)
                 vars(self)[role] = [str(name) for name in names] if several else [str(names)]
         vars(self).update(keep=self.keep or None, skip_incomplete=bool(self.skip_incomplete))
+        vars(self).update(one_step=bool(self.one_step))
+        if self.one_step and (self.ends == "truncated" or self.time_limit or self.arriving):
+            raise InputError(
+                f"With {option('one_step')} every row ends its episode. Leave out {option('ends')}, "
+                f"{option('time_limit')} and {option('reward_on')}."
+            )
 
     @property
     def names(self) -> dict[str, Any]:
         return {role: getattr(self, role) for role in _ROLES}
 
     @property
-    def spelling(self) -> Spelling:
-        return Spelling(self.decimal, self.date_order)
+    def carries(self) -> bool:
+        return self.missing == "carry"
 
     @property
     def arriving(self) -> bool:

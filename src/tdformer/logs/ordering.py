@@ -6,6 +6,7 @@ import numpy as np
 
 from tdformer._messages import option, quoted
 from tdformer.logs.boundaries import changes, continues_in_next_file, notes_on_files, restarts
+from tdformer.logs.clocks import clock_steps, past_midnight, uneven_gaps
 from tdformer.logs.columns import Columns, Flags, Floats, Integers
 from tdformer.logs.notes import Note
 from tdformer.logs.roles import Roles
@@ -22,9 +23,10 @@ class Ordering:
 
 def order_rows(columns: Columns, roles: Roles, notes: list[Note]) -> Ordering:
     steps = np.arange(len(columns.array(roles.reward)), dtype=np.float64)
-    if roles.step:
-        steps = columns.moments(roles.step)
     ids, groups = (_codes(columns, name, len(steps)) for name in (roles.episode, roles.group))
+    runs = ids + groups * (ids.max(initial=0) + 1)
+    if roles.step:
+        steps = past_midnight(columns, roles.step, columns.moments(roles.step), runs)
     files = columns.files() if columns.files else np.zeros(len(steps), np.int64)
     restarting = not roles.episode and _repeats(files, steps)
     if restarting:
@@ -32,6 +34,8 @@ def order_rows(columns: Columns, roles: Roles, notes: list[Note]) -> Ordering:
         notes.append(Note("step_restarts", (quoted(roles.step),)))
     if columns.files:
         ids = _ids_across_files(columns, roles, ids, files, steps, notes)
+    if roles.clock:
+        steps = clock_steps(columns, roles, ids + groups * (ids.max() + 1), notes)
     rows = np.lexsort((steps, ids, groups))
     new_id = changes(ids[rows]) | changes(groups[rows])
     new_id[0] = True
@@ -56,6 +60,12 @@ def _repeats(ids: Integers, steps: Floats) -> bool:
     return bool(((np.diff(ids[order]) == 0) & (np.diff(steps[order]) == 0)).any())
 
 
+def _steps_are_unique(columns: Columns, roles: Roles, ids: Integers, steps: Floats) -> bool:
+    if roles.clock:
+        steps = np.unique(columns.array(roles.clock), return_inverse=True)[1].astype(np.float64)
+    return bool(roles.step or roles.clock) and not _repeats(ids, steps)
+
+
 def _ids_across_files(
     columns: Columns,
     roles: Roles,
@@ -66,7 +76,9 @@ def _ids_across_files(
 ) -> Integers:
     ends = np.flatnonzero(np.diff(files))
     if not columns.files_are_apart:
-        if roles.episode and roles.step and not _repeats(ids, steps):
+        if roles.ids_are_global or (
+            roles.episode and _steps_are_unique(columns, roles, ids, steps)
+        ):
             return ids
         goes_on = (ids[ends] == ids[ends + 1]) & continues_in_next_file(
             columns,
@@ -88,7 +100,7 @@ def _changes_group(
 ) -> bool:
     """Whether an id that occurs in several groups is one episode, not numbered afresh in each."""
     if roles.step:
-        return len(np.unique(np.c_[ids, steps], axis=0)) == len(ids)
+        return not _repeats(ids, steps)
     goes_on = (np.diff(ids) == 0) & (np.diff(groups) != 0)
     for flag in roles.end_flags:
         goes_on &= ~columns.flags(flag)[:-1]
@@ -122,4 +134,4 @@ def _check_steps(
     if usual == 1 and np.all(steps == steps.round()) and (gaps := inner[strides > 1]).size:
         example = columns.row(ordering.rows[gaps[0]])
         return [Note("missing_steps", (name,), rows=gaps.size, example=example)]
-    return []
+    return [] if roles.duration else uneven_gaps(strides, str(roles.step))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tdformer._messages import quoted
-from tdformer.logs.columns import Columns, Floats
+from tdformer.logs.columns import Columns, Floats, Integers
 from tdformer.logs.notes import Note
 from tdformer.logs.states import StateSchema
 
@@ -13,18 +13,18 @@ _FAR = 10  # times the range of a column's usual values
 _MOST_NOTES = 3
 
 
-def far_cells(columns: Columns, schema: StateSchema, states: Floats) -> list[Note]:
-    """`states` are in the rows' own order. Each value counts once, so a frequent code is no less
+def far_cells(columns: Columns, schema: StateSchema, states: Floats, order: Integers) -> list[Note]:
+    """`states` are those of the rows in that `order`. Each value counts once, so a frequent code is no less
     suspicious."""
     sample, notes = states[:: len(states) // _SAMPLED_ROWS + 1], list[Note]()
-    for i, name in enumerate(schema.names):
-        if schema.category_counts[i] or len(values := np.unique(sample[:, i])) <= _FEWEST_VALUES:
+    for i, (name, labels) in enumerate(zip(schema.names, schema.category_counts, strict=True)):
+        if labels or len(values := np.unique(sample[:, i])) <= _FEWEST_VALUES:
             continue
         spared = len(values) // 100 + 1
         low, high = values[spared], values[-1 - spared]
         beyond = np.abs(states[:, i] - (low + high) / 2) / (high - low) - 0.5
         if beyond.max() > _FAR and len(notes) < _MOST_NOTES:
             worst = int(beyond.argmax())
-            example = f"{states[worst, i]:.6g} in {columns.row(worst)}"
+            example = f"{states[worst, i]:.6g} in {columns.row(order[worst])}"
             notes.append(Note("far_cells", (quoted(name),), int((beyond > _FAR).sum()), 0, example))
     return notes

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tdformer._hashing import Hashes, hash_rows
-from tdformer.logs.boundaries import positions
+from tdformer.logs.boundaries import elapsed, positions
 from tdformer.logs.columns import Flags, Floats, Integers
 from tdformer.logs.notes import Note
 from tdformer.logs.states import StateSchema
@@ -30,6 +30,7 @@ class Piece:
         row: its number in the log, the same however the log is cut into pieces.
         episode: the `row` of its episode's first step.
         step: counted from there.
+        duration, elapsed: the time that it takes, and that since then, in the discount's units.
         group: a hash of its independent unit. None if that is the episode.
         columns: the kept columns, the actions and their propensities.
         next_columns: those of the following row, which mean nothing after a `last` one.
@@ -44,6 +45,8 @@ class Piece:
     row: Integers
     episode: Integers
     step: Integers
+    duration: Floats
+    elapsed: Floats
     group: Hashes | None
     columns: dict[str, NDArray[Any]]
     next_columns: dict[str, NDArray[Any]]
@@ -68,6 +71,8 @@ class Piece:
             row,
             row[np.arange(len(row)) - within] - steps_before,
             within + steps_before,
+            log._durations,
+            elapsed(log._durations, within) + steps_before,
             None if groups is None else hash_rows(groups),
             columns,
             {name: np.roll(column, -1, axis=0) for name, column in columns.items()},
@@ -118,7 +123,7 @@ class Piece:
 
     def discounted_rewards(self, gamma: float, horizon: int | None) -> Floats:
         """Each row's part in its episode's return."""
-        return np.asarray(self.rewards * gamma**self.step * (self.step < (horizon or np.inf)))
+        return np.asarray(self.rewards * gamma**self.elapsed * (self.step < (horizon or np.inf)))
 
     def _parts(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in fields(self)}

@@ -17,6 +17,7 @@ from tdformer.logs.formats.memory import is_table, memory_columns
 from tdformer.logs.formats.parquet import parquet_blocks, parquet_columns
 from tdformer.logs.formats.spreadsheet import spreadsheet_columns
 from tdformer.logs.formats.text import COMPRESSED, read_text, text_blocks
+from tdformer.logs.formats.torchrl import from_next, memmap_columns, memmap_folder
 from tdformer.logs.limits import SIZES, Sizes
 
 _PICKLES = (".pkl", ".pickle", ".pt", ".pth", ".joblib")
@@ -49,7 +50,7 @@ def list_files(source: Any) -> folders.Listing | None:
         if not path.is_dir():
             listings.append(folders.Listing([existing_file(path)], []))
             continue
-        listings.append(folders.list_folder(path, _may_be_a_log))
+        listings.append(folders.list_folder(path, _likelihood))
         if not listings[-1].paths:
             raise InputError(
                 f"{printable(path)} holds no log. Give a folder of log files, or the path of one."
@@ -76,12 +77,12 @@ def open_columns(
     source: Any, spelling: Spelling = _PLAIN, sheet: str | None = None
 ) -> Iterator[Columns]:
     if (listing := list_files(source)) is None:
-        columns = memory_columns(source)
+        columns = from_next(memory_columns(source))
         columns.spelling = spelling
         yield columns
         return
     with ExitStack() as stack:
-        parts = [_open_file(path, spelling, sheet, stack) for path in listing.paths]
+        parts = [from_next(_open_file(path, spelling, sheet, stack)) for path in listing.paths]
         yield listing.finish(folders.joined(place_of(source), parts))
 
 
@@ -104,17 +105,19 @@ def open_blocks(
     """A file that cannot be read in blocks is one. They can be read until the `stack` closes."""
     ending = _ending(path)
     if not comes_in_blocks(path):
-        columns = _open_file(path, spelling, sheet, stack)
+        columns = from_next(_open_file(path, spelling, sheet, stack))
         yield Block(_length(columns), columns)
         return
     with _reading(path):
         if ending in _DELIMITED:
             contents = stack.enter_context(closing(text_blocks(path, sizes.text_bytes)))
-            yield from delimited_blocks(printable(path), contents, spelling)
-            return
-        for block in (hdf5_blocks if ending in _HDF5 else parquet_blocks)(path, stack, sizes):
-            block.columns.spelling = spelling
-            yield block
+            blocks = delimited_blocks(printable(path), contents, spelling)
+        else:
+            blocks = (hdf5_blocks if ending in _HDF5 else parquet_blocks)(path, stack, sizes)
+        for rows, columns in blocks:
+            columns.spelling = columns.spelling if ending in _DELIMITED else spelling
+            own = from_next(columns)
+            yield Block(rows if own is columns else _length(own), own)
 
 
 def _length(columns: Columns) -> int:
@@ -136,12 +139,19 @@ def _ending(path: Path) -> str:
     return inner if compressed else path.suffix.lower()
 
 
-def _may_be_a_log(path: Path) -> bool:
-    """In a folder, text and JSON files are more often notes."""
-    return _ending(path) in set(_KNOWN) - {".txt", ".json", ".npy"}
+def _likelihood(path: Path) -> int:
+    """Of being a folder's log. Text files are more often notes, and so is JSON beside a table."""
+    ending = _ending(path)
+    return 1 if ending == ".json" else 2 * (ending in set(_KNOWN) - {".txt", ".npy"})
 
 
 def _open_file(path: Path, spelling: Spelling, sheet: str | None, stack: ExitStack) -> Columns:
+    if memmap_folder(path):
+        try:
+            return memmap_columns(path)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            cause = f"{printable(path)} as a TensorDict: {printable(error)[:300]}"
+            raise InputError(f"Cannot read {cause}. Save it again.") from error
     if path.is_dir():
         return folders.minari_columns(path, lambda part: _open_file(part, spelling, sheet, stack))
     ending = _ending(path)

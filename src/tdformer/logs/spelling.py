@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 
 import dateutil.parser
@@ -19,18 +19,42 @@ _NUMBER = {
     for mark, other in (MARKS, MARKS[::-1])
 }
 _SHORT_DATE = re.compile(r"(\d{1,2})([./-])(\d{1,2})\2(\d{4}|\d\d)(?!\d)(.*)")
+_CURRENCY = "[$€£¥₹]"
+_MONEY = re.compile(
+    rf"(?P<open>\()?(?P<sign>[+-]?)({_CURRENCY}\s?(?P<after>[^()]+)|(?P<before>[^()]+?)\s?{_CURRENCY})"
+    r"(?(open)\))"
+)
+_SECTION, _VERSION = re.compile(r"\d+\.[1-9]\d*"), re.compile(r"\d+(\.\d+){2,}")
 _EPOCH = datetime(1970, 1, 1)
 
 
 def parse_number(cell: str, mark: str) -> float:
     """With that decimal mark, and any grouping of thousands. NaN if it is no number."""
     cell = cell.replace("−", "-")
+    if money := _MONEY.fullmatch(cell):
+        sign = "-" if money["open"] else money["sign"]
+        cell = sign + (money["after"] or money["before"])
     if not _NUMBER[mark].fullmatch(cell):
         return np.nan
     try:
         return float(re.sub(rf"[^\d{mark}eE+-]", "", cell).replace(mark, "."))
     except ValueError:
         return np.nan
+
+
+def currencies(cells: Iterable[str]) -> list[str]:
+    return sorted(set(re.findall(_CURRENCY, "".join(cells))))
+
+
+def are_labels(cells: Sequence[str]) -> bool:
+    """Whether they only look like numbers: 1.0.3, long ids, or 1.10 beside 1.1."""
+    kinds = set(cells)
+    if all(cell.isdecimal() for cell in kinds):
+        return any(len(cell) > 15 for cell in kinds)
+    if all(map(_SECTION.fullmatch, kinds)):
+        return len(set(map(float, kinds))) < len(kinds)
+    dotted = [cell for cell in cells if _VERSION.fullmatch(cell)]
+    return 2 * sum(bool(np.isnan(parse_number(cell, ","))) for cell in dotted) > len(cells)
 
 
 def marks_shown(cells: Iterable[str]) -> tuple[set[str], str | None]:

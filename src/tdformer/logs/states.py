@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from statistics import median, mode
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ from tdformer.logs.columns import Columns, Flags, Floats, canonical
 from tdformer.logs.sources import is_named, open_columns
 
 UNKNOWN_CATEGORY = -1
-_JOINED_ROWS = 1024
+_JOINED_ROWS, _FIRST_ROWS = 1024, 2**13
 
 
 @dataclass(frozen=True)
@@ -23,11 +25,15 @@ class StateField:
     width: int
     categories: tuple[str, ...] | None = None
     whole: bool = False  # it was logged as integers
+    usual: tuple[Any, ...] | None = None  # stands in for each empty entry, if those are allowed
 
 
 @dataclass(frozen=True)
 class StateSchema:
-    """With a `history` of k, a state is the latest observation and then k − 1 looks back."""
+    """With a `history` of k, a state is the latest observation and then k − 1 looks back.
+
+    If cells may be empty, the second half of the `fields` flags those of the first.
+    """
 
     fields: tuple[StateField, ...]
     history: int = 1
@@ -40,6 +46,7 @@ class StateSchema:
                 f["width"],
                 f["categories"] and tuple(f["categories"]),
                 f.get("whole", False),
+                f.get("usual") and tuple(f["usual"]),
             )
             for f in description["state"]
         )
@@ -49,7 +56,9 @@ class StateSchema:
         return {"state": [asdict(field) for field in self.fields], "history": self.history}
 
     @classmethod
-    def infer(cls, columns: Columns, state: list[str], next_state: list[str]) -> "StateSchema":
+    def infer(
+        cls, columns: Columns, state: list[str], next_state: list[str], carries: bool = False
+    ) -> "StateSchema":
         fields = []
         paired = len(next_state) == len(state)
         for i, name in enumerate(state):
@@ -59,10 +68,18 @@ class StateSchema:
                 if paired:
                     labels.update(_as_text(columns.array(next_state[i])).ravel().tolist())
                 categories = tuple(sorted(labels - {""}))
-            fields.append(StateField(name, _width(array), categories, array.dtype.kind in "iu"))
-        return cls(tuple(fields))
+            usual = _usual(columns, name, categories is not None) if carries else None
+            whole = array.dtype.kind in "iu"
+            fields.append(StateField(name, _width(array), categories, whole, usual))
+        flags = [StateField(f"{field.name} missing", field.width) for field in fields * carries]
+        return cls((*fields, *flags))
 
     @property
+    def logged(self) -> tuple[StateField, ...]:
+        """The fields that are columns of the log."""
+        return self.fields[: len(self.fields) // 2] if self.fields[0].usual else self.fields
+
+    @cached_property
     def names(self) -> tuple[str, ...]:
         latest = [
             field.name if field.width == 1 else f"{field.name}[{i}]"
@@ -81,7 +98,7 @@ class StateSchema:
         """For each column of the encoded state: its number of labels, or 0 if it is numeric."""
         return [len(labels or ()) for labels in self._categories] * self.history
 
-    @property
+    @cached_property
     def _categories(self) -> list[tuple[str, ...] | None]:
         return [field.categories for field in self.fields for _ in range(field.width)]
 
@@ -162,7 +179,9 @@ class StateSchema:
     def encode(self, columns: Columns, names: Sequence[str], needed: Flags | bool = True) -> Floats:
         """The named columns, which stand for this schema's in order, as (rows, d)."""
         widths = [_width(columns.array(name)) for name in names]
-        expected = self.names
+        expected, usual = self.names, [x for field in self.fields for x in field.usual or ()]
+        if usual and sum(widths) == len(usual):
+            return self._with_flags(columns, names, usual)
         if sum(widths) != len(expected):
             columns.refuse(
                 f"there are {sum(widths)} state columns, but the log's states have {len(expected)}",
@@ -180,6 +199,16 @@ class StateSchema:
             np.concatenate([block[rows] for block in blocks], axis=1, out=states[rows])
         return states
 
+    def _with_flags(self, columns: Columns, names: Sequence[str], usual: list[Any]) -> Floats:
+        empty = [columns.empty_cells(name) for name in names]
+        ends, arrays = np.cumsum([_width(x) for x in empty]), {}
+        for name, cells, stop in zip(names, empty, ends, strict=True):
+            own, stand_in = columns.array(name), np.array(usual[stop - _width(cells) : stop])
+            own = _as_text(own) if stand_in.dtype.kind == "U" else columns.numbers(name, ~cells)
+            arrays[name] = np.where(cells, stand_in, own)
+        arrays["\0flags"] = np.column_stack(empty)
+        return self.encode(replace(columns, names=list(arrays), fetch=arrays.get), list(arrays))
+
     def read(self, observations: Any) -> Floats:
         """A user's states: by column name from a file, table or mapping, or else by position."""
         if self.history > 1:
@@ -193,7 +222,7 @@ class StateSchema:
     def names_in(self, columns: Columns) -> list[str]:
         """The columns of a user's table that hold the state."""
         present = set(map(canonical, columns.names))
-        wanted = [field.name for field in self.fields]
+        wanted = [field.name for field in self.logged]
         if present.issuperset(map(canonical, self.names)):
             wanted = list(self.names)
         elif present.isdisjoint(map(canonical, wanted)) and self._may_go_by_position(columns):
@@ -240,6 +269,7 @@ class StateSchema:
         except ValueError as error:
             raise InputError("The states differ in length. Give an (N, d) array.") from error
         d = len(self.names)
+        d = d // 2 if self.fields[0].usual and array.shape[-1:] != (d,) else d
         if array.ndim < 2 and array.size in (0, d):
             array = array.reshape(-1, d)
         if labelled and array.ndim == 2:  # each column keeps its own type
@@ -253,6 +283,17 @@ class StateSchema:
 
 def _width(array: NDArray[Any]) -> int:
     return 1 if array.ndim == 1 else int(array.shape[1])
+
+
+def _usual(columns: Columns, name: str, is_label: bool) -> tuple[Any, ...]:
+    """Each entry's median or commonest label, among its first cells that are not empty."""
+    empty = columns.empty_cells(name)
+    cells = _as_text(columns.array(name)) if is_label else columns.numbers(name, ~empty)
+    found = []
+    for entry, blank in zip(*(x.reshape(len(x), -1).T for x in (cells, empty)), strict=True):
+        known = entry[:_FIRST_ROWS][~blank[:_FIRST_ROWS]].tolist() or entry[~blank][:1].tolist()
+        found.append((mode if is_label else median)(known or [0.0]))
+    return tuple(found)
 
 
 def _too_large_for_floats(array: NDArray[Any]) -> bool:
@@ -269,10 +310,10 @@ def _encode(
 ) -> Floats:
     shape = (len(columns.array(name)), len(categories))
     if not any(categories):
-        return columns.numbers(name, needed).reshape(shape)
+        return columns.numbers(name, needed, of_state=True).reshape(shape)
     if not all(categories):
         columns.refuse("labels and numbers are mixed in one array", "Give one column for each")
-    cells = _as_text(columns.labels(name, needed)).reshape(shape)
+    cells = _as_text(columns.labels(name, needed, of_state=True)).reshape(shape)
     codes = np.empty(shape)
     for i, labels in enumerate(categories):
         known = np.array(labels)

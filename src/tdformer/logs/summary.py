@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tdformer.logs.boundaries import positions
+from tdformer.logs.boundaries import elapsed, positions
 from tdformer.logs.trajectories import Trajectories
 
 
@@ -13,7 +13,9 @@ def summarise(log: Trajectories, gamma: float) -> dict[str, Any]:
     last = log.terminated | log.truncated
     step = positions(last)
     lengths = step[last] + 1
-    returns = np.add.reduceat(log.rewards * gamma**step, np.flatnonzero(step == 0))
+    returns = np.add.reduceat(
+        log.rewards * gamma ** elapsed(log._durations, step), np.flatnonzero(step == 0)
+    )
     kind = (
         None if log.actions is None else "continuous" if log.action_labels is None else "discrete"
     )

@@ -34,7 +34,7 @@ class Trajectories:
     Attributes:
         observations: (rows, d). A text column holds the index of its label in sorted order.
         actions: (rows,) if discrete, (rows, k) if continuous, None if not logged.
-        action_labels: the discrete actions in sorted order, or None.
+        action_labels: the discrete actions in sorted order, or None. One-hot ones go by their 1.
         rewards: (rows,), earned on leaving the row's state.
         next_observations: (rows, d). NaN where the log does not say.
         terminated: (rows,), true on the last row of an episode that ended by itself.
@@ -52,6 +52,7 @@ class Trajectories:
     columns: Mapping[str, NDArray[Any]]
     _notes: tuple[Note, ...]
     _log_propensities: Floats | None
+    _durations: Floats  # of each step, in the units of the discount
     _groups: Integers  # numbered from 0
     _jumps: Flags  # the logged next state is not the following row's state
     _schema: StateSchema

@@ -23,7 +23,7 @@ class Checkpoint:
         self, path: Path, model: Any, source: Source, recipe: Recipe, seeds: Sequence[int]
     ) -> None:
         described = describe(model)
-        probe = sample(source, recipe, recipe.tasks, model.state_dim, [0])
+        probe = sample(source, recipe, recipe.tasks, getattr(model, "state_dim", None), [0])
         given = dict(model.state_dict()) if recipe.start_scale is None else {}
         self._path = path
         self._run: dict[str, Any] = {

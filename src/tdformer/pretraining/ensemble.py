@@ -88,6 +88,8 @@ class Ensemble:
         if recipe.clip:
             gradient /= (norm[:, None] / recipe.clip).clip(min=1)
         gradient[~library.isfinite(norm)] = 0
+        if recipe.weight_decay:
+            gradient += recipe.weight_decay * self._trains * rows
 
         self.steps += 1
         if isinstance(self.model, Members):
@@ -96,5 +98,6 @@ class Ensemble:
         square += (1 - _BETA_2) * (gradient * gradient - square)
         root = math.sqrt(1 - _BETA_2**self.steps)
         size = recipe.learning_rate * root / (1 - _BETA_1**self.steps)
+        size *= 0.5 ** ((self.steps - 1) / (recipe.half_life or math.inf))
         rows -= size * mean / (square**0.5 + _EPSILON * root)
         return norm

@@ -6,6 +6,9 @@ import torch
 from torch import Tensor
 
 from tdformer._arrays import Array, as_array, library_of
+from tdformer._checks import require
+from tdformer._messages import option
+from tdformer.models.adaptive.model import AdaptiveTDTransformer
 from tdformer.models.base import TDTransformer, windows
 from tdformer.models.chain_of_thought import ChainOfThoughtTDTransformer
 from tdformer.pretraining.members import Members
@@ -13,11 +16,18 @@ from tdformer.pretraining.recipe import Recipe
 from tdformer.td.measures import eun
 from tdformer.td.transitions import Transitions
 
+_LEAST_ERROR = 1e-4  # of the targets' variance; a task that is solved gets no more effort
+_EARLY_BLOCKS = 0.15  # the weight of each, beside the last block's 1
+
 # From a range of windows to each seed's loss and to the gradient of each parameter.
 Objective = Callable[[int, int], tuple[Array, list[Array]]]
 
 
 def objective(model: TDTransformer, stream: Transitions, recipe: Recipe) -> Objective:
+    if isinstance(model, Members) and isinstance(model.members[0], AdaptiveTDTransformer):
+        remedy = "the number of each task's transitions to predict, such as 128"
+        require(option("held_out"), recipe.held_out, recipe.held_out > 1, remedy)
+        return _log_error_of_blocks(model, stream, recipe.context)
     if recipe.held_out:
         return _held_out_td_error(model, stream, recipe.context)
     if isinstance(model, ChainOfThoughtTDTransformer):
@@ -33,8 +43,30 @@ def _held_out_td_error(model: TDTransformer, stream: Transitions, context: int) 
         queries = torch.cat([rest.states, rest.next_states], dim=-2)
         now, after = model(stream[:, :, :context], queries).chunk(2, dim=-1)
         errors = rest.rewards + rest.discounts * after.detach() - now
-        losses = errors.square().mean(dim=(1, 2))
+        losses = (rest.counts * errors.square()).sum(dim=(1, 2)) / rest.counts.sum(dim=(1, 2))
         return as_array(losses), model._gradients(losses, torch.full_like(losses, 0.5))
+
+    return measure
+
+
+def _log_error_of_blocks(model: Members, stream: Transitions, context: int) -> Objective:
+    """The logarithm of the held-out TD error, so that easy and hard tasks count alike."""
+
+    def loss(member: AdaptiveTDTransformer, task: Transitions) -> Tensor:
+        rest = task[context:][task.counts[context:] > 0]
+        values = member._by_block(task[:context], torch.cat([rest.states, rest.next_states]))
+        now, after = values.chunk(2, dim=1)
+        targets = rest.rewards + rest.discounts * after.detach()
+        errors = (targets - now).square().mean(dim=1) / targets.var(dim=1)
+        logs = (errors + _LEAST_ERROR).log() / 2
+        return logs[-1] + _EARLY_BLOCKS * logs[:-1].sum()
+
+    def of_tasks(member: AdaptiveTDTransformer, _: int, tasks: Transitions) -> Tensor:
+        return torch.stack([loss(member, tasks[i]) for i in range(len(tasks.rewards))])
+
+    def measure(first: int, stop: int) -> tuple[Array, list[Array]]:
+        losses = model._each(of_tasks, stream).mean(dim=(1, 2))
+        return as_array(losses), model._gradients(losses, torch.ones_like(losses))
 
     return measure
 

@@ -1,8 +1,9 @@
 """The settings that decide what pretraining computes."""
 
+import math
 from dataclasses import dataclass
 
-from tdformer._checks import require, require_positive, require_whole
+from tdformer._checks import real, require, require_positive, require_whole
 from tdformer._messages import option
 
 
@@ -18,7 +19,9 @@ class Recipe:
         steps_per_task: steps that go on along the same trajectories, before new tasks are drawn.
         held_out: if positive, a context does not slide. It predicts this many transitions that
             follow it, and their targets, in one pass: far cheaper for a long context.
-        learning_rate: Adam's, constant.
+        learning_rate: Adam's, at first.
+        half_life: the steps in which it halves. None keeps it constant.
+        weight_decay: an L2 penalty. That times the weights joins the gradient, once it is clipped.
         clip: the largest norm of a seed's gradient. None for no limit.
         start_scale: start from `randomise(start_scale, seed)`. None for the model's own weights.
         report_every: steps that one row of metrics covers.
@@ -31,6 +34,8 @@ class Recipe:
     steps_per_task: int = 1
     held_out: int = 0
     learning_rate: float = 3e-3
+    half_life: float | None = None
+    weight_decay: float = 0.0
     clip: float | None = 1.0
     start_scale: float | None = 0.03
     report_every: int = 100
@@ -41,11 +46,14 @@ class Recipe:
         remedy = "0, or else one window and one step for each task"
         require(option("held_out"), self.held_out, not (self.held_out and slides), remedy)
         vars(self)["held_out"] = int(self.held_out)
+        decay = real(self.weight_decay)
+        require(option("weight_decay"), self.weight_decay, 0 <= decay < math.inf, "0 or more")
+        vars(self)["weight_decay"] = decay
         # NumPy's numbers become Python's, which JSON takes.
         for name in ("steps", "context", "tasks", "windows", "steps_per_task", "report_every"):
             require_whole(option(name), value := getattr(self, name))
             vars(self)[name] = int(value)
-        for name in ("learning_rate", "clip", "start_scale"):
+        for name in ("learning_rate", "half_life", "clip", "start_scale"):
             if (value := getattr(self, name)) is not None or name == "learning_rate":
                 require_positive(option(name), value)
                 vars(self)[name] = float(value)

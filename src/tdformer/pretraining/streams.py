@@ -6,8 +6,9 @@ from itertools import count
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from tdformer._messages import InputError
+from tdformer._messages import InputError, option
 from tdformer.pretraining.recipe import Recipe
 from tdformer.td.transitions import Transitions
 
@@ -28,16 +29,24 @@ def streams(
     """Draw number `first` and those after it, each of shape (seeds, tasks, length)."""
     draws = max(1, _TRANSITIONS_PER_CALL // (recipe.tasks * _length(recipe)))
     for block in count(first // draws):
-        samples = (
+        samples = [
             sample(source, recipe, draws * recipe.tasks, width, [seed, block]).to(like.dtype)
             for seed in seeds
-        )
+        ]
+        widest = max(each.states.shape[-1] for each in samples)
         parts = [
             torch.stack([x.unflatten(0, (draws, -1)) for x in part], dim=1).to(like.device)
-            for part in zip(*(list(vars(s).values())[:4] for s in samples), strict=True)
+            for part in zip(*(_widened(each, widest) for each in samples), strict=True)
         ]
         for draw in range(max(first - block * draws, 0), draws):
             yield Transitions(*(part[draw] for part in parts))
+
+
+def _widened(drawn: Transitions, width: int) -> list[Tensor]:
+    return [
+        pad(x, (0, width - x.shape[-1])) if x.ndim == 3 and x.shape[-1] < width else x
+        for x in vars(drawn).values()
+    ]
 
 
 def sample(
@@ -57,11 +66,13 @@ def sample(
         )
     parts = (drawn.states, drawn.rewards, drawn.next_states)
     discounted = (drawn.discounts >= 0) & (drawn.discounts <= 1)
-    if not (sum(x.sum() for x in parts) * 0 == 0 and (discounted & (drawn.counts == 1)).all()):
+    counted = (drawn.counts == 1) | (drawn.counts == 0) & bool(recipe.held_out)
+    if not (sum(x.sum() for x in parts) * 0 == 0 and (discounted & counted).all()):
         raise InputError(
-            "The task source must return finite numbers, discounts from 0 to 1, and no counts."
+            "The task source must return finite numbers, discounts from 0 to 1, and no counts. With "
+            f"{option('held_out')}, it may pad with counts of 0."
         )
-    return Transitions(*(x.detach() for x in (*parts, drawn.discounts)))
+    return Transitions(*(x.detach() for x in vars(drawn).values()))
 
 
 def _length(recipe: Recipe) -> int:

@@ -51,7 +51,7 @@ def _about_the_values(result: Result, pieces: MemoryPieces) -> dict[str, Any]:
 
     starts = np.flatnonzero(log.step == 0)
     returns, stops = (
-        np.add.reduceat(log.rewards * result.gamma**log.step, starts),
+        np.add.reduceat(log.rewards * result.gamma**log.elapsed, starts),
         [*starts[1:], len(log)],
     )
     picked = {"best": int(returns.argmax()), "worst": int(returns.argmin())}

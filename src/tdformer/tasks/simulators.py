@@ -23,13 +23,14 @@ class Simulator:
     def __init__(self, env: gym.Env[Any, Any]) -> None:
         if not isinstance(env, gym.Env):
             raise InputError(f"The task's function made a {type(env).__name__}. Make a gym.Env.")
-        self.env, self.time_limit = env, _DEFAULT_TIME_LIMIT
+        self.env, limits = env, []
         while isinstance(env, gym.Wrapper):
             if isinstance(env, gym.wrappers.TimeLimit):
                 # The collector cuts episodes off itself, since true values must look further.
-                self.time_limit = env._max_episode_steps
+                limits.append(env._max_episode_steps)
                 vars(env)["_max_episode_steps"] = math.inf
             env = env.env
+        self.time_limit: int = min(limits, default=_DEFAULT_TIME_LIMIT)
 
     def reset(self, seed: int) -> Observation:
         return _flat(self.env.reset(seed=seed)[0])

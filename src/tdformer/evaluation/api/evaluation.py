@@ -17,6 +17,8 @@ from tdformer.evaluation.core.targets import as_target, column_names
 from tdformer.evaluation.estimators.choice import as_asked
 from tdformer.evaluation.estimators.layers import by_layers, check_width, default_depth
 from tdformer.logs.streaming.opening import open_pieces
+from tdformer.models.adaptive.model import AdaptiveTDTransformer
+from tdformer.models.base import TDTransformer
 from tdformer.models.storing import trained_model
 
 
@@ -56,12 +58,13 @@ def evaluate(
         confidence: the level of the interval.
         start_states: the states to average over, in any form that `Result.predict` takes. By
             default the episodes' first states, as a sample of where episodes start.
-        method: "auto" is a table for discrete states, and otherwise the fixed point of kernel TD.
+        method: "auto" is a table for discrete states, and otherwise the pretrained model.
             "softmax", "softmax-backup", "cot" and "kernel" go layer by layer, and are checked
             against it.
         depth: their number of layers. By default, seven times the steps that matter.
-        weights: a checkpoint's path, or one of `tdformer.models`, to run on the raw states.
-        kernel: an earlier result or its file, whose kernel is used in place of a search.
+        weights: a checkpoint's path, or one of `tdformer.models`. An adaptive one takes the
+            shipped model's place, and any other runs on the raw states.
+        kernel: an earlier result or its file, whose kernel is used in place of a new one.
         seed: for the folds and the kernel's centres. It also picks among a checkpoint's seeds.
         device: where a kernel's sums and solves are done, and the model is, such as "cuda".
         scheduler: the address of a Dask scheduler, or a client, to share out the log's files.
@@ -71,6 +74,9 @@ def evaluate(
         InputError: an argument cannot be used. A log that cannot support an answer is no error:
             see the result's `status` and `warnings`.
     """
+    model = None if weights is None else trained_model(weights, method, depth, seed)
+    own = model if isinstance(model, AdaptiveTDTransformer) else None
+    layered = model if isinstance(model, TDTransformer) else None
     settings = Settings(
         gamma=gamma,
         estimator=estimator,
@@ -79,12 +85,13 @@ def evaluate(
         confidence=confidence,
         method=method,
         depth=depth,
-        has_weights=weights is not None,
+        has_weights=layered is not None,
+        model=own,
         seed=seed,
         device=usable_device(device, torch.float64),
         progress=progress,
     )
-    return evaluate_with(settings, log, policy, start_states, weights, kernel, scheduler)
+    return evaluate_with(settings, log, policy, start_states, layered, kernel, scheduler)
 
 
 def evaluate_with(
@@ -92,7 +99,7 @@ def evaluate_with(
     source: Any,
     policy: Any = None,
     start_states: Any = None,
-    weights: Any = None,
+    model: TDTransformer | None = None,
     kernel: Any = None,
     scheduler: Any = None,
 ) -> Result:
@@ -112,7 +119,7 @@ def evaluate_with(
             f"{option('estimator')}."
         )
     if kernel is not None:
-        if policy is not None or settings.by_layers:
+        if policy is not None or settings.by_layers or settings.model:
             raise InputError(
                 f"{option('kernel')} is for the logging policy and the default method. Omit it."
             )
@@ -129,9 +136,8 @@ def evaluate_with(
         log = Log(pieces, settings, with_actions=policy is not None, given=given)
         if not settings.by_layers:
             return only_result(as_asked, log, target_of(policy, log))
-        method, depth, model = settings.method, settings.depth or default_depth(log), None
-        if weights is not None:
-            model = trained_model(weights, method, settings.depth, settings.seed)
+        method, depth = settings.method, settings.depth or default_depth(log)
+        if model is not None:
             check_width(model, log.schema)
             method, depth = model._kind, model.layers
         result = only_result(partial(by_layers, method, depth, model), log, as_target(None, log))

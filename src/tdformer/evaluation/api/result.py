@@ -154,7 +154,7 @@ class Result:
             log: as for `evaluate`. It is read with the options of the first log, unless it is
                 `Trajectories`, or a `scan` that gives others.
         """
-        kept, state = self._require_statistics(), self._require_function().schema.fields
+        kept, state = self._require_statistics(), self._require_function().schema.logged
         usable = usable_device(device, torch.float64)
         settings = replace(self._settings(), device=usable, progress=progress)
         log = with_defaults(log, kept.options | {"state": [x.name for x in state], "keep": None})

@@ -28,7 +28,7 @@ def row_values(result: Result, log: Any) -> dict[str, NDArray[Any]]:
     pieces = log_of(result, log)
     rows, origin = pieces.whole(), pieces.origin
     now, after = (state_values(result, x) for x in (rows.states, np.nan_to_num(rows.next_states)))
-    errors = rows.rewards + result.gamma * np.where(rows.terminated, 0, after) - now
+    errors = rows.rewards + result.gamma**rows.duration * np.where(rows.terminated, 0, after) - now
     # With a horizon, the next state has one step less to go than these values assume.
     known = rows.has_outcome & (result.horizon is None)
     columns = {

@@ -20,8 +20,17 @@ from tdformer.evaluation.features.base import Critic, Features
 from tdformer.logs.notes import Note, joined
 from tdformer.logs.states import StateSchema
 
-_COUNTS = ("rows", "transitions", "episodes", "stretches", "returns", "earned", "tail_weight")
-_SKETCHES, _RANGES = ("groups", "contents"), ("ongoing", "final", "states")
+_COUNTS: tuple[str, ...] = (
+    "rows",
+    "transitions",
+    "episodes",
+    "stretches",
+    "returns",
+    "earned",
+    "tail_weight",
+)
+_COUNTS += ("time", "timed")
+_SKETCHES, _RANGES = ("groups", "contents"), ("ongoing", "final", "states", "durations")
 
 
 def store_critic(schema: StateSchema, critic: Critic) -> tuple[Description, Tensors]:
@@ -110,11 +119,27 @@ def _from_version_3(description: Description, tensors: Tensors) -> None:
     tensors["sums.surprises"] = torch.zeros(2, dtype=torch.float64)
 
 
+def _with_one_head(description: Description, tensors: Tensors) -> None:
+    if "metric" in tensors:
+        ones = torch.ones(1, tensors["metric"].shape[1], dtype=torch.float64)
+        tensors |= {"scales": ones, "mixture": ones[:, 0].clone()}
+        tensors["sizes"] = torch.tensor([len(tensors["centres"])])
+
+
+def _from_version_4(description: Description, tensors: Tensors) -> None:
+    _with_one_head(description, tensors)
+    if sums := description.get("sums"):
+        sums |= {"time": float(sums["transitions"]), "timed": sums["transitions"]}
+        tensors["sums.durations"] = torch.ones(2, dtype=torch.float64)
+
+
 RESULT = Format(
     "result",
     "`tdformer evaluate --save` or Result.save",
-    (_from_version_1, _from_version_2, _from_version_3),
+    (_from_version_1, _from_version_2, _from_version_3, _from_version_4),
 )
 POLICY = Format(
-    "policy", "`tdformer improve --save` or Policy.save", (_from_version_1, _without_warp)
+    "policy",
+    "`tdformer improve --save` or Policy.save",
+    (_from_version_1, _without_warp, _with_one_head),
 )

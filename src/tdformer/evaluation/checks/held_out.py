@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from tdformer._hashing import hash_rows, remainder
-from tdformer.evaluation.core.batch import Context
 from tdformer.evaluation.core.log import Log
 from tdformer.evaluation.core.lstd import Solution, Trace
 from tdformer.evaluation.core.tuning import Tuning
+from tdformer.td.context import Context
 from tdformer.td.scan import discounted_returns
 
 
@@ -67,7 +67,7 @@ def check(
 ) -> tuple[SampleChecks, Explanation | None]:
     """With the `Errors`' largest, it explains the fit too."""
     sample, values = log.sample, solution.held_out_values(log.sample)
-    predicted, realised = values[sample.is_source], _realised(solution, sample, log.settings.gamma)
+    predicted, realised = values[sample.is_source], _realised(solution, sample)
     if not len(realised):
         return SampleChecks(), None
     moments = realised.mean(), realised.var(correction=0), (realised - predicted).square().mean()
@@ -80,14 +80,14 @@ def check(
     return checks, Explanation(returns, _attended(log, solution, torch.cat(largest)))
 
 
-def _realised(solution: Solution, context: Context, gamma: float) -> Tensor:
+def _realised(solution: Solution, context: Context) -> Tensor:
     """From each source. One that was cut off is completed by its final state's held-out value."""
     horizon, stages, token = solution.horizon, solution.horizon or 1, context.sources
     stop = context.stops(token)
     if horizon is not None:
         stop = torch.minimum(stop, token + horizon)
     steps = stop - token
-    reach, past_horizon = gamma ** steps.double(), steps >= (horizon or torch.inf)
+    reach, past_horizon = context.discount(token, stop), steps >= (horizon or torch.inf)
     to_go = discounted_returns(context.rewards, context.discounts)
     returns = to_go[token] - past_horizon * reach * to_go[stop]
 
@@ -149,11 +149,11 @@ def history_gain(
     explained = explain(states[tokens], states[tokens - 1], errors, context.fold_of(tokens), tuning)
     gains = errors.square() - (errors - explained).square()
     varies = variance > 1e-12 * float(values.square().mean())
-    sure = is_clear_gain(gains, tuning.history_errors, tuning)
+    sure = _is_clear_gain(gains, tuning.history_errors, tuning)
     return float(gains.mean()) / variance if varies and sure else 0.0
 
 
-def is_clear_gain(gains: Tensor, standard_errors: float, tuning: Tuning) -> bool:
+def _is_clear_gain(gains: Tensor, standard_errors: float, tuning: Tuning) -> bool:
     """For gains of consecutive tokens, which are not independent: the method of batch means."""
     blocks = torch.stack([part.sum() for part in gains.tensor_split(tuning.blocks)])
     blocks = blocks / blocks.abs().max()

@@ -29,7 +29,8 @@ def own_episodes(
     stop = departures[torch.searchsorted(departures, first)].minimum(sample.stops(first) + 1)
     steps = (stop - first).clamp(max=horizon or len(sample))
     ended = (steps > 0) & (sample.discounts[first + steps - 1] == 0) | (steps == (horizon or -1))
-    left = log.settings.gamma ** steps.double() * ~ended
+    discount = sample.discount(first, first + steps)
+    left = discount * ~ended
     seen = 1 - left
     whole = seen > tuning.whole_episode
     if whole.sum() < tuning.few_groups or seen[whole].sum() < seen.sum() / 2:
@@ -43,7 +44,7 @@ def own_episodes(
     last = (first + steps).clamp(max=len(sample) - 1)
     to_go = discounted_returns(sample.rewards, sample.discounts)
     cut = (steps == 0) | (sample.discounts[first + steps - 1] > 0)
-    earned = to_go[first] - cut * log.settings.gamma ** steps.double() * to_go[last]
+    earned = to_go[first] - cut * discount * to_go[last]
     before = values(first, 0 * steps)
     gaps = earned + left * values(last, steps) - before
     gap = gaps.sum() / seen.sum()

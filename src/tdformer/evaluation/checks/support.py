@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tdformer.evaluation.checks.balance import in_proportion
 from tdformer.evaluation.core.actions import ActionSpace, Decisions
-from tdformer.evaluation.core.batch import Batch, Context
+from tdformer.evaluation.core.batch import Batch
 from tdformer.evaluation.core.errors import ABSOLUTE_WEIGHT, WEIGHT
 from tdformer.evaluation.core.intervals import Estimand
 from tdformer.evaluation.core.layout import tails
@@ -24,6 +24,7 @@ from tdformer.evaluation.core.lstd import Design
 from tdformer.evaluation.core.neighbours import gaps, nearest
 from tdformer.evaluation.core.settings import Settings
 from tdformer.evaluation.core.survey import steps_worth
+from tdformer.td.context import Context
 
 Scale = Callable[[Tensor], Tensor]
 
@@ -52,7 +53,7 @@ def support_of(log: Log, scale: Scale, starts: Starts, on_policy: bool) -> Suppo
 
     def measure() -> Support:
         settings, tuning, given = log.settings, log.tuning, starts.given
-        sample = log.sample.thinned(tuning.search_tokens, tuning.window, settings.rng(2))
+        sample = log.sample.thinned(tuning.context_tokens, tuning.window, settings.rng(2))
         sample = replace(sample, states=scale(sample.states))
         last = starts.ends[starts.ends.last]
         (weight, stage), unfamiliar = tails(last, settings), 0.0
@@ -108,8 +109,8 @@ def _share_beyond(
     stride = moves.square().mean(dim=0).sqrt().nan_to_num(1).clamp(min=tuning.least_stride)
     near = nearest(nodes / stride, context.states[sources] / stride, tuning.stitch_neighbours)
     near, count = sources[near], near.shape[1]
-    stop, gamma = context.stops(near), min(float(context.discounts.max()), 1 - 1e-6)
-    chance = gamma ** (stop - near).double() * ~context.is_source[stop] / count
+    stop = context.stops(near)
+    chance = context.discount(near, stop).clamp(max=1 - 1e-6) * ~context.is_source[stop] / count
     cells = (torch.searchsorted(ends, stop).numpy().ravel(), np.arange(len(nodes)).repeat(count))
     onward = csr_array((chance.numpy().ravel(), cells), (len(nodes), len(nodes)))
     visits = first = np.r_[np.zeros(len(ends)), weight[weight > 0].numpy() / len(weight)]

@@ -126,7 +126,7 @@ def _lost_to_terminations(evidence: Evidence, log: Log) -> float:
     if log.totals.terminates:
         return 0.0
     hazard = events_unseen(log.settings.confidence) / log.totals.transitions
-    odds = hazard * log.settings.gamma * steps_worth(log.settings.gamma, log.settings.stages)
+    odds = hazard * log.discount * steps_worth(log.discount, log.settings.stages)
     return evidence.tail_share * evidence.value * odds / (1 + odds)
 
 

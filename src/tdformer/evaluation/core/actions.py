@@ -12,9 +12,10 @@ from torch import Tensor
 
 from tdformer._messages import InputError, listed, option, quoted
 from tdformer._policies import as_numbers, as_probabilities, wrong_shape
-from tdformer.evaluation.core.neighbours import distinct
+from tdformer._rows import distinct
 from tdformer.evaluation.core.settings import Settings
 from tdformer.evaluation.core.tuning import Tuning
+from tdformer.logs.actions import is_one_hot, sorted_labels
 from tdformer.logs.piece import ACTIONS, Piece
 from tdformer.td.kernels import GaussianKernel
 
@@ -52,6 +53,8 @@ class DiscreteActions:
     def read(self, actions: NDArray[Any], count: int) -> Tensor:
         """From the log or a user, to indices."""
         width = len(self.labels[0]) if isinstance(self.labels[0], tuple) else 1
+        if actions.shape == (count,) and self._is_one_hot:  # given as the place of the 1
+            actions = 1 * (as_numbers(actions)[:, None] == np.arange(width))
         if actions.shape not in ((count, width), (count,) * (width == 1)) or not actions.ndim:
             wanted = "(N,)" if width == 1 else f"(N, {width})"
             wanted = f"actions {wanted} or probabilities (N, {len(self.labels)})"
@@ -139,6 +142,10 @@ class DiscreteActions:
     def _counts(self, nearby: Tensor) -> Tensor:
         total = torch.zeros(len(nearby), len(self.labels), dtype=torch.float64)
         return total.scatter_add_(1, nearby, torch.ones(nearby.shape, dtype=torch.float64))
+
+    @cached_property
+    def _is_one_hot(self) -> bool:
+        return is_one_hot(np.array(self.labels))
 
     @cached_property
     def _index(self) -> dict[tuple[str, ...], int]:
@@ -278,13 +285,13 @@ def action_space(
         parts = (piece.columns[ACTIONS] for piece in pool)
         actions = np.concatenate([x[:, None] if x.ndim == 1 else x for x in parts])
         return ContinuousActions.fit(torch.from_numpy(as_numbers(actions)), settings)
-    found = np.unique(np.concatenate([np.array(each) for each in labels]), axis=0)
+    found = sorted_labels(np.concatenate([np.array(each) for each in labels]))
     if len(found) > _MOST_LABELS:
         raise InputError(
             f"The log has {len(found):,} different actions, and at most {_MOST_LABELS:,} are "
             f"supported. If they are amounts, set {option('action_type')} to 'continuous'."
         )
-    return stored_actions(found.tolist(), {})
+    return DiscreteActions(found)
 
 
 def stored_actions(labels: list[Any] | None, tensors: dict[str, Tensor]) -> ActionSpace:

@@ -13,11 +13,12 @@ from torch import Tensor
 
 from tdformer._devices import moved
 from tdformer._parallel import Additive, Each, added
-from tdformer.evaluation.core.batch import Batch, Context
+from tdformer.evaluation.core.batch import Batch
 from tdformer.evaluation.core.layout import Layout
 from tdformer.evaluation.core.lstd import Design, Matrix, Trace
 from tdformer.evaluation.core.survey import Range
 from tdformer.evaluation.core.targets import Target
+from tdformer.td.context import Context
 
 # What is summed over a unit: z_jᵀu δ_j, its episodes' own returns, and their number. For another
 # policy also δ_j times the weights of the steps before it, the weight z_jᵀu, its size and square.

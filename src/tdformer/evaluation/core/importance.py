@@ -38,6 +38,7 @@ class Steps(NamedTuple):
     Attributes:
         ratios, weights: π/μ of the step, and W.
         terms: (steps, 2), the x of importance weighting and of the doubly robust estimate.
+        pace: the discount to the step, over what it would be if all had the mean duration.
         first_values, tails: V of each start, and the discount that is left where it is cut off.
     """
 
@@ -46,6 +47,7 @@ class Steps(NamedTuple):
     ratios: Tensor
     weights: Tensor
     terms: Tensor
+    pace: Tensor
     first_values: Tensor
     last_step: Tensor
     last_weights: Tensor
@@ -83,6 +85,7 @@ class Weighting:
     design: Design
     held_out: list[Tensor]
     target: Target
+    discount: float
 
     def sums(self, batches: Iterable[Batch]) -> StepSums:
         return added(map(self._sums, batches))
@@ -108,7 +111,7 @@ class Weighting:
                 by_step(found.step, weights**k) + by_step(found.last_step + 1, last**k).cumsum(0)
                 for k in (1, 2)
             ]
-            terms = by_step(found.step, weights[:, None] * found.terms)
+            terms = by_step(found.step, (weights * found.pace)[:, None] * found.terms)
             by_t = [x[:-1] for x in (*powers, terms, by_step(found.step, own.double()))]
             each = torch.stack([torch.ones_like(found.tails), found.first_values, found.tails])
             ratios, errors = found.ratios[own], found.terms[own, 1]
@@ -126,7 +129,7 @@ class Weighting:
             # The jackknife's errors: an episode with much of the weight pulls the mean to itself.
             share = found.weights * inverse[found.step]
             own = (share / (1 - share).clamp(min=0.5))[:, None] * counted[i, found.step]
-            own *= found.terms[:, kinds] - means[found.step]
+            own *= found.pace[:, None] * found.terms[:, kinds] - means[found.step]
             later = pad((counted[i] * means * inverse[:, None]).flip(0).cumsum(0), (0, 0, 1, 0))
             errors = -found.last_weights[:, None] * later.flip(0)[found.last_step + 1]
             count, total, _ = sums.of_episodes[i]
@@ -169,9 +172,11 @@ class Weighting:
         # An episode with no transition keeps a weight of 1, and is cut off at once.
         last_weights, tails = (torch.ones(len(first), dtype=torch.float64) for _ in range(2))
         last_weights[episode[is_last]] = weights[is_last]
-        tails[episode[is_last]] = (settings.gamma ** step.double() * goes_on)[is_last]
+        discount = batch.discount(first[episode], token)
+        tails[episode[is_last]] = (discount * goes_on)[is_last]
+        pace = (discount / self.discount ** step.double()).nan_to_num(1, 1)
         ends = v[first], lengths - 1, last_weights, tails
-        return Steps(episode, step, log_ratios.exp(), weights, terms, *ends)
+        return Steps(episode, step, log_ratios.exp(), weights, terms, pace, *ends)
 
     def _read(self, batch: Batch, stage: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Held-out Q and V of each token at its stage, and the logarithm of π of its action."""

@@ -81,7 +81,9 @@ class Layout:
             torch.from_numpy(by_token(piece.states, piece.next_states)),
             self.actions.read(columns[ACTIONS], len(row)) if self.actions else no_actions,
             torch.from_numpy(piece.rewards[row] * is_source),
-            torch.from_numpy(settings.gamma * (is_source & ~piece.terminated[row])),
+            torch.from_numpy(
+                settings.gamma ** piece.duration[row] * (is_source & ~piece.terminated[row])
+            ),
             torch.from_numpy(is_source),
             tuple(np.searchsorted(fold[row], np.arange(settings.tuning.folds + 1)).tolist()),
             torch.from_numpy(remainder(hashes, self.modulus)[row]),
@@ -99,7 +101,8 @@ def tails(last_rows: Piece, settings: Settings) -> tuple[Tensor, Tensor]:
     horizon, steps = settings.stages, last_rows.step + last_rows.has_outcome
     complete = last_rows.terminated | (last_rows.step + 1 >= (horizon or np.inf))
     stage = ((horizon or 1) - 1 - steps).clip(min=0)
-    return torch.from_numpy(~complete * settings.gamma**steps), torch.from_numpy(stage)
+    time = last_rows.elapsed + last_rows.duration * last_rows.has_outcome
+    return torch.from_numpy(~complete * settings.gamma**time), torch.from_numpy(stage)
 
 
 def whole_returns(piece: Piece, settings: Settings) -> Returns:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tdformer._cluster import cluster_threads
-from tdformer._messages import InputError
+from tdformer._messages import InputError, option
 from tdformer.evaluation.core.actions import action_space
 from tdformer.evaluation.core.batch import Batch
 from tdformer.evaluation.core.layout import UNPOOLED, Layout
@@ -59,6 +59,7 @@ class Log:
         totals: with those of the `earlier` logs, if this one is added to them.
         starts: the whole log's, and then each segment's.
         can_hold_out: false for a fold that has none of the transitions, or all.
+        discount: of a step of the mean duration.
         bounds: the values that the logged rewards allow.
         noise: the size of the rounding errors in a value.
         share, episodes: that of the transitions that a pass sees, and the number of each `starts`.
@@ -93,7 +94,9 @@ class Log:
         own = replace(own, notes=own.notes + found.copies.notes(tuning))
         self.totals = totals = earlier + own if earlier else own
 
-        steps, ends = steps_worth(settings.gamma, settings.stages), found.ends.rows
+        self.discount = settings.gamma ** (totals.time / totals.timed if totals.timed else 1)
+        self._check_unit_of_time()
+        steps, ends = steps_worth(self.discount, settings.stages), found.ends.rows
         steps = steps if steps < math.inf else totals.rows / totals.episodes
         self.bounds = totals.value_bounds(settings.gamma, settings.stages)
         self.noise = tuning.rounding * totals.largest_reward * steps
@@ -155,6 +158,11 @@ class Log:
         return self.share * self.totals.transitions
 
     @property
+    def has_durations(self) -> bool:
+        durations = self.totals.durations
+        return bool(self.totals.timed and not durations.low == durations.high == 1)
+
+    @property
     def propensities(self) -> str | None:
         """Their column, quoted, if the log has sound ones."""
         subjects = {note.kind: note.subjects for note in self.totals.notes}
@@ -183,6 +191,20 @@ class Log:
         """Frees what the batches that are kept have remembered under it."""
         for batch in filter(None, map(vars(self).get, ("sample", "pool", "_only_batch"))):
             batch.forget(key)
+
+    def _check_unit_of_time(self) -> None:
+        settings, least = self.settings, self.tuning.negligible_discount
+        is_long = self.discount < least < settings.gamma
+        # `stages` drops a horizon that γ itself leaves nothing of.
+        is_short = (
+            settings.horizon and not settings.stages and self.discount**settings.horizon > least
+        )
+        if is_long or is_short:
+            raise InputError(
+                f"{option('gamma')} is per unit of the duration, and a step takes "
+                f"{self.totals.time / self.totals.timed:.3g} of those. Give both in a "
+                f"{'larger' if is_long else 'smaller'} unit, about as long as a step."
+            )
 
     @cached_property
     def _only_batch(self) -> Batch:

@@ -21,8 +21,9 @@ from torch import Tensor
 
 from tdformer._devices import CPU, moved
 from tdformer.evaluation.core.actions import Decisions
-from tdformer.evaluation.core.batch import Batch, Context, Returns, and_one_more, slices
+from tdformer.evaluation.core.batch import Batch, Returns
 from tdformer.evaluation.core.targets import Target
+from tdformer.td.context import Context, and_one_more, slices
 from tdformer.td.scan import accumulate
 
 # A tensor, or something sparser that has its `@` and `.T`.

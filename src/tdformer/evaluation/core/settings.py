@@ -9,6 +9,7 @@ from tdformer._checks import real, require, require_whole
 from tdformer._devices import CPU
 from tdformer._messages import InputError, listed, option
 from tdformer.evaluation.core.tuning import TUNING, Tuning
+from tdformer.models.adaptive.model import AdaptiveTDTransformer
 
 _ESTIMATORS = ("auto", "td", "model", "importance", "doubly-robust")
 _METHODS = ("auto", "softmax", "softmax-backup", "cot", "kernel")
@@ -28,6 +29,7 @@ class Settings:
     method: str = "auto"
     depth: int | None = None
     has_weights: bool = False
+    model: AdaptiveTDTransformer | None = None  # in place of the shipped one
     device: torch.device = CPU
     progress: bool = False
     tuning: Tuning = TUNING
@@ -58,7 +60,7 @@ class Settings:
         )
         if self.depth and not self.by_layers:
             raise InputError(
-                f"The default method has no layers. Leave out {option('depth')}, or choose among "
+                f"The default method goes straight to its layers' fixed point. Leave out {option('depth')}, or choose among "
                 f"{listed(_METHODS[1:])} with {option('method')}."
             )
         if self.horizon and self.by_layers:

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from tdformer._devices import moved
 from tdformer.evaluation.core.actions import Decisions
-from tdformer.evaluation.core.batch import Batch, Context, slices
+from tdformer.evaluation.core.batch import Batch
 from tdformer.evaluation.core.lstd import Design, Solution, Trace
 from tdformer.evaluation.core.settings import Settings
 from tdformer.evaluation.core.targets import Target
+from tdformer.td.context import Context, slices
 
 _ROWS_IN_A_PRODUCT = {torch.float32: 4096, torch.float64: 2048}
 

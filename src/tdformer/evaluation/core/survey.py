@@ -48,6 +48,7 @@ class Totals(Additive):
         returns: the sum of the logged returns.
         earned, tail_weight: the sums of those parts of the episodes' longest `Returns`.
         contents: hashes of the episodes' `stretches`, to notice one that is added twice.
+        durations, time: the range and the sum of those of the rows that go on, `timed` in number.
         ongoing, final: the rewards of rows that go on, and of those that terminate.
     """
 
@@ -58,11 +59,14 @@ class Totals(Additive):
     returns: float
     earned: float
     tail_weight: float
+    time: float
+    timed: int
     groups: Sketch
     contents: Sketch
     ongoing: Range
     final: Range
     states: Range
+    durations: Range
     notes: tuple[Note, ...]
 
     @classmethod
@@ -70,6 +74,7 @@ class Totals(Additive):
         settings, whole = layout.settings, whole_returns(piece, layout.settings)
         firsts = np.flatnonzero(piece.step % STRETCH == 0)
         contents = scramble(piece.state_hashes + scramble(hash_rows(piece.rewards)))
+        durations = piece.duration[piece.has_outcome & ~piece.terminated]
         return cls(
             len(piece),
             int(piece.has_outcome.sum()),
@@ -78,11 +83,14 @@ class Totals(Additive):
             float(piece.discounted_rewards(settings.gamma, settings.horizon).sum()),
             float(whole.earned.sum()),
             float(whole.weight.sum()),
+            float(durations.sum()),
+            len(durations),
             Sketch().including(layout.groups(piece)),
             Sketch().including(scramble(np.add.reduceat(contents, firsts))),
             Range.of(piece.rewards[~piece.terminated]),
             Range.of(piece.rewards[piece.terminated]),
             Range.of(piece.states) + Range.of(piece.final_states),
+            Range.of(durations),
             piece.notes,
         )
 
@@ -96,9 +104,13 @@ class Totals(Additive):
         return float(every.high.maximum(-every.low))
 
     def value_bounds(self, gamma: float, horizon: int | None) -> tuple[float, float]:
-        """The values that the rewards allow."""
+        """The values that the rewards allow, however long each step takes."""
 
         def most(ongoing: float, final: float) -> float:
+            durations = map(float, vars(self.durations).values()) if self.timed else [1.0]
+            return max(at_a_discount(ongoing, final, gamma**x) for x in durations)
+
+        def at_a_discount(ongoing: float, final: float, gamma: float) -> float:
             """The best return is monotone in an episode's length, so the extreme lengths decide."""
             if ongoing == -math.inf:
                 return final

@@ -12,10 +12,11 @@ from torch import Tensor
 from tdformer._cluster import sendable
 from tdformer._messages import InputError, listed, option, quoted
 from tdformer._policies import UserPolicy, one_blas_thread
+from tdformer._rows import distinct
 from tdformer.evaluation.core.actions import ActionSpace, Decisions
-from tdformer.evaluation.core.batch import Batch, slices
+from tdformer.evaluation.core.batch import Batch
 from tdformer.evaluation.core.log import Log
-from tdformer.evaluation.core.neighbours import distinct
+from tdformer.td.context import slices
 
 _OBSERVATIONS_IN_A_CALL = 4096  # a network's hidden layers then stay in the cache
 
@@ -76,7 +77,8 @@ class FunctionPolicy(Target):
 
     def __init__(self, function: Any, log: Log, actions: ActionSpace) -> None:
         self._schema, self._settings, self._actions = log.schema, log.settings, actions
-        policy, rng, size = UserPolicy(function), log.settings.rng(), log.tuning.randomness_probe
+        policy = UserPolicy(function, log.schema.names[: log.schema.width])
+        rng, size = log.settings.rng(), log.tuning.randomness_probe
         states = log.pool.states[np.linspace(0, len(log.pool) - 1, size).astype(int)]
         probe = log.schema.as_logged(states.numpy())
         first, second = policy(probe, rng), policy(probe, rng)

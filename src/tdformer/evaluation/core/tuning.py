@@ -36,28 +36,13 @@ class Tuning:
     heavy_tails: float = 1.25  # a standard deviation of this many ranges is thrice a normal one
     knots: int = 33  # of its normal scores, about a quarter of a standard deviation apart
 
-    # The search for a kernel
-    search_tokens: int = 15_000  # the winner is the same on more, and the time grows
-    search_centres: int = 300  # enough to rank settings, at 1/16 of the final cost
-    centres: int = 1200  # errors have levelled off there, and the sums take 12 MB
-    centres_per_draw: int = 20  # drawn together; one by one spreads them little better
-    bandwidth: float = 0.6  # in root-mean-square distances; best on most logs
-    other_bandwidths: tuple[float, ...] = (0.2, 2.0)  # the error is flat within a factor of 3
-    trace: float = 0.85  # λ; best on most logs
-    other_traces: tuple[float, ...] = (0.4, 0.97)  # for noisy rewards, and for a poor state
-    decays: tuple[float, ...] = (1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0, 100.0, 1e4)  # up to a constant
-    final_decays: tuple[float, ...] = (0.3, 1.0, 3.0)  # times the winner: half steps of that grid
+    # The pretrained model
+    context_tokens: int = 15_000  # about the longest context that it was trained on
+    centres: int = 1200  # at most; errors have levelled off there, and the sums take 12 MB
+    final_decays: tuple[float, ...] = (0.2, 1.0, 5.0)  # times its own, for a log that is longer
     target_trace: float = 0.95  # of the returns that judge; one-step errors favour smooth values
     tail_rounds: int = 3  # of taking the leader as those returns' tail; it settles by then
-    column_rounds: int = 3  # of reweighting; enough to silence 20 columns of noise
-    most_stretches: int = 3  # each costs a fit, and later ones rarely win
-    stretch_power: float = 0.25  # of Σ ∇v∇vᵀ; the square root overshoots on noisy gradients
-    least_strength: float = 1e-4  # of the strongest direction, so that none is lost for good
-    # Held-out returns are noisy, so a challenger must win by this many standard errors.
-    column_gain: float = 1.0  # dropping noise columns is nearly always right
-    setting_gain: float = 2.0  # the default bandwidth and trace are nearly always right
-    stretch_gain: float = 4.0  # a full matrix can memorise the folds
-    blocks: int = 20  # of consecutive tokens, about independent, for those standard errors
+    most_decay: float = 1e4  # leaves little but a constant
     increment_growth: float = 1.5  # V_h − V_{h−1} may grow this much from noise, over H/2 steps
     increment_floor: float = 1e-3  # of the first increment; growth below that changes no value
 
@@ -70,6 +55,7 @@ class Tuning:
     # Other policies
     rough_centres: int = 200  # for the logging policy's values, which only guide the metric
     action_centres: int = 800  # fewer than `centres`, since each policy needs sums of its own
+    bandwidth: float = 0.6  # in root-mean-square distances; best on most logs
     metric_floor: float = 0.05  # what mattered little to the logging policy may matter to another
     shared_kernel: float = 0.9  # the part that ignores the action: states matter more than actions
     action_spacing: float = 0.1  # the weight of actions when centres are spread out
@@ -195,6 +181,7 @@ class Tuning:
     history_ridge: float = 0.01  # of their unit variance; it only keeps the regression regular
     history_clip: float = 4.0  # standard deviations, so that no outlier explains itself
     history_prior: int = 10  # visits' worth of no effect for each pair of states, against rare ones
+    blocks: int = 20  # of consecutive tokens, about independent, for a standard error
     history_block: int = 10  # the fewest tokens in a block, for its mean to be about normal
     history_errors: float = 4.0  # standard errors; blocks are not quite independent
 
@@ -225,7 +212,7 @@ class Tuning:
 
     # Layer-by-layer methods
     attended_tokens: int = 3000  # a layer holds a matrix of this many squared
-    thought_features: int = 120  # the chain of thought's prompt is three times as high
+    thought_features: tuple[int, int] = (20, 120)  # the prompt is three times as high
     states_per_feature: int = 20  # with fewer, its projected backups overfit
     depth_per_step: int = 7  # a contraction then leaves a thousandth of the error
     deepest: int = 5000  # by default, to bound the time

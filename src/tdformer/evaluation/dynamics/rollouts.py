@@ -11,11 +11,11 @@ from torch import Tensor
 
 from tdformer._messages import InputError, option
 from tdformer._policies import one_blas_thread
-from tdformer.evaluation.core.batch import Context
 from tdformer.evaluation.core.log import Log
 from tdformer.evaluation.core.survey import steps_worth
 from tdformer.evaluation.core.targets import Target
 from tdformer.evaluation.dynamics.model import Model
+from tdformer.td.context import Context
 
 
 class UnansweredError(InputError):

@@ -33,6 +33,11 @@ def as_asked(log: Log, targets: Sequence[Target]) -> list[list[Estimate]]:
         if asked in weighted.NAMES:
             raise InputError(f"The {asked!r} estimator {obstacle}, or set {option('estimator')}.")
     has_model = asked in ("auto", "model") and not Table.suits(log, on_policy=False)
+    if has_model and log.has_durations and asked == "model":
+        raise InputError(
+            f"The model does not learn how long steps take. Leave out {option('estimator')}."
+        )
+    has_model &= not log.has_durations
     rolled_out = [x for x in others if has_model and not x.columns]
     found, models = dict[Target, list[Estimate]](), dict[Target, list[Modelled] | None]()
     # The logging policy goes first, while the memory that the others keep is still free.

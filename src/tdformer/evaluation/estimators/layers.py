@@ -13,26 +13,29 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from tdformer._messages import Caveat, InputError, listed, option
+from tdformer._rows import distinct, shuffled_distinct
 from tdformer._storage import Description, Tensors
 from tdformer.evaluation.checks.verdict import Evidence, Verdict, diverged, tolerated_overshoot
-from tdformer.evaluation.core.batch import Batch, Context
+from tdformer.evaluation.core.batch import Batch
 from tdformer.evaluation.core.log import Log
-from tdformer.evaluation.core.neighbours import distinct, gaps
+from tdformer.evaluation.core.neighbours import gaps
 from tdformer.evaluation.core.survey import steps_worth
 from tdformer.evaluation.core.targets import Target
 from tdformer.evaluation.estimators.estimate import Estimate
 from tdformer.evaluation.estimators.td import td
 from tdformer.evaluation.features.base import Critic
 from tdformer.evaluation.features.kernel import Kernel
-from tdformer.evaluation.features.nystrom import Nystrom, shuffled_distinct
+from tdformer.evaluation.features.nystrom import Nystrom, with_bandwidth
 from tdformer.evaluation.features.table import value_iteration
 from tdformer.logs.notes import Note
 from tdformer.logs.states import StateSchema
+from tdformer.models.adaptive.heads import Heads, spread_out
 from tdformer.models.base import TDTransformer
 from tdformer.models.chain_of_thought import ChainOfThoughtTDTransformer
 from tdformer.models.softmax import SoftmaxTDTransformer
 from tdformer.models.storing import WEIGHTS, describe, rebuild, weights_in
 from tdformer.td.algorithms import kernel_attention, softmax_attention, summed_errors, targets
+from tdformer.td.context import Context
 from tdformer.td.convergence import diagonality
 from tdformer.td.kernels import GaussianScore, MaternKernel
 from tdformer.td.transitions import Transitions
@@ -47,7 +50,7 @@ class SoftmaxCritic(Kernel):
     name: ClassVar[str] = "softmax"
 
     def __call__(self, states: Tensor) -> Tensor:
-        keys = self.kernel.centres @ self.kernel.metric
+        keys = self.kernel.keys
         queries = (
             self.kernel.place(x).clamp(-1e100, 1e100) for x in states.split(_QUERIES_AT_ONCE)
         )
@@ -126,9 +129,10 @@ def _construct(method: str, depth: int, default: Critic, log: Log) -> Layers:
 
     sample = _attended(log)
     centres = found.scaler(sample.states[sample.is_source])
-    keys, count = (centres @ found.metric)[distinct(centres)[0]], len(centres)
+    keys, count = (centres @ found.heads.metric)[distinct(centres)[0]], len(centres)
     spacing = float(gaps(keys, keys, tuning.bandwidth_neighbour + 1).mean()) or 1.0
-    kernel = Nystrom(found.scaler, found.metric / (dict(tuning.reach)[method] * spacing), centres)
+    metric = found.heads.metric / (dict(tuning.reach)[method] * spacing)
+    kernel = Nystrom(found.scaler, Heads.single(metric, centres))
     context = _transitions(sample, kernel.place(sample.states))
     if method == "kernel":
         attention = kernel_attention(context, MaternKernel())
@@ -149,7 +153,7 @@ def _construct(method: str, depth: int, default: Critic, log: Log) -> Layers:
 def default_depth(log: Log) -> int:
     """About where a contraction by γ, or the ends of episodes, leave a thousandth of the error."""
     lifetime = 2 * log.totals.rows / max(log.survey.terminations, 1e-9)
-    steps = min(steps_worth(log.settings.gamma, None), lifetime)
+    steps = min(steps_worth(log.discount, None), lifetime)
     return min(round(log.tuning.depth_per_step * steps), log.tuning.deepest)
 
 
@@ -178,9 +182,10 @@ def _chain_of_thought(kernel: Nystrom, depth: int, log: Log) -> Layers:
     """On kernel features with an identity covariance, where a step of 1 is a projected backup."""
     sample, tuning, rng = log.sample, log.tuning, log.settings.rng()
     pool = shuffled_distinct(kernel.scaler(sample.states[sample.is_source]), len(sample), rng)
-    size = max(len(pool) // tuning.states_per_feature, tuning.centres_per_draw)
-    size = min(size, tuning.thought_features)
-    basis = Nystrom.drawn(kernel.scaler, pool, kernel.metric, tuning.bandwidth, size, log.settings)
+    size = max(len(pool) // tuning.states_per_feature, tuning.thought_features[0])
+    metric = with_bandwidth(kernel.heads.metric, pool, tuning.bandwidth)
+    centres = pool[spread_out(pool @ metric, min(size, tuning.thought_features[1]), rng)]
+    basis = Nystrom(kernel.scaler, Heads.single(metric, centres))
     features = basis.of_states(sample.states)
     visited = features[sample.is_source]
     variances, directions = torch.linalg.eigh(visited.T @ visited / len(visited))

@@ -150,7 +150,7 @@ def _of_logging_policy(
 
 def _typical_weight(totals: Totals, log: Log) -> float:
     """Of a transition in the logging policy's value: the steps that count, over those logged."""
-    steps = steps_worth(log.settings.gamma, log.settings.stages)
+    steps = steps_worth(log.discount, log.settings.stages)
     return 1 / max(totals.transitions / steps, totals.episodes - totals.tail_weight, 1)
 
 

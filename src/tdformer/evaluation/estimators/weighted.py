@@ -40,7 +40,7 @@ def by_weights(fit: Fit, tds: list[Estimate], log: Log) -> list[Weighted]:
     solution = fit.solution
     if not any(solution.can_hold_out):
         solution = replace(solution, can_hold_out=log.can_hold_out)
-    weighting = Weighting(log.layout, solution.design, solution.held_out, fit.target)
+    weighting = Weighting(log.layout, solution.design, solution.held_out, fit.target, log.discount)
     sums = log.run("Weighting the episodes", weighting.sums)
     reaches = [_Reach.of(sums, i, log) for i in range(len(tds))]
     counted = torch.stack([reach.counted for reach in reaches])
@@ -94,7 +94,7 @@ class _Reach:
     @classmethod
     def of(cls, sums: StepSums, i: int, log: Log) -> "_Reach":
         episodes, _, tails = sums.of_episodes[i].tolist()
-        discounts = log.settings.gamma ** torch.arange(sums.steps.shape[1]).double()
+        discounts = log.discount ** torch.arange(sums.steps.shape[1]).double()
         effective = (sums.weights[i].square() / sums.squares[i]).nan_to_num(0).clamp(min=1)
         # Weights that average less than 1 have missed episodes, however even they are.
         seen = (sums.weights[i] / episodes).clamp(max=1)
@@ -103,7 +103,7 @@ class _Reach:
         length = float(discounts @ sums.steps[i])
         shares = (discounts * sums.steps[i] / length).nan_to_num(0)
         steps = min(
-            length / max(episodes - tails, 1), steps_worth(log.settings.gamma, log.settings.stages)
+            length / max(episodes - tails, 1), steps_worth(log.discount, log.settings.stages)
         )
         return cls(
             counted, shares, effective, float(shares[~enough].sum()), tails / episodes, steps

@@ -14,24 +14,26 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tdformer._devices import CPU, moved
-from tdformer._progress import working
+from tdformer._devices import moved
+from tdformer._rows import distinct
 from tdformer._storage import Description, Tensors
 from tdformer.evaluation.checks.balance import Balance, balance
 from tdformer.evaluation.checks.support import Coverage, Landmarks, Support
 from tdformer.evaluation.core.actions import ActionSpace, Decisions, stored_actions
-from tdformer.evaluation.core.batch import Batch, Context, and_one_more, slices
+from tdformer.evaluation.core.batch import Batch
 from tdformer.evaluation.core.errors import ABSOLUTE_WEIGHT, SQUARED_WEIGHT, THROUGH_FIT
 from tdformer.evaluation.core.intervals import Estimand
 from tdformer.evaluation.core.log import Log, Starts
 from tdformer.evaluation.core.lstd import Design
-from tdformer.evaluation.core.neighbours import distinct, nearest
+from tdformer.evaluation.core.neighbours import nearest
 from tdformer.evaluation.core.sums import DenseEquations, DenseSolution, Sums, dense_sums
 from tdformer.evaluation.core.targets import Target
 from tdformer.evaluation.core.tuning import Tuning
 from tdformer.evaluation.features.base import SUMMING, Features, Fit
-from tdformer.evaluation.features.nystrom import Nystrom, spread_out, with_bandwidth
-from tdformer.evaluation.features.search import Search
+from tdformer.evaluation.features.in_context import set_in_context
+from tdformer.evaluation.features.nystrom import Nystrom, with_bandwidth
+from tdformer.models.adaptive.heads import Heads, spread_out
+from tdformer.td.context import Context, and_one_more, slices
 
 _STATES_AT_ONCE = 4096
 _IS_REREAD = "is reread"
@@ -247,14 +249,12 @@ class PairFit(Fit):
 
 
 def _chosen(log: Log) -> tuple[PairKernel, DenseSolution, Coverage]:
-    """The metric is that of the logging policy's rough values, from the start of the search."""
+    """The metric is that of the logging policy's rough values, as the pretrained model sets it."""
     tuning, pool, actions, rng = log.tuning, log.pool, log.actions, log.settings.rng(6)
     assert actions
     log.sample.remembered(_IS_REREAD, lambda: True)
-    with working("Choosing the kernel", log.settings.progress):
-        rough = Search(log, tuning.rough_centres).rough(tuning.trace)
-    found = moved(rough.kernel, CPU)
-    strengths, directions = torch.linalg.eigh(found.metric @ found.metric.T)
+    found, decay, context = set_in_context(log, tuning.rough_centres)
+    strengths, directions = torch.linalg.eigh(found.heads.metric @ found.heads.metric.T)
     scales = (strengths / strengths.mean() + tuning.metric_floor).sqrt()
 
     tokens = pool.sources[rng.permutation(len(pool.sources))[: tuning.pool_rows]]
@@ -262,11 +262,20 @@ def _chosen(log: Log) -> tuple[PairKernel, DenseSolution, Coverage]:
     metric = with_bandwidth(directions * scales, states, tuning.bandwidth)
     places = torch.cat([states @ metric, tuning.action_spacing * taken], dim=1)
     kinds = distinct(places)[0]
-    centres = kinds[spread_out(places[kinds], tuning.action_centres, tuning, rng)]
+    centres = kinds[spread_out(places[kinds], tuning.action_centres, rng)]
     own = {"actions": actions, "centre_actions": taken[centres], "shared": tuning.shared_kernel}
-    kernel = PairKernel(found.scaler, metric, states[centres], **own)  # type: ignore[arg-type]
+    kernel = PairKernel(found.scaler, Heads.single(metric, states[centres]), **own)  # type: ignore[arg-type]
     coverage = Coverage(log, actions, tokens, kernel.place)
-    return replace(kernel, landmarks=coverage.landmarks), rough.scored.solution, coverage
+    rough = _solved(moved(found, log.settings.device), decay, context)
+    return replace(kernel, landmarks=coverage.landmarks), rough, coverage
+
+
+def _solved(kernel: Nystrom, decay: float, context: Context) -> DenseSolution:
+    folds = len(context.fold_edges) - 1
+    sizes = torch.bincount(context.fold_of(context.sources), minlength=folds)
+    can_hold_out = ((sizes > 0) & (sizes < sizes.sum())).tolist()
+    sums = Sums.zeros(kernel, folds).add(kernel, context)
+    return DenseSolution(kernel, None, can_hold_out, sums, kernel.penalty(), decay)
 
 
 def _with_more_decay(solution: DenseSolution, factor: float) -> DenseSolution:

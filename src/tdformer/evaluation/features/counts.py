@@ -14,14 +14,16 @@ from scipy.sparse.linalg import SuperLU, gmres, splu
 from torch import Tensor
 
 from tdformer._parallel import added
+from tdformer._rows import distinct, row_keys
 from tdformer.evaluation.core.actions import Decisions
-from tdformer.evaluation.core.batch import Batch, Context, and_one_more
+from tdformer.evaluation.core.batch import Batch
 from tdformer.evaluation.core.lstd import Design, Solution
-from tdformer.evaluation.core.neighbours import distinct, nearest, row_keys
+from tdformer.evaluation.core.neighbours import nearest
 from tdformer.evaluation.core.targets import Target
 from tdformer.evaluation.core.tuning import Tuning
 from tdformer.logs.columns import Flags, Floats, Integers
 from tdformer.logs.states import StateSchema
+from tdformer.td.context import Context, and_one_more
 
 _NEVER_HELD_OUT = -1
 _CELLS_IN_A_CHUNK = 2**19

@@ -29,7 +29,7 @@ class Decorrelated(Nystrom):
     def of(cls, basis: Nystrom, states: Tensor, count: int) -> "Decorrelated":
         """Gram-Schmidt on the `states`, of the constant and then the first `count` centres."""
         leading = torch.tensor([basis.size - 1, *range(min(count, basis.size - 1))])
-        products = basis.centres.new_zeros(len(leading), basis.size)
+        products = basis.heads.centres.new_zeros(len(leading), basis.size)
         for scores in map(basis.of_states, states.split(basis.chunk_rows)):
             products.addmm_(scores[:, leading].T, scores, alpha=1 / len(states))
         identity = torch.eye(len(leading), dtype=torch.float64, device=basis.device)
@@ -41,7 +41,7 @@ class Decorrelated(Nystrom):
         forward = forward.float()
         square = identity + forward[:, leading]
         backward = -torch.linalg.solve_triangular(square, forward.double(), upper=True)
-        own = (basis.scaler, basis.metric, basis.centres, basis.trace)
+        own = (basis.scaler, basis.heads, basis.trace)
         return cls(*own, leading=leading, forward=forward, backward=backward)
 
     def of_states(self, states: Tensor, policy: Decisions | None = None) -> Tensor:

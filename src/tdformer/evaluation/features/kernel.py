@@ -1,4 +1,4 @@
-"""The logging policy on continuous states: LSTD(λ) on Nyström features."""
+"""The logging policy on continuous states: the pretrained model's last block, on the whole log."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,15 +12,16 @@ from tdformer._devices import CPU, moved
 from tdformer._messages import Caveat, listed, option
 from tdformer._storage import Description, Tensors
 from tdformer.evaluation.checks.support import share_far_from
-from tdformer.evaluation.core.batch import reach
 from tdformer.evaluation.core.log import Log
 from tdformer.evaluation.core.sums import DenseSolution, Sums, dense_sums
 from tdformer.evaluation.core.targets import Target
 from tdformer.evaluation.features.base import SUMMING, Features, Fit, pack, unpack
 from tdformer.evaluation.features.float32 import quickest_safe
+from tdformer.evaluation.features.in_context import at_best_decay, set_in_context
 from tdformer.evaluation.features.nystrom import Nystrom
-from tdformer.evaluation.features.search import at_best_decay, best_kernel
 from tdformer.logs.states import UNKNOWN_CATEGORY
+from tdformer.models.adaptive.model import keys_for
+from tdformer.td.context import reach
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,12 +43,17 @@ class Kernel(Features):
     @classmethod
     def fit(cls, log: Log, targets: Sequence[Target], earlier: Self | None) -> list[Fit]:
         settings, tuning, horizon = log.settings, log.tuning, log.settings.stages
-        own, decay = (earlier.kernel, earlier.decay) if earlier else best_kernel(log)
+        if earlier:
+            own, decay, decays = earlier.kernel, earlier.decay, [earlier.decay]
+        else:
+            keys = min(keys_for(log.totals.transitions), tuning.centres)
+            own, decay, context = set_in_context(log, keys)
+            # Where the model saw another problem or only a part, held-out errors have a say too.
+            saw_all = not horizon and len(context.sources) == log.totals.transitions
+            decays = [decay * factor for factor in ([1.0] if saw_all else tuning.final_decays)]
         own = replace(own, trace=0.0) if horizon else own
-        # The search's decay is refined once the whole log is summed.
-        decays = [decay * factor for factor in ([1.0] if earlier else tuning.final_decays)]
         kernel = moved(own, settings.device)
-        # A lower decay than the search's is not worth summing in float64 for.
+        # A lower decay than the model's is not worth summing in float64 for.
         tried = ((x, quickest_safe(kernel, x, log)) for x in decays if x <= decay)
         least, quick = next((each for each in tried if each[1]), (0.0, None))
         decays = [x for x in decays if x >= least]
@@ -57,8 +63,8 @@ class Kernel(Features):
             sums = sums.mapped(lambda *both: torch.cat(both), moved(earlier.sums, settings.device))
 
         solution = DenseSolution(kernel, horizon, log.can_hold_out, sums, kernel.penalty(), decay)
-        solution = chosen = solution if earlier else _refined(solution, decays, log)
-        while horizon and solution.decay < tuning.decays[-1] and _backups_grow(solution, log):
+        solution = chosen = _refined(solution, decays, log) if decays[1:] else solution
+        while horizon and solution.decay < tuning.most_decay and _backups_grow(solution, log):
             solution = replace(solution, decay=10 * solution.decay)
         kept = moved(replace(sums.total, functionals=sums.functionals[:, :, :2]), CPU)
         critic = cls(own, solution.weights[:, -1].cpu().clone(), chosen.decay, kept)
@@ -69,7 +75,7 @@ class Kernel(Features):
         scaler, ranges = self.kernel.scaler, log.totals.states
         ignored = ranges.varies.index_fill(0, scaler.column, False)
         labelled = torch.tensor(log.schema.category_counts) > 0
-        far = share_far_from(self.kernel.centres, scaler(log.pool.states), log.settings)
+        far = share_far_from(self.kernel.heads.centres, scaler(log.pool.states), log.settings)
         if (missed := ignored | labelled & (ranges.low == UNKNOWN_CATEGORY)).any():
             names = listed(log.schema.names[i] for i in missed.nonzero()[:, 0])
             cause = f"The new states have labels or variation in {names} that the kernel ignores"
@@ -100,12 +106,12 @@ class Kernel(Features):
 def _refined(solution: DenseSolution, decays: list[float], log: Log) -> DenseSolution:
     """At the best of the decays. A horizon's is that of the discounted problem of like reach."""
     if not (horizon := solution.horizon):
-        return at_best_decay(solution, decays, log.sample, log.tuning).solution
+        return at_best_decay(solution, decays, log.sample, log.tuning)
     sums = solution.sums
     sums = replace(sums, gram=sums.gram - reach(horizon) * sums.lookaheads[0], lookaheads=())
     discounted = replace(solution, sums=sums, horizon=None)
     best = at_best_decay(discounted, decays, log.sample.looking_ahead(horizon), log.tuning)
-    return replace(solution, decay=best.solution.decay)
+    return replace(solution, decay=best.decay)
 
 
 def _backups_grow(solution: DenseSolution, log: Log) -> bool:

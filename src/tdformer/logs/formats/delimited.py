@@ -6,22 +6,25 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 
+import clevercsv
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
 from tdformer._messages import InputError, option, quoted
-from tdformer.logs.columns import Block, Columns, Spelling
+from tdformer.logs.columns import Block, Columns, Spelling, canonical
 from tdformer.logs.formats.tables import table_columns
 from tdformer.logs.limits import LONGEST_LINE, check_columns
 from tdformer.logs.notes import Note
-from tdformer.logs.spelling import marks_shown
+from tdformer.logs.spelling import are_labels, marks_shown
 
 _SEPARATORS = ",;\t|"
-_HEAD_BYTES, _HEAD_LINES = 2**21, 200
+_HEAD_BYTES, _HEAD_LINES, _SNIFFED_BYTES = 2**21, 200, 2**15
+_RECURRING_ROWS = 3000
 _QUOTED = re.compile(rb'"[^"]*"')
 _NUMERIC = re.compile(r"[\[(+\-−]*[.,]?\d[^A-DF-Za-df-z]*|true|false", re.IGNORECASE)
 
@@ -54,24 +57,38 @@ def delimited_blocks(
     )
 
     start = sum(map(len, lines[: rows[skipped][0]]))
-    table = _parsed(pa.py_buffer(content)[start:], separator, spelling, None)
-    block, header, before = _block(place, table, spelling, 0), table.schema, len(table)
+    parse = partial(_parsed, separator=separator, spelling=spelling)
+    texts = [name for name in rows[skipped][1] if canonical(name) in spelling.ids]
+    table = parse(body := pa.py_buffer(content)[start:], texts=texts)
+    if suspects := _may_be_labels(table):
+        spelled = parse(body, texts=suspects, only=suspects)
+        labels = [
+            x for x in suspects if are_labels([*filter(None, spelled[x].unique().to_pylist())])
+        ]
+        table = parse(body, texts=texts + labels) if labels else table
+    # Text stays text, although later cells may look like numbers.
+    texts, header = [x.name for x in table.schema if pa.types.is_string(x.type)], table.column_names
+    block, before = _block(place, table, spelling, 0), len(table)
     if title := next((cell for _, row in rows[:skipped] for cell in row if cell.strip()), None):
         block.columns.notes.insert(0, Note("title", (quoted(title),)))
     yield block
     for content in filter(bytes.strip, contents):
-        table = _parsed(pa.py_buffer(content), separator, spelling, header)
+        table = parse(pa.py_buffer(content), texts=texts, header=header)
         yield _block(place, table, spelling, before)
         before += len(table)
 
 
 def _parsed(
-    content: pa.Buffer, separator: str, spelling: Spelling, header: pa.Schema | None
+    content: pa.Buffer,
+    separator: str,
+    spelling: Spelling,
+    texts: list[str],
+    header: list[str] | None = None,
+    only: list[str] | None = None,
 ) -> pa.Table:
-    """Under an earlier `header`, text stays text although these cells may look like numbers."""
     return pyarrow.csv.read_csv(
         pa.BufferReader(content),
-        pyarrow.csv.ReadOptions(block_size=2 * LONGEST_LINE, column_names=header and header.names),
+        pyarrow.csv.ReadOptions(block_size=2 * LONGEST_LINE, column_names=header),
         pyarrow.csv.ParseOptions(
             delimiter=separator,
             newlines_in_values=True,
@@ -81,14 +98,43 @@ def _parsed(
         ),
         pyarrow.csv.ConvertOptions(
             decimal_point=spelling.decimal or ".",
-            column_types={f.name: f.type for f in header or () if pa.types.is_string(f.type)},
+            column_types=dict.fromkeys(texts, pa.string()),
+            include_columns=only,
         ),
     )
+
+
+def _may_be_labels(table: pa.Table) -> list[str]:
+    """Floats that recur, or are too large to be exact, may have been spelled in more ways."""
+
+    def is_suspect(column: pa.ChunkedArray) -> bool:
+        first = column[:_RECURRING_ROWS].to_numpy()
+        return bool(2 * len(np.unique(first)) <= len(first) or (np.abs(first) > 2**53).any())
+
+    counts = Counter(table.column_names)
+    pairs = zip(table.column_names, table.columns, strict=True)
+    return [
+        name
+        for name, x in pairs
+        if pa.types.is_floating(x.type) and counts[name] == 1 and is_suspect(x)
+    ]
+
+
+def _whole(ids: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Ids as integers, where that merges none."""
+    cells = pc.utf8_trim_whitespace(ids)
+    if not pc.all(pc.match_substring_regex(cells, r"^(|0|-?[1-9]\d{0,17})(\.0)?$")).as_py():
+        return ids
+    digits = pc.replace_substring_regex(cells, r"\.0$", "")
+    return pc.if_else(pc.equal(digits, ""), None, digits).cast(pa.int64())
 
 
 def _block(place: str, table: pa.Table, spelling: Spelling, before: int) -> Block:
     filled = _filled_rows(table)
     table = table.rename_columns([name.strip() for name in table.column_names])
+    for i, name in enumerate(table.column_names):
+        if canonical(name) in spelling.ids and pa.types.is_string(table.field(i).type):
+            table = table.set_column(i, name, _whole(table.column(i)))
     columns = table_columns(place, table if len(filled) == len(table) else table.take(filled))
     columns.spelling = spelling
     columns.locate = lambda i: f"row {before + filled[i] + 1} (counting from 1)"
@@ -98,24 +144,10 @@ def _block(place: str, table: pa.Table, spelling: Spelling, before: int) -> Bloc
 
 
 def _separator(lines: list[bytes]) -> str:
-    """The one that most lines have equally often, a header with words among them."""
-
-    def merit(separator: str) -> tuple[bool, int, int]:
-        counts = [line.count(separator.encode()) for line in bare]
-        usual, lines_with_it = Counter(counts).most_common(1)[0]
-        first = bare[counts.index(usual)].decode(errors="ignore").strip().split(separator)
-        return usual > 0 and _is_header(first), lines_with_it * (usual > 0), usual
-
-    # A vector as NumPy prints it may go over several lines, inside its quotes.
-    bare = [line for line in _QUOTED.sub(b"q", b"".join(lines)).splitlines() if line.strip()] or [
-        b""
-    ]
-    best = max(_SEPARATORS, key=merit)
-    if merit(best)[0]:
-        return best
-    best = max(_SEPARATORS, key=lambda separator: bare[0].count(separator.encode()))
+    head = b"".join(lines)[:_SNIFFED_BYTES].decode(errors="ignore")
+    dialect = clevercsv.Detector().detect(head, delimiters=list(_SEPARATORS))
     # With one column, a comma can only be a decimal mark.
-    return best if best.encode() in bare[0] else ";"
+    return str(dialect and dialect.delimiter or ";")
 
 
 def _split(lines: list[bytes], separator: str) -> list[tuple[int, list[str]]]:

@@ -1,6 +1,7 @@
 """Logs that are stored episode by episode."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -9,12 +10,24 @@ from numpy.typing import NDArray
 
 from tdformer._messages import InputError, quoted
 from tdformer.logs.columns import Columns
+from tdformer.logs.notes import Note
 
 _STATES = "observations"
 
 
+def in_order(names: Iterable[str]) -> list[str]:
+    """Sorted, with the parts of a tuple by their numbers."""
+    return sorted(
+        names, key=lambda x: re.sub(r"(?<=[_.])\d+(?=[./]|$)", lambda n: n[0].zfill(9), x)
+    )
+
+
 def episode_columns(
-    place: str, ids: Sequence[int], names: Sequence[str], read: Callable[[int, str], NDArray[Any]]
+    place: str,
+    ids: Sequence[int],
+    names: Sequence[str],
+    read: Callable[[int, str], NDArray[Any]],
+    id_name: str = "episode",
 ) -> Columns:
     """`read` gives one array of one episode. Observations may have T rows, or T + 1.
 
@@ -29,17 +42,25 @@ def episode_columns(
 
     lengths = [len(np.atleast_1d(rewards)) for rewards in arrays("rewards")]
     states = [name for name in names if name.startswith(_STATES)]
-    has_finals = bool(states) and len(np.atleast_1d(arrays(states[0])[0])) == lengths[0] + 1
+    spares = [len(np.atleast_1d(x)) for name in states[:1] for x in arrays(name)] or lengths
+    spares = np.subtract(spares, lengths).tolist()
+    has_finals = 1 in spares
 
     def fetch(name: str) -> NDArray[Any]:
-        if name == "episode":
+        if name == id_name:
             return np.repeat(ids, lengths)
-        stored, parts = name.removeprefix("next_"), []
+        stored, parts = name.removeprefix("next_" * (name in following)), []
         spare, shift = int(has_finals and stored in states), int(stored != name)
         for i, array, length in zip(ids, arrays(stored), lengths, strict=True):
             if not array.ndim:
                 array = bool(array) & (np.arange(length) == length - 1)
-            if len(array) != length + spare:
+            if spare and len(array) == length:
+                array = (
+                    np.concatenate([array, np.full((1, *array.shape[1:]), np.nan)])
+                    if shift
+                    else array
+                )
+            elif len(array) != length + spare:
                 raise InputError(
                     f"In {place}, episode {i} has {length} rewards and {len(array)} rows of "
                     f"{quoted(stored)}. Write the episode again, or remove it."
@@ -48,11 +69,14 @@ def episode_columns(
         return np.concatenate(parts)
 
     following = [f"next_{name}" for name in states if has_finals]
-    columns, ends = Columns(place, ["episode", *names, *following], fetch), np.cumsum(lengths)
+    columns, ends = Columns(place, [id_name, *names, *following], fetch), np.cumsum(lengths)
 
     def locate(row: int) -> str:
         i = int(np.searchsorted(ends, row, side="right"))
         return f"step {row - ends[i] + lengths[i]} of episode {ids[i]}"
 
     columns.locate = locate
+    if has_finals and 0 in spares:
+        first = f"episode {ids[spares.index(0)]}"
+        columns.notes.append(Note("short_episodes", episodes=spares.count(0), example=first))
     return columns

@@ -4,7 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from tdformer._messages import InputError, listed, printable, quoted
 from tdformer.logs import notes
 from tdformer.logs.columns import Columns, canonical
-from tdformer.logs.formats.episodic import episode_columns
+from tdformer.logs.formats.episodic import episode_columns, in_order
+from tdformer.logs.formats.torchrl import memmap_folder
 from tdformer.logs.notes import Note
 
 Opener = Callable[[Path], Columns]
@@ -30,7 +31,7 @@ def matching(path: Path) -> list[Path]:
 
 @dataclass(frozen=True)
 class Listing:
-    """A log's files in order, and what to say of the rest. A Minari folder may count as a file."""
+    """A log's files in order, and what to say of the rest. A Minari or TorchRL folder may count as a file."""
 
     paths: list[Path]
     notes: list[Note]
@@ -42,21 +43,24 @@ class Listing:
         return _without(columns, images if self.has_images else [])
 
 
-def list_folder(folder: Path, readable: Callable[[Path], bool]) -> Listing:
+def list_folder(folder: Path, likelihood: Callable[[Path], int]) -> Listing:
     data = folder / "data" if (folder / "data").is_dir() else folder
     if (data / "metadata.json").is_file():
         if (data / "main_data.hdf5").is_file():
             return Listing([data / "main_data.hdf5"], [])
         if _minari_episodes(data):
             return Listing([data], [])
+    if arrays := memmap_folder(folder):
+        return Listing([arrays], [])
     if (folder / "meta/info.json").is_file():  # LeRobot
         return Listing(_in_order(data.rglob("*.parquet")), [], has_images=True)
 
     entries = _in_order(path for path in folder.iterdir() if not path.name.startswith((".", "~$")))
-    logs = [
-        path for path in entries if path.is_file() and readable(path) and ".truth." not in path.name
-    ]
-    others = listed((path.name for path in entries if path not in logs), most=5)
+    files = [path for path in entries if path.is_file() and ".truth." not in path.name]
+    best = max(filter(None, map(likelihood, files)), default=None)
+    logs = [path for path in files if likelihood(path) == best]
+    chosen = set(logs)
+    others = listed((path.name for path in entries if path not in chosen), most=5)
     return Listing(logs, [Note("other_files", (others,))] if others else [])
 
 
@@ -94,6 +98,7 @@ def joined(place: str, parts: Sequence[Columns]) -> Columns:
 
     said = list(notes.joined(note for part in parts for note in part.notes))
     columns = Columns(place, first.names, fetch, 1, notes=said[:5], locate=locate)
+    columns.aliases = first.aliases
     if len({part.spelling for part in parts}) == 1:
         columns.spelling = first.spelling
     columns.files = lambda: np.repeat(np.arange(len(parts)), lengths)
@@ -113,7 +118,7 @@ def minari_columns(data: Path, open_file: Opener) -> Columns:
         array = episodes[episode].array(name)
         return array if name.startswith("observations") else array[:-1]
 
-    kept = sorted(set(names) - set(images))
+    kept = in_order(set(names) - set(images))
     return _without(episode_columns(printable(data), list(episodes), kept, read), images)
 
 
@@ -123,7 +128,7 @@ def _minari_episodes(data: Path) -> dict[int, Path]:
 
 def _without(columns: Columns, images: list[str]) -> Columns:
     if images:
-        columns.names = [name for name in columns.names if name not in images]
+        columns = replace(columns, names=[name for name in columns.names if name not in images])
         columns.notes.append(Note("images", (listed(images),)))
     return columns
 

@@ -1,4 +1,4 @@
-"""HDF5 files: flat as in D4RL and d3rlpy 1, or by episode as in Minari and d3rlpy 2."""
+"""HDF5 files: flat as in D4RL and d3rlpy 1, or by episode as in Minari, d3rlpy 2 and robomimic."""
 
 import math
 import re
@@ -15,12 +15,15 @@ from numpy.typing import NDArray
 
 from tdformer._messages import InputError, listed, quoted
 from tdformer.logs.columns import Block, Columns
-from tdformer.logs.formats.episodic import episode_columns
+from tdformer.logs.formats.episodic import episode_columns, in_order
 from tdformer.logs.limits import Budget, Sizes, check_nesting
 from tdformer.logs.notes import Note
 
+# A grid of codes is smaller than a state may be, and narrow or far darker than a picture.
+_MOST_CELLS, _LEAST_SIDE, _MOST_CODES = 4096, 32, 63
 # Each gives the episode's number, and the parts of the array's name.
 _MINARI = re.compile(r"episode_(?P<id>\d+)/(?P<name>(?!infos).+)(?P<part>)")
+_ROBOMIMIC = re.compile(r"data/demo_(?P<id>\d+)/(?P<name>.+)(?P<part>)")
 _D3RLPY = re.compile(
     r"(?P<name>observations|actions|rewards|terminated)_(?P<id>\d+)(?P<part>_\d+|)"
 )
@@ -47,12 +50,14 @@ class _Arrays:
         self._shapes, self._allowed = _shapes(file, self.place), set[str]()
         self.flat_names = [name for name, shape in self._shapes.items() if shape]
         pattern = _D3RLPY if "num_episodes" in self._shapes else _MINARI
+        pattern = _ROBOMIMIC if any(map(_ROBOMIMIC.fullmatch, self._shapes)) else pattern
+        self._id_name = "demo" if pattern is _ROBOMIMIC else "episode"
         found = [match for match in map(pattern.fullmatch, self._shapes) if match]
         self.homes = {(int(m["id"]), m["name"] + m["part"]): m.string for m in found}
         self.episodes = sorted({i for i, _ in self.homes})
         self._examples = {name: home for (_, name), home in self.homes.items()}
         self._images = [name for name, home in self._examples.items() if _is_image(file[home])]
-        self._names = sorted(set(self._examples) - set(self._images))
+        self._names = in_order(set(self._examples) - set(self._images))
 
     def read(self, name: str, rows: slice | tuple[()] = ()) -> NDArray[Any]:
         dataset = self._file[name]
@@ -71,7 +76,7 @@ class _Arrays:
                 )
             return self.read(self.homes[episode, name])
 
-        columns = episode_columns(self.place, episodes, self._names, read)
+        columns = episode_columns(self.place, episodes, self._names, read, self._id_name)
         if self._images:
             columns.notes.append(Note("images", (listed(self._images),)))
         return columns
@@ -103,6 +108,9 @@ class _Arrays:
                 )
             return self.read(name, part)
 
+        if len(batch := self._shapes.get("next/reward", ())[:-1]) > 1:  # TorchRL's environments
+            yield Block(math.prod(batch), Columns(self.place, self.flat_names, self.read))
+            return
         size = self._block_rows(sizes, [x for x in self.flat_names if not _is_image(self._file[x])])
         for start in range(0, rows, size):
             part = slice(start, min(start + size, rows))
@@ -128,5 +136,10 @@ def _shapes(file: h5py.File, place: str) -> dict[str, tuple[int, ...]]:
 
 def _is_image(dataset: h5py.Dataset) -> bool:
     """Raw frames, or the bytes of JPEG files."""
-    raw = dataset.dtype == np.uint8 and math.prod(dataset.shape[1:]) > 512
-    return raw or h5py.check_vlen_dtype(dataset.dtype) == np.uint8
+    if dataset.dtype != np.uint8:
+        return bool(h5py.check_vlen_dtype(dataset.dtype) == np.uint8)
+    frame = dataset.shape[1:]
+    if math.prod(frame) > _MOST_CELLS:
+        return True
+    is_wide = sum(side >= _LEAST_SIDE for side in frame) > 1
+    return is_wide and dataset[:1].max(initial=0) > _MOST_CODES

@@ -1,4 +1,4 @@
-"""Logs in memory: frames, mappings of arrays, TorchRL's layout and Stable-Baselines3's buffers."""
+"""Logs in memory: frames, mappings of arrays, and Stable-Baselines3's buffers."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -9,12 +9,10 @@ from numpy.typing import NDArray
 
 from tdformer._messages import InputError
 from tdformer.logs.columns import Columns
-from tdformer.logs.conversion import as_array
+from tdformer.logs.conversion import as_arrow
 from tdformer.logs.formats.tables import table_columns
 from tdformer.logs.limits import check_nesting
 from tdformer.logs.notes import Note
-
-_OUTCOMES = ("reward", "done", "terminated", "truncated")
 
 
 def is_table(source: object) -> bool:
@@ -24,7 +22,6 @@ def is_table(source: object) -> bool:
 def memory_columns(source: Any) -> Columns:
     if isinstance(source, Mapping):
         arrays = dict(flatten(source))
-        arrays = _from_torchrl(arrays) if "next/reward" in arrays else arrays
         return Columns("the arrays", list(arrays), arrays.__getitem__)
     if hasattr(source, "iloc") and hasattr(source, "columns"):
         return _pandas_columns(source)
@@ -55,24 +52,8 @@ def _pandas_columns(frame: Any) -> Columns:
     levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
     frame = frame.reset_index(levels) if levels else frame
     names = [str(name) for name in frame.columns]
-    return Columns("the table", names, lambda name: pa.array(frame.iloc[:, names.index(name)]))
-
-
-def _from_torchrl(arrays: dict[str, Any]) -> dict[str, Any]:
-    """A step's outcome is under `next`. The flags beside its observation are of the step before."""
-    outcomes = {name: arrays[f"next/{name}"] for name in _OUTCOMES if f"next/{name}" in arrays}
-    kept = {k: x for k, x in arrays.items() if k.removeprefix("next/") not in _OUTCOMES} | outcomes
-    if "collector/traj_ids" in kept:
-        kept["episode"] = kept.pop("collector/traj_ids")
-    batch = np.shape(outcomes["reward"])[:-1]
-    if len(batch) < 2:
-        return kept
-    kept = {k: as_array(x).reshape(np.prod(batch), -1) for k, x in kept.items()}
-    flags = [kept[name][:, 0] != 0 for name in _OUTCOMES[1:] if name in kept]
-    last = np.any([np.arange(np.prod(batch)) % batch[-1] == batch[-1] - 1, *flags], axis=0)
-    kept.setdefault("episode", np.cumsum(last) - last)
-    valid = kept.pop("collector/mask", np.ones((len(last), 1)))[:, 0] != 0  # the rest is padding
-    return {name: column[valid] for name, column in kept.items()}
+    place = {name: i for i, name in enumerate(names)}
+    return Columns("the table", names, lambda name: as_arrow(frame.iloc[:, place[name]]))
 
 
 def _buffer_columns(buffer: Any) -> Columns:
@@ -101,9 +82,22 @@ def _buffer_columns(buffer: Any) -> Columns:
     columns = Columns("the replay buffer", list(arrays), arrays.__getitem__)
     if buffer.full:
         columns.notes.append(Note("wrapped_buffer"))
-    if np.any(np.abs(getattr(buffer.action_space, "high", 1)) != 1):
-        columns.notes.append(Note("scaled_actions"))
+    if (unscaled := _unscaled(arrays["actions"], buffer.action_space)) is not None:
+        arrays["actions"] = unscaled
+        columns.notes.append(Note("unscaled_actions"))
     if not getattr(buffer, "handle_timeout_termination", True):
         del arrays["truncated"]
         columns.names = list(arrays)
     return columns
+
+
+def _unscaled(actions: NDArray[Any], space: Any) -> NDArray[Any] | None:
+    """In the environment's units. None if they are in those already, as when filled by hand."""
+    if not hasattr(space, "low") or not len(actions):
+        return None
+    low, high = space.low.ravel(), space.high.ravel()
+    is_within = np.all((low <= actions) & (actions <= high))
+    is_narrow = np.all((low >= -1) & (high <= 1))
+    if np.abs(actions).max() > 1 + 1e-6 or (is_narrow and is_within) or np.isinf(high - low).any():
+        return None
+    return np.asarray(low + (actions + 1) / 2 * (high - low))

@@ -3,10 +3,13 @@
 import bz2
 import codecs
 import gzip
+import json
 from collections.abc import Callable, Generator, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
+
+from bs4 import UnicodeDammit
 
 from tdformer._messages import InputError
 from tdformer.logs.limits import LONGEST_LINE, Budget
@@ -51,7 +54,7 @@ def _contents(path: Path, by_lines: bool, size: int = _READ_BYTES) -> Iterator[b
     with COMPRESSED.get(path.suffix.lower(), open)(path, "rb") as file:
         head = file.read(size)
         parts: Iterator[bytes] = chain([head], iter(lambda: file.read(size), b""))
-        if wide := _wide_encoding(head):
+        if not (wide := json.detect_encoding(head)).startswith("utf-8"):
             parts = (text.encode() for text in codecs.iterdecode(parts, wide))
         for part in parts:
             budget.spend(len(part))
@@ -65,17 +68,6 @@ def _contents(path: Path, by_lines: bool, size: int = _READ_BYTES) -> Iterator[b
             yield part
 
 
-def _wide_encoding(head: bytes) -> str | None:
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if b"\0" in head[:2] and b"\0\0" not in head[:4]:
-        return "utf-16-be" if head[0] == 0 else "utf-16-le"
-    return None
-
-
 def _as_utf8(content: bytes) -> bytes:
-    try:
-        content.isascii() or content.decode()
-    except UnicodeDecodeError:
-        return content.decode("cp1252").encode()
-    return content.removeprefix(codecs.BOM_UTF8)
+    text = UnicodeDammit(content, known_definite_encodings=["utf-8", "cp1252"]).unicode_markup
+    return (text or "").encode()

@@ -1,19 +1,23 @@
 """Choose between reading a log whole and streaming it."""
 
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from tdformer._cluster import cluster_threads
+from tdformer._messages import InputError, quoted
 from tdformer._parallel import each_job
+from tdformer.logs.assembly import sorted_rows
+from tdformer.logs.columns import Columns
 from tdformer.logs.formats.folders import Listing
+from tdformer.logs.leaks import JUDGED_ROWS, diagnose
 from tdformer.logs.limits import SIZES, Sizes
 from tdformer.logs.loading import as_scan, load_for, options_for
 from tdformer.logs.notes import Note
 from tdformer.logs.options import ReadOptions
-from tdformer.logs.roles import assign_roles
+from tdformer.logs.roles import Roles, assign_roles
 from tdformer.logs.sources import comes_in_blocks, list_files, place_of
 from tdformer.logs.states import StateSchema
 from tdformer.logs.streaming.outline import Reader, outline_file
@@ -21,8 +25,6 @@ from tdformer.logs.streaming.pieces import FilePieces, MemoryPieces, Pieces
 from tdformer.logs.streaming.plan import WINDOWS_IN_A_PIECE, make_plan
 from tdformer.logs.streaming.rows import File, FileRows
 from tdformer.logs.trajectories import Trajectories
-
-_FIRST_ROWS = 2**13
 
 
 def read_whole(
@@ -74,11 +76,25 @@ def _settle(
     """From the first rows. None if there are none."""
     for file in files:
         with closing(FileRows(file, options, sizes)) as rows:
-            if block := rows.read(0, _FIRST_ROWS):
-                columns, header = block.columns, (block.columns.place, block.columns.names)
-                roles = assign_roles(listing.finish(columns), options.names).showing(columns, by)
-                schema = StateSchema.infer(columns, roles.state, roles.next_state)
+            if block := rows.read(0, JUDGED_ROWS):
+                header = block.columns.place, block.columns.names
+                columns = listing.finish(block.columns)
+                roles = assign_roles(columns, options).showing(columns, by)
+                schema = StateSchema.infer(columns, roles.state, roles.next_state, options.carries)
+                roles = _with_leak(columns, roles, schema, options)
                 window = sizes.rows_in_piece(len(schema.names) * history) // WINDOWS_IN_A_PIECE
                 notes = tuple(columns.notes)
                 return Reader(place, header, roles, options, schema, sizes, window, notes)
     return None
+
+
+def _with_leak(columns: Columns, roles: Roles, schema: StateSchema, options: ReadOptions) -> Roles:
+    """It decides where the log can be cut. A bad cell is reported when its piece is read."""
+    with suppress(InputError):
+        rows = sorted_rows(columns, roles, schema, [])[1]
+        found = diagnose(rows, columns, roles, options.time_limit)
+        if found == "stale_flags":
+            columns.notes.append(Note("stale_flags", (quoted(roles.truncated),)))
+            return replace(roles, truncated=None)
+        return replace(roles, leak=found if isinstance(found, str) else None)
+    return roles

@@ -102,7 +102,7 @@ def _add_window(found: Outline, reader: Reader, columns: Columns, own: slice) ->
     arriving = reader.options.arriving
     marks = Marks.read(columns, roles, new_id | back, arriving=arriving, is_excerpt=True)
     starts = np.append(False, marks.last[:-1])
-    if roles.next_state and not (roles.episode or starts[own].any()):
+    if roles.next_state and not (roles.episode or roles.leak or starts[own].any()):
         starts = _jumps(columns, roles)
     for name in filter(None, (roles.episode, roles.group)):
         # A row with no id spoils the episodes on both sides, so they stay together.
@@ -118,9 +118,16 @@ def _add_window(found: Outline, reader: Reader, columns: Columns, own: slice) ->
         found.steps = watched(np.concatenate([found.steps, hash_rows(steps[own])[:, None]]))
     if size > 1:
         found.strides.append(float(np.median(np.diff(steps))))
-    found.goes_back |= bool(back[own].any())
+    found.goes_back |= bool(back[own].any()) or _clock_goes_back(columns, roles)
     found.has_flags |= bool(marks.flagged.any())
     found.rows = offset + own.stop
+
+
+def _clock_goes_back(columns: Columns, roles: Roles) -> bool:
+    """Without ids, it may move a row anywhere. With them, each piece puts its own in order."""
+    if not roles.clock or roles.episode:
+        return False
+    return bool((np.diff(columns.moments(roles.clock, needed=False)) < 0).any())
 
 
 def _jumps(columns: Columns, roles: Roles) -> Flags:
@@ -141,7 +148,7 @@ def _add_starts(found: Outline, starts: Integers) -> None:
 
 def _add_edges(found: Outline, reader: Reader, columns: Columns, own: slice) -> None:
     roles, found.spelling = reader.roles, columns.spelling
-    names = [roles.reward, roles.episode, roles.group, roles.step, *roles.end_flags]
+    names = [roles.reward, roles.episode, roles.group, roles.step, roles.start, *roles.end_flags]
     if roles.next_state and not roles.step:
         names += [*roles.state, *roles.next_state]
     for name in filter(None, names):
@@ -153,7 +160,7 @@ def _add_edges(found: Outline, reader: Reader, columns: Columns, own: slice) -> 
 def _add_labels(found: Outline, reader: Reader, columns: Columns) -> None:
     roles = reader.roles
     paired = roles.next_state if len(roles.next_state) == len(roles.state) else roles.state
-    for state, following in zip(reader.schema.fields, paired, strict=True):
+    for state, following in zip(reader.schema.logged, paired, strict=True):
         for name in {state.name, following} if state.categories is not None else ():
             cells = np.unique(columns.array(name)).astype(str)
             found.labels.setdefault(state.name, set()).update(cells.tolist())

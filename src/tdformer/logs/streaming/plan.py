@@ -58,8 +58,10 @@ def make_plan(
     ]
     seams = edges[1:-1][~goes_on]
     spans = _spans(reader, np.unique(np.concatenate([edges[[0, -1]], seams, *inner])), edges)
-    if reader.options.skip_incomplete and any(span.ends_midway for span in spans):
-        return None  # an empty cell would have to undo the pieces before it
+    options, roles = reader.options, reader.roles
+    looks_back = options.skip_incomplete or options.carries or roles.duration or roles.leak
+    if looks_back and any(span.ends_midway for span in spans):
+        return None  # a part of an episode could not be read without the parts before it
     plan = Plan(
         replace(reader, schema=_with_all_labels(reader.schema, outlines)),
         files,
@@ -95,6 +97,8 @@ def _crossings(reader: Reader, outlines: list[Outline], notes: list[Note]) -> Fl
         for each, same in zip(outlines, [np.False_, *same_id], strict=True)
     ]
     ids = watched(np.concatenate(new_runs))[:, :1]
+    if (roles.ids_are_global or (roles.episode and roles.clock)) and not roles.step:
+        return None if has_repeats(ids) else same_id
     if roles.episode and roles.step and not has_repeats(every_run):
         in_order = (steps[ends + 1] > steps[ends])[same_id].all()
         return same_id if in_order and not has_repeats(ids) else None

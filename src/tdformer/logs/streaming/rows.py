@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from tdformer.logs.formats.folders import check_alike, concatenated
 from tdformer.logs.limits import Sizes
 from tdformer.logs.notes import Note
 from tdformer.logs.options import ReadOptions
+from tdformer.logs.roles import spelling_of
 from tdformer.logs.sources import open_blocks
 
 Header = tuple[str, Sequence[str]]  # a file's place and columns
@@ -55,7 +56,9 @@ class FileRows:
         file.check()
         self._example = example
         self._stack = ExitStack()
-        self._blocks = open_blocks(file.path, self._stack, options.spelling, options.sheet, sizes)
+        self._blocks = open_blocks(
+            file.path, self._stack, spelling_of(options), options.sheet, sizes
+        )
         self._held: list[tuple[int, Block]] = []
         self._reached = 0
         self.notes: list[Note] = []
@@ -78,7 +81,7 @@ class FileRows:
         block = stitched(ranges)
         if self._example:
             check_alike(Columns(*self._example, block.columns.fetch), block.columns)
-            block.columns.names = self._example[1]
+            block = Block(block.rows, replace(block.columns, names=self._example[1]))
         return block
 
     def close(self) -> None:
@@ -99,7 +102,9 @@ def stitched(ranges: Sequence[tuple[Columns, range]], place: str | None = None) 
         part, rows = ranges[i]
         return part.row(rows[row - edges[i]]) + (f" of {part.place}" if place else "")
 
-    columns = Columns(place or first.place, first.names, fetch, locate=locate)
+    columns = Columns(
+        place or first.place, first.names, fetch, locate=locate, aliases=first.aliases
+    )
     if len({part.spelling for part, _ in ranges}) == 1:
         columns.spelling = first.spelling
     return Block(int(edges[-1]), columns)
