@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test package benchmarks
+.PHONY: demo test test-lowest package benchmarks
 
 demo: .venv/installed
 	$(BIN)/tdformer demo
@@ -14,12 +14,17 @@ test: .venv/installed
 	$(BIN)/lint-imports
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadgroup
 
+# With the lowest version that pyproject.toml allows of each dependency, but those in KEEP.
+test-lowest:
+	PYTHON=$(PYTHON) KEEP='$(KEEP)' .ci/check-lowest
+
 package:
 	PYTHON=$(PYTHON) .ci/check-package
 
 benchmarks: .venv/installed
 	$(INSTALL) '.[benchmarks]'
 	$(BIN)/python -m benchmarks.accuracy
+	$(BIN)/python -m benchmarks.pretrained
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.coverage
 	$(BIN)/python -m benchmarks.coverage --updates 2 --only frozenlake taxi wobbly-cartpole

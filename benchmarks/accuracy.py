@@ -46,7 +46,7 @@ def main() -> None:
     warnings.filterwarnings("ignore", ".*do not occur in the log")  # they count as errors anyway
 
     methods, everything, flagged = ("tdformer", "MLP", "LSTD", "boosting"), [], []
-    print_header("Log", *methods, "truth's own error", "tdformer ÷ MLP, each seed")
+    print_header("Log", *methods, "truth's own error", "tdformer, each seed")
     for case in TUNING if arguments.tuning else REPORTED:
         if (arguments.only and case.task not in arguments.only) or not available(case.task):
             continue
@@ -56,7 +56,7 @@ def main() -> None:
             case.name,
             *(f"{geometric_mean([run[method] for run in runs]):.3f}" for method in methods),
             f"{np.sqrt(truth['variances'].mean()) / truth['values'].std():.3f}",
-            ", ".join(f"{run['tdformer'] / run['MLP']:.2f}" for run in runs),
+            ", ".join(f"{run['tdformer']:.3f}" for run in runs),
         )
         everything += runs
         flagged += [
@@ -67,8 +67,7 @@ def main() -> None:
     print()
     for method in methods[1:]:
         ratios = [run["tdformer"] / run[method] for run in everything]
-        mean = geometric_mean(ratios)
-        print(f"against {method}: geometric mean {mean:.3f}, worst {max(ratios):.2f}")
+        print(f"against {method}: geometric mean {geometric_mean(ratios):.3f}")
     print("warnings:", "; ".join(flagged) or "none")
 
 

@@ -144,6 +144,8 @@ TUNING = [
     Case("reacher", 10_000),
     Case("cheetah", 10_000),
     Case("cliff", 10_000),
+]
+TUNING_SHORT_AND_WIDE = [
     Case("pendulum", 10_000, embedding=384),
     Case("cartpole", 10_000, noise_columns=300),
     *_short("cartpole", "mountaincar", "pendulum", "walker", "reacher", "cheetah"),
@@ -168,6 +170,8 @@ REPORTED = [
     Case("sepsis-ids", 10_000),
     Case("sepsis-features", 10_000),
     *(Case(domain, 10_000) for domain in _DOMAINS),
+]
+SHORT_AND_WIDE = [
     Case("continuous-car", 10_000, embedding=384),
     Case("wobbly-cartpole", 10_000, noise_columns=300),
     *_short("acrobot", "continuous-car", "wobbly-cartpole", "inverted-pendulum", "hopper"),

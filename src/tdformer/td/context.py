@@ -15,6 +15,7 @@ from tdformer.td.scan import discounted_returns
 from tdformer.td.transitions import Transitions
 
 _Value = TypeVar("_Value")
+_IS_REREAD = "is reread"
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +38,9 @@ class Context:
     @staticmethod
     def of(task: Transitions, folds: int) -> tuple["Context", Tensor]:
         """With each token's count. Folds are consecutive, and end with a run if one ends nearby."""
-        goes_on = pad((task.states[1:] == task.next_states[:-1]).all(dim=1), (0, 1))
+        # Transitions that were merged or weighted are no trajectory, even where they seem to join.
+        goes_on = (task.states[1:] == task.next_states[:-1]).all(dim=1) & (task.counts == 1).all()
+        goes_on = pad(goes_on, (0, 1))
         is_cut = ~goes_on & (task.discounts > 0)
         row = torch.arange(len(is_cut), device=is_cut.device).repeat_interleave(1 + is_cut)
         is_source = pad(row[1:] != row[:-1], (1, 0), value=True)
@@ -64,6 +67,14 @@ class Context:
             self._memo[key] = compute()
         value: _Value = self._memo[key]
         return value
+
+    @property
+    def is_reread(self) -> bool:
+        """Whether large tensors are worth remembering too. `keep_for_rereading` makes it so."""
+        return _IS_REREAD in self._memo
+
+    def keep_for_rereading(self) -> None:
+        self._memo[_IS_REREAD] = True
 
     def forget(self, key: Hashable) -> None:
         self._memo.pop(key, None)

@@ -63,11 +63,15 @@ class Design(ABC):
     def of_states(self, states: Tensor, policy: Decisions | None = None) -> Matrix:
         """The expected features under the policy, whose product with w is V."""
 
+    def of_tokens(self, context: Context, rows: slice) -> Matrix:
+        """`of_states` of those tokens and one more, with no policy. It must not be written to."""
+        return self.of_states(and_one_more(context.states, rows))
+
     def of_transitions(
         self, context: Context, rows: slice, policies: Sequence[Decisions]
     ) -> tuple[Matrix, Iterator[Matrix]]:
         """φ of those tokens; and for each policy, `of_states` of them and one more."""
-        features = self.of_states(and_one_more(context.states, rows))
+        features = self.of_tokens(context, rows)
         return features[:-1], iter([features])
 
     def action_values(
@@ -87,6 +91,14 @@ class Design(ABC):
         values = states.new_empty(len(states), *weights.shape[1:])
         for rows in slices(0, len(states), self.chunk_rows):
             values[rows].copy_(self.of_states(states[rows], policy and policy[rows]) @ weights)
+        return values
+
+    def by_fold(self, context: Context, weights: Sequence[Tensor]) -> Tensor:
+        """Each token's values under its fold's `weights`, on the CPU."""
+        there = context.on(self.device)
+        values = context.rewards.new_empty(len(context), weights[0].shape[1])
+        for fold, rows in context.chunks(self.chunk_rows):
+            values[rows].copy_((self.of_tokens(there, rows) @ weights[fold])[:-1])
         return values
 
     def read_transitions(
@@ -128,12 +140,13 @@ class Trace:
         self._carried: Tensor | None = None
 
     def __call__(self, terms: Tensor, rows: slice, out: Tensor | None = None) -> Tensor:
-        """It overwrites the first of the terms."""
         if self._decays is None:
             return terms if out is None else out.copy_(terms)
+        first = terms[0].clone()  # it holds what is carried over only for the moment
         if self._carried is not None:
             terms[0].addcmul_(self._decays[rows.start], self._carried)
         traces = accumulate(terms, self._decays[rows], out)
+        terms[0] = first
         self._carried = traces[-1].clone()
         return traces
 
@@ -198,8 +211,9 @@ class Solution(ABC):
         self, context: Context, tokens: Tensor | None = None, stage: Tensor | None = None
     ) -> Tensor:
         """The logging policy's, by default of all tokens and at the last stage."""
-        tokens = torch.arange(len(context)) if tokens is None else tokens
-        stage = torch.full_like(tokens, self.weights.shape[1] - 1) if stage is None else stage
+        if tokens is None or stage is None:
+            last = [weights[:, -1:] for weights in self.held_out]
+            return self.design.by_fold(context, last)[:, 0]
         values, fold = context.rewards.new_empty(len(tokens)), context.fold_of(tokens)
         states = context.on(self.design.device).states
         for k, weights in enumerate(self.held_out):

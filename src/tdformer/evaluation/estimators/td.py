@@ -64,6 +64,8 @@ def each_fit(
                 estimates = _of_another(fits[i], estimands, errors)
             yield fits[i], estimates
             log.forget(group[i])
+        if group[0].on_policy and (kernel := fits[0].critic.kernel):
+            log.forget(kernel.scores_key)
 
 
 def _functionals(fit: Fit) -> list[Tensor]:

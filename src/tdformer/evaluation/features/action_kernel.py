@@ -36,7 +36,6 @@ from tdformer.models.adaptive.heads import Heads, spread_out
 from tdformer.td.context import Context, and_one_more, slices
 
 _STATES_AT_ONCE = 4096
-_IS_REREAD = "is reread"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -58,7 +57,7 @@ class PairKernel(Nystrom):
     def of_transitions(
         self, context: Context, rows: slice, policies: Sequence[Decisions]
     ) -> tuple[Tensor, Iterator[Tensor]]:
-        scores = self._scores_of(context, rows)
+        scores = self.of_tokens(context, rows)
         means = (policy.means[and_one_more(policy.index, rows)] for policy in policies)
         taken = self._modulated(scores[:-1], self.actions.embed(context.actions[rows]))
         return taken, (self._modulated(scores, mean) for mean in means)
@@ -78,19 +77,6 @@ class PairKernel(Nystrom):
         factors = pad(slopes, (0, 1))
         factors[0, -1] = 1  # the last feature is the constant
         return factors
-
-    def _scores_of(self, context: Context, rows: slice) -> Tensor:
-        """Every policy reads the log's sample several times, so its scores are kept."""
-        if self.landmarks is None or not context.remembered(_IS_REREAD, bool):
-            return self.of_states(and_one_more(context.states, rows))
-
-        def every() -> Tensor:
-            scores = context.rewards.new_empty(len(context), self.size)
-            for part in slices(0, len(context), self.chunk_rows):
-                scores[part] = self.of_states(context.states[part])
-            return scores
-
-        return and_one_more(context.remembered((self.landmarks, "scores"), every), rows)
 
     def _modulated(self, scores: Tensor, embedded: Tensor) -> Tensor:
         return (pad(embedded, (1, 0), value=1) @ self.factors).mul_(scores)
@@ -252,7 +238,7 @@ def _chosen(log: Log) -> tuple[PairKernel, DenseSolution, Coverage]:
     """The metric is that of the logging policy's rough values, as the pretrained model sets it."""
     tuning, pool, actions, rng = log.tuning, log.pool, log.actions, log.settings.rng(6)
     assert actions
-    log.sample.remembered(_IS_REREAD, lambda: True)
+    log.sample.on(log.settings.device).keep_for_rereading()
     found, decay, context = set_in_context(log, tuning.rough_centres)
     strengths, directions = torch.linalg.eigh(found.heads.metric @ found.heads.metric.T)
     scales = (strengths / strengths.mean() + tuning.metric_floor).sqrt()

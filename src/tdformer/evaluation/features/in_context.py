@@ -40,12 +40,10 @@ def at_best_decay(
     solution: DenseSolution, decays: Sequence[float], context: Context, tuning: Tuning
 ) -> DenseSolution:
     """By squared errors against held-out λ-returns, which all end in the leader's values."""
-    solutions, values = [replace(solution, decay=decay) for decay in decays], []
-    states, source = context.on(solution.design.device).states, context.is_source
-    for fold, rows in enumerate(map(slice, context.fold_edges, context.fold_edges[1:])):
-        weights = [x.weights for x in solutions] + [x.held_out[fold] for x in solutions]
-        values.append(solution.design.read(states[rows], torch.cat(weights, dim=1)))
-    both = torch.cat(values).T.cpu().reshape(2, len(decays), -1)
+    solutions, source = [replace(solution, decay=decay) for decay in decays], context.is_source
+    folds = zip(*(x.held_out for x in solutions), strict=True)
+    weights = [torch.cat([*(x.weights for x in solutions), *fold], dim=1) for fold in folds]
+    both = solution.design.by_fold(context, weights).T.reshape(2, len(decays), -1)
     tail = both[1].nanmedian(dim=0).values
     for _ in range(tuning.tail_rounds):
         tail = tail.nan_to_num(0, 0, 0)

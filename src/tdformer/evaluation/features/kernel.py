@@ -53,6 +53,8 @@ class Kernel(Features):
             decays = [decay * factor for factor in ([1.0] if saw_all else tuning.final_decays)]
         own = replace(own, trace=0.0) if horizon else own
         kernel = moved(own, settings.device)
+        if len(log.sample.sources) == log.survey.totals.transitions:
+            log.sample.on(settings.device).keep_for_rereading()
         # A lower decay than the model's is not worth summing in float64 for.
         tried = ((x, quickest_safe(kernel, x, log)) for x in decays if x <= decay)
         least, quick = next((each for each in tried if each[1]), (0.0, None))

@@ -1,5 +1,6 @@
 """Kernel attention as features of raw states: their scores against each head's keys."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -13,6 +14,7 @@ from tdformer.evaluation.core.neighbours import gaps
 from tdformer.evaluation.core.tuning import Tuning
 from tdformer.evaluation.features.scaling import Scaler
 from tdformer.models.adaptive.heads import Heads
+from tdformer.td.context import Context, and_one_more, slices
 
 _CACHE_BYTES, _ROWS_ON_A_GPU = 5 * 2**19, 8192
 
@@ -79,6 +81,23 @@ class Nystrom(Design):
 
     def of_states(self, states: Tensor, policy: Decisions | None = None) -> Tensor:
         return self.heads.scores(self.scaler(states.to(self.device)), self.precision)
+
+    def of_tokens(self, context: Context, rows: slice) -> Tensor:
+        if not context.is_reread:
+            return self.of_states(and_one_more(context.states, rows))
+
+        def every() -> Tensor:
+            scores = context.rewards.new_empty(len(context), self.size, dtype=self.precision)
+            for part in slices(0, len(context), self.chunk_rows):
+                scores[part] = self.of_states(context.states[part])
+            return scores
+
+        return and_one_more(context.remembered(self.scores_key, every), rows)
+
+    @property
+    def scores_key(self) -> Hashable:
+        """Copies that differ only in their trace or device share it."""
+        return self.precision, self.heads.identity
 
     def penalty(self) -> Tensor:
         return self.heads.penalty()

@@ -4,9 +4,10 @@ These are Nyström features (Williams and Seeger, 2001) of a sum of kernels. A f
 the squared norm wᵀKw in that sum's RKHS, with K the scores between the keys, head by head.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
+from uuid import UUID, uuid4
 
 import numpy as np
 import torch
@@ -28,6 +29,7 @@ class Heads:
     Attributes:
         metric: M, (d, k). It is the first head's key and query projection, whose scales are 1.
         mixture: each head's amplitude in the sum of kernels.
+        identity: the same in a copy on another device.
     """
 
     metric: Tensor
@@ -35,6 +37,7 @@ class Heads:
     scales: Tensor
     sizes: tuple[int, ...]
     mixture: Tensor
+    identity: UUID = field(default_factory=uuid4)
 
     @classmethod
     def single(cls, metric: Tensor, centres: Tensor) -> "Heads":

@@ -54,7 +54,8 @@ class AdaptiveTDTransformer(nn.Module):
 
         Args:
             context: its leading dimensions are a batch of tasks. A transition whose state is the
-                last one's next state carries on its trace. Counts of 0 are padding.
+                last one's next state carries on its trace, unless there are counts. Those of 0
+                are only padding.
             queries: (..., q, d), or (q, d) for all tasks alike. They do not affect each other.
             every_layer: run the layers, without gradients, and return (L + 1, ..., q).
         """
