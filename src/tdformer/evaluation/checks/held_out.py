@@ -149,11 +149,11 @@ def history_gain(
     explained = explain(states[tokens], states[tokens - 1], errors, context.fold_of(tokens), tuning)
     gains = errors.square() - (errors - explained).square()
     varies = variance > 1e-12 * float(values.square().mean())
-    sure = _is_clear_gain(gains, tuning.history_errors, tuning)
+    sure = is_clear_gain(gains, tuning.history_errors, tuning)
     return float(gains.mean()) / variance if varies and sure else 0.0
 
 
-def _is_clear_gain(gains: Tensor, standard_errors: float, tuning: Tuning) -> bool:
+def is_clear_gain(gains: Tensor, standard_errors: float, tuning: Tuning) -> bool:
     """For gains of consecutive tokens, which are not independent: the method of batch means."""
     blocks = torch.stack([part.sum() for part in gains.tensor_split(tuning.blocks)])
     blocks = blocks / blocks.abs().max()

@@ -32,15 +32,19 @@ class Tuning:
     endless_value: float = 1e7  # times the largest reward: only a loop at γ = 1 earns that much
 
     # Scaling
-    bulk: float = 0.8  # of a column's distinct values; the shortest range with them is its scale
-    heavy_tails: float = 1.25  # a standard deviation of this many ranges is thrice a normal one
+    bulk: float = 0.95  # of a column's distinct values; the shortest range with them is its scale
+    heavy_tails: float = 0.8  # a standard deviation of this many ranges is thrice a normal one
     knots: int = 33  # of its normal scores, about a quarter of a standard deviation apart
 
     # The pretrained model
     context_tokens: int = 15_000  # about the longest context that it was trained on
     centres: int = 1200  # at most; errors have levelled off there, and the sums take 12 MB
-    final_decays: tuple[float, ...] = (0.2, 1.0, 5.0)  # times its own, for a log that is longer
-    target_trace: float = 0.95  # of the returns that judge; one-step errors favour smooth values
+    final_decays: tuple[float, ...] = (0.1, 1.0, 10.0)  # times its own, for held-out errors to judge
+    decay_gain: float = 3.0  # standard errors by which another must win; its own is usually right
+    softness: float = 0.6  # the power of the first head's column weights that an added head has
+    softer_reach: float = 0.7  # its distances, over the first head's
+    softer_keys: float = 0.4  # of the first head's
+    target_trace: float = 0.8  # of the returns that judge; one-step errors favour smooth values
     tail_rounds: int = 3  # of taking the leader as those returns' tail; it settles by then
     most_decay: float = 1e4  # leaves little but a constant
     increment_growth: float = 1.5  # V_h − V_{h−1} may grow this much from noise, over H/2 steps

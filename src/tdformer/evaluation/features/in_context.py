@@ -5,13 +5,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
+from torch import Tensor
+from torch.nn.functional import pad
 
 from tdformer._progress import working
+from tdformer.evaluation.checks.held_out import is_clear_gain
 from tdformer.evaluation.core.log import Log
 from tdformer.evaluation.core.sums import DenseSolution
 from tdformer.evaluation.core.tuning import Tuning
 from tdformer.evaluation.features.nystrom import Nystrom
 from tdformer.evaluation.features.scaling import Scaler
+from tdformer.models.adaptive.heads import Heads
 from tdformer.models.storing import shipped
 from tdformer.td.context import Context
 
@@ -36,19 +40,35 @@ def set_in_context(log: Log, keys: int) -> tuple[Nystrom, float, Context]:
     return Nystrom(scaler, last.heads, float(last.trace)), float(last.decay), context
 
 
+def with_softer_head(heads: Heads, states: Tensor, tuning: Tuning) -> Heads:
+    """One more, as wide as the first, whose attention over the columns is less sharp.
+
+    A long, clean log shows effects that are finer than the truth which the model was taught on.
+    """
+    spreads = (states @ heads.metric).std(dim=0, correction=0).clamp(min=1e-12)
+    softer = spreads**tuning.softness
+    softer *= tuning.softer_reach * spreads.norm() / softer.norm()
+    scales = torch.cat([heads.scales, (softer / spreads)[None]])
+    sizes = (*heads.sizes, max(round(tuning.softer_keys * heads.sizes[0]), 1))
+    return Heads(heads.metric, heads.centres, scales, sizes, pad(heads.mixture, (0, 1), value=1))
+
+
 def at_best_decay(
     solution: DenseSolution, decays: Sequence[float], context: Context, tuning: Tuning
 ) -> DenseSolution:
-    """By squared errors against held-out λ-returns, which all end in the leader's values."""
-    solutions, source = [replace(solution, decay=decay) for decay in decays], context.is_source
+    """Its own, unless another is clearly nearer to held-out λ-returns, which end in the leader's."""
+    solutions = [solution, *(replace(solution, decay=x) for x in decays if x != solution.decay)]
     folds = zip(*(x.held_out for x in solutions), strict=True)
     weights = [torch.cat([*(x.weights for x in solutions), *fold], dim=1) for fold in folds]
-    both = solution.design.by_fold(context, weights).T.reshape(2, len(decays), -1)
-    tail = both[1].nanmedian(dim=0).values
+    both = solution.design.by_fold(context, weights).T.reshape(2, len(solutions), -1)
+    tail, every = both[1].nanmedian(dim=0).values, range(len(solutions))
     for _ in range(tuning.tail_rounds):
         tail = tail.nan_to_num(0, 0, 0)
         returns = tail + context.lambda_errors(tail, tuning.target_trace)
-        losses = (both - returns)[..., source].square().nan_to_num(_FAILED, _FAILED).sum(dim=2)
+        losses = (both - returns)[..., context.is_source].square().nan_to_num(_FAILED, _FAILED)
         # The fit to all folds can be near singular although no held-out one is.
-        tail = both[1, leader := int(losses.amax(dim=0).argmin())]
-    return solutions[leader]
+        losses = losses[losses.sum(dim=2).argmax(dim=0), every]
+        tail = both[1, leader := int(losses.sum(dim=1).argmin())]
+    # Taken as they are, a wild fit's few huge errors would never make a clear loss.
+    gains = losses[0].sqrt() - losses[leader].sqrt()
+    return solutions[leader if is_clear_gain(gains, tuning.decay_gain, tuning) else 0]

@@ -17,7 +17,7 @@ from tdformer.evaluation.core.sums import DenseSolution, Sums, dense_sums
 from tdformer.evaluation.core.targets import Target
 from tdformer.evaluation.features.base import SUMMING, Features, Fit, pack, unpack
 from tdformer.evaluation.features.float32 import quickest_safe
-from tdformer.evaluation.features.in_context import at_best_decay, set_in_context
+from tdformer.evaluation.features.in_context import at_best_decay, set_in_context, with_softer_head
 from tdformer.evaluation.features.nystrom import Nystrom
 from tdformer.logs.states import UNKNOWN_CATEGORY
 from tdformer.models.adaptive.model import keys_for
@@ -48,9 +48,8 @@ class Kernel(Features):
         else:
             keys = min(keys_for(log.totals.transitions), tuning.centres)
             own, decay, context = set_in_context(log, keys)
-            # Where the model saw another problem or only a part, held-out errors have a say too.
-            saw_all = not horizon and len(context.sources) == log.totals.transitions
-            decays = [decay * factor for factor in ([1.0] if saw_all else tuning.final_decays)]
+            own = replace(own, heads=with_softer_head(own.heads, own.scaler(context.states), tuning))
+            decays = [decay * factor for factor in tuning.final_decays]
         own = replace(own, trace=0.0) if horizon else own
         kernel = moved(own, settings.device)
         if len(log.sample.sources) == log.survey.totals.transitions:
