@@ -26,18 +26,18 @@ class Elsewhere(torch.Tensor):
 
 class SecondDevice(TorchDispatchMode):
     """It counts the `operations` that ran there, and notes what `arrived` and what `left`, as
-    shapes and types, and the devices on which systems were `solved`."""
+    shapes and types, and the size and device of each system that was `solved`."""
 
     def __init__(self):
         super().__init__()
-        self.operations, self.arrived, self.left, self.solved = 0, [], [], set()
+        self.operations, self.arrived, self.left, self.solved = 0, [], [], []
 
     def __torch_dispatch__(self, function, types, args, kwargs=None):
         kwargs = kwargs or {}
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         there, target = any(isinstance(x, Elsewhere) for x in tensors), kwargs.get("device")
         if function is aten.linalg_lu_factor_ex.default:
-            self.solved.add(args[0].device)
+            self.solved.append((args[0].shape[-1], args[0].device))
         if function is aten._to_copy.default and target not in (None, args[0].device):
             (self.left if there else self.arrived).append((args[0].shape, args[0].dtype))
         if not there and target != DEVICE:

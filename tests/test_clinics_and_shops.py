@@ -88,12 +88,12 @@ def visits(continuous, episodes=400):
 
 @pytest.mark.parametrize("continuous", [False, True])
 def test_the_discount_is_per_unit_of_duration(tmp_path, continuous):
-    visits(continuous).to_parquet(tmp_path / "log.parquet")
+    (table := visits(continuous)).to_parquet(tmp_path / "log.parquet")
     log = tdformer.scan(tmp_path / "log.parquet", duration="days", ends="truncated")
     for evaluate in (tdformer.evaluate, STREAMED.evaluate):
         result = evaluate(log, 0.98)
-        assert result.interval[0] < 1 / (1 - (0.98**2 + 0.98**30) / 2) < result.interval[1]
-        assert result.interval[1] - result.interval[0] < 0.6
+        assert result.value == pytest.approx(1 / (1 - (0.98**table.days).mean()), rel=0.01)
+        assert 0.2 < result.interval[1] - result.interval[0] < 0.4
     for estimator in ("auto", "importance"):
         result = tdformer.evaluate(log, 0.98, policy=lambda o: [1] * len(o), estimator=estimator)
         assert result.value == pytest.approx(1 / (1 - 0.98**30), rel=0.02)

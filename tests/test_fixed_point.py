@@ -129,7 +129,8 @@ def test_the_gradient_matches_autograd():
     states = torch.tensor(log.next_observations[25:], requires_grad=True)
     weights = torch.linspace(-1, 1, 21, dtype=torch.float64)
     (with_constant(kernel_scores(basis, states)) @ weights).sum().backward()
-    torch.testing.assert_close(basis.gradients(states.detach(), weights), states.grad)
+    in_metric = basis.heads.gradients(basis.scaler(states.detach()), weights[:, None])[0]
+    torch.testing.assert_close(in_metric @ basis.heads.metric.T / basis.scaler.spread, states.grad)
 
 
 @pytest.mark.parametrize(("trace", "horizon"), [(0.0, None), (0.8, None), (0.0, 4)])

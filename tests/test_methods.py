@@ -99,7 +99,7 @@ def test_weights_that_blow_up_give_no_value():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"depth": 5}, "no layers"),
+        ({"depth": 5}, "straight to its layers' fixed point"),
         ({"method": "cot", "depth": 0}, "at least 1"),
         ({"method": "cot", "horizon": 5}, "Only the default"),
         ({"method": "cot", "weights": SoftmaxTDTransformer(2, 1)}, "of a softmax model"),

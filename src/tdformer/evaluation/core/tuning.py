@@ -38,8 +38,12 @@ class Tuning:
 
     # The pretrained model
     context_tokens: int = 15_000  # about the longest context that it was trained on
-    centres: int = 1200  # at most; errors have levelled off there, and the sums take 12 MB
-    final_decays: tuple[float, ...] = (0.1, 1.0, 10.0)  # times its own, for held-out errors to judge
+    centres: int = 935  # at most, and 1,200 with the softer head; errors have levelled off there
+    final_decays: tuple[float, ...] = (
+        0.1,
+        1.0,
+        10.0,
+    )  # times its own, for held-out errors to judge
     decay_gain: float = 3.0  # standard errors by which another must win; its own is usually right
     softness: float = 0.6  # the power of the first head's column weights that an added head has
     softer_reach: float = 0.7  # its distances, over the first head's
@@ -53,7 +57,7 @@ class Tuning:
     # Sums in float32
     float32_rows: int = 200_000  # below this the probe costs more than float32 saves
     probe_tokens: int = 8000  # several for each centre
-    leading_centres: tuple[int, ...] = (64, 256)  # decorrelated; more would cost as much as float64
+    leading_centres: int = 64  # span most of what the others share; more gain nothing
     float32_error: float = 1e-3  # of the values' spread: far below their statistical error
 
     # Other policies

@@ -2,10 +2,12 @@
 
 Scores against different centres are nearly collinear, and the solve amplifies the rounding of their
 products. Whitening them all would cost as much as float64 does. But the first centres are spread
-over the whole log, so taking their span out of the others removes most of the collinearity.
+over the whole log, so taking their span out of the others removes most of the collinearity. A
+broad head's scores differ only in their last digits, so those are whitened in float64.
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -15,39 +17,48 @@ from tdformer.evaluation.core.log import Log
 from tdformer.evaluation.core.sums import DenseSolution, Sums
 from tdformer.evaluation.features.nystrom import Nystrom
 
+_JITTER = 1e-12  # of a score's square; a broad head's last keys add less than that to its span
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Decorrelated(Nystrom):
-    """φ̃ = φ + φ[leading] @ forward, and φ = φ̃ + φ̃[leading] @ backward."""
+    """φ̃[leading] = φ[leading] @ whitening, in float64, and φ = φ̃ + φ̃[leading] @ backward."""
 
     leading: Tensor
-    forward: Tensor
+    whitening: Tensor
     backward: Tensor
     precision = torch.float32
 
     @classmethod
     def of(cls, basis: Nystrom, states: Tensor, count: int) -> "Decorrelated":
-        """Gram-Schmidt on the `states`, of the constant and then the first `count` centres."""
-        leading = torch.tensor([basis.size - 1, *range(min(count, basis.size - 1))])
+        """Gram-Schmidt on the `states`: the constant, the strongest head, and `count` more keys."""
+        by_head = torch.arange(basis.size - 1).split(list(basis.heads.sizes))
+        strongest = int(basis.heads.mixture.argmax())
+        own = [by_head[strongest]] * (strongest > 0)
+        leading = torch.cat([torch.tensor([basis.size - 1]), *own, by_head[0][:count]])
         products = basis.heads.centres.new_zeros(len(leading), basis.size)
         for scores in map(basis.of_states, states.split(basis.chunk_rows)):
             products.addmm_(scores[:, leading].T, scores, alpha=1 / len(states))
         identity = torch.eye(len(leading), dtype=torch.float64, device=basis.device)
-        factor = torch.linalg.cholesky(products[:, leading] + 1e-9 * identity)
-        forward = -torch.cholesky_solve(products, factor)
-        unit = factor / factor.diagonal()
-        forward[:, leading] = torch.linalg.solve_triangular(unit.T, identity, upper=True) - identity
-        # The inverse is that of the rounded matrix, which is the one that gets applied.
-        forward = forward.float()
-        square = identity + forward[:, leading]
-        backward = -torch.linalg.solve_triangular(square, forward.double(), upper=True)
-        own = (basis.scaler, basis.heads, basis.trace)
-        return cls(*own, leading=leading, forward=forward, backward=backward)
+        factor = torch.linalg.cholesky(products[:, leading] + _JITTER * identity)
+        shares = torch.linalg.solve_triangular(factor, products, upper=False)
+        # What is undone must be the rounded matrix, which is the one that gets applied.
+        backward = (shares / factor.diagonal()[:, None]).float().double()
+        backward[:, leading] = (unit := (factor / factor.diagonal()).T) - identity
+        whitening = torch.linalg.solve_triangular(unit, identity, upper=True)
+        parts = (basis.scaler, basis.heads, basis.trace)
+        return cls(*parts, leading=leading, whitening=whitening, backward=backward)
 
     def of_states(self, states: Tensor, policy: Decisions | None = None) -> Tensor:
-        scores = super().of_states(states)
-        leading = torch.cat([scores[:, -1:], scores[:, : len(self.leading) - 1]], dim=1)
-        return scores.addmm_(leading, self.forward)
+        scaled = self.scaler(states.to(self.device))
+        white = (self.heads.scores(scaled, some=self.leading) @ self.whitening).float()
+        scores = self.heads.scores(scaled, self.precision).addmm_(white, self._rounded, alpha=-1)
+        scores[:, self.leading] = white
+        return scores
+
+    @cached_property
+    def _rounded(self) -> Tensor:
+        return self.backward.float()
 
     def undone(self, sums: Sums) -> Sums:
         """From sums over φ̃ to those over φ."""
@@ -78,10 +89,9 @@ def quickest_safe(basis: Nystrom, decay: float, log: Log) -> Decorrelated | None
     def values(sums: Sums) -> Tensor:
         return DenseSolution(basis, horizon, (), sums, penalty, decay).values(probe.states)
 
-    exact = values(summed(basis))
-    for count in tuning.leading_centres:
-        quick = Decorrelated.of(basis, probe.states, count)
-        error = (values(quick.undone(summed(quick))) - exact).square().mean().sqrt()
-        if error <= tuning.float32_error * exact.std():
-            return quick
-    return None
+    exact, quick = (
+        values(summed(basis)),
+        Decorrelated.of(basis, probe.states, tuning.leading_centres),
+    )
+    error = (values(quick.undone(summed(quick))) - exact).square().mean().sqrt()
+    return quick if error <= tuning.float32_error * exact.std() else None

@@ -48,7 +48,9 @@ class Kernel(Features):
         else:
             keys = min(keys_for(log.totals.transitions), tuning.centres)
             own, decay, context = set_in_context(log, keys)
-            own = replace(own, heads=with_softer_head(own.heads, own.scaler(context.states), tuning))
+            own = replace(
+                own, heads=with_softer_head(own.heads, own.scaler(context.states), tuning)
+            )
             decays = [decay * factor for factor in tuning.final_decays]
         own = replace(own, trace=0.0) if horizon else own
         kernel = moved(own, settings.device)

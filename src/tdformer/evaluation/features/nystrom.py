@@ -70,7 +70,7 @@ class Nystrom(Design):
         far = torch.ones(len(states), dtype=torch.bool)
         for rows in torch.arange(len(states)).split(_ROWS_ON_A_GPU):
             # The first centres are spread over the whole log, and settle it for most states.
-            for some in (self.keys[: tuning.leading_centres[0]], self.keys):
+            for some in (self.keys[: tuning.leading_centres], self.keys):
                 rows = rows[far[rows]]
                 far[rows] = gaps(self.place(states[rows]), some) > reach
         return far

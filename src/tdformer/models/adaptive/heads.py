@@ -48,8 +48,11 @@ class Heads:
     def size(self) -> int:
         return sum(self.sizes) + 1
 
-    def scores(self, states: Tensor, precision: torch.dtype = torch.float64) -> Tensor:
-        scores: Tensor = _Matern.apply(self._squared(states, precision))  # type: ignore[no-untyped-call]
+    def scores(
+        self, states: Tensor, precision: torch.dtype = torch.float64, some: Tensor | None = None
+    ) -> Tensor:
+        """φ, or the features with `some` indices."""
+        scores: Tensor = _Matern.apply(self._squared(states, precision, some))  # type: ignore[no-untyped-call]
         return scores
 
     def penalty(self) -> Tensor:
@@ -80,9 +83,11 @@ class Heads:
         norms = (weights * keys.square()).sum(dim=1, keepdim=True)
         return pad(torch.cat([weights, -2 * weights * keys, norms], dim=1), (0, 0, 0, 1))
 
-    def _squared(self, states: Tensor, precision: torch.dtype) -> Tensor:
+    def _squared(
+        self, states: Tensor, precision: torch.dtype, some: Tensor | None = None
+    ) -> Tensor:
         """All distances by one matrix product. The kernel is flat at 0, so no digits are lost."""
-        largest, keys = _LIMITS[precision][0], self._keys
+        largest, keys = _LIMITS[precision][0], self._keys if some is None else self._keys[some]
         queries = (states @ self.metric).clamp(-largest, largest)
         squares = queries.square()
         if len(self.sizes) == 1:  # its scales are 1, so the product can be half as long
