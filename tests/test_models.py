@@ -120,7 +120,21 @@ def test_the_raw_kernel_read_out_is_offset_by_the_discounted_value_of_the_origin
     model = MODELS["kernel"](3, 6)
     offset = 0.9 * model(context, torch.zeros(1, 3))
     assert offset.abs() > 1e-3
-    assert_equal(model(context, queries, query_discount=0.9), model(context, queries) - offset)
+    raw, exact = model(context, queries, query_discount=0.9), model(context, queries)
+    assert_equal(raw, exact - offset)
+    assert torch.equal(raw.argsort(), exact.argsort())  # so a greedy choice is unchanged
+
+
+@pytest.mark.parametrize("name", ["K", "Q", "V"])
+def test_a_masked_kernel_model_obeys_weights_that_were_set_by_hand(name):
+    masked, free = (
+        KernelTDTransformer(3, 4, kernel=td.GaussianKernel(), masked=x) for x in (True, False)
+    )
+    before = masked(*problem(0))
+    for model in (masked, free):
+        getattr(model, name).data[:, 0, -1, -1] += 0.3
+    assert (masked(*problem(0)) - before).abs().max() > 1e-3
+    assert_equal(masked(*problem(0)), free(*problem(0)))
 
 
 def test_the_temperature_divides_the_kernel_s_argument():

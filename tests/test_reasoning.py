@@ -139,7 +139,7 @@ def test_the_critical_component_gives_autograd_s_gradient(gate, shape):
 @pytest.mark.parametrize("gate", [PARITY, AND, OR, NAND, RIPPLED], ids=lambda gate: gate.name)
 @pytest.mark.parametrize(
     ("shape", "inputs", "k"),
-    [("tree", "sampled", 8), ("tree", "true", 8), ("serial", "sampled", 5)],
+    [("tree", "sampled", 8), ("tree", "true", 8), ("serial", "sampled", 5), ("serial", "true", 8)],
 )
 def test_separation_matches_enumeration(gate, shape, inputs, k):
     model, task = pair(gate, d=8, k=k, shape=shape)
@@ -154,6 +154,11 @@ def test_separation_matches_enumeration(gate, shape, inputs, k):
         rival = mean[others, token].max() if others.any() else -math.inf
         expected.append(float(mean[task.children[token], token].min() - rival))
     assert separation(task, inputs).margins == pytest.approx(expected, abs=1e-10)
+
+
+def test_on_a_true_serial_and_a_late_input_ties_with_the_bits_before_it():
+    margins = separation(BooleanTask(AND, 20, 16, shape="serial"), "true").margins
+    assert min(margins[:10]) > 0 == min(margins[10:]) == max(margins[10:])
 
 
 def test_a_level_that_fails_separation_is_the_one_that_is_not_learned():

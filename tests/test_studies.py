@@ -9,11 +9,11 @@ import joblib
 import pytest
 import torch
 
-from tdformer.studies.claims import Claim, line_fit
+from tdformer.studies.claims import Claim, line_fit, verdicts
 from tdformer.studies.cross_domain import domains
 from tdformer.studies.experiments import Setup
 
-CLAIM_KEYS = {"claim", "measure", "measured", "spread", "threshold", "holds", "by_seed"}
+CLAIM_KEYS = {"claim", "source", "measure", "measured", "spread", "threshold", "holds", "by_seed"}
 
 
 @pytest.mark.parametrize(
@@ -34,6 +34,24 @@ def test_a_verdict_follows_the_threshold_and_a_lost_seed_counts_against(
     assert (claim.measured, claim.holds) == (pytest.approx(measured), holds)
 
 
+@pytest.mark.parametrize(
+    ("plain", "changed", "verdict"),
+    [
+        ([1, 1], [0], "Reproduces"),
+        ([1, 0], [1, 1], "Needs a change: more"),
+        ([1, 0], [1, 0], "In part: 1 of 2 measurements hold"),
+        ([0], [], "Does not reproduce"),
+    ],
+)
+def test_a_paper_is_judged_by_its_own_claims_alone(plain, changed, verdict):
+    claims = [Claim("a", "", [x], 1, tests="theirs") for x in plain]
+    claims += [Claim("b", "", [x], 1, tests="theirs", change="more") for x in changed]
+    claims.append(Claim("ours, and wrong", "", [0], 1))
+    assert verdicts(claims) == {"theirs": verdict}
+    assert [x.source for x in claims] == ["paper"] * len(plain) + ["ours"] * (len(changed) + 1)
+    assert claims[-1].cells()["Found"] == "no"
+
+
 def test_a_line_fit_gives_the_slope_and_the_share_explained():
     slope, explained = line_fit([0, 1, 2], [[1, 3, 5], [0, 0, 3]])
     assert (slope.tolist(), explained.tolist()) == ([2, 1.5], [1, 0.75])
@@ -42,7 +60,7 @@ def test_a_line_fit_gives_the_slope_and_the_share_explained():
 @pytest.mark.parametrize(
     ("name", "must_hold"),
     [
-        ("softmax-td", ["Both blocks equal", "It stays inside", "A nears a multiple of I, masked"]),
+        ("softmax-td", ["Both blocks equal", "It stays inside", "A nears a multiple of I, 3 layers"]),
         (
             "cot-td",
             ["Generation, cached or not", "An error of ε", "Q nears the construction, masked"],
@@ -54,7 +72,7 @@ def test_a_line_fit_gives_the_slope_and_the_share_explained():
 def test_a_quick_study_writes_its_claims_numbers_and_figures(run, name, must_hold, monkeypatch):
     # Three domains keep the test short, and only this process would know of the change.
     monkeypatch.setattr(joblib, "cpu_count", lambda: 1)
-    for module in ("domains", "temperature", "transfer"):
+    for module in ("domains", "temperature", "transfer", "weights"):
         module = import_module(f"tdformer.studies.cross_domain.{module}")
         monkeypatch.setattr(module, "DOMAINS", ("pick-place", "plate-slide", "button-press"))
     outcome = run("study", name, "--quick", "--seeds", 1, "--out", "new/folder", "--json")

@@ -87,13 +87,16 @@ def caveats_of(found: "Comparison") -> None:
                 aside(f"warning [{caveat.code}]", f"{where}: {caveat.message}")
 
 
-def claims(rows: list[dict[str, str]]) -> None:
-    for row in rows:
-        typer.echo(f"{row['Verdict']:<7}{row['Claim']}")
-        typer.echo(
-            f"{'':7}{row['Measure']}: {row['Measured']} (seeds {row['Range over seeds']}); "
-            f"needs {row['Threshold']}"
-        )
+def claims(rows: list[dict[str, str]], verdicts: Mapping[str, str]) -> None:
+    for title, kind in (("Measurements of the paper's claims", "Claim"), ("Ours", "Hypothesis")):
+        typer.echo(title)
+        for row in (row for row in rows if kind in row):
+            claim, measure, measured, spread, threshold, _, verdict = row.values()
+            typer.echo(f"{verdict:<7}{claim}")
+            typer.echo(f"{'':7}{measure}: {measured} (seeds {spread}); needs {threshold}")
+        typer.echo()
+    for claim, verdict in verdicts.items():
+        typer.echo(f"{claim}\n{'':7}{verdict}")
 
 
 def _rows(answer: "Result", own_starts: bool) -> dict[str, str]:

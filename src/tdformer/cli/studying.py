@@ -49,7 +49,7 @@ def study(
     if as_json:
         typer.echo(json.dumps(outcome.summary, allow_nan=False))
     else:
-        printing.claims([claim.cells() for claim in outcome.claims])
+        printing.claims([claim.cells() for claim in outcome.claims], outcome.summary["verdicts"])
     if quick:
         printing.aside("note", "A quick run is too small to judge the claims by.")
     printing.aside("note", f"Wrote {len(outcome.summary['files'])} files to {out}.")

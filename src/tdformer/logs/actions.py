@@ -54,4 +54,5 @@ def _only_keys(columns: Columns, names: list[str]) -> NDArray[Any] | None:
     if (present.sum(axis=1) != 1).any():
         return None
     keys = np.array([field[1] for field in fields if field])
-    return (keys.astype(np.int64) if np.char.isdigit(keys).all() else keys)[present.argmax(axis=1)]
+    labels = keys.astype(np.int64) if np.char.isdigit(keys).all() else keys
+    return np.asarray(labels[present.argmax(axis=1)])

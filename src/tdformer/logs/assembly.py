@@ -113,7 +113,7 @@ def _without_leaks(
     schema: StateSchema,
     excerpt: Excerpt | None,
 ) -> tuple[Columns, Roles, Ordering, leaks.Rows]:
-    """A streamed log was cut by what its first rows showed, so a later leak can only be warned of."""
+    """A streamed log was cut by what its first rows showed, so a later leak is only warned of."""
     ordering, rows = sorted_rows(columns, roles, schema, notes := list[Note]())
     found = roles.leak or leaks.diagnose(rows, columns, roles, options.time_limit)
     if isinstance(found, Note):

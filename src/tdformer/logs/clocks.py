@@ -1,4 +1,4 @@
-"""Order an episode's rows by dates or times, which may tie, be empty, or start again at midnight."""
+"""Order an episode's rows by dates or times, which may tie, be empty, or restart at midnight."""
 
 import re
 
@@ -73,7 +73,7 @@ def past_midnight(columns: Columns, name: str, moments: Floats, ids: Integers) -
     if (_moves(columns, name, moments[rows], inner) < 0).any():
         return moments
     days = np.append(0, inner & (np.diff(moments[rows]) < 0)).cumsum()
-    return moments + _DAY * days[rows.argsort()]
+    return np.asarray(moments + _DAY * days[rows.argsort()])
 
 
 def uneven_gaps(gaps: Floats, name: str) -> list[Note]:

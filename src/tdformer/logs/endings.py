@@ -93,7 +93,7 @@ def _unflagged_ends_terminate(
 
 
 def check_one_run(roles: Roles, options: ReadOptions, states: Floats, last: Flags) -> list[Note]:
-    """Doubt a table with no sign of episodes, in which no row's state tells anything of the next."""
+    """Doubt a table with no sign of episodes, in which no state tells anything of the next."""
     is_bare = not (
         roles.end_flags or roles.next_state or roles.episode or roles.step or options.ends
     )

@@ -67,10 +67,10 @@ class Rows:
             return _after(self.terminal & ~self.cut_off) & self.terminal & ~self.new_id
         if kind == "lingering_to_time_out":
             steps = positions(self.cut_off | _before(self.new_id))
-            seen = np.cumsum(self.terminal) - self.terminal
+            seen = np.cumsum(self.terminal, dtype=np.int64) - self.terminal.astype(np.int64)
             return np.asarray(seen > seen[np.arange(len(seen)) - steps])
         idle = _after(self.flagged & self.goes_on) & (self.rewards == 0) & ~self.flagged
-        return idle & (kind == "idle_rows")
+        return np.asarray(idle & (kind == "idle_rows"))
 
     @cached_property
     def flagged(self) -> Flags:
@@ -90,7 +90,8 @@ class Rows:
     @cached_property
     def repeats(self) -> Flags:
         """The following row is the same."""
-        return (self.states == self.following).all(1) & (self.rewards == np.roll(self.rewards, -1))
+        same_pay = self.rewards == np.roll(self.rewards, -1)
+        return np.asarray((self.states == self.following).all(1) & same_pay)
 
     @cached_property
     def leaps(self) -> Leaps:
@@ -204,7 +205,7 @@ def _out_of_step(
     if leaps.mostly_at(rows.cut_off & ends):
         return None
     steps = positions(rows.terminal) + 1
-    if (period := leaps.period(steps)) is None:
+    if (period := leaps.period(steps.astype(float))) is None:
         return None
     unmarked = (steps % period == 0) & ~rows.flagged
     if 2 * unmarked.sum() <= (steps % period == 0).sum():

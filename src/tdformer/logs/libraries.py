@@ -23,7 +23,7 @@ class Library:
     unless: frozenset[str] = frozenset()
 
 
-_RLLIB_ENDS = {
+_RLLIB_ENDS: dict[str, tuple[str, ...]] = {
     "terminated": ("terminateds", "terminated"),
     "truncated": ("truncateds", "truncated"),
 }

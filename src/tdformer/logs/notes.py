@@ -14,13 +14,15 @@ _ASSUMPTIONS = {
     "images": "Left out, as images: {0}.",
     "wrapped_buffer": "The buffer has wrapped around, so its oldest episodes may begin midway.",
     "unscaled_actions": "Stable-Baselines3 stores actions scaled to ±1. They were scaled back.",
-    "short_episodes": "The final observation is missing in {episodes:,} episode{s}, first {example}.",
+    "short_episodes": (
+        "The final observation is missing in {episodes:,} episode{s}, first {example}."
+    ),
     "newest_first": "By {0}, the newest rows come first, so their order was reversed.",
     "uneven_steps": (
         "{0} advances unevenly, and every step is discounted alike. To discount by time, add a "
         f"column with the time to the next row, and name it with {option('duration')}."
     ),
-    "overruled_flag": f"{{0}} is not read as an end flag, since {option('ends')} says how they end.",
+    "overruled_flag": f"{{0}} is not read as an end flag, since {option('ends')} overrules it.",
     "text_left_out": (
         "The text columns {0} are not in that state. To add those that matter, name them and the "
         f"others with {option('state')}."
@@ -122,9 +124,10 @@ WARNINGS = {
         f"counts down, or is wrong, name a column that orders them with {option('step')}."
     ),
     "unrelated_rows": (
-        "No column marks an episode, and a row's state tells nothing of the next. If each row is an "
-        f"episode of its own, as in a click log, give {option('one_step')}; if there are ids, name "
-        f"them with {option('episode')}; if it is one run, give ends='truncated' (--ends truncated)."
+        "No column marks an episode, and a row's state tells nothing of the next. If each row is "
+        f"an episode of its own, as in a click log, give {option('one_step')}; if there are ids, "
+        f"name them with {option('episode')}; if it is one run, give ends='truncated' "
+        "(--ends truncated)."
     ),
     "cut_in_parts": (
         "{episodes:,} episodes stop without an end flag after exactly {0} rows, as if they were "

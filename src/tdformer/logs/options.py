@@ -71,8 +71,8 @@ class ReadOptions:
         vars(self).update(one_step=bool(self.one_step))
         if self.one_step and (self.ends == "truncated" or self.time_limit or self.arriving):
             raise InputError(
-                f"With {option('one_step')} every row ends its episode. Leave out {option('ends')}, "
-                f"{option('time_limit')} and {option('reward_on')}."
+                f"With {option('one_step')} every row ends its episode. Leave out "
+                f"{option('ends')}, {option('time_limit')} and {option('reward_on')}."
             )
 
     @property

@@ -14,8 +14,7 @@ _MOST_NOTES = 3
 
 
 def far_cells(columns: Columns, schema: StateSchema, states: Floats, order: Integers) -> list[Note]:
-    """`states` are those of the rows in that `order`. Each value counts once, so a frequent code is no less
-    suspicious."""
+    """`states` are in that `order`. Each value counts once, so a frequent code is found too."""
     sample, notes = states[:: len(states) // _SAMPLED_ROWS + 1], list[Note]()
     for i, (name, labels) in enumerate(zip(schema.names, schema.category_counts, strict=True)):
         if labels or len(values := np.unique(sample[:, i])) <= _FEWEST_VALUES:

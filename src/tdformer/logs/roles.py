@@ -257,7 +257,8 @@ def _guessed(columns: Columns, usable: list[str], episode: str | None) -> list[s
         )
     columns.notes.append(Note("guessed_state", (listed(state),)))
     if len(state) < len(measured):
-        columns.notes.append(Note("text_left_out", (listed(filter(columns.is_text, measured)),)))
+        left_out = [name for name in measured if columns.is_text(name)]
+        columns.notes.append(Note("text_left_out", (listed(left_out),)))
     if len(measured) < len(usable):
         columns.notes.append(Note("ids_left_out", (listed(x for x in usable if x in ids),)))
     return state

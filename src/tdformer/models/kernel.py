@@ -31,7 +31,7 @@ class KernelTDTransformer(TDTransformer):
         step_sizes: α, (1 or L,).
         log_temperature: log τ, at first 0, for all layers.
         K, Q: (1 or L, 2, d, 2d + 1), and V: (1 or L, 2, 2d + 1, 2d + 1). If the model is masked
-            they are fixed, and only α and τ are trained.
+            they are buffers, and only α and τ are trained.
     """
 
     _kind = "kernel"
@@ -51,18 +51,15 @@ class KernelTDTransformer(TDTransformer):
         dtype: torch.dtype = torch.float64,
     ) -> None:
         super().__init__(state_dim, layers, shared=shared, masked=masked)
-        d, self.kernel = self.state_dim, kernel
+        self.kernel = kernel
         self.step_sizes = nn.Parameter(self._step_sizes(step_size, dtype))
         self.log_temperature = nn.Parameter(torch.zeros((), dtype=dtype))
-        state, next_state, error = torch.eye(2 * d + 1, dtype=dtype).split([d, d, 1])
-        copy = error.T @ error
-        heads = {"K": [state, state], "Q": [state, next_state], "V": [-copy, copy]}
-        for name, pair in heads.items():
-            weight = torch.stack(pair).expand(len(self.step_sizes), -1, -1, -1)
+        for name, pair in _constructed(self.state_dim, self.step_sizes).items():
+            weight = pair.repeat(len(self.step_sizes), 1, 1, 1)
             if masked:
                 self.register_buffer(name, weight, persistent=False)
             else:
-                self.register_parameter(name, nn.Parameter(weight.clone()))
+                self.register_parameter(name, nn.Parameter(weight))
 
     def forward(
         self,
@@ -84,7 +81,9 @@ class KernelTDTransformer(TDTransformer):
         transitions = [context.states, context.next_states, context.rewards[..., None]]
         prompt = torch.cat([torch.cat(transitions, -1), pad(points, (0, self.state_dim + 1))], -2)
         gate = pad(context.discounts, (0, points.shape[-2]), value=query_discount)[..., None]
-        run = self._update_last_row if self.masked else self._update_prompt
+        built = _constructed(self.state_dim, prompt).items()
+        is_plain = self.masked and all((getattr(self, x) == pair).all() for x, pair in built)
+        run = self._update_last_row if is_plain else self._update_prompt
         n = context.rewards.shape[-1]
         rows = run(prompt, gate, shares(context)[..., None])
         return -collect((last_row[..., n:, 0] for last_row in rows), every_layer)
@@ -102,7 +101,7 @@ class KernelTDTransformer(TDTransformer):
             yield prompt[..., -1:]
 
     def _update_last_row(self, prompt: Tensor, gate: Tensor, share: Tensor) -> Iterator[Tensor]:
-        """The same layers where K, Q and V are fixed, so that the scores never change."""
+        """The same layers where K, Q and V are as constructed, so that the scores never change."""
         n, row = share.shape[-2], prompt[..., -1:]
         first, second = self._scores(prompt, n, layer=0)
         both = (gate * second - first).mT
@@ -120,3 +119,12 @@ class KernelTDTransformer(TDTransformer):
 
     def _options(self) -> dict[str, Any]:
         return super()._options() | {"kernel": self.kernel}
+
+
+def _constructed(d: int, like: Tensor) -> dict[str, Tensor]:
+    """K, Q and V of both heads."""
+    identity = torch.eye(2 * d + 1, dtype=like.dtype, device=like.device)
+    state, next_state, error = identity.split([d, d, 1])
+    copy = error.T @ error
+    heads = {"K": [state, state], "Q": [state, next_state], "V": [-copy, copy]}
+    return {name: torch.stack(pair) for name, pair in heads.items()}

@@ -69,8 +69,8 @@ def sample(
     counted = (drawn.counts == 1) | (drawn.counts == 0) & bool(recipe.held_out)
     if not (sum(x.sum() for x in parts) * 0 == 0 and (discounted & counted).all()):
         raise InputError(
-            "The task source must return finite numbers, discounts from 0 to 1, and no counts. With "
-            f"{option('held_out')}, it may pad with counts of 0."
+            "The task source must return finite numbers, discounts from 0 to 1, and no counts. "
+            f"With {option('held_out')}, it may pad with counts of 0."
         )
     return Transitions(*(x.detach() for x in vars(drawn).values()))
 

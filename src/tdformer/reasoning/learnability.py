@@ -21,7 +21,7 @@ Floats = NDArray[np.float64]
 
 
 class Separation(NamedTuple):
-    """`margins` has E[γ^child − γ^other] for each level. It is infinite if there is no other."""
+    """`margins` has E[γ^child − γ^other] for each level, at its least. Infinite with no other."""
 
     margins: tuple[float, ...]
 
@@ -37,12 +37,12 @@ def separation(task: BooleanTask, inputs: Literal["sampled", "true"] = "sampled"
 
     Args:
         inputs: what a level reads. "sampled" is the untrained model's own chain, as in RL. "true"
-            is the right chain, as in fine-tuning once earlier levels are learned; trees only.
+            is the right chain, as in fine-tuning once earlier levels are learned.
     """
     require("task", task, isinstance(task, BooleanTask), "a BooleanTask")
-    known = inputs == "sampled" or (inputs, task.shape) == ("true", "tree")
-    require("inputs", inputs, known, "'sampled' or, for a tree, 'true'")
-    margins = _tree(task, inputs == "true") if task.shape == "tree" else _serial(task)
+    require("inputs", inputs, inputs in ("sampled", "true"), "'sampled' or 'true'")
+    serial = _true_serial if inputs == "true" else _serial
+    margins = _tree(task, inputs == "true") if task.shape == "tree" else serial(task)
     return Separation(tuple(2 / (task.k - 1) * margin for margin in margins))
 
 
@@ -76,6 +76,32 @@ def _serial(task: BooleanTask) -> Iterator[float]:
             terms.append([weight * (a - other), weight * (b - other)])
         yield min(_sum(child) for child in np.sum(terms, axis=0))
         chance = previous[1] * reads[1][0] + previous[-1] * reads[-1][0]
+
+
+def _true_serial(task: BooleanTask) -> Iterator[float]:
+    """Here the bits that the chain has taken bear on a token's label too, each in its own way.
+
+    `sums[p, y, c]` is E[x_p] over the cases where the chain stands at y with c bits of +1 taken.
+    Row 0 has 1 in place of x_p.
+    """
+    d, table = task.d, _table(task.gate)
+    yield next(_serial(task))
+    sums = np.array([[[0.5, 0], [0, 0.5]], [[-0.5, 0], [0, 0.5]]])
+    for taken in range(2, task.k):
+        before, sums = sums / 2, np.zeros((taken + 1, 2, taken + 1))
+        for y, b, output in table:
+            old = before[:, int(y > 0)]
+            sums[:, int(output > 0), int(b > 0) :][:, :taken] += np.vstack([old, b * old[0]])
+        rest, terms = np.arange(d - taken), []
+        odds = binom.pmf(rest, rest[-1], 0.5)
+        for y, b, output in table:
+            plus = np.arange(taken + 1)[:, None] + (b > 0) + rest
+            slope = _activation(task.gate, (2 * plus - d + y) / (d + 1))[1] * odds * output / 2
+            own, pull = sums[:, int(y > 0)], slope.sum(axis=1)
+            unused = [own[0] * (slope @ (2 * rest / rest[-1] - 1))] if rest[-1] else []
+            terms.append([y * own[0] * pull, b * own[0] * pull, *(own[1:] * pull), *unused])
+        previous, new, *others = np.concatenate(terms, axis=1)
+        yield min(_sum(np.r_[child, -other]) for child in (previous, new) for other in others)
 
 
 def _contrast_among(gate: Gate, m: int) -> Floats:

@@ -58,15 +58,17 @@ def heat_map(
             panel.axvline(edge, color="0.6", lw=0.5)
 
 
-def number_grid(panel: Axes, matrix: np.ndarray, names: Sequence[str], title: str) -> None:
+def number_grid(
+    panel: Axes, matrix: np.ndarray, rows: Sequence[str], columns: Sequence[str], title: str
+) -> None:
     """Positive numbers as text, darker where they are larger."""
     shades = np.log10(np.nan_to_num(matrix, nan=10).clip(1e-3, 10))
     panel.imshow(shades, cmap="Oranges", vmin=-3, vmax=2, aspect="auto")
     for (row, column), number in np.ndenumerate(matrix):
         text = f"{number:.2g}" if number < 100 else ">100"
         panel.text(column, row, text, ha="center", va="center", fontsize="x-small")
-    panel.set_xticks(range(len(names)), names, rotation=30, ha="right", fontsize="x-small")
-    panel.set_yticks(range(len(names)), names, fontsize="x-small")
+    panel.set_xticks(range(len(columns)), columns, rotation=30, ha="right", fontsize="x-small")
+    panel.set_yticks(range(len(rows)), rows, fontsize="x-small")
     panel.set_title(title, fontsize="medium")
 
 

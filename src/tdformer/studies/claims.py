@@ -1,6 +1,7 @@
-"""A claim, its measurement on every seed, and the verdict."""
+"""A claim, its measurement on every seed, and what several come to for a paper."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,10 @@ class Claim:
     """It holds if the median over seeds, or else every seed, is within the limits.
 
     A seed whose value is NaN counts against the claim.
+
+    Attributes:
+        tests: the paper's claim that it bears on. Without one it is a question of our own.
+        change: what it takes that the paper does not have.
     """
 
     claim: str
@@ -21,6 +26,12 @@ class Claim:
     at_least: float = -math.inf
     at_most: float = math.inf
     every_seed: bool = False
+    tests: str | None = None
+    change: str | None = None
+
+    @property
+    def source(self) -> str:
+        return "paper" if self.tests and not self.change else "ours"
 
     @property
     def measured(self) -> float:
@@ -49,6 +60,9 @@ class Claim:
         values = np.asarray(self.values, dtype=float)
         return {
             "claim": self.claim,
+            "source": self.source,
+            "tests": self.tests,
+            "change": self.change,
             "measure": self.measure,
             "measured": self.measured,
             "spread": [values.min(), values.max()],
@@ -60,20 +74,40 @@ class Claim:
     def cells(self) -> dict[str, str]:
         values = self._ranked()
         passing = np.sum((self.at_least <= values) & (values <= self.at_most))
+        titles, words = ("Claim", "Verdict"), ("FAILS", "holds")
+        if self.source == "ours":
+            titles, words = ("Hypothesis", "Found"), ("no", "yes")
         return {
-            "Claim": self.claim,
+            titles[0]: self.claim,
             "Measure": self.measure,
             "Measured": f"{self.measured:.3g}",
             "Range over seeds": f"{values[0]:.3g} to {values[-1]:.3g}",
             "Threshold": self.threshold,
             "Seeds within it": f"{passing}/{len(values)}",
-            "Verdict": "holds" if self.holds else "FAILS",
+            titles[1]: words[self.holds],
         }
 
     def _ranked(self) -> np.ndarray:
         values = np.asarray(self.values, dtype=float)
         worst = math.inf if self.at_most < math.inf else -math.inf
         return np.sort(np.where(np.isnan(values), worst, values))
+
+
+def verdicts(claims: Sequence[Claim]) -> dict[str, str]:
+    """On each of the paper's claims, from all the measurements that test it."""
+    found = {}
+    for stated in dict.fromkeys(claim.tests for claim in claims if claim.tests):
+        own = [claim for claim in claims if claim.tests == stated]
+        plain, changed = [c.holds for c in own if not c.change], [c for c in own if c.change]
+        if plain and all(plain):
+            found[stated] = "Reproduces"
+        elif changed and all(claim.holds for claim in changed):
+            found[stated] = f"Needs a change: {changed[0].change}"
+        elif any(plain):
+            found[stated] = f"In part: {sum(plain)} of {len(plain)} measurements hold"
+        else:
+            found[stated] = "Does not reproduce"
+    return found
 
 
 def line_fit(x: ArrayLike, by_seed: ArrayLike) -> tuple[np.ndarray, np.ndarray]:

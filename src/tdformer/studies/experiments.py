@@ -11,7 +11,6 @@ from matplotlib.figure import Figure
 
 from tdformer._cluster import cluster_threads
 from tdformer._parallel import each_job
-from tdformer.models import TDTransformer
 from tdformer.pretraining import Pretrained, Recipe, pretrain
 from tdformer.pretraining.metrics import Measure
 from tdformer.pretraining.streams import Source
@@ -40,7 +39,7 @@ class Setup:
         return stacked(list(each_job("Measuring", work, generators, self.progress)))
 
     def pretrained(
-        self, model: TDTransformer, source: Source, recipe: Recipe, measure: Measure
+        self, model: torch.nn.Module, source: Source, recipe: Recipe, measure: Measure | None = None
     ) -> Pretrained:
         """All seeds as one batch or, on a cluster, as one batch for each thread."""
 

@@ -17,7 +17,7 @@ from tdformer._devices import usable_device
 from tdformer._files import write_atomically
 from tdformer._messages import InputError, printable
 from tdformer.report.figures import as_png
-from tdformer.studies.claims import Claim
+from tdformer.studies.claims import Claim, verdicts
 from tdformer.studies.experiments import Setup
 
 _FORMAT = {"format": "tdformer-study", "version": 1}
@@ -63,6 +63,7 @@ def run_study(
             "seeds": chosen,
             "seconds": round(time.monotonic() - started, 1),
             "versions": {"tdformer": tdformer.__version__, "torch": torch.__version__},
+            "verdicts": verdicts(claims),
             "claims": [claim.to_dict() for claim in claims],
         }
     )
@@ -82,8 +83,14 @@ def _made(folder: Path) -> Path:
 
 
 def _markdown(claims: list[Claim]) -> str:
-    header = list(claims[0].cells())
-    rows = [header, ["---"] * len(header), *(claim.cells().values() for claim in claims)]
+    """The verdicts, the measurements behind them, and our own findings."""
+    tables = [[{"The paper's claim": x, "Verdict": y} for x, y in verdicts(claims).items()]]
+    tables += [[c.cells() for c in claims if c.source == source] for source in ("paper", "ours")]
+    return "\n".join(map(_table, tables))
+
+
+def _table(cells: list[dict[str, str]]) -> str:
+    rows = [cells[0], ["---"] * len(cells[0]), *(row.values() for row in cells)]
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 

@@ -60,8 +60,9 @@ class Settings:
         )
         if self.depth and not self.by_layers:
             raise InputError(
-                f"The default method goes straight to its layers' fixed point. Leave out {option('depth')}, or choose among "
-                f"{listed(_METHODS[1:])} with {option('method')}."
+                f"The default method goes straight to its layers' fixed point. Leave out "
+                f"{option('depth')}, or choose among {listed(_METHODS[1:])} with "
+                f"{option('method')}."
             )
         if self.horizon and self.by_layers:
             raise InputError(

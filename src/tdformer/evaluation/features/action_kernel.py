@@ -30,7 +30,7 @@ from tdformer.evaluation.core.sums import DenseEquations, DenseSolution, Sums, d
 from tdformer.evaluation.core.targets import Target
 from tdformer.evaluation.core.tuning import Tuning
 from tdformer.evaluation.features.base import SUMMING, Features, Fit
-from tdformer.evaluation.features.in_context import set_in_context
+from tdformer.evaluation.features.in_context import at_best_decay, set_in_context
 from tdformer.evaluation.features.nystrom import Nystrom, with_bandwidth
 from tdformer.models.adaptive.heads import Heads, spread_out
 from tdformer.td.context import Context, and_one_more, slices
@@ -253,6 +253,7 @@ def _chosen(log: Log) -> tuple[PairKernel, DenseSolution, Coverage]:
     kernel = PairKernel(found.scaler, Heads.single(metric, states[centres]), **own)  # type: ignore[arg-type]
     coverage = Coverage(log, actions, tokens, kernel.place)
     rough = _solved(moved(found, log.settings.device), decay, context)
+    rough = at_best_decay(rough, [decay * x for x in tuning.final_decays], context, tuning)
     return replace(kernel, landmarks=coverage.landmarks), rough, coverage
 
 

@@ -1,4 +1,4 @@
-"""The pretrained model reads a sample of the log, and sets the kernel that all of it is summed in."""
+"""The pretrained model reads a sample of the log, and sets the kernel for all of it."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -56,14 +56,14 @@ def with_softer_head(heads: Heads, states: Tensor, tuning: Tuning) -> Heads:
 def at_best_decay(
     solution: DenseSolution, decays: Sequence[float], context: Context, tuning: Tuning
 ) -> DenseSolution:
-    """Its own, unless another is clearly nearer to held-out λ-returns, which end in the leader's."""
+    """Its own, unless another is clearly nearer to held-out λ-returns."""
     solutions = [solution, *(replace(solution, decay=x) for x in decays if x != solution.decay)]
     folds = zip(*(x.held_out for x in solutions), strict=True)
     weights = [torch.cat([*(x.weights for x in solutions), *fold], dim=1) for fold in folds]
     both = solution.design.by_fold(context, weights).T.reshape(2, len(solutions), -1)
     tail, every = both[1].nanmedian(dim=0).values, range(len(solutions))
     for _ in range(tuning.tail_rounds):
-        tail = tail.nan_to_num(0, 0, 0)
+        tail = tail.nan_to_num(0, 0, 0)  # all are judged by the same returns
         returns = tail + context.lambda_errors(tail, tuning.target_trace)
         losses = (both - returns)[..., context.is_source].square().nan_to_num(_FAILED, _FAILED)
         # The fit to all folds can be near singular although no held-out one is.

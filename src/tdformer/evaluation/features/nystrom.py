@@ -29,8 +29,8 @@ class Nystrom(Design):
 
     @classmethod
     def restored(cls, tensors: dict[str, Tensor], **more: Any) -> Self:
-        own = {name: tensors[name] for name in ("metric", "centres", "scales", "mixture")}
-        heads = Heads(**own, sizes=tuple(tensors["sizes"].tolist()))
+        metric, centres, scales = (tensors[name] for name in ("metric", "centres", "scales"))
+        heads = Heads(metric, centres, scales, tuple(tensors["sizes"].tolist()), tensors["mixture"])
         return cls(Scaler.restored(tensors), heads, **more)
 
     def tensors(self) -> dict[str, Tensor]:

@@ -147,7 +147,7 @@ def _separator(lines: list[bytes]) -> str:
     head = b"".join(lines)[:_SNIFFED_BYTES].decode(errors="ignore")
     dialect = clevercsv.Detector().detect(head, delimiters=list(_SEPARATORS))
     # With one column, a comma can only be a decimal mark.
-    return str(dialect and dialect.delimiter or ";")
+    return str((dialect and dialect.delimiter) or ";")
 
 
 def _split(lines: list[bytes], separator: str) -> list[tuple[int, list[str]]]:

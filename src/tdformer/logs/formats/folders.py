@@ -31,7 +31,7 @@ def matching(path: Path) -> list[Path]:
 
 @dataclass(frozen=True)
 class Listing:
-    """A log's files in order, and what to say of the rest. A Minari or TorchRL folder may count as a file."""
+    """A log's files in order, and what to say of the rest. A dataset's folder may be one."""
 
     paths: list[Path]
     notes: list[Note]

@@ -1,4 +1,4 @@
-"""JSON Lines, or a JSON list of objects: an object for each step or batch of steps, with any nesting."""
+"""JSON Lines, or a JSON list: an object for each step or batch of steps, with any nesting."""
 
 import json
 import re

@@ -49,7 +49,7 @@ def _unbatched(columns: Columns, batch: tuple[int, ...], mask: str | None) -> Co
     valid = flat(mask)[:, 0] != 0 if mask else np.ones(size, bool)  # the rest is padding
 
     def fetch(name: str) -> NDArray[Any]:
-        return (flat(name) if name in columns.names else np.cumsum(last) - last)[valid]
+        return np.asarray((flat(name) if name in columns.names else np.cumsum(last) - last)[valid])
 
     names = dict.fromkeys([*(name for name in columns.names if name != mask), "episode"])
     return replace(columns, names=list(names), fetch=fetch)

@@ -77,7 +77,7 @@ class Block:
         factors = torch.linalg.lu_factor_ex(systems + penalty)[:2]
         held_out = _solved(factors, rights)
         # How each fold's weights would move if one head's decay grew.
-        owner = torch.block_diag(*(weights.new_ones(x, 1) for x in [*sizes, 1]))[:, :-1]  # type: ignore[no-untyped-call]
+        owner = torch.block_diag(*(weights.new_ones(x, 1) for x in [*sizes, 1]))[:, :-1]
         moves = torch.linalg.lu_solve(*factors, -(held_out @ penalty)[:, :, None] * owner)
         both = torch.cat([held_out[:, :, None], moves], dim=2)
         read = torch.cat([scores[rows] @ w for rows, w in zip(self._folds, both, strict=True)])

@@ -130,7 +130,7 @@ class Stream:
 def _unit(columns: Tensor) -> Tensor:
     """Centred and of length 1, or else 0."""
     centred = columns - columns.mean(dim=0)
-    lengths = centred.norm(dim=0)
+    lengths: Tensor = centred.norm(dim=0)
     return centred / lengths.where(lengths > 1e-9 * columns.norm(dim=0), torch.inf)
 
 

@@ -65,7 +65,7 @@ class Heads:
             (own[:size] + jitter[:size, :size]) / share
             for own, size, share in zip(scores, self.sizes, self.mixture, strict=True)
         ]
-        return pad(torch.block_diag(*blocks), (0, 1, 0, 1))  # type: ignore[no-untyped-call]
+        return pad(torch.block_diag(*blocks), (0, 1, 0, 1))
 
     def gradients(self, states: Tensor, weights: Tensor) -> Tensor:
         """Of each function φᵀw at each state, with respect to sM, (functions, n, k)."""

@@ -22,12 +22,14 @@ from tdformer.reasoning import (
     train,
 )
 from tdformer.reasoning.layout import Shape
+from tdformer.reasoning.training import Optimiser
 from tdformer.studies.claims import Claim
 from tdformer.studies.experiments import Arrays, Setup, stacked
 
 GATES = (PARITY, AND, OR)
 D, K, STEP_SIZE = 20, 16, 3.0
 LEARNED = 0.45  # attention on each of a token's two children
+GUARDED_SIGN, PLAIN_SIGN = SignUpdate(STEP_SIZE), SignUpdate(STEP_SIZE, 0)
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,8 @@ class Condition:
     shape: Shape = "tree"
     masked: bool = True
     freeze: bool = True
-    plain_sign: bool = False
-    exact: bool = False
+    rule: SignUpdate | Optimiser = GUARDED_SIGN
+    samples: int | None = 2**18
     size: tuple[int, int] = (D, K)
 
 
@@ -50,16 +52,16 @@ def run_conditions(setup: Setup, conditions: Mapping[str, Condition]) -> dict[st
     return {name: stacked(rows[i * count : (i + 1) * count]) for i, name in enumerate(conditions)}
 
 
-def learned(claim: str, run: Arrays, holds: bool = True) -> Claim:
+def learned(claim: str, run: Arrays, holds: bool = True, **bearing: Any) -> Claim:
     """The claim that the last update leaves every token learned or, if not `holds`, does not."""
     right = np.minimum(
         (run["child_attention"][:, -1] >= LEARNED).mean(axis=1), run["accuracy"][:, -1]
     )
     measure = "lesser of tokens learned and chain accuracy"
     return (
-        Claim(claim, measure, right, at_least=1, every_seed=True)
+        Claim(claim, measure, right, at_least=1, every_seed=True, **bearing)
         if holds
-        else Claim(claim, measure, right, at_most=0.9)
+        else Claim(claim, measure, right, at_most=0.9, **bearing)
     )
 
 
@@ -76,8 +78,8 @@ def _run(setup: Setup, job: tuple[Condition, int]) -> dict[str, Any]:
         task,
         condition.learner,
         updates=condition.updates,
-        samples=None if condition.exact else setup.pick(2**18, 2**17),
-        rule=SignUpdate(STEP_SIZE, 0) if condition.plain_sign else SignUpdate(STEP_SIZE),
+        samples=condition.samples and condition.samples // setup.pick(1, 2),
+        rule=condition.rule,
         freeze=condition.freeze,
         seed=seed,
     )

@@ -1,6 +1,6 @@
 """The separation condition, for the paper's gates and for one that fails it."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -24,7 +24,7 @@ _RIPPLED = Gate("rippled parity", torch.mul, lambda z: torch.sin(2.5 * torch.pi 
 
 def separation_margins(setup: Setup) -> Findings:
     """The margins are exact, and the same whatever subset a seed hides."""
-    margins = {
+    margins: dict[str, dict[str, Any]] = {
         gate.name: {
             inputs: [
                 separation(BooleanTask(gate, D, K, seed=s), inputs).margins for s in setup.seeds
@@ -44,6 +44,7 @@ def separation_margins(setup: Setup) -> Findings:
                 least[g.name],
                 at_least=1e-9,
                 every_seed=True,
+                tests="PARITY, AND and OR meet the separation condition",
             )
             for g in GATES
         ),
@@ -56,4 +57,9 @@ def separation_margins(setup: Setup) -> Findings:
         ),
         learned("One RL update does not learn that gate", runs["rippled"], holds=False),
     ]
+    for gate in GATES:
+        tasks = (BooleanTask(gate, D, K, shape="serial", seed=seed) for seed in setup.seeds)
+        margins[gate.name]["serial, true"] = own = [separation(x, "true").margins for x in tasks]
+        name = f"Separation holds on the true serial chain, {gate.name}"
+        claims.append(Claim(name, measure, np.min(own, axis=1), at_least=1e-9, every_seed=True))
     return Findings(claims, {"margins": margins} | without_attention(runs))

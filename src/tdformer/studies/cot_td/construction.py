@@ -14,6 +14,7 @@ from tdformer.td import batch_td, eun, mspbe
 
 _CHAINS = BoyanChains(states=10, features=4)
 _STEP_SIZE = 0.5
+_CONVERGES = "Under known dynamics the error falls geometrically: O(log 1/ε) steps"
 
 
 @torch.no_grad()
@@ -36,6 +37,7 @@ def equivalence(setup: Setup) -> Findings:
         found["difference"],
         at_most=1e-10,
         every_seed=True,
+        tests="Each generated token is a step of batch TD",
     )
     return Findings([claim], found)
 
@@ -85,6 +87,7 @@ def convergence(setup: Setup) -> Findings:
             "R² of log MSPBE against steps",
             found["r_squared"],
             at_least=0.99,
+            tests=_CONVERGES,
         ),
         Claim(
             "An error of ε takes O(log 1/ε) steps",
@@ -92,6 +95,7 @@ def convergence(setup: Setup) -> Findings:
             found["steps_needed"][:, -1] / found["steps_needed"][:, 4],
             at_least=1.5,
             at_most=2.5,
+            tests=_CONVERGES,
         ),
         *(
             Claim(
@@ -99,6 +103,7 @@ def convergence(setup: Setup) -> Findings:
                 "last mean EUN ÷ first",
                 found[f"eun_{n}"][:, -1],
                 at_most=1e-6,
+                tests="The construction minimises the pretraining loss (EUN)",
             )
             for n in (300, 30)
         ),

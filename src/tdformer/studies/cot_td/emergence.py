@@ -1,6 +1,6 @@
 """Whether lowering the EUN finds the construction from a random start."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -17,13 +17,24 @@ from tdformer.tasks import BoyanChains
 _CHAINS = BoyanChains(states=10, features=4)
 _D, _STEPS = _CHAINS.features, 8
 _CONTEXT_ROWS = 2 * _D + 1
+_DECAY = 1e-3
+_EMERGES = "From a random start, pretraining finds block-sparse P and Q"
 
 
 def emergence(setup: Setup) -> Findings:
     recipe = Recipe(
         steps=setup.pick(2500, 800), tasks=setup.pick(64, 32), clip=0.1, report_every=50
     )
-    runs = {"masked": _train(setup, recipe, True), "dense": _train(setup, recipe, False)}
+    runs = {
+        "dense": _train(setup, recipe, False),
+        "weight decay": _train(setup, replace(recipe, weight_decay=_DECAY), False),
+        "masked": _train(setup, recipe, True),
+    }
+    bearing: dict[str, dict[str, Any]] = {
+        "dense": {"tests": _EMERGES},
+        "weight decay": {"tests": _EMERGES, "change": f"a weight decay of {_DECAY:g}"},
+        "masked": {},
+    }
     claims = []
     for name, run in runs.items():
         claims += [
@@ -32,6 +43,7 @@ def emergence(setup: Setup) -> Findings:
                 "size of the cosine",
                 run[f"{weight}_cosine"][:, -1],
                 at_least=0.8,
+                **bearing[name],
             )
             for weight in "PQ"
         ]
@@ -68,17 +80,17 @@ def _train(setup: Setup, recipe: Recipe, masked: bool) -> Arrays:
 
 
 def _figure(runs: dict[str, Arrays]) -> Figure:
-    figure, axes = panels(4, rows=2)
+    figure, axes = panels(5, rows=2)
     blocks, built = (
         {"s": _D, "γs'": _D, "r": 1, "1": 1, "w": _D},
         ChainOfThoughtTDTransformer(_D, 1),
     )
     for row, weight in enumerate("PQ"):
         target = getattr(built, weight).detach().numpy()[0]
-        heat_map(axes[4 * row], target, f"{weight}, constructed", blocks)
+        heat_map(axes[5 * row], target, f"{weight}, constructed", blocks)
         for column, (name, run) in enumerate(runs.items(), start=1):
             learned = run[weight][0, 0] * np.sign(np.sum(run[weight][0, 0] * target))
-            heat_map(axes[4 * row + column], learned, f"{weight}, {name}, first seed", blocks)
-            band(axes[4 * row + 3], run["step"][0], run[f"{weight}_cosine"], name)
-        axes[4 * row + 3].set(xlabel="step", ylabel=f"cosine of {weight} to the construction")
+            heat_map(axes[5 * row + column], learned, f"{weight}, {name}, first seed", blocks)
+            band(axes[5 * row + 4], run["step"][0], run[f"{weight}_cosine"], name)
+        axes[5 * row + 4].set(xlabel="step", ylabel=f"cosine of {weight} to the construction")
     return figure

@@ -1,5 +1,6 @@
 """The error that is left on one trajectory, however long the chain of thought."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -60,6 +61,8 @@ def floor(setup: Setup) -> Findings:
             0.25,
         ),
     ]
+    tests = "On one trajectory it stops at a floor of √(d/n), which slow mixing raises"
+    claims = [replace(claim, tests=tests) for claim in claims]
     return Findings(
         claims, {"lengths": lengths, "widths": widths, "laziness": laziness} | found, figure
     )

@@ -1,10 +1,11 @@
 """One kernel-attention transformer across MetaWorld domains (arXiv 2605.09727)."""
 
-from tdformer.studies.cross_domain import synthetic, temperature, transfer
+from tdformer.studies.cross_domain import synthetic, temperature, transfer, weights
 
 SEEDS = (5, 1)
 EXPERIMENTS = {
     "transfer": transfer.transfer,
+    "weights": weights.free_weights,
     "temperature": temperature.temperature,
     "synthetic": synthetic.synthetic,
 }

@@ -12,6 +12,8 @@ from torch import Tensor
 from tdformer._parallel import in_parallel
 from tdformer._storage import checksum
 from tdformer.logs.writing import write_log
+from tdformer.pretraining import Recipe
+from tdformer.pretraining.streams import Source
 from tdformer.studies.experiments import Arrays, Setup
 from tdformer.tasks import collect
 from tdformer.tasks.metaworld import domain_name
@@ -20,6 +22,8 @@ from tdformer.td import Transitions
 DOMAINS = ("pick-place", "pick-place-wall", "shelf-place", "plate-slide", "button-press")
 GAMMA, EPISODE, STATE_DIM = 0.9, 125, 39
 TRAINING_NOISE, TEST_NOISE = 0.5, {"medium": 0.25, "low": 0.1}
+MEASURES = ("TD loss", "value error")
+BUTTON_PRESS = "They do not transfer to button-press, which wants another temperature"
 
 
 @dataclass(frozen=True)
@@ -82,6 +86,32 @@ def context_lengths(setup: Setup) -> list[int]:
 def training_tasks(setup: Setup, domain: str, seed: int) -> list[Task]:
     options = {"noise": TRAINING_NOISE, "episodes": setup.pick(6, 3)}
     return [_task(setup, domain, 10 * seed + i, options) for i in range(setup.pick(4, 1))]
+
+
+def training_source(setup: Setup, domain: str, seed: int) -> Source:
+    """Whole episodes of one of those tasks at a time, in a random order."""
+    tasks = [task.transitions() for task in training_tasks(setup, domain, seed)]
+
+    def source(count: int, length: int, rng: np.random.Generator) -> Transitions:
+        draws = []
+        for task in rng.integers(len(tasks), size=count):
+            episodes = rng.permutation(len(tasks[task].rewards) // EPISODE)
+            steps = (EPISODE * episodes[:, None] + np.arange(EPISODE)).ravel()[:length]
+            draws.append(vars(tasks[task][steps]).values())
+        return Transitions(*(torch.stack(part) for part in zip(*draws, strict=True)))
+
+    return source
+
+
+def recipe(setup: Setup) -> Recipe:
+    return Recipe(
+        steps=setup.pick(200, 40),
+        context=2 * EPISODE,
+        held_out=EPISODE,
+        tasks=setup.pick(2, 1),
+        learning_rate=0.05,
+        start_scale=None,
+    )
 
 
 def test_tasks(setup: Setup, domain: str, seed: int) -> list[Task]:

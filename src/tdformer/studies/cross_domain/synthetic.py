@@ -14,7 +14,7 @@ from tdformer.studies.claims import Claim
 from tdformer.studies.experiments import Arrays, Findings, Setup
 from tdformer.td import GaussianKernel, Transitions
 
-_GAMMA, _STRIDE, _BANDWIDTH, _GRID = 0.9, 0.15, 0.3, 31
+_GAMMA, _STRIDE, _BANDWIDTH, _GRID, _SHIFT = 0.9, 0.15, 0.3, 31, 3.0
 _WIDTHS = {"smooth": _BANDWIDTH, "sharp": _BANDWIDTH / 4}
 
 
@@ -31,6 +31,7 @@ def synthetic(setup: Setup) -> Findings:
             "value error",
             smooth["error"][:, -1],
             at_most=0.25,
+            tests="A value function in the kernel's RKHS is recovered",
         ),
         Claim(
             "A value too sharp for the kernel is not",
@@ -44,19 +45,16 @@ def synthetic(setup: Setup) -> Findings:
             smooth["offset_departure"],
             at_most=1e-10,
             every_seed=True,
+            tests="The layers run kernel TD, up to a constant offset",
         ),
-        Claim(
-            "The offset leaves greedy actions unchanged",
-            "share of states where they agree",
-            smooth["same_action"],
-            at_least=1,
-            every_seed=True,
-        ),
-        Claim(
-            "It leaves TD convergence unchanged",
-            "final TD loss with it ÷ without it",
-            smooth["raw_loss"][:, -1] / smooth["loss"][:, -1],
-            at_most=1.1,
+        *(
+            Claim(
+                f"The offset leaves the TD loss unchanged, with the origin {where} the data",
+                "final TD loss with it ÷ without it",
+                smooth[key][:, -1] / smooth["loss"][:, -1],
+                at_most=1.1,
+            )
+            for where, key in (("amid", "raw_loss"), ("far from", "shifted_loss"))
         ),
     ]
     return Findings(claims, {"depths": depths} | runs, _figure(runs, depths))
@@ -90,6 +88,8 @@ def _measure(width: float, depths: np.ndarray, n: int, rng: np.random.Generator)
     exact, raw = (
         model(context, queries, every_layer=True, query_discount=g)[depths] for g in (0, _GAMMA)
     )
+    moved = Transitions(states + _SHIFT, context.rewards, after + _SHIFT, _GAMMA)
+    shifted = model(moved, queries + _SHIFT, every_layer=True, query_discount=_GAMMA)[depths]
 
     def ahead(values: Tensor) -> Tensor:
         return values[:, -4 * len(probes) :].reshape(len(values), -1, 4)
@@ -106,9 +106,9 @@ def _measure(width: float, depths: np.ndarray, n: int, rng: np.random.Generator)
         "error": (exact[:, : len(grid)] - truth).square().mean(dim=1).sqrt() / truth.std(),
         "loss": td_loss(exact),
         "raw_loss": td_loss(raw),
+        "shifted_loss": td_loss(shifted),
         "offset": -_GAMMA * origin,
         "offset_departure": (raw[-1] - exact[-1] + _GAMMA * origin).abs().max(),
-        "same_action": (ahead(raw)[-1].argmax(1) == ahead(exact)[-1].argmax(1)).double().mean(),
     }
 
 

@@ -15,7 +15,7 @@ from tdformer.models import KernelTDTransformer
 from tdformer.report.figures import band, panels
 from tdformer.studies.claims import Claim
 from tdformer.studies.cross_domain import domains
-from tdformer.studies.cross_domain.domains import DOMAINS, EPISODE, GAMMA, Test
+from tdformer.studies.cross_domain.domains import BUTTON_PRESS, DOMAINS, EPISODE, GAMMA, Test
 from tdformer.studies.experiments import Arrays, Findings, Setup, stacked
 from tdformer.td import GaussianKernel, Transitions
 
@@ -35,13 +35,22 @@ def temperature(setup: Setup) -> Findings:
     in_context = found["in_context"][..., 1].mean(axis=2)
 
     favourite = np.log10(_TEMPERATURES[curves["layers"].argmin(axis=-1)])
+    shared = np.log(curves["layers"][:, :-1]).mean(axis=1).argmin(axis=-1)
+    button = curves["layers"][:, -1]
     claims = [
         Claim(
-            "Button-press wants another temperature",
-            "decades from the others' median best τ",
-            np.abs(favourite[:, -1] - np.median(favourite[:, :-1], axis=1)),
+            "Its best temperature is unlike every other domain's",
+            "decades from the nearest of theirs",
+            np.abs(favourite[:, -1:] - favourite[:, :-1]).min(axis=1).round(6),
             at_least=0.5,
-        )
+            tests=BUTTON_PRESS,
+        ),
+        Claim(
+            "The others' best temperature costs button-press much",
+            "its value error there ÷ at its own best",
+            button[np.arange(len(button)), shared] / button.min(axis=1),
+            at_least=2,
+        ),
     ]
     for i, domain in enumerate(DOMAINS):
         rivals = np.concatenate([curve[:, i] for curve in curves.values()], axis=1)

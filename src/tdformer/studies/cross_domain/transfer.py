@@ -11,19 +11,28 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from tdformer._parallel import in_parallel
-from tdformer.models import KernelTDTransformer, TDTransformer
-from tdformer.pretraining import Recipe, pretrain
+from tdformer.models import KernelTDTransformer, pretrained
+from tdformer.pretraining import pretrain
 from tdformer.report.figures import band, number_grid, panels
 from tdformer.studies.claims import Claim
 from tdformer.studies.cross_domain import domains
-from tdformer.studies.cross_domain.domains import DOMAINS, EPISODE, GAMMA, TEST_NOISE, Test
+from tdformer.studies.cross_domain.domains import (
+    BUTTON_PRESS,
+    DOMAINS,
+    GAMMA,
+    MEASURES,
+    TEST_NOISE,
+    Test,
+)
 from tdformer.studies.experiments import Arrays, Findings, Setup, stacked
-from tdformer.td import GaussianKernel, LinearKernel, Transitions
+from tdformer.td import GaussianKernel, LinearKernel
 
 _KERNELS: dict[str, Any] = {"kernel": GaussianKernel(), "linear": LinearKernel()}
-_LAYERS, _DEPTHS = 64, [1, 2, 4, 8, 16, 32, 64, 128, 256]
-_MEASURES = ("TD loss", "value error")
+_LAYERS, _DEPTHS = 64, [1, 4, 16, 64, 256, 1024]
 _CONVERGED, _ACCURATE = 0.1, 0.5
+_SUMMARIES: dict[str, Any] = {"median": np.median, "worst": np.max}
+_TO_LESS_NOISE = "Weights trained at high noise make the TD loss converge at medium and low noise"
+_ACROSS = "They transfer among pick-place, pick-place-wall, shelf-place and plate-slide"
 
 
 def transfer(setup: Setup) -> Findings:
@@ -33,70 +42,45 @@ def transfer(setup: Setup) -> Findings:
     found = {k: x.reshape(-1, len(DOMAINS), *x.shape[1:]) for k, x in stacked(rows).items()}
     lengths = domains.context_lengths(setup)
     settings = {
-        "axes": ["seed", "trained on", "tested on", "noise", "depth or length", "measure"],
+        "axes": ["seed", "own domain", "tested on, if all", "noise", "depth or length", "measure"],
         "domains": DOMAINS,
         "noise": TEST_NOISE,
         "depths": _DEPTHS,
         "lengths": lengths,
-        "measures": _MEASURES,
-        "recipe": asdict(_recipe(setup)),
+        "measures": MEASURES,
+        "recipe": asdict(domains.recipe(setup)),
     }
-    return Findings(_claims(found), settings | found, _figure(found, lengths))
-
-
-def _recipe(setup: Setup) -> Recipe:
-    return Recipe(
-        steps=setup.pick(300, 100),
-        context=2 * EPISODE,
-        held_out=EPISODE,
-        tasks=setup.pick(2, 1),
-        learning_rate=0.05,
-        start_scale=None,
-    )
+    claims = _of_transfer(found) + _of_linearity(found)
+    return Findings(claims, settings | found, _figure(found, lengths))
 
 
 def _train_and_test(setup: Setup, job: tuple[int, str]) -> dict[str, Any]:
     seed, domain = job
-    tasks = [task.transitions() for task in domains.training_tasks(setup, domain, seed)]
+    source, lengths = domains.training_source(setup, domain, seed), domains.context_lengths(setup)
     tests = [[Test(task) for task in domains.test_tasks(setup, d, seed)] for d in DOMAINS]
-    found: dict[str, Any] = {}
+    own, found = tests[DOMAINS.index(domain)], dict[str, Any]()
     for name, kernel in _KERNELS.items():
         start = KernelTDTransformer(domains.STATE_DIM, _LAYERS, kernel=kernel, dtype=torch.float32)
-        source = partial(_shuffled_episodes, tasks)
-        model = pretrain(start, source, _recipe(setup), seeds=[seed], device=setup.device).models[
-            seed
-        ]
-        scores = [[_scores(model, t, domains.context_lengths(setup)) for t in ts] for ts in tests]
-        found[f"{name}_by_depth"] = [[pair[0] for pair in row] for row in scores]
-        found[f"{name}_by_length"] = [[pair[1] for pair in row] for row in scores]
+        run = pretrain(start, source, domains.recipe(setup), seeds=[seed], device=setup.device)
+        model = run.models[seed].requires_grad_(False)
+        found[f"{name}_by_length"] = [[_by_length(model, x, lengths) for x in row] for row in tests]
         found |= {f"{name}_{key}": weight for key, weight in model.named_parameters()}
-    own = tests[DOMAINS.index(domain)]
-    # Training takes the linear model's step to the edge of stability, and its start is well within.
-    start = KernelTDTransformer(domains.STATE_DIM, _LAYERS, kernel=LinearKernel())
-    found["linear_untrained"] = [test.score(start(test.context, test.queries)) for test in own]
+        found[f"{name}_by_depth"] = [_by_depth(model, test) for test in own]
+        found[f"untrained {name}_by_depth"] = [_by_depth(start, test) for test in own]
+    found["shipped_by_length"] = [_by_length(pretrained(), test, lengths) for test in own]
     found["lstd"] = [test.score(_lstd(test)) for test in own]
     return found
 
 
-def _shuffled_episodes(
-    tasks: list[Transitions], count: int, length: int, rng: np.random.Generator
-) -> Transitions:
-    draws = []
-    for task in rng.integers(len(tasks), size=count):
-        episodes = rng.permutation(len(tasks[task].rewards) // EPISODE)
-        steps = (EPISODE * episodes[:, None] + np.arange(EPISODE)).ravel()[:length]
-        draws.append(vars(tasks[task][steps]).values())
-    return Transitions(*(torch.stack(part) for part in zip(*draws, strict=True)))
+@torch.no_grad()
+def _by_length(model: torch.nn.Module, test: Test, lengths: list[int]) -> Tensor:
+    return test.score(torch.stack([model(test.context[:n], test.queries) for n in lengths]))
 
 
 @torch.no_grad()
-def _scores(model: TDTransformer, test: Test, lengths: list[int]) -> tuple[Tensor, Tensor]:
-    """By depth on the whole context, and by length at the trained depth."""
+def _by_depth(model: KernelTDTransformer, test: Test) -> Tensor:
     model.layers = _DEPTHS[-1]
-    by_depth = test.score(model(test.context, test.queries, every_layer=True)[_DEPTHS])
-    model.layers = _LAYERS
-    shorter = torch.stack([model(test.context[:n], test.queries) for n in lengths])
-    return by_depth, test.score(shorter)
+    return test.score(model(test.context, test.queries, every_layer=True)[_DEPTHS])
 
 
 def _lstd(test: Test) -> Tensor:
@@ -111,63 +95,86 @@ def _lstd(test: Test) -> Tensor:
     return asked @ weights
 
 
-def _claims(found: Arrays) -> list[Claim]:
-    kernel, linear = (found[f"{name}_by_length"][..., -1, :] for name in _KERNELS)
-    every = np.arange(len(DOMAINS))
+def _of_transfer(found: Arrays) -> list[Claim]:
+    kernel, every = found["kernel_by_length"][..., -1, :], np.arange(len(DOMAINS))
     own, matrix = kernel[:, every, every], kernel.mean(axis=3)
-    among_four = matrix[:, :-1, :-1][:, ~np.eye(len(DOMAINS) - 1, dtype=bool)].max(axis=1)
-    own_linear, own_kernel = linear.mean(axis=3)[:, every, every], own.mean(axis=2)
-    best_linear = np.minimum(own_linear, found["linear_untrained"].mean(axis=2))
+    among_four = matrix[:, :-1, :-1][:, ~np.eye(len(DOMAINS) - 1, dtype=bool)]
+    shipped = found["shipped_by_length"][..., -1, 1].mean(axis=2)
     return [
         *(
             Claim(
-                f"Trained at high noise, the TD loss converges at {level} noise",
-                "TD loss on the worst domain",
-                own[:, :, i, 0].max(axis=1),
+                f"The TD loss converges at {level} noise, on the {which} domain",
+                "TD loss",
+                summary(own[:, :, i, 0], axis=1),
                 at_most=_CONVERGED,
+                tests=_TO_LESS_NOISE,
             )
             for i, level in enumerate(TEST_NOISE)
+            for which, summary in _SUMMARIES.items()
         ),
-        Claim(
-            "Those values are accurate",
-            "value error on the worst domain",
-            own_kernel[..., 1].max(axis=1),
-            at_most=_ACCURATE,
-        ),
-        Claim(
-            "It converges across the first four domains",
-            "TD loss of the worst pair",
-            among_four[:, 0],
-            at_most=_CONVERGED,
-        ),
-        Claim(
-            "Those transferred values are accurate",
-            "value error of the worst pair",
-            among_four[:, 1],
-            at_most=_ACCURATE,
+        *(
+            Claim(
+                f"It converges across the first four domains, for the {which} pair",
+                "TD loss",
+                summary(among_four[..., 0], axis=1),
+                at_most=_CONVERGED,
+                tests=_ACROSS,
+            )
+            for which, summary in _SUMMARIES.items()
         ),
         Claim(
             "Transfer to button-press fails",
             "median TD loss under the others' weights",
             np.median(matrix[:, :-1, -1, 0], axis=1),
             at_least=_CONVERGED,
+            tests=BUTTON_PRESS,
         ),
         Claim(
-            "The linear transformer does not converge",
-            "TD loss on its median domain",
-            np.median(own_linear[..., 0], axis=1),
-            at_least=_CONVERGED,
+            "The transferred values are accurate",
+            "value error of the worst pair",
+            among_four[..., 1].max(axis=1),
+            at_most=_ACCURATE,
         ),
         Claim(
-            "Nor does it at a stable step size",
-            "the same, with the better of trained and starting weights",
-            np.median(best_linear[..., 0], axis=1),
-            at_least=_CONVERGED,
-        ),
-        Claim(
-            "Even so it is less accurate than the kernel one",
+            "The shipped weights beat those trained on the domain itself",
             "ratio of value errors on the median domain",
-            np.median(best_linear[..., 1] / own_kernel[..., 1], axis=1),
+            np.median(shipped / own[..., 1].mean(axis=2), axis=1),
+            at_most=1,
+        ),
+    ]
+
+
+def _of_linearity(found: Arrays) -> list[Claim]:
+    """Both have the same training, and are measured on their median domain."""
+
+    def measured(name: str, depth: int, measure: int = 0) -> Any:
+        scores = found[f"{name}_by_depth"][..., _DEPTHS.index(depth), measure]
+        return np.median(scores.mean(axis=2), axis=1)
+
+    loss, deepest = "TD loss on the median domain", _DEPTHS[-1]
+    return [
+        Claim(
+            f"With the same training, the linear model does not converge at {_LAYERS} layers",
+            loss,
+            measured("linear", _LAYERS),
+            at_least=_CONVERGED,
+            tests="A linear transformer does not converge",
+        ),
+        Claim("Where the kernel one does", loss, measured("kernel", _LAYERS), at_most=_CONVERGED),
+        *(
+            Claim(
+                f"Untrained, the {name} model converges at {depth:,} layers",
+                loss,
+                measured(f"untrained {name}", depth),
+                at_most=_CONVERGED,
+            )
+            for depth in (_LAYERS, deepest)
+            for name in _KERNELS
+        ),
+        Claim(
+            f"Untrained, the linear one is less accurate at {deepest:,} layers",
+            "ratio of value errors on the median domain",
+            measured("untrained linear", deepest, 1) / measured("untrained kernel", deepest, 1),
             at_least=1.5,
         ),
     ]
@@ -176,19 +183,22 @@ def _claims(found: Arrays) -> list[Claim]:
 def _figure(found: Arrays, lengths: list[int]) -> Figure:
     figure, axes = panels(4, rows=1 + len(DOMAINS), height=2.9)
     for panel, (name, m) in zip(axes, product(_KERNELS, range(2)), strict=False):
-        matrix = np.median(found[f"{name}_by_length"][..., -1, m].mean(axis=3), axis=0)
-        number_grid(panel, matrix, DOMAINS, f"{name}: {_MEASURES[m]}")
+        rows = found[f"{name}_by_length"], found["shipped_by_length"][:, None]
+        matrix = np.median(np.concatenate(rows, axis=1)[..., -1, m].mean(axis=3), axis=0)
+        number_grid(panel, matrix, [*DOMAINS, "shipped"], DOMAINS, f"{name}: {MEASURES[m]}")
         panel.set(xlabel="tested on", ylabel="trained on")
-    sweeps = [("depth", _DEPTHS, "layers"), ("length", lengths, "context length")]
-    cells = product(range(len(DOMAINS)), sweeps, range(2))
-    for i, (panel, (target, (axis, x, label), m)) in enumerate(zip(axes[4:], cells, strict=True)):
-        kernel, linear = (
-            found[f"{k}_by_{axis}"][:, :, target, ..., m].mean(axis=2) for k in _KERNELS
-        )
-        for source, domain in enumerate(DOMAINS):
-            band(panel, x, kernel[:, source], None if i else f"from {domain}")
-        band(panel, x, linear[:, target], None if i else "linear, own domain", color="0.3", ls="--")
-        limits = (5e-4, 3) if m == 0 else (0.02, 5)
-        panel.set(xlabel=label, ylabel=_MEASURES[m], xscale="log", yscale="log", ylim=limits)
+    cells = product(range(len(DOMAINS)), ("layers", "context length"), range(2))
+    for i, (panel, (target, label, m)) in enumerate(zip(axes[4:], cells, strict=True)):
+        if label == "layers":
+            names = [*_KERNELS, *(f"untrained {name}" for name in _KERNELS)]
+            x, curves = _DEPTHS, {name: found[f"{name}_by_depth"][:, target] for name in names}
+        else:
+            trained = found["kernel_by_length"][:, :, target]
+            x, curves = lengths, {f"from {d}": trained[:, k] for k, d in enumerate(DOMAINS)}
+            curves["shipped"] = found["shipped_by_length"][:, target]
+        for name, scores in curves.items():
+            band(panel, x, scores[..., m].mean(axis=1), name if i in (0, 2) else None)
+        limits = (1e-4, 3) if m == 0 else (0.005, 5)
+        panel.set(xlabel=label, ylabel=MEASURES[m], xscale="log", yscale="log", ylim=limits)
         panel.set_title(f"on {DOMAINS[target]}", fontsize="medium")
     return figure

@@ -1,6 +1,6 @@
 """Softmax transformers implement in-context TD (arXiv 2605.07333)."""
 
-from tdformer.studies.softmax_td import condition, construction, emergence, updates
+from tdformer.studies.softmax_td import baseline, condition, construction, emergence, updates
 
 SEEDS = (10, 3)
 EXPERIMENTS = {
@@ -9,4 +9,5 @@ EXPERIMENTS = {
     "condition": condition.broken_condition,
     "neu": updates.expected_update,
     "emergence": emergence.emergence,
+    "baseline": baseline.baseline,
 }

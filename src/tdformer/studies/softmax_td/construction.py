@@ -1,9 +1,12 @@
 """What the constructed weights compute where the diagonality condition holds."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from tdformer.models import SoftmaxTDTransformer
 from tdformer.report.figures import band, panels
@@ -12,12 +15,16 @@ from tdformer.studies.experiments import Findings, Setup
 from tdformer.studies.softmax_td.contexts import (
     CHAINS,
     diagonal_tasks,
+    edge_tasks,
     endless,
     merged,
     worst_error,
 )
-from tdformer.tasks import BoyanChains
+from tdformer.tasks import BoyanChains, MRPs
 from tdformer.td import softmax_td
+
+_DEPTH = 200
+_CONVERGES = "Under the diagonality condition the error falls geometrically, to a floor of n^−½"
 
 
 @torch.no_grad()
@@ -36,63 +43,75 @@ def equivalence(setup: Setup) -> Findings:
         found["difference"],
         at_most=1e-10,
         every_seed=True,
+        tests="Each layer, with two heads or with one and a shift, is a step of softmax TD",
     )
     return Findings([claim], found)
 
 
 @torch.no_grad()
 def convergence(setup: Setup) -> Findings:
-    depth, lengths = 200, 4 ** np.arange(4, setup.pick(9, 7))
-    model, layer = SoftmaxTDTransformer(CHAINS.features, depth), torch.arange(depth + 1)
+    """With attention that is all but a table, and with attention at the condition's edge."""
+    lengths, layer = 4 ** np.arange(4, setup.pick(9, 7)), np.arange(_DEPTH + 1)
+    draws = {"sharp": diagonal_tasks, "at the edge": edge_tasks}
+    runs = {
+        name: setup.each_seed(partial(_errors, partial(draw, setup.pick(128, 32)), lengths))
+        for name, draw in draws.items()
+    }
+    figure, (*by_depth, by_length) = panels(3)
+    claims = []
+    for panel, (name, run) in zip(by_depth, runs.items(), strict=True):
+        band(panel, layer, run["bound"], "(1 − C)^L bound", color="0.4", linestyle="--")
+        band(panel, layer, run["error"], "n = ∞")
+        for i in range(0, len(lengths), 2):
+            band(panel, layer, run["sampled_error"][:, i], f"n = {lengths[i]:,}")
+        panel.set(title=name, xlabel="layers", ylabel="largest value error", yscale="log")
+        band(by_length, lengths, floor := run["sampled_error"][..., -1], name)
+        claims += [
+            Claim(
+                f"The error falls geometrically with depth, {name}",
+                "R² of log error against L",
+                line_fit(layer, np.log(run["error"]))[1],
+                at_least=0.99,
+                tests=_CONVERGES,
+            ),
+            Claim(
+                f"It stays inside the (1 − C)^L bound, {name}",
+                "largest error ÷ bound, any task and layer",
+                run["share_of_bound"],
+                at_most=1,
+                every_seed=True,
+                tests=_CONVERGES,
+            ),
+            Claim(
+                f"The floor falls as n^−½, {name}",
+                "slope of log error against log n",
+                line_fit(np.log(lengths), np.log(floor))[0],
+                at_least=-0.6,
+                at_most=-0.4,
+                tests=_CONVERGES,
+            ),
+        ]
+    by_length.set(xlabel=f"context length n, at {_DEPTH} layers", xscale="log", yscale="log")
+    return Findings(claims, {"lengths": lengths} | runs, figure)
 
-    def measure(rng: np.random.Generator) -> dict[str, Any]:
-        tasks, margin = diagonal_tasks(setup.pick(128, 32), rng)
-        path = tasks.paths(int(lengths[-1]), rng)
-        exact, *sampled = (
-            worst_error(model(context, tasks.features, every_layer=True), tasks)
-            for context in (endless(tasks), *(merged(tasks, path[:, : n + 1]) for n in lengths))
-        )
-        bound = (1 - margin) ** layer[:, None] * exact[0]
-        return {
-            "tasks": len(tasks),
-            "error": exact.mean(dim=1),
-            "bound": bound.mean(dim=1),
-            "share_of_bound": (exact / bound)[1:].max(),
-            "sampled_error": torch.stack(sampled).mean(dim=2),
-        }
 
-    found = setup.each_seed(measure)
-    floor = found["sampled_error"][..., -1]
-    figure, (by_depth, by_length) = panels(2)
-    band(by_depth, layer, found["bound"], "(1 − C)^L bound", color="0.4", linestyle="--")
-    band(by_depth, layer, found["error"], "n = ∞")
-    for i in range(0, len(lengths), 2):
-        band(by_depth, layer, found["sampled_error"][:, i], f"n = {lengths[i]:,}")
-    by_depth.set(xlabel="layers", ylabel="largest value error", yscale="log")
-    band(by_length, lengths, floor, f"{depth} layers")
-    reference = np.median(floor[:, 0]) * np.sqrt(lengths[0] / lengths)
-    band(by_length, lengths, [reference], "slope −1/2", color="0.4", linestyle="--", marker="")
-    by_length.set(xlabel="context length n", xscale="log", yscale="log")
-    claims = [
-        Claim(
-            "The error falls geometrically with depth",
-            "R² of log error against L",
-            line_fit(layer, np.log(found["error"]))[1],
-            at_least=0.99,
-        ),
-        Claim(
-            "It stays inside the (1 − C)^L bound",
-            "largest error ÷ bound, any task and layer",
-            found["share_of_bound"],
-            at_most=1,
-            every_seed=True,
-        ),
-        Claim(
-            "The floor falls as n^−½",
-            "slope of log error against log n",
-            line_fit(np.log(lengths), np.log(floor))[0],
-            at_least=-0.6,
-            at_most=-0.4,
-        ),
-    ]
-    return Findings(claims, {"lengths": lengths} | found, figure)
+def _errors(
+    draw: Callable[[np.random.Generator], tuple[MRPs, Tensor]],
+    lengths: np.ndarray,
+    rng: np.random.Generator,
+) -> dict[str, Any]:
+    model, (tasks, margin) = SoftmaxTDTransformer(CHAINS.features, _DEPTH), draw(rng)
+    path = tasks.paths(int(lengths[-1]), rng)
+    exact, *sampled = (
+        worst_error(model(context, tasks.features, every_layer=True), tasks)
+        for context in (endless(tasks), *(merged(tasks, path[:, : n + 1]) for n in lengths))
+    )
+    bound = (1 - margin) ** torch.arange(_DEPTH + 1)[:, None] * exact[0]
+    return {
+        "tasks": len(tasks),
+        "least_self_attention": margin.median() + (1 + tasks.gamma) / 2,
+        "error": exact.mean(dim=1),
+        "bound": bound.mean(dim=1),
+        "share_of_bound": (exact / bound)[1:].max(),
+        "sampled_error": torch.stack(sampled).mean(dim=2),
+    }

@@ -6,9 +6,10 @@ from torch import Tensor
 
 from tdformer.tasks import BoyanChains, MRPs
 from tdformer.td import DotProductScore, Transitions, diagonality
+from tdformer.td.kernels import Kernel
 
 CHAINS = BoyanChains(states=10, features=16, unit_features=True)
-SCORE_SCALE = 16.0
+SCORE_SCALE, EDGE_MARGIN = 16.0, 0.005
 
 
 def diagonal_tasks(count: int, rng: np.random.Generator) -> tuple[MRPs, Tensor]:
@@ -20,8 +21,24 @@ def diagonal_tasks(count: int, rng: np.random.Generator) -> tuple[MRPs, Tensor]:
     return MRPs(features, rewards, moves, start, tasks.gamma), margin[margin > 0]
 
 
-def margins(tasks: MRPs, scale: float) -> Tensor:
-    score = DotProductScore(scale)
+def edge_tasks(count: int, rng: np.random.Generator) -> tuple[MRPs, Tensor]:
+    """Such chains, each with its features shrunk until it only just meets the condition."""
+    tasks, margin = diagonal_tasks(count, rng)
+    low, high = torch.zeros_like(margin), torch.ones_like(margin)
+
+    def shrunk(factor: Tensor) -> MRPs:
+        features = factor[:, None, None] * tasks.features
+        return MRPs(features, tasks.rewards, tasks.moves, tasks.start, tasks.gamma)
+
+    for _ in range(20):
+        meets = margins(shrunk(middle := (low + high) / 2), 1.0) >= EDGE_MARGIN
+        low, high = low.where(meets, middle), middle.where(meets, high)
+    return shrunk(high), margins(shrunk(high), 1.0)
+
+
+def margins(tasks: MRPs, score: Kernel | float) -> Tensor:
+    """Under that score, or that multiple of the dot product."""
+    score = score if callable(score) else DotProductScore(score)
     return diagonality(
         tasks.features, tasks.gamma, distribution=tasks.stationary, score=score
     ).margin

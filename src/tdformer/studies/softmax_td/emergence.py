@@ -1,6 +1,6 @@
-"""Whether multi-task TD finds the construction from a random start."""
+"""Whether multi-task TD finds the construction from a random start, and whether that converges."""
 
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,92 +12,153 @@ from tdformer.pretraining import Recipe
 from tdformer.report.figures import band, heat_map, panels
 from tdformer.studies.claims import Claim
 from tdformer.studies.experiments import Arrays, Findings, Setup, cosine, stacked
-from tdformer.tasks import BoyanChains
+from tdformer.studies.softmax_td.contexts import CHAINS, margins
+from tdformer.tasks import BoyanChains, MRPs
+from tdformer.td import msve
 
-_CHAINS = BoyanChains(states=10, features=8)
-_D, _LAYERS = _CHAINS.features, 3
+_USUAL = BoyanChains(states=10, features=8)
+_DEPTHS = [1, 2, 3, 6, 12, 30, 60, 120, 300]
+_EMERGES = (
+    "Pretraining gives value weights (+, +, −), A near a multiple of I, and sharper attention"
+)
+
+
+@dataclass(frozen=True)
+class _Setting:
+    layers: int = 3
+    masked: bool = True
+    chains: BoyanChains = _USUAL
+    recipe: Recipe = Recipe(learning_rate=1e-2)  # noqa: RUF009
+
+
+_DEEP = Recipe(steps=1500, tasks=16, held_out=16, learning_rate=2e-2, half_life=750)
+_SETTINGS = {
+    "3 layers": _Setting(),
+    "no masks": _Setting(masked=False),
+    "30 layers": _Setting(30, recipe=_DEEP),
+    "30 layers, unit features": _Setting(30, chains=CHAINS, recipe=replace(_DEEP, context=100)),
+}
 
 
 def emergence(setup: Setup) -> Findings:
-    recipe = Recipe(
-        steps=setup.pick(2500, 400), tasks=setup.pick(64, 32), learning_rate=1e-2, report_every=50
-    )
-    runs = {"masked": _train(setup, recipe, True), "unmasked": _train(setup, recipe, False)}
-    claims = [claim for name, run in runs.items() for claim in _claims(name, run)]
-    return Findings(claims, {"recipe": asdict(recipe)} | runs, _figure(runs))
+    runs = {name: _train(setup, setting) for name, setting in _SETTINGS.items()}
+    claims = [claim for name in ("3 layers", "no masks") for claim in _likeness(name, runs[name])]
+    claims += [claim for name, run in runs.items() for claim in _convergence(name, run)]
+    settings = {name: asdict(setting) for name, setting in _SETTINGS.items()}
+    return Findings(claims, {"settings": settings, "depths": _DEPTHS} | runs, _figure(runs))
 
 
-def _train(setup: Setup, recipe: Recipe, masked: bool) -> Arrays:
+def _train(setup: Setup, setting: _Setting) -> Arrays:
     """Curves are (seeds, reports), and start before the first step."""
-    rng = np.random.default_rng(2**32)
-    tasks = _CHAINS.draw(256, rng)
+    chains, recipe, rng = setting.chains, setting.recipe, np.random.default_rng(2**32)
+    recipe = replace(recipe, steps=setup.pick(recipe.steps, recipe.steps // 8))
+    tasks = chains.draw(256, rng)
     path = tasks.paths(recipe.context, rng)
     context = tasks.along(path)
-    same_state = torch.arange(_CHAINS.states)[:, None] == path[:, None, :-1]
+    same_state = torch.arange(chains.states)[:, None] == path[:, None, :-1]
 
     @torch.no_grad()
     def measure(model: TDTransformer) -> dict[str, float]:
         assert isinstance(model, SoftmaxTDTransformer)
         own = (model.attention(context, tasks.features) * same_state).sum(dim=-1)
-        visited = same_state.any(dim=-1)
-        weights = dict(
-            zip(("reward", "target", "value"), model.V[0, 0, -1, -3:].tolist(), strict=True)
-        )
-        return weights | {
-            "cosine": cosine(model.A[0], SoftmaxTDTransformer(_D, 1).A),
-            "same_state": float(own[visited].mean()),
-            "least_same_state": float(own.where(visited, 1).amin(dim=1).median()),
+        reward, target, value = model.V[0, 0, -1, -3:].tolist()
+        return {
+            "reward": reward,
+            "target": target,
+            "value": value,
+            "cosine": cosine(model.A[0], SoftmaxTDTransformer(chains.features, 1).A),
+            "same_state": float(own[same_state.any(dim=-1)].mean()),
         }
 
-    model = SoftmaxTDTransformer(_D, _LAYERS, masked=masked, dtype=torch.float32)
-    run = setup.pretrained(model, _CHAINS, recipe, measure)
+    @torch.no_grad()
+    def outcome(model: SoftmaxTDTransformer) -> dict[str, Any]:
+        model.layers = _DEPTHS[-1]
+        values = model.double()(context, tasks.features, every_layer=True)[_DEPTHS]
+        errors = msve(values, tasks.values, tasks.stationary).mean(dim=1)
+        found = {"error": errors.nan_to_num(torch.inf, torch.inf), "meets": _meeting(model, tasks)}
+        return found | dict(model.named_parameters())
+
+    options: dict[str, Any] = {"masked": setting.masked, "dtype": torch.float32}
+    model = SoftmaxTDTransformer(chains.features, setting.layers, **options)
+    run = setup.pretrained(model, chains, recipe, measure)
     starts = stacked([measure(model.randomise(recipe.start_scale or 0, s)) for s in setup.seeds])
     curves = {name: np.c_[start, run.metrics[name].T] for name, start in starts.items()}
-    final: list[Any] = [dict(trained.named_parameters()) for trained in run.models.values()]
-    return curves | stacked(final) | {"step": np.r_[0, run.metrics["step"][:, 0]]}
+    curves["discount"] = -chains.gamma * curves["target"] / curves["value"]
+    curves["step"] = np.r_[0, run.metrics["step"][:, 0]]
+    return curves | stacked(list(map(outcome, run.models.values())))
 
 
-def _claims(name: str, run: Arrays) -> list[Claim]:
+def _meeting(model: SoftmaxTDTransformer, tasks: MRPs) -> float:
+    """The share of tasks on which its first layer meets the diagonality condition."""
+    return float((margins(tasks, model._state_scores()[0]) > 0).double().mean())
+
+
+def _likeness(name: str, run: Arrays) -> list[Claim]:
     signed = np.stack([run["reward"], run["target"], -run["value"]])[..., -1]
+    tests = _EMERGES if _SETTINGS[name].masked else None
     return [
         Claim(
             f"The value weights take signs (+, +, −), {name}",
             "the least of the three, signed so",
             signed.min(axis=0),
             at_least=0.1,
+            tests=tests,
         ),
         Claim(
             f"A nears a multiple of I, {name}",
             "cosine to diag(I, 0)",
             run["cosine"][:, -1],
             at_least=0.9,
+            tests=tests,
         ),
         Claim(
             f"Attention grows more diagonal, {name}",
             "rise in same-state attention",
             run["same_state"][:, -1] - run["same_state"][:, 0],
             at_least=0.15,
+            tests=tests,
+        ),
+    ]
+
+
+def _convergence(name: str, run: Arrays) -> list[Claim]:
+    trained, gamma = _DEPTHS.index(_SETTINGS[name].layers), _USUAL.gamma
+    return [
+        Claim(
+            f"The trained weights imply the task's discount, {name}",
+            "γ × target weight ÷ −value weight",
+            run["discount"][:, -1],
+            at_least=gamma - 0.05,
+            at_most=gamma + 0.05,
         ),
         Claim(
-            f"It grows diagonal enough for the condition, {name}",
-            "a task's least same-state attention",
-            run["least_same_state"][:, -1],
-            at_least=(1 + _CHAINS.gamma) / 2,
+            f"They converge with depth, {name}",
+            f"value error at {_DEPTHS[-1]} layers ÷ at their own depth",
+            run["error"][:, -1] / run["error"][:, trained],
+            at_most=1.5,
+        ),
+        Claim(
+            f"Their attention meets the condition, {name}",
+            "share of tasks",
+            run["meets"],
+            at_least=0.5,
         ),
     ]
 
 
 def _figure(runs: dict[str, Arrays]) -> Figure:
-    figure, axes = panels(4, rows=2)
-    blocks = {"s": _D, "r": 1, "t": 1, "v": 1}
+    figure, axes = panels(4, rows=len(runs), height=2.6)
     for row, (name, run) in enumerate(runs.items()):
-        weights, attention, scores, values = axes[4 * row : 4 * row + 4]
+        weights, attention, scores, errors = axes[4 * row : 4 * row + 4]
         for slot in ("reward", "target", "value"):
-            band(weights, run["step"], run[slot], slot)
-        weights.set(xlabel="step", ylabel=f"value weights, {name}")
-        band(attention, run["step"], run["cosine"], "cosine of A to I")
-        band(attention, run["step"], run["same_state"], "same-state attention")
-        attention.set(xlabel="step")
+            band(weights, run["step"], run[slot], None if row else slot)
+        weights.set(xlabel="step", ylabel="value weights", title=name)
+        for key, label in (("cosine", "cosine of A to I"), ("same_state", "same-state attention")):
+            band(attention, run["step"], run[key], None if row else label)
+        attention.set(xlabel="step", ylim=(-0.3, 1.05))
+        blocks = {"s": _SETTINGS[name].chains.features, "r": 1, "t": 1, "v": 1}
         heat_map(scores, run["A"][0, 0], "A, first seed", blocks)
-        heat_map(values, run["V"][0, 0, 0], "V, first seed", blocks)
+        band(errors, _DEPTHS, run["error"])
+        errors.set(xlabel="layers", ylabel="value error", xscale="log", yscale="log")
+        errors.set_ylim(0.05, 1e4)
     return figure

@@ -10,18 +10,19 @@ from tdformer.models import SoftmaxTDTransformer
 from tdformer.report.figures import band, panels
 from tdformer.studies.claims import Claim
 from tdformer.studies.experiments import Findings, Setup
-from tdformer.studies.softmax_td.contexts import CHAINS, diagonal_tasks, endless, merged
+from tdformer.studies.softmax_td.contexts import CHAINS, edge_tasks, endless, merged
 from tdformer.tasks import MRPs
 from tdformer.td import Transitions, neu
 
-_NOISE = 0.1
+_NOISE, _SHALLOW = 0.1, 64
+_MINIMISES = "The construction minimises the norm of the expected update (NEU), as n and L grow"
 
 
 def expected_update(setup: Setup) -> Findings:
     lengths, depths = 4 ** np.arange(3, setup.pick(9, 7)), [1, 2, 4, 8, 16, 32, 64, 128, 256]
 
     def measure(rng: np.random.Generator) -> dict[str, Any]:
-        tasks, _ = diagonal_tasks(setup.pick(128, 32), rng)
+        tasks, _ = edge_tasks(setup.pick(64, 16), rng)
         path, found = tasks.paths(int(lengths[-1]), rng), {}
         contexts = [merged(tasks, path[:, : n + 1]) for n in lengths]
         for name, model in _models(int(rng.integers(2**31))).items():
@@ -31,7 +32,7 @@ def expected_update(setup: Setup) -> Findings:
 
     found = setup.each_seed(measure)
     figure, (by_length, by_depth) = panels(2)
-    for name in ("constructed", "perturbed", "random"):
+    for name in _models(0):
         band(by_length, lengths, found[f"{name}_by_length"], name)
         band(by_depth, depths, found[f"{name}_by_depth"])
     limits = {"xscale": "log", "yscale": "log", "ylim": (1e-9, 1e4)}
@@ -45,6 +46,7 @@ def expected_update(setup: Setup) -> Findings:
             f"NEU at the largest {symbol} ÷ at the smallest",
             found[f"constructed_by_{axis}"][:, -1] / found[f"constructed_by_{axis}"][:, 0],
             at_most=0.1,
+            tests=_MINIMISES,
         )
         for symbol, axis in (("n", "length"), ("L", "depth"))
     ]
@@ -54,8 +56,20 @@ def expected_update(setup: Setup) -> Findings:
             "their NEU ÷ the construction's",
             np.nan_to_num(found[f"{name}_by_length"][:, -1], nan=np.inf, posinf=np.inf) / best,
             at_least=10,
+            tests=_MINIMISES,
         )
         for name in ("perturbed", "random")
+    ]
+    # A sets how fast the layers converge, and not where to. So it shows only before they have.
+    at = depths.index(_SHALLOW)
+    claims += [
+        Claim(
+            f"With the right V, a {name} has a larger NEU at {_SHALLOW} layers",
+            "its NEU ÷ the construction's, at n = ∞",
+            found[f"{name}_by_depth"][:, at] / found["constructed_by_depth"][:, at],
+            at_least=2,
+        )
+        for name in ("perturbed A", "random A")
     ]
     return Findings(claims, {"lengths": lengths, "depths": depths} | found, figure)
 
@@ -66,11 +80,12 @@ def _models(seed: int) -> dict[str, SoftmaxTDTransformer]:
     perturbed.randomise(_NOISE, seed)
     for noise, weight in zip(perturbed.parameters(), constructed.parameters(), strict=True):
         noise.add_(weight)
-    return {
-        "constructed": constructed,
-        "perturbed": perturbed,
-        "random": random.randomise(_NOISE, seed + 1),
-    }
+    models = {"constructed": constructed, "perturbed": perturbed, "random": random}
+    random.randomise(_NOISE, seed + 1)
+    for name in ("perturbed", "random"):
+        models[f"{name} A"] = SoftmaxTDTransformer(CHAINS.features, 1)
+        models[f"{name} A"].A.copy_(models[name].A)
+    return models
 
 
 def _neu(model: SoftmaxTDTransformer, depth: int, context: Transitions, tasks: MRPs) -> Tensor:

@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 from numpy.random import Generator
-from numpy.typing import NDArray
 
-Floats = NDArray[Any]
+Floats = Any  # arrays of any shape, through arithmetic that NumPy's types do not follow
 
 
 def log_uniform(rng: Generator, low: float, high: float, size: Any = None) -> Any:
@@ -23,10 +22,12 @@ def random_network(rng: Generator, inputs: int, outputs: int) -> Callable[[Float
 
 
 class Motion(ABC):
-    """Attributes:
-    lifetime: about the steps in which it does what it does.
-    slow: how many of the first `shown` columns are positions, on which episodes usually end.
-    endings: the chances that they never do, do at a limit, and do at random.
+    """Dynamics under a policy.
+
+    Attributes:
+        lifetime: about the steps in which it does what it does.
+        slow: how many of the first `shown` columns are positions, on which episodes usually end.
+        endings: the chances that they never do, do at a limit, and do at random.
     """
 
     lifetime: float
@@ -257,7 +258,7 @@ class Errand(Motion):
 
 
 class Drift(Motion):
-    """A noisy, rotating, nonlinear autoregression, whose level a label shifts. The label is last."""
+    """A noisy, rotating, nonlinear autoregression, whose level its last column's label shifts."""
 
     def __init__(self, rng: Generator) -> None:
         self.slow = k = round(log_uniform(rng, 0.8, 24))

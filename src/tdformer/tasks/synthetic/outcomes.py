@@ -48,7 +48,8 @@ class Process:
     def step(self, states: Floats, rng: Generator) -> tuple[Floats, Floats, Floats]:
         """The next states, the mean rewards, and which episodes terminate."""
         after = self.motion.step(states, rng)
-        shown, ended = self.motion.shown(after), np.zeros(len(states), bool)
+        shown = self.motion.shown(after)
+        ended: Floats = np.zeros(len(states), bool)
         scaled = (shown - self._mean) / self._spread
         rewards = np.full(len(states), self._living, float)
         for weight, term in self._terms:

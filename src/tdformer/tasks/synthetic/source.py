@@ -1,6 +1,7 @@
 """Logs of random processes as a task source, with the clutter that real logs have."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +10,15 @@ from scipy.signal import lfilter
 
 from tdformer._checks import require, require_whole
 from tdformer.tasks.lessons import Lesson, padded
-from tdformer.tasks.synthetic.motions import Body, Drift, Errand, Floats, Machine, log_uniform
+from tdformer.tasks.synthetic.motions import (
+    Body,
+    Drift,
+    Errand,
+    Floats,
+    Machine,
+    Motion,
+    log_uniform,
+)
 from tdformer.tasks.synthetic.outcomes import Process
 from tdformer.td.transitions import Transitions
 
@@ -45,7 +54,8 @@ class SyntheticProcesses:
 
 def _lesson(size: int, queries: int, rng: Generator) -> Lesson | None:
     """None if the values hardly vary."""
-    motion = [Machine, Body, Errand, Drift][rng.choice(4, p=[0.38, 0.33, 0.15, 0.14])](rng)
+    kinds: list[Callable[[Generator], Motion]] = [Machine, Body, Errand, Drift]
+    motion = kinds[rng.choice(4, p=[0.38, 0.33, 0.15, 0.14])](rng)
     steps = round(min(motion.lifetime * log_uniform(rng, 0.5, 3), 400))
     process = Process(motion, min(steps, 200), rng)
     reach = np.clip(steps * log_uniform(rng, 0.06, 1.5), 4, 100) if rng.random() < 0.975 else 1
