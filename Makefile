@@ -8,8 +8,8 @@ demo: .venv/installed
 	$(BIN)/tdformer demo
 
 test: .venv/installed
-	$(BIN)/ruff check src tests benchmarks
-	$(BIN)/ruff format --check src tests benchmarks
+	$(BIN)/ruff check src tests benchmarks examples
+	$(BIN)/ruff format --check src tests benchmarks examples
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadgroup
@@ -34,6 +34,7 @@ benchmarks: .venv/installed
 	$(BIN)/python -m benchmarks.selection speed --only halfcheetah-mixed
 	$(BIN)/python -m benchmarks.trust coverage
 	$(BIN)/python -m benchmarks.trust no-effect --logs 300
+	$(BIN)/python -m benchmarks.advantages
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.pretraining
 	$(BIN)/python -m benchmarks.parity

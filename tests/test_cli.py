@@ -99,6 +99,9 @@ def test_the_demo_brackets_the_simulated_truth(run):
     answer = json.loads(run("demo", "--json").out)
     assert answer["status"] == "ok"
     assert answer["interval"][0] < answer["truth"] < answer["interval"][1]
+    assert answer["comparison"]["best"] == max(answer["truths"], key=answer["truths"].get)
+    for name, result in answer["comparison"]["results"].items():
+        assert result["interval"][0] < answer["truths"][name] < result["interval"][1]
 
 
 @needs_shared_logs

@@ -46,9 +46,13 @@ def hostile_table():
 
 
 @pytest.mark.parametrize(
-    "command", [["evaluate"], ["compare", "--policy-columns", "<b>=new", "--by", HOSTILE]]
+    ("command", "charts", "section"),
+    [
+        (["evaluate"], 3, "Which columns matter"),
+        (["compare", "--policy-columns", "<b>=new", "--by", HOSTILE], 2, "What each policy"),
+    ],
 )
-def test_the_page_holds_everything_and_a_user_s_text_stays_text(run, command):
+def test_the_page_holds_everything_and_a_user_s_text_stays_text(run, command, charts, section):
     hostile_table().to_csv("log.csv", index=False)
     assert (
         run(
@@ -57,9 +61,9 @@ def test_the_page_holds_everything_and_a_user_s_text_stays_text(run, command):
         == 0
     )
     page = Page(Path("out.html").read_text(encoding="utf-8"))
-    assert [source[:22] for source in page.sources] == ["data:image/png;base64,"] * 3
+    assert [source[:22] for source in page.sources] == ["data:image/png;base64,"] * charts
     assert page.tags.isdisjoint({"script", "link", "b"})
-    for part in (f"={HOSTILE}", "Which columns matter", "most surprising"):
+    for part in (f"={HOSTILE}", section, "most surprising"):
         assert part in page.text
 
 

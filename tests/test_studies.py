@@ -60,7 +60,10 @@ def test_a_line_fit_gives_the_slope_and_the_share_explained():
 @pytest.mark.parametrize(
     ("name", "must_hold"),
     [
-        ("softmax-td", ["Both blocks equal", "It stays inside", "A nears a multiple of I, 3 layers"]),
+        (
+            "softmax-td",
+            ["Both blocks equal", "It stays inside", "A nears a multiple of I, 3 layers"],
+        ),
         (
             "cot-td",
             ["Generation, cached or not", "An error of ε", "Q nears the construction, masked"],

@@ -1,4 +1,4 @@
-"""Policy values with intervals from logged trajectories, in seconds and with no training."""
+"""Policy values with intervals from logged trajectories, in seconds and with nothing to tune."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from tdformer.evaluation.api.improvement import Improvement, improve
     from tdformer.evaluation.api.policy import Policy, load_policy
     from tdformer.evaluation.api.result import Result, load_result
-    from tdformer.evaluation.api.rows import row_values
+    from tdformer.evaluation.api.rows import episode_values, row_values
     from tdformer.logs.loading import Scan, load, scan
     from tdformer.logs.trajectories import Trajectories
     from tdformer.report.page import write_report
@@ -27,6 +27,7 @@ __all__ = [
     "Scan",
     "Trajectories",
     "compare",
+    "episode_values",
     "evaluate",
     "improve",
     "load",
@@ -48,6 +49,7 @@ _HOMES = {
     "Scan": "logs.loading",
     "Trajectories": "logs.trajectories",
     "compare": "evaluation.api.comparison",
+    "episode_values": "evaluation.api.rows",
     "evaluate": "evaluation.api.evaluation",
     "improve": "evaluation.api.improvement",
     "load": "logs.loading",

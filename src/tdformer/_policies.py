@@ -16,7 +16,34 @@ from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
 from torch.distributions import Categorical, Distribution, OneHotCategorical
 
-from tdformer._messages import InputError, option
+from tdformer._messages import InputError, listed, option, quoted
+
+
+class Observations(np.ndarray[Any, Any]):
+    """An array (N, d) whose columns can also be read by name. All that it gives is plain."""
+
+    _names: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, array: NDArray[Any], names: Sequence[str]) -> "Observations":
+        named = array.view(cls)
+        named._names = tuple(names)
+        return named
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return np.asarray(array)[()] if return_scalar else np.asarray(array)
+
+    def __getitem__(self, key: Any) -> Any:
+        if not isinstance(key, str):
+            return np.asarray(self)[key]
+        entries = [i for i, name in enumerate(self._names) if name.startswith(f"{key}[")]
+        if not (entries or key in self._names):
+            raise InputError(
+                f"The policy asked for {quoted(key)}, which is not in the state "
+                f"({listed(self._names)}). Add it with {option('state')}."
+            )
+        cells = np.asarray(self)[:, entries or self._names.index(key)]
+        return np.array(cells.tolist()) if cells.dtype == object else cells
 
 
 class UserPolicy:
@@ -26,7 +53,8 @@ class UserPolicy:
     """
 
     def __init__(self, function: Any, names: Sequence[str] = ()) -> None:
-        function = _adapted(function, names)
+        given, function = function, _adapted(function, names)
+        self._names = names if function is given else None
         if not callable(function):
             raise InputError(
                 f"{option('policy')} is a {type(function).__name__}. Give a function from "
@@ -77,7 +105,9 @@ class UserPolicy:
 
     def _output(self, observations: NDArray[Any], rng: np.random.Generator) -> Any:
         """It gets a copy, since some policies write into their input."""
-        return self._function(observations.copy(), **({"rng": rng} if self.takes_rng else {}))
+        own = observations.copy()
+        own = own if self._names is None else Observations.of(own, self._names)
+        return self._function(own, **({"rng": rng} if self.takes_rng else {}))
 
 
 def one_blas_thread() -> AbstractContextManager[object]:

@@ -8,8 +8,8 @@ import typer
 import tdformer
 from tdformer._messages import ClusterError, InputError, printable
 from tdformer.cli.collecting import collect
-from tdformer.cli.deciding import compare, improve
-from tdformer.cli.evaluating import demo, evaluate, predict, update
+from tdformer.cli.deciding import compare, demo, improve
+from tdformer.cli.evaluating import evaluate, predict, update
 from tdformer.cli.inspecting import inspect
 from tdformer.cli.pretraining import pretrain
 from tdformer.cli.studying import study
@@ -45,7 +45,7 @@ def _main(
         bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """What a policy is worth, from its logged trajectories, in seconds and with no training."""
+    """Which policy to run and what it is worth, from logged trajectories, with nothing to tune."""
 
 
 def main() -> None:

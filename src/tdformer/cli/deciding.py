@@ -1,4 +1,4 @@
-"""`tdformer compare` and `improve`."""
+"""`tdformer compare`, `improve` and `demo`."""
 
 import json
 from pathlib import Path
@@ -7,10 +7,14 @@ from typing import Annotated, Any
 import typer
 
 import tdformer
+from tdformer._display import comparison_lines, improvement_lines
+from tdformer._files import writable_file
 from tdformer._messages import InputError, quoted
 from tdformer._progress import working
 from tdformer.cli import flags, printing
 from tdformer.cli.reading import LogFile, reads_a_log
+
+_DEMO_GAMMA, _DEMO_EPISODES = 0.99, 100
 
 
 @reads_a_log
@@ -31,7 +35,7 @@ def compare(
         ),
     ] = None,
     by: Annotated[
-        str | None, typer.Option(help="Also by this column's value at the start.")
+        str | None, typer.Option(help="Also by this column's value at the start, or auto.")
     ] = None,
     estimator: flags.Estimator = "auto",
     horizon: flags.Horizon = None,
@@ -75,11 +79,7 @@ def compare(
     if as_json:
         typer.echo(json.dumps(comparison.to_dict(), allow_nan=False))
     else:
-        printing.comparison(comparison)
-        printing.choice(comparison)
-        for segment, part in comparison.segments.items():
-            printing.comparison(part, title=f"{by}: {segment}")
-            printing.choice(part)
+        printing.lines(comparison_lines(comparison))
     printing.caveats_of(comparison)
     if report is not None:
         with working("Writing the report"):
@@ -129,8 +129,31 @@ def improve(
     if as_json:
         typer.echo(json.dumps(found.to_dict(), allow_nan=False))
     else:
-        printing.comparison(found.comparison, title="On the episodes that did not choose it")
-        typer.echo("The new policy is better." if found.better else "The log shows no clear gain.")
+        printing.lines(improvement_lines(found))
     printing.caveats_of(found.comparison)
     if found.gain is None:
         raise typer.Exit(1)
+
+
+def demo(seed: flags.Seed = 0, report: flags.Report = None, as_json: flags.Json = False) -> None:
+    """Rank five CartPole policies from the log of one, beside their simulated values."""
+    report = report and writable_file(report)
+    with working("Logging CartPole episodes and simulating the truth"):
+        from tdformer.tasks import cartpole
+
+        log = cartpole.roll_out(_DEMO_EPISODES, seed)
+        policies = {"logged": cartpole.LOGGING} | cartpole.RIVALS
+        truths = {k: cartpole.simulated_value(x, _DEMO_GAMMA, seed) for k, x in policies.items()}
+    found = tdformer.compare(log, _DEMO_GAMMA, cartpole.RIVALS, seed=seed, progress=True)
+    if as_json:
+        value, error = truths["logged"]
+        own = {"truth": value, "truth_standard_error": error, "comparison": found.to_dict()}
+        own["truths"] = {name: value for name, (value, _) in truths.items()}
+        typer.echo(json.dumps(found.results["logged"].to_dict() | own, allow_nan=False))
+    else:
+        shown = {name: "{:.2f} ± {:.2f}".format(*truth) for name, truth in truths.items()}
+        title = "CartPole, from the log of a controller that acts at random 60% of the time"
+        printing.lines(comparison_lines(found, title, shown))
+    printing.caveats_of(found)
+    if report is not None:
+        tdformer.write_report(found, log, report)

@@ -1,4 +1,4 @@
-"""`tdformer evaluate`, `update`, `predict` and `demo`."""
+"""`tdformer evaluate`, `update` and `predict`."""
 
 import warnings
 from pathlib import Path
@@ -11,8 +11,6 @@ from tdformer._progress import working
 from tdformer.cli import flags, printing
 from tdformer.cli.flags import Json, Seed
 from tdformer.cli.reading import LogFile, reads_a_log
-
-_DEMO_GAMMA, _DEMO_EPISODES, _DEMO_TRUTH_EPISODES = 0.99, 100, 20_000
 
 
 @reads_a_log
@@ -37,7 +35,8 @@ def evaluate(
     depth: Annotated[int | None, typer.Option(help="The layers of such a method.")] = None,
     weights: Annotated[Path | None, typer.Option(help="A checkpoint from `pretrain`.")] = None,
     kernel: Annotated[
-        Path | None, typer.Option(help="A saved result, whose kernel is used without a search.")
+        Path | None,
+        typer.Option(help="A saved result, whose kernel is used in place of a new one."),
     ] = None,
     seed: Seed = 0,
     device: flags.Device = "cpu",
@@ -50,20 +49,23 @@ def evaluate(
         Path | None,
         typer.Option(help="Write each row's value, TD error and advantage: .csv or .parquet."),
     ] = None,
+    episode_values: Annotated[
+        Path | None, typer.Option(help="Write each episode's return and advantages, likewise.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Estimate the value of the policy that made a log, or of another, with an interval."""
     from tdformer.logs.writing import table_destination, write_table
 
     inputs = [start_states, weights, policy, kernel]
-    flags.check_destinations([save, report, values], log.path, inputs)
-    if values is not None:
-        table_destination(values)
+    flags.check_destinations([save, report, values, episode_values], log.path, inputs)
+    tables = {values: tdformer.row_values, episode_values: tdformer.episode_values}
+    tables_asked = {table_destination(path): make for path, make in tables.items() if path}
     flags.at_most_one(policy=policy, policy_columns=policy_columns)
     columns = flags.names(policy_columns)
     other = flags.policy(policy) if policy else columns
-    # Both show rows of the log, so it is then held in memory.
-    trajectories = log.load(columns or ()) if report or values else log.scan()
+    # These show rows of the log, so it is then held in memory.
+    trajectories = log.load(columns or ()) if report or tables_asked else log.scan()
     result = tdformer.evaluate(
         trajectories,
         gamma,
@@ -82,7 +84,7 @@ def evaluate(
         scheduler=scheduler,
         progress=True,
     )
-    printing.result(result, as_json, own_starts=start_states is not None)
+    printing.result(result, as_json)
     if report is not None:
         with working("Writing the report"):
             tdformer.write_report(result, trajectories, report)
@@ -90,9 +92,9 @@ def evaluate(
         raise typer.Exit(1)
     if save is not None:
         result.save(save)
-    if values is not None:
+    for path, make in tables_asked.items():
         with working("Valuing each row"):
-            write_table(values, tdformer.row_values(result, trajectories))
+            write_table(path, make(result, trajectories))
 
 
 @reads_a_log
@@ -110,7 +112,7 @@ def update(
     flags.check_destinations([save], log.path)
     earlier = tdformer.load_result(model)
     result = earlier.update(log.scan(), device=device, scheduler=scheduler, progress=True)
-    printing.result(result, as_json, own_starts=earlier._require_statistics().given is not None)
+    printing.result(result, as_json)
     if result.status == "failed":
         raise typer.Exit(1)
     if save is None:
@@ -137,13 +139,3 @@ def predict(
     caveats = [tdformer.Caveat("unseen_states", str(warning.message)) for warning in caught]
     caveats = result.warnings + caveats if result else caveats
     printing.column("value" if result else "action", outputs.tolist(), caveats, as_json)
-
-
-def demo(seed: Seed = 0, as_json: Json = False) -> None:
-    """Log a CartPole policy, evaluate the log, and compare with the simulated truth."""
-    with working("Logging CartPole episodes and evaluating them"):
-        from tdformer.tasks import cartpole
-
-        result = tdformer.evaluate(cartpole.roll_out(_DEMO_EPISODES, seed), _DEMO_GAMMA, seed=seed)
-        truth, error = cartpole.simulated_value(_DEMO_GAMMA, _DEMO_TRUTH_EPISODES, seed)
-    printing.demo(result, truth, error, _DEMO_TRUTH_EPISODES, as_json)

@@ -92,6 +92,7 @@ def assemble(
             columns.array(roles.episode)[order] if roles.episode else np.cumsum(last) - last,
             columns.array(name)[order] if (name := roles.step or roles.clock) else positions(last),
             columns.array(roles.group)[order] if roles.group else None,
+            columns.date_units,
         ),
     )
 

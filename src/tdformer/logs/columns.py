@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tdformer._messages import InputError, listed, option, printable, quoted
-from tdformer.logs.conversion import as_array, nanoseconds
+from tdformer.logs.conversion import as_array, date_unit, nanoseconds
 from tdformer.logs.libraries import NEGATED_FLAGS
 from tdformer.logs.limits import MOST_COLUMNS, check_columns
 from tdformer.logs.notes import Note
@@ -93,6 +93,7 @@ class Columns:
     rows_before: int = 0
     source_rows: Integers | None = None  # if some were left out
     aliases: dict[str, str] = field(default_factory=dict)  # further names that a user may give
+    date_units: dict[str, str | None] = field(default_factory=dict)  # of those that were read
     _arrays: dict[str, NDArray[Any]] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
@@ -293,7 +294,8 @@ class Columns:
 
     def _convert(self, name: str) -> NDArray[Any]:
         try:
-            array = as_array(self.fetch(name))
+            array = as_array(data := self.fetch(name))
+            self.date_units[name] = date_unit(data) or self.date_units.get(name)
         except (InputError, MemoryError):
             raise
         except Exception as error:  # each library has errors of its own for a damaged file

@@ -32,6 +32,24 @@ def as_array(data: Any) -> NDArray[Any]:
     return cells.reshape(array.shape + cells.shape[1:])
 
 
+def date_unit(data: Any) -> str | None:
+    """If the column holds dates, NumPy's name for the unit in which `as_array` counts them."""
+    if not isinstance(data, pa.Array | pa.ChunkedArray):
+        first = np.asarray(data[:1]).ravel() if isinstance(data, np.ndarray | list) else None
+        if first is None or first.dtype.kind not in "OM":
+            return None
+        data = as_arrow(first)
+    if pa.types.is_date(data.type):
+        return "D" if data.type == pa.date32() else "ms"
+    return data.type.unit if pa.types.is_timestamp(data.type) else None
+
+
+def as_date(count: float, unit: str) -> str:
+    """With no more of the time of day than it has."""
+    moment = np.array(int(count), f"datetime64[{unit}]")
+    return str(np.datetime_as_string(moment, unit="auto")).replace("T", " ")
+
+
 def as_arrow(cells: Any) -> Any:
     """Python's UUIDs and longest integers, which Arrow may not take, become text."""
     try:

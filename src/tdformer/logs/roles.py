@@ -41,6 +41,7 @@ _OF_EPISODES = ("episode", "step", "next_state", "terminated", "truncated", "dur
 _STATE = re.compile(r"(observations?|obs|states?)(_.+|\[?\d+\]?)?")
 _ACTION = re.compile(r"(actions?|acts?)(_?\[?\d+\]?)?")
 _NESTED_ACTION = re.compile(r"actions?[./].+")
+AUTO = "auto"  # as `by=`, unless a column has that name
 _DATES, _TIMES = ("date", "datetime"), ("timestamp", "time")
 _NEXT = re.compile(r"next_.+|.+_next(_\d+)?")
 _NEVER_GUESSED = re.compile(
@@ -95,7 +96,8 @@ class Roles:
     def showing(self, columns: Columns, name: str | None) -> "Roles":
         """With that column kept unless it is in the state. The state stays as it was guessed."""
         entry_of_state = re.sub(r"(\[\d+\])?( \(\d+ back\))?$", "", name or "") in self.state
-        if name is None or name in self.state or entry_of_state:
+        is_no_column = name == AUTO and name not in columns.names
+        if name is None or is_no_column or name in self.state or entry_of_state:
             return self
         found = columns.find(name, f"Give {option('by')} one of these")
         return replace(self, kept=self.kept | {name: found})

@@ -1,7 +1,7 @@
-"""Split a log's episodes by the value of a column in their first rows."""
+"""Split a log's episodes by what their first rows hold."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 
 from tdformer._messages import InputError, listed, option, quoted
 from tdformer.logs.columns import Flags, Integers
-from tdformer.logs.piece import Piece
-from tdformer.logs.streaming.pieces import Pieces, one_pass
+from tdformer.logs.conditions import Condition
+from tdformer.logs.conversion import as_date
+from tdformer.logs.piece import ACTIONS, LOG_PROPENSITIES, Piece
+from tdformer.logs.streaming.pieces import MemoryPieces, Pieces, one_pass
 
 _MOST_NUMBERS = 12  # distinct ones, such as months, make a segment each; more are quartered
 _MOST_LABELS = 50
@@ -19,11 +21,14 @@ _MOST_LABELS = 50
 
 @dataclass(frozen=True)
 class Segments:
-    """`episodes` are in sorted order, and `segment` says which of the `names` each belongs to."""
+    """`episodes` are in sorted order, and `members` flags those of each segment.
 
-    names: list[str]
+    `titles` has each segment's name, and what is shown for it.
+    """
+
+    titles: dict[str, str]
     episodes: Integers
-    segment: Integers
+    members: Flags
 
     @classmethod
     def of(cls, pieces: Pieces, column: str, progress: bool) -> "Segments":
@@ -37,18 +42,40 @@ class Segments:
                 f"{option('by')} one with a single number in each row, or at most "
                 f"{_MOST_LABELS} labels."
             )
-        if is_text or len(labels) <= _MOST_NUMBERS:
-            names = [str(x) if is_text else str(x).removesuffix(".0") for x in labels.tolist()]
-        else:
+        ends = [[label] for label in labels.tolist()]
+        if not is_text and len(labels) > _MOST_NUMBERS:
             quartile = np.searchsorted(np.quantile(values, [0.25, 0.5, 0.75]), values)
             segment = np.unique(quartile, return_inverse=True)[1]
             parts = (values[segment == k] for k in range(segment.max() + 1))
-            names = [f"{part.min():.8g} to {part.max():.8g}" for part in parts]
-        return cls(names, np.sort(episodes), segment[np.argsort(episodes)])
+            ends = [[part.min(), part.max()] for part in parts]
+        unit = pieces.origin.date_units.get(column) if isinstance(pieces, MemoryPieces) else None
+        titles = {}
+        for own in ends:
+            name = "{:.8g} to {:.8g}".format(*own) if own[1:] else str(own[0])
+            name = name if is_text else name.removesuffix(".0") if len(own) == 1 else name
+            shown = " to ".join(as_date(x, unit) for x in own) if unit else name
+            titles[name] = f"{column} is {shown}"
+        members = segment[np.argsort(episodes)] == np.arange(len(ends))[:, None]
+        return cls(titles, np.sort(episodes), members)
+
+    @classmethod
+    def meeting(cls, conditions: Sequence[Condition], rows: Piece) -> "Segments":
+        """Of a whole log's episodes, those that start under each condition."""
+        firsts = rows[np.flatnonzero(rows.step == 0)[np.argsort(rows.episode[rows.step == 0])]]
+        members = np.array([condition.holds(table_of(firsts)) for condition in conditions])
+        return cls({str(x): str(x) for x in conditions}, firsts.episode, members)
 
     def masks(self, episodes: Integers) -> list[Flags]:
-        segment = self.segment[self.episodes.searchsorted(episodes)]
-        return [segment == k for k in range(len(self.names))]
+        return list(self.members[:, self.episodes.searchsorted(episodes)])
+
+
+def table_of(rows: Piece) -> dict[str, NDArray[Any]]:
+    """The latest observation and the kept columns, by name."""
+    latest = replace(rows.schema, history=1).table(rows.states)
+    kept = {k: x for k, x in rows.columns.items() if k not in (ACTIONS, LOG_PROPENSITIES)}
+    return latest | {
+        k: x if x.dtype.kind == "U" else 1.0 * x for k, x in kept.items() if x.ndim < 2
+    }
 
 
 def _first_values(column: str, pieces: Iterable[Piece]) -> list[tuple[Integers, NDArray[Any]]]:

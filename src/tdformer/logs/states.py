@@ -176,6 +176,10 @@ class StateSchema:
         labels = (self._categories * self.history)[index]
         return np.array(labels)[states[:, index].astype(int)] if labels else states[:, index]
 
+    def table(self, states: Floats) -> dict[str, NDArray[Any]]:
+        """Every `column`, by its name."""
+        return {name: self.column(states, i) for i, name in enumerate(self.names)}
+
     def encode(self, columns: Columns, names: Sequence[str], needed: Flags | bool = True) -> Floats:
         """The named columns, which stand for this schema's in order, as (rows, d)."""
         widths = [_width(columns.array(name)) for name in names]

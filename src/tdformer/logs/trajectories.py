@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from tdformer._messages import Caveat
 from tdformer.logs.columns import Flags, Floats, Integers
+from tdformer.logs.conversion import as_date
 from tdformer.logs.notes import Note, as_assumptions, as_warnings
 from tdformer.logs.states import StateSchema
 
@@ -24,7 +25,15 @@ class Origin:
     episodes: NDArray[Any]
     steps: NDArray[Any]
     groups: NDArray[Any] | None
+    date_units: dict[str, str | None]  # of the columns that held typed dates
     files: tuple[Path, ...] = ()
+
+    def shown(self, role: str, key: Any) -> str:
+        """An "episode" or a "step" as the user wrote it."""
+        units = (self.date_units.get(name) for name, own in self.roles.items() if own == role)
+        if (unit := next(filter(None, units), None)) and key == key:
+            return as_date(key, unit)
+        return str(key).removesuffix(".0") if isinstance(key, float) else str(key)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

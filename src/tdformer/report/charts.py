@@ -1,6 +1,7 @@
 """The report's charts, as PNG bytes."""
 
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,43 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 
 from tdformer._messages import printable
+from tdformer.evaluation.api.result import Result
+from tdformer.evaluation.estimators.estimate import Answer
 from tdformer.logs.columns import Floats
 from tdformer.report.figures import as_png, panels
 
 _POINTS = 4000
+_COLOURS = {"answer": "#1c2430", "doubtful": "#c77700", "td": "#1f77b4", "model": "#2b9a5b"}
+_COLOURS |= {"importance": "#9467bd", "doubly-robust": "#d6457a"}
+
+
+def intervals(results: Mapping[str, Result]) -> bytes:
+    """Each policy's answer, with that of each estimator under it."""
+    shown = {name: x for name, x in results.items() if x.interval}
+    kinds = list(
+        dict.fromkeys(k for x in shown.values() if len(x.estimates) > 1 for k in x.estimates)
+    )
+    figure, panel = _chart()
+    figure.set_size_inches(5.4, 1.1 + len(shown) * (0.3 + 0.08 * len(kinds)))
+    for row, result in enumerate(shown.values()):
+        own = {"doubtful" if result.warnings else "answer": Answer(result.value, result.interval)}
+        own |= result.estimates if len(result.estimates) > 1 else {}
+        for kind, (value, ends) in own.items():
+            if value is not None and ends:
+                place = kinds.index(kind) + 1 if kind in kinds else 0
+                colour = _COLOURS[kind]
+                height = row + 0.7 * place / (len(kinds) + 1)
+                panel.plot(ends, [height] * 2, color=colour, lw=1 if place else 3, label=kind)
+                panel.plot(value, height, "o", color=colour, ms=3 if place else 7)
+    if logged := shown.get("logged"):
+        panel.axvline(logged.value or 0, color="0.6", lw=0.8, ls=":", zorder=0)
+    panel.set_yticks(range(len(shown)), [_short(name, 22) for name in shown])
+    panel.set(xlabel="value", ylim=(len(shown) - 0.3, -0.5))
+    lines = {line.get_label(): line for line in panel.lines}
+    names = [name for name in _COLOURS if name in lines]
+    layout: dict[str, Any] = {"loc": "outside upper center", "ncols": 3, "frameon": False}
+    figure.legend([lines[name] for name in names], names, fontsize="small", **layout)
+    return _finished(figure)
 
 
 def values_over_states(columns: dict[str, np.ndarray], values: Floats) -> bytes:

@@ -15,9 +15,10 @@ from tdformer.evaluation.api.result import Result
 from tdformer.evaluation.api.rows import explanation_of, log_of, state_values
 from tdformer.logs.streaming.pieces import MemoryPieces
 from tdformer.report import charts
+from tdformer.report.departures import departures
 
 _CHARTED_STATES, _SHUFFLED_CELLS = 4000, 40_000
-_COLUMNS_SHOWN = 12
+_COLUMNS_SHOWN, _POLICIES_SHOWN = 12, 6
 
 
 def write_report(answer: Result | Comparison, log: Any, path: str | os.PathLike[str]) -> None:
@@ -36,10 +37,23 @@ def write_report(answer: Result | Comparison, log: Any, path: str | os.PathLike[
         "version": tdformer.__version__,
     }
     if shown.status != "failed":
-        content |= _about_the_values(shown, pieces)
+        is_one = isinstance(answer, Result)
+        content |= _about_the_values(shown, pieces) if is_one else _about_the_policies(answer)
         logged = answer if isinstance(answer, Result) else answer.results[LOGGED]
         content |= {} if logged.status == "failed" else _about_the_fit(logged, pieces)
     write_atomically(path, _environment().get_template("page.html").render(content).encode())
+
+
+def _about_the_policies(found: Any) -> dict[str, Any]:
+    conduct, ranked = found._conduct, dict.fromkeys([*found.shortlist, *found.results])
+    names = [x for x in ranked if conduct and x in conduct.decisions and found.results[x].interval]
+    return {
+        "intervals_chart": charts.intervals(found.results),
+        "departures": {
+            x: departures(conduct, x, found.results[x]) for x in names[:_POLICIES_SHOWN]
+        },
+        "more_policies": len(names[_POLICIES_SHOWN:]),
+    }
 
 
 def _about_the_values(result: Result, pieces: MemoryPieces) -> dict[str, Any]:
@@ -63,7 +77,10 @@ def _about_the_values(result: Result, pieces: MemoryPieces) -> dict[str, Any]:
         "states_chart": charts.values_over_states(axes, values),
         "axes": list(axes),
         "episodes_chart": charts.along_episodes(curves),
-        "episodes": {k: (pieces.origin.episodes[starts[e]], returns[e]) for k, e in picked.items()},
+        "episodes": {
+            k: (pieces.origin.shown("episode", pieces.origin.episodes[starts[e]]), returns[e])
+            for k, e in picked.items()
+        },
         "importance": [(names[i], shares[i]) for i in order[:_COLUMNS_SHOWN]],
         "more_columns": max(len(order) - _COLUMNS_SHOWN, 0),
     }
@@ -77,8 +94,8 @@ def _about_the_fit(result: Result, pieces: MemoryPieces) -> dict[str, Any]:
     def described(amount: float, place: float, _: float) -> dict[str, Any]:
         row = int(place)
         return {
-            "episode": origin.episodes[row],
-            "step": origin.steps[row],
+            "episode": origin.shown("episode", origin.episodes[row]),
+            "step": origin.shown("step", origin.steps[row]),
             "reward": log.rewards[row],
             "ends": log.terminated[row],
             "amount": amount,
@@ -128,6 +145,5 @@ def _environment() -> jinja2.Environment:
         finalize=lambda x: x if hasattr(x, "__html__") else printable(x),
     )
     environment.filters["number"] = _number
-    environment.filters["key"] = lambda x: str(x).removesuffix(".0") if isinstance(x, float) else x
     environment.filters["png"] = lambda x: f"data:image/png;base64,{base64.b64encode(x).decode()}"
     return environment

@@ -11,17 +11,22 @@ from scipy.special import ndtri
 
 from tdformer._cluster import spread_over
 from tdformer._devices import usable_device
-from tdformer._display import results_table
+from tdformer._display import comparison_lines, results_table, warning_lines
 from tdformer._messages import InputError, option
+from tdformer.evaluation.api.conduct import Conduct
 from tdformer.evaluation.api.policy import target_of
 from tdformer.evaluation.api.result import Result, as_result, estimated, read_starts
+from tdformer.evaluation.api.segmenting import gains_differ, proposed
 from tdformer.evaluation.core.intervals import summed
 from tdformer.evaluation.core.log import Log, Starts
 from tdformer.evaluation.core.settings import Settings
 from tdformer.evaluation.core.targets import LoggingPolicy, Target, column_names
 from tdformer.evaluation.estimators.choice import as_asked
 from tdformer.evaluation.estimators.estimate import Estimate
-from tdformer.logs.streaming.opening import open_pieces
+from tdformer.logs.roles import AUTO
+from tdformer.logs.segments import Segments, table_of
+from tdformer.logs.streaming.opening import open_pieces, read_whole
+from tdformer.logs.streaming.pieces import MemoryPieces
 
 LOGGED = "logged"
 
@@ -37,7 +42,7 @@ class Difference:
     clear: bool
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Comparison:
     """The outcome of `compare`.
 
@@ -51,6 +56,8 @@ class Comparison:
     results: dict[str, Result]
     differences: list[Difference]
     segments: dict[str, "Comparison"] = field(default_factory=dict)
+    _titles: dict[str, str] | None = None  # of the segments, if any were asked for
+    _conduct: Conduct | None = None
 
     @property
     def best(self) -> str | None:
@@ -92,6 +99,12 @@ class Comparison:
             f"{policy!r} and {other!r} are not two policies with values. See `results`."
         )
 
+    def __str__(self) -> str:
+        return "\n".join(comparison_lines(self) + warning_lines(self))
+
+    def __repr__(self) -> str:
+        return f"Comparison(best={self.best!r}, shortlist={self.shortlist!r})"
+
     def _repr_html_(self) -> str:
         return results_table(self.results, f"Best: {self.best}" if self.best else "")
 
@@ -129,6 +142,7 @@ def compare(
         policies: by name, each as for `evaluate`. Other arguments are as there too.
         by: a state column, or one that the log keeps. Episodes are split into segments by its
             value in their first row; by quartile if it is a number with over 12 values.
+            "auto" finds segments on half of the episodes, and measures them on the others.
     """
     settings = Settings(
         gamma=gamma,
@@ -161,17 +175,15 @@ def compare_with(
         )
     keep = [name for policy in policies.values() for name in column_names(policy)]
     with spread_over(scheduler):
-        sizes = settings.tuning.sizes
-        pieces = open_pieces(source, settings.history, keep, by, sizes, settings.progress)
+        opening = (source, settings.history, keep, by, settings.tuning.sizes)
+        whole = read_whole(*opening) if by == AUTO else None
+        pieces = whole or open_pieces(*opening, settings.progress)
+        searched = whole if whole and AUTO not in table_of(whole.whole()[:1]) else None
+        segments = None if by is None or searched else Segments.of(pieces, by, settings.progress)
         given = read_starts(start_states, pieces.schema)
-        log = Log(pieces, settings, with_actions=bool(policies), by=by, given=given)
-        targets: dict[str, Target] = {LOGGED: LoggingPolicy()}
-        for name, policy in policies.items():
-            try:
-                targets[name] = target_of(policy, log)
-            except InputError as error:
-                raise InputError(f"Policy {name!r}: {error}") from error
-        return compared(log, targets)
+        log = Log(pieces, settings, with_actions=bool(policies), segments=segments, given=given)
+        found = compared(log, _targets(policies, log))
+        return _with_found_segments(found, searched, settings, policies) if searched else found
 
 
 def compared(log: Log, targets: dict[str, Target]) -> Comparison:
@@ -180,8 +192,46 @@ def compared(log: Log, targets: dict[str, Target]) -> Comparison:
         _ranked(dict(zip(targets, estimates, strict=True)), log, starts)
         for estimates, starts in zip(by_starts, log.starts, strict=True)
     )
-    names = (str(starts.segment) for starts in log.starts[1:])
-    return Comparison(whole.results, whole.differences, dict(zip(names, parts, strict=True)))
+    titles = log.layout.segments.titles if log.layout.segments else None
+    conduct = Conduct.of(log, targets) if log.actions else None
+    segments = dict(zip(titles or (), parts, strict=True))
+    return replace(whole, segments=segments, _titles=titles, _conduct=conduct)
+
+
+def _targets(policies: Mapping[str, Any], log: Log) -> dict[str, Target]:
+    targets: dict[str, Target] = {LOGGED: LoggingPolicy()}
+    for name, policy in policies.items():
+        try:
+            targets[name] = target_of(policy, log)
+        except InputError as error:
+            raise InputError(f"Policy {name!r}: {error}") from error
+    return targets
+
+
+def _with_found_segments(
+    whole: Comparison, pieces: MemoryPieces, settings: Settings, policies: Mapping[str, Any]
+) -> Comparison:
+    """A split that one half proposes is kept if the gains on its two sides differ in the other."""
+    whole, few = replace(whole, _titles={}), settings.tuning.few_groups
+    if not policies or pieces.groups.max() < 4 * few or whole.results[LOGGED].status == "failed":
+        return whole
+    choosing, judging = pieces.halves(settings.rng())
+    log = Log(choosing, settings, with_actions=True)
+    splits = [] if log.never_ends else proposed(log, list(_targets(policies, log).values()))
+    rows = judging.whole()
+    starts = table_of(rows[rows.step == 0])
+    splits = [x for x in splits if min(x.holds(starts).sum(), (~x.holds(starts)).sum()) > 1]
+    if not (sides := [side for split in splits for side in (split, split.opposite())]):
+        return whole
+    log = Log(judging, settings, with_actions=True, segments=Segments.meeting(sides, rows))
+    targets, segments = _targets(policies, log), {}
+    by_starts = list(zip(*estimated(as_asked, log, list(targets.values())), strict=True))
+    for pair in ((i, i + 1) for i in range(1, len(by_starts), 2)):
+        if gains_differ(by_starts[pair[0]], by_starts[pair[1]], len(splits), settings.confidence):
+            for i in pair:
+                estimates = dict(zip(targets, by_starts[i], strict=True))
+                segments[str(sides[i - 1])] = _ranked(estimates, log, log.starts[i])
+    return replace(whole, segments=segments, _titles={name: name for name in segments})
 
 
 def _ranked(estimates: dict[str, Estimate], log: Log, starts: Starts) -> Comparison:

@@ -4,25 +4,28 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from tdformer._devices import usable_device
-from tdformer._display import results_table
+from tdformer._display import improvement_lines, results_table, verdict_on, warning_lines
 from tdformer._messages import InputError, option
 from tdformer.evaluation.api.comparison import LOGGED, Comparison, compared
+from tdformer.evaluation.api.conduct import Conduct
 from tdformer.evaluation.api.policy import Greedy, Policy, as_mask
 from tdformer.evaluation.core.log import Log
 from tdformer.evaluation.core.settings import Settings
 from tdformer.evaluation.core.targets import LoggingPolicy, as_target, column_names
 from tdformer.evaluation.estimators.choice import as_asked
 from tdformer.evaluation.estimators.td import td
+from tdformer.logs.conditions import all_hold, rule
 from tdformer.logs.piece import ACTIONS
 from tdformer.logs.streaming.opening import read_whole
 
-_IMPROVED = "improved"
+_IMPROVED, _RULE_LINES = "improved", 6
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Improvement:
     """The outcome of `improve`. All but the policy comes from episodes that did not choose it.
 
@@ -47,9 +50,14 @@ class Improvement:
         """The interval is above 0, and neither value has a warning."""
         return (self.gain or 0) > 0 and self.comparison.difference(_IMPROVED).clear
 
+    def __str__(self) -> str:
+        return "\n".join(improvement_lines(self) + warning_lines(self.comparison))
+
+    def __repr__(self) -> str:
+        return f"Improvement(gain={self.gain!r}, interval={self.interval!r}, better={self.better})"
+
     def _repr_html_(self) -> str:
-        verdict = "The new policy is better." if self.better else "The log shows no clear gain."
-        return results_table(self.comparison.results, verdict)
+        return results_table(self.comparison.results, verdict_on(self))
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `tdformer improve --json` prints."""
@@ -93,8 +101,7 @@ def improve(
             "Some episodes must choose the policy and others judge it, and there are only "
             f"{groups} independent ones. Log at least {least}, and better 20."
         )
-    chooses = settings.rng().permutation(groups)[pieces.groups] % 2 == 0
-    halves = [pieces.among(rows) for rows in (chooses, ~chooses)]
+    halves = pieces.halves(settings.rng())
     logs = [Log(half, settings, with_actions=True) for half in halves if half.log.transitions]
     if len(logs) < 2 or any(half.never_ends for half in logs):
         raise InputError(
@@ -108,7 +115,35 @@ def improve(
         own = as_mask(own, 1, choosing.actions)[0].numpy()
     policy = replace(_policy_iteration(choosing, own, columns), _inputs=pieces.files)
     targets = {LOGGED: LoggingPolicy(), _IMPROVED: Greedy(policy, judging, columns)}
-    return Improvement(policy, compared(judging, targets))
+    comparison = compared(judging, targets)
+    assert comparison._conduct
+    return Improvement(replace(policy, _rule=_as_rule(comparison._conduct)), comparison)
+
+
+def _as_rule(conduct: Conduct) -> list[str]:
+    """It is grown on every other step, and checked against the policy on the rest."""
+    actions, chosen = conduct.actions, conduct.decisions[_IMPROVED]
+    taken = chosen.mean.argmax(dim=1) if chosen.draws is None else chosen.draws[chosen.index, 0]
+    targets, table = (
+        actions.standardised(taken).numpy(),
+        conduct.schema.table(conduct.states.numpy()),
+    )
+    grows = np.arange(len(taken)) % 2 == 0
+    lines, said = [], np.zeros_like(targets)
+    for leaf in rule({k: x[grows] for k, x in table.items()}, targets[grows], _RULE_LINES):
+        rows = all_hold(leaf, table)
+        said[rows] = mean = targets[rows & grows].mean(axis=0)
+        if actions.labels:
+            action = str(actions.labels[mean.argmax()])
+        else:
+            action = ", ".join(f"{x:.3g}" for x in taken[rows & grows].mean(dim=0))
+        lines.append(f"{'if ' * bool(leaf)}{' and '.join(map(str, leaf)) or 'always'}: {action}")
+    said, targets = (x[~grows | (len(x) < 2)] for x in (said, targets))
+    if actions.labels:
+        share = np.mean(said.argmax(axis=1) == targets.argmax(axis=1))
+        return [*lines, f"This rule agrees with the policy in {share:.0%} of logged states."]
+    left = np.square(targets - said).mean() ** 0.5
+    return [*lines, f"This rule is off the policy by {left:.2f} standard deviations of the action."]
 
 
 def _policy_iteration(log: Log, allowed: Any, columns: list[str]) -> Policy:

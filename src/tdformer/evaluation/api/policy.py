@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tdformer._cluster import sendable
-from tdformer._messages import InputError, option
+from tdformer._messages import InputError, listed, option, printable
+from tdformer._policies import Observations
 from tdformer.evaluation.api.result import warn_of_unseen
 from tdformer.evaluation.api.stored import POLICY, restore_critic, store_critic
 from tdformer.evaluation.core.actions import ActionSpace, Decisions
@@ -26,18 +27,26 @@ from tdformer.logs.states import StateSchema
 MaskFunction = Callable[[NDArray[Any]], Any]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Policy:
-    """What `improve` returns: a deterministic function from observations to actions."""
+    """What `improve` returns: a deterministic function from observations to actions.
 
-    _schema: StateSchema = field(repr=False)
-    _critic: Critic = field(repr=False)
+    It prints as a short rule that comes close to it.
+    """
+
+    _schema: StateSchema
+    _critic: Critic
     # For a table, each action's rank in each state; else the action taken at each logged key.
-    _support: Tensor = field(repr=False)
+    _support: Tensor
     # True if a mask is needed, and only the caller can give it.
-    _allowed: MaskFunction | NDArray[np.bool_] | bool = field(repr=False)
-    _tuning: Tuning = field(default=TUNING, repr=False)
-    _inputs: tuple[Path, ...] = field(default=(), repr=False)
+    _allowed: MaskFunction | NDArray[np.bool_] | bool
+    _tuning: Tuning = TUNING
+    _inputs: tuple[Path, ...] = ()
+    _rule: list[str] | None = None
+
+    def __repr__(self) -> str:
+        lines = self._rule or [f"Policy of {listed(self._schema.names)}, saved without its rule"]
+        return "\n".join(map(printable, lines))
 
     def __call__(self, observations: Any, allowed: Any = None) -> NDArray[Any]:
         """Actions as the log holds them: (N,) if discrete, and (N, k) if continuous.
@@ -59,7 +68,8 @@ class Policy:
         )
         description, tensors = store_critic(self._schema, self._critic)
         tensors["support"] = self._support
-        POLICY.write(path, description | {"allowed": fixed}, tensors, self._inputs)
+        own = {"allowed": fixed, "averaged": self._tuning.averaged_actions, "rule": self._rule}
+        POLICY.write(path, description | own, tensors, self._inputs)
 
     def _choose(self, states: Tensor, allowed: Any) -> Tensor:
         """Indices of discrete actions, or continuous ones."""
@@ -80,8 +90,10 @@ class Policy:
                 "This policy was made with a mask that it does not hold. Call it with allowed=, "
                 "flags (N, A), or give load_policy the mask's function."
             )
-        flags = allowed(self._schema.as_logged(states.numpy())) if callable(allowed) else allowed
-        return as_mask(flags, len(states), self._critic.actions)
+        if callable(allowed):
+            names = self._schema.names[: self._schema.width]
+            allowed = allowed(Observations.of(self._schema.as_logged(states.numpy()), names))
+        return as_mask(allowed, len(states), self._critic.actions)
 
 
 class Greedy(Target):
@@ -131,7 +143,8 @@ def load_policy(path: str | os.PathLike[str], allowed: MaskFunction | None = Non
     stored = description["allowed"]
     mask = allowed or (stored if isinstance(stored, bool) else np.array(stored))
     schema, critic = restore_critic(description, tensors)
-    return Policy(schema, critic, tensors["support"], mask)
+    tuning = replace(TUNING, averaged_actions=description["averaged"])
+    return Policy(schema, critic, tensors["support"], mask, tuning, _rule=description["rule"])
 
 
 def as_mask(flags: Any, count: int, actions: ActionSpace | None) -> Tensor:

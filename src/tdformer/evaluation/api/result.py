@@ -3,8 +3,9 @@
 import math
 import os
 import warnings
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,22 +15,25 @@ from torch import Tensor
 
 from tdformer._cluster import spread_over
 from tdformer._devices import usable_device
-from tdformer._display import results_table
-from tdformer._messages import Caveat, InputError, option
+from tdformer._display import result_lines, results_table
+from tdformer._messages import Caveat, InputError, option, printable
 from tdformer._storage import prefixed, under
 from tdformer.evaluation.api import stored
+from tdformer.evaluation.api.module import CriticModule
 from tdformer.evaluation.checks.held_out import Explanation
 from tdformer.evaluation.checks.verdict import NO_TERMINATIONS, Verdict
 from tdformer.evaluation.core.log import Log, Starts
 from tdformer.evaluation.core.settings import Settings
 from tdformer.evaluation.core.targets import LoggingPolicy, Target
 from tdformer.evaluation.core.tuning import TUNING, Tuning
+from tdformer.evaluation.estimators.advantages import Advantages, steps_to_keep
 from tdformer.evaluation.estimators.estimate import Answer, Estimate, Estimator, Statistics
 from tdformer.evaluation.estimators.td import td
 from tdformer.evaluation.features.base import Critic
 from tdformer.logs.columns import Floats
 from tdformer.logs.loading import with_defaults
 from tdformer.logs.notes import as_assumptions, as_warnings, joined
+from tdformer.logs.piece import Piece
 from tdformer.logs.queries import state_blocks
 from tdformer.logs.states import StateSchema
 from tdformer.logs.streaming.opening import open_pieces
@@ -54,7 +58,7 @@ class ValueFunction:
         return {outcome: new, "are so far from it that their values mean little": far}
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Result:
     """What a policy is worth, and how far to trust that.
 
@@ -93,12 +97,15 @@ class Result:
     method: str = "auto"
     depth: int | None = None
     margin: float | None = None
-    assumptions: list[str] = field(repr=False)
-    _function: ValueFunction | None = field(repr=False)
-    _statistics: Statistics | None = field(default=None, repr=False)
-    _explanation: Explanation | None = field(default=None, repr=False)
-    _tuning: Tuning = field(default=TUNING, repr=False)
-    _inputs: tuple[Path, ...] = field(default=(), repr=False)
+    assumptions: list[str]
+    _function: ValueFunction | None
+    _statistics: Statistics | None = None
+    _explanation: Explanation | None = None
+    # The logging policy's advantages, or some steps to fit them to when they are first needed.
+    _acted: Advantages | Piece | None = None
+    _own_starts: bool = False
+    _tuning: Tuning = TUNING
+    _inputs: tuple[Path, ...] = ()
 
     @property
     def status(self) -> Literal["ok", "doubtful", "failed"]:
@@ -120,30 +127,44 @@ class Result:
         return torch.cat(values).numpy()
 
     def q(self, observations: Any, actions: Any = None) -> Floats:
-        """The value of taking an action and then following the policy. It needs `policy=`.
+        """The value of taking an action and then following the policy.
 
         Returns:
             (N,) for the given actions. Without them, (N, A) in the order of `log.action_labels`.
         """
         function = self._require_function()
-        if not (critic := function.critic).actions:
-            raise InputError(
-                "This result has state values only. For those of actions, evaluate with policy=; "
-                "for the logging policy, that is the name of the action's column."
-            )
+        critic = function.critic
+        space = critic.actions or self._advantages.actions
         states = torch.from_numpy(function.schema.read(observations))
         for outcome, unseen in function.unseen(states).items():
             warn_of_unseen(unseen, outcome)
-        if actions is not None:
-            return critic.q(states, np.asarray(actions)).clamp(*function.bounds).numpy()
-        if not critic.actions.labels:
+        if actions is None and not space.labels:
             raise InputError("The actions are continuous. Give one for each observation.")
-        base, slopes = critic.split(states)
-        return (base[:, None] + slopes).clamp(*function.bounds).numpy()
+        if critic.actions and actions is None:
+            base, slopes = critic.split(states)
+            found = base[:, None] + slopes
+        elif critic.actions:
+            found = critic.q(states, np.asarray(actions))
+        elif actions is None:
+            every = torch.arange(len(space.labels or ()))[:, None].expand(-1, len(states))
+            found = torch.stack([self._advantages(states, x) for x in every], dim=1)
+            found += function.values(states)[:, None]
+        else:
+            taken = space.read(np.asarray(actions), len(states))
+            found = function.values(states) + self._advantages(states, taken)
+        return found.clamp(*function.bounds).numpy()
 
     def advantage(self, observations: Any, actions: Any = None) -> Floats:
         """`q` less `predict`."""
         return (self.q(observations, actions).T - self.predict(observations)).T
+
+    def as_module(self) -> torch.nn.Module:
+        """`predict` as a differentiable module, from a tensor of raw states (..., d) to (...).
+
+        Columns are as in `log.observations`. With a `history` of k, states are (..., k, d).
+        """
+        function = self._require_function()
+        return CriticModule(function.schema, function.critic, function.bounds)
 
     def update(
         self, log: Any, *, device: Any = "cpu", scheduler: Any = None, progress: bool = False
@@ -161,7 +182,10 @@ class Result:
         with spread_over(scheduler):
             pieces = open_pieces(log, self.history, sizes=self._tuning.sizes, progress=progress)
             updated = self._on(pieces, settings, added=True)
-        return replace(updated, _inputs=self._inputs + updated._inputs)
+        acted = updated._acted
+        if isinstance(acted, Piece) and isinstance(self._acted, Piece):
+            acted = steps_to_keep([acted, self._acted.recoded(acted.schema)], self._tuning)
+        return replace(updated, _acted=acted, _inputs=self._inputs + updated._inputs)
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `tdformer evaluate --json` prints."""
@@ -185,10 +209,33 @@ class Result:
             tensors |= prefixed("sums.", sums)
         if self._explanation:
             tensors |= prefixed("explanation.", vars(self._explanation))
+        with suppress(InputError):  # the log has no actions, or too many
+            description["advantages"], own = self._advantages.stored()
+            tensors |= prefixed("advantages.", own)
         stored.RESULT.write(path, description, tensors, self._inputs)
+
+    def __str__(self) -> str:
+        warned = [printable(f"warning [{x.code}]: {x.message}") for x in self.warnings]
+        return "\n".join(result_lines(self) + warned)
+
+    def __repr__(self) -> str:
+        return f"Result(value={self.value!r}, interval={self.interval!r}, status={self.status!r})"
 
     def _repr_html_(self) -> str:
         return results_table({"logged policy" if self.coverage is None else "policy": self})
+
+    @cached_property
+    def _advantages(self) -> Advantages:
+        if self._acted is None:
+            raise InputError(
+                "This result has state values only, since its log or its file has no actions. "
+                f"Name their column with {option('action')}, and evaluate again."
+            )
+        return self._fitted_to(self._acted) if isinstance(self._acted, Piece) else self._acted
+
+    def _fitted_to(self, steps: Piece) -> Advantages:
+        function = self._require_function()
+        return Advantages.fit(steps, function.critic, function.values, self._settings())
 
     def _require_function(self) -> ValueFunction:
         if self._function is None:
@@ -241,6 +288,10 @@ def load_result(path: str | os.PathLike[str]) -> Result:
         public["_statistics"] = stored.restore_statistics(sums, own, function.critic)
     if explanation := under("explanation.", tensors):
         public["_explanation"] = Explanation(**explanation)
+    if fitted := description.get("advantages"):
+        own = under("advantages.", tensors)
+        public["_acted"] = Advantages.restored(fitted, own, function.critic)
+    public["_own_starts"] = "sums.given" in tensors
     return Result(**public, _function=function)
 
 
@@ -268,6 +319,7 @@ def as_result(estimate: Estimate, log: Log, starts: Starts) -> Result:
     # The order of the rows matters only for finding start states.
     read = [x for x in as_warnings(notes) if starts.given is None or x.code != "unordered_rows"]
     critic = None if verdict.value is None else estimate.critic
+    keep = partial(steps_to_keep, log.survey.sample, log.tuning)
     return Result(
         value=verdict.value,
         interval=verdict.interval,
@@ -292,6 +344,8 @@ def as_result(estimate: Estimate, log: Log, starts: Starts) -> Result:
         _function=ValueFunction(log.schema, critic, log.bounds) if critic else None,
         _statistics=estimate.statistics,
         _explanation=estimate.explanation,
+        _acted=log.pool.remembered(Advantages, keep) if critic and not critic.actions else None,
+        _own_starts=starts.given is not None,
         _tuning=log.tuning,
         _inputs=log.pieces.files,
     )

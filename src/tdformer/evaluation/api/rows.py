@@ -10,9 +10,7 @@ from numpy.typing import NDArray
 from tdformer._messages import InputError
 from tdformer.evaluation.api.result import Result
 from tdformer.evaluation.checks.held_out import Explanation, row_print
-from tdformer.evaluation.core.log import Log
-from tdformer.evaluation.core.targets import as_target
-from tdformer.evaluation.estimators.td import td
+from tdformer.evaluation.core.layout import whole_returns
 from tdformer.logs.columns import Floats
 from tdformer.logs.piece import ACTIONS, Piece
 from tdformer.logs.streaming.opening import read_whole
@@ -25,21 +23,51 @@ def row_values(result: Result, log: Any) -> dict[str, NDArray[Any]]:
     The TD error is r + γ V(s') − V(s), and NaN where the next state is unknown. The advantage is
     that of the logged action, and NaN if the log has none.
     """
+    columns = _by_row(result, log_of(result, log))
+    return {name: column[np.argsort(columns["row"])] for name, column in columns.items()}
+
+
+def episode_values(result: Result, log: Any) -> dict[str, NDArray[Any]]:
+    """`episode`, `steps`, `start_value`, `return`, `surprise`, `mean_advantage` and `worst_step`.
+
+    The return is discounted, and completed by V at a cut-off. The surprise is that less the start
+    value. The worst step is the one with the lowest advantage, or without actions TD error.
+    """
     pieces = log_of(result, log)
+    rows, columns = pieces.whole(), _by_row(result, pieces)
+    firsts, whole = np.flatnonzero(rows.step == 0), whole_returns(rows, result._settings())
+    last = rows[whole.token.numpy()]
+    ends = np.where(last.has_outcome[:, None], np.nan_to_num(last.next_states), last.states)
+    left = ((whole.stage + 1) / (result._settings().stages or 1)).numpy()
+    returns = whole.earned.numpy() + whole.weight.numpy() * left * state_values(result, ends)
+    steps, start = np.diff(firsts, append=len(rows)), columns["value"][firsts]
+    scores = columns["advantage" if ACTIONS in rows.columns else "td_error"]
+    return {
+        "episode": columns["episode"][firsts],
+        "steps": steps,
+        "start_value": start,
+        "return": returns,
+        "surprise": returns - start,
+        "mean_advantage": np.add.reduceat(columns["advantage"], firsts) / steps,
+        "worst_step": columns["step"][np.lexsort((scores, np.cumsum(rows.step == 0)))[firsts]],
+    }
+
+
+def _by_row(result: Result, pieces: MemoryPieces) -> dict[str, NDArray[Any]]:
+    """In the order of the episodes and their steps."""
     rows, origin = pieces.whole(), pieces.origin
     now, after = (state_values(result, x) for x in (rows.states, np.nan_to_num(rows.next_states)))
     errors = rows.rewards + result.gamma**rows.duration * np.where(rows.terminated, 0, after) - now
     # With a horizon, the next state has one step less to go than these values assume.
     known = rows.has_outcome & (result.horizon is None)
-    columns = {
+    return {
         "row": origin.rows,
         "episode": origin.episodes,
         "step": origin.steps,
         "value": now,
         "td_error": np.where(known, errors, np.nan),
-        "advantage": _advantages(result, pieces, rows, now),
+        "advantage": _advantages(result, rows, now),
     }
-    return {name: column[np.argsort(origin.rows)] for name, column in columns.items()}
 
 
 def log_of(result: Result, log: Any) -> MemoryPieces:
@@ -86,15 +114,16 @@ def explanation_of(result: Result, pieces: MemoryPieces) -> Explanation | None:
     return placed(found) if found else None
 
 
-def _advantages(result: Result, pieces: MemoryPieces, rows: Piece, values: Floats) -> Floats:
+def _advantages(result: Result, rows: Piece, values: Floats) -> Floats:
     if ACTIONS not in rows.columns:
         return np.full(len(rows), np.nan)
     states, taken = torch.from_numpy(rows.states), rows.columns[ACTIONS]
     if (critic := (function := result._require_function()).critic).actions:
         return np.asarray(critic.q(states, taken).clamp(*function.bounds).numpy() - values)
-
-    # The logging policy's Q is that of the policy that repeats the logged actions.
-    log = Log(pieces, result._settings(), with_actions=True)
-    ((estimate,),) = td(log, [as_target(ACTIONS, log)])
-    assert estimate.critic
-    return (estimate.critic.q(states, taken) - estimate.critic.usual(states, log.tuning)).numpy()
+    # These rows may not be those that the result saw, and a table takes them all in a moment.
+    most = result._tuning.sample_rows if critic.kernel or not rows.action_labels else len(rows)
+    episodes = np.unique(rows.episode)
+    order = result._settings().rng().permutation(len(episodes))[episodes.searchsorted(rows.episode)]
+    found = result._fitted_to(rows[np.sort(order.argsort(kind="stable")[:most])])
+    q = torch.from_numpy(values) + found(states, found.actions.read(taken, len(rows)))
+    return np.asarray(q.clamp(*function.bounds).numpy() - values)

@@ -133,6 +133,11 @@ def _from_version_4(description: Description, tensors: Tensors) -> None:
         tensors["sums.durations"] = torch.ones(2, dtype=torch.float64)
 
 
+def _policy_from_version_3(description: Description, tensors: Tensors) -> None:
+    _with_one_head(description, tensors)
+    description |= {"averaged": 1, "rule": None}
+
+
 RESULT = Format(
     "result",
     "`tdformer evaluate --save` or Result.save",
@@ -141,5 +146,5 @@ RESULT = Format(
 POLICY = Format(
     "policy",
     "`tdformer improve --save` or Policy.save",
-    (_from_version_1, _without_warp, _with_one_head),
+    (_from_version_1, _without_warp, _policy_from_version_3),
 )

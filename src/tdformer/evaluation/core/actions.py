@@ -255,7 +255,9 @@ class ContinuousActions:
     def best(self, slopes: Tensor, nearby: Tensor, mask: Tensor | None, tuning: Tuning) -> Tensor:
         candidates = nearby[:, : tuning.candidate_actions]
         embedded = self.embed(candidates.flatten(0, 1)).unflatten(0, candidates.shape[:2])
-        return candidates[torch.arange(len(slopes)), (embedded @ slopes[..., None]).argmax(1)[:, 0]]
+        values = (embedded @ slopes[..., None])[..., 0]
+        best = values.topk(min(tuning.averaged_actions, values.shape[1])).indices
+        return candidates.take_along_dim(best[..., None], dim=1).mean(dim=1)
 
     def tensors(self) -> dict[str, Tensor]:
         return {f"action.{name}": tensor for name, tensor in vars(self).items()}
@@ -281,17 +283,22 @@ def action_space(
             "The log has no actions, so it says nothing of other policies. Name their column with "
             f"{option('action')}."
         )
-    if None in labels:
+    if (found := all_labels(labels)) is None:
         parts = (piece.columns[ACTIONS] for piece in pool)
         actions = np.concatenate([x[:, None] if x.ndim == 1 else x for x in parts])
         return ContinuousActions.fit(torch.from_numpy(as_numbers(actions)), settings)
-    found = sorted_labels(np.concatenate([np.array(each) for each in labels]))
     if len(found) > _MOST_LABELS:
         raise InputError(
             f"The log has {len(found):,} different actions, and at most {_MOST_LABELS:,} are "
             f"supported. If they are amounts, set {option('action_type')} to 'continuous'."
         )
     return DiscreteActions(found)
+
+
+def all_labels(by_piece: Sequence[tuple[Any, ...] | None]) -> tuple[Any, ...] | None:
+    return (
+        None if None in by_piece else sorted_labels(np.concatenate(list(map(np.array, by_piece))))
+    )
 
 
 def stored_actions(labels: list[Any] | None, tensors: dict[str, Tensor]) -> ActionSpace:

@@ -71,7 +71,7 @@ class Log:
         settings: Settings,
         *,
         with_actions: bool = False,
-        by: str | None = None,
+        segments: Segments | None = None,
         given: Tensor | None = None,
         schemas: tuple[StateSchema, StateSchema] | None = None,
         earlier: Totals | None = None,
@@ -104,11 +104,11 @@ class Log:
         self.actions = action_space(found.action_labels, found.pool, settings)
 
         self.starts = [Starts(totals, ends, None, given)]
-        if segments := None if by is None else Segments.of(pieces, by, progress):
+        if segments:
             count = partial(totals_by_segment, layout, segments)
             parts = one_pass("Counting the segments", count, pieces, progress)
             own_ends = (ends[rows] for rows in segments.masks(ends.episode))
-            self.starts += map(Starts, parts, own_ends, segments.names)
+            self.starts += map(Starts, parts, own_ends, segments.titles)
 
         self.share, self.episodes = 1.0, [x.totals.episodes for x in self.starts]
 

@@ -154,7 +154,7 @@ class Tuning:
     stitched_steps: int = 2000  # settles γ up to 0.996
     stitched_error: float = 1e-3  # of the largest reward; the estimate is far coarser anyway
 
-    # Improvement. Stored policies act by `neighbours` and the last two.
+    # Improvement. Stored policies act by `neighbours` and the last three.
     least_groups: int = 4  # each half needs two for an interval
     table_rounds: int = 20  # exact policy iteration ends long before
     kernel_rounds: int = 4  # later rounds chase the fit's errors
@@ -162,6 +162,7 @@ class Tuning:
     caution: float = 2.0  # standard errors off a table's action values, against lucky ones
     least_neighbours: int = 3  # that took a discrete action, so that its value is no extrapolation
     candidate_actions: int = 16  # continuous ones, from the nearest states only
+    averaged_actions: int = 6  # the best of those; the very best is extreme, where models fail
 
     # Intervals. A gap between two estimates counts as bias from `suspect` on.
     suspect: float = 0.95  # two-sided; a false alarm only widens the interval
@@ -230,6 +231,12 @@ class Tuning:
     still_moving: float = 0.05  # of the values' size, over the last half of the layers
     far_values: float = 0.5  # of the default's spread; the methods' smoothing explains less
     depth_error: float = 2e-3  # of the values' size: what the default depth leaves
+
+    # The logging policy's advantages
+    advantage_trace: float = 0.95  # one step's error is mostly V's own, where a step changes little
+    advantage_features: int = 600  # in all; an action's effect varies less than the value does
+    advantage_decays: tuple[float, ...] = (0.1, 1.0, 10.0, 100.0, 1e3, 1e4)
+    advantage_cells: int = 2**22  # of the states that a result keeps for them
 
     # The report
     charted_returns: int = 4000  # more points would only overlap

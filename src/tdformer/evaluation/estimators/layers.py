@@ -66,10 +66,10 @@ class ModelCritic(Critic):
     context: Transitions
     kernel = actions = None
 
-    @torch.no_grad()
     def __call__(self, states: Tensor) -> Tensor:
-        padded = pad(states, (0, self.model.state_dim - states.shape[1]))
-        return torch.cat([self.model(self.context, x) for x in padded.split(2 * _QUERIES_AT_ONCE)])
+        parts = pad(states, (0, self.model.state_dim - states.shape[1])).split(2 * _QUERIES_AT_ONCE)
+        with torch.set_grad_enabled(states.requires_grad):
+            return torch.cat([self.model(self.context, part) for part in parts])
 
     def stored(self) -> tuple[Description, Tensors]:
         weights = {WEIGHTS + name: x for name, x in self.model.state_dict().items()}

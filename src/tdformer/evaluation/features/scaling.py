@@ -112,6 +112,16 @@ class Scaler:
         return cls(column, label, mean[column], spread.where(spread > 0, 1)[column], warp)
 
     @classmethod
+    def standardising(cls, states: Tensor) -> "Scaler":
+        """With every column taken for a number."""
+        (spread, mean), column = (
+            torch.std_mean(states, 0, correction=0),
+            torch.arange(states.shape[1]),
+        )
+        warp = Warp(column[:0].clone(), states.new_zeros(0, 2), column[:0] > 0)
+        return cls(column, torch.full_like(column, -1), mean, spread.where(spread > 0, 1), warp)
+
+    @classmethod
     def restored(cls, tensors: Tensors) -> "Scaler":
         return cls(
             **{name: tensors[name] for name in _SCALING}, warp=Warp(**under("warp.", tensors))

@@ -49,7 +49,7 @@ class Table(Features):
     kernel = None
 
     def __call__(self, states: Tensor) -> Tensor:
-        return self.values[self.table.locate(states)]
+        return self.values[self.table.locate(states.detach())]
 
     def unseen(self, states: Tensor) -> tuple[Tensor, str]:
         outcome = "get the nearest one's value" if len(self.table.scale) else "get the mean value"

@@ -78,6 +78,11 @@ class MemoryPieces:
         """Given the rows of some whole episodes."""
         return replace(self, log=self.log._rows(episodes))
 
+    def halves(self, rng: np.random.Generator) -> list["MemoryPieces"]:
+        """At random, with each independent unit in one of them."""
+        first = rng.permutation(int(self.groups.max()) + 1)[self.groups] % 2 == 0
+        return [self.among(rows) for rows in (first, ~first)]
+
     def whole(self) -> Piece:
         return self._piece(self.log)
 

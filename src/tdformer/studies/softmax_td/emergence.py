@@ -28,15 +28,18 @@ class _Setting:
     layers: int = 3
     masked: bool = True
     chains: BoyanChains = _USUAL
-    recipe: Recipe = Recipe(learning_rate=1e-2)  # noqa: RUF009
+    recipe: Recipe = Recipe(steps=1500, tasks=32, learning_rate=1e-2)  # noqa: RUF009
 
 
-_DEEP = Recipe(steps=1500, tasks=16, held_out=16, learning_rate=2e-2, half_life=750)
+_BRIEF = Recipe(steps=600, tasks=8, held_out=32, learning_rate=2e-2, half_life=300)
 _SETTINGS = {
     "3 layers": _Setting(),
     "no masks": _Setting(masked=False),
-    "30 layers": _Setting(30, recipe=_DEEP),
-    "30 layers, unit features": _Setting(30, chains=CHAINS, recipe=replace(_DEEP, context=100)),
+    "120 layers": _Setting(120, recipe=_BRIEF),
+    # The kindest case for the condition: a lower bar, distinct states, and little noise to smooth.
+    "γ = 0.5": _Setting(
+        6, chains=replace(CHAINS, gamma=0.5), recipe=replace(_BRIEF, context=200, learning_rate=0.1)
+    ),
 }
 
 
@@ -122,14 +125,14 @@ def _likeness(name: str, run: Arrays) -> list[Claim]:
 
 
 def _convergence(name: str, run: Arrays) -> list[Claim]:
-    trained, gamma = _DEPTHS.index(_SETTINGS[name].layers), _USUAL.gamma
+    trained, gamma = _DEPTHS.index(_SETTINGS[name].layers), _SETTINGS[name].chains.gamma
     return [
         Claim(
             f"The trained weights imply the task's discount, {name}",
             "γ × target weight ÷ −value weight",
             run["discount"][:, -1],
-            at_least=gamma - 0.05,
-            at_most=gamma + 0.05,
+            at_least=round(gamma - 0.05, 2),
+            at_most=round(gamma + 0.05, 2),
         ),
         Claim(
             f"They converge with depth, {name}",
@@ -160,5 +163,5 @@ def _figure(runs: dict[str, Arrays]) -> Figure:
         heat_map(scores, run["A"][0, 0], "A, first seed", blocks)
         band(errors, _DEPTHS, run["error"])
         errors.set(xlabel="layers", ylabel="value error", xscale="log", yscale="log")
-        errors.set_ylim(0.05, 1e4)
+        errors.set_ylim(1e-3, 1e4)
     return figure

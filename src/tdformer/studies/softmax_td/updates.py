@@ -60,7 +60,7 @@ def expected_update(setup: Setup) -> Findings:
         )
         for name in ("perturbed", "random")
     ]
-    # A sets how fast the layers converge, and not where to. So it shows only before they have.
+    # A sets whether and how fast the layers converge, and not where to.
     at = depths.index(_SHALLOW)
     claims += [
         Claim(

@@ -1,0 +1,44 @@
+"""What the policies would do at some logged steps, which a comparison keeps for its report."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tdformer.evaluation.core.actions import ActionSpace, Decisions
+from tdformer.evaluation.core.log import Log
+from tdformer.evaluation.core.targets import Target
+from tdformer.logs.piece import Piece
+from tdformer.logs.states import StateSchema
+
+_STEPS = 2000  # a share in a fifth of them is good to 2.5 points
+
+
+@dataclass(frozen=True, eq=False)
+class Conduct:
+    """`taken` are the logged actions, and `weights` the steps' parts in an episode's return."""
+
+    schema: StateSchema
+    actions: ActionSpace
+    states: Tensor
+    taken: Tensor
+    weights: Tensor
+    decisions: dict[str, Decisions]
+
+    @classmethod
+    def of(cls, log: Log, targets: Mapping[str, Target]) -> "Conduct":
+        assert log.actions
+        rows, settings = Piece.concatenate(log.survey.pool), log.settings
+        known = rows.has_outcome.nonzero()[0]
+        rows = rows[settings.rng(14).permutation(known)[:_STEPS]]
+        batch = log.layout.batch(rows)
+        order = rows.row.argsort()
+        rows = rows[order[rows.row[order].searchsorted(batch.row[batch.sources].numpy())]]
+        weights = settings.gamma**rows.elapsed * (rows.step < (settings.horizon or torch.inf))
+        weights *= log.totals.transitions / len(rows) / log.totals.episodes
+        steps = batch.states[batch.sources], batch.actions[batch.sources], torch.tensor(weights)
+        decisions = {
+            k: x.decide(batch)[batch.sources] for k, x in targets.items() if not x.on_policy
+        }
+        return cls(log.schema, log.actions, *steps, decisions)

@@ -1,0 +1,44 @@
+"""A result's critic as a module for other people's training loops."""
+
+import torch
+from torch import Tensor, nn
+
+from tdformer._messages import InputError
+from tdformer.evaluation.features.base import Critic
+from tdformer.logs.states import StateSchema
+
+
+class CriticModule(nn.Module):
+    """From states (..., d), or (..., history, d), to values (...). It has nothing to train."""
+
+    def __init__(self, schema: StateSchema, critic: Critic, bounds: tuple[float, float]) -> None:
+        super().__init__()
+        self._schema, self._critic, self._bounds = schema, critic, bounds
+        self._description, tensors = critic.stored()
+        self._dtypes = {k: x.dtype for k, x in tensors.items() if not k.startswith("sums.")}
+        for name in self._dtypes:
+            # A kernel's weights are large and cancel, so `.float()` must not find them.
+            own = tensors[name].clone(memory_format=torch.contiguous_format)
+            own = own.view(torch.int64) if own.dtype == torch.float64 else own
+            self.register_buffer(name.replace(".", "_"), own)
+
+    def forward(self, states: Tensor) -> Tensor:
+        schema = self._schema
+        shape = (schema.history, schema.width)[schema.history == 1 :]
+        if not isinstance(states, Tensor) or states.shape[-len(shape) :] != shape:
+            given = tuple(states.shape) if isinstance(states, Tensor) else type(states).__name__
+            wanted = ", ".join(map(str, shape))
+            raise InputError(f"The states are {given}. Give a tensor (..., {wanted}).")
+        frames = states.double().reshape(-1, schema.history, schema.width).flip(1)
+        labelled = torch.tensor(schema.category_counts[: schema.width], device=states.device) > 0
+        earlier = frames[:, 1:].where(labelled, -frames.diff(dim=1))
+        rows = torch.cat([frames[:, :1], earlier], dim=1).flatten(1)
+        values = self._values(rows).clamp(*self._bounds).reshape(states.shape[: -len(shape)])
+        return values.to(states.dtype) if states.is_floating_point() else values
+
+    def _values(self, rows: Tensor) -> Tensor:
+        if self._critic.kernel is None:  # a table is read on the CPU, and its gradient is 0
+            return self._critic(rows.cpu()).to(rows.device) + 0 * rows.sum(dim=1)
+        buffers = zip(self._dtypes.items(), self.buffers(), strict=True)
+        tensors = {name: buffer.view(dtype) for (name, dtype), buffer in buffers}
+        return self._critic.restored(self._description, tensors)(rows)

@@ -1,0 +1,174 @@
+"""The logging policy's advantages: how much of its errors against returns the action explains.
+
+With u(s, a) the action's departure from the usual one in that state, A(s, a) = ⟨u, slopes(s)⟩.
+Since u averages 0 in each state, an error in V moves no slope (Robinson, 1988).
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from tdformer._rows import shuffled_distinct
+from tdformer._storage import Description, Tensors, prefixed, under
+from tdformer.evaluation.checks.held_out import is_clear_gain
+from tdformer.evaluation.core.actions import ActionSpace, action_space, all_labels, stored_actions
+from tdformer.evaluation.core.settings import Settings
+from tdformer.evaluation.core.tuning import Tuning
+from tdformer.evaluation.features.base import Critic
+from tdformer.evaluation.features.counts import StateTable
+from tdformer.evaluation.features.nystrom import Nystrom, with_bandwidth
+from tdformer.evaluation.features.scaling import Scaler
+from tdformer.evaluation.features.table import Table
+from tdformer.logs.piece import ACTIONS, Piece
+from tdformer.models.adaptive.heads import Heads
+from tdformer.td.context import reach, slices
+from tdformer.td.scan import discounted_returns
+
+_ROWS_AT_ONCE = 2048
+
+
+@dataclass(frozen=True, eq=False)
+class Advantages:
+    """`slopes` has a row for each entry of a table, or for each of a kernel's leading features.
+
+    Attributes:
+        usual: the kernel's weights for the mean action, and for the mean distance from that.
+    """
+
+    actions: ActionSpace
+    states: StateTable | Nystrom
+    slopes: Tensor
+    usual: Tensor
+
+    def __call__(self, states: Tensor, actions: Tensor) -> Tensor:
+        if isinstance(self.states, StateTable):
+            return self.slopes[self.states.locate(states), actions]
+        parts = [states.new_zeros(0)]
+        for rows in slices(0, len(states), _ROWS_AT_ONCE):
+            scores = self.states.of_states(states[rows])
+            departures = _departures(self.actions, actions[rows], scores @ self.usual)
+            parts.append((_leading(scores, len(self.slopes)) @ self.slopes * departures).sum(dim=1))
+        return torch.cat(parts)
+
+    @classmethod
+    def fit(
+        cls, rows: Piece, critic: Critic, values: Callable[[Tensor], Tensor], settings: Settings
+    ) -> "Advantages":
+        """`rows` are runs of steps, in order. V's own features serve, if it has any."""
+        actions = action_space([rows.action_labels], [rows], settings)
+        assert actions
+        rows, tuning = rows[rows.has_outcome], settings.tuning
+        states, taken = (
+            torch.from_numpy(rows.states),
+            actions.read(rows.columns[ACTIONS], len(rows)),
+        )
+        discounts = torch.from_numpy(settings.gamma**rows.duration * ~rows.terminated)
+        discounts *= reach(settings.stages) if settings.stages else 1
+        later = values(torch.from_numpy(np.nan_to_num(rows.next_states)))
+        errors = torch.from_numpy(rows.rewards) + discounts * later - values(states)
+        if isinstance(critic, Table) and actions.labels:
+            slopes = _by_pair(critic.table, states, actions.embed(taken), errors)
+            return cls(actions, critic.table, slopes, slopes[:0].clone())
+
+        goes_on = torch.from_numpy(rows.is_followed & ~rows.jumps)
+        errors = discounted_returns(errors, tuning.advantage_trace * discounts * goes_on)
+        kernel = critic.kernel or _plain_kernel(states, settings)
+        scores, penalty = kernel.of_states(states), kernel.penalty()
+        usual = _ridge(scores, penalty, actions.standardised(taken), tuning)
+        if not actions.labels:
+            distances = _departures(actions, taken, pad(scores @ usual, (0, 1)))[:, -1:]
+            usual = torch.cat([usual, _ridge(scores, penalty, distances, tuning)], dim=1)
+        departures = _departures(actions, taken, scores @ usual)
+        count = min(tuning.advantage_features // departures.shape[1] + 1, kernel.size)
+        penalty = _leading(_leading(penalty, count).T, count).contiguous()
+        penalty[-1, -1] = 1 / tuning.advantage_decays[-1]  # a slope that all states share
+        features = (_leading(scores, count)[:, :, None] * departures[:, None]).flatten(1)
+        penalty = torch.kron(penalty, torch.eye(departures.shape[1]))
+        slopes = _ridge(features, penalty, errors[:, None], tuning, cautious=True)
+        return cls(actions, kernel, slopes.reshape(count, -1), usual)
+
+    def stored(self) -> tuple[Description, Tensors]:
+        own = self.states.tensors() if isinstance(self.states, Nystrom) else {}
+        tensors = prefixed("kernel.", {name: x.clone() for name, x in own.items()})
+        tensors |= {"slopes": self.slopes, "usual": self.usual} | self.actions.tensors()
+        return {"actions": self.actions.labels}, tensors
+
+    @classmethod
+    def restored(cls, description: Description, tensors: Tensors, critic: Critic) -> "Advantages":
+        own, actions = under("kernel.", tensors), stored_actions(description["actions"], tensors)
+        states = critic.table if isinstance(critic, Table) and not own else Nystrom.restored(own)
+        return cls(actions, states, tensors["slopes"], tensors["usual"])
+
+
+def steps_to_keep(parts: list[Piece], tuning: Tuning) -> Piece | None:
+    """What `fit` needs of a sample. None if the log has no actions."""
+    if not all(ACTIONS in part.columns for part in parts):
+        return None
+    labels = [part.action_labels for part in parts]
+    slim = (replace(x, columns={ACTIONS: x.columns[ACTIONS]}, next_columns={}) for x in parts)
+    rows = Piece.concatenate([x for x in slim if len(x)])
+    rows = rows[np.arange(min(len(rows), tuning.advantage_cells // len(rows.schema.names)))]
+    return replace(rows, action_labels=all_labels(labels))
+
+
+def _by_pair(table: StateTable, states: Tensor, taken: Tensor, errors: Tensor) -> Tensor:
+    """Each pair's mean error, less its state's. An action that was never taken there has 0."""
+    entry, zeros = table.locate(states), taken.new_zeros(table.size, taken.shape[1])
+    counts, sums = (zeros.index_add(0, entry, x) for x in (taken, taken * errors[:, None]))
+    usual = sums.sum(dim=1, keepdim=True) / counts.sum(dim=1, keepdim=True)
+    return (sums / counts - usual).where(counts > 0, 0)
+
+
+def _plain_kernel(states: Tensor, settings: Settings) -> Nystrom:
+    scaler, tuning = Scaler.standardising(states), settings.tuning
+    centres = shuffled_distinct(scaler(states), tuning.rough_centres, settings.rng())
+    metric = with_bandwidth(torch.eye(states.shape[1]).double(), centres, tuning.bandwidth)
+    return Nystrom(scaler, Heads.single(metric, centres))
+
+
+def _departures(space: ActionSpace, actions: Tensor, usual: Tensor) -> Tensor:
+    """A continuous action's distance counts too, since a good policy acts near a peak."""
+    if space.labels:
+        return space.embed(actions) - usual
+    own = space.standardised(actions) - usual[:, :-1]
+    return torch.cat([own, own.norm(dim=1, keepdim=True) - usual[:, -1:]], dim=1)
+
+
+def _leading(scores: Tensor, count: int) -> Tensor:
+    """The first keys are spread over the whole log. The last feature is the constant."""
+    return torch.cat([scores[:, : count - 1], scores[:, -1:]], dim=1)
+
+
+def _ridge(
+    features: Tensor, penalty: Tensor, targets: Tensor, tuning: Tuning, cautious: bool = False
+) -> Tensor:
+    """At the decay that does best on held-out stretches.
+
+    Or `cautious`, at the largest that is not clearly worse: returns share their noise with V.
+    """
+    folds = list(zip(*(x.tensor_split(tuning.folds) for x in (features, targets)), strict=True))
+    grams, rights = (
+        torch.stack([x.T @ x for x, _ in folds]),
+        torch.stack([x.T @ y for x, y in folds]),
+    )
+    penalty = penalty + 1e-9 * torch.eye(len(penalty))
+
+    def losses(decay: float) -> Tensor:
+        systems = zip(grams.sum(0) - grams + decay * penalty, rights.sum(0) - rights, strict=True)
+        held_out = (
+            x @ torch.linalg.solve(*own) for (x, _), own in zip(folds, systems, strict=True)
+        )
+        return (torch.cat(list(held_out)) - targets).square().sum(dim=1)
+
+    found = {decay: losses(decay) for decay in tuning.advantage_decays}
+    decay = best = min(found, key=lambda x: float(found[x].sum()))
+    if cautious:
+        decay = max(
+            x for x in found if not is_clear_gain(found[x] - found[best], tuning.decay_gain, tuning)
+        )
+    weights: Tensor = torch.linalg.solve(grams.sum(0) + decay * penalty, rights.sum(0))
+    return weights

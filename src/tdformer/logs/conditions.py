@@ -1,0 +1,124 @@
+"""Conditions on one column, in its own name and units, and short rules that are made of them."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import combinations, pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tdformer.logs.columns import Flags, Floats
+
+Table = Mapping[str, NDArray[Any]]
+
+_MOST_LABELS = 50
+_BAND = 0.85  # a range with two ends has more ways to fit noise, so its gain counts for less
+_LEAST_GAIN = 0.03  # of all the variance, for a rule to grow by one more line
+
+
+@dataclass(frozen=True)
+class Condition:
+    """The column has that `label`, or else low < value ≤ high."""
+
+    column: str
+    label: str | None = None
+    low: float = -math.inf
+    high: float = math.inf
+    negated: bool = False
+    other_label: str | None = None  # if the column has just two
+
+    def holds(self, table: Table) -> Flags:
+        cells = table[self.column]
+        within = (cells > self.low) & (cells <= self.high) if self.label is None else None
+        return np.asarray((cells == self.label if within is None else within) != self.negated)
+
+    def opposite(self) -> "Condition":
+        return replace(self, negated=not self.negated)
+
+    def __str__(self) -> str:
+        name, low, high = self.column, f"{self.low:.12g}", f"{self.high:.12g}"
+        if self.negated and self.other_label is not None:
+            return f"{name} is {self.other_label}"
+        if self.label is not None:
+            return f"{name} is {'not ' * self.negated}{self.label}"
+        if self.low == -math.inf:
+            return f"{name} > {high}" if self.negated else f"{name} ≤ {high}"
+        if self.high == math.inf:
+            return f"{name} ≤ {low}" if self.negated else f"{name} > {low}"
+        return f"{name} ≤ {low} or > {high}" if self.negated else f"{low} < {name} ≤ {high}"
+
+
+def bins(table: Table, column: str, count: int) -> list[Condition]:
+    """Its commonest labels, or about that many ranges of like size, with round ends."""
+    if (cells := table[column]).dtype.kind == "U":
+        labels, counts = np.unique(cells, return_counts=True)
+        common = np.sort(labels[np.argsort(-counts, kind="stable")[:count]])
+        others = labels[::-1].tolist() if len(labels) == 2 else [None] * len(common)
+        pairs = zip(common.tolist(), others, strict=True)
+        return [Condition(column, label, other_label=other) for label, other in pairs]
+    ends = np.unique(cells)
+    if len(ends) > count:
+        ends = np.quantile(cells, np.linspace(0, 1, count + 1), method="lower")
+        gap = np.diff(np.unique(ends)).min(initial=float(np.ptp(cells)))
+        ends = np.unique(ends[1:].round(1 - math.floor(math.log10(3 * gap))))
+    inner = [x + 0.0 for x in ends[:-1].tolist() if cells.min() <= x < cells.max()]
+    return [Condition(column, None, *x) for x in pairwise([-math.inf, *inner, math.inf])]
+
+
+def best_condition(
+    table: Table, targets: Floats, least: int, bands: bool = False
+) -> tuple[Condition | None, float]:
+    """The one that explains most of the targets, (N, k), and the sum of squares that it explains.
+
+    At least `least` rows meet it, and as many do not.
+    """
+    centred, best, most = targets - targets.mean(axis=0), None, 0.0
+    for column in table:
+        for condition, count, total in _candidates(table, column, centred, bands):
+            if least <= count <= len(targets) - least:
+                gain = float(total @ total) / (count * (1 - count / len(targets)))
+                gain *= _BAND if math.isfinite(condition.high - condition.low) else 1
+                best, most = (condition, gain) if gain > most else (best, most)
+    return best, most
+
+
+def _candidates(
+    table: Table, column: str, targets: Floats, bands: bool
+) -> Iterator[tuple[Condition, int, Floats]]:
+    """With the number of rows that meet each, and the sum of their targets."""
+    is_text = table[column].dtype.kind == "U"
+    parts = bins(table, column, _MOST_LABELS if is_text else 10 if bands else 40)
+    inside = np.array([part.holds(table) for part in parts])
+    counts, totals = inside.sum(axis=1), inside @ targets
+    if is_text:
+        yield from zip(parts, counts, totals, strict=True)
+        return
+    for first, stop in combinations(range(len(parts)), 2):
+        if bands or not first:
+            joined = replace(parts[first], high=parts[stop - 1].high)
+            yield joined, counts[first:stop].sum(), totals[first:stop].sum(axis=0)
+
+
+def rule(table: Table, targets: Floats, lines: int) -> list[tuple[Condition, ...]]:
+    """The leaves of a regression tree, grown where it gains most. Each row is in just one."""
+    leaves: list[tuple[Condition, ...]] = [()]
+    enough = _LEAST_GAIN * float(np.square(targets - targets.mean(axis=0)).sum())
+    splits: dict[tuple[Condition, ...], tuple[Condition | None, float]] = {}
+    while len(leaves) < lines:
+        for leaf in set(leaves) - set(splits):
+            rows = all_hold(leaf, table)
+            part = {name: cells[rows] for name, cells in table.items()}
+            splits[leaf] = best_condition(part, targets[rows], max(len(targets) // 100, 1))
+        place = max(range(len(leaves)), key=lambda i: splits[leaves[i]][1])
+        condition, gain = splits[leaves[place]]
+        if condition is None or gain <= enough:
+            break
+        leaves[place : place + 1] = ((*leaves[place], x) for x in (condition, condition.opposite()))
+    return leaves
+
+
+def all_hold(conditions: tuple[Condition, ...], table: Table) -> Flags:
+    rows = np.ones(len(next(iter(table.values()))), bool)
+    return np.asarray(np.all([rows, *(x.holds(table) for x in conditions)], axis=0))
