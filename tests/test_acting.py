@@ -80,11 +80,11 @@ def test_the_comparison_report_is_about_the_comparison_and_shows_dates(tmp_path)
     assert "Run call" in text
     assert "Where day is 2022-11-17 to 2023-" in text
     acts, gains, thin = re.split("Where its gain comes from|Where the log is thin", text)
-    assert re.search(r"region is westcall: 100%, logged \d%", acts)
+    assert re.search(r"by region .* westaction call: 100%, logged \d%", acts)
     by_age = list(map(float, re.findall(r"\d([+-][\d.e-]+)", gains)))
     assert sum(by_age) == pytest.approx(found.difference("call").value, rel=0.15)
     assert sum(by_age[-2:]) > 0.9 * sum(by_age)
-    assert re.search(r"region is west\d% of", thin)
+    assert re.search(r"by region .* west\d% of", thin)
     assert re.search(r"step 202\d-\d\d-\d\d, things", thin)
 
 

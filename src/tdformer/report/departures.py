@@ -1,5 +1,6 @@
 """Where a policy acts unlike the log, where its gain comes from, and where the log is thin."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,21 +11,26 @@ from torch import Tensor
 from tdformer.evaluation.api.conduct import Conduct
 from tdformer.evaluation.api.result import Result
 from tdformer.logs.columns import Floats
-from tdformer.logs.conditions import Table, best_condition, bins
+from tdformer.logs.conditions import Condition, Table, best_condition, bins
 
 _RANGES, _LABELS = 5, 8
 _ALIKE = 0.5  # in standard deviations, as the root mean square over a continuous action's entries
 
 
 class Bar(NamedTuple):
-    """The steps that meet a condition. `length` is from −1 to 1."""
+    """The steps with a label or in a range. `length` is from −1 to 1."""
 
-    condition: str
+    name: str
     text: str
     length: float
 
 
-def departures(conduct: Conduct, name: str, result: Result) -> dict[str, list[Bar]]:
+class Split(NamedTuple):
+    column: str | None
+    bars: list[Bar]
+
+
+def departures(conduct: Conduct, name: str, result: Result) -> dict[str, Split]:
     """Each of the three is split by the column that tells most about it."""
     table, actions = conduct.schema.table(conduct.states.numpy()), conduct.actions
     policy, critic = conduct.decisions[name], result._require_function().critic
@@ -43,7 +49,7 @@ def departures(conduct: Conduct, name: str, result: Result) -> dict[str, list[Ba
         k = int((change if actions.labels else change.abs()).argmax())
         own, logged = float(ours[rows, k].mean()), float(theirs[rows, k].mean())
         if actions.labels:
-            return f"{actions.labels[k]}: {own:.0%}, logged {logged:.0%}", float(change[k])
+            return f"action {actions.labels[k]}: {own:.0%}, logged {logged:.0%}", float(change[k])
         entry = f"entry {k}: " * (len(change) > 1)
         return f"{entry}{own:.3g}, logged {logged:.3g}", abs(float(change[k]))
 
@@ -62,13 +68,22 @@ def departures(conduct: Conduct, name: str, result: Result) -> dict[str, list[Ba
     }
 
 
-def _bars(
-    table: Table, targets: Floats, measure: Callable[[Tensor], tuple[str, float]]
-) -> list[Bar]:
+def _bars(table: Table, targets: Floats, measure: Callable[[Tensor], tuple[str, float]]) -> Split:
     groups = {"everywhere": np.ones(len(targets), bool)}
     if best := best_condition(table, targets, len(targets) // 20 + 1, bands=True)[0]:
         parts = bins(table, best.column, _RANGES if best.label is None else _LABELS)
-        groups = {str(part): rows for part in parts if (rows := part.holds(table)).any()}
-    found = {condition: measure(torch.from_numpy(rows)) for condition, rows in groups.items()}
+        groups = {_named(part): rows for part in parts if (rows := part.holds(table)).any()}
+    found = {name: measure(torch.from_numpy(rows)) for name, rows in groups.items()}
     longest = max(abs(length) for _, length in found.values()) or 1
-    return [Bar(condition, text, x / longest) for condition, (text, x) in found.items()]
+    bars = [Bar(name, text, length / longest) for name, (text, length) in found.items()]
+    return Split(best.column if best else None, bars)
+
+
+def _named(part: Condition) -> str:
+    if part.label is not None:
+        return part.label
+    if math.isinf(part.low):
+        return f"up to {part.high:.12g}"
+    return (
+        f"over {part.low:.12g}" if math.isinf(part.high) else f"{part.low:.12g} to {part.high:.12g}"
+    )
