@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PEERS := .venv-peers/bin/python
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-lowest package benchmarks
+.PHONY: demo test test-lowest test-peers package benchmarks
 
 demo: .venv/installed
 	$(BIN)/tdformer demo
@@ -18,20 +19,24 @@ test: .venv/installed
 test-lowest:
 	PYTHON=$(PYTHON) KEEP='$(KEEP)' .ci/check-lowest
 
+# d3rlpy pins another Gymnasium, so it has an environment of its own.
+test-peers: .venv-peers/installed
+	$(PEERS) -m pytest tests/test_other_policies.py -k d3rlpy
+
 package:
 	PYTHON=$(PYTHON) .ci/check-package
 
-benchmarks: .venv/installed
+benchmarks: .venv/installed test-peers
 	$(INSTALL) '.[benchmarks]'
 	$(BIN)/python -m benchmarks.accuracy
 	$(BIN)/python -m benchmarks.pretrained
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.coverage
 	$(BIN)/python -m benchmarks.coverage --updates 2 --only frozenlake taxi wobbly-cartpole
-	$(BIN)/python -m benchmarks.off_policy accuracy
+	$(BIN)/python -m benchmarks.off_policy accuracy --d3rlpy $(PEERS)
 	$(BIN)/python -m benchmarks.off_policy improvement --seeds 2
 	$(BIN)/python -m benchmarks.selection accuracy
-	$(BIN)/python -m benchmarks.selection speed --only halfcheetah-mixed
+	$(BIN)/python -m benchmarks.selection speed --only halfcheetah-mixed --d3rlpy $(PEERS) --fqe-steps 2000
 	$(BIN)/python -m benchmarks.trust coverage
 	$(BIN)/python -m benchmarks.trust no-effect --logs 300
 	$(BIN)/python -m benchmarks.advantages
@@ -42,4 +47,9 @@ benchmarks: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(INSTALL) '.[dev,dask,metaworld]'
+	touch $@
+
+.venv-peers/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-peers
+	$(PEERS) -m pip install --quiet $(shell grep '^torch==' constraints.txt) d3rlpy==2.8.1 pandas pytest --editable .
 	touch $@

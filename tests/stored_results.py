@@ -50,6 +50,8 @@ CASES = {
         {"policy": lambda x: x[:, 0] % 3, "estimator": "importance"},
         IDS,
     ),
+    "kernel-advantages": (lambda seed: steering(True, 10 + seed, 4), {}, LINE),
+    "tabular-advantages": (lambda seed: table_log(seed, 12, 5), {}, IDS),
     "kernel-q-discrete": (lambda _: steering(True, 10, 4), {"policy": sign, "horizon": 3}, LINE),
     "kernel-q-model": (
         lambda _: steering(True, 10, 4),
@@ -62,9 +64,9 @@ CASES = {
 def measured(name, result):
     log, options, states = CASES[name]
     found = {"predicted": result.predict(states)}
-    if "policy" in options:
+    if "policy" in options or name.endswith("advantages"):
         found["q"] = result.q(states)
-    elif not options.keys() & {"method", "weights"}:
+    if not options.keys() & {"policy", "method", "weights"}:
         updated = result.update(log(1))
         found["updated"] = [updated.value, updated.logged_return, updated.transitions]
         found["updated width"] = np.ptp(updated.interval)

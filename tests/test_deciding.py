@@ -171,9 +171,17 @@ def test_the_commands_go_from_a_log_to_actions_that_stay_text(run):
     ]
     answer = json.loads(run(*flags, "--json").out)
     assert (answer["ranking"], list(answer["segments"])) == (["new", "logged"], ["0", "1"])
-    assert "state: 1 (100 episodes)" in run(*flags).out
+    assert "Where state is 1 (100 episodes)" in run(*flags).out
     shown = np.array(["'=1+1", "\\x1b[2Jwait", "go"])[best_actions()].tolist()
     assert run("predict", "new.safetensors", "states.csv").out.splitlines() == ["action", *shown]
+
+
+def test_a_stored_policy_keeps_its_rule_and_its_averaged_actions():
+    folder = Path(__file__).parent / "stored"
+    expected = json.loads((folder / "expected-v4.json").read_text(encoding="utf-8"))
+    policy = tdformer.load_policy(folder / "kernel-policy-v4.safetensors")
+    assert policy([[0], [1]]).ravel() == pytest.approx(expected["actions"])
+    assert repr(policy) == expected["rule"]
 
 
 def test_a_stored_policy_with_a_warped_column_still_acts_the_same():

@@ -114,7 +114,8 @@ def test_the_reference_has_every_public_name_and_just_its_arguments(part):
 def test_every_public_member_argument_and_flag_is_documented():
     text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
     code = " ".join(re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL))
-    known = set(re.findall(r"\w+", code.replace("--", " ").replace("-", "_"))) | {"self"}
+    known = set(re.findall(r"\w+", code.replace("--", " ").replace("-", "_")))
+    known |= {"self", "extra_repr", "install_completion", "show_completion"}  # torch's and Typer's
     missing = []
     for name, arguments in (surface.names() | surface.flags()).items():
         member = name.rpartition(".")[2].strip("_").replace("call", "")

@@ -33,8 +33,10 @@ def episodic(count, length, rng):
 
 def train_plainly(model, draws, recipe):
     """One pass for each prediction and each target, and torch's own Adam and clipping."""
-    optimiser, n = torch.optim.Adam(model.parameters(), recipe.learning_rate), recipe.context
+    optimiser = torch.optim.Adam(model.parameters(), weight_decay=recipe.weight_decay)
     for step in range(recipe.steps):
+        n, halvings = recipe.context, step / (recipe.half_life or np.inf)
+        optimiser.param_groups[0]["lr"] = recipe.learning_rate / 2**halvings
         losses, (draw, part) = [], divmod(step, recipe.steps_per_task)
         for task in range(recipe.tasks):
             path = draws[draw * recipe.tasks + task]
@@ -68,6 +70,7 @@ def small_blocks(monkeypatch):
 @pytest.mark.parametrize(("shared", "masked", "clip"), [(True, False, None), (False, True, 0.05)])
 def test_seeds_in_a_batch_train_as_a_plain_loop_would(build, source, shared, masked, clip):
     draws, recipe = [], replace(SMALL, clip=clip, start_scale=0.3)
+    recipe = replace(recipe, weight_decay=0.1, half_life=2) if clip else recipe
 
     def recorded(*arguments):
         draws.append(source(*arguments))
@@ -259,8 +262,10 @@ def test_held_out_transitions_are_predicted_from_one_context(build):
     assert metrics["gradient_norm"].item() == pytest.approx(norm.item())
 
 
-def test_checkpoints_of_every_released_version_still_open_and_resume(tmp_path):
-    path = Path(shutil.copy(Path(__file__).parent / "stored/checkpoint-v1.safetensors", tmp_path))
+@pytest.mark.parametrize("version", [1, 2])
+def test_checkpoints_of_every_released_version_still_open_and_resume(version, tmp_path):
+    stored = Path(__file__).parent / f"stored/checkpoint-v{version}.safetensors"
+    path = Path(shutil.copy(stored, tmp_path))
     assert load_models(path)[1](*problem(0, queries=1)).item() == pytest.approx(0.02034511627311477)
     model, recipe = SoftmaxTDTransformer(3, 2), replace(SMALL, steps=8)
     run = pretrain(model, CHAINS, recipe, seeds=[0, 1], checkpoint=path)

@@ -17,7 +17,7 @@ from tests.stored_results import measured
 STORED = Path(__file__).parent / "stored"
 SURFACE, *RESULTS = (
     json.loads((STORED / f"{name}.json").read_text(encoding="utf-8"))
-    for name in ("surface-v1", "results-v1", "results-v2", "results-v3", "results-v4")
+    for name in ("surface-v1", *(f"results-v{version}" for version in range(1, 6)))
 )
 FILES = {f"{name}-v{i}": x for i, found in enumerate(RESULTS, 1) for name, x in found.items()}
 

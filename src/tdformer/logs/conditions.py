@@ -35,6 +35,8 @@ class Condition:
         return np.asarray((cells == self.label if within is None else within) != self.negated)
 
     def opposite(self) -> "Condition":
+        if self.label is None and math.isinf(self.low):
+            return Condition(self.column, low=self.high)
         return replace(self, negated=not self.negated)
 
     def __str__(self) -> str:
@@ -44,9 +46,9 @@ class Condition:
         if self.label is not None:
             return f"{name} is {'not ' * self.negated}{self.label}"
         if self.low == -math.inf:
-            return f"{name} > {high}" if self.negated else f"{name} ≤ {high}"
+            return f"{name} ≤ {high}"
         if self.high == math.inf:
-            return f"{name} ≤ {low}" if self.negated else f"{name} > {low}"
+            return f"{name} > {low}"
         return f"{name} ≤ {low} or > {high}" if self.negated else f"{low} < {name} ≤ {high}"
 
 
@@ -58,13 +60,22 @@ def bins(table: Table, column: str, count: int) -> list[Condition]:
         others = labels[::-1].tolist() if len(labels) == 2 else [None] * len(common)
         pairs = zip(common.tolist(), others, strict=True)
         return [Condition(column, label, other_label=other) for label, other in pairs]
-    ends = np.unique(cells)
-    if len(ends) > count:
-        ends = np.quantile(cells, np.linspace(0, 1, count + 1), method="lower")
-        gap = np.diff(np.unique(ends)).min(initial=float(np.ptp(cells)))
-        ends = np.unique(ends[1:].round(1 - math.floor(math.log10(3 * gap))))
-    inner = [x + 0.0 for x in ends[:-1].tolist() if cells.min() <= x < cells.max()]
+    values = np.unique(cells)
+    gaps = zip(values[:-1], values[1:], strict=True)
+    if len(values) > count:  # an end may then move by a fifth of a range
+        shares = (np.arange(1, count)[:, None] + [-0.2, 0.2]) / count
+        low, high = np.quantile(cells, shares, method="lower").T
+        above = values[values.searchsorted(high, side="right").clip(max=len(values) - 1)]
+        gaps = zip(low[low < above], above[low < above], strict=True)
+    inner = sorted({_roundest(float(low), float(high)) for low, high in gaps})
     return [Condition(column, None, *x) for x in pairwise([-math.inf, *inner, math.inf])]
+
+
+def _roundest(low: float, high: float) -> float:
+    """The number with the fewest digits from `low` to below `high`."""
+    first = -math.ceil(math.log10(max(abs(low), abs(high))))
+    tried = (round(x, n) + 0.0 for n in range(first, first + 13) for x in ((low + high) / 2, low))
+    return next((x for x in tried if low <= x < high), low)
 
 
 def best_condition(
@@ -115,8 +126,19 @@ def rule(table: Table, targets: Floats, lines: int) -> list[tuple[Condition, ...
         condition, gain = splits[leaves[place]]
         if condition is None or gain <= enough:
             break
-        leaves[place : place + 1] = ((*leaves[place], x) for x in (condition, condition.opposite()))
+        leaves[place : place + 1] = (
+            _and(leaves[place], x) for x in (condition, condition.opposite())
+        )
     return leaves
+
+
+def _and(conditions: tuple[Condition, ...], new: Condition) -> tuple[Condition, ...]:
+    """Two limits on one column become a range."""
+    for i, old in enumerate(conditions):
+        if old.column == new.column and new.label is None:
+            both = replace(old, low=max(old.low, new.low), high=min(old.high, new.high))
+            return (*conditions[:i], both, *conditions[i + 1 :])
+    return (*conditions, new)
 
 
 def all_hold(conditions: tuple[Condition, ...], table: Table) -> Flags:

@@ -110,7 +110,8 @@ def _in_context(test: Test) -> Tensor:
     result = evaluate(_as_log(test.context), GAMMA)
     if result.status == "failed":
         return torch.full(test.queries.shape[:1], torch.nan)
-    return torch.from_numpy(result.predict(test.queries))
+    values: Tensor = result.as_module()(test.queries)
+    return values
 
 
 def _as_log(context: Transitions) -> Arrays:
