@@ -61,7 +61,7 @@ def bins(table: Table, column: str, count: int) -> list[Condition]:
         pairs = zip(common.tolist(), others, strict=True)
         return [Condition(column, label, other_label=other) for label, other in pairs]
     values = np.unique(cells)
-    gaps = zip(values[:-1], values[1:], strict=True)
+    gaps: Iterator[tuple[Any, Any]] = pairwise(values)
     if len(values) > count:  # an end may then move by a fifth of a range
         shares = (np.arange(1, count)[:, None] + [-0.2, 0.2]) / count
         low, high = np.quantile(cells, shares, method="lower").T
