@@ -290,7 +290,7 @@ def load_result(path: str | os.PathLike[str]) -> Result:
         public["_explanation"] = Explanation(**explanation)
     if fitted := description.get("advantages"):
         own = under("advantages.", tensors)
-        public["_acted"] = Advantages.restored(fitted, own, function.critic)
+        public["_acted"] = Advantages.restored(fitted, own)
     public["_own_starts"] = "sums.given" in tensors
     return Result(**public, _function=function)
 

@@ -234,6 +234,7 @@ class Tuning:
 
     # The logging policy's advantages
     advantage_trace: float = 0.95  # one step's error is mostly V's own, where a step changes little
+    advantage_centres: int = 400  # for the usual action, which the departures only need roughly
     advantage_features: int = 600  # in all; an action's effect varies less than the value does
     advantage_decays: tuple[float, ...] = (0.1, 1.0, 10.0, 100.0, 1e3, 1e4)
     advantage_cells: int = 2**22  # of the states that a result keeps for them

@@ -33,7 +33,7 @@ _ROWS_AT_ONCE = 2048
 
 @dataclass(frozen=True, eq=False)
 class Advantages:
-    """`slopes` has a row for each entry of a table, or for each of a kernel's leading features.
+    """`slopes` has an entry for each pair in a table, or a row for each leading feature.
 
     Attributes:
         usual: the kernel's weights for the mean action, and for the mean distance from that.
@@ -46,7 +46,7 @@ class Advantages:
 
     def __call__(self, states: Tensor, actions: Tensor) -> Tensor:
         if isinstance(self.states, StateTable):
-            return self.slopes[self.states.locate(states), actions]
+            return self.slopes[self.states.locate(torch.column_stack([states, actions]))]
         parts = [states.new_zeros(0)]
         for rows in slices(0, len(states), _ROWS_AT_ONCE):
             scores = self.states.of_states(states[rows])
@@ -58,7 +58,7 @@ class Advantages:
     def fit(
         cls, rows: Piece, critic: Critic, values: Callable[[Tensor], Tensor], settings: Settings
     ) -> "Advantages":
-        """`rows` are runs of steps, in order. V's own features serve, if it has any."""
+        """`rows` are runs of steps, in order. An action that a table's state never took has 0."""
         actions = action_space([rows.action_labels], [rows], settings)
         assert actions
         rows, tuning = rows[rows.has_outcome], settings.tuning
@@ -71,12 +71,14 @@ class Advantages:
         later = values(torch.from_numpy(np.nan_to_num(rows.next_states)))
         errors = torch.from_numpy(rows.rewards) + discounts * later - values(states)
         if isinstance(critic, Table) and actions.labels:
-            slopes = _by_pair(critic.table, states, actions.embed(taken), errors)
-            return cls(actions, critic.table, slopes, slopes[:0].clone())
+            table = StateTable.of(pairs := torch.column_stack([states, taken]))
+            entry = critic.table.locate(states)
+            slopes = pad(_means(table.locate(pairs), errors - _means(entry, errors)[entry]), (0, 1))
+            return cls(actions, table, slopes, slopes[:0].clone())
 
         goes_on = torch.from_numpy(rows.is_followed & ~rows.jumps)
         errors = discounted_returns(errors, tuning.advantage_trace * discounts * goes_on)
-        kernel = critic.kernel or _plain_kernel(states, settings)
+        kernel = _small_kernel(critic.kernel, states, settings)
         scores, penalty = kernel.of_states(states), kernel.penalty()
         usual = _ridge(scores, penalty, actions.standardised(taken), tuning)
         if not actions.labels:
@@ -92,15 +94,16 @@ class Advantages:
         return cls(actions, kernel, slopes.reshape(count, -1), usual)
 
     def stored(self) -> tuple[Description, Tensors]:
-        own = self.states.tensors() if isinstance(self.states, Nystrom) else {}
-        tensors = prefixed("kernel.", {name: x.clone() for name, x in own.items()})
+        states = self.states
+        own = states.tensors() if isinstance(states, Nystrom) else {"pairs": states.rows}
+        tensors = prefixed("states.", {name: x.clone() for name, x in own.items()})
         tensors |= {"slopes": self.slopes, "usual": self.usual} | self.actions.tensors()
         return {"actions": self.actions.labels}, tensors
 
     @classmethod
-    def restored(cls, description: Description, tensors: Tensors, critic: Critic) -> "Advantages":
-        own, actions = under("kernel.", tensors), stored_actions(description["actions"], tensors)
-        states = critic.table if isinstance(critic, Table) and not own else Nystrom.restored(own)
+    def restored(cls, description: Description, tensors: Tensors) -> "Advantages":
+        own, actions = under("states.", tensors), stored_actions(description["actions"], tensors)
+        states = StateTable.of(own["pairs"]) if "pairs" in own else Nystrom.restored(own)
         return cls(actions, states, tensors["slopes"], tensors["usual"])
 
 
@@ -115,17 +118,18 @@ def steps_to_keep(parts: list[Piece], tuning: Tuning) -> Piece | None:
     return replace(rows, action_labels=all_labels(labels))
 
 
-def _by_pair(table: StateTable, states: Tensor, taken: Tensor, errors: Tensor) -> Tensor:
-    """Each pair's mean error, less its state's. An action that was never taken there has 0."""
-    entry, zeros = table.locate(states), taken.new_zeros(table.size, taken.shape[1])
-    counts, sums = (zeros.index_add(0, entry, x) for x in (taken, taken * errors[:, None]))
-    usual = sums.sum(dim=1, keepdim=True) / counts.sum(dim=1, keepdim=True)
-    return (sums / counts - usual).where(counts > 0, 0)
+def _means(entry: Tensor, errors: Tensor) -> Tensor:
+    return torch.bincount(entry, errors) / torch.bincount(entry)
 
 
-def _plain_kernel(states: Tensor, settings: Settings) -> Nystrom:
-    scaler, tuning = Scaler.standardising(states), settings.tuning
-    centres = shuffled_distinct(scaler(states), tuning.rough_centres, settings.rng())
+def _small_kernel(own: Nystrom | None, states: Tensor, settings: Settings) -> Nystrom:
+    """V's first head with fewer keys, or a plain one if V has none."""
+    tuning = settings.tuning
+    if own:
+        centres = own.heads.centres[: tuning.advantage_centres]
+        return Nystrom(own.scaler, Heads.single(own.heads.metric, centres))
+    scaler = Scaler.standardising(states)
+    centres = shuffled_distinct(scaler(states), tuning.advantage_centres, settings.rng())
     metric = with_bandwidth(torch.eye(states.shape[1]).double(), centres, tuning.bandwidth)
     return Nystrom(scaler, Heads.single(metric, centres))
 
