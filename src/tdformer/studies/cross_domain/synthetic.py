@@ -34,7 +34,7 @@ def synthetic(setup: Setup) -> Findings:
             tests="A value function in the kernel's RKHS is recovered",
         ),
         Claim(
-            "A value too sharp for the kernel is not",
+            "A value too sharp for the kernel is missed",
             "value error",
             sharp["error"][:, -1],
             at_least=0.5,

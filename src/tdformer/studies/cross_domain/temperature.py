@@ -39,7 +39,7 @@ def temperature(setup: Setup) -> Findings:
     button = curves["layers"][:, -1]
     claims = [
         Claim(
-            "Its best temperature is unlike every other domain's",
+            "Button-press's best temperature is unlike every other domain's",
             "decades from the nearest of theirs",
             np.abs(favourite[:, -1:] - favourite[:, :-1]).min(axis=1).round(6),
             at_least=0.5,

@@ -160,7 +160,12 @@ def _of_linearity(found: Arrays) -> list[Claim]:
             at_least=_CONVERGED,
             tests="A linear transformer does not converge",
         ),
-        Claim("Where the kernel one does", loss, measured("kernel", _LAYERS), at_most=_CONVERGED),
+        Claim(
+            f"With that training, the kernel model converges at {_LAYERS} layers",
+            loss,
+            measured("kernel", _LAYERS),
+            at_most=_CONVERGED,
+        ),
         *(
             Claim(
                 f"Untrained, the {name} model converges at {depth:,} layers",
