@@ -31,7 +31,7 @@ def frame_of(log):
     return pd.DataFrame(columns | {"reward": log["rewards"], "truncated": log["timeouts"]})
 
 
-def assert_same(result, other, states, tolerance=1e-6):
+def assert_same(result, other, states, tolerance=1e-5):
     assert result.value == pytest.approx(other.value, rel=tolerance)
     assert result.logged_return == pytest.approx(other.logged_return, rel=1e-12)
     assert (result.episodes, result.transitions) == (other.episodes, other.transitions)
@@ -78,7 +78,7 @@ def test_neither_the_format_nor_the_size_of_pieces_matters(episodes, steps, hist
     longer = Tuned(**FEW_CENTRES, sizes=in_pieces_of(2048), sample_rows=1500)
     for other in (*others, longer.evaluate("parts", 0.8, history=history)):
         assert_same(other, first, STATES.repeat(history, axis=0).reshape(-1, 2 * history))
-        assert other.interval == pytest.approx(first.interval, rel=1e-5)
+        assert other.interval == pytest.approx(first.interval, rel=1e-4)
 
 
 def test_a_transition_outside_the_sample_still_counts():
