@@ -42,7 +42,8 @@ def coverage(names: list[str], logs: int, run: str | None) -> None:
         runs = Parallel(-1)(delayed(remembered)(name, seed, run) for seed in range(logs))
         ok, intervals = (np.stack([x[key] for x in runs]) for key in ("ok", "intervals"))
         low, high = intervals.transpose(2, 1, 0)
-        inside, widths = (low <= case.truth) & (case.truth <= high), np.median(high - low, axis=1)
+        inside = (low <= case.truth) & (case.truth <= high)
+        widths = np.median(np.nan_to_num(high - low, nan=np.inf), axis=1)
         # The narrowest single estimator whose interval holds the truth in 90% of the logs.
         best = widths[1:][inside[1:].mean(axis=1) >= 0.9].min(initial=np.inf)
         wrong.append(np.mean(ok & ~inside[0]))
