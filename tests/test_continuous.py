@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import tdformer
+from benchmarks.coverage import Family, repeat
 from tests.processes import (
     SHARED_LOGS,
     autoregression,
@@ -159,3 +160,9 @@ def test_a_random_walk_that_is_still_spreading_is_flagged():
     result = tdformer.evaluate(from_paths(paths, paths[:, :-1, 0] ** 2), 0.99)
     assert "cut_off_early" in codes(result)
     assert result.interval[0] < 100 * 100 < result.interval[1]
+
+
+def test_with_a_horizon_no_held_out_fit_is_left_to_diverge():
+    """On this log of the pendulum, one fold's backups grow at the decay that suits the whole."""
+    result, _ = repeat(Family("horizon", "pendulum", 60, cut=50, horizon=50), updates=0, seed=10)
+    assert (result["status"], result["held_out_r2"] > 0.9) == ("ok", True)

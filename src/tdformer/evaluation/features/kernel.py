@@ -66,9 +66,10 @@ class Kernel(Features):
             sums = sums.mapped(lambda *both: torch.cat(both), moved(earlier.sums, settings.device))
 
         solution = DenseSolution(kernel, horizon, log.can_hold_out, sums, kernel.penalty(), decay)
-        solution = chosen = _refined(solution, decays, log) if decays[1:] else solution
-        while horizon and solution.decay < tuning.most_decay and _backups_grow(solution, log):
-            solution = replace(solution, decay=10 * solution.decay)
+        solution = _refined(solution, decays, log) if decays[1:] else solution
+        # An update has other folds than a fit to all, so only the first log's may choose.
+        chosen = solution if earlier else _settled(solution, log, with_folds=True)
+        solution = _settled(chosen, log, with_folds=False)
         kept = moved(replace(sums.total, functionals=sums.functionals[:, :, :2]), CPU)
         critic = cls(own, solution.weights[:, -1].cpu().clone(), chosen.decay, kept)
         return [Fit(log, targets[0], solution, sums.functionals[0], critic, solution)]
@@ -117,9 +118,19 @@ def _refined(solution: DenseSolution, decays: list[float], log: Log) -> DenseSol
     return replace(solution, decay=best.decay)
 
 
-def _backups_grow(solution: DenseSolution, log: Log) -> bool:
+def _settled(solution: DenseSolution, log: Log, with_folds: bool) -> DenseSolution:
+    """With a horizon, at the first of its decay, ten times that, … whose backups do not grow."""
+    while solution.horizon and solution.decay < log.tuning.most_decay:
+        fits = solution.held_out if with_folds else [solution.weights]
+        if not any(_backups_grow(solution, weights, log) for weights in fits):
+            break
+        solution = replace(solution, decay=10 * solution.decay)
+    return solution
+
+
+def _backups_grow(solution: DenseSolution, weights: Tensor, log: Log) -> bool:
     """V_h − V_{h−1} is an average of V_{h−1} − V_{h−2}, so in truth its range never grows."""
-    weights, tuning = solution.weights, log.tuning
+    tuning = log.tuning
     increments = weights.diff(dim=1, prepend=0 * weights[:, :1])[:, [0, weights.shape[1] // 2, -1]]
     rewards = solution.design.read(log.pool.states[log.checked_tokens], increments)
     if log.totals.terminates or not log.settings.gamma:
