@@ -48,7 +48,7 @@ def auc(scores: np.ndarray, bad: np.ndarray) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--domain", default="pick-place")
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=6)
     arguments = parser.parse_args()
     print_header("State", "Seed", "Bad steps", "AUC of `advantage`", "AUC of `td_error`")
     for name, shown in (("39 numbers", dict), ("384-wide embedding", through_embedding)):

@@ -233,10 +233,12 @@ class Tuning:
     depth_error: float = 2e-3  # of the values' size: what the default depth leaves
 
     # The logging policy's advantages
-    advantage_trace: float = 0.95  # one step's error is mostly V's own, where a step changes little
+    advantage_trace: float = 0.98  # one step's error is mostly V's own, where a step changes little
     advantage_centres: int = 400  # for the usual action, which the departures only need roughly
     advantage_features: int = 600  # in all; an action's effect varies less than the value does
     advantage_decays: tuple[float, ...] = (0.1, 1.0, 10.0, 100.0, 1e3, 1e4)
+    advantage_stiffness: float = 10.0  # a peak's sharpness varies less over states than its place
+    median_steps: int = 2  # of reweighting; more move it little
     advantage_cells: int = 2**22  # of the states that a result keeps for them
 
     # The report

@@ -36,7 +36,8 @@ class Advantages:
     """`slopes` has an entry for each pair in a table, or a row for each leading feature.
 
     Attributes:
-        usual: the kernel's weights for the mean action, and for the mean distance from that.
+        usual: the kernel's weights for the mean action. For a continuous one, those for the median
+            action and for the mean distance from that follow.
     """
 
     actions: ActionSpace
@@ -80,16 +81,16 @@ class Advantages:
         errors = discounted_returns(errors, tuning.advantage_trace * discounts * goes_on)
         kernel = _small_kernel(critic.kernel, states, settings)
         scores, penalty = kernel.of_states(states), kernel.penalty()
-        usual = _ridge(scores, penalty, actions.standardised(taken), tuning)
-        if not actions.labels:
-            distances = _departures(actions, taken, pad(scores @ usual, (0, 1)))[:, -1:]
-            usual = torch.cat([usual, _ridge(scores, penalty, distances, tuning)], dim=1)
+        usual = _ridge(scores, penalty, own := actions.standardised(taken), tuning)
+        usual = usual if actions.labels else _with_median(usual, scores, penalty, own, tuning)
         departures = _departures(actions, taken, scores @ usual)
         count = min(tuning.advantage_features // departures.shape[1] + 1, kernel.size)
         penalty = _leading(_leading(penalty, count).T, count).contiguous()
-        penalty[-1, -1] = 1 / tuning.advantage_decays[-1]  # a slope that all states share
         features = (_leading(scores, count)[:, :, None] * departures[:, None]).flatten(1)
-        penalty = torch.kron(penalty, torch.eye(departures.shape[1]))
+        stiffness = penalty.new_ones(departures.shape[1])
+        stiffness[-1] = 1 if actions.labels else tuning.advantage_stiffness
+        penalty = torch.kron(penalty, stiffness.diag())
+        penalty.diagonal()[-len(stiffness) :] = 1 / tuning.advantage_decays[-1]  # shared slopes
         slopes = _ridge(features, penalty, errors[:, None], tuning, cautious=True)
         return cls(actions, kernel, slopes.reshape(count, -1), usual)
 
@@ -138,8 +139,23 @@ def _departures(space: ActionSpace, actions: Tensor, usual: Tensor) -> Tensor:
     """A continuous action's distance counts too, since a good policy acts near a peak."""
     if space.labels:
         return space.embed(actions) - usual
-    own = space.standardised(actions) - usual[:, :-1]
-    return torch.cat([own, own.norm(dim=1, keepdim=True) - usual[:, -1:]], dim=1)
+    own, (mean, median) = space.standardised(actions), usual[:, :-1].chunk(2, dim=1)
+    distance = (own - median).norm(dim=1, keepdim=True)
+    return torch.cat([own - mean, distance - usual[:, -1:]], dim=1)
+
+
+def _with_median(
+    mean: Tensor, scores: Tensor, penalty: Tensor, actions: Tensor, tuning: Tuning
+) -> Tensor:
+    """Slips pull the mean off the action that was meant. Weiszfeld's reweighting undoes that."""
+    median = mean
+    for _ in range(tuning.median_steps):
+        distances = (actions - scores @ median).norm(dim=1, keepdim=True)
+        roots = (distances + tuning.least_action_gap).rsqrt()
+        roots /= roots.square().mean().sqrt()
+        median = _ridge(roots * scores, penalty, roots * actions, tuning)
+    distances = (actions - scores @ median).norm(dim=1, keepdim=True)
+    return torch.cat([mean, median, _ridge(scores, penalty, distances, tuning)], dim=1)
 
 
 def _leading(scores: Tensor, count: int) -> Tensor:
