@@ -80,13 +80,12 @@ def evaluated(log: LargeLog) -> dict[str, Any]:
     }
 
 
-def evaluation(logs: list[LargeLog], picture: Path | None = None) -> None:
+def evaluation(logs: list[LargeLog]) -> None:
     titles = "Seconds", "Three passes (s)", "Peak (GB)", "Rate (GFLOP/s)", "Error of V", "Interval"
     print_header("Log", *titles, "Truth")
-    runs = []
     for log in logs:
         log.path()
-        runs.append(found := alone(evaluated, log))
+        found = alone(evaluated, log)
         machine, result = found["machine"], found["result"]
         print_row(
             f"{log.rows:,} × {log.columns}, {log.ending}" + ", one-step" * (log.steps == 1),
@@ -99,22 +98,6 @@ def evaluation(logs: list[LargeLog], picture: Path | None = None) -> None:
             + "".join(f", {warning['code']}" for warning in result["warnings"]),
             f"{log.value:.4g}",
         )
-    if picture:
-        draw([log.rows for log in logs], runs, picture)
-
-
-def draw(rows: list[int], runs: list[dict[str, Any]], picture: Path) -> None:
-    from tdformer.report.figures import panels
-
-    figure, axes = panels(3, height=2.6)
-    shown = {"seconds": "Seconds", "peak": "Peak memory (GB)", "error": "Error of state values"}
-    for panel, (key, title) in zip(axes, shown.items(), strict=True):
-        heights = [run[key] for run in runs]
-        bars = panel.bar([f"{count:,}" for count in rows], heights, width=0.6)
-        panel.bar_label(bars, [f"{x:.0f}" if x >= 10 else f"{x:.2g}" for x in heights])
-        panel.set(title=title, xlabel="transitions", yticks=[], ylim=(0, 1.15 * max(heights)))
-        panel.spines["left"].set_visible(False)
-    figure.savefig(picture, dpi=90)
 
 
 def always(action: float, observations: np.ndarray) -> np.ndarray:
@@ -205,7 +188,7 @@ def traffic() -> None:
 
 def main() -> None:
     parts = {
-        "rows": lambda: evaluation(LOGS[:3], arguments.picture),
+        "rows": lambda: evaluation(LOGS[:3]),
         "shapes": lambda: evaluation(LOGS[3:]),
         "policies": other_policies,
         "save": saving,
@@ -215,7 +198,6 @@ def main() -> None:
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--picture", type=Path, help="draw the first table into this file")
     arguments = parser.parse_args()
     for name in arguments.only:
         parts[name]()

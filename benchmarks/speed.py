@@ -11,6 +11,8 @@ from benchmarks.baselines import td_mlp
 from benchmarks.suite import REPORTED, Case, available
 from benchmarks.tables import print_header, print_row
 
+QUERIES = 300
+
 
 def seconds(work: Callable[[], object]) -> float:
     start = time.perf_counter()
@@ -19,12 +21,14 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def time_tdformer(case: Case) -> float:
-    log, queries = case.log(seed=0), case.truth()["observations"]
+    log = case.log(seed=0)
+    queries = log["observations"][:QUERIES]
     return seconds(lambda: tdformer.evaluate(log, case.gamma).predict(queries))
 
 
 def time_mlp(case: Case, threads: int) -> float:
-    log, queries = case.log(seed=0), case.truth()["observations"]
+    log = case.log(seed=0)
+    queries = log["observations"][:QUERIES]
     usual = torch.get_num_threads()
     torch.set_num_threads(threads)
     elapsed = seconds(lambda: td_mlp(log, case.gamma, queries, seed=0))
