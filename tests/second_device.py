@@ -43,6 +43,8 @@ class SecondDevice(TorchDispatchMode):
         if not there and target != DEVICE:
             return function(*args, **kwargs)
         if function in _TAKE_CPU_INDICES:
+            # Torch makes a list into a tensor of the device's, which here would hold no numbers.
+            assert not any(type(x) is torch.Tensor and x.is_meta for x in tensors), "a list index"
             tensors = [args[0], *args[2:3]]
         if there and function is not aten.copy_.default:
             strays = [x for x in tensors if not isinstance(x, Elsewhere) and x.dim()]

@@ -131,7 +131,8 @@ def _settled(solution: DenseSolution, log: Log, with_folds: bool) -> DenseSoluti
 def _backups_grow(solution: DenseSolution, weights: Tensor, log: Log) -> bool:
     """V_h − V_{h−1} is an average of V_{h−1} − V_{h−2}, so in truth its range never grows."""
     tuning = log.tuning
-    increments = weights.diff(dim=1, prepend=0 * weights[:, :1])[:, [0, weights.shape[1] // 2, -1]]
+    stages = torch.tensor([0, weights.shape[1] // 2, -1])
+    increments = weights.diff(dim=1, prepend=0 * weights[:, :1])[:, stages]
     rewards = solution.design.read(log.pool.states[log.checked_tokens], increments)
     if log.totals.terminates or not log.settings.gamma:
         rewards = torch.nn.functional.pad(rewards, (0, 0, 0, 1))  # nothing follows a termination
