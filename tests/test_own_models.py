@@ -94,7 +94,8 @@ def test_dropout_depends_on_the_seed_alone():
     recipe, state = replace(recipe, held_out=4), torch.get_rng_state()
     alone, among = (pretrain(model, CHAINS, recipe, seeds=x).models[2] for x in ([2], [7, 2]))
     assert torch.equal(state, torch.get_rng_state())
-    assert_equal(weights(alone), weights(among), 1e-12)
+    # A key's bias has no gradient but rounding, which Adam magnifies.
+    assert_equal(weights(alone), weights(among), 1e-9)
 
 
 def test_a_wrong_shape_and_a_checkpoint_are_refused(tmp_path):
