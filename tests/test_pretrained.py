@@ -1,6 +1,8 @@
 """The shipped model, its prior, and training it further."""
 
 import json
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -47,6 +49,16 @@ def test_it_finds_the_values_and_is_what_evaluate_runs():
     assert error(values, truth) < 0.3  # most of which is the luck of the log's mean reward
     assert np.std(values - truth) < 0.2 * truth.std()
     assert error(tdformer.evaluate(log, GAMMA).predict(queries), values) < 0.1
+
+
+def test_a_program_that_sets_the_number_of_threads_gets_the_same_value(tmp_path):
+    log = process(150)[0]  # long enough for systems that torch factorises in parallel
+    np.savez(tmp_path / "log.npz", **log)
+    # In a process of its own, since the setting cannot be undone.
+    program = "import torch, tdformer; torch.set_num_threads(2)\n"
+    program += f"print(tdformer.evaluate('log.npz', {GAMMA}).value)"
+    printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, timeout=300)
+    assert float(printed) == pytest.approx(tdformer.evaluate(log, GAMMA).value, rel=1e-3)
 
 
 def test_its_layers_come_to_rest_at_the_fixed_point():

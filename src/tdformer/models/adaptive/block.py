@@ -63,7 +63,7 @@ class Block:
 
     def layers(self, count: int) -> Iterator[Tensor]:
         """The weights after 0, 1, …, `count` layers."""
-        factors = torch.linalg.lu_factor_ex(self._gram + self._penalty.detach())[:2]
+        factors = _factorised(self._gram + self._penalty.detach())
         yield (weights := torch.zeros_like(self._weights))
         for _ in range(count):
             update = self._errors(self._scores @ weights) @ self._traces
@@ -74,7 +74,7 @@ class Block:
         context, scores, weights = self.context, self._scores, self._weights
         penalty, sizes, source = self._penalty.detach(), list(self.heads.sizes), context.is_source
         systems, rights = (x.sum(dim=0) - x for x in self._sums)
-        factors = torch.linalg.lu_factor_ex(systems + penalty)[:2]
+        factors = _factorised(systems + penalty)
         held_out = _solved(factors, rights)
         # How each fold's weights would move if one head's decay grew.
         owner = torch.block_diag(*(weights.new_ones(x, 1) for x in [*sizes, 1]))[:, :-1]
@@ -158,14 +158,20 @@ class Block:
 
     @cached_property
     def _factors(self) -> tuple[Tensor, Tensor]:
-        factors, pivots, _ = torch.linalg.lu_factor_ex(
-            self._sums[0].sum(0) + self._penalty.detach()
-        )
-        return factors, pivots
+        return _factorised(self._sums[0].sum(0) + self._penalty.detach())
 
     @cached_property
     def _weights(self) -> Tensor:
         return _solved(self._factors, self._sums[1].sum(dim=0))
+
+
+def _factorised(systems: Tensor) -> tuple[Tensor, Tensor]:
+    if systems.ndim == 2:
+        factors, pivots, _ = torch.linalg.lu_factor_ex(systems)
+        return factors, pivots
+    # One at a time: torch's batched LU fails on large matrices once the number of threads is set.
+    each = [_factorised(system) for system in systems]
+    return torch.stack([x for x, _ in each]), torch.stack([x for _, x in each])
 
 
 def _solved(factors: tuple[Tensor, Tensor], right: Tensor) -> Tensor:
