@@ -102,6 +102,22 @@ def test_float32_sums_give_the_values_of_float64(horizon):
     assert quick.interval == pytest.approx(exact.interval, rel=1e-3)
 
 
+@pytest.mark.parametrize(("decay", "in_float32"), [(1.0, False), (1e-8, True)])
+def test_float64_is_kept_only_where_it_is_more_exact(decay, in_float32):
+    """With next to no decay, the solve magnifies the rounding of either, by a random amount."""
+    strict = {"float32_error": 0, "final_decays": (decay,), **FEW_CENTRES}
+
+    def moved(seed):
+        log = autoregression(400, 20, noise_columns=4, seed=seed)
+        exact, chosen = (
+            Tuned(**strict, float32_rows=rows).evaluate(log, 0.9).predict(log["observations"])
+            for rows in (10**9, 0)
+        )
+        return np.std(chosen - exact) > 1e-9 * exact.std()
+
+    assert any(map(moved, range(4))) == in_float32
+
+
 def test_logs_that_cannot_support_an_answer_are_told_in_pieces_too():
     log = autoregression(200, 20)
     assert codes(LARGE.evaluate(log, 1)) == ["no_terminations"]

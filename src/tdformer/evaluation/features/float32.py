@@ -73,25 +73,34 @@ class Decorrelated(Nystrom):
         return sums.mapped(undo_both_sides)
 
 
-def quickest_safe(basis: Nystrom, decay: float, log: Log) -> Decorrelated | None:
-    """Features with which float32 gives float64's values on a probe. None if there are none."""
+def quickest_safe(
+    basis: Nystrom, decays: list[float], log: Log
+) -> tuple[Decorrelated | None, float]:
+    """Features with which float32 gives float64's values on a probe, and from which decay on.
+
+    The `decays` ascend. Only the last is worth summing in float64 for, and only if that is clearly
+    more exact: on millions of rows, its own rounding is as large.
+    """
     tuning, horizon = log.tuning, log.settings.stages
     if log.pieces.rows < tuning.float32_rows:
-        return None
+        return None, 0.0
     probe = log.sample.thinned(tuning.probe_tokens, tuning.window, log.settings.rng(5))
-    probe, penalty = replace(probe, fold_edges=(0, len(probe))), basis.penalty()
-    # Rounding errors add up like noise. This decay stands to the probe's as the real one to all.
-    decay *= (len(probe) / log.pieces.rows) ** 0.5
+    penalty, quick = basis.penalty(), Decorrelated.of(basis, probe.states, tuning.leading_centres)
 
-    def summed(design: Nystrom) -> Sums:
-        return Sums.zeros(design, 1, int(bool(horizon))).add(design, probe)
+    def summed(design: Nystrom, *cuts: int) -> Sums:
+        parts = replace(probe, fold_edges=(0, *cuts, len(probe)))
+        return Sums.zeros(design, 1 + len(cuts), int(bool(horizon))).add(design, parts).total
 
-    def values(sums: Sums) -> Tensor:
+    def values(sums: Sums, decay: float) -> Tensor:
+        # Rounding errors add up like noise: this decay is to the probe as the real one is to all.
+        decay *= (len(probe) / log.pieces.rows) ** 0.5
         return DenseSolution(basis, horizon, (), sums, penalty, decay).values(probe.states)
 
-    exact, quick = (
-        values(summed(basis)),
-        Decorrelated.of(basis, probe.states, tuning.leading_centres),
-    )
-    error = (values(quick.undone(summed(quick))) - exact).square().mean().sqrt()
-    return quick if error <= tuning.float32_error * exact.std() else None
+    plain, rounded = summed(basis), quick.undone(summed(quick))
+    for decay in decays:
+        exact = values(plain, decay)
+        error = (values(rounded, decay) - exact).norm()
+        if error <= tuning.float32_error * (exact - exact.mean()).norm():
+            return quick, decay
+    reordered = values(summed(basis, len(probe) // 3), decay)
+    return (quick, decay) if error <= 2 * (reordered - exact).norm() else (None, 0.0)

@@ -56,9 +56,7 @@ class Kernel(Features):
         kernel = moved(own, settings.device)
         if len(log.sample.sources) == log.survey.totals.transitions:
             log.sample.on(settings.device).keep_for_rereading()
-        # A lower decay than the model's is not worth summing in float64 for.
-        tried = ((x, quickest_safe(kernel, x, log)) for x in decays if x <= decay)
-        least, quick = next((each for each in tried if each[1]), (0.0, None))
+        quick, least = quickest_safe(kernel, [x for x in decays if x <= decay], log)
         decays = [x for x in decays if x >= least]
         sums = log.run(SUMMING, partial(dense_sums, kernel, targets, settings, stand_in=quick))
         sums = quick.undone(sums) if quick else sums
