@@ -152,3 +152,17 @@ def test_minari_tuples_are_in_numeric_order_and_small_grids_are_kept(
     spaces = {"observation_space": space, "action_space": gym.spaces.Discrete(2)}
     minari.create_dataset_from_buffers("grid-v0", [episode], **spaces, data_format=storage)
     assert tdformer.load("grid-v0").observations[0].tolist() == [*range(11), *[7] * 768]
+
+
+def test_jpeg_files_of_equal_length_are_not_a_state(tmp_path):
+    """Minari 0.5.3 stores even a small grid so."""
+    import h5py
+    from PIL import Image
+
+    Image.new("RGB", (16, 16)).save(tmp_path / "frame.jpg")
+    with h5py.File(tmp_path / "log.hdf5", "w") as file:
+        episode = file.create_group("episode_0")
+        episode["observations/grid"] = [np.fromfile(tmp_path / "frame.jpg", np.uint8)] * 3
+        episode["observations/speed"] = [0.5, 1.5, 2.5]
+        episode["rewards"], episode["terminations"] = [0.0, 1.0], [False, True]
+    assert tdformer.load(tmp_path / "log.hdf5").observations.ravel().tolist() == [0.5, 1.5]

@@ -21,6 +21,7 @@ from tdformer.logs.notes import Note
 
 # A grid of codes is smaller than a state may be, and narrow or far darker than a picture.
 _MOST_CELLS, _LEAST_SIDE, _MOST_CODES = 4096, 32, 63
+_JPEG = b"\xff\xd8\xff\xe0\x00\x10JFIF"
 # Each gives the episode's number, and the parts of the array's name.
 _MINARI = re.compile(r"episode_(?P<id>\d+)/(?P<name>(?!infos).+)(?P<part>)")
 _ROBOMIMIC = re.compile(r"data/demo_(?P<id>\d+)/(?P<name>.+)(?P<part>)")
@@ -140,6 +141,8 @@ def _is_image(dataset: h5py.Dataset) -> bool:
         return bool(h5py.check_vlen_dtype(dataset.dtype) == np.uint8)
     frame = dataset.shape[1:]
     if math.prod(frame) > _MOST_CELLS:
+        return True
+    if len(frame) == 1 and dataset[:1].tobytes().startswith(_JPEG):  # files that are equally long
         return True
     is_wide = sum(side >= _LEAST_SIDE for side in frame) > 1
     return is_wide and dataset[:1].max(initial=0) > _MOST_CODES
