@@ -1,6 +1,7 @@
 """Programs and files that were written for a release keep working.
 
-The files in `stored/` were written by the commit that CONTRIBUTING.md names for their version.
+The files in `stored/` were written by the commit in their name, or by the one that CONTRIBUTING.md
+names for their version.
 """
 
 import json
@@ -15,11 +16,18 @@ from tests import surface
 from tests.stored_results import measured
 
 STORED = Path(__file__).parent / "stored"
-SURFACE, *RESULTS = (
-    json.loads((STORED / f"{name}.json").read_text(encoding="utf-8"))
-    for name in ("surface-v1", *(f"results-v{version}" for version in range(1, 6)))
-)
-FILES = {f"{name}-v{i}": x for i, found in enumerate(RESULTS, 1) for name, x in found.items()}
+RELEASES = ("v1", "68508d1")
+
+
+def pinned(name):
+    return json.loads((STORED / f"{name}.json").read_text(encoding="utf-8"))
+
+
+FILES = {
+    f"{name}-{version}": expected
+    for version in ("v1", "v2", "v3", "v4", "v5", "68508d1")
+    for name, expected in pinned(f"results-{version}").items()
+}
 
 
 def breaks(released, current):
@@ -33,10 +41,11 @@ def breaks(released, current):
     )
 
 
+@pytest.mark.parametrize("release", RELEASES)
 @pytest.mark.parametrize("part", ["names", "flags"])
-def test_every_released_name_argument_and_flag_is_kept(part):
-    current = getattr(surface, part)()
-    assert [name for name, old in SURFACE[part].items() if breaks(old, current.get(name))] == []
+def test_every_released_name_argument_and_flag_is_kept(part, release):
+    current, released = getattr(surface, part)(), pinned(f"surface-{release}")[part]
+    assert [name for name, old in released.items() if breaks(old, current.get(name))] == []
 
 
 @pytest.mark.parametrize(
@@ -49,9 +58,9 @@ def test_a_lost_moved_changed_or_newly_required_argument_is_a_break(current):
 
 def test_every_released_json_key_is_kept(run):
     current = surface.json_keys(run)
-    assert {name: set(keys) - set(current[name]) for name, keys in SURFACE["json"].items()} == {
-        name: set() for name in SURFACE["json"]
-    }
+    for release in RELEASES:
+        for name, keys in pinned(f"surface-{release}")["json"].items():
+            assert set(keys) - set(current[name]) == set(), name
 
 
 def test_a_file_goes_through_just_the_migrations_after_its_version(tmp_path):
