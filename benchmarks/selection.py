@@ -2,71 +2,89 @@
 
 import argparse
 import time
+from functools import partial
 from typing import Any
 
 import numpy as np
 from scipy.stats import spearmanr
 
 import tdformer
+from benchmarks.cache import Arrays, cached
 from benchmarks.off_policy import FQE_STEPS, fqe
 from benchmarks.scale import alone, peak_gigabytes
-from benchmarks.snapshots import GAMMA, TUNING, UNSEEN, Problem
+from benchmarks.snapshots import GAMMA, MAKERS
 from benchmarks.tables import print_header, print_row
 
-MAKERS = TUNING | UNSEEN
+
+def answers(name: str, seed: int, estimator: str) -> Arrays:
+    """`clear` has the sign of each clear difference, row less column. `best` is a true value."""
+    problem = MAKERS[name](seed)
+    found = tdformer.compare(
+        problem.log, GAMMA, problem.policies, estimator=estimator, horizon=problem.horizon
+    )
+    names, known = list(problem.policies), {k: x[0] for k, x in problem.truth.items()}
+    results, clear = [found.results[name] for name in names], np.zeros((len(names),) * 2)
+    for x in found.differences:
+        if x.clear and "logged" not in (x.policy, x.other):
+            clear[names.index(x.policy), names.index(x.other)] = 1
+    return {
+        "truth": np.array([known[name] for name in names]),
+        "value": np.array([-np.inf if x.value is None else x.value for x in results]),
+        "interval": np.array([x.interval or (-np.inf, np.inf) for x in results]),
+        "ok": np.array([x.status == "ok" for x in results]),
+        "clear": clear - clear.T,
+        # The logging policy is worth about what its episodes earned.
+        "best": np.array(known.get(str(found.best), found.results["logged"].value)),
+    }
 
 
-def scores(problem: Problem, comparison: tdformer.Comparison) -> dict[str, Any]:
-    """As shares of the spread of the true values. A failed answer has an infinite error."""
-    results = [comparison.results[name] for name in problem.policies]
-    true = np.array([problem.truth[name][0] for name in problem.policies])
-    values = np.array([-np.inf if x.value is None else x.value for x in results])
-    low, high = np.array([x.interval or (-np.inf, np.inf) for x in results]).T
-    ok, spread = np.array([x.status == "ok" for x in results]), np.ptp(true)
-    # `best` may be the logging policy, which is worth about what its episodes earned.
-    known = {name: value for name, (value, _) in problem.truth.items()}
-    picked = known.get(str(comparison.best), comparison.results["logged"].value)
+def scores(found: Arrays) -> dict[str, Any]:
+    """All are shares of the spread of the true values. A failed answer has an infinite error."""
+    true, values, (low, high) = found["truth"], found["value"], found["interval"].T
+    spread, gaps = np.ptp(true), true[:, None] - true
     return {
         "error": np.mean(abs(values - true)) / spread,
         "rank": spearmanr(values, true)[0],
-        "regret": (true.max() - picked) / spread,
+        "regret": (true.max() - found["best"]) / spread,
         "regret of the top": (true.max() - true[values.argmax()]) / spread,
-        "answers": len(results),
-        "inside": ((low <= true) & (true <= high))[ok],
-        "widths": (high - low)[ok] / spread,
+        "inside": ((low <= true) & (true <= high))[found["ok"]],
+        "widths": (high - low) / spread,
+        "far and clear": found["clear"][gaps > spread / 4] > 0,
+        "wrong sign": found["clear"][gaps > 0] < 0,
     }
 
 
 def print_scores(name: str, seed: object, runs: list[dict[str, Any]]) -> None:
     means = (np.mean([x[key] for x in runs]) for key in list(runs[0])[:4])
-    inside, widths = (np.concatenate([x[key] for x in runs]) for key in ("inside", "widths"))
+    inside, widths, *pairs = (np.concatenate([x[key] for x in runs]) for key in list(runs[0])[4:])
     print_row(
         name,
         seed,
         *(f"{mean:.{digits}f}" for mean, digits in zip(means, (3, 2, 3, 3), strict=True)),
-        f"{len(inside)} of {sum(x['answers'] for x in runs)}",
+        f"{len(inside)} of {len(widths)}",
         inside.sum(),
-        f"{np.median(widths):.2f}" if len(widths) else "",
+        f"{np.median(widths):.2f}",
+        *(f"{x.sum()} of {len(x)}" for x in pairs),
     )
 
 
-def accuracy(names: list[str], seeds: int, estimator: str) -> None:
+def remembered(name: str, seed: int, estimator: str, run: str | None) -> Arrays:
+    work = partial(answers, name, seed, estimator)
+    return cached(f"selection-{run}-{name}-{seed}-{estimator}", work) if run else work()
+
+
+def accuracy(names: list[str], seeds: list[int], estimator: str, run: str | None) -> None:
     titles = ("Error", "Rank", "Regret of `best`", "Of the top value", "No warning", "Inside")
-    print_header("Log", "Seed", *titles, "Width")
+    print_header("Log", "Seed", *titles, "Width", "Far pairs that are clear", "Wrong sign")
     for name in names:
-        runs = []
-        for seed in range(seeds):
-            problem = MAKERS[name](seed)
-            found = tdformer.compare(problem.log, GAMMA, problem.policies, estimator=estimator)
-            runs.append(scores(problem, found))
-            print_scores(name, seed, runs[-1:])
-        print_scores("", "all", runs)
+        for seed in seeds:
+            print_scores(name, seed, [scores(remembered(name, seed, estimator, run))])
 
 
 def timed(name: str) -> tuple[float, float]:
     problem, compare = MAKERS[name](0), tdformer.compare
     start = time.perf_counter()
-    compare(problem.log, GAMMA, problem.policies)
+    compare(problem.log, GAMMA, problem.policies, horizon=problem.horizon)
     return time.perf_counter() - start, peak_gigabytes()
 
 
@@ -88,13 +106,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["accuracy", "speed"])
     parser.add_argument("--only", nargs="+", choices=MAKERS, default=list(MAKERS))
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
+    parser.add_argument("--run", help="a name under which to cache answers, and to resume")
     parser.add_argument("--estimator", default="auto")
     parser.add_argument("--d3rlpy", metavar="PYTHON", help="an interpreter that has d3rlpy 2.8.1")
     parser.add_argument("--fqe-steps", type=int, default=FQE_STEPS, help="to time, and scale up")
     arguments = parser.parse_args()
     if arguments.part == "accuracy":
-        accuracy(arguments.only, arguments.seeds, arguments.estimator)
+        accuracy(arguments.only, arguments.seeds, arguments.estimator, arguments.run)
     else:
         speed(arguments.only, arguments.d3rlpy, arguments.fqe_steps)
 

@@ -1,11 +1,12 @@
 """Logs and snapshots of neural policies, with their true values: what one picks a checkpoint from.
 
-The MuJoCo policies are those of Deep OPE (Fu et al., 2021; Apache-2.0), read from the shared
-folder. The DQN runs are trained here. The estimator's constants were set on `TUNING` alone.
+The MuJoCo and Adroit policies are those of Deep OPE (Fu et al., 2021; Apache-2.0), and LunarLander's
+are from DLR-RM's rl-trained-agents (MIT). Both are read from the shared folder. The DQN runs are
+trained here.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,28 @@ class SquashedGaussian(Network):
         return np.tanh(self.layer("last_fc", hidden) + spread * rng.normal(size=spread.shape))
 
 
+class ClippedGaussian(Network):
+    """Adroit's policies have tanh layers."""
+
+    def __call__(self, states: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        hidden = np.tanh(self.layer("fc1", np.tanh(self.layer("fc0", states.astype(np.float32)))))
+        spread = np.exp(self.layer("last_fc_log_std", hidden))
+        return (self.layer("last_fc", hidden) + spread * rng.normal(size=spread.shape)).clip(-1, 1)
+
+
+@dataclass(frozen=True)
+class Lander(Network):
+    """An agent of the zoo takes its largest output, or with a chance of `epsilon` any action."""
+
+    activation: Callable[[np.ndarray], np.ndarray]
+    epsilon: float = 0.0
+
+    def __call__(self, states: np.ndarray) -> np.ndarray:
+        hidden = self.activation(self.layer("1", self.activation(self.layer("0", states))))
+        greedy = np.eye(4)[self.layer("2", hidden).argmax(axis=1)]
+        return (1 - self.epsilon) * greedy + self.epsilon / 4
+
+
 class Greedy(Network):
     def __call__(self, states: np.ndarray) -> np.ndarray:
         return self.layer("fc2", self.hidden(states)).argmax(axis=1)
@@ -52,16 +75,26 @@ def networks(kind: type[Network], weights: Arrays) -> dict[str, Any]:
     for key, array in weights.items():
         name, _, layer = key.partition("/")
         found.setdefault(name, {})[layer] = array
-    return {name: kind(found[name]) for name in sorted(found, key=int)}
+    return {name: kind(found[name]) for name in sorted(found, key=lambda x: (len(x), x))}
 
 
-def returns(name: str, policy: Network, episodes: int) -> np.ndarray:
-    """Of fresh episodes that ignore the time limit, run side by side."""
-    rng, envs = np.random.default_rng(999), [gym.make(name).unwrapped for _ in range(episodes)]
-    act = partial(policy, rng=rng) if isinstance(policy, SquashedGaussian) else policy
+def make(name: str) -> gym.Env:
+    return gym.make(f"gymnasium_robotics:{name}" if name.startswith("Adroit") else name)
+
+
+def actions_of(policy: Network, rng: np.random.Generator, states: np.ndarray) -> np.ndarray:
+    if isinstance(policy, Lander):
+        return (policy(states).cumsum(axis=1)[:, :-1] < rng.random((len(states), 1))).sum(axis=1)
+    return policy(states) if isinstance(policy, Greedy) else policy(states, rng)
+
+
+def returns(name: str, policy: Network, episodes: int, horizon: int | None) -> np.ndarray:
+    """The returns are those of fresh episodes that ignore the time limit, run side by side."""
+    rng, envs = np.random.default_rng(999), [make(name).unwrapped for _ in range(episodes)]
+    act = partial(actions_of, policy, rng)
     states = np.array([env.reset(seed=10_000 + i)[0] for i, env in enumerate(envs)])
     total, alive = np.zeros(episodes), np.ones(episodes, bool)
-    for step in range(round(np.log(1e-3) / np.log(GAMMA))):
+    for step in range(horizon or round(np.log(1e-3) / np.log(GAMMA))):
         for i, action in zip(np.flatnonzero(alive), act(states[alive]), strict=True):
             states[i], reward, terminated, *_ = envs[i].step(action)
             total[i] += GAMMA**step * reward
@@ -78,36 +111,63 @@ class Problem:
     log: Arrays
     policies: dict[str, Any]
     truth: dict[str, np.ndarray]
+    horizon: int | None = None
 
 
-def _truth(key: str, env: str, policies: dict[str, Any], episodes: int) -> dict[str, np.ndarray]:
+def _truth(
+    key: str, env: str, policies: dict[str, Any], episodes: int, horizon: int | None = None
+) -> dict[str, np.ndarray]:
     def measure() -> Arrays:
-        samples = {name: returns(env, policy, episodes) for name, policy in policies.items()}
+        samples = {name: returns(env, x, episodes, horizon) for name, x in policies.items()}
         return {k: np.array([x.mean(), x.std(ddof=1) / len(x) ** 0.5]) for k, x in samples.items()}
 
     return cached(f"snapshots-truth-{key}", measure)
 
 
-def locomotion(env: str, loggers: tuple[int, ...], seed: int) -> Problem:
-    """About 100,000 transitions in whole episodes, with equal shares from the `loggers`."""
-    task = env.partition("-")[0].lower()
+def deep_ope(task: str, loggers: tuple[int, ...], seed: int) -> Problem:
+    """The log is of whole episodes, with equal shares from the `loggers`."""
+    env, kind, size, horizon = _DEEP_OPE[task]
     with np.load(POLICIES / f"{task}.npz") as weights:
-        policies = networks(SquashedGaussian, dict(weights))
-
-    def record() -> Arrays:
-        rng, simulator, rows = np.random.default_rng([seed, *loggers]), gym.make(env), []
-        for share, logger in enumerate(loggers, 1):
-            while len(rows) < 100_000 * share / len(loggers):
-                state, over = simulator.reset(seed=int(rng.integers(2**31)))[0], False
-                while not over:
-                    action = policies[str(logger)](state[None], rng)[0]
-                    after, reward, terminated, truncated, _ = simulator.step(action)
-                    rows.append((state, action, reward, after, terminated, truncated > terminated))
-                    state, over = after, terminated or truncated
-        return dict(zip(_COLUMNS, map(np.array, zip(*rows, strict=True)), strict=True))
-
+        policies = networks(kind, dict(weights))
+    rng = np.random.default_rng([seed, *loggers])
+    record = partial(_recorded, env, [policies[str(k)] for k in loggers], size, rng)
     log = cached(f"snapshots-{task}-{'-'.join(map(str, loggers))}-{seed}", record)
-    return Problem(log, policies, _truth(task, env, policies, 100))
+    return Problem(log, policies, _truth(task, env, policies, 100, horizon), horizon)
+
+
+def lander(kind: str, seed: int) -> Problem:
+    """Seed 0 is the shared log. The others are made as it was, with about 30,000 transitions."""
+    with np.load(POLICIES / "lunarlander.npz") as weights:
+        layers = networks(Network, dict(weights))
+    policies = {
+        name: Lander(x.weights, partial(np.maximum, 0) if "dqn" in name else np.tanh)
+        for name, x in layers.items()
+    }
+    loggers = [
+        replace(x, epsilon=0.2) for k, x in policies.items() if kind == "mixed" or k == "ppo"
+    ]
+    for name, epsilon in (("ppo", 0.3), ("dqn", 0.4), ("qrdqn", 0.6)):
+        policies[f"{name}, ε = {epsilon}"] = replace(policies[name], epsilon=epsilon)
+    if seed:
+        rng = np.random.default_rng(seed)
+        record = partial(_recorded, "LunarLander-v3", loggers, 30_000, rng)
+        log = cached(f"snapshots-lander-{kind}-{seed}", record)
+    else:
+        log = dict(np.load(POLICIES / f"lunarlander-{kind}-log.npz"))
+    return Problem(log, policies, _truth("lander", "LunarLander-v3", policies, 300))
+
+
+def _recorded(env: str, loggers: list[Network], size: int, rng: np.random.Generator) -> Arrays:
+    simulator, rows = make(env), []
+    for share, logger in enumerate(loggers, 1):
+        while len(rows) < size * share / len(loggers):
+            state, over = simulator.reset(seed=int(rng.integers(2**31)))[0], False
+            while not over:
+                action = actions_of(logger, rng, state[None])[0]
+                after, reward, terminated, truncated, _ = simulator.step(action)
+                rows.append((state, action, reward, after, terminated, truncated > terminated))
+                state, over = after, terminated or truncated
+    return dict(zip(_COLUMNS, map(np.array, zip(*rows, strict=True)), strict=True))
 
 
 def dqn(seed: int) -> Problem:
@@ -142,15 +202,14 @@ def dqn(seed: int) -> Problem:
     return Problem(log, policies, _truth(f"dqn-{seed}", "CartPole-v1", policies, 500))
 
 
-_MIXED, _SINGLE = (0, 2, 4, 6, 8), (3,)
-Maker = Callable[[int], Problem]
-TUNING: dict[str, Maker] = {
-    "hopper-mixed": partial(locomotion, "Hopper-v5", _MIXED),
-    "hopper-single": partial(locomotion, "Hopper-v5", _SINGLE),
-    "dqn-tuning": lambda seed: dqn(100 + seed),
+_DEEP_OPE = {
+    "hopper": ("Hopper-v5", SquashedGaussian, 100_000, None),
+    "halfcheetah": ("HalfCheetah-v5", SquashedGaussian, 100_000, None),
+    "door": ("AdroitHandDoor-v1", ClippedGaussian, 50_000, 200),
 }
-UNSEEN: dict[str, Maker] = {
-    "halfcheetah-mixed": partial(locomotion, "HalfCheetah-v5", _MIXED),
-    "halfcheetah-single": partial(locomotion, "HalfCheetah-v5", _SINGLE),
+_LOGGERS = {"mixed": (0, 2, 4, 6, 8), "single": (3,)}
+MAKERS: dict[str, Callable[[int], Problem]] = {
+    **{f"{x}-{k}": partial(deep_ope, x, _LOGGERS[k]) for x in _DEEP_OPE for k in _LOGGERS},
+    **{f"lander-{k}": partial(lander, k) for k in _LOGGERS},
     "dqn": dqn,
 }
