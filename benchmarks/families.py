@@ -16,9 +16,9 @@ from torch.distributions import Normal
 class Case:
     """A policy of None is the logging one. `determined` says that such logs fix the value."""
 
-    log: dict[str, np.ndarray]
+    log: Any
     gamma: float
-    policy: Callable[..., Any] | None
+    policy: Callable[..., Any] | str | None
     truth: float
     determined: bool = True
 

@@ -91,6 +91,7 @@ class Process:
         wish = self.tilt + features @ self.rule * (self.parts["logger"] != "keeps its arm")
         if self.is_discrete:
             return wish.argmax(axis=1)
+        wish = wish.clip(-3, 3)  # unbounded feedback could make the state explode
         return self._usual(features) + self.distance * self.slip * wish / (2 * self.width) ** 0.5
 
     def log(self) -> Arrays:
@@ -223,7 +224,7 @@ def _chosen(chances: np.ndarray, rng: Generator) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Textbook:
-    """A value and its 95% interval, by a method that a textbook gives, where its conditions hold."""
+    """A textbook's method gives this value and 95% interval, where its conditions hold."""
 
     value: float
     half_width: float

@@ -1,8 +1,8 @@
 """Logs and snapshots of neural policies, with their true values: what one picks a checkpoint from.
 
-The MuJoCo and Adroit policies are those of Deep OPE (Fu et al., 2021; Apache-2.0), and LunarLander's
-are from DLR-RM's rl-trained-agents (MIT). Both are read from the shared folder. The DQN runs are
-trained here.
+The MuJoCo and Adroit policies are those of Deep OPE (Fu et al., 2021; Apache-2.0), and those of
+LunarLander are from DLR-RM's rl-trained-agents (MIT). Both are read from the shared folder. The DQN
+runs are trained here.
 """
 
 from collections.abc import Callable

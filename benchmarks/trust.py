@@ -9,23 +9,24 @@ from pathlib import Path
 
 import numpy as np
 from joblib import Parallel, delayed
+from scipy.stats import ttest_ind
 
 import tdformer
 from benchmarks.cache import Arrays, cached
+from benchmarks.cases import ALWAYS, CASES, NEVER, TRIALS
 from benchmarks.families import TUNING, UNSEEN, chain, constant, no_action_matters
+from benchmarks.generated import interval_score
 from benchmarks.tables import print_header, print_row
 
-FAMILIES = TUNING | UNSEEN
-ESTIMATORS = ("td", "model", "importance", "doubly-robust")
+FAMILIES = TUNING | UNSEEN | CASES
 
 
 def measure(name: str, seed: int) -> Arrays:
-    """`intervals` are the answer's and then each estimator's. NaN where there is none."""
+    """The interval of a failed answer is NaN."""
     case = FAMILIES[name](np.random.default_rng(seed))
     result = tdformer.evaluate(case.log, case.gamma, policy=case.policy)
-    each = [result, *map(result.estimates.get, ESTIMATORS)]
-    intervals = [(x and x.interval) or (np.nan, np.nan) for x in each]
-    return {"ok": np.array(result.status == "ok"), "intervals": np.array(intervals)}
+    interval = result.interval or (np.nan, np.nan)
+    return {"ok": np.array(result.status == "ok"), "interval": np.array(interval)}
 
 
 def remembered(name: str, seed: int, run: str | None) -> Arrays:
@@ -34,24 +35,40 @@ def remembered(name: str, seed: int, run: str | None) -> Arrays:
 
 
 def coverage(names: list[str], logs: int, run: str | None) -> None:
-    titles = ("Truth", "Determined", "`ok` and wrong", "Warned", "Covered", "Width", "÷ best")
-    print_header("Family", *titles)
+    titles = ("Truth", "Determined", "Logs", "`ok` and wrong", "Warned", "Covered", "Width")
+    print_header("Family", *titles, "Interval score")
     wrong = []
     for name in names:
         case = FAMILIES[name](np.random.default_rng(0))
         runs = Parallel(-1)(delayed(remembered)(name, seed, run) for seed in range(logs))
-        ok, intervals = (np.stack([x[key] for x in runs]) for key in ("ok", "intervals"))
-        low, high = intervals.transpose(2, 1, 0)
-        inside = (low <= case.truth) & (case.truth <= high)
-        widths = np.median(np.nan_to_num(high - low, nan=np.inf), axis=1)
-        # The narrowest single estimator whose interval holds the truth in 90% of the logs.
-        best = widths[1:][inside[1:].mean(axis=1) >= 0.9].min(initial=np.inf)
-        wrong.append(np.mean(ok & ~inside[0]))
-        shares = (f"{x:.0%}" for x in (wrong[-1], 1 - ok.mean(), inside[0].mean()))
-        ratio = f"{widths[0] / best:.2f}" if np.isfinite(best) else ""
+        ok, intervals = (np.stack([x[key] for x in runs]) for key in ("ok", "interval"))
+        inside = (intervals[:, 0] <= case.truth) & (case.truth <= intervals[:, 1])
+        wrong.append(np.mean(ok & ~inside))
+        shares = (f"{x:.0%}" for x in (wrong[-1], 1 - ok.mean(), inside.mean()))
+        width = np.nanmedian(np.ptp(intervals, axis=1))
+        score = np.nanmean(interval_score(intervals, np.array(case.truth)))
         determined = "yes" if case.determined else "no"
-        print_row(name, f"{case.truth:.4g}", determined, *shares, f"{widths[0]:.3g}", ratio)
+        print_row(
+            name, f"{case.truth:.4g}", determined, logs, *shares, f"{width:.3g}", f"{score:.3g}"
+        )
     print(f"\n`ok` and wrong: {np.mean(wrong):.1%} on average, and at most {max(wrong):.0%}")
+
+
+def detected(name: str, seed: int) -> list[float]:
+    """Whether tdformer and Welch's test find the gain, if it is inside, and the widths' ratio."""
+    trial = TRIALS[name](np.random.default_rng(seed))
+    gain = tdformer.compare(trial.log, 1, {"A": NEVER, "B": ALWAYS}).difference("B", "A")
+    arms = (trial.returns[trial.arms == arm] for arm in (1, 0))
+    welch, (low, high) = ttest_ind(*arms, equal_var=False).confidence_interval(), gain.interval
+    found = gain.clear and gain.value > 0, welch.low > 0, low <= trial.gain <= high
+    return [*found, (high - low) / (welch.high - welch.low)]
+
+
+def trials(names: list[str], logs: int) -> None:
+    print_header("Trial", "Logs", "Clear", "Found by Welch's test", "Covered", "Width ÷ Welch's")
+    for name in names:
+        *counts, ratios = np.array(Parallel(-1)(delayed(detected)(name, x) for x in range(logs))).T
+        print_row(name, logs, *(int(x.sum()) for x in counts), f"{np.median(ratios):.2f}")
 
 
 def any_is_clear(seed: int, policies: int, with_propensities: bool) -> bool:
@@ -92,14 +109,16 @@ def peer(python: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["coverage", "no-effect", "peer"])
-    parser.add_argument("--only", nargs="+", choices=FAMILIES, default=list(FAMILIES))
+    parser.add_argument("part", choices=["coverage", "trials", "no-effect", "peer"])
+    parser.add_argument("--only", nargs="+", choices=FAMILIES | TRIALS)
     parser.add_argument("--logs", type=int, default=100)
     parser.add_argument("--run", help="a name under which to cache answers, and to resume")
     parser.add_argument("--scope-rl", metavar="PYTHON", help="an interpreter with scope-rl 0.2.1")
     arguments = parser.parse_args()
     if arguments.part == "coverage":
-        coverage(arguments.only, arguments.logs, arguments.run)
+        coverage(arguments.only or list(FAMILIES), arguments.logs, arguments.run)
+    elif arguments.part == "trials":
+        trials(arguments.only or list(TRIALS), arguments.logs)
     elif arguments.part == "no-effect":
         no_effect(arguments.logs)
     elif arguments.scope_rl:

@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 import torch
 
+from tdformer.evaluation.infer import wording
 from tdformer.logs.notes import WARNINGS
 from tests import surface
 
@@ -142,5 +143,6 @@ def test_every_warning_code_is_documented():
     docs = "".join(page.read_text(encoding="utf-8") for page in PAGES)
     codes = set(re.findall(r'Caveat\(\s*"(\w+)"', source))
     codes |= {kind.partition("/")[0] for kind in WARNINGS}
+    codes |= {kind.partition("/")[0] for kind in wording.WARNINGS}
     assert len(codes) > 30
     assert {code for code in codes if f"`{code}`" not in docs} == set()

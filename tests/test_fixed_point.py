@@ -10,14 +10,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tdformer
-from tdformer.evaluation.core.errors import THROUGH_FIT, Solved, weigh
-from tdformer.evaluation.core.log import Log
+from tdformer.evaluation.core.errors import THROUGH_FIT, Influence, weigh
+from tdformer.evaluation.core.log import Request
 from tdformer.evaluation.core.settings import Settings
 from tdformer.evaluation.core.sums import DenseSolution, dense_sums
 from tdformer.evaluation.core.targets import LoggingPolicy, as_target
-from tdformer.evaluation.features.action_kernel import PairKernel
 from tdformer.evaluation.features.nystrom import Nystrom
+from tdformer.evaluation.features.pairs import PairKernel
 from tdformer.evaluation.features.scaling import Scaler, Warp
+from tdformer.evaluation.fit.fit import Fit
 from tdformer.logs.streaming.opening import read_whole
 from tdformer.models import KernelTDTransformer
 from tdformer.models.adaptive.heads import Heads
@@ -43,12 +44,12 @@ def set_up(episodes, steps, centres=20, **more):
 
 def surveyed(log, horizon=None):
     settings = Settings(gamma=GAMMA, horizon=horizon)
-    return Log(read_whole(log, 1), settings, with_actions=log.actions is not None)
+    return Fit.of(read_whole(log, 1), settings, Request(with_actions=log.actions is not None))
 
 
 def summed(log, basis, horizon=None):
-    passes = surveyed(log, horizon)
-    return passes.run("", partial(dense_sums, basis, LOGGED, passes.settings))
+    fit = surveyed(log, horizon)
+    return fit.passes.run("", partial(dense_sums, basis, LOGGED, fit.settings))
 
 
 def solved(log, basis, decay, horizon=None):
@@ -141,22 +142,22 @@ def test_influence_is_the_change_in_value_when_a_reward_changes(trace, horizon):
     functional = solution.sums.functionals[0] / 6
     adjoints = torch.stack([solution.adjoint(each) for each in functional.unbind(1)], dim=1)
     value = float((functional[:, 0] * solution.weights).sum())
-    weights = Solved(LOGGED[0], solution.weights, solution.held_out, [adjoints])
-    passes = surveyed(log, horizon)
-    (errors,) = passes.run("", partial(weigh, basis, [weights], passes.layout))
-    own = errors.by_unit.units == passes.sample.unit[passes.sample.rewards.argmax()]
+    weights = Influence(LOGGED[0], solution.held_out, adjoints)
+    fit = surveyed(log, horizon)
+    (errors,) = fit.passes.run("", partial(weigh, basis, [weights], fit.passes.layout))
+    own = errors.by_unit.units == fit.log.sample.unit[fit.log.sample.rewards.argmax()]
     assert abs(value) > 1e-5
-    assert float(errors.by_unit.sums[own, THROUGH_FIT, 0]) == pytest.approx(value, rel=1e-6)
+    assert float(errors.by_unit.sums[own, THROUGH_FIT, 0].sum()) == pytest.approx(value, rel=1e-6)
 
 
 def test_the_sums_of_several_policies_equal_a_loop_over_transitions():
     log, basis = set_up(episodes=6, steps=150, actions=np.arange(900) % 7 % 2)
-    passes = surveyed(log)
+    fit = surveyed(log)
     rules = [lambda s: 1 * (s[:, 0] > 0), lambda s: np.full((len(s), 2), 0.5)]
     own = {"centre_actions": torch.eye(2).double()[log.actions[:20]], "shared": 0.9}
-    pairs = PairKernel(basis.scaler, basis.heads, actions=passes.actions, **own)
-    targets = [as_target(rule, passes) for rule in rules]
-    total = passes.run("", partial(dense_sums, pairs, targets, passes.settings)).total
+    pairs = PairKernel(basis.scaler, basis.heads, actions=fit.log.actions, **own)
+    targets = [as_target(rule, fit.log, fit.settings, is_table=False) for rule in rules]
+    total = fit.passes.run("", partial(dense_sums, pairs, targets, fit.settings)).total
 
     def features(state, action):
         alike = torch.tensor(0.9 + 0.1 * (log.actions[:20] == action))
@@ -190,5 +191,5 @@ def test_bounds_are_the_extremes_over_all_episode_lengths(rewards, gamma, horizo
     expected = [np.inf * x if abs(x) > 200 else x for x in (min(possible), max(possible))]
     in_order = rewards[::2] + rewards[1::2]
     log = {"state": range(4), "reward": in_order, "terminated": np.arange(4) > 1}
-    totals = surveyed(tdformer.load(log)).totals
+    totals = surveyed(tdformer.load(log)).log.totals
     assert list(totals.value_bounds(gamma, horizon)) == pytest.approx(expected)

@@ -1,29 +1,34 @@
 """Every question takes the same way through the code, whatever the log's size or the features."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy import stats
 
 import tdformer
 from tdformer.evaluation.api.result import only_result
-from tdformer.evaluation.core.log import Log
+from tdformer.evaluation.core.log import Request
 from tdformer.evaluation.core.lstd import Design
 from tdformer.evaluation.core.settings import Settings
 from tdformer.evaluation.core.sums import DenseSolution, dense_sums
-from tdformer.evaluation.core.targets import LoggingPolicy
-from tdformer.evaluation.estimators.td import td
-from tdformer.evaluation.features.base import Features, Fit
+from tdformer.evaluation.core.targets import as_target
+from tdformer.evaluation.critics.base import Features, Solved
+from tdformer.evaluation.estimators.base import Estimator, Scored, on_sample
+from tdformer.evaluation.estimators.logged import of_logging_policy
+from tdformer.evaluation.estimators.scoring import Valuation, valued
+from tdformer.evaluation.fit.fit import Fit
+from tdformer.evaluation.scores import Score
 from tdformer.logs.streaming.opening import read_whole
 from tests.decisions import GAMMA, exact_q, lookup, steered_value, steering, table_log
 from tests.processes import autoregression
 from tests.tuned import FEW_CENTRES, Tuned, in_pieces_of
 
-WHOLE = Tuned(**FEW_CENTRES, policies_at_once=2)
-IN_PIECES = Tuned(**FEW_CENTRES, policies_at_once=2, sizes=in_pieces_of(1024), sample_rows=1500)
+WHOLE = Tuned(**FEW_CENTRES)
+IN_PIECES = Tuned(**FEW_CENTRES, sizes=in_pieces_of(1024), sample_rows=1500)
 
 
 def toward_zero(x):
@@ -101,14 +106,15 @@ class Linear(Features):
         return Columns().read(states, self.weights)
 
     @classmethod
-    def suits(cls, log, on_policy):
+    def suits(cls, fit, on_policy):
         return on_policy
 
     @classmethod
-    def fit(cls, log, targets, earlier):
-        sums = log.run("Summing", partial(dense_sums, Columns(), targets, log.settings))
-        found = DenseSolution(Columns(), None, log.can_hold_out, sums, 0 * sums.gram[0], decay=0)
-        return [Fit(log, targets[0], found, sums.functionals[0], cls(found.weights[:, 0]), found)]
+    def solve(cls, fit, passes, targets, earlier):
+        sums = passes.run("Summing", partial(dense_sums, Columns(), targets, fit.settings))
+        found = DenseSolution(Columns(), None, fit.log.can_hold_out, sums, 0 * sums.gram[0], 0)
+        critic = cls(found.weights[:, 0])
+        return [Solved(fit, passes, targets[0], found, sums.functionals[0], critic)]
 
     def stored(self):
         return {}, {"weights": self.weights}
@@ -122,11 +128,34 @@ class Linear(Features):
 def test_a_new_kind_of_features_gets_the_passes_and_the_interval(tuned):
     arrays = autoregression(200, 15)
     pieces = read_whole(arrays, 1, sizes=tuned.tuning.sizes)
-    log = Log(pieces, Settings(gamma=GAMMA, tuning=tuned.tuning))
-    result = only_result(partial(td, kinds=[Linear]), log, LoggingPolicy())
+    fit = Fit.of(pieces, Settings(gamma=GAMMA, tuning=tuned.tuning), Request())
+    logged = of_logging_policy(fit, kinds=[Linear])
+    result = only_result(Valuation([logged.score], {"td": logged.statistics.features}), fit, pieces)
 
     now, after = (np.c_[arrays[x], np.ones(3000)] for x in ("observations", "next_observations"))
     weights = np.linalg.solve(now.T @ (now - GAMMA * after), now.T @ arrays["rewards"])
     assert result.predict(now[:, :2]) == pytest.approx(now @ weights)
     assert result.status == "ok"
     assert result.interval[0] < 1 / (1 - GAMMA) < result.interval[1] < result.interval[0] + 3
+
+
+def matched_rewards(solved, td):
+    """All that a new estimator takes: here the mean reward where the log did as the policy does."""
+    sample = solved.fit.log.sample
+    agrees = solved.target.remembered(sample).mean.gather(1, sample.actions[:, None])[:, 0]
+    rewards, counts = (on_sample(solved.fit, x) for x in (agrees * sample.rewards, agrees))
+    return [Scored(Score("matching", replace(rewards, counts=counts.sums)))]
+
+
+def test_a_new_estimator_gets_the_interval_and_takes_part_in_the_choice():
+    rng = np.random.default_rng(0)
+    state, action = rng.integers(2, size=(2, 4000))
+    reward = rng.uniform(action, action + 1)
+    log = tdformer.load({"state": state, "action": action, "reward": reward}, one_step=True)
+    fit = Fit.of(pieces := read_whole(log, 1), Settings(gamma=1), Request(with_actions=True))
+    target = as_target(lookup([1, 1]), fit.log, fit.settings, is_table=True)
+    matching = Estimator(("matching",), lambda fit, target: None, matched_rewards)
+    result = only_result(valued(fit, [target], [matching])[0], fit, pieces)
+    expected = stats.ttest_1samp(reward[action == 1], 0).confidence_interval()
+    assert (result.estimator, list(result.estimates)) == ("matching", ["td", "matching"])
+    assert result.interval == pytest.approx(tuple(expected), abs=1e-4)

@@ -5,31 +5,17 @@ import math
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
 import tdformer
-from tdformer.evaluation.checks.support import Support
-from tdformer.evaluation.checks.verdict import Evidence, judge
-from tdformer.evaluation.core.intervals import Interval
-from tdformer.evaluation.core.log import Log
-from tdformer.evaluation.core.settings import Settings
-from tdformer.logs.streaming.opening import read_whole
 from tests.processes import codes, from_paths, walk
+from tests.tuned import Tuned
 
 
 def width(result):
     return result.interval[1] - result.interval[0]
-
-
-def judged(interval, state_value, **more):
-    """An estimate from 99 episodes that earn 0 or 1."""
-    table = {"state": range(99), "reward": np.arange(99) % 2, "terminated": np.ones(99, bool)}
-    log = Log(read_whole(table, 1), Settings(gamma=0.9))
-    values = torch.full((9,), state_value)
-    return judge(Evidence(interval.centre, interval, values, Support(), **more), log, log.starts[0])
 
 
 def two_state_log(seed, episodes=30, steps=100):
@@ -80,14 +66,28 @@ def test_few_episodes_come_with_a_warning(episodes):
     assert "few_episodes" in codes(result)
 
 
-def test_a_state_that_hides_the_clock_falls_back_on_the_returns():
+def test_a_state_that_hides_the_step_is_given_it():
     step = np.tile(np.arange(20), 50)
     rewards = (step >= 15) + np.random.default_rng(0).normal(0, 0.1, 1000)
     log = {"state": 0 * step, "reward": rewards, "terminated": step == 19}
-    result = tdformer.evaluate(log, 0.8)
-    assert "returns_disagree" in codes(result)
+    for starts in (None, [0]):
+        result = tdformer.evaluate(log, 0.8, start_states=starts)
+        assert (result.status, result.value) == ("ok", pytest.approx(result.logged_return))
+        assert any("allows for the step" in note for note in result.assumptions)
+
+
+def test_a_state_that_hides_something_else_falls_back_on_the_returns():
+    """Short episodes pay at every step and long ones never do."""
+    rng = np.random.default_rng(0)
+    is_short = rng.random(600) < 0.5
+    episode = np.repeat(np.arange(600), rng.geometric(np.where(is_short, 0.5, 0.05)))
+    log = {"episode": episode, "state": 0 * episode, "reward": 1.0 * is_short[episode]}
+    log = tdformer.load(log, ends="terminated")
+    blind = Tuned(unexplained_trend=math.inf)  # the step tells much of the hidden kind
+    result = blind.evaluate(log, 0.8)
+    assert codes(result) == ["returns_disagree"]
     assert result.value == pytest.approx(result.logged_return)
-    from_given = tdformer.evaluate(log, 0.8, start_states=[0])
+    from_given = blind.evaluate(log, 0.8, start_states=[0])
     assert "returns_disagree" in codes(from_given)
     assert from_given.interval[0] < result.logged_return < from_given.interval[1]
 
@@ -137,33 +137,6 @@ def test_gamma_one_without_terminations_fails_and_has_no_values(tmp_path):
         result.predict([0])
     with pytest.raises(tdformer.InputError, match="failed"):
         result.save(tmp_path / "critic.safetensors")
-
-
-@pytest.mark.parametrize(
-    ("value", "half_width", "state_value", "code", "answer"),
-    [
-        (math.nan, 0.1, 0.5, "undetermined", None),
-        (math.inf, 0.1, 0.5, "undetermined", None),
-        (0.5, math.nan, 0.5, "undetermined", None),
-        (1.5, 0.1, 0.5, "impossible_value", None),
-        (-1.0, 0.1, 0.5, "impossible_value", None),
-        (0.5, 0.1, 40.0, "diverged", None),
-        (0.5, 0.1, math.nan, "diverged", None),
-        (1.02, 0.1, 0.5, "clipped_value", 1.0),
-    ],
-)
-def test_a_broken_estimate_is_never_an_ordinary_answer(
-    value, half_width, state_value, code, answer
-):
-    verdict = judged(Interval(value, half_width, torch.arange(9), torch.zeros(9)), state_value)
-    assert ([caveat.code for caveat in verdict.caveats], verdict.value) == ([code], answer)
-
-
-@pytest.mark.parametrize(("bias", "expected"), [(0.004, []), (0.02, ["returns_disagree"])])
-def test_a_bias_beyond_chance_is_told_only_if_it_matters_beside_the_returns(bias, expected):
-    interval = Interval(0.5, 0.001, torch.arange(9), torch.zeros(9), disagrees=True, td_bias=bias)
-    verdict = judged(interval, 0.0, returns_spread=0.2)
-    assert [caveat.code for caveat in verdict.caveats] == expected
 
 
 @settings(max_examples=120, derandomize=True, deadline=None)

@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING
 from tdformer._messages import Caveat, InputError
 
 if TYPE_CHECKING:
-    from tdformer.evaluation.api.comparison import Comparison, Difference, compare
+    from tdformer.evaluation.api.comparison import Comparison, compare
     from tdformer.evaluation.api.evaluation import evaluate
     from tdformer.evaluation.api.improvement import Improvement, improve
     from tdformer.evaluation.api.policy import Policy, load_policy
     from tdformer.evaluation.api.result import Result, load_result
     from tdformer.evaluation.api.rows import episode_values, row_values
+    from tdformer.evaluation.infer.ranking import Difference
     from tdformer.logs.loading import Scan, load, scan
     from tdformer.logs.trajectories import Trajectories
     from tdformer.report.page import write_report
@@ -42,7 +43,7 @@ __version__ = "0.1.0"
 # Imported on first use, so that `tdformer --help` does not wait for torch.
 _HOMES = {
     "Comparison": "evaluation.api.comparison",
-    "Difference": "evaluation.api.comparison",
+    "Difference": "evaluation.infer.ranking",
     "Improvement": "evaluation.api.improvement",
     "Policy": "evaluation.api.policy",
     "Result": "evaluation.api.result",

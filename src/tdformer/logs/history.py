@@ -1,10 +1,12 @@
-"""States that hold the last few observations."""
+"""States that hold more of the past: the last few observations, or clocks."""
 
 from dataclasses import replace
 
 import numpy as np
 
 from tdformer.logs.boundaries import positions
+from tdformer.logs.piece import Piece
+from tdformer.logs.states import StateSchema
 from tdformer.logs.trajectories import Trajectories
 
 
@@ -21,4 +23,13 @@ def with_history(log: Trajectories, steps: int) -> Trajectories:
         observations=schema.stack(frames),
         next_observations=schema.stack(later),
         _schema=schema,
+    )
+
+
+def with_clocks(schema: StateSchema, piece: Piece) -> Piece:
+    """The `schema` is the piece's own, but for its clocks."""
+    states = schema.with_clocks(piece.states, piece.step)
+    later = schema.ticked(states[:, piece.states.shape[1] :], piece.next_states)
+    return replace(
+        piece, states=states, next_states=np.hstack([piece.next_states, later]), schema=schema
     )

@@ -34,8 +34,9 @@ def _checked(columns: Columns, name: str, needed: Flags, is_discrete: bool) -> F
     cells = columns.numbers(name, needed)
     is_logarithm = bool(_LOGARITHM.search(canonical(name)))
     with np.errstate(divide="ignore", invalid="ignore"):
-        logs = np.where(needed, cells if is_logarithm else np.log(cells), 0)
-    if (bad := ~np.isfinite(logs) | (is_discrete & (logs > _ROUNDING))).any():
+        logs = cells if is_logarithm else np.log(cells)
+    unsound = ~np.isfinite(logs) | (is_discrete & (logs > _ROUNDING))
+    if (bad := unsound & needed).any():
         wanted = "chance, above 0 and at most 1," if is_discrete else "density, above 0,"
         columns.refuse(
             f"the propensity {quoted(name)} is {cells[bad.argmax()]:.6g} in "
@@ -43,4 +44,4 @@ def _checked(columns: Columns, name: str, needed: Flags, is_discrete: bool) -> F
             f"Give {option('propensity')} the logging policy's {wanted} of the logged action. It "
             "is read as a logarithm if its name says so, as 'log_prob' does",
         )
-    return logs
+    return np.where(unsound, np.nan, logs)

@@ -1,6 +1,6 @@
 """Split a log's episodes by what their first rows hold."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from tdformer._messages import InputError, listed, option, quoted
 from tdformer.logs.columns import Flags, Integers
-from tdformer.logs.conditions import Condition
 from tdformer.logs.conversion import as_date
 from tdformer.logs.piece import ACTIONS, LOG_PROPENSITIES, Piece
 from tdformer.logs.streaming.pieces import MemoryPieces, Pieces, one_pass
@@ -57,13 +56,6 @@ class Segments:
             titles[name] = f"{column} is {shown}"
         members = segment[np.argsort(episodes)] == np.arange(len(ends))[:, None]
         return cls(titles, np.sort(episodes), members)
-
-    @classmethod
-    def meeting(cls, conditions: Sequence[Condition], rows: Piece) -> "Segments":
-        """Of a whole log's episodes, those that start under each condition."""
-        firsts = rows[np.flatnonzero(rows.step == 0)[np.argsort(rows.episode[rows.step == 0])]]
-        members = np.array([condition.holds(table_of(firsts)) for condition in conditions])
-        return cls({str(x): str(x) for x in conditions}, firsts.episode, members)
 
     def masks(self, episodes: Integers) -> list[Flags]:
         return list(self.members[:, self.episodes.searchsorted(episodes)])

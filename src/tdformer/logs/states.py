@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tdformer._messages import InputError, listed, option
-from tdformer.logs.columns import Columns, Flags, Floats, canonical
+from tdformer.logs.columns import Columns, Flags, Floats, Integers, canonical
 from tdformer.logs.sources import is_named, open_columns
 
-UNKNOWN_CATEGORY = -1
+UNKNOWN_CATEGORY = STEP = -1
 _JOINED_ROWS, _FIRST_ROWS = 1024, 2**13
 
 
@@ -33,10 +33,15 @@ class StateSchema:
     """With a `history` of k, a state is the latest observation and then k − 1 looks back.
 
     If cells may be empty, the second half of the `fields` flags those of the first.
+
+    An estimator may add `clocks` as last columns. Each counts the steps in a row for which the flag
+    in its column has been up, to at most `clock_limit`. That of `STEP` counts from the start.
     """
 
     fields: tuple[StateField, ...]
     history: int = 1
+    clocks: tuple[int, ...] = ()
+    clock_limit: int = 0
 
     @classmethod
     def described(cls, description: dict[str, Any]) -> "StateSchema":
@@ -86,7 +91,12 @@ class StateSchema:
             for field in self.fields
             for i in range(field.width)
         ]
-        return (*latest, *(f"{name} ({k} back)" for k in range(1, self.history) for name in latest))
+        earlier = (f"{name} ({k} back)" for k in range(1, self.history) for name in latest)
+        return (
+            *latest,
+            *earlier,
+            *("step" if i == STEP else f"{latest[i]} for" for i in self.clocks),
+        )
 
     @property
     def width(self) -> int:
@@ -96,7 +106,8 @@ class StateSchema:
     @property
     def category_counts(self) -> list[int]:
         """For each column of the encoded state: its number of labels, or 0 if it is numeric."""
-        return [len(labels or ()) for labels in self._categories] * self.history
+        counts = [len(labels or ()) for labels in self._categories]
+        return counts * self.history + [0] * len(self.clocks)
 
     @cached_property
     def _categories(self) -> list[tuple[str, ...] | None]:
@@ -153,10 +164,25 @@ class StateSchema:
 
     def advanced(self, states: Floats, observations: Floats) -> Floats:
         """The states one step later, when those encoded observations have been made."""
-        if self.history == 1:
-            return observations
-        newest = self.stack(np.stack([states[:, : self.width], observations], axis=1))
-        return np.concatenate([newest, states[:, self.width : -self.width]], axis=1)
+        states, clocks = np.split(states, [self.width * self.history], axis=1)
+        parts = [observations]
+        if self.history > 1:
+            newest = self.stack(np.stack([states[:, : self.width], observations], axis=1))
+            parts = [newest, states[:, self.width : -self.width]]
+        return np.concatenate([*parts, self.ticked(clocks, observations)], axis=1)
+
+    def ticked(self, clocks: Floats, observations: Floats) -> Floats:
+        """The clocks one step later, when those encoded observations have been made."""
+        running = (np.array(self.clocks) == STEP) | (observations[:, list(self.clocks)] > 0)
+        return np.asarray(np.minimum((clocks + 1) * running, self.clock_limit))
+
+    def with_clocks(self, states: Floats, steps: Integers) -> Floats:
+        """States that lack them, of rows that follow each other wherever their `steps` do."""
+        rows, clocks = np.arange(len(steps))[:, None], np.array(self.clocks, int)
+        before = np.maximum.accumulate(rows * (np.diff(steps, prepend=-2) != 1)[:, None] - 1)
+        down = np.maximum.accumulate(np.where(states[:, clocks] > 0, before, rows))
+        counts = np.where(clocks == STEP, steps[:, None], rows - down)
+        return np.hstack([states, counts.clip(max=self.clock_limit)])
 
     def as_logged(self, states: Floats) -> NDArray[Any]:
         """The latest observations as a user's function expects them: labels as text, ids whole."""

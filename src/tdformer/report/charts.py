@@ -11,7 +11,7 @@ from matplotlib.text import Text
 
 from tdformer._messages import printable
 from tdformer.evaluation.api.result import Result
-from tdformer.evaluation.estimators.estimate import Answer
+from tdformer.evaluation.infer.choice import Answer
 from tdformer.logs.columns import Floats
 from tdformer.report.figures import as_png, panels
 

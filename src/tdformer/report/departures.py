@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdformer.evaluation.api.conduct import Conduct
 from tdformer.evaluation.api.result import Result
+from tdformer.evaluation.api.steps import SampledSteps
 from tdformer.logs.columns import Floats
 from tdformer.logs.conditions import Condition, Table, best_condition, bins
 
@@ -30,17 +30,17 @@ class Split(NamedTuple):
     bars: list[Bar]
 
 
-def departures(conduct: Conduct, name: str, result: Result) -> dict[str, Split]:
+def departures(steps: SampledSteps, name: str, result: Result) -> dict[str, Split]:
     """Each of the three is split by the column that tells most about it."""
-    table, actions = conduct.schema.table(conduct.states.numpy()), conduct.actions
-    policy, critic = conduct.decisions[name], result._require_function().critic
-    slopes = critic.split(conduct.states)[1]
-    gains = (slopes * (policy.mean - actions.embed(conduct.taken))).sum(dim=1).nan_to_num()
+    table, actions = steps.schema.table(steps.states.numpy()), steps.actions
+    policy, critic = steps.decisions[name], result._require_function().critic
+    slopes = critic.split(steps.states)[1]
+    gains = (slopes * (policy.mean - actions.embed(steps.taken))).sum(dim=1).nan_to_num()
     if policy.draws is None:
-        ours, theirs = policy.mean, actions.embed(conduct.taken)
+        ours, theirs = policy.mean, actions.embed(steps.taken)
         changes, alike = ours - theirs, (ours * theirs).sum(dim=1)
     else:
-        ours, theirs = policy.draws[policy.index, 0], conduct.taken
+        ours, theirs = policy.draws[policy.index], steps.taken
         changes = actions.standardised(ours) - actions.standardised(theirs)
         alike = torch.le(changes.square().mean(dim=1), _ALIKE**2).double()
 
@@ -54,12 +54,12 @@ def departures(conduct: Conduct, name: str, result: Result) -> dict[str, Split]:
         return f"{entry}{own:.3g}, logged {logged:.3g}", abs(float(change[k]))
 
     def gaining(rows: Tensor) -> tuple[str, float]:
-        gain = float(gains[rows] @ conduct.weights[rows])
+        gain = float(gains[rows] @ steps.weights[rows])
         return f"{gain:+.3g}", gain
 
     def matching(rows: Tensor) -> tuple[str, float]:
-        share, steps = float(alike[rows].mean()), float(rows.double().mean()) * result.transitions
-        return f"{share:.0%} of {float(f'{steps:.2g}'):,.0f} steps", share
+        share, count = float(alike[rows].mean()), float(rows.double().mean()) * result.transitions
+        return f"{share:.0%} of {float(f'{count:.2g}'):,.0f} steps", share
 
     return {
         "acting": _bars(table, changes.numpy(), acting),

@@ -45,13 +45,11 @@ def write_report(answer: Result | Comparison, log: Any, path: str | os.PathLike[
 
 
 def _about_the_policies(found: Any) -> dict[str, Any]:
-    conduct, ranked = found._conduct, dict.fromkeys([*found.shortlist, *found.results])
-    names = [x for x in ranked if conduct and x in conduct.decisions and found.results[x].interval]
+    steps, ranked = found._steps, dict.fromkeys([*found.shortlist, *found.results])
+    names = [x for x in ranked if steps and x in steps.decisions and found.results[x].interval]
     return {
         "intervals_chart": charts.intervals(found.results),
-        "departures": {
-            x: departures(conduct, x, found.results[x]) for x in names[:_POLICIES_SHOWN]
-        },
+        "departures": {x: departures(steps, x, found.results[x]) for x in names[:_POLICIES_SHOWN]},
         "more_policies": len(names[_POLICIES_SHOWN:]),
     }
 

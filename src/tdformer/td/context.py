@@ -1,6 +1,6 @@
 """Transitions as a sequence of tokens, one for each state, sorted by fold."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, Self, TypeVar
@@ -48,15 +48,8 @@ class Context:
         rewards, discounts, counts = (
             x[row] * is_source for x in (task.rewards, task.discounts, task.counts)
         )
-        ends, even = (
-            (discounts == 0).nonzero().cpu() + 1,
-            torch.arange(1, folds) * len(row) // folds,
-        )
-        near = ends[(ends - even).abs().argmin(dim=0), 0]
-        edges = near.where((near - even).abs() < len(row) // (2 * folds + 2), even).tolist()
-        return Context(
-            states, 0 * row, rewards, discounts, is_source, (0, *edges, len(row))
-        ), counts
+        edges = _even_edges(discounts, folds)
+        return Context(states, 0 * row, rewards, discounts, is_source, edges), counts
 
     def __len__(self) -> int:
         return len(self.rewards)
@@ -128,9 +121,27 @@ class Context:
         states, actions = self.states[tokens], self.actions[tokens]
         return Context(states, actions, rewards, discounts, is_source, tuple(edges))
 
+    def of_folds(self, folds: Sequence[int]) -> "Context":
+        """The tokens of those folds alone, dealt into as many folds as there were."""
+        tokens = torch.cat([torch.arange(*self.fold_edges[k : k + 2]) for k in folds])
+        rewards, discounts, is_source = (
+            x[tokens] for x in (self.rewards, self.discounts, self.is_source)
+        )
+        edges = _even_edges(discounts, len(self.fold_edges) - 1)
+        return Context(
+            self.states[tokens], self.actions[tokens], rewards, discounts, is_source, edges
+        )
+
     def looking_ahead(self, steps: int | None) -> Self:
         """The discounted problem that looks about that far ahead."""
         return self if steps is None else replace(self, discounts=self.discounts * reach(steps))
+
+
+def _even_edges(discounts: Tensor, folds: int) -> tuple[int, ...]:
+    count = len(discounts)
+    ends, even = (discounts == 0).nonzero().cpu() + 1, torch.arange(1, folds) * count // folds
+    near = ends[(ends - even).abs().argmin(dim=0), 0]
+    return (0, *near.where((near - even).abs() < count // (2 * folds + 2), even).tolist(), count)
 
 
 def reach(steps: int) -> float:

@@ -1,45 +1,34 @@
 """`compare`: several policies on one log, with paired intervals on their differences."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
-from itertools import combinations
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
-from scipy.special import ndtri
 
 from tdformer._cluster import spread_over
 from tdformer._devices import usable_device
 from tdformer._display import comparison_lines, results_table, warning_lines
 from tdformer._messages import InputError, option
-from tdformer.evaluation.api.conduct import Conduct
 from tdformer.evaluation.api.policy import target_of
-from tdformer.evaluation.api.result import Result, as_result, estimated, read_starts
-from tdformer.evaluation.api.segmenting import gains_differ, proposed
-from tdformer.evaluation.core.intervals import summed
-from tdformer.evaluation.core.log import Log, Starts
+from tdformer.evaluation.api.result import Result, as_result, facts_of, read_starts
+from tdformer.evaluation.api.steps import SampledSteps
+from tdformer.evaluation.core.log import Request
 from tdformer.evaluation.core.settings import Settings
+from tdformer.evaluation.core.survey import Totals, totals_by_segment
 from tdformer.evaluation.core.targets import LoggingPolicy, Target, column_names
-from tdformer.evaluation.estimators.choice import as_asked
-from tdformer.evaluation.estimators.estimate import Estimate
+from tdformer.evaluation.estimators.scoring import Valuation, valued
+from tdformer.evaluation.fit.fit import Fit
+from tdformer.evaluation.infer.choice import conclude
+from tdformer.evaluation.infer.ranking import Difference, best_of, differences, found_splits
 from tdformer.logs.roles import AUTO
 from tdformer.logs.segments import Segments, table_of
 from tdformer.logs.streaming.opening import open_pieces, read_whole
-from tdformer.logs.streaming.pieces import MemoryPieces
+from tdformer.logs.streaming.pieces import MemoryPieces, OpenedPieces, one_pass
 
 LOGGED = "logged"
-
-
-@dataclass(frozen=True)
-class Difference:
-    """`policy`'s value less `other`'s. `clear` if the interval leaves out 0 and both are "ok"."""
-
-    policy: str
-    other: str
-    value: float
-    interval: tuple[float, float]
-    clear: bool
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -57,35 +46,28 @@ class Comparison:
     differences: list[Difference]
     segments: dict[str, "Comparison"] = field(default_factory=dict)
     _titles: dict[str, str] | None = None  # of the segments, if any were asked for
-    _conduct: Conduct | None = None
+    _steps: SampledSteps | None = None
+    _beaten: frozenset[str] = frozenset()
 
     @property
     def best(self) -> str | None:
-        """The policy to run: the one worth most on a cautious reading. None if all failed.
+        """The policy to run, or None if all failed.
 
-        A result with a warning counts at the low end of its interval, and one without a quarter
-        of the way there, so that an estimate does not win by being wild.
+        It has the highest value, but for any of which the log says next to nothing.
         """
-        counted = {
-            name: x.interval[0] if x.warnings else (x.interval[0] + 3 * x.value) / 4
-            for name, x in self.results.items()
-            if x.interval is not None and x.value is not None
-        }
-        return max(counted, key=counted.__getitem__, default=None)
+        return best_of(
+            {
+                name: (x.value, {"poor_coverage", "wide_interval"} <= {w.code for w in x.warnings})
+                for name, x in self.results.items()
+                if x.value is not None
+            }
+        )
 
     @property
     def shortlist(self) -> list[str]:
-        """`best`, and then those that the log cannot rule out as best, in the order of `results`.
-
-        One is ruled out by a paired interval below `best`, or below a result without a warning.
-        """
+        """`best`, and then those that the log cannot rule out as best, from the highest down."""
         best = self.best
-        beaten = {
-            x.other
-            for x in self.differences
-            if x.interval[0] > 0 and (x.policy == best or self.results[x.policy].status == "ok")
-        }
-        rest = [name for name in self.results if name != best and name not in beaten]
+        rest = [name for name in self.results if name != best and name not in self._beaten]
         return rest if best is None else [best, *rest]
 
     def difference(self, policy: str, other: str = LOGGED) -> Difference:
@@ -181,87 +163,82 @@ def compare_with(
         searched = whole if whole and AUTO not in table_of(whole.whole()[:1]) else None
         segments = None if by is None or searched else Segments.of(pieces, by, settings.progress)
         given = read_starts(start_states, pieces.schema)
-        log = Log(pieces, settings, with_actions=bool(policies), segments=segments, given=given)
-        found = compared(log, _targets(policies, log))
-        return _with_found_segments(found, searched, settings, policies) if searched else found
+        request = Request(with_actions=bool(policies), by_episode=by is not None, given=given)
+        fit = Fit.of(pieces, settings, request)
+        targets: dict[str, Target] = {LOGGED: LoggingPolicy()}
+        for name, policy in policies.items():
+            try:
+                targets[name] = target_of(policy, fit)
+            except InputError as error:
+                raise InputError(f"Policy {name!r}: {error}") from error
+        return compared(fit, pieces, targets, segments, searched)
 
 
-def compared(log: Log, targets: dict[str, Target]) -> Comparison:
-    by_starts = zip(*estimated(as_asked, log, list(targets.values())), strict=True)
-    whole, *parts = (
-        _ranked(dict(zip(targets, estimates, strict=True)), log, starts)
-        for estimates, starts in zip(by_starts, log.starts, strict=True)
-    )
-    titles = log.layout.segments.titles if log.layout.segments else None
-    conduct = Conduct.of(log, targets) if log.actions else None
-    segments = dict(zip(titles or (), parts, strict=True))
-    return replace(whole, segments=segments, _titles=titles, _conduct=conduct)
-
-
-def _targets(policies: Mapping[str, Any], log: Log) -> dict[str, Target]:
-    targets: dict[str, Target] = {LOGGED: LoggingPolicy()}
-    for name, policy in policies.items():
-        try:
-            targets[name] = target_of(policy, log)
-        except InputError as error:
-            raise InputError(f"Policy {name!r}: {error}") from error
-    return targets
-
-
-def _with_found_segments(
-    whole: Comparison, pieces: MemoryPieces, settings: Settings, policies: Mapping[str, Any]
+def compared(
+    fit: Fit,
+    pieces: OpenedPieces,
+    targets: dict[str, Target],
+    segments: Segments | None = None,
+    searched: MemoryPieces | None = None,
 ) -> Comparison:
-    """A split that one half proposes is kept if the gains on its two sides differ in the other."""
-    whole, few = replace(whole, _titles={}), settings.tuning.few_groups
-    if not policies or pieces.groups.max() < 4 * few or whole.results[LOGGED].status == "failed":
-        return whole
-    choosing, judging = pieces.halves(settings.rng())
-    log = Log(choosing, settings, with_actions=True)
-    splits = [] if log.never_ends else proposed(log, list(_targets(policies, log).values()))
-    rows = judging.whole()
-    starts = table_of(rows[rows.step == 0])
-    splits = [x for x in splits if min(x.holds(starts).sum(), (~x.holds(starts)).sum()) > 1]
-    if not (sides := [side for split in splits for side in (split, split.opposite())]):
-        return whole
-    log = Log(judging, settings, with_actions=True, segments=Segments.meeting(sides, rows))
-    targets, segments = _targets(policies, log), {}
-    by_starts = list(zip(*estimated(as_asked, log, list(targets.values())), strict=True))
-    for pair in ((i, i + 1) for i in range(1, len(by_starts), 2)):
-        if gains_differ(by_starts[pair[0]], by_starts[pair[1]], len(splits), settings.confidence):
-            for i in pair:
-                estimates = dict(zip(targets, by_starts[i], strict=True))
-                segments[str(sides[i - 1])] = _ranked(estimates, log, log.starts[i])
-    return replace(whole, segments=segments, _titles={name: name for name in segments})
+    """A segment is a mean over its own episodes' terms, so nothing is fitted again for it."""
+    valuations = dict(zip(targets, valued(fit, list(targets.values())), strict=True))
+    whole = _ranked(valuations, fit, pieces)
+    whole = replace(whole, _steps=SampledSteps.of(fit, targets) if fit.log.actions else None)
+    if searched:
+        segments = _found_segments(whole, valuations, fit, searched)
+    if not (segments and segments.titles):
+        return replace(whole, _titles={} if segments else None)
+    count = partial(totals_by_segment, fit.passes.layout, segments)
+    every = one_pass("Counting the segments", count, fit.passes.pieces, fit.settings.progress)
+    parts = {}
+    for name, members, totals in zip(segments.titles, segments.members, every, strict=True):
+        episodes = segments.episodes[members]
+        own = {
+            policy: replace(x, scores=[score.among(episodes) for score in x.scores])
+            for policy, x in valuations.items()
+        }
+        parts[name] = _ranked(own, fit, pieces, totals)
+    return replace(whole, segments=parts, _titles=segments.titles)
 
 
-def _ranked(estimates: dict[str, Estimate], log: Log, starts: Starts) -> Comparison:
-    values = {name: x.verdict.value for name, x in estimates.items() if x.verdict.value is not None}
-    order = sorted(values, key=lambda name: -values[name])
-    results = {x: as_result(estimates[x], log, starts) for x in dict.fromkeys([*order, *estimates])}
-    differences = []
-    confidence = log.settings.confidence
-    for first, second in combinations(order, 2):
-        gap = values[first] - values[second]
-        below, above = _sides(estimates[first], estimates[second], confidence, len(order))
-        clear = gap > below and results[first].status == results[second].status == "ok"
-        if math.isfinite(below + above):
-            differences.append(Difference(first, second, gap, (gap - below, gap + above), clear))
-    return Comparison(results, differences)
+def _ranked(
+    valuations: dict[str, Valuation], fit: Fit, pieces: OpenedPieces, segment: Totals | None = None
+) -> Comparison:
+    facts, results, verdicts = facts_of(fit, segment), {}, {}
+    for name, valuation in valuations.items():
+        conclusion = conclude(valuation.scores, facts, fit.settings.estimator)
+        own, results[name] = (
+            conclusion.verdict,
+            as_result(valuation, conclusion, fit, pieces, segment),
+        )
+        # The reader's warnings, which follow the verdict's, cast doubt on every value.
+        verdicts[name] = replace(
+            own, is_sound=own.is_sound and results[name].warnings == own.caveats
+        )
+    values = {name: x.value for name, x in results.items()}
+    order = sorted(values, key=lambda name: np.inf if (x := values[name]) is None else -x)
+    found, beaten = differences({name: verdicts[name] for name in order}, facts.confidence)
+    return Comparison({name: results[name] for name in order}, found, _beaten=beaten)
 
 
-def _sides(first: Estimate, second: Estimate, confidence: float, policies: int) -> list[float]:
-    """Of their difference, so that those of all pairs hold together (Šidák's correction).
-
-    What each verdict added to its interval is added to this one too.
-    """
-    intervals, widening = [], 0.0
-    for each in (first, second):
-        assert each.evidence
-        assert each.verdict.value is not None
-        intervals.append(each.evidence.interval)
-        widening += each.verdict.widening + abs(each.verdict.value - intervals[-1].centre)
-    each_pair = confidence ** (1 / math.comb(policies, 2))
-    stretch = float(ndtri((1 + each_pair) / 2) / ndtri((1 + confidence) / 2))
-    difference = summed(intervals[0], intervals[1], -1, confidence)
-    difference = replace(difference, half_width=stretch * difference.half_width)
-    return [side + widening for side in difference.sides]
+def _found_segments(
+    whole: Comparison, valuations: dict[str, Valuation], fit: Fit, pieces: MemoryPieces
+) -> Segments:
+    """Half of the groups propose splits, and the segments are of the other half."""
+    rows = pieces.whole()
+    firsts = np.flatnonzero(rows.step == 0)[np.argsort(rows.episode[rows.step == 0])]
+    starts, episodes, groups = table_of(rows[firsts]), rows.episode[firsts], pieces.groups[firsts]
+    chooses = fit.settings.rng().permutation(groups.max() + 1)[groups] % 2 == 0
+    scores = [
+        score
+        for name, valuation in valuations.items()
+        for score in valuation.scores
+        if whole.results[name].interval and score.estimator == whole.results[name].estimator
+    ]
+    splits = []
+    if groups.max() >= 4 * fit.settings.tuning.few_groups and whole.results[LOGGED].interval:
+        splits = found_splits(scores, starts, episodes, chooses, facts_of(fit))
+    sides = [side for split in splits for side in (split, split.opposite())]
+    members = np.array([side.holds(starts) & ~chooses for side in sides])
+    return Segments({str(side): str(side) for side in sides}, episodes, members)

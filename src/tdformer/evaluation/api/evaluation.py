@@ -1,7 +1,6 @@
 """`evaluate`: from a log to a `Result`."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,13 +8,22 @@ import torch
 from tdformer._cluster import spread_over
 from tdformer._devices import usable_device
 from tdformer._messages import InputError, option
+from tdformer.evaluation.api.layers import by_layers, check_width, default_depth
 from tdformer.evaluation.api.policy import target_of
-from tdformer.evaluation.api.result import Result, load_result, only_result, read_starts
-from tdformer.evaluation.core.log import Log
+from tdformer.evaluation.api.result import (
+    Result,
+    as_result,
+    facts_of,
+    load_result,
+    only_result,
+    read_starts,
+)
+from tdformer.evaluation.core.log import Request
 from tdformer.evaluation.core.settings import Settings
-from tdformer.evaluation.core.targets import as_target, column_names
-from tdformer.evaluation.estimators.choice import as_asked
-from tdformer.evaluation.estimators.layers import by_layers, check_width, default_depth
+from tdformer.evaluation.core.targets import column_names
+from tdformer.evaluation.estimators.scoring import valued
+from tdformer.evaluation.fit.fit import Fit
+from tdformer.evaluation.infer.choice import Conclusion, conclude
 from tdformer.logs.streaming.opening import open_pieces
 from tdformer.models.adaptive.model import AdaptiveTDTransformer
 from tdformer.models.base import TDTransformer
@@ -50,9 +58,8 @@ def evaluate(
         policy: by default the one that made the log. Another is a function of raw observations
             (N, d) that returns actions, or probabilities in the order of `log.action_labels`; a
             torch, Stable-Baselines3 or d3rlpy model; or the names of columns that hold its output.
-        estimator: for another policy, "td" or "model"; or with logged propensities, "importance" or
-            "doubly-robust". "auto" runs all that apply, and answers with the one that held-out
-            episodes bear out best.
+        estimator: for another policy, "td", "model", "importance" or "doubly-robust". "auto" runs
+            all that apply, and tests each against those that assume less.
         horizon: count the rewards of this many steps only.
         history: the state is this many of the latest observations.
         confidence: the level of the interval.
@@ -108,7 +115,7 @@ def evaluate_with(
             f"Only the default method takes {option('policy')}. Leave out {option('method')} and "
             f"{option('weights')}."
         )
-    if settings.estimator == "model" and (policy is None or column_names(policy)):
+    if settings.estimator == "model" and policy is None:
         raise InputError(
             f"The model rolls a policy out, so it needs {option('policy')} as a function. Give "
             f"one, or leave out {option('estimator')}."
@@ -133,12 +140,18 @@ def evaluate_with(
             result: Result = kernel._on(pieces, settings, start_states)
             return result
         given = read_starts(start_states, pieces.schema)
-        log = Log(pieces, settings, with_actions=policy is not None, given=given)
-        if not settings.by_layers:
-            return only_result(as_asked, log, target_of(policy, log))
-        method, depth = settings.method, settings.depth or default_depth(log)
+        fit = Fit.of(pieces, settings, Request(with_actions=policy is not None, given=given))
         if model is not None:
-            check_width(model, log.schema)
-            method, depth = model._kind, model.layers
-        result = only_result(partial(by_layers, method, depth, model), log, as_target(None, log))
-        return replace(result, method=method, depth=depth)
+            check_width(model, fit.log.schema)
+        (valuation,) = valued(fit, [target_of(policy, fit)])
+        if not settings.by_layers:
+            return only_result(valuation, fit, pieces)
+        method, depth = settings.method, settings.depth or default_depth(fit)
+        method, depth = (model._kind, model.layers) if model else (method, depth)
+        verdict, margin = conclude(valuation.scores, facts := facts_of(fit)).verdict, None
+        if verdict.interval:
+            verdict, valuation, margin = by_layers(
+                method, depth, model, fit, facts, valuation, verdict
+            )
+        result = as_result(valuation, Conclusion(verdict, ranking=("td",)), fit, pieces)
+        return replace(result, method=method, depth=depth, margin=margin)

@@ -11,18 +11,23 @@ from tdformer._devices import usable_device
 from tdformer._display import improvement_lines, results_table, verdict_on, warning_lines
 from tdformer._messages import InputError, option
 from tdformer.evaluation.api.comparison import LOGGED, Comparison, compared
-from tdformer.evaluation.api.conduct import Conduct
-from tdformer.evaluation.api.policy import Greedy, Policy, as_mask
-from tdformer.evaluation.core.log import Log
+from tdformer.evaluation.api.policy import Greedy, Policy, as_mask, target_of
+from tdformer.evaluation.api.result import facts_of
+from tdformer.evaluation.api.steps import SampledSteps
+from tdformer.evaluation.core.log import Request
 from tdformer.evaluation.core.settings import Settings
-from tdformer.evaluation.core.targets import LoggingPolicy, as_target, column_names
-from tdformer.evaluation.estimators.choice import as_asked
-from tdformer.evaluation.estimators.td import td
+from tdformer.evaluation.core.targets import LoggingPolicy, column_names
+from tdformer.evaluation.critics.base import Critic
+from tdformer.evaluation.estimators.scoring import valued
+from tdformer.evaluation.estimators.td import solve
+from tdformer.evaluation.fit.fit import Fit
+from tdformer.evaluation.infer.choice import conclude
 from tdformer.logs.conditions import all_hold, rule
 from tdformer.logs.piece import ACTIONS
 from tdformer.logs.streaming.opening import read_whole
 
 _IMPROVED, _RULE_LINES = "improved", 6
+_LEAST_GROUPS = 4  # each half needs two for an interval
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -47,7 +52,7 @@ class Improvement:
 
     @property
     def better(self) -> bool:
-        """The interval is above 0, and neither value has a warning."""
+        """The interval is above 0, and no warning casts doubt on either value."""
         return (self.gain or 0) > 0 and self.comparison.difference(_IMPROVED).clear
 
     def __str__(self) -> str:
@@ -95,38 +100,38 @@ def improve(
         progress=progress,
     )
     columns = column_names(allowed)
-    pieces, least = read_whole(log, settings.history, columns), settings.tuning.least_groups
+    pieces, least = read_whole(log, settings.history, columns), _LEAST_GROUPS
     if (groups := int(pieces.groups.max()) + 1) < least:
         raise InputError(
             "Some episodes must choose the policy and others judge it, and there are only "
             f"{groups} independent ones. Log at least {least}, and better 20."
         )
     halves = pieces.halves(settings.rng())
-    logs = [Log(half, settings, with_actions=True) for half in halves if half.log.transitions]
-    if len(logs) < 2 or any(half.never_ends for half in logs):
+    fits = [Fit.of(x, settings, Request(with_actions=True)) for x in halves if x.log.transitions]
+    if len(fits) < 2 or any(fit.never_ends for fit in fits):
         raise InputError(
             f"Too few episodes terminate or have transitions. Give {option('gamma')} below 1, or "
             "log more."
         )
 
-    choosing, judging = logs
+    choosing, judging = fits
     own: Any = False if allowed is None else True if columns else allowed
     if not (isinstance(own, bool) or callable(own)):
-        own = as_mask(own, 1, choosing.actions)[0].numpy()
+        own = as_mask(own, 1, choosing.log.actions)[0].numpy()
     policy = replace(_policy_iteration(choosing, own, columns), _inputs=pieces.files)
-    targets = {LOGGED: LoggingPolicy(), _IMPROVED: Greedy(policy, judging, columns)}
-    comparison = compared(judging, targets)
-    assert comparison._conduct
-    return Improvement(replace(policy, _rule=_as_rule(comparison._conduct)), comparison)
+    targets = {LOGGED: LoggingPolicy(), _IMPROVED: Greedy(policy, judging.log, columns)}
+    comparison = compared(judging, halves[1], targets)
+    assert comparison._steps
+    return Improvement(replace(policy, _rule=_as_rule(comparison._steps)), comparison)
 
 
-def _as_rule(conduct: Conduct) -> list[str]:
+def _as_rule(steps: SampledSteps) -> list[str]:
     """It is grown on every other step, and checked against the policy on the rest."""
-    actions, chosen = conduct.actions, conduct.decisions[_IMPROVED]
-    taken = chosen.mean.argmax(dim=1) if chosen.draws is None else chosen.draws[chosen.index, 0]
+    actions, chosen = steps.actions, steps.decisions[_IMPROVED]
+    taken = chosen.mean.argmax(dim=1) if chosen.draws is None else chosen.draws[chosen.index]
     targets, table = (
         actions.standardised(taken).numpy(),
-        conduct.schema.table(conduct.states.numpy()),
+        steps.schema.table(steps.states.numpy()),
     )
     grows = np.arange(len(taken)) % 2 == 0
     lines, said = [], np.zeros_like(targets)
@@ -146,22 +151,23 @@ def _as_rule(conduct: Conduct) -> list[str]:
     return [*lines, f"This rule is off the policy by {left:.2f} standard deviations of the action."]
 
 
-def _policy_iteration(log: Log, allowed: Any, columns: list[str]) -> Policy:
+def _policy_iteration(fit: Fit, allowed: Any, columns: list[str]) -> Policy:
     """Fitted values can lead iteration astray, so the policy with the best lower bound is kept."""
-    before, best, floor = None, None, -math.inf
-    ((estimate,),) = td(log, [as_target(ACTIONS, log)])
-    assert estimate.critic
-    is_table = estimate.critic.kernel is None
-    for _ in range(log.tuning.table_rounds if is_table else log.tuning.kernel_rounds):
-        assert estimate.critic
-        assert estimate.greedy_support
-        policy = Policy(log.schema, estimate.critic, estimate.greedy_support(), allowed, log.tuning)
+    log, tuning, before, best, floor = fit.log, fit.settings.tuning, None, None, -math.inf
+    (solved,) = solve(fit, fit.passes, [target_of(ACTIONS, fit)])
+    critic: Critic = solved.critic
+    support = solved.greedy_support()
+    for _ in range(tuning.kernel_rounds if critic.kernel else tuning.table_rounds):
+        policy = Policy(log.schema, critic, support, allowed, tuning)
         target = Greedy(policy, log, columns)
         chosen = target.remembered(log.pool).mean
         if before is not None and torch.equal(chosen, before):
             break
-        ((estimate,),), before = as_asked(log, [target]), chosen
-        interval = estimate.verdict.interval
+        (valuation,), before = valued(fit, [target]), chosen
+        conclusion = conclude(valuation.scores, facts_of(fit))
+        assert valuation.greedy_support
+        critic = next(valuation.critics[x] for x in conclusion.ranking if x in valuation.critics)
+        support, interval = valuation.greedy_support(), conclusion.verdict.interval
         if best is None or (interval and interval[0] >= floor):
             best, floor = policy, interval[0] if interval else floor
     assert best is not None

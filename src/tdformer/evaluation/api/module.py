@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from tdformer._messages import InputError
-from tdformer.evaluation.features.base import Critic
+from tdformer.evaluation.critics.base import Critic
 from tdformer.logs.states import StateSchema
 
 

@@ -21,10 +21,12 @@ from tdformer.evaluation.core.batch import Batch
 from tdformer.evaluation.core.log import Log
 from tdformer.evaluation.core.targets import Target, as_target, column_values
 from tdformer.evaluation.core.tuning import TUNING, Tuning
-from tdformer.evaluation.features.base import Critic
+from tdformer.evaluation.critics.base import Critic
+from tdformer.evaluation.fit.fit import Fit
 from tdformer.logs.states import StateSchema
 
 MaskFunction = Callable[[NDArray[Any]], Any]
+_WORK_OF_A_KEY = 20  # in multiplications, as a policy looks for a state's neighbours among them
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -102,30 +104,32 @@ class Greedy(Target):
     def __init__(self, policy: Policy, log: Log, columns: Sequence[str] = ()) -> None:
         assert log.actions
         self._policy, self._actions, self.columns = policy, log.actions, columns
-        self._schema, self.keys = log.schema, len(policy._support)
+        self._schema, self.work = log.schema, _WORK_OF_A_KEY * len(policy._support)
 
     def decide(self, batch: Batch) -> Decisions:
         allowed = column_values(batch, self.columns) if self.columns else None
         return self._actions.always(self._choose(batch.states, allowed))
 
-    def at(self, states: Tensor, stream: int = 0) -> Decisions:
+    def at(self, states: Tensor, stream: int = 0, as_rows: bool = False) -> Decisions:
         return self._actions.always(self._choose(states, None))
 
-    def act(self, states: Tensor, rng: np.random.Generator, luck: Tensor) -> Tensor:
+    def act(self, states: Tensor, rng: np.random.Generator, uniform: Tensor) -> Tensor:
         return self._choose(states, None)
 
     def _choose(self, states: Tensor, allowed: Any) -> Tensor:
         """The log may number its labels otherwise than the one that the policy came from."""
         policy, actions = self._policy, self._policy._critic.actions
         assert actions
+        states = states[:, : len(self._schema.names)]  # without any clocks
         states = torch.from_numpy(policy._schema.recode(states.numpy(), self._schema))
         return self._actions.read(actions.as_logged(policy._choose(states, allowed)), len(states))
 
 
-def target_of(policy: Any, log: Log) -> Target:
+def target_of(policy: Any, fit: Fit) -> Target:
     """Other policies see the latest observation only, and one from `improve` its whole history."""
+    log = fit.log
     if not isinstance(policy, Policy) or policy._schema.history == 1:
-        return as_target(policy, log)
+        return as_target(policy, log, fit.settings, fit.is_table(on_policy=False))
     if policy._schema.history != log.schema.history:
         raise InputError(
             f"The policy reads the last {policy._schema.history} observations. Give that as "

@@ -5,7 +5,7 @@ import os
 import warnings
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,23 +21,31 @@ from tdformer._storage import prefixed, under
 from tdformer.evaluation.api import stored
 from tdformer.evaluation.api.module import CriticModule
 from tdformer.evaluation.checks.held_out import Explanation
-from tdformer.evaluation.checks.verdict import NO_TERMINATIONS, Verdict
-from tdformer.evaluation.core.log import Log, Starts
+from tdformer.evaluation.core.log import Request
 from tdformer.evaluation.core.settings import Settings
-from tdformer.evaluation.core.targets import LoggingPolicy, Target
+from tdformer.evaluation.core.survey import Totals, steps_worth
 from tdformer.evaluation.core.tuning import TUNING, Tuning
+from tdformer.evaluation.critics.base import Critic
 from tdformer.evaluation.estimators.advantages import Advantages, steps_to_keep
-from tdformer.evaluation.estimators.estimate import Answer, Estimate, Estimator, Statistics
-from tdformer.evaluation.estimators.td import td
-from tdformer.evaluation.features.base import Critic
+from tdformer.evaluation.estimators.logged import Statistics
+from tdformer.evaluation.estimators.scoring import Valuation, of_own_policy
+from tdformer.evaluation.fit.fit import Fit
+from tdformer.evaluation.infer.choice import Answer, Conclusion, conclude
+from tdformer.evaluation.infer.verdict import Facts
+from tdformer.evaluation.scores import Diagnostics
 from tdformer.logs.columns import Floats
 from tdformer.logs.loading import with_defaults
-from tdformer.logs.notes import as_assumptions, as_warnings, joined
+from tdformer.logs.notes import Note, as_assumptions, as_warnings, joined
 from tdformer.logs.piece import Piece
 from tdformer.logs.queries import state_blocks
 from tdformer.logs.states import StateSchema
 from tdformer.logs.streaming.opening import open_pieces
-from tdformer.logs.streaming.pieces import Pieces
+from tdformer.logs.streaming.pieces import OpenedPieces
+
+_REFUTED = (
+    "Weighting refutes the {} estimator: the state misses something, or something that was not "
+    "logged drove the actions. This value does not rest on it, but those of states and actions do."
+)
 
 
 @dataclass(frozen=True)
@@ -72,7 +80,7 @@ class Result:
         coverage: for another policy, the share of its value that rests on what the log covers.
         estimator: the one that gave `value`.
         estimates: the `value` and `interval` of each estimator that ran, by its name.
-        effective_sample_size: in episodes, of the weights from logged propensities, if any.
+        effective_sample_size: in episodes, of the importance weights, if any were made.
         method, depth: what was run, and with how many layers. "auto" has no depth.
         margin: C of the diagonality condition, for softmax TD.
         assumptions: what had to be assumed about the log.
@@ -100,6 +108,7 @@ class Result:
     assumptions: list[str]
     _function: ValueFunction | None
     _statistics: Statistics | None = None
+    _options: dict[str, Any] = field(default_factory=dict)  # how the first log was read
     _explanation: Explanation | None = None
     # The logging policy's advantages, or some steps to fit them to when they are first needed.
     _acted: Advantages | Piece | None = None
@@ -175,17 +184,19 @@ class Result:
             log: as for `evaluate`. It is read with the options of the first log, unless it is
                 `Trajectories`, or a `scan` that gives others.
         """
-        kept, state = self._require_statistics(), self._require_function().schema.logged
+        self._require_statistics()
+        state = self._require_function().schema.logged
         usable = usable_device(device, torch.float64)
         settings = replace(self._settings(), device=usable, progress=progress)
-        log = with_defaults(log, kept.options | {"state": [x.name for x in state], "keep": None})
+        log = with_defaults(log, self._options | {"state": [x.name for x in state], "keep": None})
         with spread_over(scheduler):
             pieces = open_pieces(log, self.history, sizes=self._tuning.sizes, progress=progress)
             updated = self._on(pieces, settings, added=True)
         acted = updated._acted
         if isinstance(acted, Piece) and isinstance(self._acted, Piece):
-            acted = steps_to_keep([acted, self._acted.recoded(acted.schema)], self._tuning)
-        return replace(updated, _acted=acted, _inputs=self._inputs + updated._inputs)
+            acted = steps_to_keep([acted, self._acted.recoded(acted.schema)])
+        inputs = self._inputs + updated._inputs
+        return replace(updated, _acted=acted, _inputs=inputs, _options=self._options)
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `tdformer evaluate --json` prints."""
@@ -206,6 +217,7 @@ class Result:
         tensors["bounds"] = torch.tensor(function.bounds, dtype=torch.float64)
         if self._statistics:
             description["sums"], sums = stored.store_statistics(self._statistics)
+            description["sums"]["options"] = self._options
             tensors |= prefixed("sums.", sums)
         if self._explanation:
             tensors |= prefixed("explanation.", vars(self._explanation))
@@ -256,7 +268,11 @@ class Result:
         return Settings(**given, tuning=self._tuning)
 
     def _on(
-        self, pieces: Pieces, settings: Settings, start_states: Any = None, added: bool = False
+        self,
+        pieces: OpenedPieces,
+        settings: Settings,
+        start_states: Any = None,
+        added: bool = False,
     ) -> "Result":
         """The result of another log with these features, or of that log `added` to this one's."""
         kept, own = self._require_statistics(), self._require_function().schema
@@ -264,11 +280,13 @@ class Result:
         given = read_starts(start_states, schema)
         if added and kept.given is not None:
             given = torch.from_numpy(schema.recode(kept.given.numpy(), own))
-        earlier, both = kept.totals if added else None, (own, schema)
-        log = Log(
-            pieces, settings, given=given, schemas=both, earlier=earlier, stretch=kept.stretch
+        earlier = kept.totals if added else None
+        request = Request(given=given, earlier=earlier, schema=schema, stretch=kept.stretch)
+        kept = replace(kept, features=kept.features.recoded(schema, own))
+        fit = Fit.of(pieces, settings, request)
+        return only_result(
+            Valuation([]) if fit.never_ends else of_own_policy(fit, kept), fit, pieces
         )
-        return only_result(partial(td, earlier=kept), log, LoggingPolicy())
 
 
 def load_result(path: str | os.PathLike[str]) -> Result:
@@ -286,6 +304,7 @@ def load_result(path: str | os.PathLike[str]) -> Result:
     if sums := description.get("sums"):
         own = under("sums.", tensors)
         public["_statistics"] = stored.restore_statistics(sums, own, function.critic)
+        public["_options"] = sums["options"]
     if explanation := under("explanation.", tensors):
         public["_explanation"] = Explanation(**explanation)
     if fitted := description.get("advantages"):
@@ -303,51 +322,81 @@ def read_starts(start_states: Any, schema: StateSchema) -> Tensor | None:
     return torch.from_numpy(states)
 
 
-def estimated(estimator: Estimator, log: Log, targets: list[Target]) -> list[list[Estimate]]:
-    if log.never_ends:
-        return [[Estimate(Verdict([NO_TERMINATIONS]))] * len(log.starts) for _ in targets]
-    return estimator(log, targets)
+def facts_of(fit: Fit, segment: Totals | None = None) -> Facts:
+    """What inference must know of the log, or of a segment with those totals."""
+    log, settings, totals = fit.log, fit.settings, segment or fit.log.totals
+    steps = log.discount * steps_worth(log.discount, settings.stages)
+    ongoing, never_terminates = log.totals.ongoing, not (log.totals.terminates or fit.never_ends)
+    return Facts(
+        episodes=totals.episodes,
+        groups=len(totals.groups),
+        bounds=log.bounds,
+        own_range=fit.own_range,
+        confidence=settings.confidence,
+        noise=log.noise,
+        tail_share=segment.tail_weight / segment.episodes if segment else fit.tail_share,
+        tail_steps=steps / log.totals.transitions if never_terminates else 0.0,
+        is_constant=never_terminates and bool(ongoing.low == ongoing.high),
+        propensities=log.propensities,
+        is_segment=segment is not None,
+        lacks_step=not (fit.request.schema or fit.never_ends) and fit.step_matters,
+        tuning=settings.tuning,
+    )
 
 
-def only_result(estimator: Estimator, log: Log, target: Target) -> Result:
-    return as_result(estimated(estimator, log, [target])[0][0], log, log.starts[0])
+def only_result(valuation: Valuation, fit: Fit, pieces: OpenedPieces) -> Result:
+    conclusion = conclude(valuation.scores, facts_of(fit), fit.settings.estimator)
+    return as_result(valuation, conclusion, fit, pieces)
 
 
-def as_result(estimate: Estimate, log: Log, starts: Starts) -> Result:
-    settings, verdict = log.settings, estimate.verdict
-    notes = joined(log.totals.notes + estimate.notes)
+def as_result(
+    valuation: Valuation,
+    conclusion: Conclusion,
+    fit: Fit,
+    pieces: OpenedPieces,
+    segment: Totals | None = None,
+) -> Result:
+    log, settings, verdict, score = fit.log, fit.settings, conclusion.verdict, conclusion.score
+    totals, found = segment or log.totals, score.diagnostics if score else Diagnostics()
+    own = next((x for x in conclusion.ranking if x in valuation.critics), None)
+    critic = valuation.critics[own] if own and verdict.value is not None else None
+    notes = log.totals.notes + valuation.notes
+    if own in conclusion.refuted:
+        notes += (Note("sentence", (_REFUTED.format(repr(own)),)),)
     # The order of the rows matters only for finding start states.
-    read = [x for x in as_warnings(notes) if starts.given is None or x.code != "unordered_rows"]
-    critic = None if verdict.value is None else estimate.critic
-    keep = partial(steps_to_keep, log.survey.sample, log.tuning)
+    read = [
+        x for x in as_warnings(joined(notes)) if log.given is None or x.code != "unordered_rows"
+    ]
+    answers = conclusion.answers | dict.fromkeys(valuation.unanswered, Answer(None, None))
+    sizes = (x.diagnostics.effective_episodes for x in valuation.scores)
     return Result(
         value=verdict.value,
         interval=verdict.interval,
         warnings=verdict.caveats + read,
-        logged_return=starts.totals.returns / starts.totals.episodes,
-        held_out_r2=_if_finite(estimate.evidence.held_out_r2 if estimate.evidence else None),
+        logged_return=totals.returns / totals.episodes,
+        held_out_r2=_if_finite(found.held_out_r2),
         gamma=settings.gamma,
         horizon=settings.horizon,
         confidence=settings.confidence,
-        episodes=starts.totals.episodes,
-        transitions=starts.totals.transitions,
-        coverage=_if_finite(estimate.coverage),
+        episodes=totals.episodes,
+        transitions=totals.transitions,
+        coverage=None if found.uncovered is None else _if_finite(1 - found.uncovered),
         history=settings.history,
         seed=settings.seed,
-        estimator=estimate.estimator,
-        estimates=estimate.answers or {"td": Answer(verdict.value, verdict.interval)},
-        effective_sample_size=_if_finite(estimate.effective_episodes),
+        estimator=score.estimator if score else "td",
+        estimates=answers or {"td": Answer(verdict.value, verdict.interval)},
+        effective_sample_size=_if_finite(next(filter(None, sizes), None)),
         method=settings.method,
         depth=settings.depth,
-        margin=_if_finite(estimate.margin),
-        assumptions=list(as_assumptions(notes)),
+        assumptions=list(as_assumptions(joined(notes))),
         _function=ValueFunction(log.schema, critic, log.bounds) if critic else None,
-        _statistics=estimate.statistics,
-        _explanation=estimate.explanation,
-        _acted=log.pool.remembered(Advantages, keep) if critic and not critic.actions else None,
-        _own_starts=starts.given is not None,
-        _tuning=log.tuning,
-        _inputs=log.pieces.files,
+        _statistics=None if segment else valuation.statistics,
+        _options=pieces.options,
+        _explanation=valuation.explanation,
+        _acted=valuation.steps if critic else None,
+        _own_starts=log.given is not None,
+        _tuning=settings.tuning,
+        _inputs=pieces.files,
     )
 
 

@@ -10,26 +10,18 @@ from torch import Tensor
 from tdformer._hashing import Sketch
 from tdformer._messages import Caveat
 from tdformer._storage import Description, Format, Tensors
+from tdformer.evaluation.api.layers import ModelCritic, SoftmaxCritic
 from tdformer.evaluation.checks.held_out import SampleChecks
-from tdformer.evaluation.core.errors import UnitSums
+from tdformer.evaluation.core.batch import UnitSums
 from tdformer.evaluation.core.survey import Range, Totals
-from tdformer.evaluation.estimators.estimate import Statistics
-from tdformer.evaluation.estimators.layers import ModelCritic, SoftmaxCritic
-from tdformer.evaluation.features import KINDS
-from tdformer.evaluation.features.base import Critic, Features
+from tdformer.evaluation.critics import KINDS
+from tdformer.evaluation.critics.base import Critic, Features
+from tdformer.evaluation.estimators.logged import Statistics
 from tdformer.logs.notes import Note, joined
 from tdformer.logs.states import StateSchema
 
-_COUNTS: tuple[str, ...] = (
-    "rows",
-    "transitions",
-    "episodes",
-    "stretches",
-    "returns",
-    "earned",
-    "tail_weight",
-)
-_COUNTS += ("time", "timed")
+_COUNTS = ["rows", "transitions", "episodes", "stretches", "time", "timed"]
+_COUNTS += ["returns", "earned", "tail_weight"]
 _SKETCHES, _RANGES = ("groups", "contents"), ("ongoing", "final", "states", "durations")
 
 
@@ -48,7 +40,7 @@ def store_statistics(kept: Statistics) -> tuple[Description, Tensors]:
     """All but the features, which are the critic."""
     totals = vars(kept.totals)
     description = {name: totals[name] for name in _COUNTS}
-    description |= {"share": kept.share, "stretch": kept.stretch, "options": kept.options}
+    description |= {"share": kept.share, "stretch": kept.stretch}
     description |= {"notes": [note.describe() for note in joined(kept.totals.notes)]}
     tensors = {name: torch.from_numpy(totals[name].lowest.view(np.int64)) for name in _SKETCHES}
     tensors |= {name: torch.stack([totals[name].low, totals[name].high]) for name in _RANGES}
@@ -66,7 +58,7 @@ def restore_statistics(stored: Description, tensors: Tensors, critic: Critic) ->
     totals = Totals(**parts, notes=tuple(map(Note.described, stored["notes"])))
     errors = UnitSums(stored["modulus"], tensors["units"], tensors["errors"])
     features, checks = cast(Features, critic), SampleChecks(*tensors["checks"].tolist())
-    choices = stored["share"], stored["stretch"], stored["options"]
+    choices = stored["share"], stored["stretch"]
     surprises = Range(*tensors["surprises"])
     return Statistics(features, *choices, totals, errors, checks, surprises, tensors.get("given"))
 

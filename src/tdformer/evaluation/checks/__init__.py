@@ -1,1 +1,1 @@
-"""Measures of what a log does not show, and the warnings that follow from them."""
+"""Measures of what a log does not show."""

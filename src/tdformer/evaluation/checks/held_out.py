@@ -7,11 +7,16 @@ import torch
 from torch import Tensor
 
 from tdformer._hashing import hash_rows, remainder
+from tdformer.evaluation.core.errors import SURPRISES_SHOWN
 from tdformer.evaluation.core.log import Log
 from tdformer.evaluation.core.lstd import Solution, Trace
+from tdformer.evaluation.core.settings import Settings
 from tdformer.evaluation.core.tuning import Tuning
 from tdformer.td.context import Context
 from tdformer.td.scan import discounted_returns
+
+_CHARTED_RETURNS = 4000  # more points would only overlap
+_ATTENDED = 3  # transitions that the report lists under each surprise
 
 
 @dataclass(frozen=True)
@@ -22,7 +27,7 @@ class SampleChecks:
         mean, variance: of the returns from logged states.
         error: their mean squared difference from the held-out values.
         history_gain: the share of that variance that the step before would explain.
-        unsupported, unfamiliar: as in `Support`.
+        unsupported, unfamiliar: as in `Diagnostics`.
     """
 
     mean: float = 0.0
@@ -62,57 +67,43 @@ class Explanation:
     surprises: Tensor
 
 
-def check(
-    log: Log, solution: Solution, largest: list[Tensor] | None
-) -> tuple[SampleChecks, Explanation | None]:
-    """With the `Errors`' largest, it explains the fit too."""
-    sample, values = log.sample, solution.held_out_values(log.sample)
-    predicted, realised = values[sample.is_source], _realised(solution, sample)
+def measured(
+    context: Context, values: Tensor, horizon: int | None, settings: Settings
+) -> tuple[SampleChecks, Tensor]:
+    """The checks of held-out values, and some of those beside the returns that followed."""
+    predicted, realised = values[context.is_source], returns_from(context, values, horizon)
     if not len(realised):
-        return SampleChecks(), None
+        return SampleChecks(), torch.zeros(2, 0)
     moments = realised.mean(), realised.var(correction=0), (realised - predicted).square().mean()
-    mean, variance, error = map(float, moments)
-    checks = SampleChecks(mean, variance, error, history_gain(log, solution, values))
-    if largest is None:
-        return checks, None
-    shown = log.settings.rng().permutation(len(realised))[: log.tuning.charted_returns]
+    shown = settings.rng().permutation(len(realised))[:_CHARTED_RETURNS]
     returns = torch.stack([predicted[shown], realised[shown]]).nan_to_num(0).float()
-    return checks, Explanation(returns, _attended(log, solution, torch.cat(largest)))
+    return SampleChecks(*map(float, moments)), returns
 
 
-def _realised(solution: Solution, context: Context) -> Tensor:
-    """From each source. One that was cut off is completed by its final state's held-out value."""
-    horizon, stages, token = solution.horizon, solution.horizon or 1, context.sources
-    stop = context.stops(token)
-    if horizon is not None:
-        stop = torch.minimum(stop, token + horizon)
-    steps = stop - token
-    reach, past_horizon = context.discount(token, stop), steps >= (horizon or torch.inf)
+def returns_from(context: Context, values: Tensor, horizon: int | None) -> Tensor:
+    """The return from each source. At a cut-off, the value counts for the steps that are left."""
+    token = context.sources
+    stop = context.stops(token).minimum(token + (horizon or len(context)))
+    left = 1 - (stop - token) / horizon if horizon else torch.ones(len(token))
     to_go = discounted_returns(context.rewards, context.discounts)
-    returns = to_go[token] - past_horizon * reach * to_go[stop]
-
-    cut = ~context.is_source[stop] & ~past_horizon
-    tail_stage = (stages - 1 - steps[cut]).clamp(min=0)
-    # Many tokens share one final state.
-    pairs, shared = (stop[cut] * stages + tail_stage).unique(return_inverse=True)
-    tails = solution.held_out_values(context, pairs // stages, pairs % stages)
-    returns[cut] += reach[cut] * tails[shared]
-    return returns
+    rest = (left * values[stop]).where(~context.is_source[stop], (left == 0) * -to_go[stop])
+    return to_go[token] + context.discount(token, stop) * rest
 
 
-def _attended(log: Log, solution: Solution, largest: Tensor) -> Tensor:
-    sample, design, adjoints = log.sample, solution.design, []
-    largest = largest[largest[:, 0].abs().argsort(descending=True)[: log.tuning.surprises]]
+def attended(log: Log, solution: Solution, parts: list[Tensor]) -> Tensor:
+    """The `surprises` of an `Explanation`, from the largest of the `Errors`."""
+    sample, design, adjoints, largest = log.sample, solution.design, [], torch.cat(parts)
+    largest = largest[largest[:, 0].abs().argsort(descending=True)[:SURPRISES_SHOWN]]
     for state in largest[:, 4:].to(design.device).split(1):
         features = design.of_states(state).T @ state.new_ones(1, 1)
         functional = torch.nn.functional.pad(features, ((solution.horizon or 1) - 1, 0))
         adjoints.append(solution.adjoint(functional).sum(dim=1))
     there, adjoint = sample.on(design.device), torch.stack(adjoints, dim=1)
-    parts = (design.of_transitions(there, x, ())[0] for _, x in sample.chunks(design.chunk_rows))
-    ratios = torch.cat([features @ adjoint for features in parts]).cpu()
+    chunks = (design.of_transitions(there, x, ())[0] for _, x in sample.chunks(design.chunk_rows))
+    ratios = torch.cat([features @ adjoint for features in chunks]).cpu()
     weights = Trace(design.trace, sample.discounts)(ratios, slice(0, len(sample))).T
     weights = weights.nan_to_num(0) * (sample.is_source & (sample.unit != largest[:, 3:4].long()))
-    weight, token = weights.topk(min(log.tuning.attended, len(sample)))
+    weight, token = weights.topk(min(_ATTENDED, len(sample)))
     prints = row_print(sample.states[token], sample.rewards[token])
     largest[:, 2] = row_print(largest[:, 4:], largest[:, 2])
     return torch.cat([largest[:, None, :3], torch.stack([weight, sample.row[token], prints], 2)], 1)
@@ -125,39 +116,38 @@ def row_print(states: Tensor, rewards: Tensor) -> Tensor:
 
 
 def history_gain(
-    log: Log, logged: Solution, values: Tensor | None = None, errors: Tensor | None = None
+    log: Log, values: Tensor, encoded: Tensor, settings: Settings, errors: Tensor | None = None
 ) -> float:
     """The share of the variance of returns that the last move explains beyond held-out `values`.
 
+    Those are of the sample's tokens, whose states are `encoded` as scaled numbers or as indices.
     If the state is Markov there is none. It is cross-validated, and 0 unless well beyond chance.
     The last move also tells which of several policies is being logged, which is no concern of
     another policy. So for that, its own one-step `errors` given the action are to be explained.
     """
-    context, tuning = log.sample.looking_ahead(log.settings.stages), log.tuning
+    context, tuning = log.sample.looking_ahead(settings.stages), settings.tuning
     tokens = (context.is_source & (context.discounts.roll(1) > 0)).nonzero()[:, 0]
-    if logged.horizon or len(tokens) < tuning.history_block * tuning.blocks:
+    if len(tokens) < tuning.few_groups * tuning.blocks:
         return 0.0
-    if values is None:
-        values = log.sample.remembered((logged, "values"), lambda: logged.held_out_values(context))
-    if not (surprises := context.lambda_errors(values, tuning.history_trace)).isfinite().all():
+    if not (surprises := context.lambda_errors(values, tuning.trace)).isfinite().all():
         return 0.0
     variance = float((values + surprises)[tokens].var())
     if errors is not None:
-        surprises = discounted_returns(errors, tuning.history_trace * context.discounts)
-    states, errors = logged.design.encode(context.states), surprises[tokens]
-    errors, explain = errors - errors.mean(), _by_pair if logged.design.is_table else _by_move
-    explained = explain(states[tokens], states[tokens - 1], errors, context.fold_of(tokens), tuning)
+        surprises = discounted_returns(errors, tuning.trace * context.discounts)
+    errors, explain = surprises[tokens], _by_pair if encoded.ndim == 1 else _by_move
+    errors, fold = errors - errors.mean(), context.fold_of(tokens)
+    explained = explain(encoded[tokens], encoded[tokens - 1], errors, fold, tuning)
     gains = errors.square() - (errors - explained).square()
     varies = variance > 1e-12 * float(values.square().mean())
-    sure = is_clear_gain(gains, tuning.history_errors, tuning)
+    sure = is_clear_gain(gains, tuning)
     return float(gains.mean()) / variance if varies and sure else 0.0
 
 
-def is_clear_gain(gains: Tensor, standard_errors: float, tuning: Tuning) -> bool:
+def is_clear_gain(gains: Tensor, tuning: Tuning) -> bool:
     """For gains of consecutive tokens, which are not independent: the method of batch means."""
     blocks = torch.stack([part.sum() for part in gains.tensor_split(tuning.blocks)])
     blocks = blocks / blocks.abs().max()
-    return bool(blocks.mean() > standard_errors * blocks.std() / tuning.blocks**0.5)
+    return bool(blocks.mean() > tuning.sure_errors * blocks.std() / tuning.blocks**0.5)
 
 
 def _by_pair(now: Tensor, before: Tensor, errors: Tensor, fold: Tensor, tuning: Tuning) -> Tensor:
@@ -165,18 +155,18 @@ def _by_pair(now: Tensor, before: Tensor, errors: Tensor, fold: Tensor, tuning: 
     pair = (now * (int(before.max()) + 1) + before).unique(return_inverse=True)[1]
     cell = pair * (int(fold.max()) + 1) + fold
     sums = torch.bincount(pair, errors)[pair] - torch.bincount(cell, errors)[cell]
-    return sums / (torch.bincount(pair)[pair] - torch.bincount(cell)[cell] + tuning.history_prior)
+    return sums / (torch.bincount(pair)[pair] - torch.bincount(cell)[cell] + tuning.few_groups)
 
 
 def _by_move(now: Tensor, before: Tensor, errors: Tensor, fold: Tensor, tuning: Tuning) -> Tensor:
     """Ridge regression on the last move, with slopes that are linear in the state."""
     moves, places = (
-        _principal_components(x, count).clamp(-tuning.history_clip, tuning.history_clip)
+        _principal_components(x, count).clamp(-tuning.sure_errors, tuning.sure_errors)
         for x, count in zip((now - before, now), tuning.history_components, strict=True)
     )
     places = torch.nn.functional.pad(places, (0, 1), value=1)
     features = (moves[:, :, None] * places[:, None]).flatten(1)
-    system = features.T @ features + tuning.history_ridge * len(now) * torch.eye(features.shape[1])
+    system = features.T @ features + tuning.least_error * len(now) * torch.eye(features.shape[1])
     right, explained = features.T @ errors, torch.zeros_like(errors)
     for inside in (fold == k for k in fold.unique()):
         own = features[inside]

@@ -20,7 +20,6 @@ from tdformer.logs.piece import ACTIONS, Piece
 from tdformer.td.kernels import GaussianKernel
 
 _MOST_LABELS = 2000
-_SAME_ACTION = 1e-3  # as a chance, or in standard deviations: what rounding may explain
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ class Decisions:
 
     Attributes:
         means: of g(a), (entries, p). For discrete actions these are the probabilities.
-        draws: continuous actions that it took, (entries, draws, k).
+        draws: a continuous action that it took, (entries, k).
     """
 
     means: Tensor
@@ -46,7 +45,7 @@ class Decisions:
 
 @dataclass(frozen=True)
 class DiscreteActions:
-    """`nearby` are the actions that the log took in the states nearest to each of N states."""
+    """The actions are the `labels`, and the estimators hold each as its place among them."""
 
     labels: tuple[Any, ...]
 
@@ -85,10 +84,6 @@ class DiscreteActions:
     def standardised(self, actions: Tensor) -> Tensor:
         return self.embed(actions)
 
-    def repeats(self, policy: Decisions, actions: Tensor) -> Tensor:
-        """Where the policy is sure to take that action."""
-        return policy.means[policy.index, actions] > 1 - _SAME_ACTION
-
     def always(self, actions: Tensor) -> Decisions:
         return Decisions(torch.eye(len(self.labels), dtype=torch.float64), None, actions)
 
@@ -100,48 +95,19 @@ class DiscreteActions:
             return Decisions(torch.from_numpy(as_probabilities(output)), None, torch.arange(count))
         return self.always(self.read(output, count))
 
-    def drawn(self, output: NDArray[Any], luck: Tensor) -> Tensor:
-        """One action for each row of a policy's output. `luck` is uniform on [0, 1)."""
-        chances = self.decisions(output, len(luck)).mean
-        return (chances.cumsum(dim=1)[:, :-1] <= luck[:, None]).sum(dim=1)
-
-    def uncovered(self, policy: Decisions, nearby: Tensor, own: Tensor, tuning: Tuning) -> Tensor:
-        """The chance of an action that no neighbour took, less what luck explains of it, (N,).
-
-        `own` are the actions near some logged states, with the state's own first.
-        """
-        others = self._counts(own[:, 1:])
-        usual = self._counts(own).sum(dim=0) / own.numel()
-        alone = (others.gather(1, own[:, :1]) == 0).sum()
-        luck = randomness(alone, ((others == 0).double() @ usual).sum())
-        by_luck = luck * (usual > 0) * (1 - usual) ** nearby.shape[1]
-        return (policy.mean * ((self._counts(nearby) == 0).double() - by_luck)).sum(dim=1)
-
-    def likeness(self, policy: Decisions, nearby: Tensor, tuning: Tuning) -> Tensor:
-        """How much each neighbour's transition stands for the policy's, (N, neighbours).
-
-        An action's chance is shared among the first few that took it.
-        """
-        seen, place = torch.zeros_like(policy.mean), torch.zeros(nearby.shape, dtype=torch.float64)
-        for k, taken in enumerate(nearby.split(1, dim=1)):
-            place[:, k] = seen.gather(1, taken)[:, 0]
-            seen.scatter_add_(1, taken, torch.ones_like(seen[:, :1]))
-        shares = policy.mean / seen.clamp(1, tuning.followed)
-        chances = shares.gather(1, nearby) * (place < tuning.followed)
-        chances[:, 0] += (1 - chances.sum(dim=1)).clamp(min=0)  # for actions that none took
-        return chances
+    def drawn(self, output: NDArray[Any], uniform: Tensor) -> Tensor:
+        """One action for each row of a policy's output. `uniform` are draws from [0, 1)."""
+        chances = self.decisions(output, len(uniform)).mean
+        return (chances.cumsum(dim=1)[:, :-1] <= uniform[:, None]).sum(dim=1)
 
     def best(self, slopes: Tensor, nearby: Tensor, mask: Tensor | None, tuning: Tuning) -> Tensor:
-        """The action with the highest ⟨slopes, g(a)⟩ among those that the neighbours support."""
-        counts = self._counts(nearby)
-        return best_allowed(ranks(slopes, counts, counts >= tuning.least_neighbours), mask)
+        """The action with the highest ⟨slopes, g(a)⟩ among those that enough neighbours took."""
+        counts = torch.zeros(len(nearby), len(self.labels), dtype=torch.float64)
+        counts.scatter_add_(1, nearby, torch.ones(nearby.shape, dtype=torch.float64))
+        return best_allowed(ranks(slopes, counts, counts >= tuning.least_examples), mask)
 
     def tensors(self) -> dict[str, Tensor]:
         return {}
-
-    def _counts(self, nearby: Tensor) -> Tensor:
-        total = torch.zeros(len(nearby), len(self.labels), dtype=torch.float64)
-        return total.scatter_add_(1, nearby, torch.ones(nearby.shape, dtype=torch.float64))
 
     @cached_property
     def _is_one_hot(self) -> bool:
@@ -159,15 +125,6 @@ def _key(action: Any) -> tuple[str, ...]:
         str(int(part)) if not isinstance(part, str) and part == int(part) else str(part)
         for part in action
     )
-
-
-def randomness(alone: Tensor, expected: Tensor) -> float:
-    """How far the actions that are missing in a state are so by luck alone, from 0 to 1.
-
-    It is the number of rows whose action no other row of their state has, over the number to be
-    expected if actions ignored the state. A logging policy that is deterministic has none.
-    """
-    return float((alone / expected).nan_to_num(0, 0).clamp(max=1))
 
 
 def ranks(values: Tensor, counts: Tensor, supported: Tensor) -> Tensor:
@@ -219,38 +176,18 @@ class ContinuousActions:
     def standardised(self, actions: Tensor) -> Tensor:
         return self._scaled(actions).mul_(len(self.mean) ** 0.5)
 
-    def repeats(self, policy: Decisions, actions: Tensor) -> Tensor:
-        assert policy.draws is not None
-        gaps = (policy.draws[policy.index] - actions[:, None]) / self.spread
-        return torch.lt(gaps.abs().amax(dim=(1, 2)), _SAME_ACTION)
+    def standardised_mean(self, decisions: Decisions) -> Tensor:
+        """A policy's mean action, from the linear part of its mean g."""
+        return decisions.mean[:, : len(self.mean)] * (2 * len(self.mean)) ** 0.5
 
     def always(self, actions: Tensor) -> Decisions:
-        return Decisions(self.embed(actions), actions[:, None], torch.arange(len(actions)))
+        return Decisions(self.embed(actions), actions, torch.arange(len(actions)))
 
     def decisions(self, output: NDArray[Any], count: int) -> Decisions:
         return self.always(self.read(output, count))
 
-    def drawn(self, output: NDArray[Any], luck: Tensor) -> Tensor:
-        return self.read(output, len(luck))
-
-    def uncovered(self, policy: Decisions, nearby: Tensor, own: Tensor, tuning: Tuning) -> Tensor:
-        """Covered is as close to a neighbour's action as the log's own actions usually come.
-
-        `own` are the actions near some logged states, with the state's own first.
-        """
-        usual = self._distances(own[:, :1], own[:, 1:] if own.shape[1] > 1 else own).amin(dim=2)
-        reach = max(float(usual.quantile(tuning.usual_actions)), tuning.least_action_gap)
-        assert policy.draws is not None
-        gaps = self._distances(policy.draws[policy.index], nearby).amin(dim=2)
-        # The log's own policy passes that reach now and then, which is no reason for doubt.
-        return (gaps / reach - 1).clamp(0, 1).mean(dim=1)
-
-    def likeness(self, policy: Decisions, nearby: Tensor, tuning: Tuning) -> Tensor:
-        assert policy.draws is not None
-        gaps, count = self._distances(policy.draws[policy.index], nearby), nearby.shape[1]
-        gaps += tuning.farthest_neighbour * torch.arange(count) / count
-        best = gaps.topk(min(tuning.followed, count), largest=False).indices.flatten(1)
-        return torch.zeros_like(gaps[:, 0]).scatter_add_(1, best, gaps.new_ones(best.shape))
+    def drawn(self, output: NDArray[Any], uniform: Tensor) -> Tensor:
+        return self.read(output, len(uniform))
 
     def best(self, slopes: Tensor, nearby: Tensor, mask: Tensor | None, tuning: Tuning) -> Tensor:
         candidates = nearby[:, : tuning.candidate_actions]
@@ -264,9 +201,6 @@ class ContinuousActions:
 
     def _scaled(self, actions: Tensor) -> Tensor:
         return ((actions - self.mean) / self.spread).clamp(-1e6, 1e6)
-
-    def _distances(self, these: Tensor, those: Tensor) -> Tensor:
-        return torch.cdist(self._scaled(these), self._scaled(those))
 
 
 ActionSpace = DiscreteActions | ContinuousActions

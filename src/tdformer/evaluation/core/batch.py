@@ -1,6 +1,6 @@
 """A piece of a log as tokens that know their episodes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -30,9 +30,6 @@ class Returns:
         ones = torch.ones(len(first), dtype=torch.float64)
         return cls(0 * ones, ones, torch.full_like(first, (horizon or 1) - 1), first, first)
 
-    def __getitem__(self, episodes: Flags) -> "Returns":
-        return Returns(*(part[torch.from_numpy(episodes)] for part in vars(self).values()))
-
 
 @dataclass(frozen=True, eq=False)
 class Batch(Context):
@@ -40,23 +37,48 @@ class Batch(Context):
 
     Attributes:
         unit: each token's independent unit, as a hash.
+        episode: the row of its episode's first step.
         row: its row of the log. A final state has the row that led to it.
         columns: those that the log keeps, for each token.
         has_columns: false for a final state that is no row of the log.
         starts: the 0-step return of each episode that starts here: its first state's value.
         tails: its longest one: all that it earned, and the value of where it was cut off.
-        start_sets: masks over those episodes: all of them, and then each segment.
     """
 
     unit: Tensor
+    episode: Tensor
+    step: Tensor
     row: Tensor
     columns: dict[str, NDArray[Any]]
     has_columns: Flags
     starts: Returns
     tails: Returns
-    start_sets: list[Flags]
 
     def returns(self, on_policy: bool) -> list[Returns]:
         """The means to be estimated. Logged rewards say nothing of another policy's return."""
-        kinds = (self.starts, self.tails) if on_policy else (self.starts,)
-        return [kind[episodes] for episodes in self.start_sets for kind in kinds]
+        return [self.starts, self.tails] if on_policy else [self.starts]
+
+
+@dataclass(frozen=True)
+class UnitSums:
+    """Each row of `sums` belongs to one of the `units`, which are hashes modulo `modulus`.
+
+    A row is of one of the `episodes`. Without those, it is of its whole unit, which bounds memory.
+    """
+
+    modulus: int
+    units: Tensor
+    sums: Tensor
+    episodes: Tensor | None = None
+
+    def __add__(self, other: "UnitSums") -> "UnitSums":
+        units, sums = torch.cat([self.units, other.units]), torch.cat([self.sums, other.sums])
+        both = UnitSums(min(self.modulus, other.modulus), units, sums)
+        if self.episodes is None or other.episodes is None:
+            return both.pooled()
+        return replace(both, episodes=torch.cat([self.episodes, other.episodes]))
+
+    def pooled(self) -> "UnitSums":
+        units, row = (self.units % self.modulus).unique(return_inverse=True)
+        sums = self.sums.new_zeros(len(units), *self.sums.shape[1:]).index_add_(0, row, self.sums)
+        return UnitSums(self.modulus, units, sums)

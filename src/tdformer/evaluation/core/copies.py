@@ -44,7 +44,7 @@ class Copies(Additive):
         copies, is_varied = self.count - distinct, distinct >= self.count / tuning.most_copies
         if not (is_varied and distinct >= tuning.few_groups):
             return ()
-        if copies <= max(by_chance, tuning.repeated * self.count):
+        if copies <= max(by_chance, tuning.unsupported * self.count):
             return ()
         message = (
             f"About {copies / self.count:.0%} of the episodes are exact copies of others. If they "

@@ -11,11 +11,10 @@ from torch import Tensor
 
 from tdformer._hashing import Hashes, remainder, scramble
 from tdformer.evaluation.core.actions import ActionSpace
-from tdformer.evaluation.core.batch import Batch, Returns
+from tdformer.evaluation.core.batch import Batch, Returns, UnitSums
 from tdformer.evaluation.core.settings import Settings
 from tdformer.logs.columns import Integers
 from tdformer.logs.piece import ACTIONS, Piece
-from tdformer.logs.segments import Segments
 from tdformer.logs.states import StateSchema
 
 UNPOOLED = 2**52  # a unit is then still exact as a float
@@ -31,6 +30,7 @@ class Layout:
         by_group: the independent units are episodes or groups, or if those are too few, stretches.
         modulus: a unit is a hash modulo this. A small one pools many groups.
         dealt: the fold of each hash, modulo this array's length.
+        by_episode: sums are kept for each episode, and not only for each unit.
     """
 
     settings: Settings
@@ -41,7 +41,7 @@ class Layout:
     modulus: int = UNPOOLED
     dealt: NDArray[np.int8] | None = None
     actions: ActionSpace | None = None
-    segments: Segments | None = None
+    by_episode: bool = True
 
     def hashed(self, rows: Integers, stream: int = 0) -> Hashes:
         return scramble(rows + self.rows_before, self.settings.seed + stream)
@@ -76,7 +76,6 @@ class Layout:
         no_actions = torch.zeros(len(row), dtype=torch.int64)
         whole = whole_returns(piece, settings)
         first, last = token[whole.first], token[whole.token] + torch.tensor(has_next)[whole.token]
-        started = piece.episode[whole.first.numpy()]
         return Batch(
             torch.from_numpy(by_token(piece.states, piece.next_states)),
             self.actions.read(columns[ACTIONS], len(row)) if self.actions else no_actions,
@@ -87,13 +86,23 @@ class Layout:
             torch.from_numpy(is_source),
             tuple(np.searchsorted(fold[row], np.arange(settings.tuning.folds + 1)).tolist()),
             torch.from_numpy(remainder(hashes, self.modulus)[row]),
+            torch.from_numpy(piece.episode[row]),
+            torch.from_numpy(piece.step[row] + is_final),
             torch.from_numpy(piece.row[row]),
             columns,
             ~(is_final & (piece.last | piece.jumps)[row]),
             Returns.from_start(first, settings.stages),
             replace(whole, token=last, first=first),
-            [np.ones(len(first), bool), *(self.segments.masks(started) if self.segments else ())],
         )
+
+    def summed(self, batch: Batch, by_token: Tensor) -> UnitSums:
+        """Amounts of the batch's tokens, (tokens, ...), added up by episode or by unit."""
+        is_new = (batch.unit != batch.unit.roll(1)) | (batch.episode != batch.episode.roll(1))
+        is_new[:1] = True
+        sums = by_token.new_zeros(int(is_new.sum()), *by_token.shape[1:])
+        sums.index_add_(0, is_new.cumsum(0) - 1, by_token)
+        found = UnitSums(self.modulus, batch.unit[is_new], sums, batch.episode[is_new])
+        return found if self.by_episode else found.pooled()
 
 
 def tails(last_rows: Piece, settings: Settings) -> tuple[Tensor, Tensor]:
@@ -116,4 +125,5 @@ def whole_returns(piece: Piece, settings: Settings) -> Returns:
     earned, ends_at, starts_at = map(
         torch.from_numpy, (np.add.reduceat(paid, firsts), ends, firsts)
     )
-    return Returns(earned, weight, stage, ends_at, starts_at)[piece.step[firsts] == 0]
+    started = torch.from_numpy(piece.step[firsts] == 0)
+    return Returns(*(x[started] for x in (earned, weight, stage, ends_at, starts_at)))

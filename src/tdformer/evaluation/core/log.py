@@ -1,10 +1,9 @@
-"""A surveyed log, over which estimators make their passes. A small log is one piece."""
+"""What the survey found of a log, and the means to make further passes over it."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable
-from copy import copy
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -13,20 +12,15 @@ from torch import Tensor
 
 from tdformer._cluster import cluster_threads
 from tdformer._messages import InputError, option
-from tdformer.evaluation.core.actions import action_space
+from tdformer.evaluation.core.actions import ActionSpace, action_space
 from tdformer.evaluation.core.batch import Batch
 from tdformer.evaluation.core.layout import UNPOOLED, Layout
 from tdformer.evaluation.core.settings import Settings
-from tdformer.evaluation.core.survey import (
-    Totals,
-    drawn_stretches,
-    steps_worth,
-    survey,
-    totals_by_segment,
-)
+from tdformer.evaluation.core.survey import Survey, Totals, drawn_stretches, steps_worth, survey
+from tdformer.evaluation.core.tuning import Tuning
 from tdformer.logs.loading import NO_TRANSITIONS
+from tdformer.logs.notes import Note
 from tdformer.logs.piece import Piece
-from tdformer.logs.segments import Segments
 from tdformer.logs.states import StateSchema
 from tdformer.logs.streaming.pieces import Pieces, one_pass
 from tdformer.logs.streaming.plan import STRETCH
@@ -34,186 +28,174 @@ from tdformer.logs.streaming.plan import STRETCH
 _Sum = TypeVar("_Sum")
 
 
-@dataclass(frozen=True, eq=False)
-class Starts:
-    """What a value is the mean over: the first states of some episodes, or else `given` states.
-
-    `ends` are the first and last rows of a sample of those episodes.
-    """
-
-    totals: Totals
-    ends: Piece
-    segment: str | None = None
-    given: Tensor | None = None
-
-    @property
-    def states(self) -> Tensor:
-        logged = torch.from_numpy(self.ends.states[self.ends.step == 0])
-        return logged if self.given is None else self.given
-
-
-class Log:
-    """Making one runs the survey.
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """A request says what a survey must provide for, beyond the logging policy's own value.
 
     Attributes:
-        totals: with those of the `earlier` logs, if this one is added to them.
-        starts: the whole log's, and then each segment's.
-        can_hold_out: false for a fold that has none of the transitions, or all.
-        discount: of a step of the mean duration.
-        bounds: the values that the logged rewards allow.
-        noise: the size of the rounding errors in a value.
-        share, episodes: that of the transitions that a pass sees, and the number of each `starts`.
+        given: the states to average over, in place of the episodes' first.
+        earlier: the totals of the logs that this one is added to.
+        schema, stretch: those of an earlier result whose features are used. The schema admits
+            this log's labels too.
     """
 
-    def __init__(
-        self,
-        pieces: Pieces,
-        settings: Settings,
-        *,
-        with_actions: bool = False,
-        segments: Segments | None = None,
-        given: Tensor | None = None,
-        schemas: tuple[StateSchema, StateSchema] | None = None,
-        earlier: Totals | None = None,
-        stretch: int = STRETCH,
-    ) -> None:
-        """With an earlier result's features, `stretch` is its own, and `schemas` are its own and
-        one that admits this log too."""
-        self.pieces, self.settings, self.earlier = pieces, settings, earlier
-        self._schema_before, self.schema = schemas or (pieces.schema, pieces.schema)
-        self.tuning = tuning = settings.tuning
-        progress, before = settings.progress, earlier.rows if earlier else 0
-        # A power of 2, so that it divides the lengths at which long episodes are cut into pieces.
-        short = 2 ** int(math.log2(max((before + pieces.rows) // tuning.least_stretches, 1)))
-        layout = Layout(settings, self.schema, before, min(short, stretch))
-        work = partial(survey, layout, pieces.rows, with_actions)
-        self.survey = found = one_pass("Sampling the log", work, pieces, progress)
-        if not found.totals.transitions:
-            raise InputError("In the log, {}. {}.".format(*NO_TRANSITIONS))
-        own = replace(found.totals, notes=pieces.notes + found.totals.notes)
-        own = replace(own, notes=own.notes + found.copies.notes(tuning))
-        self.totals = totals = earlier + own if earlier else own
+    with_actions: bool = False
+    by_episode: bool = False
+    given: Tensor | None = None
+    earlier: Totals | None = None
+    schema: StateSchema | None = None
+    stretch: int = STRETCH
 
-        self.discount = settings.gamma ** (totals.time / totals.timed if totals.timed else 1)
-        self._check_unit_of_time()
-        steps, ends = steps_worth(self.discount, settings.stages), found.ends.rows
-        steps = steps if steps < math.inf else totals.rows / totals.episodes
-        self.bounds = totals.value_bounds(settings.gamma, settings.stages)
-        self.noise = tuning.rounding * totals.largest_reward * steps
-        self.never_ends = settings.gamma == 1 and not (settings.horizon or totals.terminates)
-        self.actions = action_space(found.action_labels, found.pool, settings)
 
-        self.starts = [Starts(totals, ends, None, given)]
-        if segments:
-            count = partial(totals_by_segment, layout, segments)
-            parts = one_pass("Counting the segments", count, pieces, progress)
-            own_ends = (ends[rows] for rows in segments.masks(ends.episode))
-            self.starts += map(Starts, parts, own_ends, segments.titles)
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Log:
+    """A surveyed log is plain data, of a size that does not grow with it.
 
-        self.share, self.episodes = 1.0, [x.totals.episodes for x in self.starts]
+    Attributes:
+        totals: with those of any earlier logs.
+        sample: whole stretches of episodes. Of a small log, it is all of it, and so is the pool.
+        pool: single transitions.
+        firsts: a batch with the first states of as many episodes as are at hand.
+        can_hold_out: false for a fold that has none of the transitions, or all.
+        discount: that of a step of the mean duration.
+        bounds: the values that the logged rewards allow.
+        noise: the size of the rounding errors in a value.
+    """
 
-        # Units go round the folds in order of size, so that the folds come out about equal.
-        by_group = len(totals.groups) >= tuning.folds
-        sizes = found.sizes[0 if by_group else 1]
-        dealt = (np.argsort(-sizes, kind="stable").argsort() % tuning.folds).astype(np.int8)
-        self.can_hold_out = [0 < x < totals.transitions for x in np.bincount(dealt, sizes).tolist()]
-        units = len(totals.groups) if by_group else totals.rows // layout.stretch
-        modulus = UNPOOLED if units <= tuning.most_units else tuning.most_units
-        layout = replace(layout, by_group=by_group, modulus=modulus, dealt=dealt)
-        layout = replace(layout, stretch=stretch) if by_group else layout
-        self.layout = replace(layout, actions=self.actions, segments=segments)
-
-    @cached_property
-    def sample(self) -> Batch:
-        """Whole stretches, each in its own fold. Of a small log, all of it."""
-        return self._drawn(self.survey.sample)
-
-    @cached_property
-    def pool(self) -> Batch:
-        """Single transitions. Of a small log, all of it."""
-        return self._drawn(self.survey.pool)
-
-    @cached_property
-    def sampled(self) -> "Log":
-        """The same with passes over the `sample` only, if that saves much and has enough starts."""
-        share = len(self.sample.sources) / self.totals.transitions
-        episodes = [int(mask.sum()) for mask in self.sample.start_sets]
-        if share > self.tuning.sampled_share or min(episodes) < self.tuning.few_groups:
-            return self
-        other = copy(self)
-        other.pool, other.share, other.episodes = self.pool, share, episodes
-        return other
-
-    def stretches(self, rows: int) -> Batch:
-        """About that many rows, as the `sample` has them. It takes a pass."""
-        work = partial(drawn_stretches, self.layout, rows / self.pieces.rows)
-        return self._drawn(one_pass("Sampling the log", work, self.pieces, self.settings.progress))
-
-    def first_rows(self, starts: Starts) -> Batch:
-        rows = starts.ends[starts.ends.step == 0]
-        return self.pool.remembered(starts, lambda: self.layout.batch(rows))
-
-    @property
-    def summed_transitions(self) -> float:
-        return self.share * self.totals.transitions
+    schema: StateSchema
+    survey: Survey
+    totals: Totals
+    actions: ActionSpace | None
+    given: Tensor | None
+    sample: Batch
+    pool: Batch
+    firsts: Batch
+    can_hold_out: list[bool]
+    discount: float
+    bounds: tuple[float, float]
+    noise: float
 
     @property
     def has_durations(self) -> bool:
         durations = self.totals.durations
         return bool(self.totals.timed and not durations.low == durations.high == 1)
 
+    def has_ids(self, tuning: Tuning) -> bool:
+        """Whether an observation is one small whole number, which may be a name or an amount."""
+        is_one = self.schema.width == 1 and self.schema.fields[0].whole
+        is_few = 2 < len(self.survey.first_column) <= tuning.small_table
+        return is_one and is_few and bool(self.totals.states.low[0] >= 0)
+
     @property
     def propensities(self) -> str | None:
-        """Their column, quoted, if the log has sound ones."""
+        """The column of the logged propensities, quoted, if the log has sound ones."""
         subjects = {note.kind: note.subjects for note in self.totals.notes}
         usable = "propensities" in subjects and "unused_propensities" not in subjects
         return subjects["propensities"][0] if usable else None
 
-    @property
-    def checked_tokens(self) -> Tensor:
-        """Of the pool: evenly spaced, and enough to check a fit's values on."""
-        return torch.arange(0, len(self.pool), len(self.pool) // self.tuning.checked_states + 1)
 
-    def recoded(self, states: Tensor) -> Tensor:
-        """An earlier result's, with their labels numbered as this log's are."""
-        return torch.from_numpy(self.schema.recode(states.numpy(), self._schema_before))
+@dataclass(frozen=True, eq=False)
+class Passes:
+    """Passes go over the pieces, or over a batch that is `kept` and has that `share` of them."""
+
+    pieces: Pieces
+    layout: Layout
+    kept: Batch | None
+    episodes: int
+    share: float = 1.0
 
     def run(self, title: str, work: Callable[[Iterable[Batch]], _Sum]) -> _Sum:
-        """One pass. On a cluster, workers run `work` on their shares and the results are added."""
-        if self.share < 1:
-            return work([self.sample])
-        if self.pieces.is_one_piece and not cluster_threads():
-            return work([self._only_batch])
+        """On a cluster, workers run `work` on their shares, and the results are added."""
+        if self.kept is not None and (self.share < 1 or not cluster_threads()):
+            return work([self.kept])
         on_pieces = partial(_on_batches, self.layout, work)
-        return one_pass(title, on_pieces, self.pieces, self.settings.progress)
+        return one_pass(title, on_pieces, self.pieces, self.layout.settings.progress)
 
-    def forget(self, key: Hashable) -> None:
-        """Frees what the batches that are kept have remembered under it."""
-        for batch in filter(None, map(vars(self).get, ("sample", "pool", "_only_batch"))):
-            batch.forget(key)
-
-    def _check_unit_of_time(self) -> None:
-        settings, least = self.settings, self.tuning.negligible_discount
-        is_long = self.discount < least < settings.gamma
-        # `stages` drops a horizon that γ itself leaves nothing of.
-        is_short = (
-            settings.horizon and not settings.stages and self.discount**settings.horizon > least
-        )
-        if is_long or is_short:
-            raise InputError(
-                f"{option('gamma')} is per unit of the duration, and a step takes "
-                f"{self.totals.time / self.totals.timed:.3g} of those. Give both in a "
-                f"{'larger' if is_long else 'smaller'} unit, about as long as a step."
-            )
-
-    @cached_property
-    def _only_batch(self) -> Batch:
-        return self.layout.batch(next(iter(self.pieces)))
-
-    def _drawn(self, parts: list[Piece]) -> Batch:
-        if self.pieces.is_one_piece and len(parts[0]) == self.pieces.rows:
-            return self._only_batch
+    def drawn(self, rows: int) -> Batch:
+        """About that many rows in whole stretches, which takes a pass."""
+        if self.kept is not None and rows >= self.pieces.rows:
+            return self.kept
+        work = partial(drawn_stretches, self.layout, rows / self.pieces.rows)
+        parts = one_pass("Sampling the log", work, self.pieces, self.layout.settings.progress)
         return self.layout.batch(Piece.concatenate(parts))
+
+
+def surveyed(
+    pieces: Pieces, notes: tuple[Note, ...], settings: Settings, request: Request
+) -> tuple[Log, Passes]:
+    """The first pass. `notes` are those on the whole log."""
+    tuning, earlier, schema = settings.tuning, request.earlier, request.schema or pieces.schema
+    before = earlier.rows if earlier else 0
+    # A power of 2, so that it divides the lengths at which long episodes are cut into pieces.
+    short = 2 ** int(math.log2(max((before + pieces.rows) // tuning.blocks, 1)))
+    layout = Layout(settings, schema, before, min(short, request.stretch))
+    work = partial(survey, layout, pieces.rows, request.with_actions)
+    found = one_pass("Sampling the log", work, pieces, settings.progress)
+    if not found.totals.transitions:
+        raise InputError("In the log, {}. {}.".format(*NO_TRANSITIONS))
+    own = replace(found.totals, notes=notes + found.totals.notes + found.copies.notes(tuning))
+    totals = earlier + own if earlier else own
+    discount = _discount_of_a_step(totals, settings)
+    steps = steps_worth(discount, settings.stages)
+    steps = steps if steps < math.inf else totals.rows / totals.episodes
+
+    # Units go round the folds in order of size, so that the folds come out about equal.
+    by_group = len(totals.groups) >= tuning.folds
+    sizes = found.sizes[0 if by_group else 1]
+    dealt = (np.argsort(-sizes, kind="stable").argsort() % tuning.folds).astype(np.int8)
+    units = len(totals.groups) if by_group else totals.rows // layout.stretch
+    layout = replace(
+        layout,
+        stretch=request.stretch if by_group else layout.stretch,
+        by_group=by_group,
+        modulus=UNPOOLED if units <= tuning.most_units else tuning.most_units,
+        dealt=dealt,
+        actions=action_space(found.action_labels, found.pool, settings),
+        by_episode=request.by_episode or own.episodes <= tuning.most_units,
+    )
+    kept = layout.batch(next(iter(pieces))) if pieces.is_one_piece else None
+    sample, pool = (
+        kept
+        if kept is not None and len(x[0]) == pieces.rows
+        else layout.batch(Piece.concatenate(x))
+        for x in (found.sample, found.pool)
+    )
+    firsts = found.ends.rows[found.ends.rows.step == 0]
+    log = Log(
+        schema=schema,
+        survey=found,
+        totals=totals,
+        actions=layout.actions,
+        given=request.given,
+        sample=sample,
+        pool=pool,
+        firsts=sample if len(sample.starts.token) >= len(firsts) else layout.batch(firsts),
+        can_hold_out=[0 < x < totals.transitions for x in np.bincount(dealt, sizes).tolist()],
+        discount=discount,
+        bounds=totals.value_bounds(settings.gamma, settings.stages),
+        noise=tuning.rounding * totals.largest_reward * steps,
+    )
+    return log, Passes(pieces, layout, kept, totals.episodes)
+
+
+def spaced(count: int, settings: Settings) -> Tensor:
+    """Indices that are evenly spaced among that many, and enough to check a fit on."""
+    return torch.arange(0, count, count // settings.tuning.probes + 1)
+
+
+def _discount_of_a_step(totals: Totals, settings: Settings) -> float:
+    duration = totals.time / totals.timed if totals.timed else 1
+    least = settings.tuning.negligible_discount
+    discount: float = settings.gamma**duration
+    is_long = discount < least < settings.gamma
+    # `stages` drops a horizon that γ itself leaves nothing of.
+    if is_long or (settings.horizon and not settings.stages and discount**settings.horizon > least):
+        raise InputError(
+            f"{option('gamma')} is per unit of the duration, and a step takes {duration:.3g} of "
+            f"those. Give both in a {'larger' if is_long else 'smaller'} unit, about as long as a "
+            "step."
+        )
+    return discount
 
 
 def _on_batches(layout: Layout, work: Callable[..., _Sum], pieces: Iterable[Piece]) -> _Sum:

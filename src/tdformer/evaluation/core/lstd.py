@@ -207,21 +207,9 @@ class Solution(ABC):
     def values(self, states: Tensor, policy: Decisions | None = None) -> Tensor:
         return self.design.read(states, self.weights[:, -1], policy)
 
-    def held_out_values(
-        self, context: Context, tokens: Tensor | None = None, stage: Tensor | None = None
-    ) -> Tensor:
-        """The logging policy's, by default of all tokens and at the last stage."""
-        if tokens is None or stage is None:
-            last = [weights[:, -1:] for weights in self.held_out]
-            return self.design.by_fold(context, last)[:, 0]
-        values, fold = context.rewards.new_empty(len(tokens)), context.fold_of(tokens)
-        states = context.on(self.design.device).states
-        for k, weights in enumerate(self.held_out):
-            for part in (fold == k).nonzero()[:, 0].split(self.design.chunk_rows):
-                used, column = stage[part].unique(return_inverse=True)
-                read = self.design.of_states(states[tokens[part]]) @ weights[:, used]
-                values[part] = read.cpu().gather(1, column[:, None])[:, 0]
-        return values
+    def held_out_values(self, context: Context) -> Tensor:
+        """The logging policy's value of each token, by the weights without the token's fold."""
+        return self.design.by_fold(context, [weights[:, -1:] for weights in self.held_out])[:, 0]
 
     def _solved(self, equations: Equations) -> Tensor:
         stages = [equations.solve(equations.rewards)]

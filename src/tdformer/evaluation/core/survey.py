@@ -145,6 +145,7 @@ class Survey(Additive):
         pool: single rows, which reach more of the log than the sample does.
         ends: the first and last rows of some episodes.
         paid: the rewards of the rows that are transitions.
+        steps: the range of those rows' steps.
     """
 
     totals: Totals
@@ -159,6 +160,7 @@ class Survey(Additive):
     ends: Drawn
     copies: Copies
     paid: Range
+    steps: Range
 
 
 def survey(layout: Layout, rows: int, with_actions: bool, pieces: Iterable[Piece]) -> Survey:
@@ -168,7 +170,7 @@ def survey(layout: Layout, rows: int, with_actions: bool, pieces: Iterable[Piece
         tuning, known = layout.settings.tuning, piece.has_outcome
         units = (layout.groups(piece), layout.stretches(piece, layout.stretch))
         buckets = (remainder(hashes[known], tuning.most_units) for hashes in units)
-        ends, most = (piece.step == 0) | piece.last, 2 * tuning.sampled_episodes
+        ends, most = (piece.step == 0) | piece.last, 2 * tuning.probes
         every = piece.states[:1], piece.states, piece.final_states  # the first often settles it
         return Survey(
             Totals.of(piece, layout),
@@ -183,6 +185,7 @@ def survey(layout: Layout, rows: int, with_actions: bool, pieces: Iterable[Piece
             Drawn.of(layout.hashed(piece.episode, 1), piece, np.flatnonzero(ends), most),
             Copies.of(piece, tuning),
             Range.of(piece.rewards[known]),
+            Range.of(piece.step[known].astype(float)),
         )
 
     return added(of(piece.recoded(layout.schema)) for piece in pieces)

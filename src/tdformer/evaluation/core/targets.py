@@ -1,5 +1,6 @@
 """The policy to be valued: the one that made the log, a function, or columns of the log."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -15,33 +16,48 @@ from tdformer._policies import UserPolicy, one_blas_thread
 from tdformer._rows import distinct
 from tdformer.evaluation.core.actions import ActionSpace, Decisions
 from tdformer.evaluation.core.batch import Batch
-from tdformer.evaluation.core.log import Log
+from tdformer.evaluation.core.log import Log, spaced
+from tdformer.evaluation.core.settings import Settings
 from tdformer.td.context import slices
 
 _OBSERVATIONS_IN_A_CALL = 4096  # a network's hidden layers then stay in the cache
+_WORK_OF_A_CALL = 200_000  # in multiplications, which take as long
+_COPIES, _CALLS = 4, 200  # show a coin that decides in 3% of the calls, and that its rows share it
 
 
 class Target(ABC):
-    """`columns` are those of the log that it reads. `keys` are the states that it searches."""
+    """A target is a policy as the estimators ask it.
+
+    Attributes:
+        columns: those of the log that it reads.
+        work: what one of its actions costs beyond a small network's, in multiplications.
+        draws: how often it is sampled in each state of a table.
+    """
 
     on_policy = False
     has_density = False
-    keys = 0
+    work = 0
+    draws = math.inf
     columns: Sequence[str] = ()
+
+    @property
+    def noise(self) -> str:
+        """The name under which its own draws are a source of error, which no other shares."""
+        return f"draws of {id(self)}"
 
     def remembered(self, batch: Batch) -> Decisions:
         return batch.remembered(self, lambda: self.decide(batch))
 
     def decide(self, batch: Batch) -> Decisions:
         """At each token. Where it reads columns that a token lacks, the answer means nothing."""
-        return self.at(batch.states, int(batch.row.min()))
+        return self.at(batch.states, int(batch.row.min()), as_rows=True)
 
     @abstractmethod
-    def at(self, states: Tensor, stream: int = 0) -> Decisions:
-        """At any states. A random policy draws from that stream."""
+    def at(self, states: Tensor, stream: int = 0, as_rows: bool = False) -> Decisions:
+        """A random policy draws from that stream: less often `as_rows` of a log, which are many."""
 
-    def act(self, states: Tensor, rng: np.random.Generator, luck: Tensor) -> Tensor:
-        """One action in each state, if it can be rolled out. `luck` picks among chances."""
+    def act(self, states: Tensor, rng: np.random.Generator, uniform: Tensor) -> Tensor:
+        """One action in each state, if it can be rolled out. `uniform` picks among chances."""
         raise NotImplementedError
 
     def log_density(self, states: Tensor, actions: Tensor) -> Tensor:
@@ -54,7 +70,7 @@ class LoggingPolicy(Target):
 
     on_policy = True
 
-    def at(self, states: Tensor, stream: int = 0) -> Decisions:
+    def at(self, states: Tensor, stream: int = 0, as_rows: bool = False) -> Decisions:
         return Decisions(states.new_ones(1, 1), None, torch.zeros(len(states), dtype=torch.int64))
 
 
@@ -65,7 +81,7 @@ class ColumnPolicy(Target):
     def decide(self, batch: Batch) -> Decisions:
         return self._actions.decisions(column_values(batch, self.columns), len(batch))
 
-    def at(self, states: Tensor, stream: int = 0) -> Decisions:
+    def at(self, states: Tensor, stream: int = 0, as_rows: bool = False) -> Decisions:
         raise InputError(
             f"Columns do not say what the policy does at {option('start_states')}. Give the "
             "policy as a function."
@@ -73,24 +89,35 @@ class ColumnPolicy(Target):
 
 
 class FunctionPolicy(Target):
-    """A policy that takes `rng`, or answers differently twice, is sampled and averaged."""
+    """A function that takes `rng`, or ever answers differently, is sampled and averaged.
 
-    def __init__(self, function: Any, log: Log, actions: ActionSpace) -> None:
-        self._schema, self._settings, self._actions = log.schema, log.settings, actions
+    Its draws are independent from row to row, so that their noise shows in the TD errors. One that
+    tosses a single coin for all the rows of a call is therefore asked a row at a time.
+    """
+
+    def __init__(self, function: Any, log: Log, settings: Settings, is_table: bool) -> None:
+        assert log.actions
+        self._schema, self._settings, self._actions = log.schema, settings, log.actions
         policy = UserPolicy(function, log.schema.names[: log.schema.width])
-        rng, size = log.settings.rng(), log.tuning.randomness_probe
-        states = log.pool.states[np.linspace(0, len(log.pool) - 1, size).astype(int)]
+        starts, pool = log.firsts.states[log.firsts.starts.token], log.pool.states
+        kinds = [x[distinct(x)[0]] for x in (starts, pool)]
+        states = torch.cat([x[spaced(len(x), settings)] for x in kinds])
+        states = states.repeat(max(_CALLS // len(states), 1), 1)
         probe = log.schema.as_logged(states.numpy())
-        first, second = policy(probe, rng), policy(probe, rng)
-        actions.decisions(first, size)
-        self._random = policy.takes_rng or not np.array_equal(first, second)
-        self.has_density = policy.has_density(probe, rng)
+        is_random, self._shares_coins = self._tosses(policy, probe)
+        self.has_density = policy.has_density(probe, settings.rng())
         self._policy = sendable(policy, "The policy")
         self._density = self.has_density and sendable(policy.log_density, "The policy")
-        self._states = len(log.survey.states)
+        self._total = settings.tuning.least_draws * (is_random or policy.takes_rng)
+        if self._shares_coins:
+            self._total, self.work = self._total // _COPIES, _WORK_OF_A_CALL
+        # Of discrete actions only the chances are needed, so equal states can share them.
+        self._shares_states = is_table or bool(log.actions.labels and not self._total)
+        self._rows = len(log.survey.states) if self._shares_states else log.totals.rows
+        self.draws = math.ceil(self._total / self._rows) or math.inf
 
-    def act(self, states: Tensor, rng: np.random.Generator, luck: Tensor) -> Tensor:
-        return self._actions.drawn(self._policy(self._schema.as_logged(states.numpy()), rng), luck)
+    def act(self, states: Tensor, rng: np.random.Generator, uniform: Tensor) -> Tensor:
+        return self._actions.drawn(self._ask(self._schema.as_logged(states.numpy()), rng), uniform)
 
     def log_density(self, states: Tensor, actions: Tensor) -> Tensor:
         assert self._density
@@ -100,33 +127,52 @@ class FunctionPolicy(Target):
             parts.append(self._density(observations, actions[rows].numpy(), rng))
         return torch.from_numpy(np.concatenate(parts))
 
-    def at(self, states: Tensor, stream: int = 0) -> Decisions:
+    def at(self, states: Tensor, stream: int = 0, as_rows: bool = False) -> Decisions:
         # The same draws for every policy, which makes their differences less noisy.
-        tuning, rng = self._settings.tuning, self._settings.rng(1, stream)
-        entries = index = torch.arange(len(states))
-        if self._actions.labels:  # probabilities are all that is needed, so equal states share
-            entries, index = distinct(states)
+        rng, index = self._settings.rng(1, stream), torch.arange(len(states))
+        entries, index = distinct(states) if self._shares_states else (index, index)
         observations = self._schema.as_logged(states[entries].numpy())
-        count = -(-tuning.least_draws // max(len(entries), self._states)) if self._random else 1
+        count = math.ceil(self._total / max(len(entries), self._rows * as_rows)) or 1
         means, draws = [], []
         for start in range(0, len(entries), size := max(_OBSERVATIONS_IN_A_CALL // count, 1)):
             repeated = observations[start : start + size].repeat(count, axis=0)
             with one_blas_thread():
-                made = self._actions.decisions(self._policy(repeated, rng), len(repeated))
+                made = self._actions.decisions(self._ask(repeated, rng), len(repeated))
             means.append(made.mean.unflatten(0, (-1, count)).mean(dim=1))
             if made.draws is not None:
-                drawn = made.draws.unflatten(0, (-1, count))
-                draws.append(drawn[:, : tuning.kept_draws, 0].clone())
+                draws.append(made.draws[::count].clone())
         return Decisions(torch.cat(means), torch.cat(draws) if draws else None, index)
 
+    def _ask(self, observations: NDArray[Any], rng: np.random.Generator) -> NDArray[Any]:
+        if not self._shares_coins:
+            output: NDArray[Any] = self._policy(observations, rng)
+            return output
+        return np.concatenate([self._policy(row[None], rng) for row in observations])
 
-def as_target(policy: Any, log: Log) -> Target:
-    """It is tried on a few rows, so that a fault shows before the work."""
+    def _tosses(self, policy: UserPolicy, probe: NDArray[Any]) -> tuple[bool, bool]:
+        """Whether it is random, and whether copies of a state in one call vary together."""
+        rng = self._settings.rng()
+
+        def deviations(rows: NDArray[Any], calls: int) -> Tensor:
+            outputs = (policy(rows, rng) for _ in range(calls))
+            means = torch.stack([self._actions.decisions(x, len(rows)).mean for x in outputs])
+            return means - means[0]
+
+        varies = deviations(probe, _COPIES).any(dim=0).any(dim=1).numpy()
+        found = deviations(probe[[int(varies.argmax())] * _COPIES], _CALLS)
+        found -= found.mean(dim=0)
+        # Independent rows give a ratio of 1, and it is 2.5 if they share a coin but no action.
+        ratio = found.sum(dim=1).square().sum() / found.square().sum()
+        return bool(varies.any() or found.any()), bool(ratio > 1.5)
+
+
+def as_target(policy: Any, log: Log, settings: Settings, is_table: bool) -> Target:
+    """The policy is tried on some rows, so that a fault shows before the work."""
     if policy is None:
         return LoggingPolicy()
     assert log.actions
     if not (names := column_names(policy)):
-        return FunctionPolicy(policy, log, log.actions)
+        return FunctionPolicy(policy, log, settings, is_table)
     target = ColumnPolicy(names, log.actions)
     target.remembered(log.pool)
     return target

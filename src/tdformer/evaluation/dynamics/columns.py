@@ -105,7 +105,7 @@ class Labels:
 def walls_of(states: Tensor, tuning: Tuning) -> Range:
     """An extreme value that recurs exactly is where a column is clipped. Others are no limit."""
     low, high = (
-        x.where((states == x).sum(dim=0) >= tuning.least_limit, sign * torch.inf)
+        x.where((states == x).sum(dim=0) >= tuning.least_examples, sign * torch.inf)
         for x, sign in zip(states.aminmax(dim=0), (-1, 1), strict=True)
     )
     return Range(low, high)

@@ -8,8 +8,9 @@ from functools import partial
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
-from tdformer.evaluation.core.log import Log
+from tdformer.evaluation.core.settings import Settings
 from tdformer.evaluation.core.survey import Range
 from tdformer.evaluation.dynamics.columns import Labels, Numbers, Ties, walls_of
 from tdformer.evaluation.dynamics.networks import Ensemble, trained
@@ -18,7 +19,7 @@ _LEAST_LOG_SCALE = -9.0
 
 
 @dataclass(frozen=True, eq=False)
-class Moves:
+class Dynamics:
     """The networks give the `learned` numbers' locations, their log scales, and then the logits.
 
     Attributes:
@@ -39,13 +40,20 @@ class Moves:
 
     @classmethod
     def fit(
-        cls, inputs: Tensor, now: Tensor, after: Tensor, idle: Tensor, fold: Tensor, log: Log
-    ) -> "Moves":
+        cls,
+        inputs: Tensor,
+        now: Tensor,
+        after: Tensor,
+        idle: Tensor,
+        fold: Tensor,
+        are_names: list[bool],
+        settings: Settings,
+    ) -> "Dynamics":
         """`now` and `after` hold the latest observation only."""
-        tuning, device, labels, amounts = log.tuning, inputs.device, [], []
-        for i, is_text in enumerate(log.schema.category_counts[: now.shape[1]]):
+        tuning, device, labels, amounts = settings.tuning, inputs.device, [], []
+        for i, is_name in enumerate(are_names):
             values = torch.from_numpy(np.unique(torch.cat([now[:, i], after[:, i]])))
-            few = is_text or len(values) <= tuning.few_values
+            few = is_name or len(values) <= tuning.few_values
             if few and (now[:, i] != after[:, i]).any():
                 labels.append(Labels.of(i, values, now, after))
             else:
@@ -66,9 +74,9 @@ class Moves:
         loss = partial(_loss, targets.to(device), bases, indices, tuning.least_error)
         least, most = tuning.training_steps
         steps = min(least + len(now) // tuning.rows_per_step, most)
-        network = trained("Fitting the dynamics", inputs, fold, sizes, loss, steps, log.settings)
+        network = trained("Fitting the dynamics", inputs, fold, sizes, loss, steps, settings)
 
-        rng = log.settings.rng(9)
+        rng = settings.rng(9)
         rows = torch.from_numpy(rng.permutation(len(now))[: tuning.pool_rows])
         ties, walls = (
             Ties.of(learned.columns, after, tuning),
@@ -90,11 +98,11 @@ class Moves:
         after[:, self.plain.columns] = self.plain.restored(now, 0)
         return after
 
-    def drawn(self, outputs: Tensor, now: Tensor, luck: Tensor) -> Tensor:
-        """The next observation. `luck` is uniform on [0, 1), and picks a row of the noise."""
+    def drawn(self, outputs: Tensor, now: Tensor, uniform: Tensor) -> Tensor:
+        """The next observation. Each `uniform` draw from [0, 1) picks a row of the noise."""
         location, scale, chances = self._parts(outputs, now)
         widths = [len(self.learned.columns), len(self.plain.columns), len(self.labels)]
-        noise, of_plain, quantiles = self.noise[(luck * len(self.noise)).long()].split(widths, 1)
+        noise, of_plain, quantiles = self.noise[(uniform * len(self.noise)).long()].split(widths, 1)
         after = self.expected(location + scale.minimum(self.largest_scale) * noise, now)
         after[:, self.plain.columns] += self.plain.spread * of_plain
         self.ties.restore(after)
@@ -106,6 +114,14 @@ class Moves:
             index = (chance.cumsum(dim=1)[:, :-1] < quantile[:, None]).sum(dim=1)
             after[:, label.column] = label.values[index]
         return after
+
+    def move(self, now: Tensor, after: Tensor) -> Tensor:
+        """From one observation to the next, as the standardised numbers and the labels' changes."""
+        changes = (
+            one_hot(x.index(after), len(x.values)) - one_hot(x.index(now), len(x.values))
+            for x in self.labels
+        )
+        return torch.cat([self.learned.standardised(now, after), *changes], dim=1)
 
     def disagreement(self, outputs: Tensor) -> Tensor:
         """Between the members' `outputs`, for each row. Scales do not count."""

@@ -109,7 +109,7 @@ def trained(
     inside = [fold.numpy() == k for k in members]
     own = [every[~rows] if not rows.all() else every for rows in inside]
     apart = [rng.permutation(every[rows] if rows.any() else every) for rows in inside]
-    count = min(max(map(len, apart)), tuning.held_out_rows)
+    count = min(max(map(len, apart)), tuning.probes)
     held_out = torch.from_numpy(np.stack([np.resize(rows, count) for rows in apart]))
 
     network = Ensemble.drawn(len(members), [inputs.shape[1], *sizes], settings)

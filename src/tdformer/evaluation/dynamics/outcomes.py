@@ -1,7 +1,7 @@
 """The chance that a step ends the episode, and its mean reward if it does and if it does not.
 
-Both read the expected next observation too, on which they often depend in a simple way. No value
-depends on how a reward varies about its mean, or on the state in which an episode ends.
+All read the move too, on which they often depend in a simple way: the one that was made if the
+episode goes on, and otherwise the expected one. No value depends on a reward's other noise.
 """
 
 import math
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from tdformer.evaluation.core.log import Log
+from tdformer.evaluation.core.settings import Settings
 from tdformer.evaluation.core.tuning import Tuning
 from tdformer.evaluation.dynamics.networks import Ensemble, Loss, trained
 
@@ -43,7 +43,7 @@ def limits_of(expected: Tensor, ends: Tensor, tuning: Tuning) -> list[Limit]:
         sides = [(sign * expected[left].T).topk(depth) for sign in (1, -1)]
         values, order = map(torch.cat, zip(*sides, strict=True))
         scores = gains[left][order].cumsum(dim=1)[:, :-1] * (values.diff() < 0)
-        if scores.max() < tuning.least_limit:
+        if scores.max() < tuning.least_examples:
             break
         side, last = divmod(int(scores.argmax()), depth - 1)
         is_low, column = divmod(side, expected.shape[1])
@@ -64,17 +64,20 @@ class Endings:
 
     @classmethod
     def fit(
-        cls, inputs: Tensor, expected: Tensor, ends: Tensor, fold: Tensor, log: Log
+        cls, inputs: Tensor, expected: Tensor, ends: Tensor, fold: Tensor, settings: Settings
     ) -> "Endings":
-        limits, within = limits_of(expected, ends, log.tuning), torch.ones_like(ends)
+        limits, within = limits_of(expected, ends, settings.tuning), torch.ones_like(ends)
         for limit in limits:
             within &= ~limit.passed(expected)
         log_odds = float(ends[within].double().mean().logit())
         if not math.isfinite(log_odds):
             return cls(limits, log_odds, None)
-        loss = partial(_surprise, ends[within].float().to(inputs.device), log_odds)
-        rows = within.nonzero()[:, 0]
-        network = _trained("Fitting the endings", inputs[rows], fold[rows], 1, loss, log)
+        # A batch would seldom hold a rare termination. Copies of them only shift the log odds.
+        rows, last = within.nonzero()[:, 0], (within & ends).nonzero()[:, 0]
+        copies = max(int(settings.tuning.least_endings * len(rows) / len(last)), 1)
+        rows = torch.cat([rows, last.repeat(copies - 1)])
+        loss = partial(_surprise, ends[rows].float().to(inputs.device), log_odds + math.log(copies))
+        network = _trained("Fitting the endings", inputs[rows], fold[rows], loss, settings)
         return cls(limits, log_odds, network)
 
     def __call__(self, inputs: Tensor, expected: Tensor, mixture: Tensor) -> Tensor:
@@ -89,35 +92,31 @@ class Endings:
 
 @dataclass(frozen=True, eq=False)
 class Rewards:
-    """Each tensor has an entry for steps that go on, and one for those that end the episode."""
+    """The mean reward of the steps that go on, or of those that end an episode."""
 
-    mean: Tensor
-    spread: Tensor
-    low: Tensor
-    high: Tensor
+    mean: float
+    spread: float
+    low: float
+    high: float
     network: Ensemble | None
 
     @classmethod
-    def fit(
-        cls, inputs: Tensor, rewards: Tensor, ends: Tensor, fold: Tensor, log: Log
-    ) -> "Rewards":
-        kinds = [rewards[rows] if rows.any() else rewards for rows in (~ends, ends)]
-        moments = [[x.mean(), x.std(correction=0), x.min(), x.max()] for x in kinds]
-        mean, spread, low, high = torch.tensor(moments, dtype=torch.float64).T
-        if (low == high).all():
+    def fit(cls, inputs: Tensor, rewards: Tensor, fold: Tensor, settings: Settings) -> "Rewards":
+        rewards = rewards if len(rewards) else rewards.new_zeros(1)
+        spread, mean, low, high = map(
+            float, (*torch.std_mean(rewards, correction=0), *rewards.aminmax())
+        )
+        if low == high:
             return cls(mean, spread, low, high, None)
-        kind = ends.long()
-        targets = ((rewards - mean[kind]) / spread[kind]).where((low < high)[kind], 0).float()
-        targets, kind = targets.to(inputs.device), kind.to(inputs.device)
-        loss = partial(_squared_error, targets, kind, log.tuning.least_error**2)
-        network = _trained("Fitting the rewards", inputs, fold, 2, loss, log)
-        return cls(mean, spread, low, high, network)
+        targets = ((rewards - mean) / spread).float().to(inputs.device)
+        loss = partial(_squared_error, targets, settings.tuning.least_error**2)
+        return cls(
+            mean, spread, low, high, _trained("Fitting the rewards", inputs, fold, loss, settings)
+        )
 
-    def __call__(self, inputs: Tensor, ending: Tensor, mixture: Tensor) -> Tensor:
-        """The mean reward, given the chance that the step is the last."""
-        learned = mixed(self.network(inputs), mixture) if self.network else ending.new_zeros(1, 2)
-        going_on, last = (self.mean + self.spread * learned).clamp(self.low, self.high).T
-        return torch.lerp(going_on, last, ending)
+    def __call__(self, inputs: Tensor, mixture: Tensor) -> Tensor:
+        learned = mixed(self.network(inputs), mixture)[:, 0] if self.network else torch.zeros(1)
+        return (self.mean + self.spread * learned.double()).clamp(self.low, self.high)
 
 
 def mixed(outputs: Tensor, mixture: Tensor) -> Tensor:
@@ -125,11 +124,12 @@ def mixed(outputs: Tensor, mixture: Tensor) -> Tensor:
     return (outputs.cpu() * mixture[..., None]).sum(dim=0)
 
 
-def _trained(
-    title: str, inputs: Tensor, fold: Tensor, outputs: int, loss: Loss, log: Log
-) -> Ensemble:
-    sizes, steps = [*log.tuning.outcome_layers, outputs], log.tuning.outcome_steps
-    return trained(title, inputs, fold, sizes, loss, steps, log.settings)
+def _trained(title: str, inputs: Tensor, fold: Tensor, loss: Loss, settings: Settings) -> Ensemble:
+    sizes, steps = (
+        [settings.tuning.network_width] * 2 + [1],
+        settings.tuning.short_training,
+    )
+    return trained(title, inputs, fold, sizes, loss, steps, settings)
 
 
 def _surprise(ends: Tensor, log_odds: float, outputs: Tensor, rows: Tensor) -> Tensor:
@@ -142,8 +142,5 @@ def _surprise(ends: Tensor, log_odds: float, outputs: Tensor, rows: Tensor) -> T
     return each.mean(dim=1) / entropy
 
 
-def _squared_error(
-    targets: Tensor, kind: Tensor, least: float, outputs: Tensor, rows: Tensor
-) -> Tensor:
-    errors = outputs.gather(2, kind[rows][..., None])[..., 0] - targets[rows]
-    return (errors.square().mean(dim=1) + least).log() / 2
+def _squared_error(targets: Tensor, least: float, outputs: Tensor, rows: Tensor) -> Tensor:
+    return ((outputs[..., 0] - targets[rows]).square().mean(dim=1) + least).log() / 2

@@ -12,6 +12,7 @@ from torch import Tensor
 from tdformer._messages import InputError, option
 from tdformer._policies import one_blas_thread
 from tdformer.evaluation.core.log import Log
+from tdformer.evaluation.core.settings import Settings
 from tdformer.evaluation.core.survey import steps_worth
 from tdformer.evaluation.core.targets import Target
 from tdformer.evaluation.dynamics.model import Model
@@ -38,55 +39,58 @@ class Rollouts:
     """What came of one policy from some start states.
 
     Attributes:
-        value: the mean return.
-        noise: its standard error, from the number of rollouts.
-        spread: the standard deviation of the members' own values, beyond that noise.
-        astray: the discounted chance of going far out of the log's range, or on for too long.
+        returns: those of the rollouts that followed the members' mean.
+        origins: the index of the state from which each of those started.
+        members: how far each member's own mean return is from that of all.
+        uncovered: the discounted chance of going far out of the log's range, or on for too long.
         tokens: some of the imagined transitions.
         visits: each token's part in the expected discounted number of steps.
         disagreement: that of the members at each token.
     """
 
-    value: float
-    noise: float
-    spread: float
-    astray: float
+    returns: Tensor
+    origins: Tensor
+    members: Tensor
+    uncovered: float
     tokens: Context
     visits: Tensor
     disagreement: Tensor
 
 
-def roll_out(model: Model, target: Target, starts: Tensor, log: Log) -> Rollouts:
+def roll_out(
+    model: Model, target: Target, starts: Tensor, log: Log, settings: Settings
+) -> Rollouts:
     """In each block of rollouts, one follows each member, and twice as many follow their mean.
 
     A termination lowers a rollout's weight by its chance. As the discount falls, fewer blocks are
     carried on, in proportion to its square root, and the last steps' rewards stand for the rest.
     """
-    settings, tuning, members = log.settings, log.tuning, log.tuning.folds
-    gamma, block, blocks = settings.gamma, 3 * members, _blocks(model, target, log)
+    tuning, members = settings.tuning, settings.tuning.folds
+    gamma, block, blocks = settings.gamma, 3 * members, _blocks(model, target, log, settings)
     group = (torch.arange(blocks * block) % block).clamp(max=members)
     mixtures = torch.cat([torch.eye(members), torch.full((members, 1), 1 / members)], 1).float()
     of_mean = group == members
     turn = (of_mean.cumsum(dim=0) - 1).where(of_mean, torch.arange(len(group)) // block)
-    states = starts[settings.rng(10).permutation(len(starts))[turn.numpy() % len(starts)]]
+    origins = torch.from_numpy(settings.rng(10).permutation(len(starts)))[turn % len(starts)]
+    states = starts[origins]
 
     alive, lost = torch.ones(len(group), dtype=torch.float64), torch.zeros_like(of_mean)
     shares = alive / torch.where(of_mean, block - members, 1)
-    values, errors, astray = alive.new_zeros(members + 1), torch.zeros_like(alive), 0.0
+    values, errors, uncovered = alive.new_zeros(members + 1), torch.zeros_like(alive), 0.0
     noise, choices, record = settings.rng(11), settings.rng(12), list[tuple[Tensor, ...]]()
     last = torch.zeros(0)  # the actions before, whose width shows at the first step
     with one_blas_thread():
-        for step, (discount, worth) in enumerate(_discounts(log)):
+        for step, (discount, worth) in enumerate(_discounts(settings)):
             kept = block * math.ceil(blocks * min(1, 2 * discount**0.5))
-            luck = torch.from_numpy(noise.random((2, kept)))
-            if not len(rows := (alive[:kept] > tuning.negligible_chance).nonzero()[:, 0]):
+            uniform = torch.from_numpy(noise.random((2, kept)))
+            if not len(rows := (alive[:kept] > tuning.negligible).nonzero()[:, 0]):
                 break
             now, own = states[rows], group[rows]
             with asking_off_the_log():
-                actions = target.act(now, choices, luck[0, rows])
+                actions = target.act(now, choices, uniform[0, rows])
             taken = model.inputs.actions.standardised(actions)
             last = last if step else taken.new_zeros(len(group), taken.shape[1])
-            made = model.step(now, actions, last[rows], mixtures[:, own], luck[1, rows])
+            made = model.step(now, actions, last[rows], mixtures[:, own], uniform[1, rows])
             weight = (alive * shares)[rows] * (discount * block / kept)
 
             # A constant hazard shortens what the last steps stand for.
@@ -97,35 +101,36 @@ def roll_out(model: Model, target: Target, starts: Tensor, log: Log) -> Rollouts
             errors[:kept] += paid - means[group[:kept]] * shares[:kept] * (block / kept)
 
             visits, going_on = weight * (own == members), 1 - made.ending
-            leaves = made.astray | (step + 1 == tuning.longest_rollout != settings.stages)
-            astray += gamma * float((visits * going_on)[leaves & ~lost[rows]].sum())
+            leaves = made.left | (step + 1 == tuning.longest_rollout != settings.stages)
+            uncovered += gamma * float((visits * going_on)[leaves & ~lost[rows]].sum())
             lost[rows] |= leaves
-            going_on *= ~(made.astray & model.astray_ends)
+            going_on *= ~(made.left & model.leaving_ends)
             record.append((rows, now, actions, made.rewards, going_on, visits, made.disagreement))
             alive[rows] *= going_on
             states[rows], last[rows] = made.states, taken
 
-    apart = errors[~of_mean].view(-1, members)
-    by_chance = (apart - apart.mean(dim=1, keepdim=True)).square().sum() / (members - 1)
-    spread = float((values[:-1].var() - by_chance).clamp(min=0).sqrt())
-    found = float(values[-1]), float(errors[of_mean].norm()), spread, min(astray, 1.0)
-    return Rollouts(*found, *_tokens(record, of_mean, log))
+    returns = values[-1] + errors[of_mean] * of_mean.sum()
+    # Members share their starts and few rollouts, so only what differs beyond chance is theirs.
+    apart, own = errors[~of_mean].view(-1, members), values[:-1] - values[:-1].mean()
+    by_chance = (apart - apart.mean(dim=1, keepdim=True)).square().sum()
+    own *= (1 - by_chance / own.square().sum()).nan_to_num(0).clamp(min=0).sqrt()
+    tokens = _tokens(record, of_mean, settings)
+    return Rollouts(returns, origins[of_mean], own, min(uncovered, 1.0), *tokens)
 
 
-def _blocks(model: Model, target: Target, log: Log) -> int:
-    tuning, totals = log.tuning, log.totals
-    steps = steps_worth(log.settings.gamma, log.settings.stages)
+def _blocks(model: Model, target: Target, log: Log, settings: Settings) -> int:
+    tuning, totals = settings.tuning, log.totals
+    steps = steps_worth(settings.gamma, settings.stages)
     steps = min(steps, totals.rows / totals.episodes) if totals.terminates else steps
-    size = sum(layer[0].numel() for layer in model.moves.network.layers)
-    size += tuning.work_of_a_key * target.keys
+    size = target.work + sum(layer[0].numel() for layer in model.moves.network.layers)
     least, most = tuning.rollouts
     count = min(max(tuning.rollout_work / (size * steps), least), most)
     return math.ceil(count / (3 * tuning.folds))
 
 
-def _discounts(log: Log) -> list[tuple[float, float]]:
+def _discounts(settings: Settings) -> list[tuple[float, float]]:
     """Of each step that is imagined, with the discounted number of steps that it stands for."""
-    gamma, horizon, tuning = log.settings.gamma, log.settings.stages, log.tuning
+    gamma, horizon, tuning = settings.gamma, settings.stages, settings.tuning
     every = (gamma**step for step in range(tuning.longest_rollout)[:horizon])
     discounts = [discount for discount in every if discount >= tuning.last_discount]
     rest = steps_worth(gamma, horizon and horizon - len(discounts) + 1)
@@ -134,14 +139,14 @@ def _discounts(log: Log) -> list[tuple[float, float]]:
 
 
 def _tokens(
-    record: list[tuple[Tensor, ...]], of_mean: Tensor, log: Log
+    record: list[tuple[Tensor, ...]], of_mean: Tensor, settings: Settings
 ) -> tuple[Context, Tensor, Tensor]:
     """Random windows of the mean's rollouts, with their visits and disagreement."""
-    tuning, (rollout, *parts) = log.tuning, map(torch.cat, zip(*record, strict=True))
+    tuning, (rollout, *parts) = settings.tuning, map(torch.cat, zip(*record, strict=True))
     order = rollout.argsort(stable=True)
     order = order[of_mean[rollout[order]]]
     window = np.arange(len(order)) // tuning.imagined_window
-    rank = log.settings.rng(13).permutation(window[-1] + 1)[window]
+    rank = settings.rng(13).permutation(window[-1] + 1)[window]
     places = torch.from_numpy(
         np.flatnonzero(rank < tuning.imagined_tokens // tuning.imagined_window)
     )
@@ -149,6 +154,6 @@ def _tokens(
     own = rollout[order[places]]
     followed = (places.roll(-1) == places + 1) & (own.roll(-1) == own)
     is_source = followed | (going_on == 0)
-    discounts = log.settings.gamma * going_on * followed
+    discounts = settings.gamma * going_on * followed
     tokens = Context(states, actions, rewards * is_source, discounts, is_source, (0, len(places)))
     return tokens, visits * parts[4].sum() / visits.sum(), disagreement

@@ -1,1 +1,1 @@
-"""Each way to get from a log and some policies to estimates of their values."""
+"""The second stage: each estimator turns a fit and a policy into a score."""

@@ -18,17 +18,18 @@ from tdformer.evaluation.checks.held_out import is_clear_gain
 from tdformer.evaluation.core.actions import ActionSpace, action_space, all_labels, stored_actions
 from tdformer.evaluation.core.settings import Settings
 from tdformer.evaluation.core.tuning import Tuning
-from tdformer.evaluation.features.base import Critic
+from tdformer.evaluation.critics.base import Critic
+from tdformer.evaluation.critics.table import Table
 from tdformer.evaluation.features.counts import StateTable
 from tdformer.evaluation.features.nystrom import Nystrom, with_bandwidth
 from tdformer.evaluation.features.scaling import Scaler
-from tdformer.evaluation.features.table import Table
 from tdformer.logs.piece import ACTIONS, Piece
 from tdformer.models.adaptive.heads import Heads
 from tdformer.td.context import reach, slices
 from tdformer.td.scan import discounted_returns
 
 _ROWS_AT_ONCE = 2048
+_MOST_CELLS = 2**22  # of the states that a result keeps for them
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,14 +109,14 @@ class Advantages:
         return cls(actions, states, tensors["slopes"], tensors["usual"])
 
 
-def steps_to_keep(parts: list[Piece], tuning: Tuning) -> Piece | None:
+def steps_to_keep(parts: list[Piece]) -> Piece | None:
     """What `fit` needs of a sample. None if the log has no actions."""
     if not all(ACTIONS in part.columns for part in parts):
         return None
     labels = [part.action_labels for part in parts]
     slim = (replace(x, columns={ACTIONS: x.columns[ACTIONS]}, next_columns={}) for x in parts)
     rows = Piece.concatenate([x for x in slim if len(x)])
-    rows = rows[np.arange(min(len(rows), tuning.advantage_cells // len(rows.schema.names)))]
+    rows = rows[np.arange(min(len(rows), _MOST_CELLS // len(rows.schema.names)))]
     return replace(rows, action_labels=all_labels(labels))
 
 
@@ -151,7 +152,7 @@ def _with_median(
     median = mean
     for _ in range(tuning.median_steps):
         distances = (actions - scores @ median).norm(dim=1, keepdim=True)
-        roots = (distances + tuning.least_action_gap).rsqrt()
+        roots = (distances + tuning.least_gap).rsqrt()
         roots /= roots.square().mean().sqrt()
         median = _ridge(roots * scores, penalty, roots * actions, tuning)
     distances = (actions - scores @ median).norm(dim=1, keepdim=True)
@@ -187,8 +188,6 @@ def _ridge(
     found = {decay: losses(decay) for decay in tuning.advantage_decays}
     decay = best = min(found, key=lambda x: float(found[x].sum()))
     if cautious:
-        decay = max(
-            x for x in found if not is_clear_gain(found[x] - found[best], tuning.decay_gain, tuning)
-        )
+        decay = max(x for x in found if not is_clear_gain(found[x] - found[best], tuning))
     weights: Tensor = torch.linalg.solve(grams.sum(0) + decay * penalty, rights.sum(0))
     return weights

@@ -5,139 +5,113 @@ r + γ V(s') less the model's, and w_j is how much more often the policy makes i
 Both V and w come from TD's features, once the imagined transitions have joined the real ones.
 """
 
-import math
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from tdformer._devices import moved
+from tdformer._messages import option
 from tdformer._progress import working
-from tdformer.evaluation.checks import held_out
-from tdformer.evaluation.checks.balance import balance
-from tdformer.evaluation.checks.own_episodes import own_episodes
-from tdformer.evaluation.checks.verdict import Evidence
-from tdformer.evaluation.core import intervals
-from tdformer.evaluation.core.errors import (
-    ABSOLUTE_WEIGHT,
-    EPISODES,
-    LAGGED,
-    RETURNS,
-    SQUARED_WEIGHT,
-    THROUGH_FIT,
-)
-from tdformer.evaluation.core.log import Log, Starts
-from tdformer.evaluation.core.lstd import Trace
 from tdformer.evaluation.core.sums import DenseEquations, DenseSolution, Sums
 from tdformer.evaluation.core.survey import Range
-from tdformer.evaluation.dynamics.model import Model, Step
+from tdformer.evaluation.core.targets import Target
+from tdformer.evaluation.critics.action_kernel import SolvedPairs
+from tdformer.evaluation.critics.base import Solved
 from tdformer.evaluation.dynamics.rollouts import Rollouts, asking_off_the_log, roll_out
-from tdformer.evaluation.features.action_kernel import ActionKernel, PairFit
+from tdformer.evaluation.estimators.base import Estimator, Scored, as_terms, on_sample, unseen
+from tdformer.evaluation.estimators.smoothing import smoothed
+from tdformer.evaluation.fit.fit import Fit
+from tdformer.evaluation.scores import MARKOV, Score, Terms
 
 
-class Modelled(NamedTuple):
-    """`missed` is how far TD may be off, by what its features miss and the model does not."""
+def _obstacle(fit: Fit, target: Target) -> str | None:
+    if target.columns:
+        return f"rolls a policy out, so it needs {option('policy')} as a function. Give one"
+    if fit.log.has_durations and not fit.is_table(False):
+        return f"does not learn how long steps take. Leave out {option('duration')}"
+    return None
 
-    evidence: Evidence
-    critic: ActionKernel
-    missed: float
 
-
-def by_model(fit: PairFit) -> list[Modelled]:
-    """For each of the log's `starts`."""
-    log, target, sample = fit.log, fit.target, fit.log.sample
-    checked = log.pool.remembered(_Checked, lambda: _Checked.of(log))
-    with working("Rolling the policy out", log.settings.progress):
-        every = [roll_out(checked.model, target, x.states, log) for x in log.starts]
-    joined = _joined(fit, every[0])
-    solution, design, steps = joined.solution, joined.solution.design, checked.steps
-    state_values, critic = joined.state_values, joined.critic
+def _score(solved: Solved, td: Score) -> list[Scored]:
+    if not isinstance(solved, SolvedPairs):  # a table's counts are already the exact model
+        return []
+    fit, target, log, settings = solved.fit, solved.target, solved.fit.log, solved.fit.settings
+    sample, steps, tuning = log.sample, fit.model_steps, settings.tuning
+    starts = log.firsts.states[log.firsts.starts.token] if log.given is None else log.given
+    with working("Rolling the policy out", settings.progress):
+        rollouts = roll_out(fit.model, target, starts, log, settings)
+    joined = _joined(solved, rollouts)
+    solution, design = joined.solution, joined.solution.design
 
     # With a horizon, one V stands for all stages, each as it counts in the return.
-    stages = log.settings.gamma ** torch.arange(solution.weights.shape[1]).flip(0).double()
-    weights = solution.weights @ (stages / stages.sum()).to(design.device)
-    # Q and the ratios, for each segment apart, so that none changes the rounding of another.
-    columns = (torch.column_stack([weights, _visit_ratios(fit, x)]) for x in every)
-    both = [design.read_transitions(sample, x, target.remembered(sample)) for x in columns]
-    reads, values = [q for q, _ in both], both[0][1][:, 0]
+    stages = settings.gamma ** torch.arange(solution.weights.shape[1]).flip(0).double()
+    critic = solution.weights @ (stages / stages.sum()).to(design.device)
+    columns = torch.column_stack([critic, _visit_ratios(solved, rollouts)])
+    read, values = design.read_transitions(sample, columns, target.remembered(sample))
     with asking_off_the_log():
-        following = target.at(steps.states, int(sample.row.min()))
-    later = design.read(steps.states, weights, following)
-    real = sample.rewards + sample.discounts * values.roll(-1)
-    imagined = steps.rewards + log.settings.gamma * (1 - steps.ending) * later
-    errors, misses = ((real - x) * sample.is_source for x in (imagined, reads[0][:, 0]))
-    # One draw of the model's next state doubles the variance of that part of an error.
-    drawn = sample.discounts * (values.roll(-1) - later)
-    lasting = errors - (1 - 0.5**0.5) * drawn
-    # The model's errors have its drawn noise in them, and TD's what its features miss.
-    gain = held_out.history_gain(log, fit.logged, errors=min(errors, misses, key=Tensor.norm))
+        following = target.at(steps.states, int(sample.row.min()), as_rows=True)
+    later = design.read(steps.states, critic, following)
+    imagined = steps.rewards + settings.gamma * (1 - steps.ending) * later
+    real = sample.rewards + sample.discounts * values[:, 0].roll(-1)
+    errors = (real - imagined.view(-1, len(sample)).mean(dim=0)) * sample.is_source
+    scale = solved.passes.share * log.totals.transitions / max(len(sample.sources), 1)
+    weights = scale * read[:, 1] * sample.is_source
 
-    def gains(tokens: Tensor, actions: Tensor) -> Tensor:
-        """In rewards only, since dynamics are smooth in the action."""
-        changed = replace(sample, actions=sample.actions.index_copy(0, tokens, actions))
-        return sample.rewards[tokens] - checked.model.held_out(changed, tokens, log).rewards
+    # The model has learned from rows that the sample lacks, and its own draws add noise to e, so
+    # only this share of the correction is news. That share of its variance is the estimate's.
+    draws = len(steps.states) // len(sample)
+    share = min(len(sample.sources) / fit.model.transitions, 1) * draws / (draws + 1)
+    terms, correction = _imagined_terms(joined, rollouts, starts), weights * errors
+    value = terms.mean + share * float(correction.nansum())
+    terms = terms.plus(on_sample(fit, correction.nan_to_num(0)), share**0.5).at(value)
 
-    found = []
-    for segment, (starts, rollouts) in enumerate(zip(log.starts, every, strict=True)):
-        ratio = (
-            reads[segment][:, 1] * sample.is_source * log.summed_transitions / len(sample.sources)
-        )
-        change, left, peak = balance(log, target, target.remembered(sample), ratio, errors, gains)
-        ratio = ratio + change
-        support = replace(fit.support_of_starts(starts), uncovered=checked.uncovered(rollouts, fit))
-        terms = _Terms(ratio, errors, lasting, len(sample.sources) / checked.model.transitions)
-        mean = _mean(fit, solution, starts, terms, rollouts.value, 1 - support.uncovered)
-        # What the errors would come to if all had one sign, and the scale of any value's error.
-        drift, size = float(ratio.abs() @ errors.abs()), float(state_values.std(correction=0))
-        bias = math.hypot(log.tuning.bias_of_model * drift, log.tuning.least_model_bias * size)
-        other = math.hypot(rollouts.noise, rollouts.spread, bias, left)
-        interval = _interval(mean, other, Range.of(lasting.numpy()), log)
-        interval = intervals.widened(interval, 0, peak)
-        tail_share = starts.totals.tail_weight / starts.totals.episodes
-        evidence = Evidence(interval.centre, interval, state_values, support, tail_share, gain)
-        own = own_episodes(log, solution, target.remembered(sample), segment)
-        evidence = replace(evidence, own_episodes=own)
-        excess = float(ratio.abs().sum() * (ratio.abs() @ (misses.square() - errors.square())))
-        found.append(Modelled(evidence, critic, max(excess, 0) ** 0.5))
-    return found
+    usual = steps.disagreement[: len(sample)][sample.is_source].quantile(tuning.usual_disagreement)
+    is_strange = rollouts.disagreement > tuning.far_gap * usual
+    strange = float(rollouts.visits[is_strange].sum() / rollouts.visits.sum())
+    uncovered, state_values = max(strange, rollouts.uncovered), joined.state_values.numpy()
+    diagnostics = replace(td.diagnostics, uncovered=uncovered, state_values=state_values)
+    typical = share * float(weights @ weights / weights.abs().sum())
+    rare = unseen(typical, Range.of(errors.numpy()), fit)
+    bias = {"members": rollouts.members.numpy() / 2, "blur": td.bias["blur"]}
+    if log.given is not None:
+        bias["rollouts"] = 2 * (rollouts.returns - rollouts.returns.mean()).numpy()
+        bias["rollouts"] /= len(rollouts.returns)
+    score = Score("model", terms, diagnostics, bias, rare, assumes=MARKOV)
+    return [Scored(smoothed(score, joined, weights, errors, share), joined.critic)]
 
 
-@dataclass(frozen=True, eq=False)
-class _Checked:
-    """A model, with what the member that never saw it makes of each token of the log's sample."""
-
-    model: Model
-    steps: Step
-    usual_disagreement: float
-
-    @classmethod
-    def of(cls, log: Log) -> "_Checked":
-        model, sample, tuning = Model.fit(log), log.sample, log.tuning
-        steps = model.held_out(sample, torch.arange(len(sample)), log)
-        usual = steps.disagreement[sample.is_source].quantile(tuning.usual_disagreement)
-        return cls(model, steps, float(usual))
-
-    def uncovered(self, rollouts: Rollouts, fit: PairFit) -> float:
-        """If the log's actions follow from its states, the members agree on what none has seen."""
-        strange = rollouts.disagreement > fit.log.tuning.strange * self.usual_disagreement
-        untried = fit.coverage.untried(rollouts.tokens, rollouts.visits)
-        share = float(rollouts.visits[strange].sum() / rollouts.visits.sum())
-        return max(share, untried, rollouts.astray)
+MODEL = Estimator(("model",), _obstacle, _score)
 
 
-def _joined(fit: PairFit, rollouts: Rollouts) -> PairFit:
+def _imagined_terms(joined: Solved, rollouts: Rollouts, starts: Tensor) -> Terms:
+    """An episode's term is V of its start, put right by the rollouts from there if it had any."""
+    fit, firsts = joined.fit, joined.fit.log.firsts
+    token, by_token = firsts.starts.token, firsts.rewards.new_zeros(len(firsts), 2)
+    values = rollouts.returns.mean().expand(len(token))
+    if fit.log.given is None:
+        values = joined.solution.values(starts, joined.target.remembered(firsts)[token])
+        values = values.nan_to_num(0).clamp(*fit.log.bounds)
+        counts = torch.bincount(rollouts.origins, minlength=len(starts))
+        means = torch.bincount(rollouts.origins, rollouts.returns, len(starts)) / counts
+        values += (means - values).where(counts > 0, 0) * len(starts) / (counts > 0).sum()
+    by_token[token] = torch.column_stack([values, torch.ones_like(values)])
+    found = fit.passes.layout.summed(firsts, by_token)
+    return as_terms(found, *found.sums.T)
+
+
+def _joined(solved: SolvedPairs, rollouts: Rollouts) -> SolvedPairs:
     """TD on the real and the imagined transitions, which count alike in all.
 
     The real ones are off-policy and can make it diverge. They then count for less, and the decay
     grows, since the imagined ones alone leave the other states' values free.
     """
-    log, real, tokens = fit.log, fit.solution, rollouts.tokens
-    trace = 0.0 if real.horizon else log.tuning.imagined_trace
-    design = moved(replace(fit.critic.kernel, trace=trace), real.design.device)
-    taken = moved(fit.critic.actions.always(tokens.actions), design.device)
+    fit, real, tokens = solved.fit, solved.solution, rollouts.tokens
+    trace = 0.0 if real.horizon else fit.settings.tuning.imagined_trace
+    design = moved(replace(solved.critic.kernel, trace=trace), real.design.device)
+    taken = moved(solved.critic.actions.always(tokens.actions), design.device)
     imagined = Sums.zeros(design, 1, int(bool(real.horizon))).add(design, tokens, [taken])
-    total, weight = real.sums.total, log.summed_transitions / len(tokens)
+    total, weight = real.sums.total, solved.passes.share * fit.log.totals.transitions / len(tokens)
 
     def with_less(factor: float) -> DenseSolution:
         gram = total.gram / factor + weight * imagined.gram
@@ -146,78 +120,15 @@ def _joined(fit: PairFit, rollouts: Rollouts) -> PairFit:
         sums = Sums(gram, rewards, (lookahead,), gram)
         return replace(real, sums=sums, decay=real.decay * factor, target=0)
 
-    return fit.tamed(with_less, log.tuning.joined_tame_share)
+    return solved.stabilised(with_less, fit.settings.tuning.edge)  # wild values would inflate e
 
 
-def _visit_ratios(fit: PairFit, rollouts: Rollouts) -> Tensor:
+def _visit_ratios(solved: SolvedPairs, rollouts: Rollouts) -> Tensor:
     """Weights that make the logged transitions' features add up to those that the rollouts met."""
-    solution, design, tokens = fit.solution, fit.solution.design, rollouts.tokens
-    visits, taken = rollouts.visits.to(design.device), fit.critic.actions.always(tokens.actions)
+    solution, design, tokens = solved.solution, solved.solution.design, rollouts.tokens
+    visits, taken = rollouts.visits.to(design.device), solved.critic.actions.always(tokens.actions)
     chunks = (rows for _, rows in tokens.chunks(design.chunk_rows))
     parts = [visits[x] @ design.of_states(tokens.states[x], taken[x]) for x in chunks]
     met = torch.stack(parts).sum(dim=0)[:, None]
-    decay = max(fit.log.tuning.ratio_decay, solution.decay)
+    decay = max(solved.fit.settings.tuning.ratio_decay, solution.decay)
     return DenseEquations(solution.sums.total.gram[0] + decay * solution.penalty, met).solve(met)
-
-
-class _Terms(NamedTuple):
-    """Of the sample's tokens, which are a `share` of those that the model saw.
-
-    The `lasting` errors have only the variance of the real transitions.
-    """
-
-    ratio: Tensor
-    errors: Tensor
-    lasting: Tensor
-    share: float
-
-
-def _mean(
-    fit: PairFit,
-    solution: DenseSolution,
-    starts: Starts,
-    of_tokens: _Terms,
-    imagined: float,
-    covered: float,
-) -> intervals.Mean:
-    """The sums that TD keeps for each unit, with the model's errors in place of TD's."""
-    log, sample, (ratio, errors, lasting, share) = fit.log, fit.log.sample, of_tokens
-    firsts = log.first_rows(starts) if starts.given is None else sample
-    units = torch.cat([sample.unit, firsts.unit]).unique()
-    trace = Trace(log.tuning.lag_trace, sample.discounts)
-    earlier = trace(ratio[:, None].clone(), slice(0, len(sample)))[:, 0]
-    # Ratios change slowly, so the model's own bias would pass for a delayed effect.
-    earlier -= ratio * (earlier @ ratio / (ratio @ ratio)).nan_to_num(0)
-    terms = errors.new_zeros(len(sample), SQUARED_WEIGHT + 1)
-    terms[:, THROUGH_FIT], terms[:, LAGGED] = share**0.5 * ratio * lasting, earlier * errors
-    terms[:, ABSOLUTE_WEIGHT], terms[:, SQUARED_WEIGHT] = ratio.abs(), share * ratio.square()
-    unit = torch.searchsorted(units, sample.unit)
-    by_unit = terms.new_zeros(len(units), terms.shape[1]).index_add_(0, unit, terms)
-
-    # What the sample's luck, the model's draws and extrapolated ratios add to the correction counts
-    # only beyond chance.
-    corrections = torch.bincount(unit, ratio * errors)
-    correction, chance = float(corrections.sum()), float(corrections.norm())
-    real = covered * min(float(by_unit[:, THROUGH_FIT].norm()) / chance, 1) ** 2 if chance else 0.0
-    beyond_chance = max(correction**2 - (log.tuning.correction_errors * chance) ** 2, 0)
-    plain = imagined + real * correction
-    value = plain + (1 - real) * (beyond_chance and beyond_chance / correction)
-    if starts.given is None:
-        token = firsts.starts.token
-        values = solution.values(firsts.states[token], fit.target.remembered(firsts)[token])
-        unit = torch.searchsorted(units, firsts.unit[token])
-        by_unit[:, RETURNS].index_add_(0, unit, values.clamp(*log.bounds))
-        by_unit[:, EPISODES] = torch.bincount(unit, minlength=len(units))
-    plain, value = (min(max(x, log.bounds[0]), log.bounds[1]) for x in (plain, value))
-    return intervals.Mean(plain, value, units, by_unit)
-
-
-def _interval(
-    mean: intervals.Mean, other_error: float, surprises: Range, log: Log
-) -> intervals.Interval:
-    found = intervals.off_policy(mean, other_error, surprises, log)
-    # A few episodes may hold most of the model's errors, and still little of its uncertainty.
-    sampled = intervals.t_half_width(found.errors, log.settings.confidence)
-    return (
-        found if 2 * sampled**2 > found.half_width**2 else replace(found, dominant_units=math.inf)
-    )

@@ -17,6 +17,7 @@ from tdformer._parallel import added
 from tdformer._rows import distinct, row_keys
 from tdformer.evaluation.core.actions import Decisions
 from tdformer.evaluation.core.batch import Batch
+from tdformer.evaluation.core.log import Log
 from tdformer.evaluation.core.lstd import Design, Solution
 from tdformer.evaluation.core.neighbours import nearest
 from tdformer.evaluation.core.targets import Target
@@ -31,6 +32,20 @@ _CELLS_IN_A_CHUNK = 2**19
 _DIRECT_SOLVE_STATES = 2000
 # At γ = 1 a policy's loop would make the equations singular. This way it only has a huge value.
 _BELOW_ONE = 1 - 1e-12
+
+
+def is_table(log: Log, on_policy: bool, tuning: Tuning) -> bool:
+    """Whether states, and for another policy actions, recur enough to be counted."""
+    survey, schema = log.survey, log.schema
+    visits, states, whole = log.totals.transitions, len(survey.states), not survey.fractions
+    if not (on_policy or (log.actions and log.actions.labels)):
+        return False
+    labels = schema.category_counts[: schema.width]
+    if not all(labels) and len(survey.first_column) > max(tuning.small_table, visits / 2):
+        return False
+    ids = (all(labels) or (whole and len(labels) == 1)) and not schema.clocks
+    small = states <= tuning.small_table and (whole or states <= visits / 2)
+    return ids or small or states <= min(max(1, visits / tuning.enough), tuning.pool_rows)
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,9 +140,9 @@ class TableSums:
         return TableSums(table.rows, moves.merged(), *map(torch.add, ours[1], theirs[1]))
 
     def kept(self) -> "TableSums":
-        """For updates: of the whole log alone, and in no fold."""
+        """For updates: the moves are in no fold."""
         moves = self.moves._replace(fold=np.full_like(self.moves.fold, _NEVER_HELD_OUT))
-        return replace(self, moves=moves.merged(), functionals=self.functionals[:, :2])
+        return replace(self, moves=moves.merged())
 
     def policy(self, index: int) -> Floats:
         """π(a | s). It is 0 in the states that the log never leaves."""

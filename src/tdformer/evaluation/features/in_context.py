@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from tdformer._devices import moved
 from tdformer._progress import working
 from tdformer.evaluation.checks.held_out import is_clear_gain
-from tdformer.evaluation.core.log import Log
-from tdformer.evaluation.core.sums import DenseSolution
+from tdformer.evaluation.core.settings import Settings
+from tdformer.evaluation.core.sums import DenseSolution, Sums
 from tdformer.evaluation.core.tuning import Tuning
 from tdformer.evaluation.features.nystrom import Nystrom
 from tdformer.evaluation.features.scaling import Scaler
@@ -23,21 +24,30 @@ _FAILED = 1e290  # the loss of a value that is not finite; many still add up to 
 
 
 @torch.no_grad()
-def set_in_context(log: Log, keys: int) -> tuple[Nystrom, float, Context]:
-    """The last block's heads and trace, its decay, and the context that they were set on.
-
-    For a horizon, that is the discounted problem of like reach.
-    """
-    settings, tuning, scaler, rng = log.settings, log.tuning, Scaler.of(log), log.settings.rng()
-    context = log.sample.thinned(tuning.context_tokens, tuning.window, rng)
-    context = context.looking_ahead(settings.stages)
+def set_in_context(
+    context: Context, pool: Tensor, scaler: Scaler, keys: int, settings: Settings
+) -> tuple[Nystrom, float]:
+    """The last block's heads and trace, and its decay. Its keys are raw states from the `pool`."""
     scaled, counts = replace(context, states=scaler(context.states)), context.is_source.double()
+    model, rng = settings.model or shipped(), settings.rng(15)
     with working("Reading the context", settings.progress):
-        blocks = (settings.model or shipped())._blocks(
-            scaled, counts, scaler(log.pool.states), keys, rng
-        )
-        last = deque(blocks, maxlen=1)[0]
-    return Nystrom(scaler, last.heads, float(last.trace)), float(last.decay), context
+        last = deque(model._blocks(scaled, counts, scaler(pool), keys, rng), maxlen=1)[0]
+    return Nystrom(scaler, last.heads, float(last.trace)), float(last.decay)
+
+
+def set_without(
+    folds: range, context: Context, pool: Tensor, scaler: Scaler, settings: Settings
+) -> DenseSolution:
+    """The logging policy's rough values, in a kernel that has seen no reward of those folds."""
+    count, tuning = len(context.fold_edges) - 1, settings.tuning
+    sizes = torch.bincount(context.fold_of(context.sources), minlength=count)
+    can_hold_out = ((sizes > 0) & (sizes < sizes.sum())).tolist()
+    others = [k for k in range(count) if k not in folds]
+    seen = context.of_folds(others) if sizes[others].any() else context
+    kernel, decay = set_in_context(seen, pool, scaler, tuning.rough_centres, settings)
+    kernel = moved(kernel, settings.device)
+    sums = Sums.zeros(kernel, count).add(kernel, context)
+    return DenseSolution(kernel, None, can_hold_out, sums, kernel.penalty(), decay)
 
 
 def with_softer_head(heads: Heads, states: Tensor, tuning: Tuning) -> Heads:
@@ -64,11 +74,11 @@ def at_best_decay(
     tail, every = both[1].nanmedian(dim=0).values, range(len(solutions))
     for _ in range(tuning.tail_rounds):
         tail = tail.nan_to_num(0, 0, 0)  # all are judged by the same returns
-        returns = tail + context.lambda_errors(tail, tuning.target_trace)
+        returns = tail + context.lambda_errors(tail, tuning.trace)
         losses = (both - returns)[..., context.is_source].square().nan_to_num(_FAILED, _FAILED)
         # The fit to all folds can be near singular although no held-out one is.
         losses = losses[losses.sum(dim=2).argmax(dim=0), every]
         tail = both[1, leader := int(losses.sum(dim=1).argmin())]
     # Taken as they are, a wild fit's few huge errors would never make a clear loss.
     gains = losses[0].sqrt() - losses[leader].sqrt()
-    return solutions[leader if is_clear_gain(gains, tuning.decay_gain, tuning) else 0]
+    return solutions[leader if is_clear_gain(gains, tuning) else 0]

@@ -66,7 +66,7 @@ class Nystrom(Design):
 
     def is_far(self, states: Tensor, tuning: Tuning) -> Tensor:
         """Flags raw states much farther from the centres than any of those is from the others."""
-        reach = max(tuning.far_gap * self._widest_gap, tuning.least_far_reach)
+        reach = max(tuning.far_gap * self._widest_gap, 1)
         far = torch.ones(len(states), dtype=torch.bool)
         for rows in torch.arange(len(states)).split(_ROWS_ON_A_GPU):
             # The first centres are spread over the whole log, and settle it for most states.

@@ -12,6 +12,7 @@ from tdformer._messages import InputError, option, quoted
 from tdformer._storage import Tensors, prefixed, under
 from tdformer.evaluation.core.log import Log
 from tdformer.evaluation.core.survey import Range
+from tdformer.evaluation.core.tuning import Tuning
 from tdformer.logs.states import UNKNOWN_CATEGORY
 
 _MOST_LABELS, _MOST_COLUMNS = 500, 4096
@@ -31,13 +32,13 @@ class Warp:
     whole: Tensor
 
     @classmethod
-    def of(cls, log: Log) -> "Warp":
-        tuning, ranges = log.tuning, log.totals.states
+    def of(cls, log: Log, tuning: Tuning) -> "Warp":
+        ranges = log.totals.states
         states = torch.cat([log.pool.states, torch.stack([ranges.low, ranges.high])]).numpy()
         columns, knots = [], []
         for i in np.flatnonzero(ranges.varies.numpy() & (np.array(log.schema.category_counts) < 1)):
             count = len(values := np.unique(states[:, i]))
-            span = int(tuning.bulk * (count - 1))
+            span = int((1 - tuning.notable) * (count - 1))
             bulk = (values[span:] - values[: count - span]).min()
             if 0 < tuning.heavy_tails * bulk < states[:, i].std():
                 ranks = ndtr(ndtri(0.5 / count) * np.linspace(1, -1, tuning.knots)) * count - 0.5
@@ -84,7 +85,7 @@ class Scaler:
     warp: Warp
 
     @classmethod
-    def of(cls, log: Log) -> "Scaler":
+    def of(cls, log: Log, tuning: Tuning) -> "Scaler":
         schema, ranges = log.schema, log.totals.states
         kept = ranges.varies if ranges.varies.any() else ranges.high > ranges.low
         kept[0] |= ~kept.any()  # a kernel needs a column, even if only the actions vary
@@ -98,13 +99,15 @@ class Scaler:
                 )
             if kept[i]:
                 outputs += [(i, label) for label in range(labels)] or [(i, -1)]
+        if log.has_ids(tuning):
+            outputs += [(0, int(label)) for label in log.pool.states[:, 0].unique()]
         if len(outputs) > _MOST_COLUMNS:
             raise InputError(
                 f"The state has {len(outputs):,} columns, and at most {_MOST_COLUMNS:,} are "
                 "supported. Log an embedding in place of images or other wide observations."
             )
         column, label = torch.tensor(outputs, dtype=torch.int64).reshape(-1, 2).T
-        warp = log.pool.remembered(Warp, lambda: Warp.of(log))
+        warp = Warp.of(log, tuning)
         states, (low, high) = warp(log.pool.states), warp(torch.stack([ranges.low, ranges.high]))
         spread, mean = torch.std_mean(states, dim=0, correction=0)
         # A column may vary only in rows that the pool lacks.
@@ -132,9 +135,10 @@ class Scaler:
         return {name: getattr(self, name) for name in _SCALING} | prefixed("warp.", warp)
 
     def __call__(self, states: Tensor) -> Tensor:
-        cells = self.warp(states).index_select(1, self.column)
-        scaled = (cells - self.mean).div_(self.spread)
-        return scaled.where(self.label < 0, cells == self.label) if self._has_labels else scaled
+        scaled = (self.warp(states).index_select(1, self.column) - self.mean).div_(self.spread)
+        if not self._has_labels:
+            return scaled
+        return scaled.where(self.label < 0, states.index_select(1, self.column) == self.label)
 
     def __getitem__(self, outputs: Tensor) -> "Scaler":
         return replace(self, **{name: getattr(self, name)[outputs] for name in _SCALING})

@@ -21,7 +21,7 @@ from tdformer.logs.roles import Roles, assign_roles
 from tdformer.logs.sources import comes_in_blocks, list_files, place_of
 from tdformer.logs.states import StateSchema
 from tdformer.logs.streaming.outline import Reader, outline_file
-from tdformer.logs.streaming.pieces import FilePieces, MemoryPieces, Pieces
+from tdformer.logs.streaming.pieces import FilePieces, MemoryPieces, OpenedPieces
 from tdformer.logs.streaming.plan import WINDOWS_IN_A_PIECE, make_plan
 from tdformer.logs.streaming.rows import File, FileRows
 from tdformer.logs.trajectories import Trajectories
@@ -42,7 +42,7 @@ def open_pieces(
     by: str | None = None,
     sizes: Sizes = SIZES,
     progress: bool = False,
-) -> Pieces:
+) -> OpenedPieces:
     """A small log is read whole. Without a cluster, a small file is taken to hold one."""
     whole = partial(read_whole, log, history, keep, by, sizes)
     source = as_scan(log)._source

@@ -173,7 +173,31 @@ class FilePieces:
         return piece
 
 
-Pieces = MemoryPieces | FilePieces
+@dataclass(frozen=True)
+class ChangedPieces:
+    """Each piece of the `source` goes through `change`, which gives it that `schema`."""
+
+    source: "Pieces"
+    change: Callable[[Piece], Piece]
+    schema: StateSchema
+
+    @property
+    def rows(self) -> int:
+        return self.source.rows
+
+    @property
+    def is_one_piece(self) -> bool:
+        return self.source.is_one_piece
+
+    def split(self, count: int) -> list["ChangedPieces"]:
+        return [replace(self, source=part) for part in self.source.split(count)]
+
+    def __iter__(self) -> Iterator[Piece]:
+        return map(self.change, self.source)
+
+
+OpenedPieces = MemoryPieces | FilePieces
+Pieces = OpenedPieces | ChangedPieces
 
 
 def one_pass(

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from tdformer.evaluation.core.actions import ActionSpace, Decisions
-from tdformer.evaluation.core.log import Log
 from tdformer.evaluation.core.targets import Target
+from tdformer.evaluation.fit.fit import Fit
 from tdformer.logs.piece import Piece
 from tdformer.logs.states import StateSchema
 
@@ -16,7 +16,7 @@ _STEPS = 2000  # a share in a fifth of them is good to 2.5 points
 
 
 @dataclass(frozen=True, eq=False)
-class Conduct:
+class SampledSteps:
     """`taken` are the logged actions, and `weights` the steps' parts in an episode's return."""
 
     schema: StateSchema
@@ -27,12 +27,13 @@ class Conduct:
     decisions: dict[str, Decisions]
 
     @classmethod
-    def of(cls, log: Log, targets: Mapping[str, Target]) -> "Conduct":
+    def of(cls, fit: Fit, targets: Mapping[str, Target]) -> "SampledSteps":
+        log, settings = fit.log, fit.settings
         assert log.actions
-        rows, settings = Piece.concatenate(log.survey.pool), log.settings
+        rows = Piece.concatenate(log.survey.pool)
         known = rows.has_outcome.nonzero()[0]
         rows = rows[settings.rng(14).permutation(known)[:_STEPS]]
-        batch = log.layout.batch(rows)
+        batch = fit.passes.layout.batch(rows)
         order = rows.row.argsort()
         rows = rows[order[rows.row[order].searchsorted(batch.row[batch.sources].numpy())]]
         weights = settings.gamma**rows.elapsed * (rows.step < (settings.horizon or torch.inf))

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from itertools import islice
@@ -15,18 +15,17 @@ from torch.nn.functional import pad
 from tdformer._messages import Caveat, InputError, listed, option
 from tdformer._rows import distinct, shuffled_distinct
 from tdformer._storage import Description, Tensors
-from tdformer.evaluation.checks.verdict import Evidence, Verdict, diverged, tolerated_overshoot
 from tdformer.evaluation.core.batch import Batch
-from tdformer.evaluation.core.log import Log
+from tdformer.evaluation.core.log import spaced
 from tdformer.evaluation.core.neighbours import gaps
 from tdformer.evaluation.core.survey import steps_worth
-from tdformer.evaluation.core.targets import Target
-from tdformer.evaluation.estimators.estimate import Estimate
-from tdformer.evaluation.estimators.td import td
-from tdformer.evaluation.features.base import Critic
-from tdformer.evaluation.features.kernel import Kernel
+from tdformer.evaluation.critics.base import Critic
+from tdformer.evaluation.critics.kernel import Kernel
+from tdformer.evaluation.critics.table import value_iteration
+from tdformer.evaluation.estimators.scoring import Valuation
 from tdformer.evaluation.features.nystrom import Nystrom, with_bandwidth
-from tdformer.evaluation.features.table import value_iteration
+from tdformer.evaluation.fit.fit import Fit
+from tdformer.evaluation.infer.verdict import Facts, Verdict
 from tdformer.logs.notes import Note
 from tdformer.logs.states import StateSchema
 from tdformer.models.adaptive.heads import Heads, spread_out
@@ -99,35 +98,42 @@ class Layers:
 
 
 def by_layers(
-    method: str, depth: int, model: TDTransformer | None, log: Log, targets: Sequence[Target]
-) -> list[list[Estimate]]:
-    """An `Estimator` of the logging policy: a trained `model`, or else a construction."""
-    ((default,),) = td(log, targets)
-    if not (default.verdict.interval and default.critic and default.evidence):
-        return [[Estimate(default.verdict)]]
-    layers = _run_model(model, log) if model else _construct(method, depth, default.critic, log)
-    if (given := log.starts[0].given) is None:
-        total = log.run("Reading the start states", partial(_summed_at_starts, layers.critic))
+    method: str,
+    depth: int,
+    model: TDTransformer | None,
+    fit: Fit,
+    facts: Facts,
+    default: Valuation,
+    verdict: Verdict,
+) -> tuple[Verdict, Valuation, float | None]:
+    """A trained `model`, or else a construction, beside the default's `verdict`; and its margin."""
+    log, critic = fit.log, default.critics["td"]
+    layers = _run_model(model, fit) if model else _construct(method, depth, critic, fit)
+    if log.given is None:
+        total = fit.passes.run(
+            "Reading the start states", partial(_summed_at_starts, layers.critic)
+        )
         value = total / log.totals.episodes
     else:
-        value = float(layers.critic(given).mean())
-    verdict = _judge(layers, value, default.critic, default.evidence, default.verdict, log)
+        value = float(layers.critic(log.given).mean())
     sampled = f"The layers read a sample of {layers.transitions:,} transitions."
     notes = (Note("sentence", (sampled,)),) * (layers.transitions < log.totals.transitions)
-    return [[Estimate(verdict, None, layers.critic, margin=layers.margin, notes=notes)]]
+    valuation = Valuation([], {"td": layers.critic}, notes, steps=default.steps)
+    margin = layers.margin if layers.margin is None or math.isfinite(layers.margin) else None
+    return _judge(layers, value, critic, verdict, facts, fit), valuation, margin
 
 
-def _construct(method: str, depth: int, default: Critic, log: Log) -> Layers:
+def _construct(method: str, depth: int, default: Critic, fit: Fit) -> Layers:
     """In the default's metric."""
-    gamma, tuning = log.settings.gamma, log.tuning
+    gamma, tuning = fit.settings.gamma, fit.settings.tuning
     if not (found := default.kernel):
         # On one-hot features every method is batch TD with a full step: value iteration.
         margin = (1 - gamma) / 2 if method == "softmax" else None
-        return _after(depth, value_iteration(log), log.totals.transitions, margin)
+        return _after(depth, value_iteration(fit), fit.log.totals.transitions, margin)
     if method == "cot":
-        return _chain_of_thought(found, depth, log)
+        return _chain_of_thought(found, depth, fit)
 
-    sample = _attended(log)
+    sample = _attended(fit)
     centres = found.scaler(sample.states[sample.is_source])
     keys, count = (centres @ found.heads.metric)[distinct(centres)[0]], len(centres)
     spacing = float(gaps(keys, keys, tuning.bandwidth_neighbour + 1).mean()) or 1.0
@@ -150,11 +156,12 @@ def _construct(method: str, depth: int, default: Critic, log: Log) -> Layers:
     return _after(depth, (SoftmaxCritic(kernel, values) for values in steps), count, margin)
 
 
-def default_depth(log: Log) -> int:
+def default_depth(fit: Fit) -> int:
     """About where a contraction by γ, or the ends of episodes, leave a thousandth of the error."""
+    log, tuning = fit.log, fit.settings.tuning
     lifetime = 2 * log.totals.rows / max(log.survey.terminations, 1e-9)
     steps = min(steps_worth(log.discount, None), lifetime)
-    return min(round(log.tuning.depth_per_step * steps), log.tuning.deepest)
+    return min(round(math.ceil(-math.log(tuning.negligible)) * steps), tuning.deepest)
 
 
 def check_width(weights: TDTransformer, schema: StateSchema) -> None:
@@ -166,23 +173,23 @@ def check_width(weights: TDTransformer, schema: StateSchema) -> None:
         )
 
 
-def _run_model(model: TDTransformer, log: Log) -> Layers:
-    sample, margin = _attended(log), None
+def _run_model(model: TDTransformer, fit: Fit) -> Layers:
+    sample, margin = _attended(fit), None
     spare = model.state_dim - sample.states.shape[1]
     context = _transitions(sample, pad(sample.states, (0, spare)))
     if isinstance(model, SoftmaxTDTransformer) and model.masked:
         margin = min(
-            float(diagonality(context.states, log.settings.gamma, score=score).margin)
+            float(diagonality(context.states, fit.settings.gamma, score=score).margin)
             for score in model._state_scores()
         )
     return Layers(ModelCritic(model, context), None, len(context.rewards), margin)
 
 
-def _chain_of_thought(kernel: Nystrom, depth: int, log: Log) -> Layers:
+def _chain_of_thought(kernel: Nystrom, depth: int, fit: Fit) -> Layers:
     """On kernel features with an identity covariance, where a step of 1 is a projected backup."""
-    sample, tuning, rng = log.sample, log.tuning, log.settings.rng()
+    sample, tuning, rng = fit.log.sample, fit.settings.tuning, fit.settings.rng()
     pool = shuffled_distinct(kernel.scaler(sample.states[sample.is_source]), len(sample), rng)
-    size = max(len(pool) // tuning.states_per_feature, tuning.thought_features[0])
+    size = max(len(pool) // tuning.enough, tuning.thought_features[0])
     metric = with_bandwidth(kernel.heads.metric, pool, tuning.bandwidth)
     centres = pool[spread_out(pool @ metric, min(size, tuning.thought_features[1]), rng)]
     basis = Nystrom(kernel.scaler, Heads.single(metric, centres))
@@ -197,8 +204,10 @@ def _chain_of_thought(kernel: Nystrom, depth: int, log: Log) -> Layers:
     return _after(depth, (Kernel(basis, whitening @ x) for x in iterates), len(visited))
 
 
-def _attended(log: Log) -> Context:
-    return log.sample.thinned(log.tuning.attended_tokens, log.tuning.window, log.settings.rng())
+def _attended(fit: Fit) -> Context:
+    return fit.log.sample.thinned(
+        fit.settings.tuning.attended_tokens, fit.settings.tuning.window, fit.settings.rng()
+    )
 
 
 def _transitions(context: Context, states: Tensor) -> Transitions:
@@ -216,22 +225,24 @@ def _summed_at_starts(critic: Critic, batches: Iterable[Batch]) -> float:
 
 
 def _judge(
-    layers: Layers, value: float, default: Critic, evidence: Evidence, verdict: Verdict, log: Log
+    layers: Layers, value: float, default: Critic, verdict: Verdict, facts: Facts, fit: Fit
 ) -> Verdict:
-    """`evidence` and `verdict` are the default's."""
+    """The `verdict` is the default's."""
     assert verdict.interval
-    tuning, states = log.tuning, log.pool.states[log.checked_tokens]
+    log, tuning = fit.log, facts.tuning
+    states = log.pool.states[spaced(len(log.pool), fit.settings)]
     values, (low, high), (lowest, highest) = layers.critic(states), verdict.interval, log.bounds
-    slack = tolerated_overshoot(evidence, log)
+    usual = default(states)
+    slack = tuning.overshoot * facts.span(usual.numpy()) + log.noise
     possible = math.isfinite(value) and lowest - slack <= value <= highest + slack
-    if not possible or diverged(values, evidence, log):
+    if not possible or facts.is_wild(values.numpy(), usual.numpy()):
         return Verdict([_divergence(layers), *verdict.caveats])
 
     value, caveats = min(max(value, lowest), highest), []
-    expected = default(states).clamp(lowest, highest)
+    expected = usual.clamp(lowest, highest)
     size = float(expected.square().mean().sqrt())
     # Exact agreement is not asked of a finite depth, even where the log leaves no doubt.
-    tolerance = tuning.depth_error * size + log.noise
+    tolerance = 2 * tuning.negligible * size + log.noise
     if layers.margin is not None and layers.margin <= 0:
         message = (
             f"The diagonality margin is {layers.margin:.3g}, so softmax TD may diverge at a "
@@ -240,7 +251,7 @@ def _judge(
         caveats.append(Caveat("not_diagonal", message))
     if layers.halfway is not None:
         moved = _distance(values, layers.halfway(states))
-        if moved > tuning.still_moving * size + log.noise:
+        if moved > tuning.notable * size + log.noise:
             message = (
                 f"The state values moved by {moved:.3g} in the last half of the layers, so they "
                 f"have not settled. Raise {option('depth')}, or use the default method."
@@ -249,7 +260,7 @@ def _judge(
     gap = _distance(values.clamp(lowest, highest), expected)
     spread = float(expected.std(correction=0))
     inside = low - tolerance <= value <= high + tolerance
-    if not inside or gap > tuning.far_values * spread + tolerance:
+    if not inside or gap > tuning.matters * spread + tolerance:
         message = (
             f"The default method finds a value from {low:.4g} to {high:.4g}. Its state values "
             f"have a spread of {spread:.3g}, and these differ from them by {gap:.3g}. Prefer the "

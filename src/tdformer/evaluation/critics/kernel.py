@@ -12,13 +12,14 @@ from tdformer._devices import CPU, moved
 from tdformer._messages import Caveat, listed, option
 from tdformer._storage import Description, Tensors
 from tdformer.evaluation.checks.support import share_far_from
-from tdformer.evaluation.core.log import Log
+from tdformer.evaluation.core.log import Passes, spaced
 from tdformer.evaluation.core.sums import DenseSolution, Sums, dense_sums
 from tdformer.evaluation.core.targets import Target
-from tdformer.evaluation.features.base import SUMMING, Features, Fit, pack, unpack
-from tdformer.evaluation.features.float32 import quickest_safe
+from tdformer.evaluation.critics.base import SUMMING, Features, Solved, pack, unpack
+from tdformer.evaluation.critics.float32 import quickest_safe
 from tdformer.evaluation.features.in_context import at_best_decay, set_in_context, with_softer_head
 from tdformer.evaluation.features.nystrom import Nystrom
+from tdformer.evaluation.fit.fit import Fit
 from tdformer.logs.states import UNKNOWN_CATEGORY
 from tdformer.models.adaptive.model import keys_for
 from tdformer.td.context import reach
@@ -37,51 +38,60 @@ class Kernel(Features):
         return self.kernel.read(states, self.weights)
 
     @classmethod
-    def suits(cls, log: Log, on_policy: bool) -> bool:
+    def suits(cls, fit: Fit, on_policy: bool) -> bool:
         return on_policy
 
     @classmethod
-    def fit(cls, log: Log, targets: Sequence[Target], earlier: Self | None) -> list[Fit]:
-        settings, tuning, horizon = log.settings, log.tuning, log.settings.stages
+    def solve(
+        cls, fit: Fit, passes: Passes, targets: Sequence[Target], earlier: Self | None
+    ) -> list[Solved]:
+        log, settings, tuning, horizon = (
+            fit.log,
+            fit.settings,
+            fit.settings.tuning,
+            fit.settings.stages,
+        )
         if earlier:
             own, decay, decays = earlier.kernel, earlier.decay, [earlier.decay]
         else:
             keys = min(keys_for(log.totals.transitions), tuning.centres)
-            own, decay, context = set_in_context(log, keys)
+            own, decay = set_in_context(fit.context, log.pool.states, fit.scaler, keys, settings)
             own = replace(
-                own, heads=with_softer_head(own.heads, own.scaler(context.states), tuning)
+                own, heads=with_softer_head(own.heads, own.scaler(fit.context.states), tuning)
             )
             decays = [decay * factor for factor in tuning.final_decays]
         own = replace(own, trace=0.0) if horizon else own
         kernel = moved(own, settings.device)
         if len(log.sample.sources) == log.survey.totals.transitions:
             log.sample.on(settings.device).keep_for_rereading()
-        quick, least = quickest_safe(kernel, [x for x in decays if x <= decay], log)
+        quick, least = quickest_safe(kernel, [x for x in decays if x <= decay], log, settings)
         decays = [x for x in decays if x >= least]
-        sums = log.run(SUMMING, partial(dense_sums, kernel, targets, settings, stand_in=quick))
+        sums = passes.run(SUMMING, partial(dense_sums, kernel, targets, settings, stand_in=quick))
         sums = quick.undone(sums) if quick else sums
-        if log.earlier and earlier and earlier.sums:  # a further fold, which is never held out
+        if (
+            fit.request.earlier and earlier and earlier.sums
+        ):  # a further fold, which is never held out
             sums = sums.mapped(lambda *both: torch.cat(both), moved(earlier.sums, settings.device))
 
         solution = DenseSolution(kernel, horizon, log.can_hold_out, sums, kernel.penalty(), decay)
-        solution = _refined(solution, decays, log) if decays[1:] else solution
+        solution = _refined(solution, decays, fit) if decays[1:] else solution
         # An update has other folds than a fit to all, so only the first log's may choose.
-        chosen = solution if earlier else _settled(solution, log, with_folds=True)
-        solution = _settled(chosen, log, with_folds=False)
-        kept = moved(replace(sums.total, functionals=sums.functionals[:, :, :2]), CPU)
+        chosen = solution if earlier else _settled(solution, fit, with_folds=True)
+        solution = _settled(chosen, fit, with_folds=False)
+        kept = moved(replace(sums.total, functionals=sums.functionals), CPU)
         critic = cls(own, solution.weights[:, -1].cpu().clone(), chosen.decay, kept)
-        return [Fit(log, targets[0], solution, sums.functionals[0], critic, solution)]
+        return [Solved(fit, passes, targets[0], solution, sums.functionals[0], critic)]
 
-    def doubts(self, log: Log) -> list[Caveat]:
-        """There may be no centre or column for its states."""
-        scaler, ranges = self.kernel.scaler, log.totals.states
+    def doubts(self, fit: Fit) -> list[Caveat]:
+        """There may be no centre or column for the new states."""
+        log, scaler, ranges = fit.log, self.kernel.scaler, fit.log.totals.states
         ignored = ranges.varies.index_fill(0, scaler.column, False)
         labelled = torch.tensor(log.schema.category_counts) > 0
-        far = share_far_from(self.kernel.heads.centres, scaler(log.pool.states), log.settings)
+        far = share_far_from(self.kernel.heads.centres, scaler(log.pool.states), fit.settings)
         if (missed := ignored | labelled & (ranges.low == UNKNOWN_CATEGORY)).any():
             names = listed(log.schema.names[i] for i in missed.nonzero()[:, 0])
             cause = f"The new states have labels or variation in {names} that the kernel ignores"
-        elif far > log.tuning.outgrown:
+        elif far > fit.settings.tuning.outgrown:
             cause = f"{far:.0%} of the new states are far from those that the kernel was chosen on"
         else:
             return []
@@ -105,35 +115,39 @@ class Kernel(Features):
         return cls(kernel, tensors["weights"], description["decay"], sums)
 
 
-def _refined(solution: DenseSolution, decays: list[float], log: Log) -> DenseSolution:
+def _refined(solution: DenseSolution, decays: list[float], fit: Fit) -> DenseSolution:
     """At the best of the decays. A horizon's is that of the discounted problem of like reach."""
     if not (horizon := solution.horizon):
-        return at_best_decay(solution, decays, log.sample, log.tuning)
+        return at_best_decay(solution, decays, fit.log.sample, fit.settings.tuning)
     sums = solution.sums
     sums = replace(sums, gram=sums.gram - reach(horizon) * sums.lookaheads[0], lookaheads=())
     discounted = replace(solution, sums=sums, horizon=None)
-    best = at_best_decay(discounted, decays, log.sample.looking_ahead(horizon), log.tuning)
+    best = at_best_decay(
+        discounted, decays, fit.log.sample.looking_ahead(horizon), fit.settings.tuning
+    )
     return replace(solution, decay=best.decay)
 
 
-def _settled(solution: DenseSolution, log: Log, with_folds: bool) -> DenseSolution:
+def _settled(solution: DenseSolution, fit: Fit, with_folds: bool) -> DenseSolution:
     """With a horizon, at the first of its decay, ten times that, … whose backups do not grow."""
-    while solution.horizon and solution.decay < log.tuning.most_decay:
+    while solution.horizon and solution.decay < fit.settings.tuning.most_decay:
         fits = solution.held_out if with_folds else [solution.weights]
-        if not any(_backups_grow(solution, weights, log) for weights in fits):
+        if not any(_backups_grow(solution, weights, fit) for weights in fits):
             break
         solution = replace(solution, decay=10 * solution.decay)
     return solution
 
 
-def _backups_grow(solution: DenseSolution, weights: Tensor, log: Log) -> bool:
+def _backups_grow(solution: DenseSolution, weights: Tensor, fit: Fit) -> bool:
     """V_h − V_{h−1} is an average of V_{h−1} − V_{h−2}, so in truth its range never grows."""
-    tuning = log.tuning
+    tuning = fit.settings.tuning
     stages = torch.tensor([0, weights.shape[1] // 2, -1])
     increments = weights.diff(dim=1, prepend=0 * weights[:, :1])[:, stages]
-    rewards = solution.design.read(log.pool.states[log.checked_tokens], increments)
-    if log.totals.terminates or not log.settings.gamma:
+    rewards = solution.design.read(
+        fit.log.pool.states[spaced(len(fit.log.pool), fit.settings)], increments
+    )
+    if fit.log.totals.terminates or not fit.settings.gamma:
         rewards = torch.nn.functional.pad(rewards, (0, 0, 0, 1))  # nothing follows a termination
     first, middle, last = (rewards.amax(dim=0) - rewards.amin(dim=0)).tolist()
-    floor = tuning.increment_floor * first + tuning.rounding * float(rewards[:, 0].abs().max())
+    floor = tuning.negligible * first + tuning.rounding * float(rewards[:, 0].abs().max())
     return not last <= tuning.increment_growth * middle + floor

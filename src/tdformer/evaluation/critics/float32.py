@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tdformer.evaluation.core.actions import Decisions
 from tdformer.evaluation.core.log import Log
+from tdformer.evaluation.core.settings import Settings
 from tdformer.evaluation.core.sums import DenseSolution, Sums
 from tdformer.evaluation.features.nystrom import Nystrom
 
@@ -74,17 +75,17 @@ class Decorrelated(Nystrom):
 
 
 def quickest_safe(
-    basis: Nystrom, decays: list[float], log: Log
+    basis: Nystrom, decays: list[float], log: Log, settings: Settings
 ) -> tuple[Decorrelated | None, float]:
     """Features with which float32 gives float64's values on a probe, and from which decay on.
 
     The `decays` ascend. Only the last is worth summing in float64 for, and only if that is clearly
     more exact: on millions of rows, its own rounding is as large.
     """
-    tuning, horizon = log.tuning, log.settings.stages
-    if log.pieces.rows < tuning.float32_rows:
+    tuning, horizon = settings.tuning, settings.stages
+    if log.survey.totals.rows < tuning.float32_rows:
         return None, 0.0
-    probe = log.sample.thinned(tuning.probe_tokens, tuning.window, log.settings.rng(5))
+    probe = log.sample.thinned(tuning.probe_tokens, tuning.window, settings.rng(5))
     penalty, quick = basis.penalty(), Decorrelated.of(basis, probe.states, tuning.leading_centres)
 
     def summed(design: Nystrom, *cuts: int) -> Sums:
@@ -93,7 +94,7 @@ def quickest_safe(
 
     def values(sums: Sums, decay: float) -> Tensor:
         # Rounding errors add up like noise: this decay is to the probe as the real one is to all.
-        decay *= (len(probe) / log.pieces.rows) ** 0.5
+        decay *= (len(probe) / log.survey.totals.rows) ** 0.5
         return DenseSolution(basis, horizon, (), sums, penalty, decay).values(probe.states)
 
     plain, rounded = summed(basis), quick.undone(summed(quick))

@@ -1,4 +1,4 @@
-"""What a kind of features provides: a fit to a log, and from it a critic that can store itself."""
+"""Each kind of features gives a solution on a log, and from it a critic that can store itself."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -11,15 +11,14 @@ from torch import Tensor
 
 from tdformer._messages import Caveat
 from tdformer._storage import Description, Tensors
-from tdformer.evaluation.checks.balance import Balance
-from tdformer.evaluation.checks.support import Support, support_of
-from tdformer.evaluation.core.actions import ActionSpace
-from tdformer.evaluation.core.intervals import Estimand
-from tdformer.evaluation.core.log import Log, Starts
+from tdformer.evaluation.core.actions import ActionSpace, Decisions
+from tdformer.evaluation.core.log import Passes, spaced
 from tdformer.evaluation.core.lstd import Solution
 from tdformer.evaluation.core.targets import Target
 from tdformer.evaluation.core.tuning import Tuning
 from tdformer.evaluation.features.nystrom import Nystrom
+from tdformer.evaluation.fit.fit import Fit
+from tdformer.logs.states import StateSchema
 
 SUMMING = "Summing the transitions"
 
@@ -29,7 +28,7 @@ class Critic(ABC):
 
     Attributes:
         kernel: says which states are alike. None if states are only names.
-        actions: if it has their values too. It then defines `split`, `usual` and `greedy`.
+        actions: if it has their values too. It then defines `split` and `greedy`.
     """
 
     name: ClassVar[str]
@@ -56,14 +55,10 @@ class Critic(ABC):
         """(base, slopes) such that Q(s, a) = base(s) + ⟨slopes(s), g(a)⟩."""
         raise NotImplementedError
 
-    def usual(self, states: Tensor, tuning: Tuning) -> Tensor:
-        """Q under the policy's mean action in states like these."""
-        return self(states)
-
     def greedy(
         self, states: Tensor, support: Tensor, mask: Tensor | None, tuning: Tuning
     ) -> Tensor:
-        """The best allowed action among those that the fit's `greedy_support` bears out."""
+        """The best allowed action among those that the `support` bears out."""
         raise NotImplementedError
 
     def q(self, states: Tensor, actions: Any) -> Tensor:
@@ -79,73 +74,70 @@ class Features(Critic):
 
     @classmethod
     @abstractmethod
-    def suits(cls, log: Log, on_policy: bool) -> bool: ...
+    def suits(cls, fit: Fit, on_policy: bool) -> bool: ...
 
     @classmethod
     @abstractmethod
-    def fit(cls, log: Log, targets: Sequence[Target], earlier: Self | None) -> list["Fit"]:
+    def solve(
+        cls, fit: Fit, passes: Passes, targets: Sequence[Target], earlier: Self | None
+    ) -> list["Solved"]:
         """Choose features or take the `earlier` ones, sum the log, and solve for each target.
 
         If the log is an addition to earlier ones, the sums are added to theirs.
         """
 
-    def doubts(self, log: Log) -> list[Caveat]:
-        """About a log that they were not chosen on."""
+    def recoded(self, schema: StateSchema, own: StateSchema) -> Self:
+        """The same with its sums, for states whose labels are numbered as that schema has it."""
+        return self
+
+    def doubts(self, fit: Fit) -> list[Caveat]:
+        """The doubts about using these features on a log that they were not chosen on."""
         return []
 
 
 @dataclass(frozen=True, eq=False)
-class Fit:
-    """One target on one log.
+class Solved:
+    """One target's TD solution. `functionals` sum the batches' `returns`, (m, returns, stages)."""
 
-    Attributes:
-        functionals: the sums of those of the batches' `returns`, (m, returns, stages).
-        logged: the logging policy's values, which may be rough, for the checks.
-    """
-
-    log: Log
+    fit: Fit
+    passes: Passes
     target: Target
     solution: Solution
     functionals: Tensor
     critic: Features
-    logged: Solution
 
     @cached_property
     def state_values(self) -> Tensor:
-        """Of some logged states, to check the fit on."""
-        pool, tokens = self.log.pool, self.log.checked_tokens
-        policy = self.solution.design.decisions(pool, self.target)
+        """The values of some logged states, to check the solution on."""
+        pool = self.fit.log.pool
+        policy, tokens = (
+            self.solution.design.decisions(pool, self.target),
+            spaced(len(pool), self.fit.settings),
+        )
         return self.solution.values(pool.states[tokens], policy[tokens])
+
+    @property
+    def decisions(self) -> Decisions:
+        """The policy's decisions at the tokens of the log's sample."""
+        return self.solution.design.decisions(self.fit.log.sample, self.target)
 
     @cached_property
     def td_errors(self) -> Tensor:
-        """Of another policy, on the log's sample. With a horizon, at the first step."""
-        sample, design = self.log.sample, self.solution.design
-        policy = design.decisions(sample, self.target)
-        q, v = design.read_transitions(sample, self.solution.weights[:, -2:], policy)
+        """Another policy's TD errors on the log's sample. With a horizon, at the first step."""
+        sample, design = self.fit.log.sample, self.solution.design
+        q, v = design.read_transitions(sample, self.solution.weights[:, -2:], self.decisions)
         later = v[:, 0].roll(-1) * (self.solution.horizon != 1)
         return (sample.rewards + sample.discounts * later - q[:, -1]) * sample.is_source
 
-    def balanced(self, estimand: Estimand) -> tuple[Estimand, Balance]:
-        """Less any bias of smoothing over actions, and with what may be left of it."""
-        return estimand, Balance(torch.zeros(0))
-
-    def support(self, starts: Starts, estimand: Estimand) -> Support:
-        """What the features know of an estimate, beyond its TD errors."""
-        return self.support_of_starts(starts)
-
-    def support_of_starts(self, starts: Starts) -> Support:
-        """What holds for any estimate from there."""
-        return support_of(self.log, self.solution.design.encode, starts, self.target.on_policy)
-
-    def greedy_support(self, estimand: Estimand) -> Tensor:
+    def greedy_support(self) -> Tensor:
+        """What a policy that is greedy for the critic needs to keep to the logged actions."""
         raise NotImplementedError
 
 
 def pack(functionals: Tensor) -> Tensors:
-    """The whole log's. With a horizon, episodes are cut off at few stages, and the rest are 0."""
+    """With a horizon, episodes are cut off at few stages, and the rest are 0."""
     used = functionals.any(dim=0).any(dim=0)
-    return {"sums.functionals": functionals[:, :2, used], "sums.used_stages": used}
+    return {"sums.functionals": functionals[:, :, used], "sums.used_stages": used}
 
 
 def unpack(tensors: Tensors) -> Tensor:

@@ -1,0 +1,141 @@
+"""Discrete states: a policy's exact value in the process that the log's counts spell out.
+
+This is LSTDQ on one-hot features. A *pair* is a state with an action that was taken in it, and the
+logging policy has one action. The weights are each state's V, their mean, and each pair's Q:
+
+    n(s, a) Q(s, a) = Σ (r + γ V(s')),    V(s) = Σ_a π(a | s) Q(s, a).
+
+An action that was never taken in a state gets the value of those that were. A state that the log
+never leaves gets the visit-weighted mean, so that adding a constant to all values is not resisted.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from tdformer._storage import Description, Tensors
+from tdformer.evaluation.core.actions import ActionSpace, best_allowed, ranks, stored_actions
+from tdformer.evaluation.core.log import Passes
+from tdformer.evaluation.core.targets import LoggingPolicy, Target
+from tdformer.evaluation.core.tuning import TUNING, Tuning
+from tdformer.evaluation.critics.base import SUMMING, Features, Solved, pack, unpack
+from tdformer.evaluation.features.counts import Moves, StateTable, TableSolution, TableSums, count
+from tdformer.evaluation.fit.fit import Fit
+from tdformer.logs.states import StateSchema
+
+
+@dataclass(frozen=True, eq=False)
+class Table(Features):
+    """`values` has one entry for each row of the table, and then their mean."""
+
+    name: ClassVar[str] = "tabular"
+    takes_new_labels = True
+    table: StateTable
+    values: Tensor
+    sums: TableSums | None = None
+    actions: ActionSpace | None = None
+    action_values: Tensor = torch.zeros(0, dtype=torch.float64)  # noqa: RUF009
+    kernel = None
+
+    def __call__(self, states: Tensor) -> Tensor:
+        return self.values[self.table.locate(states.detach())]
+
+    def unseen(self, states: Tensor) -> tuple[Tensor, str]:
+        outcome = "get the nearest one's value" if len(self.table.scale) else "get the mean value"
+        return self.table.unseen(states, TUNING), outcome
+
+    def split(self, states: Tensor) -> tuple[Tensor, Tensor]:
+        index = self.table.locate(states)
+        return self.values[index], self.action_values[index] - self.values[index, None]
+
+    def greedy(
+        self, states: Tensor, support: Tensor, mask: Tensor | None, tuning: Tuning
+    ) -> Tensor:
+        return best_allowed(support[self.table.locate(states)], mask)
+
+    @classmethod
+    def suits(cls, fit: Fit, on_policy: bool) -> bool:
+        return fit.is_table(on_policy)
+
+    @classmethod
+    def solve(
+        cls, fit: Fit, passes: Passes, targets: Sequence[Target], earlier: Self | None
+    ) -> list[Solved]:
+        log, horizon, found = fit.log, fit.settings.stages, list[Solved]()
+        sums = passes.run(SUMMING, partial(count, targets, horizon))
+        if fit.request.earlier and earlier and earlier.sums:
+            sums += earlier.sums
+        table = StateTable.scaled(sums.rows, log.schema)
+        for i, target in enumerate(targets):
+            policy = None if target.on_policy else sums.policy(i)
+            solution = TableSolution.of(table, sums.moves, policy, horizon, log.can_hold_out)
+            if target.on_policy:
+                critic = cls(table, solution.state_values, sums.kept())
+            else:
+                critic = cls(table, solution.state_values, None, log.actions, solution.q())
+            pairs = (0, 0, 0, 0, 0, len(solution.design.pairs))
+            functionals = torch.nn.functional.pad(sums.functionals, pairs)
+            found.append(SolvedTable(fit, passes, target, solution, functionals, critic))
+        return found
+
+    def recoded(self, schema: StateSchema, own: StateSchema) -> Self:
+        assert self.sums
+        rows = torch.from_numpy(schema.recode(self.sums.rows.numpy(), own))
+        return replace(self, sums=replace(self.sums, rows=rows))
+
+    def stored(self) -> tuple[Description, Tensors]:
+        tensors = {"rows": self.table.rows, "scale": self.table.scale, "values": self.values}
+        if sums := self.sums:
+            tensors |= {f"sums.moves.{k}": torch.tensor(x) for k, x in sums.moves._asdict().items()}
+            tensors |= pack(sums.functionals)
+        labels = self.actions and self.actions.labels
+        return {"actions": labels}, tensors | {"q": self.action_values}
+
+    @classmethod
+    def restored(cls, description: Description, tensors: Tensors) -> Self:
+        table, sums = StateTable(tensors["rows"], tensors["scale"]), None
+        if "sums.functionals" in tensors:
+            moves = Moves._make(tensors[f"sums.moves.{name}"].numpy() for name in Moves._fields)
+            sums = TableSums(table.rows, moves, unpack(tensors), torch.zeros(table.size, 0, 1))
+        actions = stored_actions(labels, tensors) if (labels := description["actions"]) else None
+        return cls(table, tensors["values"], sums, actions, tensors["q"])
+
+
+@dataclass(frozen=True, eq=False)
+class SolvedTable(Solved):
+    solution: TableSolution
+
+    @property
+    def usual_error(self) -> float:
+        """The standard deviation of the TD errors within a pair."""
+        log = self.fit.log
+        freedom = max(1 - len(self.solution.design.pairs) / log.totals.transitions, 1e-9)
+        return float(self.td_errors.norm() / max(freedom * len(log.sample.sources), 1) ** 0.5)
+
+    def greedy_support(self) -> Tensor:
+        """Each action's rank in each state, by a lower bound on its value."""
+        tuning, counts = (
+            self.fit.settings.tuning,
+            self.solution.by_state(self.solution.whole.counts),
+        )
+        doubt = tuning.caution * self.usual_error / counts.clamp(min=1).sqrt()
+        # Where nothing was taken, the log's most common action ranks first.
+        popularity = counts + counts.sum(dim=0) / (1 + counts.sum())
+        # A rare action's value is luck, and other episodes may not show it at all.
+        enough = (counts.amax(dim=1, keepdim=True) / 2).clamp(2, tuning.enough)
+        return ranks(self.solution.q() - doubt, popularity, counts >= enough)
+
+
+def value_iteration(fit: Fit) -> Iterator[Table]:
+    """The logging policy's values after 0, 1, 2, … backups."""
+    sums = fit.passes.run(SUMMING, partial(count, [LoggingPolicy()], None))
+    table = StateTable.scaled(sums.rows, fit.log.schema)
+    solution = TableSolution.of(table, sums.moves, None, 1, ())
+    weights = torch.zeros_like(solution.weights)
+    while True:
+        yield Table(table, weights[: table.size, 0])
+        weights = solution.weights + solution.whole.back_up(weights)

@@ -1,0 +1,282 @@
+"""Self-normalised per-decision importance weights, in two passes over a log.
+
+With W_it the product of π/μ over episode i's steps up to t, which stays as it is once the episode
+has ended, an estimate is
+
+    base + Σ_t γᵗ Σ_i W_it x_it / Σ_i W_it.
+
+For importance weighting x is the reward (Precup et al., 2000). For the doubly robust estimate it is
+the held-out TD error, and the base is the mean V of the starts (Thomas and Brunskill, 2016). V
+stands for what follows a cut-off, and for the doubly robust estimate also for the steps at which
+too few episodes have weight. That part is corrected by the mean TD error under one step's π/μ.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from tdformer._devices import moved
+from tdformer._messages import option
+from tdformer._parallel import Additive, added
+from tdformer.evaluation.core.batch import Batch, UnitSums
+from tdformer.evaluation.core.layout import Layout
+from tdformer.evaluation.core.lstd import Design
+from tdformer.evaluation.core.survey import Range, steps_worth
+from tdformer.evaluation.core.targets import Target
+from tdformer.evaluation.critics.base import Solved
+from tdformer.evaluation.estimators.base import (
+    Estimator,
+    Scored,
+    as_terms,
+    unseen,
+)
+from tdformer.evaluation.fit.fit import Fit
+from tdformer.evaluation.fit.propensities import Logger
+from tdformer.evaluation.scores import EITHER, PROPENSITIES, Diagnostics, Score
+from tdformer.logs.piece import LOG_PROPENSITIES
+from tdformer.td.scan import accumulate
+
+_NAMES = ("importance", "doubly-robust")
+_LOG_LIMIT = 300.0  # the square of such a weight is still finite
+
+
+def _obstacle(fit: Fit, target: Target) -> str | None:
+    log = fit.log
+    for note in (x for x in log.totals.notes if x.kind == "unused_propensities"):
+        return f"cannot use {note.subjects[0]}. Name it with {option('propensity')} to be shown why"
+    if log.given is not None:
+        return f"follows the logged episodes from their starts. Leave out {option('start_states')}"
+    if log.actions and log.actions.labels:
+        return None
+    if not log.propensities:
+        return f"needs the densities of continuous actions. Name them with {option('propensity')}"
+    if not target.has_density:
+        return "needs the density of a continuous action. Let the policy return a distribution"
+    return None
+
+
+def _score(solved: Solved, td: Score) -> list[Scored]:
+    fit, solution, tuning = solved.fit, solved.solution, solved.fit.settings.tuning
+    log, logger = fit.log, None if fit.log.propensities else fit.logger
+    passes = solved.passes if logger else fit.passes
+    given = solution.design, solution.held_out, solved.target, log.discount, logger
+    weighting = _Weighting(passes.layout, *given)
+    sums = passes.run("Weighting the episodes", weighting.sums)
+
+    (episodes, first_values, tails), weights = sums.of_episodes.tolist(), sums.weights
+    discounts = log.discount ** torch.arange(len(weights)).double()
+    effective = (weights.square() / sums.squares).nan_to_num(0).clamp(min=1)  # Kish's
+    # Weights that average less than 1 have missed episodes, however even they are.
+    seen = effective * (weights / episodes).clamp(max=1).square()
+    is_reached = (seen >= tuning.enough).cummin(dim=0).values
+    counted = torch.stack([discounts, discounts * is_reached], dim=1)
+    found = passes.run("Weighing the errors", partial(weighting.errors, sums, counted))
+    if passes.kept is not None:
+        passes.kept.forget((solved.target, "steps"))
+
+    length, tail = float(discounts @ sums.steps), tails / episodes
+    shares = (discounts * sums.steps / length).nan_to_num(0)
+    beyond, ratio = float(shares[~is_reached].sum()), sums.mean_ratio(fit)
+    steps = min(length / max(episodes - tails, 1), steps_worth(log.discount, fit.settings.stages))
+    values = (counted * (sums.terms / weights[:, None]).nan_to_num(0, 0, 0)).sum(dim=0).tolist()
+    count, pooled = found.sums[:, 3], as_terms(found, found.sums[:, 2])
+    theirs, scored = td.diagnostics, []
+    for k, base in enumerate((0, first_values / episodes)):
+        left = 1 - (1 - k * beyond) * (1 - tail)  # the critic's share in the value
+        terms = as_terms(found, episodes * found.sums[:, k], count).plus(pooled, left * steps)
+        terms = terms.at(base + values[k] + left * steps * sums.pooled_error)
+        bias = {
+            name: x * (left if name != solved.target.noise else 1) for name, x in td.bias.items()
+        }
+        bias["critic"] = np.array([left and left * td.terms.half_width(fit.settings.confidence)])
+        bias["few weights"] = np.array([(1 - k) * beyond * np.ptp(fit.own_range)])
+        missed = abs(1 - ratio) if logger and ratio is not None else 0.0
+        diagnostics = Diagnostics(
+            unsupported=theirs.unsupported,
+            uncovered=min(max(beyond, missed, tail * (theirs.uncovered or 0)), 1),
+            history_gain=tail * theirs.history_gain,
+            mean_ratio=None if logger else ratio,
+            effective_episodes=float(1 / (shares / effective).sum()),
+            state_values=np.nan_to_num(theirs.state_values).clip(*log.bounds),
+        )
+        # One more episode would weigh 1 / effective at a step.
+        rare = unseen(float((shares / effective) @ counted[:, k]), sums.surprises, fit)
+        # Without a critic, an error in estimated propensities would go straight into the value.
+        code = ("own_episodes_disagree" if k else None) if logger else "propensities_disagree"
+        if diagnostics.mean_ratio is not None or (logger and beyond > tuning.matters):
+            code = None
+        assumes = (PROPENSITIES, EITHER)[k]
+        scored.append(Scored(Score(_NAMES[k], terms, diagnostics, bias, rare, {}, assumes, code)))
+    return scored
+
+
+WEIGHTED = Estimator(_NAMES, _obstacle, _score)
+
+
+class _Steps(NamedTuple):
+    """The transitions of each episode up to its first cut, and each episode's first and last.
+
+    Attributes:
+        ratios, weights: π/μ of the step, and W.
+        terms: (steps, 2), the x of importance weighting and of the doubly robust estimate.
+        pace: the discount to the step, over what it would be if all had the mean duration.
+        first_values, tails: V of each start, and the discount that is left where it is cut off.
+    """
+
+    episode: Tensor
+    step: Tensor
+    ratios: Tensor
+    weights: Tensor
+    terms: Tensor
+    pace: Tensor
+    first_values: Tensor
+    last_step: Tensor
+    last_weights: Tensor
+    tails: Tensor
+
+
+@dataclass(frozen=True)
+class _StepSums(Additive):
+    """The sums of the first pass.
+
+    Attributes:
+        surprises: the range of the held-out TD errors.
+        weights, squares, terms, steps: for each t, Σ W, Σ W², Σ W x and the episodes that take it.
+        of_episodes: their number, and the sums of their `first_values` and `tails`.
+        ratios: the sums of the `ratios`, and of them times the TD errors.
+        moments: the first three of the ratios, at steps that the policy could have come to.
+    """
+
+    surprises: Range
+    weights: Tensor
+    squares: Tensor
+    terms: Tensor
+    steps: Tensor
+    of_episodes: Tensor
+    ratios: Tensor
+    moments: Tensor
+
+    @property
+    def pooled_error(self) -> float:
+        return float((self.ratios[1] / self.ratios[0]).nan_to_num(0))
+
+    def mean_ratio(self, fit: Fit) -> float | None:
+        """True ratios average 1 if the log covers the policy. None if these do, within chance."""
+        (count, total, squares), tuning = self.moments.tolist(), fit.settings.tuning
+        mean, count = total / max(count, 1), max(count, 1)
+        chance = tuning.sure_errors * math.sqrt(max(squares / count - mean**2, 0) / count)
+        return None if abs(mean - 1) <= max(chance, tuning.notable) else float(mean)
+
+
+@dataclass(frozen=True, eq=False)
+class _Weighting:
+    """This is all that a worker needs. Without a `logger`, the propensities are the log's."""
+
+    layout: Layout
+    design: Design
+    held_out: list[Tensor]
+    target: Target
+    discount: float
+    logger: Logger | None
+
+    def sums(self, batches: Iterable[Batch]) -> _StepSums:
+        return added(map(self._sums, batches))
+
+    def errors(self, sums: _StepSums, counted: Tensor, batches: Iterable[Batch]) -> UnitSums:
+        """How far each episode moves the two estimates and the pooled error, and then a 1.
+
+        Step t counts `counted[t, k]` in estimate k.
+        """
+        return added(self._errors(sums, counted, batch) for batch in batches)
+
+    def _sums(self, batch: Batch) -> _StepSums:
+        found, length = self._steps(batch), self.layout.stretch
+
+        def by_step(step: Tensor, amounts: Tensor) -> Tensor:
+            return amounts.new_zeros(length + 1, *amounts.shape[1:]).index_add_(0, step, amounts)
+
+        weights, last, ratios = found.weights, found.last_weights, found.ratios
+        powers = [
+            by_step(found.step, weights**k) + by_step(found.last_step + 1, last**k).cumsum(0)
+            for k in (1, 2)
+        ]
+        terms = by_step(found.step, (weights * found.pace)[:, None] * found.terms)
+        steps = by_step(found.step, torch.ones_like(weights))
+        by_t = powers[0][:-1], powers[1][:-1], terms[:-1], steps[:-1]
+        each = torch.stack([torch.ones_like(found.tails), found.first_values, found.tails])
+        pooled = torch.stack([ratios.sum(), ratios @ found.terms[:, 1]])
+        possible = ratios[(found.step == 0) | (weights.roll(1) > 0)]
+        moments = torch.stack([(possible**k).sum() for k in range(3)])
+        return _StepSums(Range.of(found.terms[:, 1].numpy()), *by_t, each.sum(1), pooled, moments)
+
+    def _errors(self, sums: _StepSums, counted: Tensor, batch: Batch) -> UnitSums:
+        found, inverse = self._steps(batch), (1 / sums.weights).nan_to_num(posinf=0)
+        means = sums.terms * inverse[:, None]
+        # The jackknife's errors: an episode with much of the weight pulls the mean to itself.
+        share = found.weights * inverse[found.step]
+        own = (share / (1 - share).clamp(min=0.5))[:, None] * counted[found.step]
+        own *= found.pace[:, None] * found.terms - means[found.step]
+        later = pad((counted * means * inverse[:, None]).flip(0).cumsum(0), (0, 0, 1, 0))
+        errors = -found.last_weights[:, None] * later.flip(0)[found.last_step + 1]
+        count, total, _ = sums.of_episodes
+        errors[:, 1] += (found.first_values - total / count) / count
+        pooled = found.ratios * (found.terms[:, 1] - sums.pooled_error) / sums.ratios[0]
+        own = torch.column_stack([own, pooled.nan_to_num(0)])
+        errors = pad(pad(errors, (0, 1)).index_add_(0, found.episode, own), (0, 1), value=1)
+        by_token = errors.new_zeros(len(batch), 4).index_copy_(0, batch.starts.token, errors)
+        return self.layout.summed(batch, by_token)
+
+    def _steps(self, batch: Batch) -> _Steps:
+        return batch.remembered((self.target, "steps"), lambda: self._followed(batch))
+
+    def _followed(self, batch: Batch) -> _Steps:
+        settings, first = self.layout.settings, batch.starts.token
+        horizon, stop = settings.stages, batch.stops(first)
+        lengths = (stop - first + batch.is_source[stop]).clamp(max=horizon or len(batch))
+        episode = torch.arange(len(first)).repeat_interleave(lengths)
+        step = torch.arange(len(episode)) - (lengths.cumsum(0) - lengths)[episode]
+        token = first[episode] + step
+        goes_on = batch.discounts[token] * (step + 1 != (horizon or 0))
+
+        stage = torch.full_like(batch.unit, (horizon or 1) - 1)
+        if horizon:
+            stage[token[goes_on > 0] + 1] = horizon - 2 - step[goes_on > 0]
+        q, v, log_chances = self._read(batch, stage)
+        later = goes_on * v[(token + 1) % len(batch)]
+        is_last, rewards = step + 1 == lengths[episode], batch.rewards[token]
+        terms = torch.stack([rewards + is_last * later, rewards + later - q[token]], dim=1)
+
+        if self.logger:
+            logged = self.logger.chances(batch, token, batch.actions[token, None])[:, 0].log()
+        else:
+            logged = torch.from_numpy(batch.columns[LOG_PROPENSITIES])[token]
+        log_ratios = (log_chances[token] - logged).nan_to_num(-1e4).clamp(-1e4, _LOG_LIMIT)
+        log_weights = accumulate(log_ratios[:, None], (step > 0).double())[:, 0]
+        weights = log_weights.clamp(max=_LOG_LIMIT).exp()
+        # An episode with no transition keeps a weight of 1, and is cut off at once.
+        last_weights, tails = (torch.ones(len(first), dtype=torch.float64) for _ in range(2))
+        last_weights[episode[is_last]] = weights[is_last]
+        discount = batch.discount(first[episode], token)
+        tails[episode[is_last]] = (discount * goes_on)[is_last]
+        pace = (discount / self.discount ** step.double()).nan_to_num(1, 1)
+        ends = v[first], lengths - 1, last_weights, tails
+        return _Steps(episode, step, log_ratios.exp(), weights, terms, pace, *ends)
+
+    def _read(self, batch: Batch, stage: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Held-out Q and V of each token at its stage, and the logarithm of π of its action."""
+        design, policy = self.design, self.design.decisions(batch, self.target)
+        q, v = (batch.rewards.new_empty(len(batch)) for _ in range(2))
+        there, decisions, stages = batch.on(design.device), *moved((policy, stage), design.device)
+        for fold, rows in batch.chunks(design.chunk_rows):
+            given = decisions, self.held_out[fold], stages[rows]
+            q[rows], v[rows] = (x.cpu() for x in design.action_values(there, rows, *given))
+        if policy.draws is None:
+            return q, v, policy.means[policy.index, batch.actions].log()
+        return q, v, self.target.log_density(batch.states, batch.actions)

@@ -1,0 +1,195 @@
+"""The logging policy's value: its own returns, with TD as a control variate."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from tdformer._messages import Caveat
+from tdformer.evaluation.checks import held_out
+from tdformer.evaluation.checks.held_out import Explanation, SampleChecks
+from tdformer.evaluation.checks.support import shares_unknown
+from tdformer.evaluation.core.batch import UnitSums
+from tdformer.evaluation.core.errors import THROUGH_FIT, Errors
+from tdformer.evaluation.core.survey import Range, Totals, steps_worth
+from tdformer.evaluation.core.targets import LoggingPolicy
+from tdformer.evaluation.core.tuning import Tuning
+from tdformer.evaluation.critics import KINDS
+from tdformer.evaluation.critics.base import Features, Solved
+from tdformer.evaluation.critics.table import SolvedTable
+from tdformer.evaluation.estimators.base import unseen
+from tdformer.evaluation.estimators.td import Mean, solve, weighed
+from tdformer.evaluation.fit.fit import Fit
+from tdformer.evaluation.scores import Diagnostics, Score, Terms
+from tdformer.logs.notes import Note
+from tdformer.logs.streaming.plan import STRETCH
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """What a result keeps so that it can take further transitions without the earlier ones.
+
+    Attributes:
+        share: of the gap between TD and the returns, in the value. It stays as first chosen.
+        stretch: the step at multiples of which traces were cut.
+        surprises: the range of the held-out TD errors.
+        given: the user's start states.
+    """
+
+    features: Features
+    share: float
+    stretch: int
+    totals: Totals
+    errors: UnitSums
+    checks: SampleChecks
+    surprises: Range
+    given: Tensor | None
+
+
+class Logged(NamedTuple):
+    """The logging policy's score, with what a result keeps of its fit, and `notes` on that."""
+
+    score: Score
+    statistics: Statistics
+    explanation: Explanation | None
+    notes: tuple[Note, ...]
+
+
+def of_logging_policy(
+    fit: Fit, earlier: Statistics | None = None, kinds: Sequence[type[Features]] = KINDS
+) -> Logged:
+    """With `earlier` statistics it uses their features, and adds to them if the fit asks for it."""
+    log, settings, added_to = fit.log, fit.settings, fit.request.earlier and earlier
+    features = earlier.features if earlier else None
+    ((solved, means, errors),) = weighed(solve(fit, fit.passes, [LoggingPolicy()], features, kinds))
+    checks, charted = _checked(solved, means[-1], is_fresh=not earlier)
+    if kernel := solved.critic.kernel:
+        log.sample.on(settings.device).forget(kernel.scores_key)
+    is_table, caveats = isinstance(solved, SolvedTable), features.doubts(fit) if features else []
+    if added_to:
+        errors, own = _after(errors, added_to, log.totals), checks
+        checks = checks.after(added_to.checks, log)
+        if is_table:  # its shares come from its sums, and hold for all its logs
+            checks = replace(checks, unsupported=own.unsupported, unfamiliar=own.unfamiliar)
+        caveats += _repeated_episodes(added_to.totals, log.survey.totals, settings.tuning)
+
+    kept_share = earlier.share if earlier and not is_table else None
+    td, returns = (means[k].terms(errors, k) for k in range(2))
+    gap = replace(returns, sums=returns.sums - td.sums)
+    share, disagrees = _share_of_gap(returns, gap, kept_share, fit)
+    steps, totals = steps_worth(log.discount, settings.stages), log.totals
+    weight = 1 / max(totals.transitions / steps, totals.episodes - totals.tail_weight, 1)
+    diagnostics = Diagnostics(
+        unsupported=checks.unsupported,
+        unfamiliar=checks.unfamiliar,
+        history_gain=checks.history_gain,
+        held_out_r2=checks.r2(log),
+        state_values=solved.state_values.numpy(),
+    )
+    score = Score("td", td, diagnostics, unseen=unseen(weight, errors.surprises, fit))
+    if log.given is None and fit.passes.layout.by_group:
+        taken = replace(gap, sums=share * gap.sums)
+        returns_gap = abs(gap.mean) / (checks.variance**0.5 + log.noise) if disagrees else 0.0
+        score = replace(
+            score,
+            terms=replace(returns, sums=returns.sums - taken.sums),
+            diagnostics=replace(diagnostics, returns_gap=returns_gap),
+            checks={"returns_disagree": taken},
+            exact=means[0].plain if is_table and not disagrees else None,
+        )
+    else:  # only TD reaches these starts, and the returns at the log's own check it
+        mean, column = (means[0], 0) if log.given is None else (means[2], 2)
+        score = replace(
+            score,
+            terms=mean.terms(errors, column),
+            bias={"shrinkage": np.array([mean.shrinkage])},
+            checks={"returns_disagree": gap} if fit.passes.layout.by_group else {},
+        )
+
+    notes = tuple(map(Note.worded, caveats))
+    statistics = Statistics(
+        solved.critic,
+        share if kept_share is None else kept_share,
+        STRETCH if is_table else fit.passes.layout.stretch,
+        replace(totals, notes=totals.notes + notes),
+        errors.by_unit.pooled(),
+        checks,
+        errors.surprises,
+        log.given,
+    )
+    explained = None
+    if not added_to and charted.numel():
+        explained = Explanation(charted, held_out.attended(log, solved.solution, errors.largest))
+    return Logged(score, statistics, explained, notes)
+
+
+def _checked(solved: Solved, future: Mean, is_fresh: bool) -> tuple[SampleChecks, Tensor]:
+    fit, solution, log, settings = solved.fit, solved.solution, solved.fit.log, solved.fit.settings
+    if is_fresh and solved.critic.kernel:  # its own kernel has seen the rewards of every fold
+        context, values, horizon = (
+            log.sample.looking_ahead(settings.stages),
+            fit.held_out_values,
+            None,
+        )
+    else:
+        context, values, horizon = log.sample, solution.held_out_values(log.sample), settings.stages
+    checks, charted = held_out.measured(context, values, horizon, settings)
+    encode, gain = solution.design.encode, 0.0
+    if not settings.stages:
+        gain = held_out.history_gain(log, values, encode(log.sample.states), settings)
+    if isinstance(solved, SolvedTable):  # the adjoint has the chance of a state that is never left
+        table, given = solved.solution.design.table, log.given
+        unsupported = min(float(future.adjoint[table.size - 1].sum()), 1.0)
+        unfamiliar = (
+            0 if given is None else float(table.unseen(given, settings.tuning).double().mean())
+        )
+    else:
+        unsupported, unfamiliar = shares_unknown(log, encode, True, settings)
+    return replace(
+        checks, history_gain=gain, unsupported=unsupported, unfamiliar=unfamiliar
+    ), charted
+
+
+def _after(errors: Errors, earlier: Statistics, totals: Totals) -> Errors:
+    """A transition's weight in an estimate falls in step with its share of all transitions."""
+    sums = earlier.errors.sums.clone()
+    sums[:, THROUGH_FIT] *= earlier.totals.transitions / totals.transitions
+    by_unit = errors.by_unit + replace(earlier.errors, sums=sums)
+    return replace(errors, by_unit=by_unit, surprises=errors.surprises + earlier.surprises)
+
+
+def _share_of_gap(returns: Terms, gap: Terms, kept: float | None, fit: Fit) -> tuple[float, bool]:
+    """The share of their gap to TD that is taken off the returns, and whether the two disagree.
+
+    The returns need no Markov state, and TD has less variance. If TD is sound their gap has a mean
+    of 0, and taking off the best share of it can only narrow the interval. With a `kept` share, the
+    value depends on nothing but sums.
+    """
+    tuning, noise = fit.settings.tuning, fit.log.noise
+    base, apart = returns.errors()[1], gap.errors()[1]
+    # A gap can be beyond chance and still too small to matter beside the interval.
+    allowed = max(
+        gap.half_width(tuning.reject), tuning.matters * returns.half_width(tuning.suspect)
+    )
+    disagrees = fit.passes.layout.by_group and abs(gap.mean) > allowed + noise
+    squared_bias = max(0.0, gap.mean**2 - gap.half_width(tuning.suspect) ** 2)
+    risk = float(apart @ apart) + squared_bias + noise**2
+    share = min(max(float(base @ apart) / risk, 0.0), 1.0) if risk else 0.0
+    return (share if kept is None else kept) * (not disagrees), disagrees
+
+
+def _repeated_episodes(earlier: Totals, new: Totals, tuning: Tuning) -> list[Caveat]:
+    """Short episodes of discrete states recur by chance, and then only a whole log can tell."""
+    smaller, larger = sorted((earlier, new), key=lambda totals: totals.stretches)
+    same = earlier.rows == new.rows > tuning.unique_rows
+    shared = smaller.contents.share_also_in(larger.contents)
+    distinct = len(larger.contents) >= tuning.mostly_distinct * larger.stretches
+    if not ((distinct and shared > tuning.unsupported) or (same and shared == 1)):
+        return []
+    message = (
+        "Some of the added episodes seem to have been in the result already. They count twice, "
+        "which makes the interval too narrow. Update the earlier result with new episodes only."
+    )
+    return [Caveat("repeated_episodes", message)]

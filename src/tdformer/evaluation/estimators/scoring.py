@@ -1,0 +1,148 @@
+"""Every estimator that applies scores each policy. None of them decides anything."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+from torch import Tensor
+
+from tdformer._messages import InputError, option
+from tdformer.evaluation.checks.held_out import Explanation
+from tdformer.evaluation.core.targets import Target
+from tdformer.evaluation.critics.base import Critic
+from tdformer.evaluation.dynamics.rollouts import UnansweredError
+from tdformer.evaluation.estimators import td
+from tdformer.evaluation.estimators.advantages import steps_to_keep
+from tdformer.evaluation.estimators.base import Estimator, Scored
+from tdformer.evaluation.estimators.importance import WEIGHTED
+from tdformer.evaluation.estimators.logged import Statistics, of_logging_policy
+from tdformer.evaluation.estimators.model import MODEL
+from tdformer.evaluation.fit.fit import Fit
+from tdformer.evaluation.scores import Score
+from tdformer.logs.notes import Note
+from tdformer.logs.piece import Piece
+from tdformer.logs.states import STEP
+
+ESTIMATORS = (MODEL, WEIGHTED)
+_POLICIES_AT_ONCE = 6  # share a pass; each adds about 70 MB
+
+
+@dataclass(frozen=True)
+class Valuation:
+    """A valuation has one policy's scores, and what a result keeps beside them.
+
+    Attributes:
+        critics: by the name of the estimator that each belongs to. TD always has one.
+        unanswered: the estimators that the policy failed.
+        steps: some logged ones, to fit the logging policy's advantages to.
+        greedy_support: gives what a policy that is greedy for a critic needs.
+    """
+
+    scores: list[Score]
+    critics: dict[str, Critic] = field(default_factory=dict)
+    notes: tuple[Note, ...] = ()
+    unanswered: tuple[str, ...] = ()
+    statistics: Statistics | None = None
+    explanation: Explanation | None = None
+    steps: Piece | None = None
+    greedy_support: Callable[[], Tensor] | None = None
+
+
+def valued(
+    fit: Fit, targets: Sequence[Target], estimators: Sequence[Estimator] = ESTIMATORS
+) -> list[Valuation]:
+    """No policy's valuation depends on which others are asked for."""
+    if fit.never_ends:
+        return [Valuation([]) for _ in targets]
+    # The logging policy goes first, while the memory that the others keep is still free.
+    found = {x: of_own_policy(fit) for x in targets if x.on_policy}
+    others = [x for x in targets if not x.on_policy]
+    chosen = {x: _applicable(fit, x, estimators) for x in others}
+    for has_model in (True, False):
+        alike = [x for x in others if (MODEL in chosen[x][0]) == has_model]
+        for first in range(0, len(alike), _POLICIES_AT_ONCE):
+            group = alike[first : first + _POLICIES_AT_ONCE]
+            found |= zip(group, _of_others(fit, group, has_model, chosen), strict=True)
+    return [found[target] for target in targets]
+
+
+def of_own_policy(fit: Fit, earlier: Statistics | None = None) -> Valuation:
+    """The logging policy's valuation. A critic reads no clocks, since `predict` is given none."""
+    score, kept, explanation, notes = of_logging_policy(fit, earlier)
+    if not earlier and fit.clocked is not fit:
+        notes += _about_clocks(fit)
+        if fit.tail_share > fit.settings.tuning.negligible:
+            score = of_logging_policy(fit.clocked).score
+    score, steps = _with_unseen_steps(score, fit), steps_to_keep(fit.log.survey.sample)
+    return Valuation([score], {"td": kept.features}, notes, (), kept, explanation, steps)
+
+
+def _applicable(
+    fit: Fit, target: Target, estimators: Sequence[Estimator]
+) -> tuple[list[Estimator], tuple[Note, ...]]:
+    asked, found, notes = fit.settings.estimator, [], []
+    for estimator in (x for x in estimators if asked in ("auto", *x.names)):
+        if not (obstacle := estimator.obstacle(fit, target)):
+            found.append(estimator)
+        elif asked != "auto":
+            raise InputError(f"The {asked!r} estimator {obstacle}, or set {option('estimator')}.")
+        elif estimator is WEIGHTED and fit.log.propensities:
+            notes.append(
+                Note("sentence", (f"The propensities were not used. Weighting {obstacle}.",))
+            )
+    return found, tuple(notes)
+
+
+def _of_others(
+    plain: Fit,
+    targets: list[Target],
+    has_model: bool,
+    chosen: dict[Target, tuple[list[Estimator], tuple[Note, ...]]],
+) -> list[Valuation]:
+    """Beside a model that has seen every row, TD reads only the sample, but for segments."""
+    fit, found = plain.clocked, []
+    is_brief = has_model and plain.log.totals.rows <= plain.settings.tuning.model_rows
+    is_brief &= not (plain.request.by_episode or plain.is_table(False))
+    solutions = td.solve(plain, plain.sampled_passes if is_brief else plain.passes, targets)
+    clocked = solutions
+    if fit is not plain:
+        clocked = td.solve(fit, fit.sampled_passes if is_brief else fit.passes, targets)
+    for bare, (solved, means, errors) in zip(solutions, td.weighed(clocked), strict=True):
+        first, (estimators, notes) = td.of_another(solved, means, errors), chosen[solved.target]
+        every, unanswered = [Scored(first, bare.critic)], list[str]()
+        for estimator in estimators:
+            try:
+                every += estimator.score(solved, first)
+            except UnansweredError:
+                if plain.settings.estimator != "auto":
+                    raise
+                unanswered += estimator.names
+        if any(x.score.estimator == "model" for x in every):  # it assumes the same, and blurs less
+            every[0] = Scored(replace(first, refutation=None), bare.critic)
+        scores = [_with_unseen_steps(x.score, plain) for x in every]
+        critics = {
+            x.score.estimator: x.critic for x in every[: None if fit is plain else 1] if x.critic
+        }
+        notes += _about_clocks(plain)
+        support = bare.greedy_support
+        found.append(Valuation(scores, critics, notes, tuple(unanswered), greedy_support=support))
+        for each in (plain, fit):
+            each.forget(solved.target)
+    return found
+
+
+def _with_unseen_steps(score: Score, fit: Fit) -> Score:
+    """If the step matters, the log says nothing of those after its cut-offs."""
+    totals, own = fit.log.totals, score.diagnostics
+    unsupported = max(own.unsupported, fit.step_matters * totals.tail_weight / totals.episodes)
+    return replace(score, diagnostics=replace(own, unsupported=unsupported))
+
+
+def _about_clocks(fit: Fit) -> tuple[Note, ...]:
+    clocks = fit.clocked.log.schema.clocks
+    parts = ["the step, on which rewards or ends depend"] * (STEP in clocks)
+    parts += ["the time since each carried cell was measured"] * bool(set(clocks) - {STEP})
+    text = (
+        f"The value allows for {', and for '.join(parts)}. The values of single states and actions "
+        f"do not, unless that is among the columns of {option('state')}."
+    )
+    return (Note("sentence", (text,)),) * bool(clocks)

@@ -1,0 +1,124 @@
+"""What TD and the model have in common: weights w on the sample's transitions, and errors δ there.
+
+Either estimate is off by Σ w δ if the weights are the true visit ratios. The fitted ones are not,
+and this file has what follows from that: a correction, a check, and a bound on the rest.
+"""
+
+import math
+from dataclasses import replace
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdformer.evaluation.checks import held_out
+from tdformer.evaluation.core.batch import Batch
+from tdformer.evaluation.core.lstd import Trace
+from tdformer.evaluation.critics.base import Solved
+from tdformer.evaluation.estimators.base import on_sample
+from tdformer.evaluation.fit.fit import Fit
+from tdformer.evaluation.fit.propensities import FittedLogger
+from tdformer.evaluation.scores import Score, beyond_chance, t_half_width
+
+
+def with_markov_checks(score: Score, fit: Fit, weights: Tensor, errors: Tensor) -> Score:
+    """If the state is Markov and the fit is sound, earlier steps leave no trace in an error."""
+    sample, settings, gain = fit.log.sample, fit.settings, fit.history_gain
+    trace = Trace(settings.tuning.trace, sample.discounts)
+    earlier = trace(weights[:, None].clone(), slice(0, len(sample)))[:, 0] - weights
+    # Weights change slowly along an episode, so a correction would pass for a delayed effect.
+    earlier -= weights * (earlier @ weights / (weights @ weights)).nan_to_num(0)
+    lagged = score.terms.zero().plus(on_sample(fit, (earlier * errors).nan_to_num(0, 0, 0)))
+    if gain > settings.tuning.notable:
+        given = fit.log, fit.held_out_values, fit.encoded, settings, errors
+        gain = min(gain, held_out.history_gain(*given))
+    diagnostics = replace(score.diagnostics, history_gain=gain)
+    return replace(score, checks={"delayed_effects": lagged}, diagnostics=diagnostics)
+
+
+def smoothed(
+    score: Score, solved: Solved, weights: Tensor, errors: Tensor, share: float = 1
+) -> Score:
+    """The score with its support and its bound. `share` of a correction from the sample counts.
+
+    If the true weights differ from these in a way that goes with the errors, the estimate misses a
+    part of Σ |w| times the typical error. That part is larger if errors persist along an episode,
+    and grows with the policy's distance from the logger, as the weights' own error does.
+    """
+    fit, sample, tuning = solved.fit, solved.fit.log.sample, solved.fit.settings.tuning
+    weights, errors = weights.nan_to_num(0, 0, 0), errors.nan_to_num(0, 0, 0)
+    if not (sizes := weights.abs()).any():
+        return score
+    policy, logger, terms = solved.decisions, cast(FittedLogger, fit.logger), score.terms
+    if logger.actions.labels:
+        terms = terms.plus(on_sample(fit, _calibration(solved, weights) * errors), share)
+    visits = (sizes * sample.discounts).roll(1)
+    visits[sample.starts.token] += 1 / max(len(sample.starts.token), 1)
+    thin, distance = logger.support(sample, policy, visits, tuning)
+    part = math.hypot(tuning.unbalanced, tuning.persistent * _persistence(sample, sizes, errors))
+    typical = _median(errors.abs(), sizes) * part * math.hypot(1, distance)
+    # The length of this is Σ |w|, and it cancels in a difference as far as two policies agree.
+    bound = typical * weights.sign() * (sizes * sizes.sum()).sqrt()
+    bias = score.bias | {f"{score.estimator}'s weights": bound.numpy()}
+    uncovered = max(score.diagnostics.uncovered or 0, thin)
+    diagnostics = replace(score.diagnostics, uncovered=uncovered)
+    score = replace(score, terms=terms, diagnostics=diagnostics, bias=bias)
+    return with_markov_checks(score, fit, weights, errors)
+
+
+def blur(solved: Solved, weights: Tensor) -> float:
+    """How far a smooth fit may be off because outcomes peak at the policy's continuous action.
+
+    The TD errors then trend with the logged action's distance from it. Drawn out to the policy's
+    own distances, the trend shows about half of what is missed, since the fit has taken the rest.
+    """
+    fit, target, sizes = solved.fit, solved.target, weights.abs().nan_to_num(0, 0)
+    sample, actions, policy = fit.log.sample, fit.log.actions, solved.decisions
+    assert actions
+    if policy.draws is None or not sizes.any():
+        return 0.0
+    count = fit.settings.tuning.probes
+    probes = torch.searchsorted(sizes.cumsum(0) / sizes.sum(), (torch.arange(count) + 0.5) / count)
+    again = policy[probes] if target.columns else target.at(sample.states[probes], 1, as_rows=True)
+    assert again.draws is not None
+    drawn = actions.standardised(policy.draws[policy.index])
+    logged = (actions.standardised(sample.actions) - drawn).norm(dim=1)
+    own = (actions.standardised(again.draws[again.index]) - drawn[probes]).norm(dim=1)
+    change = _least_change(sizes, logged, weights.sum() * own.mean() - weights @ logged)
+    errors = on_sample(fit, (change * solved.td_errors).nan_to_num(0, 0, 0))
+    trend = float(errors.sums.sum())
+    by_unit = np.bincount(np.unique(errors.units, return_inverse=True)[1], errors.sums)
+    chance = t_half_width(by_unit.astype(float), fit.settings.tuning.suspect)
+    return math.copysign(2 * beyond_chance(trend, chance), trend)
+
+
+def _calibration(solved: Solved, weights: Tensor) -> Tensor:
+    """The least change in the weights that makes the logged discrete actions like the policy's.
+
+    True weights give any b(s, a) the sum that it has under the policy's actions, and smoothed ones
+    lean toward the logger (Deville and Särndal, 1992). Here b is π over the action's frequency.
+    """
+    chances = solved.decisions.mean
+    ratios = chances / solved.fit.logger.usual
+    logged = ratios.gather(1, solved.fit.log.sample.actions[:, None])[:, 0]
+    return _least_change(weights.abs(), logged, weights @ ((chances * ratios).sum(dim=1) - logged))
+
+
+def _least_change(sizes: Tensor, feature: Tensor, missing: Tensor) -> Tensor:
+    """A change in proportion to `sizes`, with a sum of 0, that adds what is `missing`."""
+    centred = feature - sizes @ feature / sizes.sum()
+    spread = sizes @ centred.square()
+    return sizes * centred * (missing / spread if spread > 1e-9 * sizes.sum() else 0)
+
+
+def _persistence(sample: Batch, sizes: Tensor, errors: Tensor) -> float:
+    """How much more often than not consecutive errors have the same sign, beyond chance."""
+    signs = (errors - _median(errors, sizes)).sign() * sample.is_source
+    agreement = sizes * signs * signs.roll(-1) * (sample.discounts > 0) / sizes.sum()
+    return max(float(agreement.sum() - 2 * agreement.norm()), 0.0)
+
+
+def _median(values: Tensor, weights: Tensor) -> float:
+    ordered, order = values.sort()
+    return float(ordered[torch.searchsorted(weights[order].cumsum(0), weights.sum() / 2)])

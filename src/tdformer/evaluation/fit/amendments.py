@@ -1,0 +1,119 @@
+"""Two ways in which a log, as it was read, would mislead any estimator, and their remedies."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdformer._hashing import remainder, scramble
+from tdformer.evaluation.core.log import Log, spaced
+from tdformer.evaluation.core.lstd import Design
+from tdformer.evaluation.core.neighbours import nearest
+from tdformer.evaluation.core.settings import Settings
+from tdformer.evaluation.features.scaling import Scaler
+from tdformer.evaluation.scores import t_half_width
+from tdformer.logs.piece import ACTIONS, LOG_PROPENSITIES, Piece
+from tdformer.td.context import slices
+
+_TIE_BREAK = 1e-3  # in standard deviations: it only tells equal states apart
+_ROWS_AT_ONCE = 4096
+
+
+@dataclass(frozen=True, eq=False)
+class Successors:
+    """A cut-off's last row, if it has no next state, borrows that of the likest of the `donors`.
+
+    Left out, such rows would make terminations seem likelier than they are, since a row at the
+    same step that terminates needs no next state and is kept.
+    """
+
+    scaler: Scaler
+    donors: Piece
+
+    @classmethod
+    def if_needed(cls, log: Log, settings: Settings) -> "Successors | None":
+        """They are needed if that bias matters beside the sampling error of the terminations."""
+        totals, rows = log.survey.totals, Piece.concatenate(log.survey.pool)
+        bias = (totals.rows - totals.transitions) / totals.rows
+        donors = rows[rows.has_outcome & ~rows.terminated]
+        if bias * log.survey.terminations**0.5 <= settings.tuning.matters or not len(donors):
+            return None
+        donors = donors[spaced(len(donors), settings).numpy()]
+        return cls(Scaler.standardising(torch.from_numpy(rows.states)), donors)
+
+    def __call__(self, piece: Piece) -> Piece:
+        piece = piece.recoded(self.donors.schema)
+        lacking, next_states = ~piece.has_outcome, piece.next_states.copy()
+        near = nearest(self._places(piece[lacking]), self._places(self.donors), 1, torch.float64)
+        donors, duration, columns = self.donors[near[:, 0].numpy()], piece.duration.copy(), {}
+        next_states[lacking] = donors.next_states
+        duration[lacking] = np.where(duration[lacking] > 0, duration[lacking], donors.duration)
+        if LOG_PROPENSITIES in piece.columns:
+            columns[LOG_PROPENSITIES] = own = piece.columns[LOG_PROPENSITIES].copy()
+            theirs = donors.columns[LOG_PROPENSITIES]
+            own[lacking] = np.where(np.isnan(own[lacking]), theirs, own[lacking])
+        columns = piece.columns | columns
+        return replace(piece, next_states=next_states, duration=duration, columns=columns)
+
+    def _places(self, rows: Piece) -> Tensor:
+        """Rows are alike by their states, then by their actions, and then by lot."""
+        lots = remainder(scramble(rows.row), 2**20) / 2**20
+        parts = [self.scaler(torch.from_numpy(rows.states)).numpy(), _TIE_BREAK * lots]
+        if ACTIONS in rows.columns:
+            own, theirs = (
+                x.columns[ACTIONS].reshape(len(x), -1 if len(x) else self._width)
+                for x in (rows, self.donors)
+            )
+            if self.donors.action_labels:
+                parts.append((own[:, None] == np.unique(theirs, axis=0)).all(axis=2))
+            else:
+                parts.append(own / np.maximum(theirs.std(axis=0), _TIE_BREAK) / self._width**0.5)
+        return torch.from_numpy(np.column_stack(parts))
+
+    @property
+    def _width(self) -> int:
+        return int(self.donors.columns[ACTIONS][0].size)
+
+
+def step_matters(log: Log, design: Design | None, settings: Settings) -> bool:
+    """Whether rewards or terminations go with the step, beyond what the state explains of both.
+
+    It tests the covariance of the two residuals (Shah and Peters, 2020), for a trend and for the
+    first and the last step. States are explained by the `design`, or without one are names.
+    """
+    sample, tuning, tokens = log.sample, settings.tuning, log.sample.sources
+    step = sample.step[tokens].double()
+    outcomes = [sample.rewards[tokens], sample.discounts[tokens] == 0]
+    columns = torch.column_stack([step, step == 0, step == log.survey.steps.high, *outcomes])
+    if len(tokens) < 2 or not settings.gamma:
+        return False
+    columns -= columns.mean(dim=0)
+    unit = sample.unit[tokens].unique(return_inverse=True)[1]
+
+    def covariances(of: Tensor) -> tuple[Tensor, Tensor]:
+        products = (of[:, :3, None] * of[:, None, 3:]).flatten(1)
+        by_unit = products.new_zeros(int(unit.max()) + 1, 6).index_add_(0, unit, products)
+        chance = [t_half_width(x.numpy(), tuning.reject) for x in by_unit.T]
+        total = by_unit.sum(dim=0)
+        return total, total.abs() > torch.tensor(chance) + tuning.rounding * products.abs().sum(0)
+
+    plain, is_related = covariances(columns)
+    if not is_related.any():
+        return False
+    left, is_left = covariances(columns - _explained(sample.states[tokens], columns, design))
+    # An imperfect fit leaves a little of any trend that the state carries.
+    return bool((is_related & is_left & (left / plain > tuning.unexplained_trend)).any())
+
+
+def _explained(states: Tensor, columns: Tensor, design: Design | None) -> Tensor:
+    if design is None:
+        entry = states.unique(dim=0, return_inverse=True)[1]
+        sums = columns.new_zeros(len(states), columns.shape[1]).index_add_(0, entry, columns)
+        return sums[entry] / torch.bincount(entry)[entry, None]
+    parts = (design.of_states(states[rows]).cpu() for rows in slices(0, len(states), _ROWS_AT_ONCE))
+    features = torch.cat(list(parts))
+    gram = features.T @ features
+    gram.diagonal().mul_(1 + 1e-9)
+    fitted: Tensor = features @ torch.linalg.solve(gram, features.T @ columns)
+    return fitted

@@ -1,0 +1,205 @@
+"""The logging policy, as far as the log shows it. Each row is judged without its own fold."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from tdformer._devices import CPU, moved
+from tdformer.evaluation.core.actions import ActionSpace, ContinuousActions, Decisions
+from tdformer.evaluation.core.batch import Batch
+from tdformer.evaluation.core.settings import Settings
+from tdformer.evaluation.core.tuning import Tuning
+from tdformer.evaluation.dynamics.networks import Ensemble, trained
+from tdformer.evaluation.features.counts import StateTable
+from tdformer.evaluation.features.scaling import Scaler
+
+_LARGEST_INPUT = 100.0
+_PRIOR_COUNTS = torch.logspace(-2, 6, 17, dtype=torch.float64)
+
+
+@dataclass(frozen=True, eq=False)
+class CountedLogger:
+    """In a table, the chances are the counts in one cell after another, each with those before as
+    its prior. Cells are the state, the last action, and that with the step and with the state.
+
+    Attributes:
+        usual: the frequency of each action.
+        keys, counts: for each kind of cell, its sorted pairs with an action, and how often each
+            occurs outside each fold. The action one past the last stands for any.
+        priors: for each kind, the prior count that predicts held-out actions best.
+    """
+
+    table: StateTable
+    usual: Tensor
+    keys: list[Tensor]
+    counts: list[Tensor]
+    priors: list[float]
+
+    @classmethod
+    def fit(cls, batch: Batch, width: int, settings: Settings) -> "CountedLogger":
+        tokens, folds = batch.sources, settings.tuning.folds
+        taken, fold = batch.actions[tokens], batch.fold_of(tokens)
+        found = cls(StateTable.of(batch.states), _frequencies(taken, width), [], [], [])
+        chances = found.usual[taken, None]
+        for kind, cell in enumerate(found._cells(batch, tokens)):
+            keys, key = torch.cat([cell + taken, cell + width]).unique(return_inverse=True)
+            inside = torch.bincount(key * folds + fold.repeat(2), minlength=len(keys) * folds)
+            found.keys.append(keys)
+            found.counts.append(inside.view(-1, folds).sum(1, True) - inside.view(-1, folds))
+            own, total = (
+                found._counted(kind, cell[:, None] + x, fold) for x in (taken[:, None], width)
+            )
+            tried = (own + _PRIOR_COUNTS * chances) / (total + _PRIOR_COUNTS)
+            best = int(tried.log().sum(dim=0).argmax())
+            found.priors.append(float(_PRIOR_COUNTS[best]))
+            chances = tried[:, best, None]
+        return found
+
+    def chances(self, batch: Batch, tokens: Tensor, actions: Tensor) -> Tensor:
+        """The chances of `actions`, which has a row for each token."""
+        chances, fold = self.usual[actions], batch.fold_of(tokens)
+        for kind, cell in enumerate(self._cells(batch, tokens)):
+            own, total = (
+                self._counted(kind, cell[:, None] + x, fold) for x in (actions, len(self.usual))
+            )
+            chances = (own + self.priors[kind] * chances) / (total + self.priors[kind])
+        return chances
+
+    def _cells(self, batch: Batch, tokens: Tensor) -> list[Tensor]:
+        size, step = len(self.usual) + 1, batch.step[tokens]
+        state = self.table.locate(batch.states[tokens])
+        last = (batch.actions[tokens - 1] + 1) * (batch.discounts[tokens - 1] > 0)
+        return [size * x for x in (state, last, step * size + last, state * size + last)]
+
+    def _counted(self, kind: int, keys: Tensor, fold: Tensor) -> Tensor:
+        place = torch.searchsorted(self.keys[kind], keys).clamp(max=len(self.keys[kind]) - 1)
+        return self.counts[kind][place, fold[:, None]] * (self.keys[kind][place] == keys)
+
+
+@dataclass(frozen=True, eq=False)
+class FittedLogger:
+    """Elsewhere, networks add to the `usual` chances, from the state, the step and the last action.
+
+    They also learn to do with the state alone, which is what support depends on. For continuous
+    actions they read only that, and give the mean, standardised. `whitening` then makes the
+    held-out departures from that mean independent, with a variance of 1.
+    """
+
+    scaler: Scaler
+    actions: ActionSpace
+    network: Ensemble
+    usual: Tensor
+    whitening: Tensor
+    rows: int
+
+    @classmethod
+    def fit(
+        cls, batch: Batch, scaler: Scaler, actions: ActionSpace, settings: Settings
+    ) -> "FittedLogger":
+        tokens, tuning, none = batch.sources, settings.tuning, torch.zeros(0)
+        taken, inputs = (
+            batch.actions[tokens],
+            _inputs(batch, tokens, scaler, actions, tokens % 3 > 0),
+        )
+        if actions.labels:
+            usual, width = _frequencies(taken, len(actions.labels)), len(actions.labels)
+            given = usual.log().float().to(settings.device), taken.to(settings.device)
+            loss = partial(_surprise, *given)
+        else:
+            usual, width, taken = none, taken.shape[1], actions.standardised(taken)
+            loss = partial(_log_variance, taken.float().to(settings.device), tuning.least_error**2)
+        sizes, fold = [tuning.network_width] * 2 + [width], batch.fold_of(tokens)
+        given = inputs.to(settings.device), fold
+        network = trained(
+            "Fitting the logging policy", *given, sizes, loss, tuning.short_training, settings
+        )
+        found = cls(scaler, actions, moved(network, CPU), usual, none, len(tokens))
+        if actions.labels:
+            return found
+        departures = taken - found._outputs(batch, tokens)
+        variances, directions = torch.linalg.eigh(departures.T @ departures / len(tokens))
+        whitening = directions / variances.clamp(min=tuning.least_gap**2).sqrt()
+        return replace(found, whitening=whitening)
+
+    def chances(self, batch: Batch, tokens: Tensor, actions: Tensor) -> Tensor:
+        """The chances of discrete `actions`, which has a row for each token."""
+        chances = (self.usual.log() + self._outputs(batch, tokens, recalls=True)).softmax(dim=1)
+        # A network can be surer than its rows allow, and one such row would have all the weight.
+        return chances.maximum(self.usual / self.rows**0.5).gather(1, actions)
+
+    def support(
+        self, batch: Batch, policy: Decisions, visits: Tensor, tuning: Tuning
+    ) -> tuple[float, float]:
+        """A policy's share of `visits` with actions that the log hardly has, and its distance.
+
+        Such an action would surprise the logger more than all but a few of its own do. The distance
+        is that of a continuous mean from the actions of the likest episodes, in their deviations.
+        """
+        tokens = batch.sources
+        outputs, wanted = self._outputs(batch, tokens), policy[tokens].mean
+        if not isinstance(self.actions, ContinuousActions):
+            surprises = -(self.usual.log() + outputs).log_softmax(dim=1)
+            usual, distance = surprises.gather(1, batch.actions[tokens, None]), 0.0
+        else:
+            taken = (self.actions.standardised(batch.actions[tokens]) - outputs) @ self.whitening
+            shift = (self.actions.standardised_mean(policy[tokens]) - outputs) @ self.whitening
+            usual, surprises = (x.square().sum(dim=1, keepdim=True) / 2 for x in (taken, shift))
+            gains = (shift * taken).sum(dim=1) - surprises[:, 0]  # in log-likelihood
+            wanted, likest = torch.ones_like(usual), _likest(gains, batch, tuning)
+            distance = max(-2 * likest, 0) ** 0.5
+        rarest = usual.quantile(max(1 - tuning.enough / len(tokens), 0.5)) + tuning.unlike_logger
+        beyond = visits[tokens] @ (wanted * (surprises > rarest)).sum(dim=1) / visits[tokens].sum()
+        return float(beyond.nan_to_num(0)), distance
+
+    def _outputs(self, batch: Batch, tokens: Tensor, recalls: bool = False) -> Tensor:
+        """Each token's outputs, from the member that was not trained on its fold."""
+        inputs = _inputs(batch, tokens, self.scaler, self.actions, torch.tensor([recalls]))
+        found = inputs.new_empty(len(tokens), self.network.layers[-1].shape[2])
+        for k in (fold := batch.fold_of(tokens)).unique().tolist():
+            member = Ensemble(tuple(layer[k : k + 1] for layer in self.network.layers))
+            found[fold == k] = member(inputs[fold == k])[0]
+        return found.double()
+
+
+Logger = CountedLogger | FittedLogger
+
+
+def _likest(gains: Tensor, batch: Batch, tuning: Tuning) -> float:
+    """The mean gain at the sources of the best episodes, which other steps of theirs picked."""
+    episode = batch.episode[batch.sources].unique(return_inverse=True)[1]
+    cell, size = 2 * episode + batch.step[batch.sources] % 2, 2 * int(episode.max()) + 2
+    means = (torch.bincount(cell, gains, size) / torch.bincount(cell, minlength=size)).view(-1, 2)
+    if not len(means := means[means.isfinite().all(dim=1)]):
+        return float(gains.mean())
+    best = means.topk(math.ceil(tuning.matching_episodes * len(means)), dim=0).indices
+    return float(means.flip(1).gather(0, best).mean())
+
+
+def _frequencies(taken: Tensor, width: int) -> Tensor:
+    """One that a sample lacks has half a count."""
+    counts = torch.bincount(taken, minlength=width).double().clamp(min=0.5)
+    return counts / counts.sum()
+
+
+def _inputs(
+    batch: Batch, tokens: Tensor, scaler: Scaler, actions: ActionSpace, recalls: Tensor
+) -> Tensor:
+    inputs = scaler(batch.states[tokens]).clamp(-_LARGEST_INPUT, _LARGEST_INPUT)
+    if actions.labels:
+        last = actions.embed(batch.actions[tokens - 1]) * (batch.discounts[tokens - 1, None] > 0)
+        past = torch.column_stack([last, 1 + batch.step[tokens].double().log1p() / 2])
+        inputs = torch.column_stack([inputs, past * recalls[:, None]])
+    return inputs.float()
+
+
+def _surprise(usual: Tensor, taken: Tensor, outputs: Tensor, rows: Tensor) -> Tensor:
+    chosen = (usual + outputs).log_softmax(dim=2).gather(2, taken[rows][..., None])
+    return -chosen.mean(dim=(1, 2))
+
+
+def _log_variance(taken: Tensor, least: float, outputs: Tensor, rows: Tensor) -> Tensor:
+    variances = (outputs - taken[rows]).square().mean(dim=1) + least
+    return variances.log().sum(dim=1).div(2 * taken.shape[1] ** 0.5)

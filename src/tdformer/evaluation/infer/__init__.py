@@ -1,0 +1,1 @@
+"""The third stage: intervals, warnings and decisions, from scores alone."""

@@ -1,0 +1,90 @@
+"""Which estimator answers for a policy, and which policy is best."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from tdformer.evaluation.infer.intervals import Estimate
+from tdformer.evaluation.infer.verdict import Facts, Gap, Verdict, judge
+from tdformer.evaluation.infer.wording import worded
+from tdformer.evaluation.scores import MARKOV, Score
+
+
+class Answer(NamedTuple):
+    """An answer is one estimator's value and interval. Both are None if it failed."""
+
+    value: float | None
+    interval: tuple[float, float] | None
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    """A conclusion is the verdict on the chosen `score`.
+
+    Attributes:
+        answers: each estimator's own, before it was set against the others.
+        ranking: the estimators' names, from the chosen one down.
+        refuted: those that the chosen one refutes.
+    """
+
+    verdict: Verdict
+    score: Score | None = None
+    answers: dict[str, Answer] = field(default_factory=dict)
+    ranking: tuple[str, ...] = ()
+    refuted: tuple[str, ...] = ()
+
+
+def conclude(scores: Sequence[Score], facts: Facts, asked: str = "auto") -> Conclusion:
+    """Each estimator is tested, by paired differences, against all that assume no more than it.
+
+    Of those that pass, one that assumes more answers only if it is narrower by the price of that
+    (Lepski's method; Su, Srinath and Krishnamurthy, 2020). Width alone says nothing of bias.
+    """
+    if not scores:
+        return Conclusion(Verdict([worded("no_terminations")]))
+    alone = {x.estimator: judge(x, facts) for x in scores}
+    gaps = {x.estimator: _gaps(x, scores, alone) for x in scores}
+    verdicts = {
+        k.estimator: judge(k, facts, x) if (x := gaps[k.estimator]) else alone[k.estimator]
+        for k in scores
+    }
+
+    def cost(score: Score) -> tuple[bool, bool, bool, bool, float]:
+        verdict, name = verdicts[score.estimator], score.estimator
+        sides = verdict.estimate.sides(facts.confidence) if verdict.estimate else (math.inf,)
+        is_short = (score.diagnostics.uncovered or 0) > facts.tuning.notable
+        is_doubted = verdict.is_refuted or (is_short and score.assumes < MARKOV)
+        width = sum(sides) * facts.tuning.price**score.assumes
+        return name != asked, verdict.value is None, not score.refutation, is_doubted, width
+
+    chosen, *rest = ranked = sorted(scores, key=cost)
+    verdict = verdicts[chosen.estimator]
+    faults = [
+        x
+        for other in rest
+        for x in alone[other.estimator].caveats
+        if x.code == "implausible_propensities"
+    ]
+    if chosen.diagnostics.mean_ratio is None:
+        verdict = replace(verdict, caveats=verdict.caveats + faults[:1])
+    refuted = tuple(
+        x.estimator
+        for x in rest
+        for gap in gaps[x.estimator]
+        if gap.name == chosen.estimator
+        and abs(gap.estimate.value) > gap.estimate.allowed(facts.tuning.reject) + facts.noise
+    )
+    answers = {name: Answer(x.value, x.interval) for name, x in alone.items()}
+    return Conclusion(verdict, chosen, answers, tuple(x.estimator for x in ranked), refuted)
+
+
+def _gaps(score: Score, scores: Sequence[Score], alone: Mapping[str, Verdict]) -> list[Gap]:
+    found = []
+    for other in (x for x in scores if x is not score and x.assumes <= score.assumes):
+        theirs = alone[other.estimator]
+        if other.refutation and theirs.value is not None:
+            held = theirs.interval if other.assumes < score.assumes else (theirs.value,) * 2
+            gap = Estimate.scored(score) - Estimate.scored(other)
+            found.append(Gap(other.refutation, gap, other.estimator, held))
+    return found

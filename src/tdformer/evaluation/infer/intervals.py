@@ -1,0 +1,123 @@
+"""The one interval, for a value and for any difference of values.
+
+On each side it reaches
+
+    √(max(t·se + skew, unseen)² + bias²) + unknown,
+
+with t·se the t-interval of the independent units' errors.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from scipy.special import ndtri
+
+from tdformer.evaluation.scores import Bias, Score, Terms, t_half_width
+from tdformer.logs.columns import Floats, Integers
+
+_DRAWS = 20_000  # put a critical value within about 0.01
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """An estimate is a value with all that may move it. Each pair is for below and for above.
+
+    Attributes:
+        units, errors: how far each independent unit moves it.
+        unseen: for surprises too rare to have been seen.
+        unknown: for the share of it that the log does not show at all.
+    """
+
+    value: float
+    units: Integers
+    errors: Floats
+    bias: Bias = field(default_factory=dict)
+    unseen: tuple[float, float] = (0.0, 0.0)
+    unknown: tuple[float, float] = (0.0, 0.0)
+
+    @classmethod
+    def of(cls, terms: Terms) -> "Estimate":
+        return cls(terms.mean, *terms.errors())
+
+    @classmethod
+    def scored(cls, score: Score) -> "Estimate":
+        return cls(score.terms.mean, *score.terms.errors(), score.bias, score.unseen)
+
+    def __sub__(self, other: "Estimate") -> "Estimate":
+        """Errors from the same units, and bias from the same unknowns, cancel."""
+        units, unit = np.unique(np.append(self.units, other.units), return_inverse=True)
+        errors = np.bincount(unit, np.append(self.errors, -other.errors)).astype(float)
+        rows = _aligned([self.bias, other.bias])
+        unseen, unknown = (
+            (combined(ours[0], theirs[1]), combined(ours[1], theirs[0]))
+            for combined, ours, theirs in (
+                (math.hypot, self.unseen, other.unseen),
+                (np.add, self.unknown, other.unknown),
+            )
+        )
+        bias = {name: x[0] - x[1] for name, x in rows.items()}
+        return Estimate(self.value - other.value, units, errors, bias, unseen, unknown)
+
+    @property
+    def bound(self) -> float:
+        """The bound on its bias."""
+        return math.hypot(*(float(np.linalg.norm(x)) for x in self.bias.values()))
+
+    def sides(self, confidence: float, stretch: float = 1) -> tuple[float, float]:
+        """How far the interval reaches below and above. `stretch` is for one of many."""
+        sampled, z = t_half_width(self.errors, confidence), _normal_quantile(confidence)
+        bound = self.bound * z / _normal_quantile(0.95)
+        # A long tail on one side makes the estimate fall short of it (Johnson, 1978).
+        centred = self.errors - self.errors.mean()
+        scaled = centred / (largest := np.abs(centred).max() or 1)
+        skew = (2 * z**2 + 1) / 6 * largest * (scaled**3).sum() / max(scaled @ scaled, 1)
+        below, above = (
+            float(np.hypot(np.maximum(stretch * sampled + max(x, 0), rare), bound) + more)
+            for x, rare, more in zip((-skew, skew), self.unseen, self.unknown, strict=True)
+        )
+        return below, above
+
+    def allowed(self, confidence: float) -> float:
+        """How far from 0 it may be, on its own side, if its true value is 0."""
+        return self.sides(confidence)[self.value < 0]
+
+    def dominant_units(self) -> float:
+        """About how many units carry the variance: Kish's effective size of the squared errors."""
+        squares = np.square(self.errors / (np.abs(self.errors).max() or math.nan))
+        return float(np.nan_to_num(squares.sum() ** 2 / (squares @ squares), nan=math.inf))
+
+
+def stretches(estimates: Sequence[Estimate], confidence: float) -> tuple[float, Floats]:
+    """How much wider than one alone the intervals of differences must be to hold together.
+
+    The first is for all pairs. The others are for each estimate's comparisons with the best of the
+    rest (Hsu, 1984). Both come from the largest t under the estimates' own correlation.
+    """
+    units, z = np.unique(np.concatenate([x.units for x in estimates])), _normal_quantile(confidence)
+    errors = [np.bincount(units.searchsorted(x.units), x.errors, len(units)) for x in estimates]
+    bias = [x / _normal_quantile(0.95) for x in _aligned([x.bias for x in estimates]).values()]
+    loadings = np.nan_to_num(np.hstack([np.stack(errors), *bias]), posinf=0, neginf=0)
+    loadings -= loadings.mean(axis=0)  # what all share does not count, and would drown the rest
+    variances, directions = np.linalg.eigh(loadings @ loadings.T)
+    root = directions * np.sqrt(variances.clip(min=0))
+    draws = np.random.default_rng(0).normal(size=(_DRAWS, len(root))) @ root.T
+    spreads = np.linalg.norm(root[:, None] - root, axis=2)
+    spreads[spreads <= 1e-6 * spreads.max()] = math.inf  # equal policies have no difference to test
+    largest = np.stack([((draws - draws[:, [i]]) / x).max(axis=1) for i, x in enumerate(spreads)])
+    every = np.quantile(largest.max(axis=0), confidence) / z if len(root) > 2 else 1
+    return max(float(every), 1), np.quantile(largest, confidence, axis=1) / z
+
+
+def _aligned(every: Sequence[Bias]) -> dict[str, Floats]:
+    """For each source, a row for each estimate."""
+    rows = {}
+    for name in dict.fromkeys(name for bias in every for name in bias):
+        own = [bias.get(name, np.zeros(0)) for bias in every]
+        rows[name] = np.stack([np.pad(x, (0, max(map(len, own)) - len(x))) for x in own])
+    return rows
+
+
+def _normal_quantile(confidence: float) -> float:
+    return float(ndtri((1 + confidence) / 2))

@@ -1,0 +1,97 @@
+"""Differences between policies, the one to run, and for whom a policy gains."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+
+import numpy as np
+
+from tdformer.evaluation.infer.intervals import Estimate, stretches
+from tdformer.evaluation.infer.verdict import Facts, Verdict
+from tdformer.evaluation.scores import Score
+from tdformer.logs.columns import Flags, Floats, Integers
+from tdformer.logs.conditions import Condition, Table, best_condition
+
+_LEAST_SHARE = 0.15  # of the episodes, on either side of a split
+_MOST_SPLITS = 3  # each costs the others some power
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A difference is `policy`'s value less `other`'s.
+
+    It is `clear` if the interval leaves out 0, and no warning casts doubt on either value.
+    """
+
+    policy: str
+    other: str
+    value: float
+    interval: tuple[float, float]
+    clear: bool
+
+
+def differences(
+    verdicts: Mapping[str, Verdict], confidence: float
+) -> tuple[list[Difference], frozenset[str]]:
+    """Those of all pairs, which hold together, and the policies that are shown not to be best.
+
+    The verdicts are in the order of their values, from the highest.
+    """
+    estimates = {name: x.estimate for name, x in verdicts.items() if x.estimate}
+    if len(estimates) < 2:
+        return [], frozenset()
+    (every, to_best), found, beaten = stretches(list(estimates.values()), confidence), [], set()
+    own = dict(zip(estimates, to_best, strict=True))
+    for first, second in combinations(estimates, 2):
+        gap = estimates[first] - estimates[second]
+        below, above = gap.sides(confidence, every)
+        is_sound = verdicts[first].is_sound and verdicts[second].is_sound
+        interval = gap.value - below, gap.value + above
+        if math.isfinite(below + above):
+            found.append(
+                Difference(first, second, gap.value, interval, is_sound and interval[0] > 0)
+            )
+        if verdicts[first].is_sound and gap.value > gap.sides(confidence, own[second])[0]:
+            beaten.add(second)
+    return found, frozenset(beaten)
+
+
+def best_of(answers: Mapping[str, tuple[float, bool]]) -> str | None:
+    """The highest value, of pairs of a value and whether the log says next to nothing of it."""
+    return max(answers, key=lambda name: (not answers[name][1], answers[name][0]), default=None)
+
+
+def found_splits(
+    scores: Sequence[Score], starts: Table, episodes: Integers, chooses: Flags, facts: Facts
+) -> list[Condition]:
+    """Conditions on the starts, on whose two sides some policy's gain over the first differs.
+
+    The sorted `episodes` that `chooses` flags propose one for each policy, and the others test it.
+    """
+    (logged, *others), tuning = scores, facts.tuning
+    table = {name: cells[chooses] for name, cells in starts.items()}
+    least = max(round(_LEAST_SHARE * chooses.sum()), tuning.few_groups)
+    gains = (_by_episode(x, episodes) - _by_episode(logged, episodes) for x in others)
+    proposed = [best_condition(table, x[chooses, None], least, bands=True) for x in gains]
+    ranked = (condition for condition, _ in sorted(proposed, key=lambda x: -x[1]) if condition)
+    splits = list(dict.fromkeys(ranked))[:_MOST_SPLITS]
+    each = facts.confidence ** (1 / max(len(splits) * len(others), 1))  # Šidák's correction
+
+    def gains_differ(split: Condition) -> bool:
+        sides = [episodes[~chooses & (split.holds(starts) == side)] for side in (True, False)]
+        if min(map(len, sides)) < 2:
+            return False
+        apart = [
+            Estimate.scored(x.among(sides[0])) - Estimate.scored(x.among(sides[1])) for x in scores
+        ]
+        return any(abs((gap := x - apart[0]).value) > gap.allowed(each) for x in apart[1:])
+
+    return list(filter(gains_differ, splits))
+
+
+def _by_episode(score: Score, episodes: Integers) -> Floats:
+    """How far each episode moves the score's value."""
+    terms = score.terms
+    moves = (terms.sums - terms.mean * terms.counts) / terms.counts.sum()
+    return np.bincount(episodes.searchsorted(terms.episodes), moves, len(episodes)).astype(float)

@@ -1,0 +1,105 @@
+"""The words of each warning about an estimate: its cause, and then the remedy."""
+
+from tdformer._messages import Caveat, option
+
+_WIDENED = "the interval was widened"
+_ALLOWED = "the range that the logged rewards allow, {low:.4g} to {high:.4g}"
+_LONGER = f"Log more and longer episodes, lower gamma, or give {option('horizon')}."
+_THEIRS = "{value:.4g} ({low:.4g} to {high:.4g})"
+_HISTORY = option("history")
+
+# A name is a warning's code, and after any slash the case that these words are for.
+WARNINGS = {
+    "no_terminations": (
+        "No episode in the log terminates, so with gamma = 1 the return has no end. Give a gamma "
+        f"below 1, or a number of steps with {option('horizon')}."
+    ),
+    "undetermined": f"The log does not determine a finite value and interval. {_LONGER}",
+    "impossible_value": f"The estimate, {{value:.4g}}, is far outside {_ALLOWED}. {_LONGER}",
+    "diverged": f"The values of many logged states are far outside {_ALLOWED}. {_LONGER}",
+    "clipped_value": f"The estimate, {{value:.6g}}, was moved into {_ALLOWED}. {_LONGER}",
+    "wide_interval": (
+        "The interval is wide beside the log's own returns, {low:.4g} to {high:.4g}, so the log "
+        "says little of this value. Log more episodes, of this policy or one like it."
+    ),
+    "few_episodes": (
+        "The {where} has only {count} independent {units}, so the interval is rough and may be too "
+        "narrow. Log at least {least}."
+    ),
+    "rare_outcomes": (
+        "One or two unusual episodes cause most of the uncertainty, so the interval may be too "
+        "narrow. Check them for errors, or log more episodes."
+    ),
+    "no_variation": (
+        "All {count} episodes give the same value. Unless the task is deterministic, that does not "
+        "rule out rarer outcomes, and the interval is too narrow. Log more."
+    ),
+    "zero_rewards": f"Every reward is 0, and so is every value. Check {option('reward')}.",
+    "constant_rewards": (
+        "Every reward is the same and no episode terminates, so the value only says what would be "
+        f"earned if that never changed, and {_WIDENED} for that. Log episodes until they end."
+    ),
+    "unfamiliar_start_states": (
+        f"{{share:.0%}} of the start states are unlike any in the log, and {_WIDENED} for that. "
+        "Check their units, or log episodes from there."
+    ),
+    "cut_off_early": (
+        "Episodes are cut off too early to determine the value: about {share:.0%} of it rests on "
+        f"states or steps that the log never goes on from, and {_WIDENED} for that. Log longer "
+        f"episodes, lower gamma, give {option('horizon')}, or leave a column that only counts time "
+        "out of the state."
+    ),
+    "poor_coverage": (
+        "About {share:.0%} of the value rests on actions or states that the log does not cover. "
+        f"For that share {_WIDENED} by the range of the log's own returns, which is no guarantee. "
+        "Log episodes closer to this policy, or keep it to the logged actions."
+    ),
+    "history_would_help": (
+        "The step before explains a further {share:.0%} of the variance of returns, so the state "
+        f"seems to miss something. Add the missing column, or raise {_HISTORY}."
+    ),
+    "delayed_effects": (
+        "Actions have later effects that the next state does not show, or that the fit misses, so "
+        "this policy's value may be biased. Add what is missing to the state, such as a velocity "
+        f"or the last action, or raise {_HISTORY}."
+    ),
+    "estimators_disagree": (
+        f"The {{name}} estimator says {_THEIRS}, so one of the two is wrong, and {_WIDENED} to "
+        "hold both values. Log episodes closer to this policy, or check whether the state misses "
+        f"something ({_HISTORY})."
+    ),
+    "own_episodes_disagree": (
+        f"The logged episodes, as far as they follow this policy, put its value at {_THEIRS}, and "
+        f"{_WIDENED} to hold that. Evaluate those episodes alone, or check whether the state "
+        f"misses something ({_HISTORY})."
+    ),
+    "propensities_disagree": (
+        f"Weighting by the propensities gives {_THEIRS}, and {_WIDENED} to hold that. A gap like "
+        "this means hidden state or confounding: the state misses something, or something that was "
+        f"not logged drove the actions. Add it to the state, or raise {_HISTORY}."
+    ),
+    "implausible_propensities": (
+        "The weights from the propensities in {name} average {value:.3g}, where they should "
+        "average 1. So the column is not the chance of the action that was logged{cause}. Check "
+        f"it, or name another with {option('propensity')}."
+    ),
+    "returns_disagree": (
+        "The state values disagree with the logged returns by more than chance allows, and "
+        f"{_WIDENED} for that. Check whether the state misses something that matters."
+    ),
+    "returns_disagree/states": (
+        "The state values disagree with the logged returns by more than chance allows, so they may "
+        "be biased. The value from the log's own start states rests on the returns and is not "
+        "affected. Check whether the state misses something that matters, or the policy changed "
+        "within the log."
+    ),
+    "poor_fit": (
+        "On held-out episodes the state values predict returns worse than a constant does "
+        "(R² = {value:.2g}), so do not rely on predictions. Log more episodes, or check "
+        f"{option('state')}."
+    ),
+}
+
+
+def worded(kind: str, /, **figures: object) -> Caveat:
+    return Caveat(kind.partition("/")[0], WARNINGS[kind].format(**figures))

@@ -1,0 +1,137 @@
+"""What every estimator gives, and all that inference reads. It is plain arrays."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from scipy.special import stdtrit
+
+from tdformer.logs.columns import Floats, Integers
+
+# For each source of bias by name, how far each of its independent unknowns may move an estimate.
+# The length of all is the bound. Estimates that share an unknown lose it in their difference.
+Bias = dict[str, Floats]
+
+# The estimators' ranks by what they assume: true propensities; those or a sound critic; a Markov
+# state, and that the fit is right between the logged states and actions.
+PROPENSITIES, EITHER, MARKOV = 0, 0.1, 1
+
+
+@dataclass(frozen=True)
+class Terms:
+    """An estimate is Σ sums / Σ counts. Each row is a part of one episode, in an independent unit.
+
+    `counts` are the episodes that start in a row. Where units are pooled, `episodes` are −1.
+    """
+
+    units: Integers
+    episodes: Integers
+    counts: Floats
+    sums: Floats
+
+    @property
+    def mean(self) -> float:
+        return float(self.sums.sum() / self.counts.sum()) if self.counts.any() else math.nan
+
+    def errors(self) -> tuple[Integers, Floats]:
+        """The distinct units, and how far each moves the mean."""
+        units, unit = np.unique(self.units, return_inverse=True)
+        moves = (self.sums - self.mean * self.counts) / max(self.counts.sum(), 1)
+        return units, np.bincount(unit, moves).astype(float)
+
+    def half_width(self, confidence: float) -> float:
+        return t_half_width(self.errors()[1], confidence)
+
+    def at(self, value: float) -> "Terms":
+        """The same terms, all moved alike so that their mean is the value."""
+        return replace(self, sums=self.sums + (value - self.mean) * self.counts)
+
+    def plus(self, other: "Terms", times: float = 1) -> "Terms":
+        """These terms with `times` the other sums, which are a correction to the mean."""
+        return Terms(
+            np.append(self.units, other.units),
+            np.append(self.episodes, other.episodes),
+            np.append(self.counts, np.zeros_like(other.counts)),
+            np.append(self.sums, times * self.counts.sum() * other.sums),
+        )
+
+    def zero(self) -> "Terms":
+        return replace(self, sums=np.zeros_like(self.sums))
+
+    def among(self, episodes: Integers) -> "Terms":
+        rows = np.isin(self.episodes, episodes)
+        return Terms(*(column[rows] for column in vars(self).values()))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Diagnostics:
+    """What an estimator measured of its own footing. The first three are shares of the value.
+
+    Attributes:
+        unsupported: resting on states that the log never leaves from.
+        unfamiliar: resting on given start states that are unlike any in the log.
+        uncovered: resting on actions or states that the log hardly has. None for its own policy.
+        history_gain: the share of the variance of returns that the step before would explain.
+        returns_gap: how far TD is off the returns, in their standard deviations, if beyond chance.
+        mean_ratio: that of the weights from logged propensities, if it is not 1 as it should be.
+        state_values: the fitted values of some logged states, before any clipping.
+    """
+
+    unsupported: float = 0.0
+    unfamiliar: float = 0.0
+    uncovered: float | None = None
+    history_gain: float = 0.0
+    returns_gap: float = 0.0
+    held_out_r2: float | None = None
+    mean_ratio: float | None = None
+    effective_episodes: float | None = None
+    state_values: Floats = field(default_factory=lambda: np.zeros(1))
+
+
+@dataclass(frozen=True)
+class Score:
+    """One estimator's account of one policy.
+
+    Attributes:
+        unseen: how far three more of the log's largest surprises would lower and raise the value.
+        checks: terms whose mean is 0 if the estimate is sound, by the warning for when it is not.
+        assumes: estimators are ranked by this, from those that assume least.
+        refutation: the warning for an estimator that assumes no less, and disagrees with this one.
+            None if this one is only shown, and answers only if it is asked for or all others fail.
+        exact: a table's own value, which is reported in place of the mean.
+    """
+
+    estimator: str
+    terms: Terms
+    diagnostics: Diagnostics = field(default_factory=Diagnostics)
+    bias: Bias = field(default_factory=dict)
+    unseen: tuple[float, float] = (0.0, 0.0)
+    checks: dict[str, Terms] = field(default_factory=dict)
+    assumes: float = 0
+    refutation: str | None = "estimators_disagree"
+    exact: float | None = None
+
+    def among(self, episodes: Integers) -> "Score":
+        """The score of a segment. A surprise weighs more there, as each of its episodes does."""
+        terms = self.terms.among(episodes)
+        rise = float(self.terms.counts.sum() / max(terms.counts.sum(), 1))
+        checks = {code: x.among(episodes) for code, x in self.checks.items()}
+        unseen = rise * self.unseen[0], rise * self.unseen[1]
+        return replace(self, terms=terms, unseen=unseen, checks=checks, exact=None)
+
+
+def t_half_width(errors: Floats, confidence: float) -> float:
+    """The half-width of the t-interval for a sum of independent errors."""
+    if (count := len(errors)) < 2:
+        return math.inf
+    return float(stdtrit(count - 1, (1 + confidence) / 2) * errors.std(ddof=1) * count**0.5)
+
+
+def beyond_chance(gap: float, chance: float) -> float:
+    """The size that is left of a gap once the square of what chance allows is taken off."""
+    return math.sqrt(max(gap**2 - chance**2, 0)) if math.isfinite(gap + chance) else 0.0
+
+
+def events_unseen(confidence: float) -> float:
+    """How many may be expected of an event that never came: 3 at 95%, hence the rule of three."""
+    return -math.log1p(-confidence)
