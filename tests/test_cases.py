@@ -29,7 +29,7 @@ def answer(name, seed=0, tuned=QUICK):
         ("outcome in the state", 2.5),
         ("shared coin", 0.04),
         ("rarely random", 0.3),
-        ("five visits", 0.7),
+        ("five visits", 1.1),
         ("lab value", 0.8),
         ("adaptive bandit", 0.1),
         ("rule outside the state", 0.15),

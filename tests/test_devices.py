@@ -101,7 +101,7 @@ def test_a_comparison_in_pieces(on_device):
 def test_a_batch_moves_once_and_sums_and_solves_stay_on_the_device(policy):
     with SecondDevice() as device:
         Tuned(**FEW_CENTRES).evaluate(LOG, 0.9, policy=policy, estimator="td", device=DEVICE)
-    tokens, (features, _) = 440, device.solved[-1]
+    tokens, features = 440, max(size for size, _ in device.solved)
     assert device.arrived.count(((tokens,), torch.bool)) == 1
     assert {place for size, place in device.solved if size == features} == {DEVICE}
     # All that is that large and comes back is the logging policy's sums, for `update`.

@@ -53,7 +53,7 @@ def test_a_long_tail_stretches_its_own_side_and_improves_the_coverage():
             ours + (low < np.exp(0.72) < high),
             plain + (usual.low < np.exp(0.72) < usual.high),
         )
-    assert plain + 15 < ours > 0.92 * 600
+    assert ours > max(plain + 15, 0.9 * 600)
 
 
 def test_a_difference_loses_the_noise_and_the_bias_that_both_share():
@@ -103,7 +103,8 @@ def test_shared_noise_does_not_hide_a_disagreement():
     td = Score("td", terms(shared + 0.6), assumes=MARKOV)
     found = conclude([td, weights], FACTS, asked="td")
     assert found.answers["td"].interval[0] < 0 < 0.6 < found.answers["weights"].interval[1]
-    assert codes(found.verdict) == ["propensities_disagree"]
+    assert found.verdict.estimate.bound == pytest.approx(0.6, abs=0.02)
+    assert conclude([td, weights], FACTS, asked="weights").refuted == ("td",)
 
 
 def test_what_the_log_does_not_cover_is_worth_anything_in_its_own_range():

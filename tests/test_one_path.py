@@ -64,7 +64,8 @@ def test_compare_gives_exactly_what_evaluate_gives(tuned, log, policy, random, t
 def test_another_policy_on_a_table_is_the_same_from_pieces(tmp_path):
     choices, path = [0, 1, 2, 0, 1], written(table_log(episodes=150), tmp_path)
     whole, pieces = (x.evaluate(path, GAMMA, policy=lookup(choices)) for x in (WHOLE, IN_PIECES))
-    assert pieces.interval == pytest.approx(whole.interval, rel=1e-9)
+    assert pieces.value == pytest.approx(whole.value, rel=1e-9)
+    assert pieces.interval == pytest.approx(whole.interval, rel=1e-5)  # its bound is from a sample
     assert pieces.q(range(5)) == pytest.approx(whole.q(range(5)), rel=1e-9)
     assert pieces.q(range(5)) == pytest.approx(exact_q(np.eye(3)[choices]), abs=0.1)
 

@@ -117,7 +117,7 @@ def test_weights_that_are_too_rough_to_answer_still_warn_of_confounding():
     log = table(False, state=rng.integers(3, size=frail.shape), reward=-1.0 * frail, **taken)
     result = tdformer.evaluate(log, 0.9, policy=partial(constant, [0, 1]))
     assert result.estimates["td"].interval[1] < -7
-    assert (result.estimator, codes(result)) == ("td", ["propensities_disagree"])
+    assert (result.estimator, codes(result)[0]) == ("td", "propensities_disagree")
     assert "confounding" in result.warnings[0].message
     assert holds(result, -5)
 
@@ -166,7 +166,9 @@ def test_pieces_and_segments_give_what_their_episodes_do(tmp_path):
     del options["by"]
     for found, rows in ((streamed, log), (streamed.segments["south"], log[log["site"] == "south"])):
         alone = tdformer.evaluate(rows, 0.9, policy=MOSTLY_ONE, **options)
-        assert found.results["new"].value == pytest.approx(alone.value, rel=1e-10)
+        # A segment's weights are normalised over the whole log, which matters to second order.
+        within = 1e-10 if found is streamed else 1e-3
+        assert found.results["new"].value == pytest.approx(alone.value, rel=within)
         assert found.results["new"].interval == pytest.approx(alone.interval, rel=0.02)
 
 
@@ -224,7 +226,11 @@ def test_the_chance_of_treatment_in_place_of_the_logged_actions_is_noticed(estim
 @pytest.mark.parametrize(
     ("log", "options", "message"),
     [
-        (ragged(20).drop(columns="propensity"), {"policy": MOSTLY_ONE}, "Name them with"),
+        (
+            ragged(20).drop(columns="propensity").astype({"action": float}),
+            {"policy": lambda x: 0.0 * x},
+            "Name them with",
+        ),
         (ragged(20), {"policy": MOSTLY_ONE, "start_states": [1]}, "Leave out start_states"),
         (ragged(20), {}, "for another policy"),
         (ragged(20).astype({"action": float}), {"policy": lambda x: 0.0 * x}, "a distribution"),

@@ -45,8 +45,9 @@ def test_where_td_can_add_nothing_the_interval_is_the_t_interval(confidence):
     returns = log["reward"][log["terminated"]]
     expected = stats.t.interval(confidence, 59, returns.mean(), stats.sem(returns))
     low, high = tdformer.evaluate(log, 1, confidence=confidence).interval
-    # All but the allowance for unseen events, which is small here.
-    assert (expected[0] - low, high - expected[1]) == pytest.approx((0.002, 0.002), abs=0.002)
+    # The side of the longer tail is stretched a little.
+    assert high == pytest.approx(expected[1], abs=1e-9)
+    assert 0 <= expected[0] - low < 0.05 * (high - low)
 
 
 def test_copies_of_an_episode_in_one_group_do_not_narrow_the_interval():
@@ -70,6 +71,7 @@ def test_a_state_that_hides_the_step_is_given_it():
     step = np.tile(np.arange(20), 50)
     rewards = (step >= 15) + np.random.default_rng(0).normal(0, 0.1, 1000)
     log = {"state": 0 * step, "reward": rewards, "terminated": step == 19}
+    log = tdformer.load(log, terminated="terminated")
     for starts in (None, [0]):
         result = tdformer.evaluate(log, 0.8, start_states=starts)
         assert (result.status, result.value) == ("ok", pytest.approx(result.logged_return))

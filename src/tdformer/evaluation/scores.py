@@ -31,7 +31,8 @@ class Terms:
 
     @property
     def mean(self) -> float:
-        return float(self.sums.sum() / self.counts.sum()) if self.counts.any() else math.nan
+        mean = float(self.sums.sum() / self.counts.sum()) if self.counts.any() else math.nan
+        return mean if math.isfinite(mean) else math.nan
 
     def errors(self) -> tuple[Integers, Floats]:
         """The distinct units, and how far each moves the mean."""
@@ -68,7 +69,7 @@ class Diagnostics:
     """What an estimator measured of its own footing. The first three are shares of the value.
 
     Attributes:
-        unsupported: resting on states that the log never leaves from.
+        unsupported: resting on states or steps that the log never goes on from.
         unfamiliar: resting on given start states that are unlike any in the log.
         uncovered: resting on actions or states that the log hardly has. None for its own policy.
         history_gain: the share of the variance of returns that the step before would explain.
@@ -94,10 +95,12 @@ class Score:
 
     Attributes:
         unseen: how far three more of the log's largest surprises would lower and raise the value.
+        lean: how far beyond its bound the truth may lie on one side, above if this is positive.
         checks: terms whose mean is 0 if the estimate is sound, by the warning for when it is not.
         assumes: estimators are ranked by this, from those that assume least.
         refutation: the warning for an estimator that assumes no less, and disagrees with this one.
-            None if this one is only shown, and answers only if it is asked for or all others fail.
+            None if this one is only shown, and answers only if it is asked for.
+        is_reserve: it refutes, but answers only if the others fail.
         exact: a table's own value, which is reported in place of the mean.
     """
 
@@ -106,9 +109,11 @@ class Score:
     diagnostics: Diagnostics = field(default_factory=Diagnostics)
     bias: Bias = field(default_factory=dict)
     unseen: tuple[float, float] = (0.0, 0.0)
+    lean: float = 0.0
     checks: dict[str, Terms] = field(default_factory=dict)
     assumes: float = 0
     refutation: str | None = "estimators_disagree"
+    is_reserve: bool = False
     exact: float | None = None
 
     def among(self, episodes: Integers) -> "Score":

@@ -130,7 +130,8 @@ class FunctionPolicy(Target):
     def at(self, states: Tensor, stream: int = 0, as_rows: bool = False) -> Decisions:
         # The same draws for every policy, which makes their differences less noisy.
         rng, index = self._settings.rng(1, stream), torch.arange(len(states))
-        entries, index = distinct(states) if self._shares_states else (index, index)
+        read = states[:, : self._schema.width * self._schema.history]  # without any clocks
+        entries, index = distinct(read) if self._shares_states else (index, index)
         observations = self._schema.as_logged(states[entries].numpy())
         count = math.ceil(self._total / max(len(entries), self._rows * as_rows)) or 1
         means, draws = [], []

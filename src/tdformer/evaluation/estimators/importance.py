@@ -113,7 +113,8 @@ def _score(solved: Solved, td: Score) -> list[Scored]:
         if diagnostics.mean_ratio is not None or (logger and beyond > tuning.matters):
             code = None
         assumes = (PROPENSITIES, EITHER)[k]
-        scored.append(Scored(Score(_NAMES[k], terms, diagnostics, bias, rare, {}, assumes, code)))
+        given = diagnostics, bias, rare, left * td.lean
+        scored.append(Scored(Score(_NAMES[k], terms, *given, assumes=assumes, refutation=code)))
     return scored
 
 

@@ -73,12 +73,12 @@ def _score(solved: Solved, td: Score) -> list[Scored]:
     diagnostics = replace(td.diagnostics, uncovered=uncovered, state_values=state_values)
     typical = share * float(weights @ weights / weights.abs().sum())
     rare = unseen(typical, Range.of(errors.numpy()), fit)
-    bias = {"members": rollouts.members.numpy() / 2, "blur": td.bias["blur"]}
+    bias = {"members": rollouts.members.numpy() / 2}
     if log.given is not None:
         bias["rollouts"] = 2 * (rollouts.returns - rollouts.returns.mean()).numpy()
         bias["rollouts"] /= len(rollouts.returns)
     score = Score("model", terms, diagnostics, bias, rare, assumes=MARKOV)
-    return [Scored(smoothed(score, joined, weights, errors, share), joined.critic)]
+    return [Scored(smoothed(score, joined, weights, errors, share, td), joined.critic)]
 
 
 MODEL = Estimator(("model",), _obstacle, _score)

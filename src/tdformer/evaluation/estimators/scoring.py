@@ -68,11 +68,12 @@ def valued(
 def of_own_policy(fit: Fit, earlier: Statistics | None = None) -> Valuation:
     """The logging policy's valuation. A critic reads no clocks, since `predict` is given none."""
     score, kept, explanation, notes = of_logging_policy(fit, earlier)
-    if not earlier and fit.clocked is not fit:
-        notes += _about_clocks(fit)
+    if not earlier and (clocked := fit.clocked(True)) is not fit:
+        notes += _about_clocks(clocked)
         if fit.tail_share > fit.settings.tuning.negligible:
-            score = of_logging_policy(fit.clocked).score
-    score, steps = _with_unseen_steps(score, fit), steps_to_keep(fit.log.survey.sample)
+            score = of_logging_policy(clocked).score
+        score = _with_late_steps(score, clocked)
+    steps = steps_to_keep(fit.log.survey.sample)
     return Valuation([score], {"td": kept.features}, notes, (), kept, explanation, steps)
 
 
@@ -99,7 +100,7 @@ def _of_others(
     chosen: dict[Target, tuple[list[Estimator], tuple[Note, ...]]],
 ) -> list[Valuation]:
     """Beside a model that has seen every row, TD reads only the sample, but for segments."""
-    fit, found = plain.clocked, []
+    fit, found = plain.clocked(False), []
     is_brief = has_model and plain.log.totals.rows <= plain.settings.tuning.model_rows
     is_brief &= not (plain.request.by_episode or plain.is_table(False))
     solutions = td.solve(plain, plain.sampled_passes if is_brief else plain.passes, targets)
@@ -117,12 +118,12 @@ def _of_others(
                     raise
                 unanswered += estimator.names
         if any(x.score.estimator == "model" for x in every):  # it assumes the same, and blurs less
-            every[0] = Scored(replace(first, refutation=None), bare.critic)
-        scores = [_with_unseen_steps(x.score, plain) for x in every]
+            every[0] = Scored(replace(first, is_reserve=True), bare.critic)
+        scores = [_with_late_steps(x.score, fit) for x in every]
         critics = {
             x.score.estimator: x.critic for x in every[: None if fit is plain else 1] if x.critic
         }
-        notes += _about_clocks(plain)
+        notes += _about_clocks(fit)
         support = bare.greedy_support
         found.append(Valuation(scores, critics, notes, tuple(unanswered), greedy_support=support))
         for each in (plain, fit):
@@ -130,15 +131,15 @@ def _of_others(
     return found
 
 
-def _with_unseen_steps(score: Score, fit: Fit) -> Score:
+def _with_late_steps(score: Score, fit: Fit) -> Score:
     """If the step matters, the log says nothing of those after its cut-offs."""
-    totals, own = fit.log.totals, score.diagnostics
-    unsupported = max(own.unsupported, fit.step_matters * totals.tail_weight / totals.episodes)
-    return replace(score, diagnostics=replace(own, unsupported=unsupported))
+    late = (STEP in fit.log.schema.clocks) * fit.log.totals.tail_weight / fit.log.totals.episodes
+    unsupported = max(score.diagnostics.unsupported, late)
+    return replace(score, diagnostics=replace(score.diagnostics, unsupported=unsupported))
 
 
 def _about_clocks(fit: Fit) -> tuple[Note, ...]:
-    clocks = fit.clocked.log.schema.clocks
+    clocks = fit.log.schema.clocks
     parts = ["the step, on which rewards or ends depend"] * (STEP in clocks)
     parts += ["the time since each carried cell was measured"] * bool(set(clocks) - {STEP})
     text = (

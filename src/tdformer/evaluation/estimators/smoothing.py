@@ -38,7 +38,12 @@ def with_markov_checks(score: Score, fit: Fit, weights: Tensor, errors: Tensor) 
 
 
 def smoothed(
-    score: Score, solved: Solved, weights: Tensor, errors: Tensor, share: float = 1
+    score: Score,
+    solved: Solved,
+    weights: Tensor,
+    errors: Tensor,
+    share: float = 1,
+    td: Score | None = None,
 ) -> Score:
     """The score with its support and its bound. `share` of a correction from the sample counts.
 
@@ -53,10 +58,17 @@ def smoothed(
     policy, logger, terms = solved.decisions, cast(FittedLogger, fit.logger), score.terms
     if logger.actions.labels:
         terms = terms.plus(on_sample(fit, _calibration(solved, weights) * errors), share)
+    else:
+        # The trend shows about half of what TD misses, since its fit has taken the rest. A model's
+        # errors can hide it altogether, so there it leans as far as TD does.
+        trend = _trend(solved, weights, errors)
+        terms = terms.at(terms.mean + share * trend)
+        score = replace(score, lean=2 * td.lean - share * trend if td else trend)
     visits = (sizes * sample.discounts).roll(1)
     visits[sample.starts.token] += 1 / max(len(sample.starts.token), 1)
     thin, distance = logger.support(sample, policy, visits, tuning)
-    part = math.hypot(tuning.unbalanced, tuning.persistent * _persistence(sample, sizes, errors))
+    unbalanced = tuning.unbalanced * (1 if td else 2)  # TD's errors hold its own, and hide more
+    part = math.hypot(unbalanced, tuning.persistent * _persistence(sample, sizes, errors))
     typical = _median(errors.abs(), sizes) * part * math.hypot(1, distance)
     # The length of this is Σ |w|, and it cancels in a difference as far as two policies agree.
     bound = typical * weights.sign() * (sizes * sizes.sum()).sqrt()
@@ -67,17 +79,16 @@ def smoothed(
     return with_markov_checks(score, fit, weights, errors)
 
 
-def blur(solved: Solved, weights: Tensor) -> float:
-    """How far a smooth fit may be off because outcomes peak at the policy's continuous action.
+def _trend(solved: Solved, weights: Tensor, errors: Tensor) -> float:
+    """What a smooth fit misses where outcomes peak at the policy's continuous action.
 
-    The TD errors then trend with the logged action's distance from it. Drawn out to the policy's
-    own distances, the trend shows about half of what is missed, since the fit has taken the rest.
+    Errors then go with the logged action's distance from it. This draws that line out to the
+    policy's own distances, as far as it is beyond chance.
     """
-    fit, target, sizes = solved.fit, solved.target, weights.abs().nan_to_num(0, 0)
+    fit, target, sizes = solved.fit, solved.target, weights.abs()
     sample, actions, policy = fit.log.sample, fit.log.actions, solved.decisions
     assert actions
-    if policy.draws is None or not sizes.any():
-        return 0.0
+    assert policy.draws is not None
     count = fit.settings.tuning.probes
     probes = torch.searchsorted(sizes.cumsum(0) / sizes.sum(), (torch.arange(count) + 0.5) / count)
     again = policy[probes] if target.columns else target.at(sample.states[probes], 1, as_rows=True)
@@ -86,11 +97,10 @@ def blur(solved: Solved, weights: Tensor) -> float:
     logged = (actions.standardised(sample.actions) - drawn).norm(dim=1)
     own = (actions.standardised(again.draws[again.index]) - drawn[probes]).norm(dim=1)
     change = _least_change(sizes, logged, weights.sum() * own.mean() - weights @ logged)
-    errors = on_sample(fit, (change * solved.td_errors).nan_to_num(0, 0, 0))
-    trend = float(errors.sums.sum())
-    by_unit = np.bincount(np.unique(errors.units, return_inverse=True)[1], errors.sums)
-    chance = t_half_width(by_unit.astype(float), fit.settings.tuning.suspect)
-    return math.copysign(2 * beyond_chance(trend, chance), trend)
+    moves = on_sample(fit, change * errors)
+    by_unit = np.bincount(np.unique(moves.units, return_inverse=True)[1], moves.sums).astype(float)
+    trend, chance = by_unit.sum(), t_half_width(by_unit, fit.settings.tuning.suspect)
+    return math.copysign(beyond_chance(trend, chance), trend)
 
 
 def _calibration(solved: Solved, weights: Tensor) -> Tensor:

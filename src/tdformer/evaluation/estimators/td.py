@@ -20,7 +20,7 @@ from tdformer.evaluation.critics.action_kernel import SolvedPairs, with_more_dec
 from tdformer.evaluation.critics.base import Features, Solved
 from tdformer.evaluation.critics.table import SolvedTable
 from tdformer.evaluation.estimators.base import as_terms, unseen
-from tdformer.evaluation.estimators.smoothing import blur, smoothed, with_markov_checks
+from tdformer.evaluation.estimators.smoothing import smoothed, with_markov_checks
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.fit.propensities import CountedLogger
 from tdformer.evaluation.scores import MARKOV, Diagnostics, Score, Terms
@@ -112,7 +112,6 @@ def of_another(solved: Solved, means: list[Mean], errors: Errors) -> Score:
     # The decay's pull, to first order and by a larger step, is what TD's weights leave unbalanced.
     stiffer = with_more_decay(solved.solution, 10).weights - solved.solution.weights
     bias = {"decay": np.array([2 * mean.shrinkage, float((mean.functional * stiffer).sum())])}
-    bias["blur"] = np.array([blur(solved, scale * weights)])
     score = replace(score, diagnostics=diagnostics, bias=bias)
     return smoothed(score, solved, scale * weights, solved.td_errors)
 

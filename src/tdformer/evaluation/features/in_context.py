@@ -43,7 +43,7 @@ def set_without(
     sizes = torch.bincount(context.fold_of(context.sources), minlength=count)
     can_hold_out = ((sizes > 0) & (sizes < sizes.sum())).tolist()
     others = [k for k in range(count) if k not in folds]
-    seen = context.of_folds(others) if sizes[others].any() else context
+    seen = context.of_folds(others) if sizes[others].sum() > 1 else context
     kernel, decay = set_in_context(seen, pool, scaler, tuning.rough_centres, settings)
     kernel = moved(kernel, settings.device)
     sums = Sums.zeros(kernel, count).add(kernel, context)

@@ -76,11 +76,12 @@ class Successors:
         return int(self.donors.columns[ACTIONS][0].size)
 
 
-def step_matters(log: Log, design: Design | None, settings: Settings) -> bool:
+def step_matters(log: Log, design: Design | None, by_action: bool, settings: Settings) -> bool:
     """Whether rewards or terminations go with the step, beyond what the state explains of both.
 
     It tests the covariance of the two residuals (Shah and Peters, 2020), for a trend and for the
     first and the last step. States are explained by the `design`, or without one are names.
+    For another policy than the logging one, it is also beyond what the action explains.
     """
     sample, tuning, tokens = log.sample, settings.tuning, log.sample.sources
     step = sample.step[tokens].double()
@@ -101,19 +102,29 @@ def step_matters(log: Log, design: Design | None, settings: Settings) -> bool:
     plain, is_related = covariances(columns)
     if not is_related.any():
         return False
-    left, is_left = covariances(columns - _explained(sample.states[tokens], columns, design))
+    taken = step.new_zeros(len(tokens), 0)
+    if by_action and log.actions:
+        taken = log.actions.embed(sample.actions[tokens])
+    left, is_left = covariances(columns - _explained(sample.states[tokens], taken, columns, design))
     # An imperfect fit leaves a little of any trend that the state carries.
     return bool((is_related & is_left & (left / plain > tuning.unexplained_trend)).any())
 
 
-def _explained(states: Tensor, columns: Tensor, design: Design | None) -> Tensor:
+def _explained(states: Tensor, taken: Tensor, columns: Tensor, design: Design | None) -> Tensor:
     if design is None:
-        entry = states.unique(dim=0, return_inverse=True)[1]
-        sums = columns.new_zeros(len(states), columns.shape[1]).index_add_(0, entry, columns)
-        return sums[entry] / torch.bincount(entry)[entry, None]
-    parts = (design.of_states(states[rows]).cpu() for rows in slices(0, len(states), _ROWS_AT_ONCE))
-    features = torch.cat(list(parts))
+        is_named = bool((taken == taken.round()).all())
+        entry = torch.cat([states, taken * is_named], dim=1).unique(dim=0, return_inverse=True)[1]
+
+        def means(of: Tensor) -> Tensor:
+            sums = of.new_zeros(len(of), of.shape[1]).index_add_(0, entry, of)
+            return sums[entry] / torch.bincount(entry)[entry, None]
+
+        known, features = means(columns), taken - means(taken)
+    else:
+        rows = slices(0, len(states), _ROWS_AT_ONCE)
+        scores = torch.cat([design.of_states(states[x]).cpu() for x in rows])
+        known, features = torch.zeros_like(columns), torch.cat([scores, taken], dim=1)
     gram = features.T @ features
-    gram.diagonal().mul_(1 + 1e-9)
-    fitted: Tensor = features @ torch.linalg.solve(gram, features.T @ columns)
+    gram.diagonal().mul_(1 + 1e-9).add_(1e-9)
+    fitted: Tensor = known + features @ torch.linalg.solve(gram, features.T @ columns)
     return fitted

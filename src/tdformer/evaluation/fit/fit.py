@@ -1,7 +1,7 @@
 """A fit holds all that is learned from one log. Each part is made when it is first needed."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import cast
 
@@ -47,6 +47,7 @@ class Fit:
     passes: Passes
     settings: Settings
     request: Request
+    _clocked: dict[bool, "Fit | None"] = field(default_factory=dict, init=False)
 
     @classmethod
     def of(cls, pieces: OpenedPieces, settings: Settings, request: Request) -> "Fit":
@@ -80,22 +81,38 @@ class Fit:
         ):
             batch.forget(target)
 
-    @cached_property
-    def step_matters(self) -> bool:
-        if STEP in self.log.schema.clocks or not self.log.survey.steps.high:
-            return STEP in self.log.schema.clocks
-        design = None if self.is_table(True) else self._halves[0].design
-        return step_matters(self.log, design, self.settings)
+    def clocked(self, on_policy: bool) -> "Fit":
+        """The fit whose states have the step, if that matters, and the age of carried cells."""
+        return self._with_clocks(self.step_matters(on_policy))
+
+    def step_matters(self, on_policy: bool) -> bool:
+        return self._step_matters and (on_policy or self._step_matters_beside_actions)
 
     @cached_property
-    def clocked(self) -> "Fit":
-        """The fit whose states have the step, if that matters, and the age of carried cells."""
+    def _step_matters(self) -> bool:
+        return self._step_test(by_action=False)
+
+    @cached_property
+    def _step_matters_beside_actions(self) -> bool:
+        return self._step_test(by_action=True)
+
+    def _step_test(self, by_action: bool) -> bool:
+        if not self.log.survey.steps.high:
+            return False
+        design = None if self.is_table(True) else self._halves[0].design
+        return step_matters(self.log, design, by_action, self.settings)
+
+    def _with_clocks(self, step: bool) -> "Fit":
+        if step not in self._clocked:
+            self._clocked[step] = self._fit_with_clocks(step)
+        return self._clocked[step] or self
+
+    def _fit_with_clocks(self, step: bool) -> "Fit | None":
         log, schema, request = self.log, self.log.schema, self.request
         flags = range(schema.width // 2, schema.width if schema.fields[0].usual else 0)
-        carried = [i for i in flags if log.totals.states.varies[i]]
-        clocks = (*carried, *[STEP] * self.step_matters)
+        clocks = (*(i for i in flags if log.totals.states.varies[i]), *[STEP] * step)
         if not (clocks and log.survey.steps.high):
-            return self
+            return None
         schema = replace(schema, clocks=clocks, clock_limit=int(log.survey.steps.high))
         if (given := log.given) is not None:
             given = torch.from_numpy(schema.with_clocks(given.numpy(), np.zeros(len(given), int)))

@@ -50,13 +50,20 @@ def conclude(scores: Sequence[Score], facts: Facts, asked: str = "auto") -> Conc
         for k in scores
     }
 
-    def cost(score: Score) -> tuple[bool, bool, bool, bool, float]:
-        verdict, name = verdicts[score.estimator], score.estimator
+    def cost(score: Score) -> tuple[float, ...]:
+        verdict, tuning = verdicts[score.estimator], facts.tuning
         sides = verdict.estimate.sides(facts.confidence) if verdict.estimate else (math.inf,)
-        is_short = (score.diagnostics.uncovered or 0) > facts.tuning.notable
-        is_doubted = verdict.is_refuted or (is_short and score.assumes < MARKOV)
-        width = sum(sides) * facts.tuning.price**score.assumes
-        return name != asked, verdict.value is None, not score.refutation, is_doubted, width
+        # Weights that do not reach a step leave it to a critic, which assumes more.
+        short = (score.diagnostics.uncovered or 0) * (score.assumes < MARKOV)
+        return (
+            score.estimator != asked,
+            score.refutation is None,
+            verdict.value is None,
+            score.is_reserve,
+            short > tuning.matters,
+            verdict.is_refuted or short > tuning.notable,
+            sum(sides) * tuning.price**score.assumes,
+        )
 
     chosen, *rest = ranked = sorted(scores, key=cost)
     verdict = verdicts[chosen.estimator]
@@ -85,6 +92,6 @@ def _gaps(score: Score, scores: Sequence[Score], alone: Mapping[str, Verdict]) -
         theirs = alone[other.estimator]
         if other.refutation and theirs.value is not None:
             held = theirs.interval if other.assumes < score.assumes else (theirs.value,) * 2
-            gap = Estimate.scored(score) - Estimate.scored(other)
+            gap = Estimate.scored(other) - Estimate.scored(score)
             found.append(Gap(other.refutation, gap, other.estimator, held))
     return found

@@ -2,14 +2,14 @@
 
 On each side it reaches
 
-    √(max(t·se + skew, unseen)² + bias²) + unknown,
+    √(max(t·se + skew, unseen)² + bias²) + lean + unknown,
 
 with t·se the t-interval of the independent units' errors.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from scipy.special import ndtri
@@ -27,6 +27,7 @@ class Estimate:
     Attributes:
         units, errors: how far each independent unit moves it.
         unseen: for surprises too rare to have been seen.
+        lean: a bias whose sign is known, which counts on that side alone.
         unknown: for the share of it that the log does not show at all.
     """
 
@@ -35,6 +36,7 @@ class Estimate:
     errors: Floats
     bias: Bias = field(default_factory=dict)
     unseen: tuple[float, float] = (0.0, 0.0)
+    lean: float = 0.0
     unknown: tuple[float, float] = (0.0, 0.0)
 
     @classmethod
@@ -43,7 +45,7 @@ class Estimate:
 
     @classmethod
     def scored(cls, score: Score) -> "Estimate":
-        return cls(score.terms.mean, *score.terms.errors(), score.bias, score.unseen)
+        return cls(score.terms.mean, *score.terms.errors(), score.bias, score.unseen, score.lean)
 
     def __sub__(self, other: "Estimate") -> "Estimate":
         """Errors from the same units, and bias from the same unknowns, cancel."""
@@ -58,7 +60,12 @@ class Estimate:
             )
         )
         bias = {name: x[0] - x[1] for name, x in rows.items()}
-        return Estimate(self.value - other.value, units, errors, bias, unseen, unknown)
+        value, lean = self.value - other.value, self.lean - other.lean
+        return Estimate(value, units, errors, bias, unseen, lean, unknown)
+
+    def widened(self, below: float, above: float) -> "Estimate":
+        unknown = self.unknown[0] + max(below, 0), self.unknown[1] + max(above, 0)
+        return replace(self, unknown=unknown)
 
     @property
     def bound(self) -> float:
@@ -66,16 +73,17 @@ class Estimate:
         return math.hypot(*(float(np.linalg.norm(x)) for x in self.bias.values()))
 
     def sides(self, confidence: float, stretch: float = 1) -> tuple[float, float]:
-        """How far the interval reaches below and above. `stretch` is for one of many."""
+        """How far the interval reaches below and above. One of many has a `stretch`."""
         sampled, z = t_half_width(self.errors, confidence), _normal_quantile(confidence)
-        bound = self.bound * z / _normal_quantile(0.95)
         # A long tail on one side makes the estimate fall short of it (Johnson, 1978).
         centred = self.errors - self.errors.mean()
         scaled = centred / (largest := np.abs(centred).max() or 1)
         skew = (2 * z**2 + 1) / 6 * largest * (scaled**3).sum() / max(scaled @ scaled, 1)
         below, above = (
-            float(np.hypot(np.maximum(stretch * sampled + max(x, 0), rare), bound) + more)
-            for x, rare, more in zip((-skew, skew), self.unseen, self.unknown, strict=True)
+            float(np.hypot(np.maximum(stretch * sampled + max(side * skew, 0), rare), self.bound))
+            + max(side * self.lean, 0)
+            + more
+            for side, rare, more in zip((-1, 1), self.unseen, self.unknown, strict=True)
         )
         return below, above
 

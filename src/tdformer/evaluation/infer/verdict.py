@@ -60,7 +60,7 @@ class Facts:
 
 
 class Gap(NamedTuple):
-    """A gap is an estimate whose true value is 0 if the answer is sound, with the warning if not.
+    """A gap is how far something else says that the answer is too low, with the warning for that.
 
     One to another estimator has that one's `name`, and the interval to hold if the two disagree.
     """
@@ -100,15 +100,17 @@ def judge(score: Score, facts: Facts, others: Sequence[Gap] = ()) -> Verdict:
     matters = min(estimate.sides(tuning.suspect))
     shown, held = 0.0, list[float]()
     for code, gap, name, theirs in gaps:
-        size, allowed = abs(gap.value) - facts.noise, gap.allowed(tuning.suspect)
-        shown = max(shown, beyond_chance(size, allowed) if size > 0 else 0)
-        if size > max(gap.allowed(tuning.reject), matters) and code not in (x.code for x in doubts):
+        size = max(abs(gap.value) - facts.noise, 0)
+        is_warned = size > max(gap.allowed(tuning.reject), matters)
+        if is_warned and code not in (x.code for x in doubts):
             low, high = theirs or (0, 0)
-            other = estimate.value - gap.value
+            other = estimate.value + gap.value
             doubts.append(worded(code, name=repr(name), value=other, low=low, high=high))
-            held += theirs or ()
-    source = {f"gap of {id(score)}": np.array([shown])}
-    estimate = replace(estimate, bias=estimate.bias | source)
+        if is_warned and theirs:
+            held += theirs
+        else:
+            shown = max(shown, beyond_chance(size, gap.allowed(tuning.suspect)))
+    estimate = replace(estimate, bias=estimate.bias | {f"gap of {id(score)}": np.array([shown])})
 
     raw = estimate.value if score.exact is None else score.exact
     value, overshoot = min(max(raw, lowest), highest), max(lowest - raw, raw - highest)
@@ -137,24 +139,21 @@ def judge(score: Score, facts: Facts, others: Sequence[Gap] = ()) -> Verdict:
     if high - low > most + facts.noise and highest > lowest:
         caveats.append(worded("wide_interval", low=facts.own_range[0], high=facts.own_range[1]))
     # A difference from it is of the value as reported, and allows for all that was added here.
-    more = max(value - below - low, 0.0), max(high - value - above, 0.0)
-    unknown = estimate.unknown[0] + more[0], estimate.unknown[1] + more[1]
-    estimate = replace(estimate, value=value, unknown=unknown)
+    estimate = replace(estimate, value=value).widened(value - below - low, high - value - above)
     return Verdict(caveats + asides, value, (low, high), estimate, bool(doubts), not caveats)
 
 
 def _with_what_is_not_shown(estimate: Estimate, found: Diagnostics, facts: Facts) -> Estimate:
     """The share that the log does not show may be worth anything in the range of its own values."""
     tuning, value = facts.tuning, estimate.value
-    tail = facts.tail_share * facts.is_constant
-    share = max(
-        found.uncovered or 0,
-        *(x * (x > tuning.unsupported) for x in (tail, found.unsupported)),
-        found.unfamiliar * (found.unfamiliar > tuning.notable),
-    )
+    share = max(found.uncovered or 0, found.unfamiliar * (found.unfamiliar > tuning.notable))
     low, high = facts.own_range
-    low, high = (min(low, 0), max(high, 0)) if facts.is_constant else (low, high)
     below, above = (share and share * max(x, (high - low) / 2) for x in (value - low, high - value))
+    # Where the log never goes on, or nothing ever changes, what follows may be nothing, or double.
+    cut_off = max(found.unsupported, facts.tail_share * facts.is_constant)
+    if cut_off > tuning.unsupported:
+        tail = np.quantile(np.abs(found.state_values.clip(*facts.bounds)), 1 - tuning.notable)
+        below, above = (max(x, cut_off * float(tail)) for x in (below, above))
     # If no episode terminates, terminations may only be rare. They would take from what follows.
     odds = events_unseen(facts.confidence) * facts.tail_steps
     lost = facts.tail_share * value * odds / (1 + odds)
