@@ -33,9 +33,9 @@ def table_log(seed=0, episodes=60, steps=40, chances=(1 / 3,) * 3, moves=MOVES, 
     return dict(zip(names, map(np.array, zip(*rows, strict=True)), strict=True))
 
 
-def steering(discrete, episodes=60, steps=25, gain=0.0, noise=0.7):
+def steering(discrete, episodes=60, steps=25, gain=0.0, noise=0.7, seed=0):
     """x' = 0.8 x + 0.5 a + noise, paying −x². A discrete a is −1 or 1."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     x, rows = rng.normal(size=episodes), []
     for step in range(steps):
         a = (

@@ -70,7 +70,7 @@ def test_the_model_gives_nearly_the_same_answer(on_device):
     log = steering(discrete=True, episodes=30)
     log["terminated"] = log["truncated"] & (log["next_state"] > 0)
     log["truncated"] &= ~log["terminated"]
-    tuned = Tuned(**FEW_CENTRES, training_steps=(50, 50), short_training=50, rollout_work=0)
+    tuned = Tuned(**FEW_CENTRES, training=(250, 250), short_training=250, rollout_work=0)
     work = partial(
         tuned.evaluate, log, 0.7, policy=lambda x: 1 - 2 * (x[:, 0] > 0), estimator="model"
     )

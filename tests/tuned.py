@@ -1,11 +1,11 @@
-"""`evaluate` and `compare` with a test's own constants."""
+"""`fit`, `evaluate` and `compare` with a test's own constants."""
 
 from dataclasses import fields
 
 import torch
 
-from tdformer.evaluation.api.comparison import compare_with
-from tdformer.evaluation.api.evaluation import evaluate_with
+from tdformer.evaluation.api.evaluator import Evaluator
+from tdformer.evaluation.api.functions import compare_with, evaluate_with
 from tdformer.evaluation.core.settings import Settings
 from tdformer.evaluation.core.tuning import Tuning
 from tdformer.logs.limits import Sizes
@@ -27,6 +27,9 @@ class Tuned:
 
     def compare(self, log, gamma, policies, **options):
         return compare_with(self._settings(gamma, options), log, policies, **options)
+
+    def fit(self, log, gamma, **options):
+        return Evaluator._of(log, self._settings(gamma, options), **options)._prepared()
 
     def _settings(self, gamma, options):
         """It takes those that are settings out of the options."""

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 from tdformer._messages import Caveat, InputError
 
 if TYPE_CHECKING:
-    from tdformer.evaluation.api.comparison import Comparison, compare
-    from tdformer.evaluation.api.evaluation import evaluate
-    from tdformer.evaluation.api.improvement import Improvement, improve
+    from tdformer.evaluation.api.comparison import Comparison
+    from tdformer.evaluation.api.evaluator import Evaluator, load_evaluator
+    from tdformer.evaluation.api.functions import compare, evaluate, fit, improve
+    from tdformer.evaluation.api.improvement import Improvement
     from tdformer.evaluation.api.policy import Policy, load_policy
     from tdformer.evaluation.api.result import Result, load_result
     from tdformer.evaluation.api.rows import episode_values, row_values
@@ -21,6 +22,7 @@ __all__ = [
     "Caveat",
     "Comparison",
     "Difference",
+    "Evaluator",
     "Improvement",
     "InputError",
     "Policy",
@@ -30,8 +32,10 @@ __all__ = [
     "compare",
     "episode_values",
     "evaluate",
+    "fit",
     "improve",
     "load",
+    "load_evaluator",
     "load_policy",
     "load_result",
     "row_values",
@@ -44,16 +48,19 @@ __version__ = "0.1.0"
 _HOMES = {
     "Comparison": "evaluation.api.comparison",
     "Difference": "evaluation.infer.ranking",
+    "Evaluator": "evaluation.api.evaluator",
     "Improvement": "evaluation.api.improvement",
     "Policy": "evaluation.api.policy",
     "Result": "evaluation.api.result",
     "Scan": "logs.loading",
     "Trajectories": "logs.trajectories",
-    "compare": "evaluation.api.comparison",
+    "compare": "evaluation.api.functions",
     "episode_values": "evaluation.api.rows",
-    "evaluate": "evaluation.api.evaluation",
-    "improve": "evaluation.api.improvement",
+    "evaluate": "evaluation.api.functions",
+    "fit": "evaluation.api.functions",
+    "improve": "evaluation.api.functions",
     "load": "logs.loading",
+    "load_evaluator": "evaluation.api.evaluator",
     "load_policy": "evaluation.api.policy",
     "load_result": "evaluation.api.result",
     "row_values": "evaluation.api.rows",

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import cache, partial
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from threadpoolctl import ThreadpoolController
 from torch.distributions import Categorical, Distribution, OneHotCategorical
 
 from tdformer._messages import InputError, listed, option, quoted
+
+_SEEDING = Lock()  # a distribution draws from torch's one generator, which all threads share
 
 
 class Observations(np.ndarray[Any, Any]):
@@ -71,7 +74,7 @@ class UserPolicy:
         if isinstance(output, Categorical | OneHotCategorical):
             output = output.probs
         elif isinstance(output, Distribution):
-            with torch.random.fork_rng(devices=[]):
+            with _SEEDING, torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(int(rng.integers(2**63)))
                 output = output.sample()
         if hasattr(output, "detach"):
@@ -93,7 +96,7 @@ class UserPolicy:
     ) -> NDArray[np.float64]:
         """Of each action (N, k). A distribution for each column counts as their product."""
         distribution = self._output(observations, rng)
-        with torch.random.fork_rng(devices=[]):
+        with _SEEDING, torch.random.fork_rng(devices=[]):
             example = distribution.sample()
         given = torch.as_tensor(actions).to(example).reshape(example.shape)
         inside = distribution.support.check(given)

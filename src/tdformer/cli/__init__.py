@@ -9,7 +9,7 @@ import tdformer
 from tdformer._messages import ClusterError, InputError, printable
 from tdformer.cli.collecting import collect
 from tdformer.cli.deciding import compare, demo, improve
-from tdformer.cli.evaluating import evaluate, predict, update
+from tdformer.cli.evaluating import evaluate, fit, predict, update
 from tdformer.cli.inspecting import inspect
 from tdformer.cli.pretraining import pretrain
 from tdformer.cli.studying import study
@@ -20,6 +20,7 @@ _NO_MEMORY = "There is not enough memory. Use fewer rows, state columns, tasks o
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
     evaluate,
+    fit,
     update,
     inspect,
     compare,

@@ -20,7 +20,7 @@ _DEMO_GAMMA, _DEMO_EPISODES = 0.99, 100
 @reads_a_log
 def compare(
     log: LogFile,
-    gamma: flags.Gamma,
+    gamma: flags.Gamma = None,
     policy: Annotated[
         list[str] | None,
         typer.Option(
@@ -42,6 +42,7 @@ def compare(
     history: flags.History = 1,
     confidence: flags.Confidence = 0.95,
     start_states: flags.StartStates = None,
+    quick: flags.Quick = False,
     seed: flags.Seed = 0,
     device: flags.Device = "cpu",
     scheduler: flags.Scheduler = None,
@@ -60,7 +61,7 @@ def compare(
             policies[name] = read(source or name)
     columns = [name for given in policies.values() if isinstance(given, list) for name in given]
     # The report shows rows of the log, so it is then held in memory.
-    trajectories = log.load(columns, by) if report else log.scan()
+    trajectories, gamma = log.opened(gamma, device, scheduler, columns if report else None, by)
     comparison = tdformer.compare(
         trajectories,
         gamma,
@@ -71,6 +72,7 @@ def compare(
         history=history,
         confidence=confidence,
         start_states=start_states,
+        quick=quick,
         seed=seed,
         device=device,
         scheduler=scheduler,
@@ -91,7 +93,7 @@ def compare(
 @reads_a_log
 def improve(
     log: LogFile,
-    gamma: flags.Gamma,
+    gamma: flags.Gamma = None,
     save: Annotated[
         Path | None, typer.Option(help="Save the policy. It holds logged states.")
     ] = None,
@@ -114,8 +116,7 @@ def improve(
     columns = flags.names(allowed_columns)
     mask = flags.imported("--allowed", allowed) if allowed else columns
     found = tdformer.improve(
-        log.load(columns or ()),
-        gamma,
+        *log.opened(gamma, device, keep=columns or ()),
         allowed=mask,
         horizon=horizon,
         history=history,

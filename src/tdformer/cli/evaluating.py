@@ -1,22 +1,79 @@
-"""`tdformer evaluate`, `update` and `predict`."""
+"""`tdformer fit`, `evaluate`, `update` and `predict`."""
 
+import json
 import warnings
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import tdformer
+from tdformer._messages import InputError
 from tdformer._progress import working
 from tdformer.cli import flags, printing
 from tdformer.cli.flags import Json, Seed
 from tdformer.cli.reading import LogFile, reads_a_log
 
+if TYPE_CHECKING:
+    from tdformer.evaluation.api.evaluator import Evaluator
+
+
+@reads_a_log
+def fit(
+    log: LogFile,
+    gamma: Annotated[float, typer.Option(help="The discount per step, from 0 to 1.")],
+    save: Annotated[Path, typer.Option(help="The file to write. It holds the log's rows.")],
+    keep: Annotated[
+        str | None,
+        typer.Option(help="Columns for --policy-columns or --by.", metavar="A,B,..."),
+    ] = None,
+    horizon: flags.Horizon = None,
+    history: flags.History = 1,
+    confidence: flags.Confidence = 0.95,
+    start_states: flags.StartStates = None,
+    quick: flags.Quick = False,
+    seed: Seed = 0,
+    device: flags.Device = "cpu",
+    scheduler: flags.Scheduler = None,
+    as_json: Json = False,
+) -> None:
+    """Fit a log once. `evaluate`, `compare`, `improve` and `update` then take the file."""
+    flags.check_destinations([save], log.path, [start_states])
+    fitted = tdformer.fit(
+        log.load(flags.names(keep) or ()),
+        gamma,
+        horizon=horizon,
+        history=history,
+        confidence=confidence,
+        start_states=start_states,
+        quick=quick,
+        seed=seed,
+        device=device,
+        scheduler=scheduler,
+        progress=True,
+    )
+    _keep(fitted, save, as_json)
+
+
+def _keep(fitted: "Evaluator", path: Path, as_json: bool) -> None:
+    fitted.save(path)
+    log = fitted._whole().log
+    for assumption in log.assumptions:
+        printing.aside("note", assumption)
+    printing.aside("note", "The file contains the log's rows. Share it only as you would the log.")
+    saved = {"saved": str(path), "episodes": log.episodes, "transitions": log.transitions}
+    if as_json:
+        typer.echo(json.dumps(saved))
+    else:
+        printing.table(saved)
+    for caveat in log.warnings:
+        printing.aside(f"warning [{caveat.code}]", caveat.message)
+
 
 @reads_a_log
 def evaluate(
     log: LogFile,
-    gamma: flags.Gamma,
+    gamma: flags.Gamma = None,
     policy: Annotated[
         str | None, typer.Option(help="Another policy: module:function, or a file from `improve`.")
     ] = None,
@@ -38,11 +95,12 @@ def evaluate(
         Path | None,
         typer.Option(help="A saved result, whose kernel is used in place of a new one."),
     ] = None,
+    quick: flags.Quick = False,
     seed: Seed = 0,
     device: flags.Device = "cpu",
     scheduler: flags.Scheduler = None,
     save: Annotated[
-        Path | None, typer.Option(help="Save the result for `predict`. It holds logged states.")
+        Path | None, typer.Option(help="Save the result for `predict`. It holds logged rows.")
     ] = None,
     report: flags.Report = None,
     values: Annotated[
@@ -65,7 +123,8 @@ def evaluate(
     columns = flags.names(policy_columns)
     other = flags.policy(policy) if policy else columns
     # These show rows of the log, so it is then held in memory.
-    trajectories = log.load(columns or ()) if report or tables_asked else log.scan()
+    keep = (columns or []) if report or tables_asked else None
+    trajectories, gamma = log.opened(gamma, device, scheduler, keep)
     result = tdformer.evaluate(
         trajectories,
         gamma,
@@ -79,6 +138,7 @@ def evaluate(
         depth=depth,
         weights=weights,
         kernel=kernel,
+        quick=quick,
         seed=seed,
         device=device,
         scheduler=scheduler,
@@ -99,17 +159,25 @@ def evaluate(
 
 @reads_a_log
 def update(
-    model: Annotated[Path, typer.Argument(help="A file from `evaluate --save`.")],
+    model: Annotated[Path, typer.Argument(help="A file from `evaluate --save` or `fit`.")],
     log: LogFile,
     save: Annotated[
-        Path | None, typer.Option(help="Save the new result. It may replace MODEL.")
+        Path | None, typer.Option(help="Save the new one. It may replace MODEL.")
     ] = None,
     device: flags.Device = "cpu",
     scheduler: flags.Scheduler = None,
     as_json: Json = False,
 ) -> None:
-    """Add new episodes to a saved result. By default they are read as its first log was."""
+    """Add new episodes to a saved result or fit. By default they are read as its first log was."""
+    from tdformer.evaluation.api.stored import EVALUATOR
+
     flags.check_destinations([save], log.path)
+    if EVALUATOR.holds(model):
+        if save is None:
+            raise InputError("The new fit would be lost. Give --save, which may be the same file.")
+        fitted = tdformer.load_evaluator(model, device=device, scheduler=scheduler, progress=True)
+        _keep(fitted.update(log.scan()), save, as_json)
+        return
     earlier = tdformer.load_result(model)
     result = earlier.update(log.scan(), device=device, scheduler=scheduler, progress=True)
     printing.result(result, as_json)

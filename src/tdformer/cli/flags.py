@@ -14,7 +14,10 @@ from tdformer._messages import InputError, printable, quoted
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 Seed = Annotated[int, typer.Option(min=0, help="The same seed gives the same answer.")]
-Gamma = Annotated[float, typer.Option(help="The discount per step, from 0 to 1.")]
+Gamma = Annotated[
+    float | None, typer.Option(help="The discount per step, from 0 to 1. A log needs it.")
+]
+Quick = Annotated[bool, typer.Option("--quick", help="Train briefly, for a first look.")]
 Horizon = Annotated[int | None, typer.Option(help="Count this many steps only.")]
 History = Annotated[int, typer.Option(help="The state is this many of the latest observations.")]
 Confidence = Annotated[float, typer.Option(help="The level of the interval.")]

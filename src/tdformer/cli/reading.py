@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import tdformer
+from tdformer._messages import InputError, option
 from tdformer.cli.flags import names
 
 if TYPE_CHECKING:
@@ -52,6 +53,30 @@ class LogFile:
 
         return load_for(self.scan(), keep, by)
 
+    def opened(
+        self,
+        gamma: float | None,
+        device: str,
+        scheduler: str | None = None,
+        keep: Sequence[str] | None = None,
+        by: str | None = None,
+    ) -> tuple[Any, float]:
+        """The log or the evaluator that the file holds, and its gamma. With `keep` it is loaded."""
+        from tdformer.evaluation.api.stored import EVALUATOR
+
+        if not (self.path.is_file() and EVALUATOR.holds(self.path)):
+            if gamma is None:
+                raise InputError("Missing option '--gamma'. Give a discount, such as 0.99.")
+            return self.scan() if keep is None else self.load(keep, by), gamma
+        for name in self.options:
+            raise InputError(
+                f"An evaluator has read its log already. Leave out {option(name)}, or fit again."
+            )
+        found = tdformer.load_evaluator(
+            self.path, device=device, scheduler=scheduler, progress=True
+        )
+        return found, found._settings.gamma if gamma is None else gamma
+
     def scan(self) -> "Scan":
         return tdformer.scan(self.path, **self.options)
 
@@ -69,7 +94,7 @@ def reads_a_log(command: Callable[..., None]) -> Callable[..., None]:
         style = inspect.Parameter.POSITIONAL_OR_KEYWORD
         return inspect.Parameter(name, style, annotation=Annotated[kind, info], **default)
 
-    source = typer.Argument(help="A file, a folder, a glob in quotes, or a Minari id.")
+    source = typer.Argument(help="A file, a folder, a glob in quotes, a Minari id, or a fit.")
     parameters = [
         parameter("log", Path, source) if name == "log" else own
         for name, own in inspect.signature(command).parameters.items()

@@ -1,4 +1,4 @@
-"""`compare`: several policies on one log, with paired intervals on their differences."""
+"""A comparison has several policies on one log, with paired intervals on their differences."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -6,26 +6,18 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 
-from tdformer._cluster import spread_over
-from tdformer._devices import usable_device
 from tdformer._display import comparison_lines, results_table, warning_lines
 from tdformer._messages import InputError, option
-from tdformer.evaluation.api.policy import target_of
-from tdformer.evaluation.api.result import Result, as_result, facts_of, read_starts
+from tdformer.evaluation.api.result import Result, as_result, facts_of
 from tdformer.evaluation.api.steps import SampledSteps
-from tdformer.evaluation.core.log import Request
-from tdformer.evaluation.core.settings import Settings
 from tdformer.evaluation.core.survey import Totals, totals_by_segment
-from tdformer.evaluation.core.targets import LoggingPolicy, Target, column_names
+from tdformer.evaluation.core.targets import Target
 from tdformer.evaluation.estimators.scoring import Valuation, valued
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.infer.choice import conclude
 from tdformer.evaluation.infer.ranking import Difference, best_of, differences, found_splits
-from tdformer.logs.roles import AUTO
 from tdformer.logs.segments import Segments, table_of
-from tdformer.logs.streaming.opening import open_pieces, read_whole
 from tdformer.logs.streaming.pieces import MemoryPieces, OpenedPieces, one_pass
 
 LOGGED = "logged"
@@ -102,51 +94,7 @@ class Comparison:
         }
 
 
-def compare(
-    log: Any,
-    gamma: float,
-    policies: Mapping[str, Any],
-    *,
-    by: str | None = None,
-    estimator: str = "auto",
-    horizon: int | None = None,
-    history: int = 1,
-    confidence: float = 0.95,
-    start_states: Any = None,
-    seed: int = 0,
-    device: Any = "cpu",
-    scheduler: Any = None,
-    progress: bool = False,
-) -> Comparison:
-    """Rank policies and the logging one. Each result is what `evaluate` would give.
-
-    Args:
-        policies: by name, each as for `evaluate`. Other arguments are as there too.
-        by: a state column, or one that the log keeps. Episodes are split into segments by its
-            value in their first row; by quartile if it is a number with over 12 values.
-            "auto" finds segments on half of the episodes, and measures them on the others.
-    """
-    settings = Settings(
-        gamma=gamma,
-        estimator=estimator,
-        horizon=horizon,
-        history=history,
-        confidence=confidence,
-        seed=seed,
-        device=usable_device(device, torch.float64),
-        progress=progress,
-    )
-    return compare_with(settings, log, policies, by, start_states, scheduler)
-
-
-def compare_with(
-    settings: Settings,
-    source: Any,
-    policies: Mapping[str, Any],
-    by: str | None = None,
-    start_states: Any = None,
-    scheduler: Any = None,
-) -> Comparison:
+def check_policies(policies: Mapping[str, Any], by: str | None, start_states: Any) -> None:
     if not isinstance(policies, Mapping) or not all(isinstance(name, str) for name in policies):
         raise InputError("Give the policies by name, as in {'new': policy}.")
     if LOGGED in policies:
@@ -155,23 +103,6 @@ def compare_with(
         raise InputError(
             f"{option('by')} splits the log's own starts. Leave out {option('start_states')}."
         )
-    keep = [name for policy in policies.values() for name in column_names(policy)]
-    with spread_over(scheduler):
-        opening = (source, settings.history, keep, by, settings.tuning.sizes)
-        whole = read_whole(*opening) if by == AUTO else None
-        pieces = whole or open_pieces(*opening, settings.progress)
-        searched = whole if whole and AUTO not in table_of(whole.whole()[:1]) else None
-        segments = None if by is None or searched else Segments.of(pieces, by, settings.progress)
-        given = read_starts(start_states, pieces.schema)
-        request = Request(with_actions=bool(policies), by_episode=by is not None, given=given)
-        fit = Fit.of(pieces, settings, request)
-        targets: dict[str, Target] = {LOGGED: LoggingPolicy()}
-        for name, policy in policies.items():
-            try:
-                targets[name] = target_of(policy, fit)
-            except InputError as error:
-                raise InputError(f"Policy {name!r}: {error}") from error
-        return compared(fit, pieces, targets, segments, searched)
 
 
 def compared(

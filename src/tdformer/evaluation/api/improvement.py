@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from tdformer._devices import usable_device
 from tdformer._display import improvement_lines, results_table, verdict_on, warning_lines
 from tdformer._messages import InputError, option
 from tdformer.evaluation.api.comparison import LOGGED, Comparison, compared
@@ -24,7 +23,7 @@ from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.infer.choice import conclude
 from tdformer.logs.conditions import all_hold, rule
 from tdformer.logs.piece import ACTIONS
-from tdformer.logs.streaming.opening import read_whole
+from tdformer.logs.streaming.pieces import MemoryPieces
 
 _IMPROVED, _RULE_LINES = "improved", 6
 _LEAST_GROUPS = 4  # each half needs two for an interval
@@ -71,36 +70,8 @@ class Improvement:
         return summary | {"results": self.comparison.to_dict()["results"]}
 
 
-def improve(
-    log: Any,
-    gamma: float,
-    *,
-    allowed: Any = None,
-    horizon: int | None = None,
-    history: int = 1,
-    confidence: float = 0.95,
-    seed: int = 0,
-    device: Any = "cpu",
-    progress: bool = False,
-) -> Improvement:
-    """Derive a better policy that stays within the actions that the log supports.
-
-    Args:
-        allowed: a mask over discrete actions, in the order of `log.action_labels`: flags (A,), a
-            function from observations (N, d) to flags (N, A), or the names of A columns.
-            Other arguments are as for `evaluate`.
-    """
-    settings = Settings(
-        gamma=gamma,
-        horizon=horizon,
-        history=history,
-        confidence=confidence,
-        seed=seed,
-        device=usable_device(device, torch.float64),
-        progress=progress,
-    )
-    columns = column_names(allowed)
-    pieces, least = read_whole(log, settings.history, columns), _LEAST_GROUPS
+def improved(pieces: MemoryPieces, settings: Settings, allowed: Any) -> Improvement:
+    columns, least = column_names(allowed), _LEAST_GROUPS
     if (groups := int(pieces.groups.max()) + 1) < least:
         raise InputError(
             "Some episodes must choose the policy and others judge it, and there are only "

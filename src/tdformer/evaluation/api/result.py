@@ -3,7 +3,6 @@
 import math
 import os
 import warnings
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
@@ -33,6 +32,7 @@ from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.infer.choice import Answer, Conclusion, conclude
 from tdformer.evaluation.infer.verdict import Facts
 from tdformer.evaluation.scores import Diagnostics
+from tdformer.logs import keeping
 from tdformer.logs.columns import Floats
 from tdformer.logs.loading import with_defaults
 from tdformer.logs.notes import Note, as_assumptions, as_warnings, joined
@@ -210,7 +210,7 @@ class Result:
         return {"status": self.status} | public | {"assumptions": list(self.assumptions)}
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a safetensors file, atomically. It contains states from the log."""
+        """Write a safetensors file, atomically. It contains some rows of the log."""
         function = self._require_function()
         description, tensors = stored.store_critic(function.schema, function.critic)
         description["result"] = self.to_dict()
@@ -221,8 +221,12 @@ class Result:
             tensors |= prefixed("sums.", sums)
         if self._explanation:
             tensors |= prefixed("explanation.", vars(self._explanation))
-        with suppress(InputError):  # the log has no actions, or too many
-            description["advantages"], own = self._advantages.stored()
+        description["steps"] = None
+        if isinstance(self._acted, Piece):
+            description["steps"], own = keeping.stored_piece(self._acted)
+            tensors |= prefixed("steps.", own)
+        elif self._acted:
+            description["advantages"], own = self._acted.stored()
             tensors |= prefixed("advantages.", own)
         stored.RESULT.write(path, description, tensors, self._inputs)
 
@@ -310,6 +314,8 @@ def load_result(path: str | os.PathLike[str]) -> Result:
     if fitted := description.get("advantages"):
         own = under("advantages.", tensors)
         public["_acted"] = Advantages.restored(fitted, own)
+    elif steps := description["steps"]:
+        public["_acted"] = keeping.restored_piece(steps, under("steps.", tensors))
     public["_own_starts"] = "sums.given" in tensors
     return Result(**public, _function=function)
 

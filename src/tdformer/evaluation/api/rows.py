@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from tdformer._messages import InputError
+from tdformer.evaluation.api.evaluator import Evaluator
 from tdformer.evaluation.api.result import Result
 from tdformer.evaluation.checks.held_out import Explanation, row_print
 from tdformer.evaluation.core.layout import whole_returns
@@ -72,6 +73,7 @@ def _by_row(result: Result, pieces: MemoryPieces) -> dict[str, NDArray[Any]]:
 
 def log_of(result: Result, log: Any) -> MemoryPieces:
     """With the result's history, and checked to have its states."""
+    log = log._whole().log if isinstance(log, Evaluator) else log
     pieces = read_whole(log, result.history, sizes=result._tuning.sizes)
     if result._function is not None:
         theirs, ours = (

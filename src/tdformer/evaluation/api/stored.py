@@ -1,4 +1,4 @@
-"""The layouts of saved results and policies, and the way from each released one to the next."""
+"""The layouts of saved files, and the way from each released one to the next."""
 
 from dataclasses import astuple
 from typing import cast
@@ -125,6 +125,11 @@ def _from_version_4(description: Description, tensors: Tensors) -> None:
         tensors["sums.durations"] = torch.ones(2, dtype=torch.float64)
 
 
+def _from_version_5(description: Description, tensors: Tensors) -> None:
+    """Its advantages are fitted already, so it needs no steps."""
+    description["steps"] = None
+
+
 def _policy_from_version_3(description: Description, tensors: Tensors) -> None:
     _with_one_head(description, tensors)
     description |= {"averaged": 1, "rule": None}
@@ -133,8 +138,9 @@ def _policy_from_version_3(description: Description, tensors: Tensors) -> None:
 RESULT = Format(
     "result",
     "`tdformer evaluate --save` or Result.save",
-    (_from_version_1, _from_version_2, _from_version_3, _from_version_4),
+    (_from_version_1, _from_version_2, _from_version_3, _from_version_4, _from_version_5),
 )
+EVALUATOR = Format("evaluator", "`tdformer fit --save` or Evaluator.save")
 POLICY = Format(
     "policy",
     "`tdformer improve --save` or Policy.save",

@@ -116,7 +116,11 @@ def row_print(states: Tensor, rewards: Tensor) -> Tensor:
 
 
 def history_gain(
-    log: Log, values: Tensor, encoded: Tensor, settings: Settings, errors: Tensor | None = None
+    sample: Context,
+    values: Tensor,
+    encoded: Tensor,
+    settings: Settings,
+    errors: Tensor | None = None,
 ) -> float:
     """The share of the variance of returns that the last move explains beyond held-out `values`.
 
@@ -125,7 +129,7 @@ def history_gain(
     The last move also tells which of several policies is being logged, which is no concern of
     another policy. So for that, its own one-step `errors` given the action are to be explained.
     """
-    context, tuning = log.sample.looking_ahead(settings.stages), settings.tuning
+    context, tuning = sample.looking_ahead(settings.stages), settings.tuning
     tokens = (context.is_source & (context.discounts.roll(1) > 0)).nonzero()[:, 0]
     if len(tokens) < tuning.few_groups * tuning.blocks:
         return 0.0

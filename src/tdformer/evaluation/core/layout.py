@@ -53,11 +53,16 @@ class Layout:
     def stretches(self, piece: Piece, steps: int) -> Hashes:
         return self.hashed(piece.episode + piece.step // steps * steps)
 
-    def batch(self, piece: Piece) -> Batch:
+    def folds(self, piece: Piece) -> NDArray[np.int8]:
         assert self.dealt is not None
+        return self.dealt[remainder(self._units(piece), len(self.dealt))]
+
+    def _units(self, piece: Piece) -> Hashes:
+        return self.groups(piece) if self.by_group else self.stretches(piece, self.stretch)
+
+    def batch(self, piece: Piece) -> Batch:
         piece, settings, known = piece.recoded(self.schema), self.settings, piece.has_outcome
-        hashes = self.groups(piece) if self.by_group else self.stretches(piece, self.stretch)
-        fold = self.dealt[remainder(hashes, len(self.dealt))]
+        hashes, fold = self._units(piece), self.folds(piece)
         goes_on = piece.is_followed & ~piece.jumps & ((piece.step + 1) % self.stretch != 0)
         has_next = known & ~piece.terminated
 

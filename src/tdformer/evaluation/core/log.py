@@ -35,14 +35,15 @@ class Request:
     Attributes:
         given: the states to average over, in place of the episodes' first.
         earlier: the totals of the logs that this one is added to.
+        dealt: as in the layout of a fit to this log's first groups, which then keep their folds.
         schema, stretch: those of an earlier result whose features are used. The schema admits
             this log's labels too.
     """
 
     with_actions: bool = False
-    by_episode: bool = False
     given: Tensor | None = None
     earlier: Totals | None = None
+    dealt: tuple[int, ...] = ()
     schema: StateSchema | None = None
     stretch: int = STRETCH
 
@@ -96,11 +97,15 @@ class Log:
 
 @dataclass(frozen=True, eq=False)
 class Passes:
-    """Passes go over the pieces, or over a batch that is `kept` and has that `share` of them."""
+    """Passes go over the pieces, or over a batch that is `kept` and has that `share` of them.
+
+    What is solved on them is checked on the `sample`.
+    """
 
     pieces: Pieces
     layout: Layout
     kept: Batch | None
+    sample: Batch
     episodes: int
     share: float = 1.0
 
@@ -111,13 +116,11 @@ class Passes:
         on_pieces = partial(_on_batches, self.layout, work)
         return one_pass(title, on_pieces, self.pieces, self.layout.settings.progress)
 
-    def drawn(self, rows: int) -> Batch:
+    def drawn(self, rows: int) -> Piece:
         """About that many rows in whole stretches, which takes a pass."""
-        if self.kept is not None and rows >= self.pieces.rows:
-            return self.kept
         work = partial(drawn_stretches, self.layout, rows / self.pieces.rows)
         parts = one_pass("Sampling the log", work, self.pieces, self.layout.settings.progress)
-        return self.layout.batch(Piece.concatenate(parts))
+        return Piece.concatenate(parts)
 
 
 def surveyed(
@@ -151,8 +154,10 @@ def surveyed(
         modulus=UNPOOLED if units <= tuning.most_units else tuning.most_units,
         dealt=dealt,
         actions=action_space(found.action_labels, found.pool, settings),
-        by_episode=request.by_episode or own.episodes <= tuning.most_units,
+        by_episode=own.episodes <= tuning.most_units,
     )
+    if request.dealt and by_group:
+        layout = replace(layout, dealt=(dealt := np.array(request.dealt, np.int8)))
     kept = layout.batch(next(iter(pieces))) if pieces.is_one_piece else None
     sample, pool = (
         kept
@@ -170,12 +175,14 @@ def surveyed(
         sample=sample,
         pool=pool,
         firsts=sample if len(sample.starts.token) >= len(firsts) else layout.batch(firsts),
-        can_hold_out=[0 < x < totals.transitions for x in np.bincount(dealt, sizes).tolist()],
+        can_hold_out=[
+            0 < x < totals.transitions for x in np.bincount(dealt, sizes, tuning.folds).tolist()
+        ],
         discount=discount,
         bounds=totals.value_bounds(settings.gamma, settings.stages),
         noise=tuning.rounding * totals.largest_reward * steps,
     )
-    return log, Passes(pieces, layout, kept, totals.episodes)
+    return log, Passes(pieces, layout, kept, sample, totals.episodes)
 
 
 def spaced(count: int, settings: Settings) -> Tensor:

@@ -1,6 +1,6 @@
 """Every statistical constant of the estimators. None depends on the task or the file."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tdformer.logs.limits import SIZES, Sizes
 
@@ -87,6 +87,7 @@ class Tuning:
     tie: float = 3e-3  # of the largest principal variance: a direction that only repeats others
     limit_odds: float = 4.0  # terminations for each step that goes on beyond a limit, at least
     least_endings: float = 0.15  # terminations for each other step, in training
+    checked_rows: int = 12_000  # of a large log, on which its model's errors are weighed
     model_draws: int = 8  # of its next state, at most, against which a real one is set
 
     # Networks
@@ -94,9 +95,14 @@ class Tuning:
     wide_from: int = 300_000  # predicted cells, which pay for twice that width
     network_depth: int = 3  # two extrapolate worse, and four no better
     least_error: float = 0.01  # in standard deviations; a column that exact gets no more effort
-    training_steps: tuple[int, int] = (400, 1400)  # for the smallest and the largest logs, at most
-    rows_per_step: int = 70  # each further step takes this many more transitions
-    short_training: int = 1000  # steps at most, for networks whose errors do not compound
+    # Steps are added up over the members.
+    training: tuple[int, int] = (2000, 18_000)  # for the smallest and the largest logs, at most
+    rows_per_step: int = 4  # each further step takes this many more transitions
+    short_training: int = 5000  # at most, for networks whose errors do not compound
+    trial: int = 600  # show whether a large log's model needs the action before
+    few_members: int = 2  # for a large log; in the same time, five are less accurate
+    replayed_steps: int = 10  # after which a large log's model is judged too
+    relearning: float = 0.25  # a held-out loss this much above the earlier one: train in full
     batch_rows: int = 256  # its products then cost about as much as the optimiser's
     learning_rate: float = 0.01  # twice that fits no better, and four times diverges
     weight_decay: float = 0.03  # smooths the networks away from the log; 0.1 blurs the fit
@@ -120,7 +126,7 @@ class Tuning:
     # Bias, and the choice of an estimator
     price: float = 1.3  # times narrower, for an estimator that assumes more to answer
     unbalanced: float = 0.05  # of the typical error under the weights, which a fit may miss
-    persistent: float = 1.3  # times their persistence from step to step, as a further share
+    persistent: float = 0.9  # times their persistence from step to step, as a further share
     matching_episodes: float = 0.1  # the share of a log that is enough to stand for a policy
     unlike_logger: float = 1.0  # nats of surprise beyond the log's rarest actions: uncovered
 
@@ -169,3 +175,12 @@ class Tuning:
 
 
 TUNING = Tuning()
+# For a first look: a short training, and less of all that would then take most of the time.
+QUICK = replace(
+    TUNING,
+    training=(2000, 3600),
+    short_training=2000,
+    centres=400,
+    action_centres=500,
+    checked_rows=8000,
+)

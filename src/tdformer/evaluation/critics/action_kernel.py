@@ -72,11 +72,12 @@ class ActionKernel(Features):
     ) -> list[Solved]:
         log, settings, own, found = fit.log, fit.settings, fit.pair_kernel, list[Solved]()
         assert own.landmarks
-        log.sample.on(settings.device).keep_for_rereading()
+        passes.sample.on(settings.device).keep_for_rereading()
         kernel, bare = moved(own, settings.device), replace(own, landmarks=None)
         work = partial(dense_sums, kernel, targets, settings, regressands=[fit.backups])
         sums, penalty = passes.run(SUMMING, work), kernel.penalty()
-        decay = _best_decay(sums, penalty, log.can_hold_out, settings.tuning)
+        choose = partial(_best_decay, sums, penalty, log.can_hold_out, settings.tuning)
+        decay = fit.kept(("decay", passes.share), choose)
         for i, target in enumerate(targets):
             choices = own.decisions(log.pool, target)[own.landmarks.tokens].mean
             first = DenseSolution(

@@ -12,6 +12,7 @@ from torch import Tensor
 from tdformer._messages import Caveat
 from tdformer._storage import Description, Tensors
 from tdformer.evaluation.core.actions import ActionSpace, Decisions
+from tdformer.evaluation.core.batch import Batch
 from tdformer.evaluation.core.log import Passes, spaced
 from tdformer.evaluation.core.lstd import Solution
 from tdformer.evaluation.core.targets import Target
@@ -117,14 +118,18 @@ class Solved:
         return self.solution.values(pool.states[tokens], policy[tokens])
 
     @property
+    def sample(self) -> Batch:
+        return self.passes.sample
+
+    @property
     def decisions(self) -> Decisions:
-        """The policy's decisions at the tokens of the log's sample."""
-        return self.solution.design.decisions(self.fit.log.sample, self.target)
+        """The policy's decisions at the tokens of the sample."""
+        return self.solution.design.decisions(self.sample, self.target)
 
     @cached_property
     def td_errors(self) -> Tensor:
-        """Another policy's TD errors on the log's sample. With a horizon, at the first step."""
-        sample, design = self.fit.log.sample, self.solution.design
+        """Another policy's TD errors on the sample. With a horizon, at the first step."""
+        sample, design = self.sample, self.solution.design
         q, v = design.read_transitions(sample, self.solution.weights[:, -2:], self.decisions)
         later = v[:, 0].roll(-1) * (self.solution.horizon != 1)
         return (sample.rewards + sample.discounts * later - q[:, -1]) * sample.is_source

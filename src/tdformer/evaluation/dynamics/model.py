@@ -1,6 +1,8 @@
 """The model of a log: from states and actions to rewards, terminations and next states."""
 
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -9,18 +11,18 @@ from torch.nn.functional import pad
 
 from tdformer.evaluation.core.actions import ActionSpace
 from tdformer.evaluation.core.batch import Batch
-from tdformer.evaluation.core.log import Log, Passes
+from tdformer.evaluation.core.log import Log
 from tdformer.evaluation.core.settings import Settings
 from tdformer.evaluation.core.survey import Range
 from tdformer.evaluation.core.tuning import Tuning
-from tdformer.evaluation.dynamics.columns import correlations, linked_columns
+from tdformer.evaluation.dynamics.columns import Numbers, correlations, linked_columns
 from tdformer.evaluation.dynamics.moves import Dynamics
+from tdformer.evaluation.dynamics.networks import Ensemble, Problem, Trainer
 from tdformer.evaluation.dynamics.outcomes import Endings, Rewards, mixed
 from tdformer.evaluation.features.scaling import Scaler
 from tdformer.logs.states import StateSchema
 
 _LARGEST_INPUT = 100.0
-_MOST_CELLS = 2**23  # of the states that it is fitted to, which bounds their memory
 
 
 class Step(NamedTuple):
@@ -37,7 +39,7 @@ class Step(NamedTuple):
 class Inputs:
     """States and actions as the networks read them, on their device.
 
-    If it `recalls`, they read the action before too, as `last_actions` gives it.
+    If it `recalls`, they read the action before too, which shows a lag or a hidden velocity.
     """
 
     scaler: Scaler
@@ -50,7 +52,7 @@ class Inputs:
         return torch.cat(parts, 1).clamp_(-_LARGEST_INPUT, _LARGEST_INPUT).float().to(self.device)
 
     def last_actions(self, batch: Batch, tokens: Tensor) -> Tensor:
-        """Standardised, and 0 where the token follows none."""
+        """The actions before those tokens, standardised, and 0 where there is none."""
         follows = batch.discounts[tokens - 1, None] > 0
         return self.actions.standardised(batch.actions[tokens - 1]) * follows
 
@@ -77,23 +79,44 @@ class Model:
     transitions: int
 
     @classmethod
-    def fit(cls, log: Log, passes: Passes, scaler: Scaler, settings: Settings) -> "Model":
-        """The model is fitted again to read the action before, if its errors go with that."""
+    def fit(cls, batch: Batch, log: Log, scaler: Scaler, trainer: Trainer) -> "Model":
+        """The model recalls the action before if the errors of a first one go with that."""
         assert log.actions
-        tuning = settings.tuning
-        batch = passes.drawn(min(tuning.model_rows, _MOST_CELLS // len(log.schema.names)))
+        settings, tuning = trainer.settings, trainer.settings.tuning
         idle = _idle(replace(batch, states=scaler.warp(batch.states)), log, tuning)
         unread = pad(idle.repeat(log.schema.history), (0, len(log.schema.clocks)))
         inputs = Inputs(scaler[~unread[scaler.column]], log.actions, settings.device)
-        model = cls._fit(batch, inputs, idle, log, settings)
-        if model._last_action_matters(batch, settings):
-            return cls._fit(batch, replace(inputs, recalls=True), idle, log, settings)
-        return model
+        # A small log is short of rows, and a large one of time: fewer members then get more steps.
+        rows, cells = len(batch.sources), len(batch.sources) * int((~idle).sum())
+        is_large = rows > tuning.pool_rows and cells >= tuning.wide_from and all(log.can_hold_out)
+        fitted = partial(
+            cls._fit, batch, idle, log, tuning.few_members if is_large else tuning.folds
+        )
+        if earlier := trainer.earlier.get("dynamics"):
+            width = inputs(batch.states[:1], batch.actions[:1], torch.zeros(0)).shape[1]
+            recalls = earlier.network.shapes[0][1] > width + 1
+        else:
+            brief = replace(
+                tuning, training=(tuning.trial, tuning.trial), short_training=tuning.trial
+            )
+            first = fitted(
+                inputs, Trainer(replace(settings, tuning=brief)) if is_large else trainer
+            )
+            if not ((recalls := first._last_action_matters(batch, settings)) or is_large):
+                return first
+        return fitted(replace(inputs, recalls=recalls), trainer)
+
+    @property
+    def members(self) -> int:
+        return self.moves.network.members
 
     def step(
         self, states: Tensor, actions: Tensor, last: Tensor, mixture: Tensor, uniform: Tensor
     ) -> Step:
-        """`mixture` weighs the members for each state, (members, N). `uniform` are draws, (N,)."""
+        """`mixture` weighs the members for each state, (members, N). `uniform` are draws, (N,).
+
+        A single member gets the residuals in full, so that its rollouts show how much that matters.
+        """
         read, warp = self.inputs(states, actions, last), self.inputs.scaler.warp
         now, clocks = warp(states)[:, : self.schema.width], _clocks(states, self.schema)
         each = self.moves.network(read).cpu()
@@ -101,7 +124,7 @@ class Model:
         usual = _with(read, outputs[:, : len(self.moves.learned.columns)])
         expected = torch.cat([self.moves.expected(outputs, now), clocks], dim=1)
         ending = self.endings(usual, expected, mixture)
-        drawn = self.moves.drawn(outputs, now, uniform)
+        drawn = self.moves.drawn(outputs, now, uniform, mixture.amax(dim=0) == 1)
         kept = drawn.clamp(self.range.low, self.range.high)
         raw = warp.among_first(self.schema.width).undone(kept)
         after = torch.from_numpy(self.schema.advanced(states.numpy(), raw.numpy()))
@@ -111,18 +134,24 @@ class Model:
         return Step(rewards, ending, after, left, self.moves.disagreement(each))
 
     def held_out(self, batch: Batch, tokens: Tensor, settings: Settings) -> Step:
-        """What the member that was not trained on a token's fold makes of it."""
+        """What the member that was not trained on a token's fold makes of it. There must be one."""
         rng, steps = settings.rng(14), []
         for part in tokens.split(settings.tuning.probes):
-            mixture = torch.eye(settings.tuning.folds).float()[:, batch.fold_of(part)]
+            mixture = torch.eye(self.members).float()[:, batch.fold_of(part)]
             given = batch.states[part], batch.actions[part], self.inputs.last_actions(batch, part)
             steps.append(self.step(*given, mixture, torch.from_numpy(rng.random(len(part)))))
         return Step(*map(torch.cat, zip(*steps, strict=True)))
 
     @classmethod
     def _fit(
-        cls, batch: Batch, inputs: Inputs, idle: Tensor, log: Log, settings: Settings
+        cls, batch: Batch, idle: Tensor, log: Log, members: int, inputs: Inputs, trainer: Trainer
     ) -> "Model":
+        def train_moves(problem: Problem, learned: Numbers) -> Ensemble:
+            if members < tuning.folds and (runs := _runs(batch, members, tuning)) is not None:
+                problem = replace(problem, judge=partial(_replayed, batch, runs, inputs, learned))
+            return train(problem)
+
+        settings, train = trainer.settings, partial(trainer, members=members)
         tuning, sources, width = settings.tuning, batch.sources, log.schema.width
         states, ends = batch.states[sources], batch.discounts[sources] == 0
         read = inputs(states, batch.actions[sources], inputs.last_actions(batch, sources))
@@ -132,16 +161,22 @@ class Model:
         going = (~ends | ends.all()).nonzero()[:, 0]
         after = warp(batch.states[(sources + ~ends)[going], :width])
         names = [bool(x) or log.has_ids(tuning) for x in log.schema.category_counts[:width]]
-        moves = Dynamics.fit(read[going], now[going], after, idle, fold[going], names, settings)
+        moves = Dynamics.fit(
+            read[going], now[going], after, idle, fold[going], names, train_moves, settings
+        )
 
         parts = read.split(tuning.probes)
         outputs = torch.cat([moves.network(part).mean(dim=0).cpu() for part in parts])
         usual, paid = _with(read, outputs[:, : len(moves.learned.columns)]), batch.rewards[sources]
         expected = torch.cat([moves.expected(outputs, now), _clocks(states, log.schema)], dim=1)
-        endings = Endings.fit(usual, expected, ends, fold, settings)
+        endings = Endings.fit(usual, expected, ends, fold, train, tuning)
         made, last = _with(read[going], moves.move(now[going], after)), ends.nonzero()[:, 0]
-        last_rewards = Rewards.fit(usual[last], paid[last], fold[last], settings)
-        rewards = Rewards.fit(made, paid[going] * ~ends[going], fold[going], settings)
+        last_rewards = Rewards.fit(
+            "last rewards", usual[last], paid[last], fold[last], train, tuning
+        )
+        rewards = Rewards.fit(
+            "rewards", made, paid[going] * ~ends[going], fold[going], train, tuning
+        )
         low, high = warp(torch.stack([log.totals.states.low, log.totals.states.high])[:, :width])
         margin = tuning.range_margin * (high - low)
         known = Range(low - margin, high + margin)
@@ -162,6 +197,7 @@ class Model:
         """Whether a part of it goes with the held-out errors of some column, or of the reward."""
         tuning, width = settings.tuning, self.schema.width
         tokens = (batch.is_source & (batch.discounts.roll(1) > 0)).nonzero()[:, 0]
+        tokens = tokens[tokens < batch.fold_edges[self.members]]
         if not len(tokens := tokens[:: len(tokens) // tuning.pool_rows + 1]):
             return False
         made, going_on = self.held_out(batch, tokens, settings), batch.discounts[tokens] > 0
@@ -173,6 +209,34 @@ class Model:
         last = self.inputs.last_actions(batch, tokens)
         strongest = float(correlations(last, torch.column_stack(errors)).abs().max())
         return strongest > max(tuning.least_lag, tuning.link_errors / len(tokens) ** 0.5)
+
+
+def _runs(batch: Batch, members: int, tuning: Tuning) -> Tensor | None:
+    """For each member, evenly spaced tokens of its fold with `replayed_steps` more after them."""
+    tokens, edges = torch.arange(len(batch)), batch.fold_edges[: members + 1]
+    is_long = batch.stops(tokens) - tokens >= tuning.replayed_steps
+    each = [tokens[a:b][is_long[a:b]] for a, b in pairwise(edges)]
+    if min(map(len, each)) < tuning.batch_rows:
+        return None
+    firsts = [x[torch.linspace(0, len(x) - 1, tuning.batch_rows).long()] for x in each]
+    return torch.stack(firsts).flatten()[:, None] + torch.arange(tuning.replayed_steps + 1)
+
+
+def _replayed(
+    batch: Batch, runs: Tensor, inputs: Inputs, learned: Numbers, network: Ensemble
+) -> Tensor:
+    """Each member's loss after many steps, when it follows the logged actions of its `runs`."""
+    warp, columns, members = inputs.scaler.warp, learned.columns, network.members
+    states, last = batch.states[runs[:, 0]], inputs.last_actions(batch, runs[:, 0])
+    for tokens in runs.T[:-1]:
+        read = inputs(states, batch.actions[tokens], last).unflatten(0, (members, -1))
+        after = warp(batch.states[tokens + 1]).clone()
+        outputs = network(read).flatten(0, 1)[:, : len(columns)].cpu()
+        after[:, columns] = learned.restored(warp(states), outputs)
+        states, last = warp.undone(after), inputs.last_actions(batch, tokens + 1)
+    errors = (warp(states) - warp(batch.states[runs[:, -1]]))[:, columns] / learned.spread
+    by_column = errors.abs().log1p().unflatten(0, (members, -1)).mean(dim=1)
+    return (by_column.log().sum(dim=1) / max(len(columns), 1) ** 0.5).to(network.layers[0])
 
 
 def _with(inputs: Tensor, move: Tensor) -> Tensor:

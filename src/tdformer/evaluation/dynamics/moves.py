@@ -2,6 +2,7 @@
 and chances for each label. Noise is drawn from the log's own standardised residuals."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -13,7 +14,7 @@ from torch.nn.functional import one_hot
 from tdformer.evaluation.core.settings import Settings
 from tdformer.evaluation.core.survey import Range
 from tdformer.evaluation.dynamics.columns import Labels, Numbers, Ties, walls_of
-from tdformer.evaluation.dynamics.networks import Ensemble, trained
+from tdformer.evaluation.dynamics.networks import Ensemble, Problem
 
 _LEAST_LOG_SCALE = -9.0
 
@@ -26,6 +27,8 @@ class Dynamics:
         plain: the other numbers, which are exact or idle.
         noise: for each logged move, the residuals of both over their scales, and labels' quantiles.
             A row is drawn whole, which keeps the tails and what the columns have in common.
+        real: the share of each row that is taken as the world's own noise. Where members disagree
+            unusually, as at an impact, the rest is their error, and would shake other states.
         largest_scale: of those at logged moves. Off the log, the networks' own mean nothing.
     """
 
@@ -36,6 +39,7 @@ class Dynamics:
     labels: tuple[Labels, ...]
     network: Ensemble
     noise: Tensor
+    real: Tensor
     largest_scale: Tensor
 
     @classmethod
@@ -47,9 +51,10 @@ class Dynamics:
         idle: Tensor,
         fold: Tensor,
         are_names: list[bool],
+        train: Callable[[Problem, Numbers], Ensemble],
         settings: Settings,
     ) -> "Dynamics":
-        """`now` and `after` hold the latest observation only."""
+        """`now` and `after` hold the latest observation only. `train` is told what is learned."""
         tuning, device, labels, amounts = settings.tuning, inputs.device, [], []
         for i, is_name in enumerate(are_names):
             values = torch.from_numpy(np.unique(torch.cat([now[:, i], after[:, i]])))
@@ -72,9 +77,9 @@ class Dynamics:
         sizes = [tuning.network_width * (1 + is_large)] * tuning.network_depth + [max(outputs, 1)]
         bases, indices = ([x.to(device) for x in each] for each in (counted, chosen))
         loss = partial(_loss, targets.to(device), bases, indices, tuning.least_error)
-        least, most = tuning.training_steps
-        steps = min(least + len(now) // tuning.rows_per_step, most)
-        network = trained("Fitting the dynamics", inputs, fold, sizes, loss, steps, settings)
+        least, most = tuning.training
+        work = min(least + len(now) // tuning.rows_per_step, most)
+        network = train(Problem("dynamics", inputs, fold, sizes, loss, work), learned)
 
         rng = settings.rng(9)
         rows = torch.from_numpy(rng.permutation(len(now))[: tuning.pool_rows])
@@ -82,13 +87,20 @@ class Dynamics:
             Ties.of(learned.columns, after, tuning),
             walls_of(after[:, learned.columns], tuning),
         )
-        blank = cls(learned, plain, ties, walls, tuple(labels), network, targets, targets)
-        location, scale, chances = blank._parts(network(inputs[rows]).mean(dim=0).cpu(), now[rows])
-        noise = [(targets[rows] - location) / scale, plain.standardised(now[rows], after[rows])]
+        blank = cls(learned, plain, ties, walls, tuple(labels), network, *[targets] * 3)
+        each = network(inputs[rows]).cpu()
+        location, scale, chances = blank._parts(each.mean(dim=0), now[rows])
+        own = (targets[rows] - location) / scale
+        noise = [own, plain.standardised(now[rows], after[rows])]
+        spreads = (each[..., : own.shape[1]] / scale - location / scale).square().sum(dim=0)
+        unsure = 1 + 2 * spreads.sum(dim=1) / max((len(each) - 1) * own.shape[1], 1)
+        real = (unsure.median() / unsure).clamp(max=1).sqrt()
         for chance, index in zip(chances, chosen, strict=True):
             upto, own = (x.gather(1, index[rows, None]) for x in (chance.cumsum(dim=1), chance))
             noise.append(upto - own * torch.from_numpy(rng.random(own.shape)).float())
-        return replace(blank, noise=torch.cat(noise, dim=1), largest_scale=scale.amax(dim=0))
+        return replace(
+            blank, noise=torch.cat(noise, dim=1), real=real, largest_scale=scale.amax(dim=0)
+        )
 
     def expected(self, outputs: Tensor, now: Tensor) -> Tensor:
         """The next observation's numbers without noise. Labels stay as they are."""
@@ -98,11 +110,13 @@ class Dynamics:
         after[:, self.plain.columns] = self.plain.restored(now, 0)
         return after
 
-    def drawn(self, outputs: Tensor, now: Tensor, uniform: Tensor) -> Tensor:
-        """The next observation. Each `uniform` draw from [0, 1) picks a row of the noise."""
+    def drawn(self, outputs: Tensor, now: Tensor, uniform: Tensor, in_full: Tensor) -> Tensor:
+        """The next observation. Each `uniform` draw picks a row of the noise, maybe `in_full`."""
         location, scale, chances = self._parts(outputs, now)
         widths = [len(self.learned.columns), len(self.plain.columns), len(self.labels)]
-        noise, of_plain, quantiles = self.noise[(uniform * len(self.noise)).long()].split(widths, 1)
+        row = (uniform * len(self.noise)).long()
+        noise, of_plain, quantiles = self.noise[row].split(widths, dim=1)
+        noise = noise * self.real[row].maximum(in_full.float())[:, None]
         after = self.expected(location + scale.minimum(self.largest_scale) * noise, now)
         after[:, self.plain.columns] += self.plain.spread * of_plain
         self.ties.restore(after)

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from tdformer.evaluation.core.settings import Settings
 from tdformer.evaluation.core.tuning import Tuning
-from tdformer.evaluation.dynamics.networks import Ensemble, Loss, trained
+from tdformer.evaluation.dynamics.networks import Ensemble, Loss, Problem, Train
 
 
 @dataclass(frozen=True)
@@ -64,9 +63,15 @@ class Endings:
 
     @classmethod
     def fit(
-        cls, inputs: Tensor, expected: Tensor, ends: Tensor, fold: Tensor, settings: Settings
+        cls,
+        inputs: Tensor,
+        expected: Tensor,
+        ends: Tensor,
+        fold: Tensor,
+        train: Train,
+        tuning: Tuning,
     ) -> "Endings":
-        limits, within = limits_of(expected, ends, settings.tuning), torch.ones_like(ends)
+        limits, within = limits_of(expected, ends, tuning), torch.ones_like(ends)
         for limit in limits:
             within &= ~limit.passed(expected)
         log_odds = float(ends[within].double().mean().logit())
@@ -74,10 +79,10 @@ class Endings:
             return cls(limits, log_odds, None)
         # A batch would seldom hold a rare termination. Copies of them only shift the log odds.
         rows, last = within.nonzero()[:, 0], (within & ends).nonzero()[:, 0]
-        copies = max(int(settings.tuning.least_endings * len(rows) / len(last)), 1)
+        copies = max(int(tuning.least_endings * len(rows) / len(last)), 1)
         rows = torch.cat([rows, last.repeat(copies - 1)])
         loss = partial(_surprise, ends[rows].float().to(inputs.device), log_odds + math.log(copies))
-        network = _trained("Fitting the endings", inputs[rows], fold[rows], loss, settings)
+        network = train(_problem("endings", inputs[rows], fold[rows], loss, tuning))
         return cls(limits, log_odds, network)
 
     def __call__(self, inputs: Tensor, expected: Tensor, mixture: Tensor) -> Tensor:
@@ -101,7 +106,9 @@ class Rewards:
     network: Ensemble | None
 
     @classmethod
-    def fit(cls, inputs: Tensor, rewards: Tensor, fold: Tensor, settings: Settings) -> "Rewards":
+    def fit(
+        cls, name: str, inputs: Tensor, rewards: Tensor, fold: Tensor, train: Train, tuning: Tuning
+    ) -> "Rewards":
         rewards = rewards if len(rewards) else rewards.new_zeros(1)
         spread, mean, low, high = map(
             float, (*torch.std_mean(rewards, correction=0), *rewards.aminmax())
@@ -109,10 +116,8 @@ class Rewards:
         if low == high:
             return cls(mean, spread, low, high, None)
         targets = ((rewards - mean) / spread).float().to(inputs.device)
-        loss = partial(_squared_error, targets, settings.tuning.least_error**2)
-        return cls(
-            mean, spread, low, high, _trained("Fitting the rewards", inputs, fold, loss, settings)
-        )
+        loss = partial(_squared_error, targets, tuning.least_error**2)
+        return cls(mean, spread, low, high, train(_problem(name, inputs, fold, loss, tuning)))
 
     def __call__(self, inputs: Tensor, mixture: Tensor) -> Tensor:
         learned = mixed(self.network(inputs), mixture)[:, 0] if self.network else torch.zeros(1)
@@ -124,12 +129,10 @@ def mixed(outputs: Tensor, mixture: Tensor) -> Tensor:
     return (outputs.cpu() * mixture[..., None]).sum(dim=0)
 
 
-def _trained(title: str, inputs: Tensor, fold: Tensor, loss: Loss, settings: Settings) -> Ensemble:
-    sizes, steps = (
-        [settings.tuning.network_width] * 2 + [1],
-        settings.tuning.short_training,
+def _problem(name: str, inputs: Tensor, fold: Tensor, loss: Loss, tuning: Tuning) -> Problem:
+    return Problem(
+        name, inputs, fold, [tuning.network_width] * 2 + [1], loss, tuning.short_training
     )
-    return trained(title, inputs, fold, sizes, loss, steps, settings)
 
 
 def _surprise(ends: Tensor, log_odds: float, outputs: Tensor, rows: Tensor) -> Tensor:

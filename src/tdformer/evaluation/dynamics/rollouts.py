@@ -16,6 +16,7 @@ from tdformer.evaluation.core.settings import Settings
 from tdformer.evaluation.core.survey import steps_worth
 from tdformer.evaluation.core.targets import Target
 from tdformer.evaluation.dynamics.model import Model
+from tdformer.evaluation.scores import beyond_chance
 from tdformer.td.context import Context
 
 
@@ -42,6 +43,7 @@ class Rollouts:
         returns: those of the rollouts that followed the members' mean.
         origins: the index of the state from which each of those started.
         members: how far each member's own mean return is from that of all.
+        averaging: how far that is from the return under their mean.
         uncovered: the discounted chance of going far out of the log's range, or on for too long.
         tokens: some of the imagined transitions.
         visits: each token's part in the expected discounted number of steps.
@@ -51,6 +53,7 @@ class Rollouts:
     returns: Tensor
     origins: Tensor
     members: Tensor
+    averaging: float
     uncovered: float
     tokens: Context
     visits: Tensor
@@ -65,7 +68,7 @@ def roll_out(
     A termination lowers a rollout's weight by its chance. As the discount falls, fewer blocks are
     carried on, in proportion to its square root, and the last steps' rewards stand for the rest.
     """
-    tuning, members = settings.tuning, settings.tuning.folds
+    tuning, members = settings.tuning, model.members
     gamma, block, blocks = settings.gamma, 3 * members, _blocks(model, target, log, settings)
     group = (torch.arange(blocks * block) % block).clamp(max=members)
     mixtures = torch.cat([torch.eye(members), torch.full((members, 1), 1 / members)], 1).float()
@@ -78,7 +81,7 @@ def roll_out(
     shares = alive / torch.where(of_mean, block - members, 1)
     values, errors, uncovered = alive.new_zeros(members + 1), torch.zeros_like(alive), 0.0
     noise, choices, record = settings.rng(11), settings.rng(12), list[tuple[Tensor, ...]]()
-    last = torch.zeros(0)  # the actions before, whose width shows at the first step
+    last = 0 * model.inputs.last_actions(log.sample, torch.zeros_like(group))
     with one_blas_thread():
         for step, (discount, worth) in enumerate(_discounts(settings)):
             kept = block * math.ceil(blocks * min(1, 2 * discount**0.5))
@@ -88,8 +91,6 @@ def roll_out(
             now, own = states[rows], group[rows]
             with asking_off_the_log():
                 actions = target.act(now, choices, uniform[0, rows])
-            taken = model.inputs.actions.standardised(actions)
-            last = last if step else taken.new_zeros(len(group), taken.shape[1])
             made = model.step(now, actions, last[rows], mixtures[:, own], uniform[1, rows])
             weight = (alive * shares)[rows] * (discount * block / kept)
 
@@ -107,15 +108,18 @@ def roll_out(
             going_on *= ~(made.left & model.leaving_ends)
             record.append((rows, now, actions, made.rewards, going_on, visits, made.disagreement))
             alive[rows] *= going_on
-            states[rows], last[rows] = made.states, taken
+            states[rows], last[rows] = made.states, model.inputs.actions.standardised(actions)
 
     returns = values[-1] + errors[of_mean] * of_mean.sum()
     # Members share their starts and few rollouts, so only what differs beyond chance is theirs.
     apart, own = errors[~of_mean].view(-1, members), values[:-1] - values[:-1].mean()
     by_chance = (apart - apart.mean(dim=1, keepdim=True)).square().sum()
     own *= (1 - by_chance / own.square().sum()).nan_to_num(0).clamp(min=0).sqrt()
+    noise_of_gap = float(torch.hypot(errors[of_mean].norm(), apart.norm() / members))
+    gap = float(values[:-1].mean() - values[-1])
+    averaging = math.copysign(beyond_chance(gap, noise_of_gap), gap)
     tokens = _tokens(record, of_mean, settings)
-    return Rollouts(returns, origins[of_mean], own, min(uncovered, 1.0), *tokens)
+    return Rollouts(returns, origins[of_mean], own, averaging, min(uncovered, 1.0), *tokens)
 
 
 def _blocks(model: Model, target: Target, log: Log, settings: Settings) -> int:
@@ -125,7 +129,7 @@ def _blocks(model: Model, target: Target, log: Log, settings: Settings) -> int:
     size = target.work + sum(layer[0].numel() for layer in model.moves.network.layers)
     least, most = tuning.rollouts
     count = min(max(tuning.rollout_work / (size * steps), least), most)
-    return math.ceil(count / (3 * tuning.folds))
+    return math.ceil(count / (3 * model.members))
 
 
 def _discounts(settings: Settings) -> list[tuple[float, float]]:

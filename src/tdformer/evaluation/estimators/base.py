@@ -43,9 +43,9 @@ def as_terms(found: UnitSums, sums: Tensor, counts: Tensor | None = None) -> Ter
     return Terms(found.units.numpy(), episodes, counts.numpy(), sums.numpy())
 
 
-def on_sample(fit: Fit, by_token: Tensor) -> Terms:
-    """A correction from amounts at the tokens of the log's sample."""
-    found = fit.passes.layout.summed(fit.log.sample, by_token)
+def on_sample(solved: Solved, by_token: Tensor) -> Terms:
+    """A correction from amounts at the tokens of the solution's sample."""
+    found = solved.passes.layout.summed(solved.sample, by_token)
     return as_terms(found, found.sums)
 
 

@@ -65,7 +65,9 @@ def _obstacle(fit: Fit, target: Target) -> str | None:
 def _score(solved: Solved, td: Score) -> list[Scored]:
     fit, solution, tuning = solved.fit, solved.solution, solved.fit.settings.tuning
     log, logger = fit.log, None if fit.log.propensities else fit.logger
-    passes = solved.passes if logger else fit.passes
+    # Estimated weights seldom reach the end of a long episode, and are then not worth a pass.
+    is_long = log.totals.rows > tuning.enough * log.totals.episodes
+    passes = solved.passes if logger and is_long else fit.passes
     given = solution.design, solution.held_out, solved.target, log.discount, logger
     weighting = _Weighting(passes.layout, *given)
     sums = passes.run("Weighting the episodes", weighting.sums)

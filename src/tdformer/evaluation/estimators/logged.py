@@ -130,7 +130,7 @@ def _checked(solved: Solved, future: Mean, is_fresh: bool) -> tuple[SampleChecks
     if is_fresh and solved.critic.kernel:  # its own kernel has seen the rewards of every fold
         context, values, horizon = (
             log.sample.looking_ahead(settings.stages),
-            fit.held_out_values,
+            fit.held_out_values(log.sample),
             None,
         )
     else:
@@ -138,7 +138,7 @@ def _checked(solved: Solved, future: Mean, is_fresh: bool) -> tuple[SampleChecks
     checks, charted = held_out.measured(context, values, horizon, settings)
     encode, gain = solution.design.encode, 0.0
     if not settings.stages:
-        gain = held_out.history_gain(log, values, encode(log.sample.states), settings)
+        gain = held_out.history_gain(log.sample, values, encode(log.sample.states), settings)
     if isinstance(solved, SolvedTable):  # the adjoint has the chance of a state that is never left
         table, given = solved.solution.design.table, log.given
         unsupported = min(float(future.adjoint[table.size - 1].sum()), 1.0)

@@ -7,6 +7,7 @@ Both V and w come from TD's features, once the imagined transitions have joined 
 
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -37,7 +38,7 @@ def _score(solved: Solved, td: Score) -> list[Scored]:
     if not isinstance(solved, SolvedPairs):  # a table's counts are already the exact model
         return []
     fit, target, log, settings = solved.fit, solved.target, solved.fit.log, solved.fit.settings
-    sample, steps, tuning = log.sample, fit.model_steps, settings.tuning
+    sample, steps, tuning = solved.sample, fit.model_steps, settings.tuning
     starts = log.firsts.states[log.firsts.starts.token] if log.given is None else log.given
     with working("Rolling the policy out", settings.progress):
         rollouts = roll_out(fit.model, target, starts, log, settings)
@@ -64,7 +65,7 @@ def _score(solved: Solved, td: Score) -> list[Scored]:
     share = min(len(sample.sources) / fit.model.transitions, 1) * draws / (draws + 1)
     terms, correction = _imagined_terms(joined, rollouts, starts), weights * errors
     value = terms.mean + share * float(correction.nansum())
-    terms = terms.plus(on_sample(fit, correction.nan_to_num(0)), share**0.5).at(value)
+    terms = terms.plus(on_sample(solved, correction.nan_to_num(0)), share**0.5).at(value)
 
     usual = steps.disagreement[: len(sample)][sample.is_source].quantile(tuning.usual_disagreement)
     is_strange = rollouts.disagreement > tuning.far_gap * usual
@@ -73,7 +74,9 @@ def _score(solved: Solved, td: Score) -> list[Scored]:
     diagnostics = replace(td.diagnostics, uncovered=uncovered, state_values=state_values)
     typical = share * float(weights @ weights / weights.abs().sum())
     rare = unseen(typical, Range.of(errors.numpy()), fit)
-    bias = {"members": rollouts.members.numpy() / 2}
+    count = len(rollouts.members)  # twice the standard error of their mean
+    bias = {"members": 2 * rollouts.members.numpy() / (count * (count - 1)) ** 0.5}
+    bias["averaging"] = np.array([rollouts.averaging])
     if log.given is not None:
         bias["rollouts"] = 2 * (rollouts.returns - rollouts.returns.mean()).numpy()
         bias["rollouts"] /= len(rollouts.returns)

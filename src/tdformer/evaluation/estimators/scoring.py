@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import product
 
 from torch import Tensor
 
@@ -54,15 +55,27 @@ def valued(
     if fit.never_ends:
         return [Valuation([]) for _ in targets]
     # The logging policy goes first, while the memory that the others keep is still free.
-    found = {x: of_own_policy(fit) for x in targets if x.on_policy}
+    found = {x: _kept_own(fit) for x in targets if x.on_policy}
     others = [x for x in targets if not x.on_policy]
     chosen = {x: _applicable(fit, x, estimators) for x in others}
     for has_model in (True, False):
         alike = [x for x in others if (MODEL in chosen[x][0]) == has_model]
         for first in range(0, len(alike), _POLICIES_AT_ONCE):
             group = alike[first : first + _POLICIES_AT_ONCE]
-            found |= zip(group, _of_others(fit, group, has_model, chosen), strict=True)
+            try:
+                found |= zip(group, _of_others(fit, group, has_model, chosen), strict=True)
+            finally:
+                for target, each in product(group, (fit, fit.clocked(False))):
+                    each.forget(target)
     return [found[target] for target in targets]
+
+
+def _kept_own(fit: Fit) -> Valuation:
+    """The fit keeps its own policy's valuation, unless the question has other start states."""
+    key = "logging policy", fit.settings.confidence, fit.passes.layout.by_episode
+    if fit.log.given is not fit.request.given:
+        return of_own_policy(fit)
+    return fit.kept(key, lambda: of_own_policy(fit))
 
 
 def of_own_policy(fit: Fit, earlier: Statistics | None = None) -> Valuation:
@@ -99,14 +112,12 @@ def _of_others(
     has_model: bool,
     chosen: dict[Target, tuple[list[Estimator], tuple[Note, ...]]],
 ) -> list[Valuation]:
-    """Beside a model that has seen every row, TD reads only the sample, but for segments."""
+    """Values come from the fit with any clocks, and critics for `predict` from the plain one."""
     fit, found = plain.clocked(False), []
-    is_brief = has_model and plain.log.totals.rows <= plain.settings.tuning.model_rows
-    is_brief &= not (plain.request.by_episode or plain.is_table(False))
-    solutions = td.solve(plain, plain.sampled_passes if is_brief else plain.passes, targets)
-    clocked = solutions
+    passes = fit.model_passes if has_model and not fit.is_table(False) else fit.passes
+    solutions = clocked = td.solve(fit, passes, targets)
     if fit is not plain:
-        clocked = td.solve(fit, fit.sampled_passes if is_brief else fit.passes, targets)
+        solutions = td.solve(plain, plain.passes, targets)
     for bare, (solved, means, errors) in zip(solutions, td.weighed(clocked), strict=True):
         first, (estimators, notes) = td.of_another(solved, means, errors), chosen[solved.target]
         every, unanswered = [Scored(first, bare.critic)], list[str]()
@@ -117,7 +128,8 @@ def _of_others(
                 if plain.settings.estimator != "auto":
                     raise
                 unanswered += estimator.names
-        if any(x.score.estimator == "model" for x in every):  # it assumes the same, and blurs less
+        # A model of all the rows assumes the same as TD, and blurs less.
+        if fit.models_all and any(x.score.estimator == "model" for x in every):
             every[0] = Scored(replace(first, is_reserve=True), bare.critic)
         scores = [_with_late_steps(x.score, fit) for x in every]
         critics = {
@@ -126,8 +138,6 @@ def _of_others(
         notes += _about_clocks(fit)
         support = bare.greedy_support
         found.append(Valuation(scores, critics, notes, tuple(unanswered), greedy_support=support))
-        for each in (plain, fit):
-            each.forget(solved.target)
     return found
 
 

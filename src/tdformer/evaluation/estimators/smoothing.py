@@ -12,27 +12,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdformer.evaluation.checks import held_out
 from tdformer.evaluation.core.batch import Batch
 from tdformer.evaluation.core.lstd import Trace
 from tdformer.evaluation.critics.base import Solved
 from tdformer.evaluation.estimators.base import on_sample
-from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.fit.propensities import FittedLogger
 from tdformer.evaluation.scores import Score, beyond_chance, t_half_width
 
 
-def with_markov_checks(score: Score, fit: Fit, weights: Tensor, errors: Tensor) -> Score:
+def with_markov_checks(score: Score, solved: Solved, weights: Tensor, errors: Tensor) -> Score:
     """If the state is Markov and the fit is sound, earlier steps leave no trace in an error."""
-    sample, settings, gain = fit.log.sample, fit.settings, fit.history_gain
+    fit, sample, settings = solved.fit, solved.sample, solved.fit.settings
     trace = Trace(settings.tuning.trace, sample.discounts)
     earlier = trace(weights[:, None].clone(), slice(0, len(sample)))[:, 0] - weights
     # Weights change slowly along an episode, so a correction would pass for a delayed effect.
     earlier -= weights * (earlier @ weights / (weights @ weights)).nan_to_num(0)
-    lagged = score.terms.zero().plus(on_sample(fit, (earlier * errors).nan_to_num(0, 0, 0)))
-    if gain > settings.tuning.notable:
-        given = fit.log, fit.held_out_values, fit.encoded, settings, errors
-        gain = min(gain, held_out.history_gain(*given))
+    lagged = score.terms.zero().plus(on_sample(solved, (earlier * errors).nan_to_num(0, 0, 0)))
+    if (gain := fit.history_gain(sample)) > settings.tuning.notable:
+        gain = min(gain, fit.history_gain(sample, errors))
     diagnostics = replace(score.diagnostics, history_gain=gain)
     return replace(score, checks={"delayed_effects": lagged}, diagnostics=diagnostics)
 
@@ -51,13 +48,13 @@ def smoothed(
     part of Σ |w| times the typical error. That part is larger if errors persist along an episode,
     and grows with the policy's distance from the logger, as the weights' own error does.
     """
-    fit, sample, tuning = solved.fit, solved.fit.log.sample, solved.fit.settings.tuning
+    fit, sample, tuning = solved.fit, solved.sample, solved.fit.settings.tuning
     weights, errors = weights.nan_to_num(0, 0, 0), errors.nan_to_num(0, 0, 0)
     if not (sizes := weights.abs()).any():
         return score
     policy, logger, terms = solved.decisions, cast(FittedLogger, fit.logger), score.terms
     if logger.actions.labels:
-        terms = terms.plus(on_sample(fit, _calibration(solved, weights) * errors), share)
+        terms = terms.plus(on_sample(solved, _calibration(solved, weights) * errors), share)
     else:
         # The trend shows about half of what TD misses, since its fit has taken the rest. A model's
         # errors can hide it altogether, so there it leans as far as TD does.
@@ -76,7 +73,7 @@ def smoothed(
     uncovered = max(score.diagnostics.uncovered or 0, thin)
     diagnostics = replace(score.diagnostics, uncovered=uncovered)
     score = replace(score, terms=terms, diagnostics=diagnostics, bias=bias)
-    return with_markov_checks(score, fit, weights, errors)
+    return with_markov_checks(score, solved, weights, errors)
 
 
 def _trend(solved: Solved, weights: Tensor, errors: Tensor) -> float:
@@ -86,7 +83,7 @@ def _trend(solved: Solved, weights: Tensor, errors: Tensor) -> float:
     policy's own distances, as far as it is beyond chance.
     """
     fit, target, sizes = solved.fit, solved.target, weights.abs()
-    sample, actions, policy = fit.log.sample, fit.log.actions, solved.decisions
+    sample, actions, policy = solved.sample, fit.log.actions, solved.decisions
     assert actions
     assert policy.draws is not None
     count = fit.settings.tuning.probes
@@ -97,7 +94,7 @@ def _trend(solved: Solved, weights: Tensor, errors: Tensor) -> float:
     logged = (actions.standardised(sample.actions) - drawn).norm(dim=1)
     own = (actions.standardised(again.draws[again.index]) - drawn[probes]).norm(dim=1)
     change = _least_change(sizes, logged, weights.sum() * own.mean() - weights @ logged)
-    moves = on_sample(fit, change * errors)
+    moves = on_sample(solved, change * errors)
     by_unit = np.bincount(np.unique(moves.units, return_inverse=True)[1], moves.sums).astype(float)
     trend, chance = by_unit.sum(), t_half_width(by_unit, fit.settings.tuning.suspect)
     return math.copysign(beyond_chance(trend, chance), trend)
@@ -111,7 +108,7 @@ def _calibration(solved: Solved, weights: Tensor) -> Tensor:
     """
     chances = solved.decisions.mean
     ratios = chances / solved.fit.logger.usual
-    logged = ratios.gather(1, solved.fit.log.sample.actions[:, None])[:, 0]
+    logged = ratios.gather(1, solved.sample.actions[:, None])[:, 0]
     return _least_change(weights.abs(), logged, weights @ ((chances * ratios).sum(dim=1) - logged))
 
 

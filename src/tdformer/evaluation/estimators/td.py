@@ -93,7 +93,7 @@ def _means(solved: Solved) -> list[Mean]:
 
 def of_another(solved: Solved, means: list[Mean], errors: Errors) -> Score:
     """TD's score of another policy than the logging one."""
-    fit, mean, sample = solved.fit, means[-1], solved.fit.log.sample
+    fit, mean, sample = solved.fit, means[-1], solved.sample
     scale = solved.passes.share * fit.log.totals.transitions / max(len(sample.sources), 1)
     design, adjoint = solved.solution.design, mean.adjoint.sum(dim=1, keepdim=True)
     read = design.read_transitions(sample, adjoint, solved.decisions)[0]
@@ -104,7 +104,7 @@ def of_another(solved: Solved, means: list[Mean], errors: Errors) -> Score:
     score = Score("td", terms, diagnostics, unseen=rare, assumes=MARKOV)
     if isinstance(solved, SolvedTable):
         return with_markov_checks(
-            _of_table(score, solved, mean), fit, scale * weights, solved.td_errors
+            _of_table(score, solved, mean), solved, scale * weights, solved.td_errors
         )
     assert isinstance(solved, SolvedPairs)
     unsupported, unfamiliar = fit.shares_unknown

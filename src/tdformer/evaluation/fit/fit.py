@@ -1,15 +1,16 @@
 """A fit holds all that is learned from one log. Each part is made when it is first needed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import cast
+from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tdformer._devices import CPU, moved
+from tdformer._hashing import below
 from tdformer.evaluation.checks import held_out
 from tdformer.evaluation.checks.support import shares_unknown
 from tdformer.evaluation.core.batch import Batch
@@ -20,6 +21,7 @@ from tdformer.evaluation.core.sums import DenseSolution
 from tdformer.evaluation.core.survey import steps_worth
 from tdformer.evaluation.core.targets import LoggingPolicy, Target
 from tdformer.evaluation.dynamics.model import Model, Step
+from tdformer.evaluation.dynamics.networks import Trainer
 from tdformer.evaluation.features.counts import StateTable, TableSolution, count, is_table
 from tdformer.evaluation.features.in_context import set_without
 from tdformer.evaluation.features.nystrom import Nystrom
@@ -39,6 +41,21 @@ _BORROWED = (
 )
 
 
+_MOST_CELLS = 2**23  # of the states that the model is fitted to, which bounds their memory
+_CHECKED_STEPS = 256  # in a row, so that the checked rows come from many episodes
+_Made = TypeVar("_Made")
+
+
+class _part(Generic[_Made]):
+    """A part is a property that is made once, for a fit and for all that are asked of it."""
+
+    def __init__(self, make: Callable[["Fit"], _Made]) -> None:
+        self._make = make
+
+    def __get__(self, fit: "Fit", _: type) -> _Made:
+        return fit.kept(self._make.__name__, partial(self._make, fit))
+
+
 @dataclass(frozen=True, eq=False)
 class Fit:
     """No part of it depends on a policy."""
@@ -47,10 +64,17 @@ class Fit:
     passes: Passes
     settings: Settings
     request: Request
-    _clocked: dict[bool, "Fit | None"] = field(default_factory=dict, init=False)
+    trainer: Trainer
+    parts: dict[Hashable, Any] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, pieces: OpenedPieces, settings: Settings, request: Request) -> "Fit":
+    def of(
+        cls,
+        pieces: OpenedPieces,
+        settings: Settings,
+        request: Request,
+        trainer: Trainer | None = None,
+    ) -> "Fit":
         log, passes = surveyed(pieces, pieces.notes, settings, request)
         if successors := Successors.if_needed(log, settings):
             notes = (*pieces.notes, Note("sentence", (_BORROWED,)))
@@ -58,7 +82,27 @@ class Fit:
             log, passes = surveyed(amended, notes, settings, request)
             notes = tuple(x for x in log.totals.notes if x.kind != "no_last_state")
             log = replace(log, totals=replace(log.totals, notes=notes))
-        return cls(log, passes, settings, request)
+        return cls(log, passes, settings, request, trainer or Trainer(settings))
+
+    def asked(self, settings: Settings, given: Tensor | None, by_episode: bool) -> "Fit":
+        """The same fit for another estimator, confidence or start states, or for segments."""
+        layout = self.passes.layout
+        layout = replace(layout, by_episode=by_episode or layout.by_episode)
+        log, passes = replace(self.log, given=given), replace(self.passes, layout=layout)
+        return replace(self, log=log, passes=passes, settings=settings)
+
+    def prepare(self) -> None:
+        """Make the parts that any other policy than the logging one will need."""
+        if self.never_ends or (fit := self.clocked(False)).is_table(False):
+            return
+        for part in ("pair_kernel", "logger", *["model_steps"] * (not self.log.has_durations)):
+            getattr(fit, part)
+
+    def kept(self, key: Hashable, make: Callable[[], _Made]) -> _Made:
+        if key not in self.parts:
+            self.parts[key] = make()
+        made: _Made = self.parts[key]
+        return made
 
     @property
     def never_ends(self) -> bool:
@@ -76,104 +120,96 @@ class Fit:
 
     def forget(self, target: Target) -> None:
         """Frees the decisions of a policy that has been valued."""
-        for batch in filter(
-            None, (self.log.sample, self.log.pool, self.log.firsts, self.passes.kept)
-        ):
+        batches = [self.log.sample, self.log.pool, self.log.firsts, self.passes.kept]
+        for batch in filter(None, [*batches, self.parts.get("_modelled", [None])[-1]]):
             batch.forget(target)
 
     def clocked(self, on_policy: bool) -> "Fit":
         """The fit whose states have the step, if that matters, and the age of carried cells."""
-        return self._with_clocks(self.step_matters(on_policy))
+        step, given = self.step_matters(on_policy), self.log.given
+        if not (found := self.kept(("clocked", step), partial(self._with_clocks, step))):
+            return self
+        if given is not None:
+            steps = np.zeros(len(given), int)
+            given = torch.from_numpy(found.log.schema.with_clocks(given.numpy(), steps))
+        return found.asked(self.settings, given, self.passes.layout.by_episode)
 
     def step_matters(self, on_policy: bool) -> bool:
-        return self._step_matters and (on_policy or self._step_matters_beside_actions)
+        """For another policy, it must matter beyond the action too."""
 
-    @cached_property
-    def _step_matters(self) -> bool:
-        return self._step_test(by_action=False)
+        def test(by_action: bool) -> bool:
+            design = None if self.is_table(True) else self._halves[0].design
+            return step_matters(self.log, design, by_action, self.settings)
 
-    @cached_property
-    def _step_matters_beside_actions(self) -> bool:
-        return self._step_test(by_action=True)
+        tests = (self.kept(("step", x), partial(test, x)) for x in (False, not on_policy))
+        return bool(self.log.survey.steps.high) and all(tests)
 
-    def _step_test(self, by_action: bool) -> bool:
-        if not self.log.survey.steps.high:
-            return False
-        design = None if self.is_table(True) else self._halves[0].design
-        return step_matters(self.log, design, by_action, self.settings)
-
-    def _with_clocks(self, step: bool) -> "Fit":
-        if step not in self._clocked:
-            self._clocked[step] = self._fit_with_clocks(step)
-        return self._clocked[step] or self
-
-    def _fit_with_clocks(self, step: bool) -> "Fit | None":
-        log, schema, request = self.log, self.log.schema, self.request
+    def _with_clocks(self, step: bool) -> "Fit | None":
+        log, schema = self.log, self.log.schema
         flags = range(schema.width // 2, schema.width if schema.fields[0].usual else 0)
         clocks = (*(i for i in flags if log.totals.states.varies[i]), *[STEP] * step)
         if not (clocks and log.survey.steps.high):
             return None
         schema = replace(schema, clocks=clocks, clock_limit=int(log.survey.steps.high))
-        if (given := log.given) is not None:
-            given = torch.from_numpy(schema.with_clocks(given.numpy(), np.zeros(len(given), int)))
         pieces = ChangedPieces(self.passes.pieces, partial(with_clocks, schema), schema)
-        request = replace(request, given=given, schema=None)
+        request = replace(self.request, given=None, schema=None)
         found, passes = surveyed(pieces, (), self.settings, request)
         found = replace(found, totals=replace(found.totals, notes=log.totals.notes))
-        return Fit(found, passes, self.settings, request)
+        return Fit(found, passes, self.settings, request, self.trainer)
 
-    @cached_property
-    def sampled_passes(self) -> Passes:
-        """Passes over the sample alone, if that saves much and it has enough episodes."""
-        sample, tuning = self.log.sample, self.settings.tuning
-        share, episodes = (
-            len(sample.sources) / self.log.totals.transitions,
-            len(sample.starts.token),
-        )
-        if share > tuning.matters or episodes < tuning.few_groups:
-            return self.passes
-        return replace(self.passes, kept=sample, episodes=episodes, share=share)
+    @property
+    def model_passes(self) -> Passes:
+        """Passes for TD beside the model go over its sample alone, if it has seen all rows."""
+        sample, tuning, rows = self.model_sample, self.settings.tuning, self.log.totals.transitions
+        passes, episodes = replace(self.passes, sample=sample), len(sample.starts.token)
+        if sample is self.log.sample or episodes < tuning.least_examples or not self.models_all:
+            return passes
+        return replace(passes, kept=sample, episodes=episodes, share=len(sample.sources) / rows)
 
-    @cached_property
+    @property
+    def models_all(self) -> bool:
+        return self.log.totals.rows <= self.settings.tuning.model_rows
+
+    @_part
     def scaler(self) -> Scaler:
         return Scaler.of(self.log, self.settings.tuning)
 
-    @cached_property
+    @_part
     def context(self) -> Context:
         """What the pretrained model reads. For a horizon, the discounted problem of like reach."""
         settings, tuning = self.settings, self.settings.tuning
         context = self.log.sample.thinned(tuning.context_tokens, tuning.window, settings.rng())
         return context.looking_ahead(settings.stages)
 
-    @cached_property
-    def held_out_values(self) -> Tensor:
-        """The logging policy's rough value of each token of the sample, looking as far ahead.
+    def held_out_values(self, batch: Batch) -> Tensor:
+        """The logging policy's rough value of each token of a sample, looking as far ahead.
 
         Neither the weights behind it nor their kernel have seen a reward of the token's fold.
         """
-        sample = self.log.sample
-        if self.is_table(True):
-            return self._counted.held_out_values(sample)
-        first, second = (x.held_out_values(sample) for x in self._halves)
-        middle = sample.fold_edges[self.settings.tuning.folds // 2]
-        return torch.cat([first[:middle], second[middle:]])
+
+        def values() -> Tensor:
+            if self.is_table(True):
+                return self._counted.held_out_values(batch)
+            first, second = (x.held_out_values(batch) for x in self._halves)
+            middle = batch.fold_edges[self.settings.tuning.folds // 2]
+            return torch.cat([first[:middle], second[middle:]])
+
+        return batch.remembered("held-out values", values)
 
     @property
     def backups(self) -> Callable[[Batch], Tensor]:
         """A function that gives the logging policy's rough r + γ V(s') at each token of a batch."""
         return partial(_backups, self._halves[0].design, self._halves[0].weights[:, 0])
 
-    @cached_property
-    def encoded(self) -> Tensor:
-        """The sample's states as indices into a table, or else on one scale."""
+    def history_gain(self, sample: Batch, errors: Tensor | None = None) -> float:
+        """What the last move explains of a sample's returns, or of a policy's `errors` there."""
         encode = self._counted.design.encode if self.is_table(True) else self.scaler
-        return encode(self.log.sample.states)
+        given = sample, self.held_out_values(sample), encode(sample.states), self.settings
+        if errors is None:
+            return sample.remembered("history gain", partial(held_out.history_gain, *given))
+        return held_out.history_gain(*given, errors)
 
-    @cached_property
-    def history_gain(self) -> float:
-        return held_out.history_gain(self.log, self.held_out_values, self.encoded, self.settings)
-
-    @cached_property
+    @_part
     def own_range(self) -> tuple[float, float]:
         """The range of the log's own returns. A cut-off goes on with the mean reward."""
         log, sample, horizon = self.log, self.log.sample, self.settings.stages
@@ -189,38 +225,54 @@ class Fit:
         """Of another policy's value, the shares that are unsupported and unfamiliar."""
         return shares_unknown(self.log, self.scaler, False, self.settings)
 
-    @cached_property
+    @_part
     def pair_kernel(self) -> PairKernel:
         guides = [cast(Nystrom, moved(x.design, CPU)) for x in self._halves]
         return pair_kernel(self.log, guides, self.settings)
 
-    @cached_property
+    @_part
     def logger(self) -> Logger:
         actions, sample = self.log.actions, self.log.sample
         assert actions
         if actions.labels and self.is_table(False):
             return CountedLogger.fit(sample, len(actions.labels), self.settings)
-        return FittedLogger.fit(sample, self.scaler, actions, self.settings)
+        return FittedLogger.fit(sample, self.scaler, actions, self.trainer)
 
-    @cached_property
+    @property
     def model(self) -> Model:
-        return Model.fit(self.log, self.passes, self.scaler, self.settings)
+        return self._modelled[0]
 
-    @cached_property
+    @property
+    def model_sample(self) -> Batch:
+        """Rows that some member of the model has not seen."""
+        return self._modelled[1]
+
+    @_part
     def model_steps(self) -> Step:
-        """What the model makes of the sample's tokens: all in turn, and a small sample's again."""
-        size, tuning = len(self.log.sample), self.settings.tuning
-        draws = min(max(tuning.sample_rows // size, 1), tuning.model_draws)
-        return self.model.held_out(self.log.sample, torch.arange(size).repeat(draws), self.settings)
+        """What the model makes of its sample's tokens: all in turn, and a small log's again."""
+        sample, tuning = self.model_sample, self.settings.tuning
+        draws = min(max(tuning.sample_rows // self.log.totals.rows, 1), tuning.model_draws)
+        return self.model.held_out(sample, torch.arange(len(sample)).repeat(draws), self.settings)
 
-    @cached_property
+    @_part
+    def _modelled(self) -> tuple[Model, Batch]:
+        log, layout, tuning = self.log, self.passes.layout, self.settings.tuning
+        rows = self.passes.drawn(min(tuning.model_rows, _MOST_CELLS // len(log.schema.names)))
+        model = Model.fit(layout.batch(rows), log, self.scaler, self.trainer)
+        if model.members == tuning.folds:
+            return model, log.sample
+        rows = rows[layout.folds(rows) < model.members]
+        checked = below(layout.stretches(rows, _CHECKED_STEPS), tuning.checked_rows / len(rows))
+        return model, layout.batch(rows[checked])
+
+    @_part
     def _counted(self) -> Solution:
         sample = self.log.sample.looking_ahead(self.settings.stages)
         sums = count([LoggingPolicy()], self.settings.stages, [sample])
         table = StateTable.scaled(sums.rows, self.log.schema)
         return TableSolution.of(table, sums.moves, None, None, self.log.can_hold_out)
 
-    @cached_property
+    @_part
     def _halves(self) -> list[DenseSolution]:
         """Rough solutions, whose kernels were set without the early folds and without the late."""
         folds, given = self.settings.tuning.folds, (self.context, self.log.pool.states, self.scaler)

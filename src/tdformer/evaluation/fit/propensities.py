@@ -12,7 +12,7 @@ from tdformer.evaluation.core.actions import ActionSpace, ContinuousActions, Dec
 from tdformer.evaluation.core.batch import Batch
 from tdformer.evaluation.core.settings import Settings
 from tdformer.evaluation.core.tuning import Tuning
-from tdformer.evaluation.dynamics.networks import Ensemble, trained
+from tdformer.evaluation.dynamics.networks import Ensemble, Problem, Trainer
 from tdformer.evaluation.features.counts import StateTable
 from tdformer.evaluation.features.scaling import Scaler
 
@@ -97,8 +97,9 @@ class FittedLogger:
 
     @classmethod
     def fit(
-        cls, batch: Batch, scaler: Scaler, actions: ActionSpace, settings: Settings
+        cls, batch: Batch, scaler: Scaler, actions: ActionSpace, trainer: Trainer
     ) -> "FittedLogger":
+        settings = trainer.settings
         tokens, tuning, none = batch.sources, settings.tuning, torch.zeros(0)
         taken, inputs = (
             batch.actions[tokens],
@@ -112,10 +113,8 @@ class FittedLogger:
             usual, width, taken = none, taken.shape[1], actions.standardised(taken)
             loss = partial(_log_variance, taken.float().to(settings.device), tuning.least_error**2)
         sizes, fold = [tuning.network_width] * 2 + [width], batch.fold_of(tokens)
-        given = inputs.to(settings.device), fold
-        network = trained(
-            "Fitting the logging policy", *given, sizes, loss, tuning.short_training, settings
-        )
+        given = inputs.to(settings.device), fold, sizes, loss, tuning.short_training
+        network = trainer(Problem("logging policy", *given), tuning.folds)
         found = cls(scaler, actions, moved(network, CPU), usual, none, len(tokens))
         if actions.labels:
             return found

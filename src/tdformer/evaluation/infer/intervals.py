@@ -81,8 +81,7 @@ class Estimate:
         skew = (2 * z**2 + 1) / 6 * largest * (scaled**3).sum() / max(scaled @ scaled, 1)
         below, above = (
             float(np.hypot(np.maximum(stretch * sampled + max(side * skew, 0), rare), self.bound))
-            + max(side * self.lean, 0)
-            + more
+            + float(max(side * self.lean, 0) + more)
             for side, rare, more in zip((-1, 1), self.unseen, self.unknown, strict=True)
         )
         return below, above

@@ -47,7 +47,7 @@ def differences(
         gap = estimates[first] - estimates[second]
         below, above = gap.sides(confidence, every)
         is_sound = verdicts[first].is_sound and verdicts[second].is_sound
-        interval = gap.value - below, gap.value + above
+        interval = float(gap.value - below), float(gap.value + above)
         if math.isfinite(below + above):
             found.append(
                 Difference(first, second, gap.value, interval, is_sound and interval[0] > 0)

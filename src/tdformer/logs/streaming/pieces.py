@@ -62,6 +62,10 @@ class MemoryPieces:
         return self.origin.files
 
     @property
+    def has_actions(self) -> bool:
+        return self.log.actions is not None
+
+    @property
     def origin(self) -> Origin:
         return self.log._origin
 
@@ -137,6 +141,10 @@ class FilePieces:
     @property
     def files(self) -> tuple[Path, ...]:
         return tuple(file.path.resolve() for file in self.plan.files)
+
+    @property
+    def has_actions(self) -> bool:
+        return bool(self.plan.reader.roles.action)
 
     @property
     def is_one_piece(self) -> bool:

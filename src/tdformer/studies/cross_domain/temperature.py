@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from tdformer._parallel import in_parallel
-from tdformer.evaluation.api.evaluation import evaluate
+from tdformer.evaluation.api.functions import evaluate
 from tdformer.models import KernelTDTransformer
 from tdformer.report.figures import band, panels
 from tdformer.studies.claims import Claim

@@ -1,0 +1,161 @@
+"""A log that is kept with a fit: how it is stored, and how further episodes join it."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tdformer._messages import InputError, listed, option
+from tdformer._storage import Description, Tensors
+from tdformer.logs.actions import sorted_labels
+from tdformer.logs.loading import with_defaults
+from tdformer.logs.notes import Note, joined
+from tdformer.logs.piece import Piece
+from tdformer.logs.states import StateSchema
+from tdformer.logs.streaming.opening import read_whole
+from tdformer.logs.streaming.pieces import MemoryPieces
+from tdformer.logs.trajectories import Origin, Trajectories
+
+_Arrays = dict[str, NDArray[Any]]
+
+
+def extended(kept: MemoryPieces, source: Any) -> Trajectories:
+    """The kept log and then another, which is read as it was. Its rows keep their numbers."""
+    old, labels = kept.log, kept.log.action_labels
+    named: dict[str, Any] = {"state": [x.name for x in old._schema.logged], "keep": [*old.columns]}
+    usual: dict[str, Any] = {}
+    if old.actions is not None:
+        usual = {
+            "action": _action_names(old),
+            "action_type": "discrete" if labels else "continuous",
+        }
+    new = read_whole(with_defaults(source, usual | kept.options | named), 1).log
+    schema = old._schema.admitting(new._schema, new_labels=True)
+    if (ours := _contents(old)) != (theirs := _contents(new)):
+        raise InputError(
+            f"The first log has {listed(ours) or 'only states and rewards'}, but this one has "
+            f"{listed(theirs) or 'only states and rewards'}. Give it with the same columns and "
+            f"options, such as {option('action')} and {option('propensity')}."
+        )
+    rows = np.arange(len(old)) if kept.is_one_piece else old._origin.rows
+    old = replace(old, _origin=replace(old._origin, rows=rows))
+    new = replace(new, _origin=replace(new._origin, rows=new._origin.rows + rows.max() + 1))
+    new = replace(new, _groups=new._groups + old._groups.max() + 1)
+
+    def both(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: np.concatenate([x, second[name]]) for name, x in _arrays(first).items()}
+
+    arrays, keys = both(vars(old), vars(new)), both(vars(old._origin), vars(new._origin))
+    for name in ("observations", "next_observations"):
+        parts = [schema.recode(getattr(x, name), x._schema) for x in (old, new)]
+        arrays[name] = np.concatenate(parts)
+    if "groups" in keys:
+        arrays["_groups"] = np.unique(keys["groups"], return_inverse=True)[1]
+    if labels and new.action_labels:
+        labels = sorted_labels(np.concatenate([labels, new.action_labels]))
+    return replace(
+        old,
+        **arrays,
+        action_labels=labels,
+        columns=both(old.columns, new.columns),
+        _notes=joined(old._notes + new._notes),
+        _schema=schema,
+        _origin=replace(old._origin, **keys, files=old._origin.files + new._origin.files),
+    )
+
+
+def stored(log: Trajectories) -> tuple[Description, Tensors]:
+    origin = log._origin
+    description, tensors = _packed(log=vars(log), kept=log.columns, origin=vars(origin))
+    description |= {"roles": origin.roles, "options": origin.options, "dates": origin.date_units}
+    description |= {"labels": log.action_labels, "notes": [x.describe() for x in log._notes]}
+    return description | log._schema.describe(), tensors
+
+
+def restored(description: Description, tensors: Tensors) -> Trajectories:
+    arrays = _unpacked(description, tensors)
+    keys: dict[str, Any] = {"groups": None} | arrays["origin"]
+    own: dict[str, Any] = {"actions": None, "_log_propensities": None} | arrays["log"]
+    roles, options, dates = (description[name] for name in ("roles", "options", "dates"))
+    return Trajectories(
+        **own,
+        action_labels=_labels(description),
+        columns=arrays["kept"],
+        _notes=tuple(map(Note.described, description["notes"])),
+        _schema=StateSchema.described(description),
+        _origin=Origin(roles, options, **keys, date_units=dates),
+    )
+
+
+def stored_piece(rows: Piece) -> tuple[Description, Tensors]:
+    description, tensors = _packed(rows=rows._parts(), kept=rows.columns)
+    return description | {"labels": rows.action_labels} | rows.schema.describe(), tensors
+
+
+def restored_piece(description: Description, tensors: Tensors) -> Piece:
+    arrays, schema = _unpacked(description, tensors), StateSchema.described(description)
+    own: dict[str, Any] = {"group": None} | arrays["rows"]
+    labels = _labels(description)
+    return Piece(
+        **own,
+        columns=arrays["kept"],
+        next_columns={},
+        schema=schema,
+        action_labels=labels,
+        notes=(),
+    )
+
+
+def _action_names(log: Trajectories) -> list[str]:
+    return [name for name, role in log._origin.roles.items() if role == "action"]
+
+
+def _contents(log: Trajectories) -> list[str]:
+    """What a log has beyond states and rewards, in words. Two that are joined must agree."""
+
+    def kind(cells: NDArray[Any]) -> str:
+        return "text" if cells.dtype.kind == "U" else f"numbers {list(cells.shape[1:] or (1,))}"
+
+    parts = [f"{name} as {kind(cells)}" for name, cells in sorted(log.columns.items())]
+    if log.actions is not None:
+        named = log._origin.options.get("action")
+        names = _action_names(log) if named is None or isinstance(named, str) else named
+        order = f" in {', '.join(names)}" * (len(names) > 1)
+        parts += [f"{'discrete' if log.action_labels else 'continuous'} actions{order}"]
+        parts[-1] += f" as {kind(log.actions)}"
+    parts += ["propensities"] * (log._log_propensities is not None)
+    parts += ["durations"] * ("duration" in log._origin.roles.values())
+    return parts + [f"groups as {kind(x)}" for x in [log._origin.groups] if x is not None]
+
+
+def _arrays(parts: Mapping[str, Any]) -> _Arrays:
+    return {name: x for name, x in parts.items() if isinstance(x, np.ndarray)}
+
+
+def _packed(**groups: Mapping[str, Any]) -> tuple[Description, Tensors]:
+    """The groups' arrays as plain bytes, since a tensor cannot hold text."""
+    listing: dict[str, list[Any]] = {group: [] for group in groups}
+    tensors = {}
+    for group, parts in groups.items():
+        for i, (name, array) in enumerate(_arrays(parts).items()):
+            listing[group].append([name, array.dtype.str, array.shape])
+            tensors[f"{group}.{i}"] = torch.from_numpy(array.flatten().view(np.uint8))
+    return {"arrays": listing}, tensors
+
+
+def _unpacked(description: Description, tensors: Tensors) -> dict[str, _Arrays]:
+    return {
+        group: {
+            name: tensors[f"{group}.{i}"].numpy().view(kind).reshape(shape)
+            for i, (name, kind, shape) in enumerate(listing)
+        }
+        for group, listing in description["arrays"].items()
+    }
+
+
+def _labels(description: Description) -> tuple[Any, ...] | None:
+    labels = description["labels"]
+    return labels and tuple(tuple(x) if isinstance(x, list) else x for x in labels)
