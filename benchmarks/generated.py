@@ -4,12 +4,14 @@ Seeds below 1,000 are for setting constants. Published figures come from the oth
 """
 
 import argparse
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
 from joblib import Parallel, delayed
 
 import tdformer
+from benchmarks.ablation import ALLOWANCES, ablated
 from benchmarks.cache import Arrays, cached
 from benchmarks.processes import PARTS, Process, textbook
 from benchmarks.tables import print_header, print_row
@@ -43,11 +45,12 @@ def as_logged(process: Process) -> tdformer.Trajectories:
     return tdformer.load(log)
 
 
-def answers(seed: int) -> Arrays:
+def answers(seed: int, ablate: bool) -> Arrays:
     process = Process(seed)
-    found = tdformer.compare(as_logged(process), process.gamma, process.policies)
+    with ablated() if ablate else nullcontext({}) as more:
+        found = tdformer.compare(as_logged(process), process.gamma, process.policies)
     results = [found.results[name] for name in POLICIES]
-    return {
+    return more | {
         "value": np.array([np.nan if x.value is None else x.value for x in results]),
         "interval": np.array([x.interval or (np.nan, np.nan) for x in results]),
         "ok": np.array([x.status == "ok" for x in results]),
@@ -56,8 +59,8 @@ def answers(seed: int) -> Arrays:
     }
 
 
-def measured(seed: int, run: str | None) -> Arrays:
-    work = partial(answers, seed)
+def measured(seed: int, run: str | None, ablate: bool) -> Arrays:
+    work = partial(answers, seed, ablate)
     parts = {name: np.full(len(POLICIES), x) for name, x in Process(seed).parts.items()}
     own = cached(f"generated-{run}-{seed}", work) if run else work()
     return own | known(seed) | parts | {"policy": np.array(POLICIES)}
@@ -95,16 +98,29 @@ def report(found: Arrays) -> None:
     print(f"Failed: {np.isnan(found['value']).sum()}")
 
 
+def report_ablation(found: Arrays) -> None:
+    print_header(
+        "Without", "Answers", "Interval score", "`ok` and wrong", "Warned", "Inside", "Width"
+    )
+    for k, name in enumerate(ALLOWANCES):
+        own = {"interval": found["ablated"][:, k], "ok": found["ablated ok"][:, k]}
+        print_row(name.removeprefix("'s "), *summary(found | own, np.ones(len(found["ok"]), bool)))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--processes", type=int, default=200)
     parser.add_argument("--first", type=int, default=FIRST_PUBLISHED, help="the first seed")
     parser.add_argument("--run", help="a name under which to cache answers, and to resume")
     parser.add_argument("--workers", type=int, default=-1)
+    parser.add_argument("--ablate", action="store_true", help="also without each allowance")
     arguments = parser.parse_args()
     seeds = range(arguments.first, arguments.first + arguments.processes)
-    runs = Parallel(arguments.workers)(delayed(measured)(seed, arguments.run) for seed in seeds)
-    report({key: np.concatenate([x[key] for x in runs]) for key in runs[0]})
+    jobs = (delayed(measured)(seed, arguments.run, arguments.ablate) for seed in seeds)
+    runs = Parallel(arguments.workers)(jobs)
+    report(found := {key: np.concatenate([x[key] for x in runs]) for key in runs[0]})
+    if arguments.ablate:
+        report_ablation(found)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import argparse
 import json
 import subprocess
 import tempfile
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from joblib import Parallel, delayed
 from scipy.stats import ttest_ind
 
 import tdformer
+from benchmarks.ablation import ALLOWANCES, ablated
 from benchmarks.cache import Arrays, cached
 from benchmarks.cases import ALWAYS, CASES, NEVER, TRIALS
 from benchmarks.families import TUNING, UNSEEN, chain, constant, no_action_matters
@@ -21,29 +23,35 @@ from benchmarks.tables import print_header, print_row
 FAMILIES = TUNING | UNSEEN | CASES
 
 
-def measure(name: str, seed: int) -> Arrays:
+def measure(name: str, seed: int, ablate: bool) -> Arrays:
     """The interval of a failed answer is NaN."""
     case = FAMILIES[name](np.random.default_rng(seed))
-    result = tdformer.evaluate(case.log, case.gamma, policy=case.policy)
+    with ablated() if ablate else nullcontext({}) as more:
+        result = tdformer.evaluate(case.log, case.gamma, policy=case.policy)
     interval = result.interval or (np.nan, np.nan)
-    return {"ok": np.array(result.status == "ok"), "interval": np.array(interval)}
+    return more | {"ok": np.array(result.status == "ok"), "interval": np.array(interval)}
 
 
-def remembered(name: str, seed: int, run: str | None) -> Arrays:
-    work = partial(measure, name, seed)
+def remembered(name: str, seed: int, run: str | None, ablate: bool) -> Arrays:
+    work = partial(measure, name, seed, ablate)
     return cached(f"trust-{run}-{name}-{seed}", work) if run else work()
 
 
-def coverage(names: list[str], logs: int, run: str | None) -> None:
+def coverage(names: list[str], logs: int, run: str | None, ablate: bool) -> None:
     titles = ("Truth", "Determined", "Logs", "`ok` and wrong", "Warned", "Covered", "Width")
     print_header("Family", *titles, "Interval score")
-    wrong = []
+    wrong, without = [], []
     for name in names:
         case = FAMILIES[name](np.random.default_rng(0))
-        runs = Parallel(-1)(delayed(remembered)(name, seed, run) for seed in range(logs))
+        runs = Parallel(-1)(delayed(remembered)(name, seed, run, ablate) for seed in range(logs))
         ok, intervals = (np.stack([x[key] for x in runs]) for key in ("ok", "interval"))
         inside = (intervals[:, 0] <= case.truth) & (case.truth <= intervals[:, 1])
         wrong.append(np.mean(ok & ~inside))
+        if ablate:
+            ends, are_ok = (
+                np.concatenate([x[key] for x in runs]) for key in ("ablated", "ablated ok")
+            )
+            without.append(np.mean(are_ok & (np.prod(ends - case.truth, axis=2) > 0), axis=0))
         shares = (f"{x:.0%}" for x in (wrong[-1], 1 - ok.mean(), inside.mean()))
         width = np.nanmedian(np.ptp(intervals, axis=1))
         score = np.nanmean(interval_score(intervals, np.array(case.truth)))
@@ -52,6 +60,12 @@ def coverage(names: list[str], logs: int, run: str | None) -> None:
             name, f"{case.truth:.4g}", determined, logs, *shares, f"{width:.3g}", f"{score:.3g}"
         )
     print(f"\n`ok` and wrong: {np.mean(wrong):.1%} on average, and at most {max(wrong):.0%}")
+    if ablate:
+        print_header("Without", "`ok` and wrong", "The family that loses most", "There")
+        for allowance, own in zip(ALLOWANCES, np.array(without).T, strict=True):
+            worst = int((own - wrong).argmax())
+            there = f"{own[worst]:.0%}, from {wrong[worst]:.0%}"
+            print_row(allowance.removeprefix("'s "), f"{own.mean():.1%}", names[worst], there)
 
 
 def detected(name: str, seed: int) -> list[float]:
@@ -113,10 +127,11 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=FAMILIES | TRIALS)
     parser.add_argument("--logs", type=int, default=100)
     parser.add_argument("--run", help="a name under which to cache answers, and to resume")
+    parser.add_argument("--ablate", action="store_true", help="also without each allowance")
     parser.add_argument("--scope-rl", metavar="PYTHON", help="an interpreter with scope-rl 0.2.1")
     arguments = parser.parse_args()
     if arguments.part == "coverage":
-        coverage(arguments.only or list(FAMILIES), arguments.logs, arguments.run)
+        coverage(arguments.only or list(FAMILIES), arguments.logs, arguments.run, arguments.ablate)
     elif arguments.part == "trials":
         trials(arguments.only or list(TRIALS), arguments.logs)
     elif arguments.part == "no-effect":

@@ -128,7 +128,7 @@ class Tuning:
     unbalanced: float = 0.05  # of the typical error under the weights, which a fit may miss
     persistent: float = 0.9  # times their persistence from step to step, as a further share
     matching_episodes: float = 0.1  # the share of a log that is enough to stand for a policy
-    unlike_logger: float = 1.0  # nats of surprise beyond the log's rarest actions: uncovered
+    unlike_logger: float = 1.0  # nats or deviations beyond the log's rarest actions: uncovered
 
     # Improvement. Stored policies act by `neighbours` and the last two, and by `least_examples`.
     neighbours: int = 64  # an action with a chance of 5% is among them 96% of the time

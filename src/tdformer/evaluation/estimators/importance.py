@@ -97,7 +97,6 @@ def _score(solved: Solved, td: Score) -> list[Scored]:
         bias = {
             name: x * (left if name != solved.target.noise else 1) for name, x in td.bias.items()
         }
-        bias["critic"] = np.array([left and left * td.terms.half_width(fit.settings.confidence)])
         bias["few weights"] = np.array([(1 - k) * beyond * np.ptp(fit.own_range)])
         missed = abs(1 - ratio) if logger and ratio is not None else 0.0
         diagnostics = Diagnostics(

@@ -81,7 +81,11 @@ def _score(solved: Solved, td: Score) -> list[Scored]:
         bias["rollouts"] = 2 * (rollouts.returns - rollouts.returns.mean()).numpy()
         bias["rollouts"] /= len(rollouts.returns)
     score = Score("model", terms, diagnostics, bias, rare, assumes=MARKOV)
-    return [Scored(smoothed(score, joined, weights, errors, share, td), joined.critic)]
+    score = smoothed(score, joined, weights, errors, share, td)
+    if fit.model.inputs.recalls:  # its errors then hide that the state misses something
+        own = replace(score.diagnostics, history_gain=td.diagnostics.history_gain)
+        score = replace(score, diagnostics=own)
+    return [Scored(score, joined.critic)]
 
 
 MODEL = Estimator(("model",), _obstacle, _score)

@@ -145,8 +145,8 @@ class FittedLogger:
         else:
             taken = (self.actions.standardised(batch.actions[tokens]) - outputs) @ self.whitening
             shift = (self.actions.standardised_mean(policy[tokens]) - outputs) @ self.whitening
-            usual, surprises = (x.square().sum(dim=1, keepdim=True) / 2 for x in (taken, shift))
-            gains = (shift * taken).sum(dim=1) - surprises[:, 0]  # in log-likelihood
+            usual, surprises = (x.norm(dim=1, keepdim=True) for x in (taken, shift))
+            gains = (shift * taken).sum(dim=1) - surprises[:, 0] ** 2 / 2  # in log-likelihood
             wanted, likest = torch.ones_like(usual), _likest(gains, batch, tuning)
             distance = max(-2 * likest, 0) ** 0.5
         rarest = usual.quantile(max(1 - tuning.enough / len(tokens), 0.5)) + tuning.unlike_logger
