@@ -37,7 +37,10 @@ benchmarks: .venv/installed test-peers
 	$(BIN)/python -m benchmarks.off_policy improvement --seeds 2
 	$(BIN)/python -m benchmarks.selection accuracy
 	$(BIN)/python -m benchmarks.selection speed --only halfcheetah-mixed --d3rlpy $(PEERS) --fqe-steps 2000
-	$(BIN)/python -m benchmarks.trust coverage
+	$(BIN)/python -m benchmarks.kept_fits kept quick horizon
+	$(BIN)/python -m benchmarks.generated --ablate
+	$(BIN)/python -m benchmarks.trust coverage --ablate
+	$(BIN)/python -m benchmarks.trust trials
 	$(BIN)/python -m benchmarks.trust no-effect --logs 300
 	$(BIN)/python -m benchmarks.advantages
 	$(BIN)/python -m benchmarks.scale

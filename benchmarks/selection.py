@@ -16,11 +16,11 @@ from benchmarks.snapshots import GAMMA, MAKERS
 from benchmarks.tables import print_header, print_row
 
 
-def answers(name: str, seed: int, estimator: str) -> Arrays:
+def answers(name: str, seed: int, options: dict[str, Any]) -> Arrays:
     """`clear` has the sign of each clear difference, row less column. `best` is a true value."""
     problem = MAKERS[name](seed)
     found = tdformer.compare(
-        problem.log, GAMMA, problem.policies, estimator=estimator, horizon=problem.horizon
+        problem.log, GAMMA, problem.policies, horizon=problem.horizon, **options
     )
     names, known = list(problem.policies), {k: x[0] for k, x in problem.truth.items()}
     results, clear = [found.results[name] for name in names], np.zeros((len(names),) * 2)
@@ -68,17 +68,27 @@ def print_scores(name: str, seed: object, runs: list[dict[str, Any]]) -> None:
     )
 
 
-def remembered(name: str, seed: int, estimator: str, run: str | None) -> Arrays:
-    work = partial(answers, name, seed, estimator)
-    return cached(f"selection-{run}-{name}-{seed}-{estimator}", work) if run else work()
+def remembered(name: str, seed: int, options: dict[str, Any], run: str | None) -> Arrays:
+    work, label = partial(answers, name, seed, options), "-".join(map(str, options.values()))
+    return cached(f"selection-{run}-{name}-{seed}-{label}", work) if run else work()
 
 
-def accuracy(names: list[str], seeds: list[int], estimator: str, run: str | None) -> None:
+def accuracy(names: list[str], seeds: list[int], options: dict[str, Any], run: str | None) -> None:
     titles = ("Error", "Rank", "Regret of `best`", "Of the top value", "No warning", "Inside")
     print_header("Log", "Seed", *titles, "Width", "Far pairs that are clear", "Wrong sign")
     for name in names:
         for seed in seeds:
-            print_scores(name, seed, [scores(remembered(name, seed, estimator, run))])
+            print_scores(name, seed, [scores(remembered(name, seed, options, run))])
+
+
+def repeatability(names: list[str], seed: int, options: dict[str, Any], run: str | None) -> None:
+    """How far the values from one log move with the seed of the fit."""
+    print_header("Log", "Seed", "Mean difference between two fits, over the spread")
+    for name in names:
+        one, other = (remembered(name, seed, options | x, run) for x in ({}, {"seed": 1}))
+        print_row(
+            name, seed, f"{np.mean(abs(one['value'] - other['value'])) / np.ptp(one['truth']):.3f}"
+        )
 
 
 def timed(name: str) -> tuple[float, float]:
@@ -104,16 +114,20 @@ def speed(names: list[str], python: str | None, steps: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["accuracy", "speed"])
+    parser.add_argument("part", choices=["accuracy", "repeatability", "speed"])
     parser.add_argument("--only", nargs="+", choices=MAKERS, default=list(MAKERS))
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     parser.add_argument("--run", help="a name under which to cache answers, and to resume")
     parser.add_argument("--estimator", default="auto")
+    parser.add_argument("--quick", action="store_true")
     parser.add_argument("--d3rlpy", metavar="PYTHON", help="an interpreter that has d3rlpy 2.8.1")
     parser.add_argument("--fqe-steps", type=int, default=FQE_STEPS, help="to time, and scale up")
     arguments = parser.parse_args()
+    options = {"estimator": arguments.estimator} | ({"quick": True} if arguments.quick else {})
     if arguments.part == "accuracy":
-        accuracy(arguments.only, arguments.seeds, arguments.estimator, arguments.run)
+        accuracy(arguments.only, arguments.seeds, options, arguments.run)
+    elif arguments.part == "repeatability":
+        repeatability(arguments.only, arguments.seeds[0], options, arguments.run)
     else:
         speed(arguments.only, arguments.d3rlpy, arguments.fqe_steps)
 

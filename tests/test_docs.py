@@ -51,6 +51,7 @@ def holds_truth(result, rule=None):
 CHECKS = {
     "README": [lambda x: holds_truth(x.result) and x.ranking.best == "new"],
     "collecting": [lambda x: np.abs(x.errors).mean() < 0.25 * x.collected.truth["values"].mean()],
+    "fits": [lambda x: holds_truth(x.result, towards_zero)],
     "models": [
         lambda x: x.error < 0.1 * x.chains.values.square().mean(),
         lambda x: (x.values - 10 * x.path[:5, 0].mean()).abs().max() < 5,

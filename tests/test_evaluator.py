@@ -191,7 +191,7 @@ def test_a_streamed_log_is_stored_and_updated_whole(tmp_path):
     ]
     assert values[0] == pytest.approx(values[1], rel=1e-9)
     assert streamed.update(visits(10, 1)).evaluate().episodes == 310
-    with pytest.raises(InputError, match="log.parquet"):
+    with pytest.raises(InputError, match=r"log\.parquet"):
         streamed.save(tmp_path / "log.parquet")
 
 

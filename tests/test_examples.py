@@ -24,6 +24,12 @@ def test_choosing_a_checkpoint(example):
     assert all(result.interval for result in ranking.results.values())
 
 
+def test_scores_during_training_reach_the_logger(example, capsys):
+    results = example("score_during_training", 402)["scorer"].results
+    assert [x.interval[0] < x.value < 0 for x in results.values()] == [True] * 3
+    assert capsys.readouterr().out.count("offline/") == 3
+
+
 def test_the_treatment_rule_helps_those_without_diabetes_and_harms_the_others(example):
     segments = example("treatment_rule", 500)["ranking"].segments
     gains = {name: part.difference("high if severe").value for name, part in segments.items()}

@@ -144,7 +144,7 @@ def matched_rewards(solved, td):
     """All that a new estimator takes: here the mean reward where the log did as the policy does."""
     sample = solved.fit.log.sample
     agrees = solved.target.remembered(sample).mean.gather(1, sample.actions[:, None])[:, 0]
-    rewards, counts = (on_sample(solved.fit, x) for x in (agrees * sample.rewards, agrees))
+    rewards, counts = (on_sample(solved, x) for x in (agrees * sample.rewards, agrees))
     return [Scored(Score("matching", replace(rewards, counts=counts.sums)))]
 
 

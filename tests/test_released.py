@@ -31,7 +31,10 @@ FILES = {
 
 
 def breaks(released, current):
-    """Released arguments stay, in their order, and new ones are optional."""
+    """Released arguments stay, in their order, and new ones are optional. Any may become so."""
+    current = current and [
+        x.partition("=")[0] if x.partition("=")[0] in released else x for x in current
+    ]
     positional = [each for each in released if not each.startswith("*")]
     return (
         current is None

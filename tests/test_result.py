@@ -93,12 +93,12 @@ def test_a_full_disk_or_ctrl_c_leaves_only_the_earlier_file(
 
 @pytest.mark.parametrize(
     ("changes", "message"),
-    [({"version": "6"}, "version '6'.*Upgrade"), ({"format": "pt"}, "not a tdformer result")],
+    [({"version": "7"}, "version '7'.*Upgrade"), ({"format": "pt"}, "not a tdformer result")],
 )
 def test_other_versions_and_other_files_are_refused(path, changes, message):
     with safetensors.safe_open(path, "numpy") as file:
         metadata = file.metadata()
-    assert metadata["version"] == "5"
+    assert metadata["version"] == "6"
     tensors = safetensors.numpy.load(path.read_bytes())
     path.write_bytes(safetensors.numpy.save(tensors, metadata | changes))
     with pytest.raises(InputError, match=message):

@@ -21,8 +21,10 @@ from tdformer.evaluation.dynamics.networks import Ensemble, Problem, Trainer
 from tdformer.evaluation.dynamics.outcomes import Endings, Rewards, mixed
 from tdformer.evaluation.features.scaling import Scaler
 from tdformer.logs.states import StateSchema
+from tdformer.td.scan import accumulate
 
 _LARGEST_INPUT = 100.0
+_FADING = 0.7  # the sum then has a variance of about 1
 
 
 class Step(NamedTuple):
@@ -39,7 +41,8 @@ class Step(NamedTuple):
 class Inputs:
     """States and actions as the networks read them, on their device.
 
-    If it `recalls`, they read the action before too, which shows a lag or a hidden velocity.
+    If it `recalls`, they read the action before too, and a fading sum of those before that. This
+    shows a lag, a hidden velocity, or what was done since a measurement.
     """
 
     scaler: Scaler
@@ -52,9 +55,22 @@ class Inputs:
         return torch.cat(parts, 1).clamp_(-_LARGEST_INPUT, _LARGEST_INPUT).float().to(self.device)
 
     def last_actions(self, batch: Batch, tokens: Tensor) -> Tensor:
-        """The actions before those tokens, standardised, and 0 where there is none."""
-        follows = batch.discounts[tokens - 1, None] > 0
-        return self.actions.standardised(batch.actions[tokens - 1]) * follows
+        """What they recall at those tokens. It is 0 at the start of a run."""
+
+        def every() -> Tensor:
+            follows = (batch.discounts.roll(1) > 0).double()
+            last = self.actions.standardised(batch.actions).roll(1, dims=0) * follows[:, None]
+            earlier = accumulate(
+                _FADING * last.roll(1, dims=0) * follows[:, None], _FADING * follows
+            )
+            return torch.cat([last, earlier], dim=1).float()
+
+        return batch.remembered("last actions", every)[tokens].double()
+
+    def then(self, last: Tensor, actions: Tensor) -> Tensor:
+        """What they recall one step later."""
+        earlier = _FADING * last.unflatten(1, (2, -1)).sum(dim=1)
+        return torch.cat([self.actions.standardised(actions), earlier], dim=1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -206,7 +222,7 @@ class Model:
         )
         moves = (real - imagined)[:, :width] * going_on[:, None]
         errors = [moves, batch.rewards[tokens] - made.rewards]
-        last = self.inputs.last_actions(batch, tokens)
+        last = self.inputs.actions.standardised(batch.actions[tokens - 1])
         strongest = float(correlations(last, torch.column_stack(errors)).abs().max())
         return strongest > max(tuning.least_lag, tuning.link_errors / len(tokens) ** 0.5)
 

@@ -81,7 +81,7 @@ def roll_out(
     shares = alive / torch.where(of_mean, block - members, 1)
     values, errors, uncovered = alive.new_zeros(members + 1), torch.zeros_like(alive), 0.0
     noise, choices, record = settings.rng(11), settings.rng(12), list[tuple[Tensor, ...]]()
-    last = 0 * model.inputs.last_actions(log.sample, torch.zeros_like(group))
+    last = model.inputs.last_actions(log.sample, torch.zeros_like(group))
     with one_blas_thread():
         for step, (discount, worth) in enumerate(_discounts(settings)):
             kept = block * math.ceil(blocks * min(1, 2 * discount**0.5))
@@ -108,7 +108,7 @@ def roll_out(
             going_on *= ~(made.left & model.leaving_ends)
             record.append((rows, now, actions, made.rewards, going_on, visits, made.disagreement))
             alive[rows] *= going_on
-            states[rows], last[rows] = made.states, model.inputs.actions.standardised(actions)
+            states[rows], last[rows] = made.states, model.inputs.then(last[rows], actions)
 
     returns = values[-1] + errors[of_mean] * of_mean.sum()
     # Members share their starts and few rollouts, so only what differs beyond chance is theirs.

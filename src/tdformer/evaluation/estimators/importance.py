@@ -93,7 +93,8 @@ def _score(solved: Solved, td: Score) -> list[Scored]:
     for k, base in enumerate((0, first_values / episodes)):
         left = 1 - (1 - k * beyond) * (1 - tail)  # the critic's share in the value
         terms = as_terms(found, episodes * found.sums[:, k], count).plus(pooled, left * steps)
-        terms = terms.at(base + values[k] + left * steps * sums.pooled_error)
+        value = base + values[k] + left * steps * sums.pooled_error
+        terms = terms.at(math.nan if k and math.isnan(td.terms.mean) else value)
         bias = {
             name: x * (left if name != solved.target.noise else 1) for name, x in td.bias.items()
         }
