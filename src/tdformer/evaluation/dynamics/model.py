@@ -178,7 +178,15 @@ class Model:
         after = warp(batch.states[(sources + ~ends)[going], :width])
         names = [bool(x) or log.has_ids(tuning) for x in log.schema.category_counts[:width]]
         moves = Dynamics.fit(
-            read[going], now[going], after, idle, fold[going], names, train_moves, settings
+            read[going],
+            now[going],
+            after,
+            idle,
+            fold[going],
+            names,
+            bool(log.schema.fields[0].usual),
+            train_moves,
+            settings,
         )
 
         parts = read.split(tuning.probes)

@@ -25,6 +25,7 @@ class Dynamics:
 
     Attributes:
         plain: the other numbers, which are exact or idle.
+        carries: the second half of the columns flag those of the first that keep their last value.
         noise: for each logged move, the residuals of both over their scales, and labels' quantiles.
             A row is drawn whole, which keeps the tails and what the columns have in common.
         real: the share of each row that is taken as the world's own noise. Where members disagree
@@ -37,6 +38,7 @@ class Dynamics:
     ties: Ties
     walls: Range
     labels: tuple[Labels, ...]
+    carries: bool
     network: Ensemble
     noise: Tensor
     real: Tensor
@@ -51,6 +53,7 @@ class Dynamics:
         idle: Tensor,
         fold: Tensor,
         are_names: list[bool],
+        carries: bool,
         train: Callable[[Problem, Numbers], Ensemble],
         settings: Settings,
     ) -> "Dynamics":
@@ -68,7 +71,7 @@ class Dynamics:
         is_plain = idle[columns] | (numbers.spread == 0)
         learned = Numbers.of(columns[~is_plain], now, after, tuning.forgetful)
         plain = numbers[is_plain]
-        targets = learned.standardised(now, after)
+        targets, is_new = learned.standardised(now, after), _is_new(after, learned.columns, carries)
         before, chosen = ([x.index(states) for x in labels] for states in (now, after))
         counted = [x.logits[index] for x, index in zip(labels, before, strict=True)]
 
@@ -76,7 +79,9 @@ class Dynamics:
         is_large = len(now) * targets.shape[1] >= tuning.wide_from
         sizes = [tuning.network_width * (1 + is_large)] * tuning.network_depth + [max(outputs, 1)]
         bases, indices = ([x.to(device) for x in each] for each in (counted, chosen))
-        loss = partial(_loss, targets.to(device), bases, indices, tuning.least_error)
+        loss = partial(
+            _loss, targets.to(device), is_new.float().to(device), bases, indices, tuning.least_error
+        )
         least, most = tuning.training
         work = min(least + len(now) // tuning.rows_per_step, most)
         network = train(Problem("dynamics", inputs, fold, sizes, loss, work), learned)
@@ -87,10 +92,13 @@ class Dynamics:
             Ties.of(learned.columns, after, tuning),
             walls_of(after[:, learned.columns], tuning),
         )
-        blank = cls(learned, plain, ties, walls, tuple(labels), network, *[targets] * 3)
+        blank = cls(learned, plain, ties, walls, tuple(labels), carries, network, *[targets] * 3)
         each = network(inputs[rows]).cpu()
         location, scale, chances = blank._parts(each.mean(dim=0), now[rows])
         own = (targets[rows] - location) / scale
+        for column, known in zip(own.T, is_new[rows].T, strict=True):
+            if known.any():  # a carried cell has no residual, and takes that of a measured one
+                column[~known] = torch.from_numpy(rng.choice(column[known], int((~known).sum())))
         noise = [own, plain.standardised(now[rows], after[rows])]
         spreads = (each[..., : own.shape[1]] / scale - location / scale).square().sum(dim=0)
         unsure = 1 + 2 * spreads.sum(dim=1) / max((len(each) - 1) * own.shape[1], 1)
@@ -127,7 +135,7 @@ class Dynamics:
         for label, chance, quantile in zip(self.labels, chances, quantiles.T, strict=True):
             index = (chance.cumsum(dim=1)[:, :-1] < quantile[:, None]).sum(dim=1)
             after[:, label.column] = label.values[index]
-        return after
+        return after.where(_is_new(after, torch.arange(after.shape[1]), self.carries), now)
 
     def move(self, now: Tensor, after: Tensor) -> Tensor:
         """From one observation to the next, as the standardised numbers and the labels' changes."""
@@ -154,6 +162,12 @@ class Dynamics:
         return [len(label.values) for label in self.labels]
 
 
+def _is_new(after: Tensor, columns: Tensor, carries: bool) -> Tensor:
+    """Flags the cells of those columns that were measured, and not carried forward."""
+    half = after.shape[1] // 2
+    return ~(carries & (columns < half) & (after[:, (columns + half) % after.shape[1]] > 0))
+
+
 def _split(outputs: Tensor, numbers: int, counts: list[int]) -> list[Tensor]:
     sizes = [numbers, numbers, *counts]
     location, log_scale, *logits = outputs[..., : sum(sizes)].split(sizes, dim=-1)
@@ -162,6 +176,7 @@ def _split(outputs: Tensor, numbers: int, counts: list[int]) -> list[Tensor]:
 
 def _loss(
     targets: Tensor,
+    is_new: Tensor,
     counted: list[Tensor],
     chosen: list[Tensor],
     least: float,
@@ -175,10 +190,11 @@ def _loss(
     """
     counts = [x.shape[1] for x in counted]
     location, log_scale, *logits = _split(outputs, targets.shape[1], counts)
-    errors = (location - targets[rows]).abs()
-    total = ((errors + errors.square()).mean(dim=1) + least).log().sum(dim=1)
+    errors, shares = (location - targets[rows]).abs(), is_new[rows]
+    shares = shares / shares.sum(dim=1, keepdim=True).clamp(min=1)
+    total = ((shares * (errors + errors.square())).sum(dim=1) + least).log().sum(dim=1)
     laplace = (errors.detach() + least / 10) / log_scale.exp() + log_scale
-    total = total + 0.2 * laplace.mean(dim=1).sum(dim=1)
+    total = total + 0.2 * (shares * laplace).sum(dim=(1, 2))
     for own, base, index in zip(logits, counted, chosen, strict=True):
         surprise = -(own + base[rows]).log_softmax(dim=2).gather(2, index[rows][..., None])
         total = total + (surprise.mean(dim=(1, 2)) + least).log()

@@ -67,7 +67,11 @@ def smoothed(
     # TD's errors are those of its own fit, which is at its worst where few rows have large ones.
     usual = _median(errors.abs(), sizes) if td else float(sizes @ errors.abs() / sizes.sum())
     persistent = tuning.persistent * _persistence(sample, sizes, errors)
-    typical = usual * math.hypot(tuning.unbalanced * (1 if td else 2), persistent) * math.hypot(1, distance)
+    typical = (
+        usual
+        * math.hypot(tuning.unbalanced * (1 if td else 2), persistent)
+        * math.hypot(1, distance)
+    )
     # The length of this is Σ |w|, and it cancels in a difference as far as two policies agree.
     bound = typical * weights.sign() * (sizes * sizes.sum()).sqrt()
     bias = score.bias | {f"{score.estimator}'s weights": bound.numpy()}

@@ -93,5 +93,5 @@ def _gaps(score: Score, scores: Sequence[Score], alone: Mapping[str, Verdict]) -
         if other.refutation and theirs.value is not None:
             held = theirs.interval if other.assumes < score.assumes else (theirs.value,) * 2
             gap = Estimate.scored(other) - Estimate.scored(score)
-            found.append(Gap(other.refutation, gap, other.estimator, held))
+            found.append(Gap(other.refutation, gap, other.estimator, held, other.is_reserve))
     return found

@@ -63,12 +63,14 @@ class Gap(NamedTuple):
     """A gap is how far something else says that the answer is too low, with the warning for that.
 
     One to another estimator has that one's `name`, and the interval to hold if the two disagree.
+    One to a cruder estimator `only_warns`, and is no measure of the answer's bias.
     """
 
     code: str
     estimate: Estimate
     name: str = ""
     held: tuple[float, float] | None = None
+    only_warns: bool = False
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,7 @@ def judge(score: Score, facts: Facts, others: Sequence[Gap] = ()) -> Verdict:
     # interval allowed for, is warned of.
     matters = min(estimate.sides(tuning.suspect))
     shown, held = 0.0, list[float]()
-    for code, gap, name, theirs in gaps:
+    for code, gap, name, theirs, only_warns in gaps:
         size = max(abs(gap.value) - facts.noise, 0)
         is_warned = size > max(gap.allowed(tuning.reject), matters)
         if is_warned and code not in (x.code for x in doubts):
@@ -108,7 +110,7 @@ def judge(score: Score, facts: Facts, others: Sequence[Gap] = ()) -> Verdict:
             doubts.append(worded(code, name=repr(name), value=other, low=low, high=high))
         if is_warned and theirs:
             held += theirs
-        else:
+        elif not only_warns:
             shown = max(shown, beyond_chance(size, gap.allowed(tuning.suspect)))
     estimate = replace(estimate, bias=estimate.bias | {f"gap of {id(score)}": np.array([shown])})
 
