@@ -1,6 +1,6 @@
 """The judge of intervals: generated processes, each valued for its logger and two other policies.
 
-Seeds below 1,000 are for setting constants. Published figures come from the others.
+Seeds below 2,000 are for setting constants. Published figures come from the others.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from benchmarks.processes import PARTS, Process, textbook
 from benchmarks.tables import print_header, print_row
 
 POLICIES = ("logged", "near", "far")
-FIRST_PUBLISHED = 1000
+FIRST_PUBLISHED = 2000
 
 
 def known(seed: int) -> Arrays:

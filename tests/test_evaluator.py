@@ -172,6 +172,18 @@ def test_a_log_with_other_columns_is_refused(change, message):
         tdformer.fit(loaded(visits()), 1).update(change(visits(20, 1)))
 
 
+def test_an_improved_policy_reads_another_logs_columns_by_name_or_is_refused():
+    policy, frame = tdformer.improve(loaded(visits()), 1).policy, visits(seed=1)
+
+    def fit(*state):
+        return tdformer.fit(tdformer.load(frame, state=state, terminated="terminated"), 1)
+
+    usual, turned = (fit(*x).evaluate(policy) for x in (("plan", "visit"), ("visit", "plan")))
+    assert (holds(usual, 2), turned.value) == (True, pytest.approx(usual.value))
+    with pytest.raises(InputError, match="plan"):
+        fit("site", "visit").evaluate(policy)
+
+
 def test_the_same_episodes_again_are_warned_of():
     log = autoregression(30)
     twice = Tuned(**FEW_CENTRES).fit(log, GAMMA).update(log)

@@ -170,6 +170,6 @@ def _found_segments(
     splits = []
     if groups.max() >= 4 * fit.settings.tuning.few_groups and whole.results[LOGGED].interval:
         splits = found_splits(scores, starts, episodes, chooses, facts_of(fit))
-    sides = [side for split in splits for side in (split, split.opposite())]
-    members = np.array([side.holds(starts) & ~chooses for side in sides])
-    return Segments({str(side): str(side) for side in sides}, episodes, members)
+    sides = {str(side): side for split in splits for side in (split, split.opposite())}
+    members = np.array([side.holds(starts) & ~chooses for side in sides.values()])
+    return Segments({name: name for name in sides}, episodes, members)

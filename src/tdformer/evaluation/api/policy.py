@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -129,6 +130,8 @@ def target_of(policy: Any, fit: Fit) -> Target:
     """Other policies see the latest observation only, and one from `improve` its whole history."""
     log = fit.log
     if not isinstance(policy, Policy) or policy._schema.history == 1:
+        if isinstance(policy, Policy) and len(log.schema.fields) > 1:
+            policy = partial(_by_name, policy, log.schema.names[: log.schema.width])
         return as_target(policy, log, fit.settings, fit.is_table(on_policy=False))
     if policy._schema.history != log.schema.history:
         raise InputError(
@@ -139,6 +142,11 @@ def target_of(policy: Any, fit: Fit) -> Target:
     if callable(policy._allowed):
         policy = replace(policy, _allowed=sendable(policy._allowed, "The policy's mask"))
     return Greedy(policy, log)
+
+
+def _by_name(policy: Policy, names: Sequence[str], observations: Observations) -> NDArray[Any]:
+    """The log's columns may be more than the policy's, or in another order."""
+    return policy({name: observations[name] for name in names})
 
 
 def load_policy(path: str | os.PathLike[str], allowed: MaskFunction | None = None) -> Policy:

@@ -345,7 +345,7 @@ def facts_of(fit: Fit, segment: Totals | None = None) -> Facts:
         is_constant=never_terminates and bool(ongoing.low == ongoing.high),
         propensities=log.propensities,
         is_segment=segment is not None,
-        lacks_step=not (fit.request.schema or fit.never_ends) and fit.step_matters(True),
+        lacks_step=not (fit.request.schema or fit.never_ends) and bool(fit.step_effect(True)),
         tuning=settings.tuning,
     )
 

@@ -232,7 +232,9 @@ class Model:
         errors = [moves, batch.rewards[tokens] - made.rewards]
         last = self.inputs.actions.standardised(batch.actions[tokens - 1])
         strongest = float(correlations(last, torch.column_stack(errors)).abs().max())
-        return strongest > max(tuning.least_lag, tuning.link_errors / len(tokens) ** 0.5)
+        # A large log's trial model is rough, and its errors go a little with anything.
+        least = tuning.least_lag * (self.members < tuning.folds)
+        return strongest > max(least, tuning.link_errors / len(tokens) ** 0.5)
 
 
 def _runs(batch: Batch, members: int, tuning: Tuning) -> Tensor | None:

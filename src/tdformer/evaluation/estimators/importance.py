@@ -112,7 +112,8 @@ def _score(solved: Solved, td: Score) -> list[Scored]:
         rare = unseen(float((shares / effective) @ counted[:, k]), sums.surprises, fit)
         # Without a critic, an error in estimated propensities would go straight into the value.
         code = ("own_episodes_disagree" if k else None) if logger else "propensities_disagree"
-        if diagnostics.mean_ratio is not None or (logger and beyond > tuning.matters):
+        # Nor has it anything to say of the steps that its weights do not reach.
+        if diagnostics.mean_ratio is not None or ((logger or not k) and beyond > tuning.matters):
             code = None
         assumes = (PROPENSITIES, EITHER)[k]
         given = diagnostics, bias, rare, left * td.lean
@@ -257,7 +258,7 @@ class _Weighting:
         terms = torch.stack([rewards + is_last * later, rewards + later - q[token]], dim=1)
 
         if self.logger:
-            logged = self.logger.chances(batch, token, batch.actions[token, None])[:, 0].log()
+            logged = self.logger.log_chances(batch, token)
         else:
             logged = torch.from_numpy(batch.columns[LOG_PROPENSITIES])[token]
         log_ratios = (log_chances[token] - logged).nan_to_num(-1e4).clamp(-1e4, _LOG_LIMIT)

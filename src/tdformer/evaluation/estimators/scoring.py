@@ -17,6 +17,7 @@ from tdformer.evaluation.estimators.base import Estimator, Scored
 from tdformer.evaluation.estimators.importance import WEIGHTED
 from tdformer.evaluation.estimators.logged import Statistics, of_logging_policy
 from tdformer.evaluation.estimators.model import MODEL
+from tdformer.evaluation.fit.amendments import StepEffect
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.scores import Score
 from tdformer.logs.notes import Note
@@ -85,7 +86,7 @@ def of_own_policy(fit: Fit, earlier: Statistics | None = None) -> Valuation:
         notes += _about_clocks(clocked)
         if fit.tail_share > fit.settings.tuning.negligible:
             score = of_logging_policy(clocked).score
-        score = _with_late_steps(score, clocked)
+        score = _with_late_steps(score, fit, True)
     steps = steps_to_keep(fit.log.survey.sample)
     return Valuation([score], {"td": kept.features}, notes, (), kept, explanation, steps)
 
@@ -131,7 +132,7 @@ def _of_others(
         # A model of all the rows assumes the same as TD, and blurs less.
         if fit.models_all and any(x.score.estimator == "model" for x in every):
             every[0] = Scored(replace(first, is_reserve=True), bare.critic)
-        scores = [_with_late_steps(x.score, fit) for x in every]
+        scores = [_with_late_steps(x.score, plain, False) for x in every]
         critics = {
             x.score.estimator: x.critic for x in every[: None if fit is plain else 1] if x.critic
         }
@@ -141,9 +142,10 @@ def _of_others(
     return found
 
 
-def _with_late_steps(score: Score, fit: Fit) -> Score:
-    """If the step matters, the log says nothing of those after its cut-offs."""
-    late = (STEP in fit.log.schema.clocks) * fit.log.totals.tail_weight / fit.log.totals.episodes
+def _with_late_steps(score: Score, fit: Fit, on_policy: bool) -> Score:
+    """If the step goes on mattering, the log says nothing of those after its cut-offs."""
+    lasts, totals = fit.step_effect(on_policy) == StepEffect.LASTING, fit.log.totals
+    late = lasts * totals.tail_weight / totals.episodes
     unsupported = max(score.diagnostics.unsupported, late)
     return replace(score, diagnostics=replace(score.diagnostics, unsupported=unsupported))
 

@@ -18,20 +18,45 @@ from tdformer.evaluation.critics.base import Solved
 from tdformer.evaluation.estimators.base import on_sample
 from tdformer.evaluation.fit.propensities import FittedLogger
 from tdformer.evaluation.scores import Score, beyond_chance, t_half_width
+from tdformer.logs.piece import LOG_PROPENSITIES
+
+_LARGEST_LOG = 3.0  # of a ratio; beyond it, the fitted density's own error rules
 
 
 def with_markov_checks(score: Score, solved: Solved, weights: Tensor, errors: Tensor) -> Score:
-    """If the state is Markov and the fit is sound, earlier steps leave no trace in an error."""
+    """If the state is Markov and the fit is sound, earlier steps leave no trace in an error.
+
+    Nor does anything that the logging policy knew beyond the state, which logged propensities show.
+    """
     fit, sample, settings = solved.fit, solved.sample, solved.fit.settings
     trace = Trace(settings.tuning.trace, sample.discounts)
     earlier = trace(weights[:, None].clone(), slice(0, len(sample)))[:, 0] - weights
     # Weights change slowly along an episode, so a correction would pass for a delayed effect.
     earlier -= weights * (earlier @ weights / (weights @ weights)).nan_to_num(0)
-    lagged = score.terms.zero().plus(on_sample(solved, (earlier * errors).nan_to_num(0, 0, 0)))
+    changes = {"delayed_effects": earlier}
+    if fit.log.propensities:
+        changes["propensities_disagree"] = weights * (_unconfounding(solved, weights.abs()) - 1)
+    checks = {
+        code: score.terms.zero().plus(on_sample(solved, (change * errors).nan_to_num(0, 0, 0)))
+        for code, change in changes.items()
+    }
     if (gain := fit.history_gain(sample)) > settings.tuning.notable:
         gain = min(gain, fit.history_gain(sample, errors))
     diagnostics = replace(score.diagnostics, history_gain=gain)
-    return replace(score, checks={"delayed_effects": lagged}, diagnostics=diagnostics)
+    return replace(score, checks=checks, diagnostics=diagnostics)
+
+
+def _unconfounding(solved: Solved, sizes: Tensor) -> Tensor:
+    """The fitted propensities over the logged ones, under which actions follow the state alone."""
+
+    def ratios() -> Tensor:
+        fitted = solved.fit.logger.log_chances(sample, sample.sources)
+        logs = fitted - torch.from_numpy(sample.columns[LOG_PROPENSITIES])[sample.sources]
+        logs = (logs - logs.nanmedian()).nan_to_num(0).clamp(-_LARGEST_LOG, _LARGEST_LOG)
+        return torch.ones_like(sizes).index_copy_(0, sample.sources, logs.exp())
+
+    found = (sample := solved.sample).remembered("unconfounding", ratios)
+    return found * sizes.sum() / (sizes @ found)
 
 
 def smoothed(
@@ -67,11 +92,7 @@ def smoothed(
     # TD's errors are those of its own fit, which is at its worst where few rows have large ones.
     usual = _median(errors.abs(), sizes) if td else float(sizes @ errors.abs() / sizes.sum())
     persistent = tuning.persistent * _persistence(sample, sizes, errors)
-    typical = (
-        usual
-        * math.hypot(tuning.unbalanced * (1 if td else 2), persistent)
-        * math.hypot(1, distance)
-    )
+    typical = usual * math.hypot(tuning.unbalanced * (1 if td else 2), persistent) * (1 + distance)
     # The length of this is Σ |w|, and it cancels in a difference as far as two policies agree.
     bound = typical * weights.sign() * (sizes * sizes.sum()).sqrt()
     bias = score.bias | {f"{score.estimator}'s weights": bound.numpy()}
@@ -125,8 +146,13 @@ def _least_change(sizes: Tensor, feature: Tensor, missing: Tensor) -> Tensor:
 
 
 def _persistence(sample: Batch, sizes: Tensor, errors: Tensor) -> float:
-    """How much more often than not consecutive errors have the same sign, beyond chance."""
+    """How much more often than not consecutive errors have the same sign, beyond chance.
+
+    What a whole episode's errors share is in its term already, and does not count.
+    """
     signs = (errors - _median(errors, sizes)).sign() * sample.is_source
+    episode = sample.episode.unique(return_inverse=True)[1]
+    signs -= (torch.bincount(episode, signs) / torch.bincount(episode))[episode]
     agreement = sizes * signs * signs.roll(-1) * (sample.discounts > 0) / sizes.sum()
     return max(float(agreement.sum() - 2 * agreement.norm()), 0.0)
 

@@ -1,6 +1,7 @@
 """Two ways in which a log, as it was read, would mislead any estimator, and their remedies."""
 
 from dataclasses import dataclass, replace
+from enum import IntEnum
 
 import numpy as np
 import torch
@@ -76,38 +77,50 @@ class Successors:
         return int(self.donors.columns[ACTIONS][0].size)
 
 
-def step_matters(log: Log, design: Design | None, by_action: bool, settings: Settings) -> bool:
+class StepEffect(IntEnum):
+    """An effect that is only `EARLY` has faded before the log's cut-offs."""
+
+    NONE, EARLY, LASTING = range(3)
+
+
+def step_effect(log: Log, design: Design | None, by_action: bool, settings: Settings) -> StepEffect:
     """Whether rewards or terminations go with the step, beyond what the state explains of both.
 
-    It tests the covariance of the two residuals (Shah and Peters, 2020), for a trend and for the
-    first and the last step. States are explained by the `design`, or without one are names.
-    For another policy than the logging one, it is also beyond what the action explains.
+    It tests the covariance of the two residuals (Shah and Peters, 2020), for a trend, for the
+    first and the last step, and for a late trend. States are explained by the `design`, or without
+    one are names. With `by_action`, as for another policy, the action explains them too.
     """
     sample, tuning, tokens = log.sample, settings.tuning, log.sample.sources
     step = sample.step[tokens].double()
     outcomes = [sample.rewards[tokens], sample.discounts[tokens] == 0]
-    columns = torch.column_stack([step, step == 0, step == log.survey.steps.high, *outcomes])
+    last = log.survey.steps.high
+    late = (step - 2 * last / 3) * (step > last / 3)  # a trend that leaves out the first third
+    late -= (step > last / 3) * late.sum() / (step > last / 3).sum().clamp(min=1)
+    columns = torch.column_stack([step, step == 0, step == last, late, *outcomes])
     if len(tokens) < 2 or not settings.gamma:
-        return False
+        return StepEffect.NONE
     columns -= columns.mean(dim=0)
     unit = sample.unit[tokens].unique(return_inverse=True)[1]
 
     def covariances(of: Tensor) -> tuple[Tensor, Tensor]:
-        products = (of[:, :3, None] * of[:, None, 3:]).flatten(1)
-        by_unit = products.new_zeros(int(unit.max()) + 1, 6).index_add_(0, unit, products)
+        products = (of[:, :4, None] * of[:, None, 4:]).flatten(1)
+        by_unit = products.new_zeros(int(unit.max()) + 1, 8).index_add_(0, unit, products)
         chance = [t_half_width(x.numpy(), tuning.reject) for x in by_unit.T]
         total = by_unit.sum(dim=0)
         return total, total.abs() > torch.tensor(chance) + tuning.rounding * products.abs().sum(0)
 
     plain, is_related = covariances(columns)
     if not is_related.any():
-        return False
+        return StepEffect.NONE
     taken = step.new_zeros(len(tokens), 0)
     if by_action and log.actions:
         taken = log.actions.embed(sample.actions[tokens])
     left, is_left = covariances(columns - _explained(sample.states[tokens], taken, columns, design))
     # An imperfect fit leaves a little of any trend that the state carries.
-    return bool((is_related & is_left & (left / plain > tuning.unexplained_trend)).any())
+    found = (is_related & is_left & (left / plain > tuning.unexplained_trend)).view(4, 2)
+    # Terminations are too few to show that their trend has stopped.
+    lasts = found[:, 1].any() or found[2:, 0].any()
+    return StepEffect.LASTING if lasts else StepEffect(int(found.any()))
 
 
 def _explained(states: Tensor, taken: Tensor, columns: Tensor, design: Design | None) -> Tensor:

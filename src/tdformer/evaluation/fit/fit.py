@@ -27,7 +27,7 @@ from tdformer.evaluation.features.in_context import set_without
 from tdformer.evaluation.features.nystrom import Nystrom
 from tdformer.evaluation.features.pairs import PairKernel, pair_kernel
 from tdformer.evaluation.features.scaling import Scaler
-from tdformer.evaluation.fit.amendments import Successors, step_matters
+from tdformer.evaluation.fit.amendments import StepEffect, Successors, step_effect
 from tdformer.evaluation.fit.propensities import CountedLogger, FittedLogger, Logger
 from tdformer.logs.history import with_clocks
 from tdformer.logs.notes import Note
@@ -126,7 +126,7 @@ class Fit:
 
     def clocked(self, on_policy: bool) -> "Fit":
         """The fit whose states have the step, if that matters, and the age of carried cells."""
-        step, given = self.step_matters(on_policy), self.log.given
+        step, given = bool(self.step_effect(on_policy)), self.log.given
         if not (found := self.kept(("clocked", step), partial(self._with_clocks, step))):
             return self
         if given is not None:
@@ -134,15 +134,17 @@ class Fit:
             given = torch.from_numpy(found.log.schema.with_clocks(given.numpy(), steps))
         return found.asked(self.settings, given, self.passes.layout.by_episode)
 
-    def step_matters(self, on_policy: bool) -> bool:
-        """For another policy, it must matter beyond the action too."""
+    def step_effect(self, on_policy: bool) -> StepEffect:
+        """For another policy, the step must matter beyond the action too."""
 
-        def test(by_action: bool) -> bool:
+        def test(by_action: bool) -> StepEffect:
             design = None if self.is_table(True) else self._halves[0].design
-            return step_matters(self.log, design, by_action, self.settings)
+            return step_effect(self.log, design, by_action, self.settings)
 
-        tests = (self.kept(("step", x), partial(test, x)) for x in (False, not on_policy))
-        return bool(self.log.survey.steps.high) and all(tests)
+        if not self.log.survey.steps.high:
+            return StepEffect.NONE
+        own = self.kept(("step", False), partial(test, False))
+        return own if on_policy or not own else self.kept(("step", True), partial(test, True))
 
     def _with_clocks(self, step: bool) -> "Fit | None":
         log, schema = self.log, self.log.schema

@@ -58,15 +58,14 @@ class CountedLogger:
             chances = tried[:, best, None]
         return found
 
-    def chances(self, batch: Batch, tokens: Tensor, actions: Tensor) -> Tensor:
-        """The chances of `actions`, which has a row for each token."""
-        chances, fold = self.usual[actions], batch.fold_of(tokens)
+    def log_chances(self, batch: Batch, tokens: Tensor) -> Tensor:
+        """The logarithm of the chance of each token's action."""
+        taken, fold, width = batch.actions[tokens, None], batch.fold_of(tokens), len(self.usual)
+        chances = self.usual[taken]
         for kind, cell in enumerate(self._cells(batch, tokens)):
-            own, total = (
-                self._counted(kind, cell[:, None] + x, fold) for x in (actions, len(self.usual))
-            )
+            own, total = (self._counted(kind, cell[:, None] + x, fold) for x in (taken, width))
             chances = (own + self.priors[kind] * chances) / (total + self.priors[kind])
-        return chances
+        return chances[:, 0].log()
 
     def _cells(self, batch: Batch, tokens: Tensor) -> list[Tensor]:
         size, step = len(self.usual) + 1, batch.step[tokens]
@@ -123,11 +122,15 @@ class FittedLogger:
         whitening = directions / variances.clamp(min=tuning.least_gap**2).sqrt()
         return replace(found, whitening=whitening)
 
-    def chances(self, batch: Batch, tokens: Tensor, actions: Tensor) -> Tensor:
-        """The chances of discrete `actions`, which has a row for each token."""
-        chances = (self.usual.log() + self._outputs(batch, tokens, recalls=True)).softmax(dim=1)
+    def log_chances(self, batch: Batch, tokens: Tensor) -> Tensor:
+        """The logarithm of each token's action's chance, or of its density but for a constant."""
+        outputs, taken = self._outputs(batch, tokens, recalls=True), batch.actions[tokens]
+        if not self.actions.labels:
+            departures = (self.actions.standardised(taken) - outputs) @ self.whitening
+            return -departures.square().sum(dim=1) / 2
+        chances = (self.usual.log() + outputs).softmax(dim=1)
         # A network can be surer than its rows allow, and one such row would have all the weight.
-        return chances.maximum(self.usual / self.rows**0.5).gather(1, actions)
+        return chances.maximum(self.usual / self.rows**0.5).gather(1, taken[:, None])[:, 0].log()
 
     def support(
         self, batch: Batch, policy: Decisions, visits: Tensor, tuning: Tuning

@@ -44,7 +44,7 @@ def conclude(scores: Sequence[Score], facts: Facts, asked: str = "auto") -> Conc
     if not scores:
         return Conclusion(Verdict([worded("no_terminations")]))
     alone = {x.estimator: judge(x, facts) for x in scores}
-    gaps = {x.estimator: _gaps(x, scores, alone) for x in scores}
+    gaps = {x.estimator: _gaps(x, scores, alone, facts.confidence) for x in scores}
     verdicts = {
         k.estimator: judge(k, facts, x) if (x := gaps[k.estimator]) else alone[k.estimator]
         for k in scores
@@ -86,12 +86,14 @@ def conclude(scores: Sequence[Score], facts: Facts, asked: str = "auto") -> Conc
     return Conclusion(verdict, chosen, answers, tuple(x.estimator for x in ranked), refuted)
 
 
-def _gaps(score: Score, scores: Sequence[Score], alone: Mapping[str, Verdict]) -> list[Gap]:
+def _gaps(
+    score: Score, scores: Sequence[Score], alone: Mapping[str, Verdict], confidence: float
+) -> list[Gap]:
     found = []
     for other in (x for x in scores if x is not score and x.assumes <= score.assumes):
-        theirs = alone[other.estimator]
-        if other.refutation and theirs.value is not None:
-            held = theirs.interval if other.assumes < score.assumes else (theirs.value,) * 2
-            gap = Estimate.scored(other) - Estimate.scored(score)
+        if other.refutation and alone[other.estimator].value is not None:
+            own = Estimate.scored(other)
+            below, above = own.sides(confidence) if other.assumes < score.assumes else (0, 0)
+            gap, held = own - Estimate.scored(score), (own.value - below, own.value + above)
             found.append(Gap(other.refutation, gap, other.estimator, held, other.is_reserve))
     return found

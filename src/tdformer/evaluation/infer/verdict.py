@@ -105,8 +105,8 @@ def judge(score: Score, facts: Facts, others: Sequence[Gap] = ()) -> Verdict:
         size = max(abs(gap.value) - facts.noise, 0)
         is_warned = size > max(gap.allowed(tuning.reject), matters)
         if is_warned and code not in (x.code for x in doubts):
-            low, high = theirs or (0, 0)
-            other = estimate.value + gap.value
+            other, reach = estimate.value + gap.value, gap.allowed(facts.confidence)
+            low, high = theirs or (other - reach, other + reach)
             doubts.append(worded(code, name=repr(name), value=other, low=low, high=high))
         if is_warned and theirs:
             held += theirs
