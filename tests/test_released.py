@@ -13,7 +13,9 @@ import pytest
 import tdformer
 from tdformer._storage import Format
 from tests import surface
-from tests.stored_results import measured
+from tests.decisions import steering
+from tests.stored_results import measured, sign
+from tests.test_other_policies import holds
 
 STORED = Path(__file__).parent / "stored"
 RELEASES = ("v1", "68508d1")
@@ -71,6 +73,14 @@ def test_a_file_goes_through_just_the_migrations_after_its_version(tmp_path):
     for known, expected in enumerate([[1, 2], [2], []]):
         Format("thing", "", tuple(steps[:known])).write(tmp_path / "file", {"through": []}, {})
         assert Format("thing", "", tuple(steps)).read(tmp_path / "file")[0]["through"] == expected
+
+
+def test_a_stored_evaluator_opens_answers_and_takes_new_episodes():
+    fitted = tdformer.load_evaluator(STORED / "evaluator-v1.safetensors")
+    fresh = tdformer.evaluate(steering(True, 10, 4), 0.9, policy=sign, quick=True)
+    result = fitted.evaluate(sign)
+    assert (result.episodes, holds(result, fresh.value)) == (10, True)
+    assert fitted.update(steering(True, 2, 4, seed=1)).evaluate().episodes == 12
 
 
 @pytest.mark.parametrize("saved_again", [False, True])

@@ -78,11 +78,13 @@ class ActionKernel(Features):
         sums, penalty = passes.run(SUMMING, work), kernel.penalty()
         choose = partial(_best_decay, sums, penalty, log.can_hold_out, settings.tuning)
         decay = fit.kept(("decay", passes.share), choose)
+        # A model's sample lacks some folds, and there is nothing to leave out for those.
+        can_hold_out = [
+            x and bool(y.any()) for x, y in zip(log.can_hold_out, sums.gram, strict=True)
+        ]
         for i, target in enumerate(targets):
             choices = own.decisions(log.pool, target)[own.landmarks.tokens].mean
-            first = DenseSolution(
-                kernel, settings.stages, log.can_hold_out, sums, penalty, decay, i
-            )
+            first = DenseSolution(kernel, settings.stages, can_hold_out, sums, penalty, decay, i)
             blank = cls(bare, own.actions, torch.zeros(0), own.landmarks.keys, choices)
             solved = SolvedPairs(fit, passes, target, first, sums.functionals[i], blank)
             found.append(

@@ -51,7 +51,7 @@ class Inputs:
     recalls: bool = False
 
     def __call__(self, states: Tensor, actions: Tensor, last: Tensor) -> Tensor:
-        parts = [self.scaler(states), self.actions.standardised(actions), *[last] * self.recalls]
+        parts = [self.scaler(states), self.actions.standardised(actions), last]
         return torch.cat(parts, 1).clamp_(-_LARGEST_INPUT, _LARGEST_INPUT).float().to(self.device)
 
     def last_actions(self, batch: Batch, tokens: Tensor) -> Tensor:
@@ -60,15 +60,21 @@ class Inputs:
         def every() -> Tensor:
             follows = (batch.discounts.roll(1) > 0).double()
             last = self.actions.standardised(batch.actions).roll(1, dims=0) * follows[:, None]
-            earlier = accumulate(
-                _FADING * last.roll(1, dims=0) * follows[:, None], _FADING * follows
-            )
-            return torch.cat([last, earlier], dim=1).float()
+            before = _FADING * last.roll(1, dims=0) * follows[:, None]
+            return torch.cat([last, accumulate(before, _FADING * follows)], dim=1).float()
 
+        if not self.recalls:
+            return batch.states.new_zeros(len(tokens), 0)
         return batch.remembered("last actions", every)[tokens].double()
+
+    def width(self, batch: Batch) -> int:
+        state, action = self.scaler(batch.states[:1]), self.actions.standardised(batch.actions[:1])
+        return state.shape[1] + action.shape[1] * (1 + 2 * self.recalls)
 
     def then(self, last: Tensor, actions: Tensor) -> Tensor:
         """What they recall one step later."""
+        if not self.recalls:
+            return last
         earlier = _FADING * last.unflatten(1, (2, -1)).sum(dim=1)
         return torch.cat([self.actions.standardised(actions), earlier], dim=1)
 
@@ -105,22 +111,16 @@ class Model:
         # A small log is short of rows, and a large one of time: fewer members then get more steps.
         rows, cells = len(batch.sources), len(batch.sources) * int((~idle).sum())
         is_large = rows > tuning.pool_rows and cells >= tuning.wide_from and all(log.can_hold_out)
-        fitted = partial(
-            cls._fit, batch, idle, log, tuning.few_members if is_large else tuning.folds
-        )
-        if earlier := trainer.earlier.get("dynamics"):
-            width = inputs(batch.states[:1], batch.actions[:1], torch.zeros(0)).shape[1]
-            recalls = earlier.network.shapes[0][1] > width + 1
-        else:
-            brief = replace(
-                tuning, training=(tuning.trial, tuning.trial), short_training=tuning.trial
-            )
-            first = fitted(
-                inputs, Trainer(replace(settings, tuning=brief)) if is_large else trainer
-            )
-            if not ((recalls := first._last_action_matters(batch, settings)) or is_large):
-                return first
-        return fitted(replace(inputs, recalls=recalls), trainer)
+        members = tuning.few_members if is_large else tuning.folds
+        fitted = partial(cls._fit, batch, idle, log, members)
+        either = [inputs, replace(inputs, recalls=True)]
+        earlier = trainer.earlier.get("dynamics")
+        for known in (x for x in either if earlier and x.width(batch) == earlier.network.width):
+            return fitted(known, trainer)
+        brief = replace(tuning, training=(tuning.trial,) * 2, short_training=tuning.trial)
+        first = fitted(inputs, Trainer(replace(settings, tuning=brief)) if is_large else trainer)
+        recalls = first._last_action_matters(batch, settings)
+        return fitted(either[recalls], trainer) if recalls or is_large else first
 
     @property
     def members(self) -> int:
@@ -177,16 +177,9 @@ class Model:
         going = (~ends | ends.all()).nonzero()[:, 0]
         after = warp(batch.states[(sources + ~ends)[going], :width])
         names = [bool(x) or log.has_ids(tuning) for x in log.schema.category_counts[:width]]
+        kinds = idle, names, bool(log.schema.fields[0].usual)
         moves = Dynamics.fit(
-            read[going],
-            now[going],
-            after,
-            idle,
-            fold[going],
-            names,
-            bool(log.schema.fields[0].usual),
-            train_moves,
-            settings,
+            read[going], now[going], after, fold[going], *kinds, train_moves, settings
         )
 
         parts = read.split(tuning.probes)
@@ -195,12 +188,11 @@ class Model:
         expected = torch.cat([moves.expected(outputs, now), _clocks(states, log.schema)], dim=1)
         endings = Endings.fit(usual, expected, ends, fold, train, tuning)
         made, last = _with(read[going], moves.move(now[going], after)), ends.nonzero()[:, 0]
-        last_rewards = Rewards.fit(
-            "last rewards", usual[last], paid[last], fold[last], train, tuning
-        )
-        rewards = Rewards.fit(
-            "rewards", made, paid[going] * ~ends[going], fold[going], train, tuning
-        )
+        outcomes = {
+            "rewards": (made, paid[going] * ~ends[going], fold[going]),
+            "last rewards": (usual[last], paid[last], fold[last]),
+        }
+        rewards, last_rewards = (Rewards.fit(k, *x, train, tuning) for k, x in outcomes.items())
         low, high = warp(torch.stack([log.totals.states.low, log.totals.states.high])[:, :width])
         margin = tuning.range_margin * (high - low)
         known = Range(low - margin, high + margin)
@@ -262,7 +254,9 @@ def _replayed(
         states, last = warp.undone(after), inputs.last_actions(batch, tokens + 1)
     errors = (warp(states) - warp(batch.states[runs[:, -1]]))[:, columns] / learned.spread
     by_column = errors.abs().log1p().unflatten(0, (members, -1)).mean(dim=1)
-    return (by_column.log().sum(dim=1) / max(len(columns), 1) ** 0.5).to(network.layers[0])
+    return (by_column.clamp(min=1e-30).log().sum(dim=1) / max(len(columns), 1) ** 0.5).to(
+        network.layers[0]
+    )
 
 
 def _with(inputs: Tensor, move: Tensor) -> Tensor:

@@ -43,6 +43,11 @@ class Ensemble:
         return len(self.layers[0])
 
     @property
+    def width(self) -> int:
+        """The number of its inputs."""
+        return self.layers[0].shape[1] - 1
+
+    @property
     def shapes(self) -> list[torch.Size]:
         return [layer.shape for layer in self.layers]
 
