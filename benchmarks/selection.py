@@ -35,6 +35,7 @@ def answers(name: str, seed: int, options: dict[str, Any]) -> Arrays:
         "clear": clear - clear.T,
         # The logging policy is worth about what its episodes earned.
         "best": np.array(known.get(str(found.best), found.results["logged"].value)),
+        "top": np.array(known.get(next(iter(found.results)), found.results["logged"].value)),
     }
 
 
@@ -46,7 +47,7 @@ def scores(found: Arrays) -> dict[str, Any]:
         "error": np.mean(abs(values - true)) / spread,
         "rank": spearmanr(values, true)[0],
         "regret": (true.max() - found["best"]) / spread,
-        "regret of the top": (true.max() - true[values.argmax()]) / spread,
+        "regret of the top": (true.max() - found.get("top", true[values.argmax()])) / spread,
         "inside": ((low <= true) & (true <= high))[found["ok"]],
         "widths": (high - low) / spread,
         "far and clear": found["clear"][gaps > spread / 4] > 0,

@@ -83,7 +83,7 @@ def smoothed(
     else:
         # The trend shows about half of what TD misses, since its fit has taken the rest. A model's
         # errors can hide it altogether, so there it leans as far as TD does.
-        trend = _trend(solved, weights, errors)
+        trend = _trend(solved, weights, errors, terms.half_width(tuning.suspect))
         terms = terms.at(terms.mean + share * trend)
         score = replace(score, lean=2 * td.lean - share * trend if td else trend)
     visits = (sizes * sample.discounts).roll(1)
@@ -96,17 +96,18 @@ def smoothed(
     # The length of this is Σ |w|, and it cancels in a difference as far as two policies agree.
     bound = typical * weights.sign() * (sizes * sizes.sum()).sqrt()
     bias = score.bias | {f"{score.estimator}'s weights": bound.numpy()}
-    uncovered = max(score.diagnostics.uncovered or 0, thin)
+    # Errors that persist show hidden state, and then the fit says little away from the logger.
+    uncovered = max(score.diagnostics.uncovered or 0, thin, min(persistent * distance**2, 1))
     diagnostics = replace(score.diagnostics, uncovered=uncovered)
     score = replace(score, terms=terms, diagnostics=diagnostics, bias=bias)
     return with_markov_checks(score, solved, weights, errors)
 
 
-def _trend(solved: Solved, weights: Tensor, errors: Tensor) -> float:
+def _trend(solved: Solved, weights: Tensor, errors: Tensor, noise: float) -> float:
     """What a smooth fit misses where outcomes peak at the policy's continuous action.
 
     Errors then go with the logged action's distance from it. This draws that line out to the
-    policy's own distances, as far as it is beyond chance.
+    policy's own distances, as far as it is beyond chance and the value's own `noise`.
     """
     fit, target, sizes = solved.fit, solved.target, weights.abs()
     sample, actions, policy = solved.sample, fit.log.actions, solved.decisions
@@ -123,7 +124,7 @@ def _trend(solved: Solved, weights: Tensor, errors: Tensor) -> float:
     moves = on_sample(solved, change * errors)
     by_unit = np.bincount(np.unique(moves.units, return_inverse=True)[1], moves.sums).astype(float)
     trend, chance = by_unit.sum(), t_half_width(by_unit, fit.settings.tuning.suspect)
-    return math.copysign(beyond_chance(trend, chance), trend)
+    return math.copysign(beyond_chance(trend, max(chance, noise)), trend)
 
 
 def _calibration(solved: Solved, weights: Tensor) -> Tensor:
