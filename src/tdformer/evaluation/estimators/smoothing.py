@@ -81,14 +81,18 @@ def smoothed(
     if logger.actions.labels:
         terms = terms.plus(on_sample(solved, _calibration(solved, weights) * errors), share)
     else:
-        # The trend shows about half of what TD misses, since its fit has taken the rest. A model's
-        # errors can hide it altogether, so there it leans as far as TD does.
+        # The trend shows under half of what TD misses, since its fit has taken the rest. A model's
+        # errors can hide it altogether, so it leans by TD's trend, unless TD is too rough to say.
         trend = _trend(solved, weights, errors, terms.half_width(tuning.suspect))
         terms = terms.at(terms.mean + share * trend)
-        score = replace(score, lean=2 * td.lean - share * trend if td else trend)
+        if td:
+            rough = math.hypot(*(float(np.linalg.norm(x)) for x in td.bias.values()))
+            seen = math.copysign(beyond_chance(td.lean, rough), td.lean)
+            trend = tuning.peak * seen - share * trend
+        score = replace(score, lean=trend)
     visits = (sizes * sample.discounts).roll(1)
     visits[sample.starts.token] += 1 / max(len(sample.starts.token), 1)
-    thin, distance = logger.support(sample, policy, visits, tuning)
+    thin, distance = logger.support(sample, policy, solved.target, visits, fit.settings)
     # TD's errors are those of its own fit, which is at its worst where few rows have large ones.
     usual = _median(errors.abs(), sizes) if td else float(sizes @ errors.abs() / sizes.sum())
     persistent = tuning.persistent * _persistence(sample, sizes, errors)

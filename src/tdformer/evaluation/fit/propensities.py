@@ -10,7 +10,9 @@ from torch import Tensor
 from tdformer._devices import CPU, moved
 from tdformer.evaluation.core.actions import ActionSpace, ContinuousActions, Decisions
 from tdformer.evaluation.core.batch import Batch
+from tdformer.evaluation.core.log import spaced
 from tdformer.evaluation.core.settings import Settings
+from tdformer.evaluation.core.targets import Target
 from tdformer.evaluation.core.tuning import Tuning
 from tdformer.evaluation.dynamics.networks import Ensemble, Problem, Trainer
 from tdformer.evaluation.features.counts import StateTable
@@ -133,27 +135,34 @@ class FittedLogger:
         return chances.maximum(self.usual / self.rows**0.5).gather(1, taken[:, None])[:, 0].log()
 
     def support(
-        self, batch: Batch, policy: Decisions, visits: Tensor, tuning: Tuning
+        self, batch: Batch, policy: Decisions, target: Target, visits: Tensor, settings: Settings
     ) -> tuple[float, float]:
         """A policy's share of `visits` with actions that the log hardly has, and its distance.
 
         Such an action would surprise the logger more than all but a few of its own do. The distance
         is that of a continuous mean from the actions of the likest episodes, in their deviations.
         """
-        tokens = batch.sources
+        tokens, actions, tuning = batch.sources, self.actions, settings.tuning
         outputs, wanted = self._outputs(batch, tokens), policy[tokens].mean
-        if not isinstance(self.actions, ContinuousActions):
+        level = max(1 - tuning.enough / len(tokens), 0.5)
+        if not isinstance(actions, ContinuousActions):
             surprises = -(self.usual.log() + outputs).log_softmax(dim=1)
             usual, distance = surprises.gather(1, batch.actions[tokens, None]), 0.0
         else:
-            taken = (self.actions.standardised(batch.actions[tokens]) - outputs) @ self.whitening
-            shift = (self.actions.standardised_mean(policy[tokens]) - outputs) @ self.whitening
-            usual, surprises = (x.norm(dim=1, keepdim=True) for x in (taken, shift))
-            gains = (shift * taken).sum(dim=1) - surprises[:, 0] ** 2 / 2  # in log-likelihood
-            wanted, likest = torch.ones_like(usual), _likest(gains, batch, tuning)
-            distance = max(-2 * likest, 0) ** 0.5
-        rarest = usual.quantile(max(1 - tuning.enough / len(tokens), 0.5)) + tuning.unlike_logger
-        beyond = visits[tokens] @ (wanted * (surprises > rarest)).sum(dim=1) / visits[tokens].sum()
+            taken = (actions.standardised(batch.actions[tokens]) - outputs) @ self.whitening
+            usual, probes = taken.norm(dim=1), spaced(len(tokens), settings)
+            # A row has few draws of a random policy, whose noise would pass for a shift.
+            rough = policy[tokens := tokens[probes]]
+            exact = rough if target.columns else target.at(batch.states[tokens], stream=2)
+            shift, other = (
+                (actions.standardised_mean(x) - outputs[probes]) @ self.whitening
+                for x in (exact, rough)
+            )
+            gains = (shift * (taken[probes] - other / 2)).sum(dim=1)  # in log-likelihood
+            distance = max(-2 * _likest(gains, batch.episode[tokens], tuning), 0) ** 0.5
+            wanted = torch.ones_like(surprises := shift.norm(dim=1, keepdim=True))
+        is_beyond = surprises > usual.quantile(level) + tuning.unlike_logger
+        beyond = visits[tokens] @ (wanted * is_beyond).sum(dim=1) / visits[tokens].sum()
         return float(beyond.nan_to_num(0)), distance
 
     def _outputs(self, batch: Batch, tokens: Tensor, recalls: bool = False) -> Tensor:
@@ -169,10 +178,10 @@ class FittedLogger:
 Logger = CountedLogger | FittedLogger
 
 
-def _likest(gains: Tensor, batch: Batch, tuning: Tuning) -> float:
-    """The mean gain at the sources of the best episodes, which other steps of theirs picked."""
-    episode = batch.episode[batch.sources].unique(return_inverse=True)[1]
-    cell, size = 2 * episode + batch.step[batch.sources] % 2, 2 * int(episode.max()) + 2
+def _likest(gains: Tensor, episodes: Tensor, tuning: Tuning) -> float:
+    """The mean gain in the best episodes, which other steps of theirs picked."""
+    episode = episodes.unique(return_inverse=True)[1]
+    cell, size = 2 * episode + torch.arange(len(gains)) % 2, 2 * int(episode.max()) + 2
     means = (torch.bincount(cell, gains, size) / torch.bincount(cell, minlength=size)).view(-1, 2)
     if not len(means := means[means.isfinite().all(dim=1)]):
         return float(gains.mean())
