@@ -86,7 +86,7 @@ def smoothed(
         trend = _trend(solved, weights, errors, terms.half_width(tuning.suspect))
         terms = terms.at(terms.mean + share * trend)
         if td:
-            rough = math.hypot(*(float(np.linalg.norm(x)) for x in td.bias.values()))
+            rough = float(np.linalg.norm(td.bias.get("td's weights", 0.0)))
             seen = math.copysign(beyond_chance(td.lean, rough), td.lean)
             trend = tuning.peak * seen - share * trend
         score = replace(score, lean=trend)
@@ -101,7 +101,9 @@ def smoothed(
     bound = typical * weights.sign() * (sizes * sizes.sum()).sqrt()
     bias = score.bias | {f"{score.estimator}'s weights": bound.numpy()}
     # Errors that persist show hidden state, and then the fit says little away from the logger.
-    uncovered = max(score.diagnostics.uncovered or 0, thin, min(persistent * distance**2, 1))
+    hidden = tuning.persistent * _persistence(sample, sample.is_source.double(), errors)
+    hidden = min(hidden * max(distance, distance**2), 1)
+    uncovered = max(score.diagnostics.uncovered or 0, thin, hidden)
     diagnostics = replace(score.diagnostics, uncovered=uncovered)
     score = replace(score, terms=terms, diagnostics=diagnostics, bias=bias)
     return with_markov_checks(score, solved, weights, errors)
