@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tdformer
-from tdformer.logs.conditions import best_condition
+from tdformer.evaluation.infer.conditions import best_condition
 from tests.decisions import GAMMA, exact_q, steering, table_log
 from tests.processes import autoregression
 from tests.test_report import Page

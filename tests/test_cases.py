@@ -12,8 +12,8 @@ from benchmarks.cases import ALWAYS, CASES, NEVER, TRIALS, for_good, steps_of
 from benchmarks.families import table
 from benchmarks.processes import Process, textbook
 from tdformer.evaluation.api import comparison
-from tdformer.logs.conditions import Condition
-from tdformer.logs.states import STEP, StateField, StateSchema
+from tdformer.evaluation.infer.conditions import Condition
+from tdformer.logs.columns.states import STEP, StateField, StateSchema
 from tests.decisions import steering
 from tests.processes import autoregression, codes
 from tests.test_other_policies import holds

@@ -9,6 +9,7 @@ import pytest
 
 import tdformer
 from tdformer import InputError
+from tdformer.evaluation.infer.conditions import rule
 from tests.decisions import GAMMA, MOVES, PAY, exact_q, lookup, steered_value, steering, table_log
 from tests.processes import codes
 
@@ -198,3 +199,13 @@ def test_policies_and_action_values_of_every_released_version_still_open(kind, v
     result = tdformer.load_result(folder / f"{kind}-q-{version}.safetensors")
     assert policy([[0], [1]]).tolist() == expected["actions"]
     assert result.q([[0], [1]], expected["actions"]) == pytest.approx(expected["q"])
+
+
+def test_a_printed_rule_has_one_line_for_sibling_branches_of_one_action():
+    # Above 0 the second action is the commonest throughout, but less so beyond 1.
+    rng = np.random.default_rng(0)
+    x = rng.integers(-9, 11, 4000) / 5
+    second = (x > 0) & ((x <= 1) | (rng.random(4000) < 0.6))
+    as_amounts, as_actions = second[:, None] * 1.0, np.eye(2)[second * 1]
+    assert len(rule({"x": x}, as_amounts, 6)) == 3
+    assert [str(*leaf) for leaf in rule({"x": x}, as_actions, 6)] == ["x ≤ 0", "x > 0"]

@@ -50,7 +50,7 @@ def collect(
 ) -> None:
     """Write a log of a policy in a Gymnasium or MetaWorld task."""
     from tdformer import tasks
-    from tdformer.logs.writing import log_destination, write_log
+    from tdformer.logs.formats.writing import log_destination, write_log
 
     out = out or Path(re.sub(r"[^\w-]+", "-", env) + ".npz")
     files = {"log": out, "truth": out.parent / f"{out.stem}.truth{out.suffix}"}

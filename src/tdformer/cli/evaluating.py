@@ -113,7 +113,7 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Estimate the value of the policy that made a log, or of another, with an interval."""
-    from tdformer.logs.writing import table_destination, write_table
+    from tdformer.logs.formats.writing import table_destination, write_table
 
     inputs = [start_states, weights, policy, kernel]
     flags.check_destinations([save, report, values, episode_values], log.path, inputs)

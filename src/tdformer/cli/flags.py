@@ -54,7 +54,7 @@ def check_destinations(
     outputs: Sequence[Path | None], log: Path, inputs: Sequence[Path | str | None] = ()
 ) -> None:
     """Before the work, so that none is lost. Each must differ from the inputs and the others."""
-    from tdformer.logs.sources import files_of
+    from tdformer.logs.formats.sources import files_of
 
     taken = [*files_of(log), *filter(None, inputs)]
     for path in filter(None, outputs):

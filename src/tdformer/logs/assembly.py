@@ -5,21 +5,27 @@ from dataclasses import replace
 import numpy as np
 
 from tdformer._messages import option, quoted
-from tdformer.logs import leaks
-from tdformer.logs.actions import read_actions
-from tdformer.logs.boundaries import differ, positions, split_episodes
-from tdformer.logs.columns import Columns, Flags, Floats
-from tdformer.logs.endings import Excerpt, check_one_run, check_unused_rewards, terminations
-from tdformer.logs.final_rows import fold_final_rows
-from tdformer.logs.incomplete import carry_forward, skip_episodes
+from tdformer.logs.columns import Flags, Floats
+from tdformer.logs.columns.actions import read_actions
+from tdformer.logs.columns.outliers import far_cells
+from tdformer.logs.columns.propensities import log_propensities
+from tdformer.logs.columns.roles import Roles
+from tdformer.logs.columns.spelling import lookalikes
+from tdformer.logs.columns.states import StateSchema
+from tdformer.logs.columns.table import Columns
+from tdformer.logs.episodes import leaks
+from tdformer.logs.episodes.boundaries import differ, positions, split_episodes
+from tdformer.logs.episodes.endings import (
+    Excerpt,
+    check_one_run,
+    check_unused_rewards,
+    terminations,
+)
+from tdformer.logs.episodes.final_rows import fold_final_rows
+from tdformer.logs.episodes.incomplete import carry_forward, skip_episodes
+from tdformer.logs.episodes.ordering import Ordering, order_rows
 from tdformer.logs.notes import Note
 from tdformer.logs.options import ReadOptions
-from tdformer.logs.ordering import Ordering, order_rows
-from tdformer.logs.outliers import far_cells
-from tdformer.logs.propensities import log_propensities
-from tdformer.logs.roles import Roles
-from tdformer.logs.spelling import lookalikes
-from tdformer.logs.states import StateSchema
 from tdformer.logs.trajectories import Origin, Trajectories
 
 

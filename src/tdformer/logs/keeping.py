@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from tdformer._messages import InputError, listed, option
 from tdformer._storage import Description, Tensors
-from tdformer.logs.actions import sorted_labels
+from tdformer.logs.columns.actions import sorted_labels
+from tdformer.logs.columns.states import StateSchema
 from tdformer.logs.loading import with_defaults
 from tdformer.logs.notes import Note, joined
-from tdformer.logs.piece import Piece
-from tdformer.logs.states import StateSchema
 from tdformer.logs.streaming.opening import read_whole
+from tdformer.logs.streaming.piece import Piece
 from tdformer.logs.streaming.pieces import MemoryPieces
 from tdformer.logs.trajectories import Origin, Trajectories
 

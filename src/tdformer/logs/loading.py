@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 from tdformer._messages import InputError, listed, option, quoted
 from tdformer.logs.assembly import assemble
+from tdformer.logs.columns.roles import assign_roles, spelling_of
+from tdformer.logs.formats.sources import files_of, open_columns
 from tdformer.logs.options import ActionType, Ends, ReadOptions
-from tdformer.logs.roles import assign_roles, spelling_of
-from tdformer.logs.sources import files_of, open_columns
 from tdformer.logs.trajectories import Trajectories
 
 NO_TRANSITIONS = (

@@ -6,7 +6,7 @@ from numbers import Integral
 from typing import Any, Literal
 
 from tdformer._messages import InputError, option, quoted
-from tdformer.logs.spelling import DATE_ORDERS, MARKS
+from tdformer.logs.columns.spelling import DATE_ORDERS, MARKS
 
 Names = str | Sequence[str] | None
 ActionType = Literal["discrete", "continuous"]

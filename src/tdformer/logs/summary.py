@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tdformer.logs.boundaries import elapsed, positions
+from tdformer.logs.episodes.boundaries import elapsed, positions
 from tdformer.logs.trajectories import Trajectories
 
 

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from tdformer._messages import Caveat
 from tdformer.logs.columns import Flags, Floats, Integers
-from tdformer.logs.conversion import as_date
+from tdformer.logs.columns.conversion import as_date
+from tdformer.logs.columns.states import StateSchema
 from tdformer.logs.notes import Note, as_assumptions, as_warnings
-from tdformer.logs.states import StateSchema
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from tdformer.evaluation.api.result import Result
 from tdformer.evaluation.api.steps import SampledSteps
+from tdformer.evaluation.infer.conditions import Condition, Table, best_condition, bins
 from tdformer.logs.columns import Floats
-from tdformer.logs.conditions import Condition, Table, best_condition, bins
 
 _RANGES, _LABELS = 5, 8
 _ALIKE = 0.5  # in standard deviations, as the root mean square over a continuous action's entries

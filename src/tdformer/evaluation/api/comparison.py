@@ -17,8 +17,8 @@ from tdformer.evaluation.estimators.scoring import Valuation, valued
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.infer.choice import conclude
 from tdformer.evaluation.infer.ranking import Difference, best_of, differences, found_splits
-from tdformer.logs.segments import Segments, table_of
 from tdformer.logs.streaming.pieces import MemoryPieces, OpenedPieces, one_pass
+from tdformer.logs.streaming.segments import Segments, table_of
 
 LOGGED = "logged"
 

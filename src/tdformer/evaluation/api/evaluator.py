@@ -30,10 +30,10 @@ from tdformer.evaluation.estimators.scoring import valued
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.infer.choice import Conclusion, conclude
 from tdformer.logs import keeping
-from tdformer.logs.roles import AUTO
-from tdformer.logs.segments import Segments, table_of
+from tdformer.logs.columns.roles import AUTO
 from tdformer.logs.streaming.opening import open_pieces, read_whole
 from tdformer.logs.streaming.pieces import MemoryPieces, OpenedPieces
+from tdformer.logs.streaming.segments import Segments, table_of
 from tdformer.models.base import TDTransformer
 
 _OF_THE_FIT = ("gamma", "horizon", "history", "seed")

@@ -15,7 +15,7 @@ from tdformer.evaluation.api.result import Result, load_result
 from tdformer.evaluation.core.settings import Settings
 from tdformer.evaluation.core.targets import column_names
 from tdformer.evaluation.core.tuning import QUICK, TUNING
-from tdformer.logs.roles import AUTO
+from tdformer.logs.columns.roles import AUTO
 from tdformer.logs.streaming.opening import open_pieces, read_whole
 from tdformer.models.adaptive.model import AdaptiveTDTransformer
 from tdformer.models.base import TDTransformer

@@ -21,8 +21,8 @@ from tdformer.evaluation.estimators.scoring import valued
 from tdformer.evaluation.estimators.td import solve
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.infer.choice import conclude
-from tdformer.logs.conditions import all_hold, rule
-from tdformer.logs.piece import ACTIONS
+from tdformer.evaluation.infer.conditions import all_hold, rule
+from tdformer.logs.streaming.piece import ACTIONS
 from tdformer.logs.streaming.pieces import MemoryPieces
 
 _IMPROVED, _RULE_LINES = "improved", 6

@@ -26,8 +26,8 @@ from tdformer.evaluation.estimators.scoring import Valuation
 from tdformer.evaluation.features.nystrom import Nystrom, with_bandwidth
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.infer.verdict import Facts, Verdict
+from tdformer.logs.columns.states import StateSchema
 from tdformer.logs.notes import Note
-from tdformer.logs.states import StateSchema
 from tdformer.models.adaptive.heads import Heads, spread_out
 from tdformer.models.base import TDTransformer
 from tdformer.models.chain_of_thought import ChainOfThoughtTDTransformer

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from tdformer._messages import InputError
 from tdformer.evaluation.critics.base import Critic
-from tdformer.logs.states import StateSchema
+from tdformer.logs.columns.states import StateSchema
 
 
 class CriticModule(nn.Module):

@@ -24,7 +24,7 @@ from tdformer.evaluation.core.targets import Target, as_target, column_values
 from tdformer.evaluation.core.tuning import TUNING, Tuning
 from tdformer.evaluation.critics.base import Critic
 from tdformer.evaluation.fit.fit import Fit
-from tdformer.logs.states import StateSchema
+from tdformer.logs.columns.states import StateSchema
 
 MaskFunction = Callable[[NDArray[Any]], Any]
 _WORK_OF_A_KEY = 20  # in multiplications, as a policy looks for a state's neighbours among them

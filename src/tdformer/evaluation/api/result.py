@@ -34,12 +34,12 @@ from tdformer.evaluation.infer.verdict import Facts
 from tdformer.evaluation.scores import Diagnostics
 from tdformer.logs import keeping
 from tdformer.logs.columns import Floats
+from tdformer.logs.columns.queries import state_blocks
+from tdformer.logs.columns.states import StateSchema
 from tdformer.logs.loading import with_defaults
 from tdformer.logs.notes import Note, as_assumptions, as_warnings, joined
-from tdformer.logs.piece import Piece
-from tdformer.logs.queries import state_blocks
-from tdformer.logs.states import StateSchema
 from tdformer.logs.streaming.opening import open_pieces
+from tdformer.logs.streaming.piece import Piece
 from tdformer.logs.streaming.pieces import OpenedPieces
 
 _REFUTED = (

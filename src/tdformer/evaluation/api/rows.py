@@ -13,8 +13,8 @@ from tdformer.evaluation.api.result import Result
 from tdformer.evaluation.checks.held_out import Explanation, row_print
 from tdformer.evaluation.core.layout import whole_returns
 from tdformer.logs.columns import Floats
-from tdformer.logs.piece import ACTIONS, Piece
 from tdformer.logs.streaming.opening import read_whole
+from tdformer.logs.streaming.piece import ACTIONS, Piece
 from tdformer.logs.streaming.pieces import MemoryPieces
 
 

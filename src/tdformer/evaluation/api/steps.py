@@ -9,8 +9,8 @@ from torch import Tensor
 from tdformer.evaluation.core.actions import ActionSpace, Decisions
 from tdformer.evaluation.core.targets import Target
 from tdformer.evaluation.fit.fit import Fit
-from tdformer.logs.piece import Piece
-from tdformer.logs.states import StateSchema
+from tdformer.logs.columns.states import StateSchema
+from tdformer.logs.streaming.piece import Piece
 
 _STEPS = 2000  # a share in a fifth of them is good to 2.5 points
 

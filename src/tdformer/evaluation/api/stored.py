@@ -17,8 +17,8 @@ from tdformer.evaluation.core.survey import Range, Totals
 from tdformer.evaluation.critics import KINDS
 from tdformer.evaluation.critics.base import Critic, Features
 from tdformer.evaluation.estimators.logged import Statistics
+from tdformer.logs.columns.states import StateSchema
 from tdformer.logs.notes import Note, joined
-from tdformer.logs.states import StateSchema
 
 _COUNTS = ["rows", "transitions", "episodes", "stretches", "time", "timed"]
 _COUNTS += ["returns", "earned", "tail_weight"]

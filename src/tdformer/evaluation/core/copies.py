@@ -9,7 +9,7 @@ from tdformer._messages import Caveat
 from tdformer._parallel import Additive
 from tdformer.evaluation.core.tuning import Tuning
 from tdformer.logs.notes import Note
-from tdformer.logs.piece import Piece
+from tdformer.logs.streaming.piece import Piece
 from tdformer.logs.streaming.plan import STRETCH
 
 

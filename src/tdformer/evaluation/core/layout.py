@@ -14,8 +14,8 @@ from tdformer.evaluation.core.actions import ActionSpace
 from tdformer.evaluation.core.batch import Batch, Returns, UnitSums
 from tdformer.evaluation.core.settings import Settings
 from tdformer.logs.columns import Integers
-from tdformer.logs.piece import ACTIONS, Piece
-from tdformer.logs.states import StateSchema
+from tdformer.logs.columns.states import StateSchema
+from tdformer.logs.streaming.piece import ACTIONS, Piece
 
 UNPOOLED = 2**52  # a unit is then still exact as a float
 

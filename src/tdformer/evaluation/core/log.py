@@ -18,10 +18,10 @@ from tdformer.evaluation.core.layout import UNPOOLED, Layout
 from tdformer.evaluation.core.settings import Settings
 from tdformer.evaluation.core.survey import Survey, Totals, drawn_stretches, steps_worth, survey
 from tdformer.evaluation.core.tuning import Tuning
+from tdformer.logs.columns.states import StateSchema
 from tdformer.logs.loading import NO_TRANSITIONS
 from tdformer.logs.notes import Note
-from tdformer.logs.piece import Piece
-from tdformer.logs.states import StateSchema
+from tdformer.logs.streaming.piece import Piece
 from tdformer.logs.streaming.pieces import Pieces, one_pass
 from tdformer.logs.streaming.plan import STRETCH
 

@@ -15,9 +15,9 @@ from tdformer.evaluation.core.copies import Copies
 from tdformer.evaluation.core.layout import Layout, whole_returns
 from tdformer.logs.columns import Floats, Integers
 from tdformer.logs.notes import Note
-from tdformer.logs.piece import Drawn, Piece
-from tdformer.logs.segments import Segments
+from tdformer.logs.streaming.piece import Drawn, Piece
 from tdformer.logs.streaming.plan import STRETCH
+from tdformer.logs.streaming.segments import Segments
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from tdformer.evaluation.core.targets import Target
 from tdformer.evaluation.core.tuning import Tuning
 from tdformer.evaluation.features.nystrom import Nystrom
 from tdformer.evaluation.fit.fit import Fit
-from tdformer.logs.states import StateSchema
+from tdformer.logs.columns.states import StateSchema
 
 SUMMING = "Summing the transitions"
 

@@ -20,7 +20,7 @@ from tdformer.evaluation.critics.float32 import quickest_safe
 from tdformer.evaluation.features.in_context import at_best_decay, set_in_context, with_softer_head
 from tdformer.evaluation.features.nystrom import Nystrom
 from tdformer.evaluation.fit.fit import Fit
-from tdformer.logs.states import UNKNOWN_CATEGORY
+from tdformer.logs.columns.states import UNKNOWN_CATEGORY
 from tdformer.models.adaptive.model import keys_for
 from tdformer.td.context import reach
 

@@ -25,7 +25,7 @@ from tdformer.evaluation.core.tuning import TUNING, Tuning
 from tdformer.evaluation.critics.base import SUMMING, Features, Solved, pack, unpack
 from tdformer.evaluation.features.counts import Moves, StateTable, TableSolution, TableSums, count
 from tdformer.evaluation.fit.fit import Fit
-from tdformer.logs.states import StateSchema
+from tdformer.logs.columns.states import StateSchema
 
 
 @dataclass(frozen=True, eq=False)

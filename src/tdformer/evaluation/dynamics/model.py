@@ -20,7 +20,7 @@ from tdformer.evaluation.dynamics.moves import Dynamics
 from tdformer.evaluation.dynamics.networks import Ensemble, Problem, Trainer
 from tdformer.evaluation.dynamics.outcomes import Endings, Rewards, mixed
 from tdformer.evaluation.features.scaling import Scaler
-from tdformer.logs.states import StateSchema
+from tdformer.logs.columns.states import StateSchema
 from tdformer.td.scan import accumulate
 
 _LARGEST_INPUT = 100.0

@@ -23,7 +23,7 @@ from tdformer.evaluation.critics.table import Table
 from tdformer.evaluation.features.counts import StateTable
 from tdformer.evaluation.features.nystrom import Nystrom, with_bandwidth
 from tdformer.evaluation.features.scaling import Scaler
-from tdformer.logs.piece import ACTIONS, Piece
+from tdformer.logs.streaming.piece import ACTIONS, Piece
 from tdformer.models.adaptive.heads import Heads
 from tdformer.td.context import reach, slices
 from tdformer.td.scan import discounted_returns

@@ -40,7 +40,7 @@ from tdformer.evaluation.estimators.base import (
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.fit.propensities import Logger
 from tdformer.evaluation.scores import EITHER, PROPENSITIES, Diagnostics, Score
-from tdformer.logs.piece import LOG_PROPENSITIES
+from tdformer.logs.streaming.piece import LOG_PROPENSITIES
 from tdformer.td.scan import accumulate
 
 _NAMES = ("importance", "doubly-robust")

@@ -20,9 +20,9 @@ from tdformer.evaluation.estimators.model import MODEL
 from tdformer.evaluation.fit.amendments import StepEffect
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.scores import Score
+from tdformer.logs.columns.states import STEP
 from tdformer.logs.notes import Note
-from tdformer.logs.piece import Piece
-from tdformer.logs.states import STEP
+from tdformer.logs.streaming.piece import Piece
 
 ESTIMATORS = (MODEL, WEIGHTED)
 _POLICIES_AT_ONCE = 6  # share a pass; each adds about 70 MB

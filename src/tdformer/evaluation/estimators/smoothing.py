@@ -18,7 +18,7 @@ from tdformer.evaluation.critics.base import Solved
 from tdformer.evaluation.estimators.base import on_sample
 from tdformer.evaluation.fit.propensities import FittedLogger
 from tdformer.evaluation.scores import Score, beyond_chance, t_half_width
-from tdformer.logs.piece import LOG_PROPENSITIES
+from tdformer.logs.streaming.piece import LOG_PROPENSITIES
 
 _LARGEST_LOG = 3.0  # of a ratio; beyond it, the fitted density's own error rules
 

@@ -23,7 +23,7 @@ from tdformer.evaluation.core.neighbours import nearest
 from tdformer.evaluation.core.targets import Target
 from tdformer.evaluation.core.tuning import Tuning
 from tdformer.logs.columns import Flags, Floats, Integers
-from tdformer.logs.states import StateSchema
+from tdformer.logs.columns.states import StateSchema
 from tdformer.td.context import Context, and_one_more
 
 _NEVER_HELD_OUT = -1

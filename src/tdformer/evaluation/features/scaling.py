@@ -13,7 +13,7 @@ from tdformer._storage import Tensors, prefixed, under
 from tdformer.evaluation.core.log import Log
 from tdformer.evaluation.core.survey import Range
 from tdformer.evaluation.core.tuning import Tuning
-from tdformer.logs.states import UNKNOWN_CATEGORY
+from tdformer.logs.columns.states import UNKNOWN_CATEGORY
 
 _MOST_LABELS, _MOST_COLUMNS = 500, 4096
 _SCALING = ("column", "label", "mean", "spread")

@@ -14,7 +14,7 @@ from tdformer.evaluation.core.neighbours import nearest
 from tdformer.evaluation.core.settings import Settings
 from tdformer.evaluation.features.scaling import Scaler
 from tdformer.evaluation.scores import t_half_width
-from tdformer.logs.piece import ACTIONS, LOG_PROPENSITIES, Piece
+from tdformer.logs.streaming.piece import ACTIONS, LOG_PROPENSITIES, Piece
 from tdformer.td.context import slices
 
 _TIE_BREAK = 1e-3  # in standard deviations: it only tells equal states apart

@@ -29,9 +29,9 @@ from tdformer.evaluation.features.pairs import PairKernel, pair_kernel
 from tdformer.evaluation.features.scaling import Scaler
 from tdformer.evaluation.fit.amendments import StepEffect, Successors, step_effect
 from tdformer.evaluation.fit.propensities import CountedLogger, FittedLogger, Logger
-from tdformer.logs.history import with_clocks
+from tdformer.logs.columns.states import STEP
 from tdformer.logs.notes import Note
-from tdformer.logs.states import STEP
+from tdformer.logs.streaming.history import with_clocks
 from tdformer.logs.streaming.pieces import ChangedPieces, OpenedPieces
 from tdformer.td.context import Context
 

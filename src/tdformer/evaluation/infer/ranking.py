@@ -7,11 +7,11 @@ from itertools import combinations
 
 import numpy as np
 
+from tdformer.evaluation.infer.conditions import Condition, Table, best_condition
 from tdformer.evaluation.infer.intervals import Estimate, stretches
 from tdformer.evaluation.infer.verdict import Facts, Verdict
 from tdformer.evaluation.scores import Score
 from tdformer.logs.columns import Flags, Floats, Integers
-from tdformer.logs.conditions import Condition, Table, best_condition
 
 _LEAST_SHARE = 0.15  # of the episodes, on either side of a split
 _MOST_SPLITS = 3  # each costs the others some power

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tdformer._messages import InputError
-from tdformer.logs.columns import Columns
+from tdformer.logs.columns.table import Columns
 from tdformer.logs.formats.episodic import episode_columns
 from tdformer.logs.limits import Budget
 

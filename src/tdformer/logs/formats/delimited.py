@@ -16,11 +16,11 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from tdformer._messages import InputError, option, quoted
-from tdformer.logs.columns import Block, Columns, Spelling, canonical
+from tdformer.logs.columns.spelling import are_labels, marks_shown
+from tdformer.logs.columns.table import Block, Columns, Spelling, canonical
 from tdformer.logs.formats.tables import table_columns
 from tdformer.logs.limits import LONGEST_LINE, check_columns
 from tdformer.logs.notes import Note
-from tdformer.logs.spelling import are_labels, marks_shown
 
 _SEPARATORS = ",;\t|"
 _HEAD_BYTES, _HEAD_LINES, _SNIFFED_BYTES = 2**21, 200, 2**15

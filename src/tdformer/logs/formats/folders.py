@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tdformer._messages import InputError, listed, printable, quoted
 from tdformer.logs import notes
-from tdformer.logs.columns import Columns, canonical
+from tdformer.logs.columns.table import Columns, canonical
 from tdformer.logs.formats.episodic import episode_columns, in_order
 from tdformer.logs.formats.torchrl import memmap_folder
 from tdformer.logs.notes import Note

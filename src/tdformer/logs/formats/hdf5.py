@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tdformer._messages import InputError, listed, quoted
-from tdformer.logs.columns import Block, Columns
+from tdformer.logs.columns.table import Block, Columns
 from tdformer.logs.formats.episodic import episode_columns, in_order
 from tdformer.logs.limits import Budget, Sizes, check_nesting
 from tdformer.logs.notes import Note

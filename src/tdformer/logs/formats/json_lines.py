@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.json
 
 from tdformer._messages import InputError, printable
-from tdformer.logs.columns import Columns, canonical
+from tdformer.logs.columns.table import Columns, canonical
 from tdformer.logs.formats.memory import flatten
 from tdformer.logs.formats.tables import table_columns
 from tdformer.logs.formats.text import read_text

@@ -8,8 +8,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from tdformer._messages import InputError
-from tdformer.logs.columns import Columns
-from tdformer.logs.conversion import as_arrow
+from tdformer.logs.columns.conversion import as_arrow
+from tdformer.logs.columns.table import Columns
 from tdformer.logs.formats.tables import table_columns
 from tdformer.logs.limits import check_nesting
 from tdformer.logs.notes import Note

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
-from tdformer.logs.columns import Block, Columns
+from tdformer.logs.columns.table import Block, Columns
 from tdformer.logs.formats.tables import flattened
 from tdformer.logs.limits import Budget, Sizes, check_columns, check_nesting
 

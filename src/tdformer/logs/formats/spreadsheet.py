@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tdformer._messages import InputError, listed, option, quoted
-from tdformer.logs.columns import Columns, Spelling
+from tdformer.logs.columns.table import Columns, Spelling
 from tdformer.logs.formats.delimited import delimited_columns
 from tdformer.logs.limits import Budget
 

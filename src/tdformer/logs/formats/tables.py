@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from tdformer.logs.columns import Columns
+from tdformer.logs.columns.table import Columns
 from tdformer.logs.limits import Budget, check_nesting
 
 

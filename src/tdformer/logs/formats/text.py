@@ -9,12 +9,13 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from bs4 import UnicodeDammit
+import chardet
 
 from tdformer._messages import InputError
 from tdformer.logs.limits import LONGEST_LINE, Budget
 
 COMPRESSED: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open}
+_ENCODINGS = ("utf-8", "utf-8-sig", "cp1252")
 _READ_BYTES = 2**20
 
 
@@ -69,5 +70,5 @@ def _contents(path: Path, by_lines: bool, size: int = _READ_BYTES) -> Iterator[b
 
 
 def _as_utf8(content: bytes) -> bytes:
-    text = UnicodeDammit(content, known_definite_encodings=["utf-8", "cp1252"]).unicode_markup
-    return (text or "").encode()
+    found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS)
+    return content.decode(found["encoding"] or "utf-8-sig", errors="replace").encode()

@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tdformer._messages import printable
-from tdformer.logs.columns import Columns, canonical
-from tdformer.logs.conversion import as_array
-from tdformer.logs.libraries import TORCHRL_OUTCOMES
+from tdformer.logs.columns.conversion import as_array
+from tdformer.logs.columns.libraries import TORCHRL_OUTCOMES
+from tdformer.logs.columns.table import Columns, canonical
 from tdformer.logs.limits import check_nesting
 
 

@@ -10,16 +10,16 @@ from tdformer._cluster import cluster_threads
 from tdformer._messages import InputError, quoted
 from tdformer._parallel import each_job
 from tdformer.logs.assembly import sorted_rows
-from tdformer.logs.columns import Columns
+from tdformer.logs.columns.roles import Roles, assign_roles
+from tdformer.logs.columns.states import StateSchema
+from tdformer.logs.columns.table import Columns
+from tdformer.logs.episodes.leaks import JUDGED_ROWS, diagnose
 from tdformer.logs.formats.folders import Listing
-from tdformer.logs.leaks import JUDGED_ROWS, diagnose
+from tdformer.logs.formats.sources import comes_in_blocks, list_files, place_of
 from tdformer.logs.limits import SIZES, Sizes
 from tdformer.logs.loading import as_scan, load_for, options_for
 from tdformer.logs.notes import Note
 from tdformer.logs.options import ReadOptions
-from tdformer.logs.roles import Roles, assign_roles
-from tdformer.logs.sources import comes_in_blocks, list_files, place_of
-from tdformer.logs.states import StateSchema
 from tdformer.logs.streaming.outline import Reader, outline_file
 from tdformer.logs.streaming.pieces import FilePieces, MemoryPieces, OpenedPieces
 from tdformer.logs.streaming.plan import WINDOWS_IN_A_PIECE, make_plan

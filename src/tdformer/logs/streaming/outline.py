@@ -9,14 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tdformer._hashing import Hashes, hash_rows
-from tdformer.logs.boundaries import Marks, changes, differ, restarts, row_ids
-from tdformer.logs.columns import Columns, Flags, Integers, Spelling
+from tdformer.logs.columns import Flags, Integers
+from tdformer.logs.columns.roles import Roles
+from tdformer.logs.columns.states import StateSchema
+from tdformer.logs.columns.table import Columns, Spelling
+from tdformer.logs.episodes.boundaries import Marks, changes, differ, restarts, row_ids
 from tdformer.logs.formats.folders import concatenated
 from tdformer.logs.limits import Sizes
 from tdformer.logs.notes import Note, joined
 from tdformer.logs.options import ReadOptions
-from tdformer.logs.roles import Roles
-from tdformer.logs.states import StateSchema
 from tdformer.logs.streaming.rows import File, FileRows, Header
 
 _WATCHED = 2**16

@@ -13,14 +13,15 @@ from tdformer._cluster import cluster_threads
 from tdformer._parallel import added, each_job
 from tdformer._progress import progress_bar
 from tdformer.logs.assembly import assemble
-from tdformer.logs.columns import Columns, Flags, Integers
-from tdformer.logs.endings import Excerpt
-from tdformer.logs.history import with_history
+from tdformer.logs.columns import Flags, Integers
+from tdformer.logs.columns.states import StateSchema
+from tdformer.logs.columns.table import Columns
+from tdformer.logs.episodes.endings import Excerpt
+from tdformer.logs.formats.sources import can_seek
 from tdformer.logs.limits import Sizes
 from tdformer.logs.notes import Note
-from tdformer.logs.piece import Piece
-from tdformer.logs.sources import can_seek
-from tdformer.logs.states import StateSchema
+from tdformer.logs.streaming.history import with_history
+from tdformer.logs.streaming.piece import Piece
 from tdformer.logs.streaming.plan import Plan, Span
 from tdformer.logs.streaming.rows import FileRows, stitched
 from tdformer.logs.trajectories import Origin, Trajectories

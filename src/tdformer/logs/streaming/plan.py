@@ -5,11 +5,16 @@ from itertools import pairwise
 
 import numpy as np
 
-from tdformer.logs.boundaries import continues_in_next_file, counts_off_time_limits, notes_on_files
-from tdformer.logs.columns import Columns, Flags, Integers
+from tdformer.logs.columns import Flags, Integers
+from tdformer.logs.columns.states import StateSchema
+from tdformer.logs.columns.table import Columns
+from tdformer.logs.episodes.boundaries import (
+    continues_in_next_file,
+    counts_off_time_limits,
+    notes_on_files,
+)
 from tdformer.logs.formats.folders import concatenated
 from tdformer.logs.notes import Note, joined
-from tdformer.logs.states import StateSchema
 from tdformer.logs.streaming.outline import Outline, Reader, has_repeats, watched
 from tdformer.logs.streaming.rows import File
 

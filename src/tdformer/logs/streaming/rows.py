@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tdformer._messages import InputError, printable
-from tdformer.logs.columns import Block, Columns
+from tdformer.logs.columns.roles import spelling_of
+from tdformer.logs.columns.table import Block, Columns
 from tdformer.logs.formats.folders import check_alike, concatenated
+from tdformer.logs.formats.sources import open_blocks
 from tdformer.logs.limits import Sizes
 from tdformer.logs.notes import Note
 from tdformer.logs.options import ReadOptions
-from tdformer.logs.roles import spelling_of
-from tdformer.logs.sources import open_blocks
 
 Header = tuple[str, Sequence[str]]  # a file's place and columns
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tdformer._parallel import in_parallel
 from tdformer._storage import checksum
-from tdformer.logs.writing import write_log
+from tdformer.logs.formats.writing import write_log
 from tdformer.pretraining import Recipe
 from tdformer.pretraining.streams import Source
 from tdformer.studies.experiments import Arrays, Setup

@@ -7,12 +7,13 @@ import numpy as np
 from scipy.special import bdtrc
 
 from tdformer._messages import quoted
-from tdformer.logs.boundaries import counts_off_time_limits, differ, positions
-from tdformer.logs.columns import Columns, Flags, Floats
-from tdformer.logs.leaps import Leaps
+from tdformer.logs.columns import Flags, Floats
+from tdformer.logs.columns.roles import Roles
+from tdformer.logs.columns.table import Columns
+from tdformer.logs.episodes.boundaries import counts_off_time_limits, differ, positions
+from tdformer.logs.episodes.leaps import Leaps
+from tdformer.logs.episodes.ordering import Ordering
 from tdformer.logs.notes import Note
-from tdformer.logs.ordering import Ordering
-from tdformer.logs.roles import Roles
 
 # Each is also the note that says how it was read. The first four leave rows out.
 KINDS = (

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from tdformer.logs.boundaries import positions
-from tdformer.logs.piece import Piece
-from tdformer.logs.states import StateSchema
+from tdformer.logs.columns.states import StateSchema
+from tdformer.logs.episodes.boundaries import positions
+from tdformer.logs.streaming.piece import Piece
 from tdformer.logs.trajectories import Trajectories
 
 

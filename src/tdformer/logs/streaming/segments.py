@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from tdformer._messages import InputError, listed, option, quoted
 from tdformer.logs.columns import Flags, Integers
-from tdformer.logs.conversion import as_date
-from tdformer.logs.piece import ACTIONS, LOG_PROPENSITIES, Piece
+from tdformer.logs.columns.conversion import as_date
+from tdformer.logs.streaming.piece import ACTIONS, LOG_PROPENSITIES, Piece
 from tdformer.logs.streaming.pieces import MemoryPieces, Pieces, one_pass
 
 _MOST_NUMBERS = 12  # distinct ones, such as months, make a segment each; more are quartered

@@ -6,9 +6,10 @@ import numpy as np
 
 from tdformer._hashing import Hashes, hash_rows, scramble
 from tdformer._messages import quoted
-from tdformer.logs.columns import Columns, Flags, Floats, Integers
+from tdformer.logs.columns import Flags, Floats, Integers
+from tdformer.logs.columns.roles import Roles
+from tdformer.logs.columns.table import Columns
 from tdformer.logs.notes import Note
-from tdformer.logs.roles import Roles
 
 _SHUFFLED = 0.25  # with jumps after more of the rows than this, they are no ends of episodes
 

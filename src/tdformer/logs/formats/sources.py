@@ -8,7 +8,7 @@ from typing import Any
 
 from tdformer._files import existing_file
 from tdformer._messages import InputError, listed, printable
-from tdformer.logs.columns import Block, Columns, Spelling
+from tdformer.logs.columns.table import Block, Columns, Spelling
 from tdformer.logs.formats import arrays, folders, tables
 from tdformer.logs.formats.delimited import delimited_blocks, delimited_columns
 from tdformer.logs.formats.hdf5 import hdf5_blocks, hdf5_columns

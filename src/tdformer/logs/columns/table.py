@@ -13,11 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tdformer._messages import InputError, listed, option, printable, quoted
-from tdformer.logs.conversion import as_array, date_unit, nanoseconds
-from tdformer.logs.libraries import NEGATED_FLAGS
-from tdformer.logs.limits import MOST_COLUMNS, check_columns
-from tdformer.logs.notes import Note
-from tdformer.logs.spelling import (
+from tdformer.logs.columns import Flags, Floats, Integers
+from tdformer.logs.columns.conversion import as_array, date_unit, nanoseconds
+from tdformer.logs.columns.libraries import NEGATED_FLAGS
+from tdformer.logs.columns.spelling import (
     DATE_ORDERS,
     are_labels,
     currencies,
@@ -25,10 +24,8 @@ from tdformer.logs.spelling import (
     parse_date,
     parse_number,
 )
-
-Floats = NDArray[np.float64]
-Integers = NDArray[np.int64]
-Flags = NDArray[np.bool_]
+from tdformer.logs.limits import MOST_COLUMNS, check_columns
+from tdformer.logs.notes import Note
 
 _TRUE = ("true", "t", "yes", "y", "1", "1.0", "1,0", "wahr", "vrai")
 _FALSE = ("false", "f", "no", "n", "0", "0.0", "0,0", "falsch", "faux")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tdformer.logs.columns import Columns
+from tdformer.logs.columns.table import Columns
 from tdformer.logs.options import ActionType
 
 

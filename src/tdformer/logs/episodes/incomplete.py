@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from tdformer.logs.boundaries import Marks, changes, restarts, row_ids
-from tdformer.logs.columns import Columns, Flags, Floats, Integers
+from tdformer.logs.columns import Flags, Floats, Integers
+from tdformer.logs.columns.roles import Roles
+from tdformer.logs.columns.table import Columns
+from tdformer.logs.episodes.boundaries import Marks, changes, restarts, row_ids
 from tdformer.logs.notes import Note
 from tdformer.logs.options import ReadOptions
-from tdformer.logs.roles import Roles
 
 _ALWAYS_NEEDED = ("state", "episode", "step", "group")
 _AT_AN_END = ("next state", "duration")

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tdformer._hashing import Hashes, hash_rows
-from tdformer.logs.boundaries import elapsed, positions
 from tdformer.logs.columns import Flags, Floats, Integers
+from tdformer.logs.columns.states import StateSchema
+from tdformer.logs.episodes.boundaries import elapsed, positions
 from tdformer.logs.notes import Note
-from tdformer.logs.states import StateSchema
 from tdformer.logs.trajectories import Trajectories
 
 # Keys among a piece's columns, which no column of a log can have.

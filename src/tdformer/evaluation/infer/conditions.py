@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tdformer.logs.columns import Flags, Floats
+from tdformer.logs.columns.actions import is_one_hot
 
 Table = Mapping[str, NDArray[Any]]
 
@@ -113,23 +114,42 @@ def _candidates(
 
 
 def rule(table: Table, targets: Floats, lines: int) -> list[tuple[Condition, ...]]:
-    """The leaves of a regression tree, grown where it gains most. Each row is in just one."""
-    leaves: list[tuple[Condition, ...]] = [()]
-    enough = _LEAST_GAIN * float(np.square(targets - targets.mean(axis=0)).sum())
-    splits: dict[tuple[Condition, ...], tuple[Condition | None, float]] = {}
-    while len(leaves) < lines:
-        for leaf in set(leaves) - set(splits):
-            rows = all_hold(leaf, table)
-            part = {name: cells[rows] for name, cells in table.items()}
-            splits[leaf] = best_condition(part, targets[rows], max(len(targets) // 100, 1))
-        place = max(range(len(leaves)), key=lambda i: splits[leaves[i]][1])
-        condition, gain = splits[leaves[place]]
-        if condition is None or gain <= enough:
-            break
-        leaves[place : place + 1] = (
-            _and(leaves[place], x) for x in (condition, condition.opposite())
-        )
-    return leaves
+    """Return the leaves of a regression tree on the targets, (N, k). Each row is in just one.
+
+    Where the targets are one-hot actions, sibling branches that give one action are merged.
+    """
+    from sklearn.tree import DecisionTreeRegressor  # it takes a second to import
+
+    # The tree splits on flags, so that its thresholds are round numbers in the column's units.
+    splits = [split for column in table for split in _splits(table, column)]
+    if not splits or lines < 2 or not (variance := float(targets.var(axis=0).mean())):
+        return [()]
+    grown = DecisionTreeRegressor(
+        max_leaf_nodes=lines,
+        min_samples_leaf=max(len(targets) // 100, 1),
+        min_impurity_decrease=_LEAST_GAIN * variance,
+        random_state=0,
+    )
+    tree = grown.fit(np.array([split.holds(table) for split in splits]).T, targets).tree_
+    one_hot = is_one_hot(targets)
+
+    def leaves(node: int, path: tuple[Condition, ...]) -> dict[tuple[Condition, ...], int]:
+        """Map each leaf below the node to its action."""
+        if (meets := tree.children_right[node]) < 0:
+            return {path: int(tree.value[node].argmax()) if one_hot else node}
+        split = splits[tree.feature[node]]
+        found = leaves(meets, _and(path, split))
+        found |= leaves(tree.children_left[node], _and(path, split.opposite()))
+        return found if len(actions := set(found.values())) > 1 else {path: actions.pop()}
+
+    return list(leaves(0, ()))
+
+
+def _splits(table: Table, column: str) -> list[Condition]:
+    """List the conditions that a rule may put on a column: its labels, or upper limits."""
+    if table[column].dtype.kind == "U":
+        return bins(table, column, _MOST_LABELS)
+    return [Condition(column, high=part.high) for part in bins(table, column, 40)[:-1]]
 
 
 def _and(conditions: tuple[Condition, ...], new: Condition) -> tuple[Condition, ...]:

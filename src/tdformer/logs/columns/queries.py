@@ -4,10 +4,17 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
-from tdformer.logs.columns import Columns, Floats
+from tdformer.logs.columns import Floats
+from tdformer.logs.columns.states import StateSchema
+from tdformer.logs.columns.table import Columns
+from tdformer.logs.formats.sources import (
+    comes_in_blocks,
+    is_named,
+    list_files,
+    open_blocks,
+    open_columns,
+)
 from tdformer.logs.limits import SIZES
-from tdformer.logs.sources import comes_in_blocks, is_named, list_files, open_blocks, open_columns
-from tdformer.logs.states import StateSchema
 from tdformer.logs.streaming.rows import stitched
 
 

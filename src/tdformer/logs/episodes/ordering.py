@@ -5,11 +5,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from tdformer._messages import option, quoted
-from tdformer.logs.boundaries import changes, continues_in_next_file, notes_on_files, restarts
-from tdformer.logs.clocks import clock_steps, past_midnight, uneven_gaps
-from tdformer.logs.columns import Columns, Flags, Floats, Integers
+from tdformer.logs.columns import Flags, Floats, Integers
+from tdformer.logs.columns.roles import Roles
+from tdformer.logs.columns.table import Columns
+from tdformer.logs.episodes.boundaries import (
+    changes,
+    continues_in_next_file,
+    notes_on_files,
+    restarts,
+)
+from tdformer.logs.episodes.clocks import clock_steps, past_midnight, uneven_gaps
 from tdformer.logs.notes import Note
-from tdformer.logs.roles import Roles
 
 
 @dataclass(frozen=True)

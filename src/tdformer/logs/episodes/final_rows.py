@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from tdformer._messages import option, quoted
-from tdformer.logs.boundaries import Marks
-from tdformer.logs.columns import Columns, canonical
-from tdformer.logs.libraries import NEGATED_FLAGS
+from tdformer.logs.columns.libraries import NEGATED_FLAGS
+from tdformer.logs.columns.roles import Roles
+from tdformer.logs.columns.table import Columns, canonical
+from tdformer.logs.episodes.boundaries import Marks
+from tdformer.logs.episodes.ordering import order_rows
 from tdformer.logs.notes import Note
-from tdformer.logs.ordering import order_rows
-from tdformer.logs.roles import Roles
 
 
 def fold_final_rows(columns: Columns, roles: Roles, arriving: bool) -> tuple[Columns, Roles]:

@@ -3,9 +3,10 @@
 import numpy as np
 
 from tdformer._messages import quoted
-from tdformer.logs.columns import Columns, Floats, Integers
+from tdformer.logs.columns import Floats, Integers
+from tdformer.logs.columns.states import StateSchema
+from tdformer.logs.columns.table import Columns
 from tdformer.logs.notes import Note
-from tdformer.logs.states import StateSchema
 
 _SAMPLED_ROWS = 1000
 _FEWEST_VALUES = 3

@@ -5,9 +5,10 @@ import re
 import numpy as np
 
 from tdformer._messages import InputError, option, quoted
-from tdformer.logs.columns import Columns, Flags, Floats, canonical
+from tdformer.logs.columns import Flags, Floats
+from tdformer.logs.columns.roles import Roles
+from tdformer.logs.columns.table import Columns, canonical
 from tdformer.logs.notes import Note
-from tdformer.logs.roles import Roles
 
 _LOGARITHM = re.compile(r"(^|_)(log|ln)_?(p|pi|prob|propensity|pscore|density)(s|ability)?(_|$)")
 _ROUNDING = 1e-5  # of a logarithm: float32 can put a sure action just above 1

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tdformer._messages import listed, option, quoted
-from tdformer.logs.columns import Columns, Key, Spelling, canonical
-from tdformer.logs.libraries import LIBRARIES, PACKED, Library, library_of
+from tdformer.logs.columns.libraries import LIBRARIES, PACKED, Library, library_of
+from tdformer.logs.columns.table import Columns, Key, Spelling, canonical
 from tdformer.logs.notes import Note
 from tdformer.logs.options import ReadOptions
 

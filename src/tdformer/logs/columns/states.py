@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tdformer._messages import InputError, listed, option
-from tdformer.logs.columns import Columns, Flags, Floats, Integers, canonical
-from tdformer.logs.sources import is_named, open_columns
+from tdformer.logs.columns import Flags, Floats, Integers
+from tdformer.logs.columns.table import Columns, canonical
+from tdformer.logs.formats.sources import is_named, open_columns
 
 UNKNOWN_CATEGORY = STEP = -1
 _JOINED_ROWS, _FIRST_ROWS = 1024, 2**13

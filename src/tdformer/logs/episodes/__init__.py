@@ -1,0 +1,1 @@
+"""How the rows of a log make episodes: their order, their ends and their gaps."""
