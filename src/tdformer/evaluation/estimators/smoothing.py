@@ -81,14 +81,14 @@ def smoothed(
     if logger.actions.labels:
         terms = terms.plus(on_sample(solved, _calibration(solved, weights) * errors), share)
     else:
-        # The trend shows under half of what TD misses, since its fit has taken the rest. A model's
-        # errors can hide it altogether, so it leans by TD's trend, unless TD is too rough to say.
+        # The trend shows under half of what is missed, since the fit has taken the rest. Either
+        # fit can hide it altogether, so the model leans by the larger, unless TD is too rough.
         trend = _trend(solved, weights, errors, terms.half_width(tuning.suspect))
         terms = terms.at(terms.mean + share * trend)
         if td:
             rough = float(np.linalg.norm(td.bias.get("td's weights", 0.0)))
             seen = math.copysign(beyond_chance(td.lean, rough), td.lean)
-            trend = tuning.peak * seen - share * trend
+            trend = tuning.peak * max(seen, trend, key=abs) - share * trend
         score = replace(score, lean=trend)
     visits = (sizes * sample.discounts).roll(1)
     visits[sample.starts.token] += 1 / max(len(sample.starts.token), 1)
