@@ -96,9 +96,9 @@ class Tuning:
     network_depth: int = 3  # two extrapolate worse, and four no better
     least_error: float = 0.01  # in standard deviations; a column that exact gets no more effort
     # Steps are added up over the members.
-    training: tuple[int, int] = (2000, 18_000)  # for the smallest and the largest logs, at most
+    training: tuple[int, int] = (2000, 16_000)  # for the smallest and the largest logs, at most
     rows_per_step: int = 4  # each further step takes this many more transitions
-    short_training: int = 5000  # at most, for networks whose errors do not compound
+    short_training: int = 3000  # at most, for networks whose errors do not compound
     trial: int = 600  # show whether a large log's model needs the action before
     few_members: int = 2  # for a large log; in the same time, five are less accurate
     replayed_steps: int = 10  # after which a large log's model is judged too
@@ -115,7 +115,7 @@ class Tuning:
     rollout_work: float = 5e8  # steps times weights, for one policy: under a second
     rollouts: tuple[int, int] = (300, 6000)  # the least and the most
     longest_rollout: int = 3000  # settles γ up to 0.998
-    last_discount: float = 0.01  # the rest of a return is that step's reward, kept up
+    last_discount: float = 0.02  # the rest of a return is that step's reward, kept up
     range_margin: float = 0.25  # of a column's logged range: so far out, the model knows nothing
     imagined_tokens: int = 6000  # that join the context; several for each centre
     imagined_window: int = 40  # in a row; long beside their trace
@@ -179,8 +179,12 @@ TUNING = Tuning()
 # For a first look: a short training, and less of all that would then take most of the time.
 QUICK = replace(
     TUNING,
-    training=(2000, 3600),
-    short_training=2000,
+    training=(2000, 3200),
+    short_training=1000,
+    least_draws=20_000,
+    rollouts=(200, 6000),
+    rollout_work=2e8,
+    last_discount=0.05,
     centres=400,
     action_centres=500,
     checked_rows=8000,

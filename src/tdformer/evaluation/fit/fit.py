@@ -123,6 +123,7 @@ class Fit:
         batches = [self.log.sample, self.log.pool, self.log.firsts, self.passes.kept]
         for batch in filter(None, [*batches, self.parts.get("_modelled", [None])[-1]]):
             batch.forget(target)
+            batch.forget((target, "probes"))
 
     def clocked(self, on_policy: bool) -> "Fit":
         """The fit whose states have the step, if that matters, and the age of carried cells."""

@@ -153,7 +153,8 @@ class FittedLogger:
             usual, probes = taken.norm(dim=1), spaced(len(tokens), settings)
             # A row has few draws of a random policy, whose noise would pass for a shift.
             rough = policy[tokens := tokens[probes]]
-            exact = rough if target.columns else target.at(batch.states[tokens], stream=2)
+            drawn = partial(target.at, batch.states[tokens], stream=2)
+            exact = rough if target.columns else batch.remembered((target, "probes"), drawn)
             shift, other = (
                 (actions.standardised_mean(x) - outputs[probes]) @ self.whitening
                 for x in (exact, rough)
