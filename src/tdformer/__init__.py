@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from tdformer._messages import Caveat, InputError
 
 if TYPE_CHECKING:
+    from tdformer.agent.agent import Agent, load_agent
     from tdformer.evaluation.api.comparison import Comparison
     from tdformer.evaluation.api.evaluator import Evaluator, load_evaluator
     from tdformer.evaluation.api.functions import compare, evaluate, fit, improve
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from tdformer.report.page import write_report
 
 __all__ = [
+    "Agent",
     "Caveat",
     "Comparison",
     "Difference",
@@ -35,6 +37,7 @@ __all__ = [
     "fit",
     "improve",
     "load",
+    "load_agent",
     "load_evaluator",
     "load_policy",
     "load_result",
@@ -46,6 +49,7 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that `tdformer --help` does not wait for torch.
 _HOMES = {
+    "Agent": "agent.agent",
     "Comparison": "evaluation.api.comparison",
     "Difference": "evaluation.infer.ranking",
     "Evaluator": "evaluation.api.evaluator",
@@ -60,6 +64,7 @@ _HOMES = {
     "fit": "evaluation.api.functions",
     "improve": "evaluation.api.functions",
     "load": "logs.loading",
+    "load_agent": "agent.agent",
     "load_evaluator": "evaluation.api.evaluator",
     "load_policy": "evaluation.api.policy",
     "load_result": "evaluation.api.result",

@@ -11,6 +11,7 @@ from tdformer.cli.collecting import collect
 from tdformer.cli.deciding import compare, demo, improve
 from tdformer.cli.evaluating import evaluate, fit, predict, update
 from tdformer.cli.inspecting import inspect
+from tdformer.cli.learning import learn
 from tdformer.cli.pretraining import pretrain
 from tdformer.cli.studying import study
 
@@ -26,6 +27,7 @@ for command in (
     compare,
     improve,
     predict,
+    learn,
     demo,
     collect,
     pretrain,

@@ -40,7 +40,9 @@ def names(text: str | None) -> list[str] | None:
 
 def policy(text: str) -> Any:
     if Path(text).expanduser().is_file() or text.endswith(".safetensors"):
-        return tdformer.load_policy(text)
+        from tdformer.agent.agent import AGENT
+
+        return (tdformer.load_agent if AGENT.holds(text) else tdformer.load_policy)(text)
     return imported("--policy", text)
 
 

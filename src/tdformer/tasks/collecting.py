@@ -14,7 +14,7 @@ from tdformer._cluster import spread_over
 from tdformer._messages import InputError, option, printable, quoted
 from tdformer._parallel import in_parallel
 from tdformer.tasks.actors import Policy
-from tdformer.tasks.metaworld import MetaWorld, domain_name
+from tdformer.tasks.metaworld import MetaWorld, WithGoals, domain_name
 from tdformer.tasks.rollouts import Rollouts
 from tdformer.tasks.simulators import Simulator
 
@@ -99,6 +99,13 @@ def collect(
             return Collected(log, None)
         value = partial(source.true_values, gamma=real(gamma), rollouts=rollouts)
         return Collected(log, _columns(run("Simulating true values", value, true_values, 1)))
+
+
+def made(name: str) -> gym.Env[Any, Any]:
+    """A task by its name, cut off at its own time limit, or at 1,000 steps if it has none."""
+    simulator = _maker(name, None)()
+    env = WithGoals(simulator) if isinstance(simulator, MetaWorld) else simulator.env
+    return gym.wrappers.TimeLimit(env, simulator.time_limit)
 
 
 def _columns(rows: Sequence[Any]) -> Arrays:

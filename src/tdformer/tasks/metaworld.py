@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
 from tdformer._messages import InputError, listed, printable, quoted
@@ -80,3 +81,21 @@ class MetaWorld(Simulator):
         # The scripts warn of actions beyond the limits, which are clipped anyway.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             return [self._policy.get_action(observation) for observation in observations]
+
+
+class WithGoals(gym.Env[Any, Any]):
+    """A domain as a Gymnasium task, whose seed draws the goals. MetaWorld's own ignores it."""
+
+    def __init__(self, domain: MetaWorld) -> None:
+        self._domain = domain
+        self.observation_space = domain.env.observation_space
+        self.action_space = domain.env.action_space
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Observation, dict[str, Any]]:
+        super().reset(seed=seed)
+        return self._domain.reset(int(self.np_random.integers(2**31))), {}
+
+    def step(self, action: Any) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
+        return *self._domain.step(action), {}

@@ -1,0 +1,184 @@
+"""`Agent` and `load_agent`."""
+
+import math
+import os
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tdformer._checks import real, require, require_whole
+from tdformer._messages import InputError, option
+from tdformer._progress import progress_bar
+from tdformer._storage import Format, prefixed, under
+from tdformer.agent.experience import Experience
+from tdformer.agent.learners import KernelLearner, Learner
+from tdformer.agent.spaces import Actions, checked, columns_of, described, flat, restored, shaped
+from tdformer.agent.table import TableLearner
+from tdformer.logs.loading import as_scan, load
+from tdformer.logs.trajectories import Trajectories
+
+AGENT = Format("agent", "`tdformer learn --save` or Agent.save")
+_STATES_AT_ONCE = 512
+
+
+class Agent:
+    """An agent learns a task from its own steps, which are its context. It takes no gradient step.
+
+    Called on observations (N, d), it gives its best actions, so `compare` takes it as a policy.
+
+    Args:
+        observation_space, action_space: Gymnasium's. Boxes of actions must be bounded.
+        gamma: the discount, below 1.
+        log: experience to start from, as for `evaluate`. Its columns are in the spaces' order.
+        seed: the same seed and steps give the same actions.
+    """
+
+    def __init__(
+        self,
+        observation_space: Any,
+        action_space: Any,
+        *,
+        gamma: float = 0.99,
+        log: Any = None,
+        seed: int = 0,
+    ) -> None:
+        require(option("gamma"), gamma, 0 <= real(gamma) < 1, "a discount from 0 to below 1")
+        require_whole(option("seed"), seed, least=0)
+        self._spaces, self._gamma, self._seed = (observation_space, action_space), gamma, int(seed)
+        self._columns = columns_of(observation_space, "observation")
+        self._actions = Actions(columns_of(action_space, "action"))
+        self._experience = Experience(self._columns, self._actions)
+        kind = TableLearner if TableLearner.suits(self._columns, self._actions) else KernelLearner
+        self._learner: Learner = kind(self._experience, float(gamma), self._seed)
+        self._rng = np.random.default_rng(seed)
+        self._inputs: tuple[Any, ...] = ()
+        if log is not None:
+            self._start_from(log if isinstance(log, Trajectories) else as_scan(log).load())
+
+    def act(self, observation: Any, explore: bool = True) -> Any:
+        """One action, as a member of the action space.
+
+        Without exploring it is deterministic. The first such call after new steps plans for a few
+        seconds.
+        """
+        rows = torch.from_numpy(checked(flat(observation)[None], self._columns, "observation"))
+        chosen = self._learner.explore(rows, self._rng) if explore else self._learner.exploit(rows)
+        return shaped(self._spaces[1], iter(self._actions.decoded(chosen)[0].tolist()))
+
+    def observe(
+        self,
+        observation: Any,
+        action: Any,
+        reward: float,
+        next_observation: Any,
+        terminated: bool,
+        truncated: bool,
+    ) -> None:
+        """Add a step to the context. Now and then this plans afresh, for a second or so."""
+        paid = flat(reward)
+        require("The reward", reward, paid.size == 1 and math.isfinite(paid[0]), "a finite number")
+        now, after = (
+            checked(flat(x)[None], self._columns, "observation")[0]
+            for x in (observation, next_observation)
+        )
+        taken = checked(flat(action)[None], self._actions.columns, "action")[0]
+        flags = bool(terminated), bool(truncated)
+        self._experience.extend(np.concatenate([now, taken, paid, after, flags])[None])
+        self._learner.update()
+
+    def learn(self, env: Any, steps: int, *, progress: bool = False) -> list[float]:
+        """Reset the task, and explore it for that many steps.
+
+        Returns:
+            The undiscounted return of each episode that ended, exploration included.
+        """
+        require_whole(option("steps"), steps)
+        own = (
+            columns_of(env.observation_space, "observation"),
+            columns_of(env.action_space, "action"),
+        )
+        if own != (self._columns, self._actions.columns):
+            raise InputError(
+                "The task's spaces are not those that the agent was made for. Make an agent from "
+                "env.observation_space and env.action_space."
+            )
+        returns, total = list[float](), 0.0
+        observation = env.reset(seed=int(self._rng.integers(2**31)))[0]
+        with progress_bar("Learning", steps, progress) as advance:
+            for _ in range(steps):
+                before, action = flat(observation), self.act(observation)  # some tasks reuse arrays
+                observation, reward, terminated, truncated, _ = env.step(action)
+                self.observe(before, action, reward, observation, terminated, truncated)
+                total += float(reward)
+                advance(1)
+                if terminated or truncated:
+                    returns.append(total)
+                    observation, total = env.reset()[0], 0.0
+        return returns
+
+    @property
+    def log(self) -> Trajectories:
+        """The log has every step of the context. An unfinished episode counts as cut off."""
+        if not len(self._experience):
+            raise InputError("The agent has seen no step yet. Call learn or observe first.")
+        arrays, kind = self._experience.arrays(), "continuous"
+        if self._has_one_label:
+            arrays["actions"], kind = arrays["actions"][:, 0].astype(int), "discrete"
+        return load(arrays, action_type=kind)  # type: ignore[arg-type]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a safetensors file, atomically. It contains every step seen, and no code."""
+        learner, tensors = self._learner.stored()
+        description = {
+            "spaces": [described(space) for space in self._spaces],
+            "gamma": float(self._gamma),
+            "seed": self._seed,
+            "generator": self._rng.bit_generator.state,
+            "learner": learner,
+        }
+        steps = {"steps": torch.from_numpy(self._experience.table)}
+        AGENT.write(path, description, steps | prefixed("learner.", tensors), self._inputs)
+
+    def __call__(self, observations: Any) -> NDArray[Any]:
+        """The best actions as its log holds them: (N,) for one label, and otherwise (N, k)."""
+        rows = np.array(observations, dtype=np.float64).reshape(len(observations), -1)
+        parts = torch.from_numpy(checked(rows, self._columns, "observation")).split(_STATES_AT_ONCE)
+        found = self._actions.decoded(torch.cat([self._learner.exploit(x) for x in parts])).numpy()
+        return found[:, 0].astype(int) if self._has_one_label else found
+
+    def __repr__(self) -> str:
+        return f"Agent(steps={len(self._experience)}, gamma={self._gamma})"
+
+    @property
+    def _has_one_label(self) -> bool:
+        return len(self._actions.columns) == 1 and self._actions.columns[0].labels > 0
+
+    def _start_from(self, log: Trajectories) -> None:
+        """A cut-off row with no next state teaches nothing, and the row before it takes its flag."""
+        if log.actions is None or log.actions.dtype.kind not in "biuf":
+            raise InputError(
+                "The log has no actions as numbers. Give those of the action space, and name their "
+                f"columns with {option('action')}."
+            )
+        states = checked(log.observations, self._columns, "log's observation")
+        taken = checked(log.actions.reshape(len(log), -1), self._actions.columns, "log's action")
+        after, ends = log.next_observations, log.terminated
+        is_known = ~np.isnan(after).any(axis=1)
+        checked(after[is_known], self._columns, "log's next observation")
+        cuts = log.truncated | np.roll(~(is_known | ends), -1)
+        rows = np.column_stack([states, taken, log.rewards, after, ends, cuts])
+        self._experience.extend(rows[is_known | ends])
+        self._inputs = log._origin.files
+        self._learner.update()
+
+
+def load_agent(path: str | os.PathLike[str]) -> Agent:
+    """Read what `Agent.save` wrote. It goes on exactly as the original would have."""
+    stored, tensors = AGENT.read(path)
+    agent = Agent(*map(restored, stored["spaces"]), gamma=stored["gamma"], seed=stored["seed"])
+    agent._rng.bit_generator.state = stored["generator"]
+    agent._experience.extend(tensors["steps"].numpy())
+    agent._learner.restore(stored["learner"], under("learner.", tensors))
+    return agent

@@ -1,0 +1,115 @@
+"""`tdformer learn`."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import tdformer
+from tdformer._files import writable_file, write_atomically
+from tdformer._messages import InputError
+from tdformer._progress import working
+from tdformer.cli import flags, printing
+
+if TYPE_CHECKING:
+    from tdformer.agent.agent import Agent
+
+
+def learn(
+    env: Annotated[
+        str, typer.Argument(help="A Gymnasium id, or a MetaWorld domain such as reach-v3.")
+    ],
+    steps: Annotated[int, typer.Option(min=1, help="How many to explore for.")] = 3000,
+    gamma: Annotated[
+        float | None, typer.Option(help="The discount, below 1.", show_default="0.99")
+    ] = None,
+    log: Annotated[Path | None, typer.Option(help="A log to start from.")] = None,
+    resume: Annotated[Path | None, typer.Option(help="Or a saved agent to go on with.")] = None,
+    save: Annotated[Path | None, typer.Option(help="Save the agent, with its steps.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="Write its log: a .npz, .h5, .parquet or .csv file.")
+    ] = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw the learning curve as a PNG.")] = None,
+    test_episodes: Annotated[
+        int, typer.Option(min=0, help="Fresh ones at the end, without exploration.")
+    ] = 10,
+    seed: flags.Seed = 0,
+    as_json: flags.Json = False,
+) -> None:
+    """Learn a Gymnasium or MetaWorld task in context, from a few thousand steps."""
+    import numpy as np
+
+    from tdformer.logs.formats.writing import log_destination, write_log
+    from tdformer.tasks.collecting import made
+
+    flags.at_most_one(log=log, resume=resume)
+    flags.at_most_one(gamma=gamma, resume=resume)
+    taken = [log] if log else []
+    for path in filter(None, (save, out and log_destination(out), plot)):
+        # An agent may be saved over the file that it was resumed from, since it holds all of that.
+        taken.append(writable_file(path, [*taken, *filter(None, [path != save and resume])]))
+    if plot and plot.suffix.lower() != ".png":
+        raise InputError("The learning curve is a PNG. Give --plot a name that ends in .png.")
+    flags.search_this_folder()
+    with made(env) as task:
+        given: dict[str, Any] = {"log": log, "seed": seed} | (
+            {} if gamma is None else {"gamma": gamma}
+        )
+        spaces = task.observation_space, task.action_space
+        with working("Reading what the agent starts from"):
+            agent = tdformer.load_agent(resume) if resume else tdformer.Agent(*spaces, **given)
+        earlier = len(agent._experience)
+        try:
+            returns = agent.learn(task, steps, progress=True)
+        finally:  # steps may be costly, so even an interrupted run is kept
+            if out and len(agent._experience):
+                write_log(out, _as_logged(agent), {"env": env, "policy": "agent", "seed": seed})
+            if save and len(agent._experience) > earlier:
+                agent.save(save)
+        with working("Testing without exploration"):
+            tests = [
+                _episode(agent, task, seed=10_000 * (seed + 1) + i) for i in range(test_episodes)
+            ]
+
+    lasts = np.flatnonzero(agent._experience.table[earlier:, -2:].any(axis=1))[: len(returns)]
+    ends, mean = (earlier + lasts + 1).tolist(), float(np.mean(tests)) if tests else None
+    if plot:
+        write_atomically(plot, _curve(env, ends, returns, earlier + steps, mean))
+    summary = {"steps": earlier + steps, "returns": returns, "ends": ends}
+    if as_json:
+        typer.echo(json.dumps(summary | {"test_returns": tests, "test_return": mean}))
+        return
+    rows = {"steps": f"{earlier + steps:,}", "episodes": len(returns)}
+    rows["last returns"] = ", ".join(f"{x:.4g}" for x in returns[-5:]) or "none"
+    if tests:
+        rows["test return"] = f"{mean:.4g}, from {min(tests):.4g} to {max(tests):.4g}"
+    printing.table(rows)
+
+
+def _as_logged(agent: "Agent") -> dict[str, Any]:
+    return agent._experience.arrays() | {"actions": agent.log.actions}
+
+
+def _episode(agent: "Agent", task: Any, seed: int) -> float:
+    observation, total, is_over = task.reset(seed=seed)[0], 0.0, False
+    while not is_over:
+        observation, reward, *flags, _ = task.step(agent.act(observation, explore=False))
+        total, is_over = total + float(reward), any(flags)
+    return total
+
+
+def _curve(
+    env: str, ends: list[int], returns: list[float], steps: int, mean: float | None
+) -> bytes:
+    from tdformer.report.figures import as_png, panels
+
+    figure, (panel,) = panels(1)
+    figure.set_figwidth(6)
+    panel.plot(ends, returns, marker=".", label="each episode, while exploring")
+    if mean is not None:
+        panel.plot(steps, mean, "*", markersize=11, label="fresh episodes at the end, mean")
+    panel.set(xlabel="Steps", ylabel="Return", xlim=(0, None))
+    panel.set_title(env, fontsize="medium", parse_math=False)
+    panel.legend(frameon=False, fontsize="small")
+    return as_png(figure)
