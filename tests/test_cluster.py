@@ -1,8 +1,10 @@
 """Work on a real Dask cluster gives the local answers."""
 
+import importlib
 import json
 import os
 import socket
+import sys
 import threading
 from pathlib import Path
 
@@ -102,6 +104,42 @@ def test_the_command_sends_a_module_that_the_workers_lack(cluster, run):
     assert spread["interval"] == pytest.approx(expected.interval)
 
 
+@pytest.mark.parametrize("guard", ["contextlib.nullcontext()", "threading.Lock()"])
+def test_workers_run_a_module_as_it_is_now_and_not_as_they_first_saw_it(
+    cluster, monkeypatch, guard
+):
+    """A module with a lock cannot travel, so the workers must import it again."""
+    monkeypatch.syspath_prepend(cluster._folder)
+    for action in ("0", "1 + 1"):
+        (cluster._folder / "edited.py").write_text(
+            f"import contextlib, threading\nGUARD = {guard}\n"
+            f"def act(o):\n    with GUARD:\n        return 0 * o[:, 0] + {action}"
+        )
+        importlib.invalidate_caches()
+        sys.modules.pop("edited", None)
+        act = importlib.import_module("edited").act
+        cluster.client.run(importlib.import_module, "edited")
+        spread = tdformer.evaluate(table_log(), 0.9, policy=act, scheduler=cluster.client)
+        assert spread.value == pytest.approx(tdformer.evaluate(table_log(), 0.9, policy=act).value)
+
+
+def test_the_scheduler_unpacks_nothing_of_a_job(cluster):
+    """It may have no GPU for the job's tensors."""
+
+    def leave_trace(folder):
+        (folder / str(os.getpid())).touch()
+
+    class Traced:
+        def __reduce__(self):
+            return leave_trace, (Path.cwd(),)
+
+    with _cluster.spread_over(cluster.client):
+        assert list(_cluster.on_cluster(bool, [Traced()] * 4)) == [False] * 4
+    unpackers = {int(path.name) for path in Path.cwd().iterdir()}
+    assert unpackers <= set(cluster.client.run(os.getpid).values())
+    assert unpackers
+
+
 def test_a_policy_that_cannot_be_sent_gets_one_message(cluster):
     lock = threading.Lock()
 
@@ -172,7 +210,7 @@ def test_a_worker_that_is_killed_midway_changes_nothing(cluster):
         def transition(self, key, start, finish, **_):
             if self.worker.name == "b" and finish == "executing":
                 (job,) = self.worker.state.tasks[key].run_spec.args
-                if "dense_sums" in repr(job.work):
+                if b"dense_sums" in job.packed:
                     os._exit(1)
 
     log, client = in_files(frame_of(autoregression(200, 15))), cluster.client

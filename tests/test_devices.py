@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import tdformer
-from tdformer.pretraining import pretrain
+from tdformer.models import AdaptiveTDTransformer, SoftmaxTDTransformer
+from tdformer.pretraining import pretrain, training
 from tests.decisions import steering
 from tests.processes import autoregression
 from tests.second_device import DEVICE, SecondDevice
@@ -116,6 +117,19 @@ def test_pretraining(on_device, build, tmp_path):
         return pretrain(build(3, 3), episodic, SMALL, checkpoint=saved, device=device).models[0]
 
     assert_equal(weights(on_device(work)), weights(work("cpu")), 1e-7)
+
+
+def test_pretraining_asks_for_float64_only_where_the_model_needs_it(monkeypatch):
+    def without_float64(name, dtype):
+        raise tdformer.InputError(f"asked for {dtype}")
+
+    monkeypatch.setattr(training, "usable_device", without_float64)
+    for model, needed in (
+        (AdaptiveTDTransformer(dtype=torch.float32), "float64"),
+        (SoftmaxTDTransformer(3, 3, dtype=torch.float32), "float32"),
+    ):
+        with pytest.raises(tdformer.InputError, match=needed):
+            pretrain(model, episodic, SMALL, device="mps")
 
 
 def test_the_stand_in_refuses_what_a_gpu_would():

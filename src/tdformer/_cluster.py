@@ -2,6 +2,8 @@
 
 import asyncio
 import importlib.metadata
+import os
+import platform
 import sys
 import time
 import warnings
@@ -9,7 +11,10 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from functools import partial
+from pathlib import Path
 from pickle import PicklingError
+from types import ModuleType
 from typing import Any, TypeVar
 
 from tdformer._messages import ClusterError, InputError, option, printable, quoted
@@ -18,6 +23,7 @@ _Job = TypeVar("_Job")
 _Done = TypeVar("_Done")
 
 _CONNECT_SECONDS, _WORKER_SECONDS = 5, 60
+_INSTALLED = frozenset({"site-packages", "dist-packages"})
 _client: ContextVar[Any] = ContextVar("client", default=None)
 
 
@@ -40,10 +46,13 @@ def cluster_threads() -> int:
 
 def on_cluster(work: Callable[[_Job], _Done], jobs: Sequence[_Job]) -> Iterator[_Done]:
     """In the order of the jobs. Dask runs those of a lost worker again."""
+    import cloudpickle
+
     client = _client.get()
+    parcels = (_Parcel(None, cloudpickle.dumps(partial(work, job))) for job in jobs)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sending large graph")  # a log in memory has to be sent
-        futures = [client.submit(_run, _Sealed(work, job), pure=False) for job in jobs]
+        futures = [client.submit(_Parcel.__call__, x, pure=False) for x in parcels]
     try:
         for future in futures:
             yield _outcome(client, future)
@@ -54,27 +63,17 @@ def on_cluster(work: Callable[[_Job], _Done], jobs: Sequence[_Job]) -> Iterator[
 
 
 def sendable(function: Callable[..., _Done], noun: str) -> Callable[..., _Done]:
-    """A user's function in a form that every worker has shown that it can unpack.
+    """Return a user's function in a form that every worker has shown that it can unpack.
 
-    Where the workers lack a module that it needs, the module's code travels with it.
+    The code of the user's own modules travels with it, since a worker may hold an older version.
+    If that cannot be packed, as with a lock or a session, the workers import those modules afresh.
     """
     if (client := _client.get()) is None:
         return function
-    import cloudpickle
-
-    with ExitStack() as by_value:
+    own = _own_packages()
+    for sent, stale in ((own, []), ([], own)):
         try:
-            while True:
-                parcel = _Parcel(function, cloudpickle.dumps(function))
-                replies = client.run(_try_to_unpack, parcel.packed).values()
-                if not (failure := next(filter(None, replies), None)):
-                    return parcel
-                cause, missing = failure
-                sent = cloudpickle.list_registry_pickle_by_value()
-                if missing not in sys.modules or missing in sent:
-                    break
-                cloudpickle.register_pickle_by_value(sys.modules[missing])
-                by_value.callback(cloudpickle.unregister_pickle_by_value, sys.modules[missing])
+            return _Parcel(function, _tried_on_workers(client, function, sent, stale))
         except (TypeError, ValueError, RuntimeError, PicklingError) as error:
             cause = str(error)
     raise InputError(
@@ -84,8 +83,65 @@ def sendable(function: Callable[..., _Done], noun: str) -> Callable[..., _Done]:
     )
 
 
+def _own_packages() -> list[str]:
+    """List the imported packages that are plain Python and not installed, so may be edited."""
+    files: dict[str, list[Path]] = {}
+    for name, module in list(sys.modules.items()):
+        if type(module) is ModuleType and isinstance(file := vars(module).get("__file__"), str):
+            files.setdefault(name.partition(".")[0], []).append(Path(file))
+    others = {*sys.stdlib_module_names, "tdformer", "__main__", "__mp_main__"}
+    return [
+        name
+        for name in files.keys() & sys.modules.keys() - others
+        if all(x.suffix == ".py" and _INSTALLED.isdisjoint(x.parts) for x in files[name])
+    ]
+
+
+def _tried_on_workers(client: Any, function: Any, sent: list[str], stale: list[str]) -> bytes:
+    """Pack it with the code of the `sent` modules, and of any that the workers turn out to lack."""
+    import cloudpickle
+
+    with ExitStack() as by_value:
+        while True:
+            for name in set(sent) - cloudpickle.list_registry_pickle_by_value():
+                cloudpickle.register_pickle_by_value(sys.modules[name])
+                by_value.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
+            packed: bytes = cloudpickle.dumps(function)
+            replies = client.run(_try_to_unpack, packed, stale, _this_process()).values()
+            if not (failure := next(filter(None, replies), None)):
+                return packed
+            cause, missing = failure
+            if missing not in sys.modules or missing in sent:
+                raise PicklingError(cause)
+            sent = [*sent, missing]
+
+
+def _this_process() -> tuple[str, int]:
+    return platform.node(), os.getpid()
+
+
+def _try_to_unpack(
+    packed: bytes, stale: list[str], sender: tuple[str, int]
+) -> tuple[str, str | None] | None:
+    """Return the cause of any failure, and the name of any module that is missing."""
+    import cloudpickle
+
+    if sender != _this_process():
+        for name in [x for x in list(sys.modules) if x.partition(".")[0] in stale]:
+            del sys.modules[name]
+        importlib.invalidate_caches()
+    try:
+        cloudpickle.loads(packed)
+    except Exception as error:  # unpacking runs the user's code
+        return str(error), error.name if isinstance(error, ModuleNotFoundError) else None
+    return None
+
+
 class _Parcel:
-    """It travels as bytes, so that the scheduler need not be able to unpack it."""
+    """A function travels as bytes, so that the scheduler needs neither its modules nor a GPU.
+
+    Dask would also look through a job's lists and dataclasses for tasks, and rebuild them.
+    """
 
     def __init__(self, function: Callable[..., Any] | None, packed: bytes) -> None:
         self._function, self.packed = function, packed
@@ -98,28 +154,6 @@ class _Parcel:
 
         self._function = self._function or cloudpickle.loads(self.packed)
         return self._function(*arguments)
-
-
-def _try_to_unpack(packed: bytes) -> tuple[str, str | None] | None:
-    """On failure, the cause and the name of any module that is missing."""
-    import cloudpickle
-
-    try:
-        cloudpickle.loads(packed)
-    except Exception as error:  # unpacking runs the user's code
-        return str(error), error.name if isinstance(error, ModuleNotFoundError) else None
-    return None
-
-
-class _Sealed:
-    """Dask would look through a job's lists and dataclasses for tasks, and rebuild them."""
-
-    def __init__(self, work: Callable[[Any], Any], job: Any) -> None:
-        self.work, self.job = work, job
-
-
-def _run(sealed: _Sealed) -> Any:
-    return sealed.work(sealed.job)
 
 
 def _connected(scheduler: Any, stack: ExitStack) -> Any:

@@ -1,5 +1,7 @@
 """The device that a user asked for."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import fields, is_dataclass, replace
 from typing import Any, TypeVar
 
@@ -23,6 +25,13 @@ def usable_device(name: str | torch.device, dtype: torch.dtype) -> torch.device:
             "GPU that this build of torch supports, such as 'cuda'."
         ) from error
     return probe.device
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Switch off a caller's `torch.autocast`, under which sums and solves would lose digits."""
+    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        yield
 
 
 def moved(thing: _Thing, device: torch.device) -> _Thing:

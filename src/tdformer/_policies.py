@@ -1,14 +1,9 @@
 """Call a user's policy, and check what it returns."""
 
-import copy
 import inspect
-import math
-import re
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import cache, partial
-from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -17,9 +12,9 @@ from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
 from torch.distributions import Categorical, Distribution, OneHotCategorical
 
+from tdformer._adapters import adapted
+from tdformer._distributions import global_state, log_density, seeded
 from tdformer._messages import InputError, listed, option, quoted
-
-_SEEDING = Lock()  # a distribution draws from torch's one generator, which all threads share
 
 
 class Observations(np.ndarray[Any, Any]):
@@ -52,11 +47,14 @@ class Observations(np.ndarray[Any, Any]):
 class UserPolicy:
     """A function of raw observations (N, d), or a model. If it takes `rng`, it is given one.
 
-    The `names` of those columns tell which part of a dict observation each is.
+    One that draws from a global generator has that seeded from `rng` for each call. The `names`
+    are those of the columns, and `logged` holds some of the log's observations.
     """
 
-    def __init__(self, function: Any, names: Sequence[str] = ()) -> None:
-        given, function = function, _adapted(function, names)
+    def __init__(
+        self, function: Any, names: Sequence[str] = (), logged: NDArray[Any] | None = None
+    ) -> None:
+        given, function = function, adapted(function, names, logged)
         self._names = names if function is given else None
         if not callable(function):
             raise InputError(
@@ -64,6 +62,7 @@ class UserPolicy:
                 "observations (N, d) to actions."
             )
         self._function = function
+        self._draws_globally: bool | None = None  # its first call shows that
         try:
             self.takes_rng = "rng" in inspect.signature(function).parameters
         except (TypeError, ValueError):  # some built-in functions have no signature
@@ -74,11 +73,10 @@ class UserPolicy:
         if isinstance(output, Categorical | OneHotCategorical):
             output = output.probs
         elif isinstance(output, Distribution):
-            with _SEEDING, torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(int(rng.integers(2**63)))
+            with seeded(int(rng.integers(2**63))):
                 output = output.sample()
-        if hasattr(output, "detach"):
-            output = output.detach().cpu().numpy()
+        if isinstance(output, torch.Tensor):
+            output = _from_torch(output)
         try:
             return np.asarray(output)
         except ValueError as error:
@@ -94,23 +92,32 @@ class UserPolicy:
     def log_density(
         self, observations: NDArray[Any], actions: NDArray[Any], rng: np.random.Generator
     ) -> NDArray[np.float64]:
-        """Of each action (N, k). A distribution for each column counts as their product."""
-        distribution = self._output(observations, rng)
-        with _SEEDING, torch.random.fork_rng(devices=[]):
-            example = distribution.sample()
-        given = torch.as_tensor(actions).to(example).reshape(example.shape)
-        inside = distribution.support.check(given)
-        inside = inside.reshape(*inside.shape, *[1] * (given.ndim - inside.ndim))
-        logs = distribution.log_prob(given.where(inside, example)).reshape(len(given), -1).sum(1)
-        possible = inside.reshape(len(given), -1).all(dim=1) & ~logs.isnan()
-        found: NDArray[np.float64] = logs.where(possible, -torch.inf).double().cpu().numpy()
-        return found
+        return log_density(self._output(observations, rng), actions)
 
     def _output(self, observations: NDArray[Any], rng: np.random.Generator) -> Any:
         """It gets a copy, since some policies write into their input."""
         own = observations.copy()
         own = own if self._names is None else Observations.of(own, self._names)
-        return self._function(own, **({"rng": rng} if self.takes_rng else {}))
+        call = partial(self._function, own, **({"rng": rng} if self.takes_rng else {}))
+        if self._draws_globally is False:
+            return call()
+        with seeded(int(rng.spawn(1)[0].integers(2**63))):  # which takes no draw from `rng`
+            if self._draws_globally:
+                return call()
+            before, output = global_state(), call()
+            self._draws_globally = global_state() != before
+        return output
+
+
+def _from_torch(output: torch.Tensor) -> Any:
+    """NumPy has no bfloat16, and in 16 bits probabilities only roughly sum to 1."""
+    output = output.detach().cpu()
+    if output.dtype in (torch.bfloat16, torch.float16):
+        slack, output = torch.finfo(output.dtype).eps, output.float()
+        if output.ndim == 2 and output.shape[1] > 1 and (output >= 0).all():
+            totals = output.sum(dim=1, keepdim=True)
+            output = output / totals if ((totals - 1).abs() <= slack).all() else output
+    return output.numpy()
 
 
 def one_blas_thread() -> AbstractContextManager[object]:
@@ -122,69 +129,6 @@ def one_blas_thread() -> AbstractContextManager[object]:
 @cache
 def _thread_pools() -> ThreadpoolController:
     return ThreadpoolController()
-
-
-def _adapted(policy: Any, names: Sequence[str]) -> Any:
-    """Stable-Baselines3 and d3rlpy are known by their `predict`, so that neither is imported."""
-    if callable(predict := getattr(policy, "predict", None)):
-        if "deterministic" not in inspect.signature(predict).parameters:
-            return lambda observations: predict(observations.astype(np.float32))
-        return partial(_call_baselines, policy, _normaliser(policy), names)
-    return partial(_call_module, policy) if isinstance(policy, torch.nn.Module) else policy
-
-
-def _normaliser(model: Any) -> Any:
-    """A copy of the `VecNormalize` that the model was trained under, without its environments."""
-    if (found := getattr(model, "get_vec_normalize_env", lambda: None)()) is not None:
-        return copy.deepcopy(found)
-    # A saved on-policy model keeps its last observation both ways, and not the statistics.
-    raw, shown = (getattr(model, name, None) for name in ("_last_original_obs", "_last_obs"))
-    if hasattr(model, "rollout_buffer") and raw is not None and str(raw) != str(shown):
-        raise InputError(
-            "The model was trained under VecNormalize, and was loaded without it. Load it with "
-            "env=VecNormalize.load(path, env), so that it is shown what it was trained on."
-        )
-    return None
-
-
-def _call_baselines(
-    model: Any, normaliser: Any, names: Sequence[str], observations: NDArray[Any]
-) -> Any:
-    space = model.observation_space
-    parts = getattr(space, "spaces", {"": space})
-    sizes = {key: math.prod(part.shape) for key, part in sorted(parts.items())}
-    if (width := sum(sizes.values())) != observations.shape[1]:
-        raise InputError(
-            f"The model reads {width} numbers, and the log's state has {observations.shape[1]}. "
-            f"Name the columns that it was trained on with {option('state')}."
-        )
-    keys = [re.sub(r"^.*?[./]|\[\d+\]$", "", name) for name in names]
-    if Counter(keys) != sizes:  # then the columns are in the order of the keys
-        keys = [key for key, size in sizes.items() for _ in range(size)]
-    shown: Any = {
-        key: observations[:, np.array(keys) == key].reshape(-1, *part.shape)
-        for key, part in parts.items()
-    }
-    shown = shown.get("", shown)
-    shown = normaliser.normalize_obs(shown) if normaliser else shown
-    return model.predict(shown, deterministic=True)[0]
-
-
-@torch.no_grad()
-def _call_module(module: torch.nn.Module, observations: NDArray[Any]) -> Any:
-    modes = {part: part.training for part in module.modules()}
-    inputs = torch.as_tensor(observations).to(next(module.parameters(), torch.zeros(())))
-    first = next(part for part in modes if not any(True for _ in part.children()))
-    if isinstance(first, torch.nn.Embedding):
-        inputs = torch.tensor(observations, device=inputs.device).long().squeeze(1)
-    try:
-        output = module.eval()(inputs)
-        # A TorchRL module answers with each of its keys.
-        keys = getattr(module, "out_keys", ())
-        return output[keys.index("action")] if len(keys) > 1 and "action" in keys else output
-    finally:
-        for part, training in modes.items():
-            part.training = training
 
 
 def as_numbers(output: NDArray[Any]) -> NDArray[np.float64]:

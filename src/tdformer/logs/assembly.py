@@ -7,6 +7,7 @@ import numpy as np
 from tdformer._messages import option, quoted
 from tdformer.logs.columns import Flags, Floats
 from tdformer.logs.columns.actions import read_actions
+from tdformer.logs.columns.conversion import SECONDS
 from tdformer.logs.columns.outliers import far_cells
 from tdformer.logs.columns.propensities import log_propensities
 from tdformer.logs.columns.roles import Roles
@@ -84,7 +85,7 @@ def assemble(
         next_observations=successors,
         terminated=terminated,
         truncated=last & ~terminated,
-        columns={name: columns.labels(found)[order] for name, found in roles.kept.items()},
+        columns={k: columns.labels(x, not options.carries)[order] for k, x in roles.kept.items()},
         _notes=tuple(columns.notes),
         _log_propensities=None if propensities is None else propensities[order],
         _durations=np.nan_to_num(durations),
@@ -140,10 +141,15 @@ def _durations(columns: Columns, roles: Roles, last: Flags) -> Floats:
     if not (name := roles.duration):
         return np.ones(len(last))
     durations = columns.single(name, columns.numbers(name, ~(last & columns.missing(name))))
+    remedy = f"Give {option('duration')} the time from each row to the next, such as in days"
+    if (unit := columns.date_units.get(name)) == SECONDS:
+        columns.notes.append(Note("duration_in_seconds", (quoted(name),)))
+    elif unit:
+        columns.refuse(f"{quoted(name)} holds dates", remedy)
     if (negative := durations < 0).any():
         columns.refuse(
             f"{quoted(name)} is negative in {columns.row(int(negative.argmax()))}",
-            f"Give {option('duration')} the time from each row to the next, such as in days",
+            remedy,
         )
     return durations
 

@@ -1,6 +1,6 @@
 """A log that is kept with a fit: how it is stored, and how further episodes join it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from tdformer._messages import InputError, listed, option
 from tdformer._storage import Description, Tensors
 from tdformer.logs.columns.actions import sorted_labels
 from tdformer.logs.columns.states import StateSchema
+from tdformer.logs.columns.table import Columns
 from tdformer.logs.loading import with_defaults
 from tdformer.logs.notes import Note, joined
 from tdformer.logs.streaming.opening import read_whole
@@ -65,6 +66,24 @@ def extended(kept: MemoryPieces, source: Any) -> Trajectories:
         _schema=schema,
         _origin=replace(old._origin, **keys, files=old._origin.files + new._origin.files),
     )
+
+
+def with_flags(kept: MemoryPieces, names: Sequence[str]) -> MemoryPieces:
+    """Return the log with those of its kept columns as flags, however they spell yes and no."""
+    log = kept.log
+    columns = Columns("the log", list(log.columns), log.columns.__getitem__)
+    flags = {x: columns.flags(x) for x in names if x in log.columns and columns.is_text(x)}
+    return replace(kept, log=replace(log, columns={**log.columns, **flags}))
+
+
+def check_read_alike(first: Mapping[str, Any], later: Mapping[str, Any]) -> None:
+    """Refuse a further log if its options would give its rows another meaning."""
+    for keyword in ("duration",):
+        if (keyword in first) != (keyword in later):
+            raise InputError(
+                f"Only {'the first' if keyword in first else 'this'} log was read with "
+                f"{option(keyword)}, so the two cannot be joined. Load both with it, or neither."
+            )
 
 
 def stored(log: Trajectories) -> tuple[Description, Tensors]:

@@ -22,6 +22,10 @@ _ASSUMPTIONS = {
         "{0} advances unevenly, and every step is discounted alike. To discount by time, add a "
         f"column with the time to the next row, and name it with {option('duration')}."
     ),
+    "duration_in_seconds": (
+        "{0} is read in seconds, so gamma is per second. For another unit, give a column of plain "
+        "numbers."
+    ),
     "overruled_flag": f"{{0}} is not read as an end flag, since {option('ends')} overrules it.",
     "text_left_out": (
         "The text columns {0} are not in that state. To add those that matter, name them and the "

@@ -17,6 +17,7 @@ from tdformer._devices import usable_device
 from tdformer._files import writable_file, write_atomically
 from tdformer._messages import InputError, option, printable
 from tdformer._progress import progress_bar
+from tdformer.models.adaptive.model import AdaptiveTDTransformer
 from tdformer.pretraining.checkpoint import Checkpoint
 from tdformer.pretraining.ensemble import Ensemble
 from tdformer.pretraining.metrics import Measure, as_csv, extended, measured, summarise
@@ -89,7 +90,9 @@ def pretrain(
     seeds = _checked_seeds(seeds)
     saved, table = (None if path is None else writable_file(path) for path in (checkpoint, metrics))
     _check_metrics_file(table, saved)
-    ensemble = Ensemble(model, recipe, seeds, usable_device(device, dtype))
+    # The adaptive model sums and solves in float64, whatever its weights are.
+    needed = torch.float64 if isinstance(model, AdaptiveTDTransformer) else dtype
+    ensemble = Ensemble(model, recipe, seeds, usable_device(device, needed))
     file = None if saved is None else Checkpoint(saved, model, source, recipe, seeds)
     record = file.restore(ensemble) if file else {}
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tdformer._checks import real, require, require_whole
-from tdformer._cluster import spread_over
+from tdformer._cluster import sendable, spread_over
 from tdformer._messages import InputError, option, printable, quoted
 from tdformer._parallel import in_parallel
 from tdformer.tasks.actors import Policy
@@ -90,6 +90,7 @@ def collect(
     ) -> list[Any]:
         seeds = np.random.default_rng([seed, stream]).choice(2**31, count, replace=False)
         parts = np.array_split(seeds, min(_MOST_JOBS, max(1, count // _LEAST_IN_A_JOB)))
+        job = sendable(job, "The task or the policy")
         done = in_parallel(title, job, [part.tolist() for part in parts], workers, progress)
         return [item for part in done for item in part]
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tdformer._cluster import spread_over
-from tdformer._devices import CPU, moved, usable_device
+from tdformer._devices import CPU, full_precision, moved, usable_device
 from tdformer._messages import InputError, option
 from tdformer._storage import prefixed, under
 from tdformer.evaluation.api.comparison import LOGGED, Comparison, check_policies, compared
@@ -23,7 +23,7 @@ from tdformer.evaluation.api.result import Result, as_result, facts_of, only_res
 from tdformer.evaluation.api.stored import EVALUATOR
 from tdformer.evaluation.core.log import Request
 from tdformer.evaluation.core.settings import Settings
-from tdformer.evaluation.core.targets import LoggingPolicy, Target
+from tdformer.evaluation.core.targets import LoggingPolicy, Target, column_names
 from tdformer.evaluation.core.tuning import QUICK, TUNING
 from tdformer.evaluation.dynamics.networks import Ensemble, Trained, Trainer
 from tdformer.evaluation.estimators.scoring import valued
@@ -99,8 +99,9 @@ class Evaluator:
 
     def improve(self, *, allowed: Any = None, confidence: float | None = None) -> Improvement:
         """Derive a better policy. It fits each half of the log afresh, to keep them apart."""
-        with self._lock:
-            return improved(self._whole(), self._asking("auto", confidence), allowed)
+        with self._lock, full_precision():
+            whole = keeping.with_flags(self._whole(), column_names(allowed))
+            return improved(whole, self._asking("auto", confidence), allowed)
 
     def update(self, log: Any) -> "Evaluator":
         """A new evaluator with further episodes. Its networks train on from this one's weights.
@@ -243,7 +244,7 @@ class Evaluator:
 
     @contextmanager
     def _working(self) -> Iterator[None]:
-        with self._lock, spread_over(self._scheduler):
+        with self._lock, spread_over(self._scheduler), full_precision():
             yield
 
 

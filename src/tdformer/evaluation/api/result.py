@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tdformer._cluster import spread_over
-from tdformer._devices import usable_device
+from tdformer._devices import full_precision, usable_device
 from tdformer._display import result_lines, results_table
 from tdformer._messages import Caveat, InputError, option, printable
 from tdformer._storage import prefixed, under
@@ -120,6 +120,7 @@ class Result:
     def status(self) -> Literal["ok", "doubtful", "failed"]:
         return "failed" if self.value is None else "doubtful" if self.warnings else "ok"
 
+    @full_precision()
     def predict(self, observations: Any) -> Floats:
         """The value of each state, (N,).
 
@@ -135,6 +136,7 @@ class Result:
             warn_of_unseen(torch.cat([block[outcome] for block in unseen]), outcome)
         return torch.cat(values).numpy()
 
+    @full_precision()
     def q(self, observations: Any, actions: Any = None) -> Floats:
         """The value of taking an action and then following the policy.
 
@@ -191,6 +193,7 @@ class Result:
         log = with_defaults(log, self._options | {"state": [x.name for x in state], "keep": None})
         with spread_over(scheduler):
             pieces = open_pieces(log, self.history, sizes=self._tuning.sizes, progress=progress)
+            keeping.check_read_alike(self._options, pieces.options)
             updated = self._on(pieces, settings, added=True)
         acted = updated._acted
         if isinstance(acted, Piece) and isinstance(self._acted, Piece):
@@ -271,6 +274,7 @@ class Result:
         given = {x: getattr(self, x) for x in ("gamma", "confidence", "seed", "horizon", "history")}
         return Settings(**given, tuning=self._tuning)
 
+    @full_precision()
     def _on(
         self,
         pieces: OpenedPieces,

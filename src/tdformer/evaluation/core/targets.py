@@ -98,12 +98,12 @@ class FunctionPolicy(Target):
     def __init__(self, function: Any, log: Log, settings: Settings, is_table: bool) -> None:
         assert log.actions
         self._schema, self._settings, self._actions = log.schema, settings, log.actions
-        policy = UserPolicy(function, log.schema.names[: log.schema.width])
         starts, pool = log.firsts.states[log.firsts.starts.token], log.pool.states
         kinds = [x[distinct(x)[0]] for x in (starts, pool)]
         states = torch.cat([x[spaced(len(x), settings)] for x in kinds])
         states = states.repeat(max(_CALLS // len(states), 1), 1)
         probe = log.schema.as_logged(states.numpy())
+        policy = UserPolicy(function, log.schema.names[: log.schema.width], probe)
         is_random, self._shares_coins = self._tosses(policy, probe)
         self.has_density = policy.has_density(probe, settings.rng())
         self._policy = sendable(policy, "The policy")

@@ -12,6 +12,9 @@ from numpy.typing import NDArray
 
 _VECTOR = r"(?s)^((array|tensor)\()?\[.*\](,? *\w+=[^\]]*)?\)?$"
 _MOST_TEXT = 2**30
+_COARSE_SPANS = ("m8[W]", "m8[D]", "m8[h]", "m8[m]")  # Arrow has no such units
+PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
+SECONDS = "seconds"  # in place of a date's unit, for spans of time that were put in seconds
 
 
 def as_array(data: Any) -> NDArray[Any]:
@@ -20,7 +23,8 @@ def as_array(data: Any) -> NDArray[Any]:
     if isinstance(data, pa.Array):
         return _from_arrow(data)
     if hasattr(data, "detach"):  # a torch tensor
-        data = data.detach().cpu().numpy()
+        data = data.detach().cpu()
+        data = (data.float() if "bfloat" in str(data.dtype) else data).numpy()
     if np.ma.is_masked(data):
         raise ValueError("it has masked cells")
     array = np.asarray(data)
@@ -34,14 +38,22 @@ def as_array(data: Any) -> NDArray[Any]:
 
 def date_unit(data: Any) -> str | None:
     """If the column holds dates, NumPy's name for the unit in which `as_array` counts them."""
-    if not isinstance(data, pa.Array | pa.ChunkedArray):
-        first = np.asarray(data[:1]).ravel() if isinstance(data, np.ndarray | list) else None
-        if first is None or first.dtype.kind not in "OM":
-            return None
-        data = as_arrow(first)
-    if pa.types.is_date(data.type):
-        return "D" if data.type == pa.date32() else "ms"
-    return data.type.unit if pa.types.is_timestamp(data.type) else None
+    if pa.types.is_date(kind := _time_type(data)):
+        return "D" if kind == pa.date32() else "ms"
+    return kind.unit if pa.types.is_timestamp(kind) else None
+
+
+def span_unit(data: Any) -> str | None:
+    """If the column holds spans of time, NumPy's name for the unit in which they are counted."""
+    return kind.unit if pa.types.is_duration(kind := _time_type(data)) else None
+
+
+def _time_type(data: Any) -> Any:
+    if isinstance(data, pa.Array | pa.ChunkedArray):
+        return data.type
+    is_array = isinstance(data, np.ndarray | list) or hasattr(data, "iloc")
+    first = np.asarray(data[:1] if is_array else []).ravel()
+    return as_arrow(first).type if first.dtype.kind in "OMm" else pa.null()
 
 
 def as_date(count: float, unit: str) -> str:
@@ -52,6 +64,8 @@ def as_date(count: float, unit: str) -> str:
 
 def as_arrow(cells: Any) -> Any:
     """Python's UUIDs and longest integers, which Arrow may not take, become text."""
+    if isinstance(cells, np.ndarray) and cells.dtype.str[1:] in _COARSE_SPANS:
+        cells = cells.astype("m8[s]")
     try:
         return pa.array(cells, from_pandas=True)
     except (OverflowError, pa.ArrowInvalid):

@@ -119,7 +119,8 @@ def spelling_of(options: ReadOptions) -> Spelling:
     theirs = [name for each in LIBRARIES.values() for name in each.usual.get("episode", ())]
     episodes = options.names["episode"] or [*_USUAL_NAMES["episode"], *theirs]
     ids = frozenset(map(canonical, [*episodes, *(options.names["group"] or ())]))
-    return Spelling(options.decimal, options.date_order, ids)
+    duration = next(map(canonical, options.names["duration"] or ()), None)
+    return Spelling(options.decimal, options.date_order, ids, duration)
 
 
 def assign_roles(columns: Columns, options: ReadOptions) -> Roles:

@@ -1,5 +1,6 @@
 """How raw observations become rows of numbers, in a log and again at prediction time."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -213,6 +214,8 @@ class StateSchema:
         expected, usual = self.names, [x for field in self.fields for x in field.usual or ()]
         if usual and sum(widths) == len(usual):
             return self._with_flags(columns, names, usual)
+        if usual and sum(widths) == len(expected) and needed is True:
+            return self._with_own_flags(columns, names, usual)
         if sum(widths) != len(expected):
             columns.refuse(
                 f"there are {sum(widths)} state columns, but the log's states have {len(expected)}",
@@ -238,7 +241,22 @@ class StateSchema:
             own = _as_text(own) if stand_in.dtype.kind == "U" else columns.numbers(name, ~cells)
             arrays[name] = np.where(cells, stand_in, own)
         arrays["\0flags"] = np.column_stack(empty)
-        return self.encode(replace(columns, names=list(arrays), fetch=arrays.get), list(arrays))
+        return self._plain.encode(replace(columns, names=[*arrays], fetch=arrays.get), [*arrays])
+
+    def _with_own_flags(self, columns: Columns, names: Sequence[str], usual: list[Any]) -> Floats:
+        """A cell may be empty although its flag is not set."""
+        arrays = [columns.array(name).reshape(len(columns.array(name)), -1) for name in names]
+        entries = dict(zip(self.names, (x for array in arrays for x in array.T), strict=True))
+        apart = replace(columns, names=self.names, fetch=entries.get)
+        states = self._with_flags(apart, self.names[: len(usual)], usual)
+        flags = np.column_stack([apart.numbers(name) for name in self.names[len(usual) :]])
+        states[:, len(usual) :] = np.maximum(states[:, len(usual) :], flags)
+        return states
+
+    @cached_property
+    def _plain(self) -> "StateSchema":
+        """The same columns, of which none may be empty."""
+        return replace(self, fields=tuple(replace(x, usual=None) for x in self.fields))
 
     def read(self, observations: Any) -> Floats:
         """A user's states: by column name from a file, table or mapping, or else by position."""
@@ -273,12 +291,23 @@ class StateSchema:
                 bare = list(columns.names) == ["observations"]
                 observations = columns.array("observations") if bare else []
         frames = np.asarray(observations, dtype=object if any(self._categories) else None)
+        if self.fields[0].usual and math.prod(frames.shape[1:]) == self.history * d // 2:
+            return self.stack(self._carried(frames.reshape(len(frames), self.history, d // 2)))
         if frames.shape[1:] not in ((self.history, d), (self.history * d,)):
             raise InputError(
                 f"A state is the last {self.history} observations. Give an array "
                 f"(N, {self.history}, {d}), with the latest last."
             )
         return self.stack(single.read(frames.reshape(-1, d)).reshape(-1, self.history, d))
+
+    def _carried(self, frames: NDArray[Any]) -> Floats:
+        """Encode frames that lack the flags. An empty cell takes the last known value in them."""
+        count, steps, d = frames.shape
+        encoded = replace(self, history=1).read(frames.reshape(-1, d)).reshape(count, steps, 2 * d)
+        for k in range(1, steps):
+            is_empty = encoded[:, k, d:] > 0
+            encoded[:, k, :d][is_empty] = encoded[:, k - 1, :d][is_empty]
+        return encoded
 
     def _may_go_by_position(self, columns: Columns) -> bool:
         """Whether one side has no names for its columns. A row of numbers is no header."""

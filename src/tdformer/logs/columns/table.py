@@ -14,7 +14,14 @@ from numpy.typing import NDArray
 
 from tdformer._messages import InputError, listed, option, printable, quoted
 from tdformer.logs.columns import Flags, Floats, Integers
-from tdformer.logs.columns.conversion import as_array, date_unit, nanoseconds
+from tdformer.logs.columns.conversion import (
+    PER_SECOND,
+    SECONDS,
+    as_array,
+    date_unit,
+    nanoseconds,
+    span_unit,
+)
 from tdformer.logs.columns.libraries import NEGATED_FLAGS
 from tdformer.logs.columns.spelling import (
     DATE_ORDERS,
@@ -49,12 +56,14 @@ def canonical(name: str) -> str:
 class Spelling:
     """What the user or the file has settled of how numbers and dates are written.
 
-    Columns whose `canonical` name is among the `ids` are never read as floats.
+    Columns whose `canonical` name is among the `ids` are never read as floats. A span of time
+    in the column of the `duration` is read in seconds.
     """
 
     decimal: str | None = None
     date_order: str | None = None
     ids: frozenset[str] = frozenset()
+    duration: str | None = None
 
 
 class Key(str):
@@ -293,6 +302,8 @@ class Columns:
         try:
             array = as_array(data := self.fetch(name))
             self.date_units[name] = date_unit(data) or self.date_units.get(name)
+            if canonical(name) == self.spelling.duration and (unit := span_unit(data)):
+                array, self.date_units[name] = array / PER_SECOND[unit], SECONDS
         except (InputError, MemoryError):
             raise
         except Exception as error:  # each library has errors of its own for a damaged file

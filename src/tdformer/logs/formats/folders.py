@@ -90,6 +90,7 @@ def joined(place: str, parts: Sequence[Columns]) -> Columns:
     def fetch(name: str) -> NDArray[Any]:
         arrays = [part.array(part.find(name, "It has")) for part in parts]
         lengths[:] = map(len, arrays)
+        columns.date_units[name] = first.date_units.get(name)
         return concatenated(arrays)
 
     def locate(row: int) -> str:

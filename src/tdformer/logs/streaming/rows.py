@@ -93,9 +93,9 @@ def stitched(ranges: Sequence[tuple[Columns, range]], place: str | None = None) 
     first, edges = ranges[0][0], np.cumsum([0, *(len(rows) for _, rows in ranges)])
 
     def fetch(name: str) -> NDArray[Any]:
-        return concatenated(
-            [part.array(part.find(name, "It has"))[rows.start : rows.stop] for part, rows in ranges]
-        )
+        parts = [part.array(part.find(name, "It has"))[x.start : x.stop] for part, x in ranges]
+        columns.date_units[name] = first.date_units.get(name)
+        return concatenated(parts)
 
     def locate(row: int) -> str:
         i = int(np.searchsorted(edges, row, side="right")) - 1

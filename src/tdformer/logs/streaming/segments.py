@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tdformer._messages import InputError, listed, option, quoted
 from tdformer.logs.columns import Flags, Integers
-from tdformer.logs.columns.conversion import as_date
+from tdformer.logs.columns.conversion import SECONDS, as_date
 from tdformer.logs.streaming.piece import ACTIONS, LOG_PROPENSITIES, Piece
 from tdformer.logs.streaming.pieces import MemoryPieces, Pieces, one_pass
 
@@ -43,15 +43,19 @@ class Segments:
             )
         ends = [[label] for label in labels.tolist()]
         if not is_text and len(labels) > _MOST_NUMBERS:
-            quartile = np.searchsorted(np.quantile(values, [0.25, 0.5, 0.75]), values)
+            cuts = [*np.nanquantile(values, [0.25, 0.5, 0.75]), np.inf]  # empty cells come after
+            quartile = np.searchsorted(cuts, values)
             segment = np.unique(quartile, return_inverse=True)[1]
             parts = (values[segment == k] for k in range(segment.max() + 1))
             ends = [[part.min(), part.max()] for part in parts]
         unit = pieces.origin.date_units.get(column) if isinstance(pieces, MemoryPieces) else None
-        titles = {}
+        unit, titles = None if unit == SECONDS else unit, {}
         for own in ends:
             name = "{:.8g} to {:.8g}".format(*own) if own[1:] else str(own[0])
             name = name if is_text else name.removesuffix(".0") if len(own) == 1 else name
+            if own[0] == "" or own[0] != own[0]:
+                titles["empty"] = f"{column} is empty"
+                continue
             shown = " to ".join(as_date(x, unit) for x in own) if unit else name
             titles[name] = f"{column} is {shown}"
         members = segment[np.argsort(episodes)] == np.arange(len(ends))[:, None]
@@ -65,9 +69,8 @@ def table_of(rows: Piece) -> dict[str, NDArray[Any]]:
     """The latest observation and the kept columns, by name."""
     latest = replace(rows.schema, history=1).table(rows.states)
     kept = {k: x for k, x in rows.columns.items() if k not in (ACTIONS, LOG_PROPENSITIES)}
-    return latest | {
-        k: x if x.dtype.kind == "U" else 1.0 * x for k, x in kept.items() if x.ndim < 2
-    }
+    kept = {k: x if x.dtype.kind == "U" else 1.0 * x for k, x in kept.items() if x.ndim < 2}
+    return latest | {k: x for k, x in kept.items() if (x == x).all()}
 
 
 def _first_values(column: str, pieces: Iterable[Piece]) -> list[tuple[Integers, NDArray[Any]]]:
