@@ -165,7 +165,7 @@ def test_an_update_warns_of_repeated_episodes_and_of_new_regions():
 
 def test_an_update_that_cannot_work_is_refused():
     log = autoregression(20)
-    with pytest.raises(tdformer.InputError, match="but the result's is"):
+    with pytest.raises(tdformer.InputError, match="but the earlier one's is"):
         SMALL.evaluate(log, 0.9).update(autoregression(20, columns=3))
     with pytest.raises(tdformer.InputError, match="keeps no sums"):
         SMALL.evaluate(log, 0.9, method="cot").update(log)

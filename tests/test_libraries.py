@@ -61,7 +61,7 @@ def test_the_length_of_a_file_is_not_advised_as_a_time_limit(tmp_path):
 
 
 def reagent(row):
-    state, after = ({"10": a, "2": b} for a, b in (row[3:5], row[7:9]))
+    state, after = ({"10": b, "2": a} for a, b in (row[3:5], row[7:9]))
     fields = {"mdp_id": f"m{row.episode}", "sequence_number": 3 * row.step, "step": 1}
     fields |= {"state_features": state, "next_state_features": dict(reversed(after.items()))}
     fields |= {"action": {str(row.action + 4): 1.0}, "reward": row.reward, "time_diff": 3}

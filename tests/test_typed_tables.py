@@ -126,9 +126,8 @@ def test_an_empty_cell_is_named_and_its_episode_can_be_skipped(column, tmp_path)
     (path := tmp_path / "log.csv").write_text(
         table.to_csv(index=False).replace("\n1,", "\n,,,\n1,", 1)
     )
-    with pytest.raises(
-        InputError, match=f"'{column}' is empty or NaN in row 10.*--skip-incomplete"
-    ):
+    remedy = "--censored" if column == "reward" else "--skip-incomplete"
+    with pytest.raises(InputError, match=f"'{column}' is empty or NaN in row 10.*{remedy}"):
         tdformer.load(path)
     log = tdformer.load(path, skip_incomplete=True)
     assert (log.rewards.tolist(), codes(log)) == (

@@ -21,11 +21,15 @@ class Observations(np.ndarray[Any, Any]):
     """An array (N, d) whose columns can also be read by name. All that it gives is plain."""
 
     _names: tuple[str, ...] = ()
+    _every: NDArray[Any]
 
     @classmethod
-    def of(cls, array: NDArray[Any], names: Sequence[str]) -> "Observations":
+    def of(
+        cls, array: NDArray[Any], names: Sequence[str], every: NDArray[Any] | None = None
+    ) -> "Observations":
+        """The `names` are those of `every` column, of which the array may have only the first."""
         named = array.view(cls)
-        named._names = tuple(names)
+        named._names, named._every = tuple(names), array if every is None else every
         return named
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
@@ -40,7 +44,8 @@ class Observations(np.ndarray[Any, Any]):
                 f"The policy asked for {quoted(key)}, which is not in the state "
                 f"({listed(self._names)}). Add it with {option('state')}."
             )
-        cells = np.asarray(self)[:, entries or self._names.index(key)]
+        place = entries or self._names.index(key)
+        cells = (np.asarray(self) if np.max(place) < self.shape[1] else self._every)[:, place]
         return np.array(cells.tolist()) if cells.dtype == object else cells
 
 
@@ -48,13 +53,19 @@ class UserPolicy:
     """A function of raw observations (N, d), or a model. If it takes `rng`, it is given one.
 
     One that draws from a global generator has that seeded from `rng` for each call. The `names`
-    are those of the columns, and `logged` holds some of the log's observations.
+    are those of the columns, and `logged` holds some of the log's observations. The last
+    `by_name` columns are text beside numbers, which it sees only if it asks for them by name.
     """
 
     def __init__(
-        self, function: Any, names: Sequence[str] = (), logged: NDArray[Any] | None = None
+        self,
+        function: Any,
+        names: Sequence[str] = (),
+        logged: NDArray[Any] | None = None,
+        by_name: int = 0,
     ) -> None:
-        given, function = function, adapted(function, names, logged)
+        self._by_name, own = by_name, names[: len(names) - by_name]
+        given, function = function, adapted(function, own, self._by_place(logged))
         self._names = names if function is given else None
         if not callable(function):
             raise InputError(
@@ -96,8 +107,8 @@ class UserPolicy:
 
     def _output(self, observations: NDArray[Any], rng: np.random.Generator) -> Any:
         """It gets a copy, since some policies write into their input."""
-        own = observations.copy()
-        own = own if self._names is None else Observations.of(own, self._names)
+        own = self._by_place(observations).copy()
+        own = own if self._names is None else Observations.of(own, self._names, observations)
         call = partial(self._function, own, **({"rng": rng} if self.takes_rng else {}))
         if self._draws_globally is False:
             return call()
@@ -107,6 +118,11 @@ class UserPolicy:
             before, output = global_state(), call()
             self._draws_globally = global_state() != before
         return output
+
+    def _by_place(self, observations: Any) -> Any:
+        if observations is None or not self._by_name:
+            return observations
+        return np.array(observations[:, : -self._by_name].tolist())
 
 
 def _from_torch(output: torch.Tensor) -> Any:

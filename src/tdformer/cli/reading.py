@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,16 +31,21 @@ _FLAGS: dict[str, tuple[type, str, str]] = {
     "group": (str, "COLUMN", "The independent unit, such as a patient."),
     "propensity": (str, "COLUMN", "The logging policy's chance or density of the action."),
     "duration": (str, "COLUMN", "The time to the next row. Gamma is then per unit of it."),
+    "weight": (str, "COLUMN", "How much each episode counts, such as a sampling weight."),
+    "censored": (str, "COLUMN", "True where the outcome was never seen."),
+    "propensity_of": (str, "ACTION", "The propensity is the chance of this action, of two."),
+    "names": (str, _LIST, "The columns' names, if the table has no header."),
+    "stages": (str, "JSON", "A wide table: a list of each stage's state, action and reward."),
     "one_step": (bool, "", "Each row is an episode of its own."),
     "action_type": (str, "TYPE", "discrete or continuous."),
     "ends": (str, "HOW", "How every episode ends: terminated or truncated."),
     "time_limit": (int, "STEPS", "Episodes this long were cut off."),
-    "reward_on": (str, "WHEN", "leaving (the default), or arriving if rewards are one row late."),
+    "reward_on": (str, "WHEN", "leaving (the default), arriving, episode or step."),
     "missing": (str, "HOW", "carry: an empty state cell takes the last known value."),
     "skip_incomplete": (bool, "", "Leave out the episodes that have an empty cell."),
     "decimal": (str, "MARK", "The decimal mark: . or ,"),
     "date_order": (str, "ORDER", "dmy or mdy."),
-    "sheet": (str, "NAME", "The workbook's sheet."),
+    "sheet": (str, "NAME", "The workbook's sheet, or the R file's data frame."),
 }
 
 
@@ -81,6 +87,16 @@ class LogFile:
         return tdformer.scan(self.path, **self.options)
 
 
+def _from_json(flag: str, text: str | None) -> Any:
+    try:
+        return text and json.loads(text)
+    except ValueError as error:
+        raise InputError(
+            f"{option(flag)} is not JSON ({error}). Give it in single quotes, as in "
+            """'[{"state": "age", "action": "A1", "reward": "Y"}]'."""
+        ) from error
+
+
 def reads_a_log(command: Callable[..., None]) -> Callable[..., None]:
     """Turns the command's parameter `log`, a `LogFile`, into an argument and those flags."""
 
@@ -88,6 +104,7 @@ def reads_a_log(command: Callable[..., None]) -> Callable[..., None]:
     def with_flags(log: Path, **given: Any) -> None:
         options = {flag: given.pop(flag) for flag in _FLAGS}
         options |= {flag: names(options[flag]) for flag in _FLAGS if _FLAGS[flag][1] == _LIST}
+        options["stages"] = _from_json("stages", options["stages"])
         command(log=LogFile(log, {k: x for k, x in options.items() if x is not None}), **given)
 
     def parameter(name: str, kind: Any, info: Any, **default: Any) -> inspect.Parameter:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import stdtrit
@@ -63,6 +64,19 @@ class Terms:
         rows = np.isin(self.episodes, episodes)
         return Terms(*(column[rows] for column in vars(self).values()))
 
+    def weighted(self, episodes: Integers, weights: Floats) -> "Terms":
+        """Each of the sorted `episodes` counts as much as its weight."""
+        own = weights[episodes.searchsorted(self.episodes)]
+        return replace(self, counts=own * self.counts, sums=own * self.sums)
+
+
+class Shift(NamedTuple):
+    """A value would move by about `size` if those `columns` left its guessed `state`, or joined."""
+
+    columns: tuple[str, ...]
+    state: tuple[str, ...]
+    size: float
+
 
 @dataclass(frozen=True, kw_only=True)
 class Diagnostics:
@@ -86,6 +100,7 @@ class Diagnostics:
     held_out_r2: float | None = None
     mean_ratio: float | None = None
     effective_episodes: float | None = None
+    shifts: tuple[Shift, ...] = ()
     state_values: Floats = field(default_factory=lambda: np.zeros(1))
 
 
@@ -122,6 +137,14 @@ class Score:
         rise = float(self.terms.counts.sum() / max(terms.counts.sum(), 1))
         checks = {code: x.among(episodes) for code, x in self.checks.items()}
         unseen = rise * self.unseen[0], rise * self.unseen[1]
+        return replace(self, terms=terms, unseen=unseen, checks=checks, exact=None)
+
+    def weighted(self, episodes: Integers, weights: Floats) -> "Score":
+        """The weights average 1. A surprise then falls on an episode of a typical weight."""
+        rise = float(np.mean(weights**2))
+        checks = {code: x.weighted(episodes, weights) for code, x in self.checks.items()}
+        unseen = rise * self.unseen[0], rise * self.unseen[1]
+        terms = self.terms.weighted(episodes, weights)
         return replace(self, terms=terms, unseen=unseen, checks=checks, exact=None)
 
 

@@ -1,16 +1,19 @@
 """From columns whose roles are known to `Trajectories`."""
 
+from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tdformer._messages import option, quoted
+from tdformer._messages import InputError, option, quoted
 from tdformer.logs.columns import Flags, Floats
 from tdformer.logs.columns.actions import read_actions
 from tdformer.logs.columns.conversion import SECONDS
 from tdformer.logs.columns.outliers import far_cells
-from tdformer.logs.columns.propensities import log_propensities
-from tdformer.logs.columns.roles import Roles
+from tdformer.logs.columns.propensities import log_propensities, of_logged_actions
+from tdformer.logs.columns.roles import FOR_POLICIES, Roles
 from tdformer.logs.columns.spelling import lookalikes
 from tdformer.logs.columns.states import StateSchema
 from tdformer.logs.columns.table import Columns
@@ -23,6 +26,13 @@ from tdformer.logs.episodes.endings import (
     terminations,
 )
 from tdformer.logs.episodes.final_rows import fold_final_rows
+from tdformer.logs.episodes.follow_up import (
+    UNSEEN,
+    cut_at_censoring,
+    episode_weights,
+    paid_rewards,
+    require_rewards,
+)
 from tdformer.logs.episodes.incomplete import carry_forward, skip_episodes
 from tdformer.logs.episodes.ordering import Ordering, order_rows
 from tdformer.logs.notes import Note
@@ -39,10 +49,13 @@ def assemble(
 ) -> Trajectories:
     """If the rows are only an `excerpt` of a log, the `schema` is that of the whole."""
     by_column = dict.fromkeys(columns.names, "not used") | roles.by_column()
+    by_column |= dict.fromkeys(roles.labels, FOR_POLICIES)
     had_blanks = any(columns.missing(name).any() for name in roles.action)
+    columns, roles = cut_at_censoring(columns, roles, options.carries)
     if options.skip_incomplete:
         columns = skip_episodes(columns, roles, options)
     columns, roles = fold_final_rows(columns, roles, options.arriving)
+    require_rewards(columns, roles)
     if not len(columns.single(roles.reward, columns.numbers(roles.reward))):
         columns.refuse("no episode has more than its final row", "Log longer episodes")
     schema = schema or StateSchema.infer(columns, roles.state, roles.next_state, options.carries)
@@ -53,6 +66,11 @@ def assemble(
     jumps = np.zeros(len(states), bool) if logged is None else differ(logged, rows.following)
     last = split_episodes(columns, roles, ordering.new_id, order, jumps, options.time_limit)
     terminated = terminations(columns, roles, options, order, last, excerpt)
+    unseen = columns.flags(UNSEEN)[order] if roles.censored else np.zeros_like(last)
+    if roles.censored:
+        terminated = terminated & ~columns.flags(roles.censored)[order]
+    rewards = paid_rewards(columns, roles, options, rewards, order, last)
+    weights = episode_weights(columns, roles, order, last)
     columns.notes += check_one_run(roles, options, states, last)
     if logged is not None:
         # Only now is it known which rows may leave their next state empty.
@@ -65,18 +83,21 @@ def assemble(
         columns.notes.append(Note(roles.leak, episodes=int(unknown.sum())))
     durations = _durations(columns, roles, last[np.argsort(order)])
     unknown |= np.isnan(durations := durations[order]) & ~terminated
-    successors[unknown | ~np.isfinite(successors).all(axis=1)] = np.nan
+    successors[unknown | unseen | ~np.isfinite(successors).all(axis=1)] = np.nan
 
     unused = last & ~terminated & np.isnan(successors[:, 0])
     needed = ~unused[np.argsort(order)]
+    unused &= ~unseen
     unused[-1] &= not (excerpt and excerpt.ends_midway)
     if unused.any():
         columns.notes.append(Note("no_last_state", episodes=int(unused.sum())))
         columns.notes += check_unused_rewards(rewards, last, unused)
 
     columns.notes += _check_labels(columns, roles)
-    actions, action_labels = read_actions(columns, roles.action, options.action_type, had_blanks)
-    propensities = log_propensities(columns, roles, needed, action_labels is not None)
+    actions, action_labels = read_actions(
+        columns, roles.action, options.action_type, had_blanks, excerpt is not None
+    )
+    propensities = _propensities(columns, roles, options, needed, action_labels is not None)
     return Trajectories(
         observations=states,
         actions=None if actions is None else actions[order],
@@ -88,6 +109,9 @@ def assemble(
         columns={k: columns.labels(x, not options.carries)[order] for k, x in roles.kept.items()},
         _notes=tuple(columns.notes),
         _log_propensities=None if propensities is None else propensities[order],
+        _weights=weights,
+        _censored=unseen if roles.censored else None,
+        _spare={name: _spare(columns, name, len(order))[order] for name in roles.spare},
         _durations=np.nan_to_num(durations),
         _groups=ordering.groups if roles.group else np.cumsum(last) - last,
         _jumps=jumps,
@@ -134,6 +158,26 @@ def _without_leaks(
         roles = replace(roles, leak=found if found == "reset_as_next_state" else None)
     columns.notes += notes
     return columns, roles, ordering, rows
+
+
+def _propensities(
+    columns: Columns, roles: Roles, options: ReadOptions, needed: Flags, is_discrete: bool
+) -> Floats | None:
+    if not (name := roles.propensity) or not roles.action:
+        return None
+    if (treatment := options.propensity_of) is None:
+        return log_propensities(columns, name, "propensity" in roles.named, needed, is_discrete)
+    return of_logged_actions(columns, name, roles.action[0], treatment, roles.unavailable, needed)
+
+
+def _spare(columns: Columns, name: str, rows: int) -> NDArray[Any]:
+    """Nothing rests on a spare column, so a part of it that cannot be read counts as empty."""
+    with suppress(InputError):
+        is_text = columns.is_text(name)
+        return columns.single(
+            name, columns.array(name) if is_text else columns.numbers(name, False)
+        )
+    return np.full(rows, np.nan)
 
 
 def _durations(columns: Columns, roles: Roles, last: Flags) -> Floats:

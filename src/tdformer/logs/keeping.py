@@ -8,14 +8,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tdformer._messages import InputError, listed, option
+from tdformer._messages import InputError, option, quoted
 from tdformer._storage import Description, Tensors
-from tdformer.logs.columns.actions import sorted_labels
 from tdformer.logs.columns.states import StateSchema
 from tdformer.logs.columns.table import Columns
-from tdformer.logs.loading import with_defaults
-from tdformer.logs.notes import Note, joined
-from tdformer.logs.streaming.opening import read_whole
+from tdformer.logs.joining import action_names, appended, arrays_of
+from tdformer.logs.loading import load_for, with_defaults
+from tdformer.logs.notes import Note
 from tdformer.logs.streaming.piece import Piece
 from tdformer.logs.streaming.pieces import MemoryPieces
 from tdformer.logs.trajectories import Origin, Trajectories
@@ -30,42 +29,18 @@ def extended(kept: MemoryPieces, source: Any) -> Trajectories:
     usual: dict[str, Any] = {}
     if old.actions is not None:
         usual = {
-            "action": _action_names(old),
+            "action": action_names(old),
             "action_type": "discrete" if labels else "continuous",
         }
-    new = read_whole(with_defaults(source, usual | kept.options | named), 1).log
-    schema = old._schema.admitting(new._schema, new_labels=True)
-    if (ours := _contents(old)) != (theirs := _contents(new)):
+    new = with_defaults(source, usual | kept.options | named)
+    new = new if isinstance(new, Trajectories) else load_for(new, (), None, [*old._spare])
+    for name in (x.name for x in kept.added if x.name not in new._spare):
         raise InputError(
-            f"The first log has {listed(ours) or 'only states and rewards'}, but this one has "
-            f"{listed(theirs) or 'only states and rewards'}. Give it with the same columns and "
-            f"options, such as {option('action')} and {option('propensity')}."
+            f"The first log's state has {quoted(name)}, and this one's does not. Give it that "
+            f"column, and leave out {option('state')}."
         )
     rows = np.arange(len(old)) if kept.is_one_piece else old._origin.rows
-    old = replace(old, _origin=replace(old._origin, rows=rows))
-    new = replace(new, _origin=replace(new._origin, rows=new._origin.rows + rows.max() + 1))
-    new = replace(new, _groups=new._groups + old._groups.max() + 1)
-
-    def both(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: np.concatenate([x, second[name]]) for name, x in _arrays(first).items()}
-
-    arrays, keys = both(vars(old), vars(new)), both(vars(old._origin), vars(new._origin))
-    for name in ("observations", "next_observations"):
-        parts = [schema.recode(getattr(x, name), x._schema) for x in (old, new)]
-        arrays[name] = np.concatenate(parts)
-    if "groups" in keys:
-        arrays["_groups"] = np.unique(keys["groups"], return_inverse=True)[1]
-    if labels and new.action_labels:
-        labels = sorted_labels(np.concatenate([labels, new.action_labels]))
-    return replace(
-        old,
-        **arrays,
-        action_labels=labels,
-        columns=both(old.columns, new.columns),
-        _notes=joined(old._notes + new._notes),
-        _schema=schema,
-        _origin=replace(old._origin, **keys, files=old._origin.files + new._origin.files),
-    )
+    return appended(replace(old, _origin=replace(old._origin, rows=rows)), new)
 
 
 def with_flags(kept: MemoryPieces, names: Sequence[str]) -> MemoryPieces:
@@ -78,7 +53,7 @@ def with_flags(kept: MemoryPieces, names: Sequence[str]) -> MemoryPieces:
 
 def check_read_alike(first: Mapping[str, Any], later: Mapping[str, Any]) -> None:
     """Refuse a further log if its options would give its rows another meaning."""
-    for keyword in ("duration",):
+    for keyword in ("duration", "stages"):
         if (keyword in first) != (keyword in later):
             raise InputError(
                 f"Only {'the first' if keyword in first else 'this'} log was read with "
@@ -88,7 +63,9 @@ def check_read_alike(first: Mapping[str, Any], later: Mapping[str, Any]) -> None
 
 def stored(log: Trajectories) -> tuple[Description, Tensors]:
     origin = log._origin
-    description, tensors = _packed(log=vars(log), kept=log.columns, origin=vars(origin))
+    description, tensors = _packed(
+        log=vars(log), kept=log.columns, spare=log._spare, origin=vars(origin)
+    )
     description |= {"roles": origin.roles, "options": origin.options, "dates": origin.date_units}
     description |= {"labels": log.action_labels, "notes": [x.describe() for x in log._notes]}
     return description | log._schema.describe(), tensors
@@ -103,6 +80,7 @@ def restored(description: Description, tensors: Tensors) -> Trajectories:
         **own,
         action_labels=_labels(description),
         columns=arrays["kept"],
+        _spare=arrays.get("spare", {}),
         _notes=tuple(map(Note.described, description["notes"])),
         _schema=StateSchema.described(description),
         _origin=Origin(roles, options, **keys, date_units=dates),
@@ -128,38 +106,12 @@ def restored_piece(description: Description, tensors: Tensors) -> Piece:
     )
 
 
-def _action_names(log: Trajectories) -> list[str]:
-    return [name for name, role in log._origin.roles.items() if role == "action"]
-
-
-def _contents(log: Trajectories) -> list[str]:
-    """What a log has beyond states and rewards, in words. Two that are joined must agree."""
-
-    def kind(cells: NDArray[Any]) -> str:
-        return "text" if cells.dtype.kind == "U" else f"numbers {list(cells.shape[1:] or (1,))}"
-
-    parts = [f"{name} as {kind(cells)}" for name, cells in sorted(log.columns.items())]
-    if log.actions is not None:
-        named = log._origin.options.get("action")
-        names = _action_names(log) if named is None or isinstance(named, str) else named
-        order = f" in {', '.join(names)}" * (len(names) > 1)
-        parts += [f"{'discrete' if log.action_labels else 'continuous'} actions{order}"]
-        parts[-1] += f" as {kind(log.actions)}"
-    parts += ["propensities"] * (log._log_propensities is not None)
-    parts += ["durations"] * ("duration" in log._origin.roles.values())
-    return parts + [f"groups as {kind(x)}" for x in [log._origin.groups] if x is not None]
-
-
-def _arrays(parts: Mapping[str, Any]) -> _Arrays:
-    return {name: x for name, x in parts.items() if isinstance(x, np.ndarray)}
-
-
 def _packed(**groups: Mapping[str, Any]) -> tuple[Description, Tensors]:
     """The groups' arrays as plain bytes, since a tensor cannot hold text."""
     listing: dict[str, list[Any]] = {group: [] for group in groups}
     tensors = {}
     for group, parts in groups.items():
-        for i, (name, array) in enumerate(_arrays(parts).items()):
+        for i, (name, array) in enumerate(arrays_of(parts).items()):
             listing[group].append([name, array.dtype.str, array.shape])
             tensors[f"{group}.{i}"] = torch.from_numpy(array.flatten().view(np.uint8))
     return {"arrays": listing}, tensors

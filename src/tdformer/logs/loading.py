@@ -1,13 +1,16 @@
 """`load` and `scan`: a file, a table or arrays as a log."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from functools import reduce
 from typing import Any, Literal
 
 from tdformer._messages import InputError, listed, option, quoted
 from tdformer.logs.assembly import assemble
 from tdformer.logs.columns.roles import assign_roles, spelling_of
+from tdformer.logs.columns.stages import unfolded
 from tdformer.logs.formats.sources import files_of, open_columns
+from tdformer.logs.joining import action_names, appended
 from tdformer.logs.options import ActionType, Ends, ReadOptions
 from tdformer.logs.trajectories import Trajectories
 
@@ -32,12 +35,17 @@ def load(
     group: str | None = None,
     propensity: str | None = None,
     duration: str | None = None,
+    weight: str | None = None,
+    censored: str | None = None,
+    propensity_of: Any = None,
+    names: Sequence[str] | None = None,
+    stages: Sequence[Mapping[str, Any]] | None = None,
     one_step: bool = False,
     action_type: ActionType | None = None,
     ends: Ends | None = None,
     time_limit: int | None = None,
     keep: str | Sequence[str] | None = None,
-    reward_on: Literal["leaving", "arriving"] = "leaving",
+    reward_on: Literal["leaving", "arriving", "episode", "step"] = "leaving",
     missing: Literal["refuse", "carry"] = "refuse",
     skip_incomplete: bool = False,
     decimal: Literal[".", ","] | None = None,
@@ -48,7 +56,7 @@ def load(
 
     Args:
         source: a file, folder, glob or list of paths; a local Minari id; a data frame, a mapping
-            of arrays, or a Stable-Baselines3 replay buffer.
+            of arrays or a replay buffer; or a list of logs, of episodes or of steps.
         state: the state's columns. The name of a nested object stands for its fields.
         action: the action's columns. A log needs none.
         reward: the reward earned on leaving the row's state.
@@ -61,18 +69,26 @@ def load(
         propensity: the logging policy's chance, or density, of the logged action. It is read as a
             logarithm if its name says so, as "log_prob" does.
         duration: the time from each row to the next. The discount is then per unit of it.
+        weight: how much each episode counts, such as a survey's sampling weight.
+        censored: true where the row's outcome was never seen. The reward's own name means the
+            rows in which that is empty.
+        propensity_of: the one of two actions whose chance the propensity is, whichever was logged.
+        names: those of the columns, for a table that has no header.
+        stages: for a wide table, with a row for each episode. Each stage maps "state", "action",
+            "reward" and "propensity" to its own columns.
         one_step: each row is an episode of its own, as in a click log.
-        action_type: by default integers and text are discrete.
+        action_type: by default integers, text and a few whole numbers are discrete.
         ends: how every episode ends, whatever the flags say.
         time_limit: episodes of at least this many steps were cut off, whatever the flags say.
         keep: further columns to hold in `columns`, for a policy or segments. They are never
             guessed to be part of the state.
         reward_on: "arriving" if a row holds the reward for reaching its state, one row late.
+            "episode" if each row repeats its episode's one outcome, and "step" if it only seems to.
         missing: "carry" fills an empty state cell with the episode's last known value, and adds a
             flag for each state column that says so.
         skip_incomplete: leave out the episodes that have an empty cell, with a warning.
         decimal, date_order: for numbers such as 1,234 and dates such as 01/02/2024.
-        sheet: of a workbook that has several.
+        sheet: of a workbook that has several, or the data frame of an R file that has.
 
     Raises:
         InputError: the log cannot be read. The message names the place and the remedy.
@@ -81,9 +97,17 @@ def load(
     return _read(source, options)
 
 
-def _read(source: Any, options: ReadOptions, by: str | None = None) -> Trajectories:
+def _read(
+    source: Any, options: ReadOptions, by: str | None = None, spare: Sequence[str] = ()
+) -> Trajectories:
+    given = options.given()
+    if isinstance(source, list | tuple) and any(isinstance(x, Trajectories | Scan) for x in source):
+        return reduce(appended, (_part(x, options, by) for x in source))
     with open_columns(source, spelling_of(options), options.sheet) as columns:
+        if options.stages:
+            columns, options = unfolded(columns, options, by)
         roles = assign_roles(columns, options).showing(columns, by)
+        roles = replace(roles, spare=(*roles.spare, *(x for x in spare if x in columns.names)))
         if not len(columns.array(roles.reward)):
             columns.refuse(
                 "there are no rows: the log is empty", "Give a log with one row per step"
@@ -91,7 +115,21 @@ def _read(source: Any, options: ReadOptions, by: str | None = None) -> Trajector
         log = assemble(columns, roles, options)
     if not log.transitions:
         columns.refuse(*NO_TRANSITIONS)
-    return replace(log, _origin=replace(log._origin, files=files_of(source)))
+    return replace(log, _origin=replace(log._origin, files=files_of(source), options=given))
+
+
+def _part(log: Any, options: ReadOptions, by: str | None) -> Trajectories:
+    """Read one of a list of logs. A loaded one must have been read with the same options."""
+    if not isinstance(log, Trajectories):
+        return load_for(with_defaults(log, options.given()), options.keep or (), by)
+    own = {"state": [x.name for x in log._schema.logged], "action": action_names(log)}
+    kind = {"action_type": "discrete" if log.action_labels else "continuous"}
+    for keyword, value in options.given().items():
+        if keyword != "keep" and value != (own | kind | log._origin.options).get(keyword):
+            raise InputError(
+                f"A log in the list was read already. Give {option(keyword)} when it is loaded."
+            )
+    return log
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,6 +172,8 @@ def options_for(log: Any, keep: Sequence[str]) -> ReadOptions:
     return replace(ReadOptions(**given), keep=kept)
 
 
-def load_for(log: Any, keep: Sequence[str], by: str | None) -> Trajectories:
+def load_for(
+    log: Any, keep: Sequence[str], by: str | None, spare: Sequence[str] = ()
+) -> Trajectories:
     """With a policy's columns, and a column to split by, which may also be in the state."""
-    return _read(as_scan(log)._source, options_for(log, keep), by)
+    return _read(as_scan(log)._source, options_for(log, keep), by, spare)

@@ -12,6 +12,29 @@ _ASSUMPTIONS = {
     "title": "What stands above the header was passed over: {0}.",
     "empty_rows": "{rows:,} empty rows were passed over.",
     "images": "Left out, as images: {0}.",
+    "objects": "Left out, as objects or lists of them: {0}.",
+    "free_text": "Left out, as free text: {0}.",
+    "labels_for_policies": "For other policies than the logging one, the state also has {0}.",
+    "short_reward": f"{{0}} is taken for the reward. If it is not, give {option('reward')}.",
+    "whole_actions": (
+        "{0} has a few whole numbers, which are taken for discrete actions. If they are amounts, "
+        f"set {option('action_type')} to 'continuous'."
+    ),
+    "censored": (
+        "By {0}, {episodes:,} episodes are censored. They are taken to go on as others do from "
+        "the same state. Ends that nothing marks as a cut-off are terminations."
+    ),
+    "weights": "Episodes are weighted by {0}, in every value but the logged return.",
+    "unavailable": "Where {0} is {1}, the action is never {2}, so its chance there is taken as 0.",
+    "skipped_stages": (
+        "{rows:,} stages have no action, and are no steps. Their rewards go to the step before."
+    ),
+    "negated_cost": "The reward is the logged cost with its sign changed, so higher is better.",
+    "sparse_features": "Features are in the order of their ids, and one that a row lacks is 0.",
+    "raw_actions": (
+        "Actions are as stored. Tianshou keeps a policy's output before it is clipped and scaled "
+        "to the environment's units."
+    ),
     "wrapped_buffer": "The buffer has wrapped around, so its oldest episodes may begin midway.",
     "unscaled_actions": "Stable-Baselines3 stores actions scaled to ±1. They were scaled back.",
     "short_episodes": (
@@ -109,7 +132,13 @@ WARNINGS = {
     "skipped_episodes": (
         "{episodes:,} episodes ({rows:,} rows) were left out for their empty cells, first in "
         "{example}. If they are unlike the others, the answer is biased. For empty cells of the "
-        "state, missing='carry' (--missing carry) keeps them."
+        "state, missing='carry' (--missing carry) keeps them, and for outcomes that were never "
+        f"seen, {option('censored')}."
+    ),
+    "repeated_outcome": (
+        "{0} is the same on every row of an episode, and was added up over them. If it is the "
+        "episode's one outcome, give reward_on='episode' (--reward-on episode); if each step earns "
+        "it, give reward_on='step'."
     ),
     "assumed_step": (
         "Rows were ordered by {0}, which does not advance evenly. If it is the step, say so with "

@@ -1,11 +1,13 @@
 """The checked keywords of `load` and `scan`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral
 from typing import Any, Literal
 
-from tdformer._messages import InputError, option, quoted
+import numpy as np
+
+from tdformer._messages import InputError, listed, option, quoted
 from tdformer.logs.columns.spelling import DATE_ORDERS, MARKS
 
 Names = str | Sequence[str] | None
@@ -14,12 +16,17 @@ Ends = Literal["terminated", "truncated"]
 
 _ROLES = (
     "state", "action", "reward", "episode", "step", "next_state", "terminated", "truncated",
-    "group", "propensity", "duration", "keep",
+    "group", "propensity", "duration", "weight", "censored", "keep",
+)  # fmt: skip
+_OF_A_STAGE = ("state", "action", "reward", "propensity")
+_NOT_WIDE = (
+    "reward", "step", "next_state", "terminated", "truncated", "propensity", "duration",
+    "one_step", "ends", "time_limit", "reward_on",
 )  # fmt: skip
 _CHOICES = {
     "action_type": ("discrete", "continuous"),
     "ends": ("terminated", "truncated"),
-    "reward_on": ("leaving", "arriving"),
+    "reward_on": ("leaving", "arriving", "episode", "step"),
     "missing": ("refuse", "carry"),
     "decimal": MARKS,
     "date_order": DATE_ORDERS,
@@ -39,7 +46,12 @@ class ReadOptions:
     group: Names = None
     propensity: Names = None
     duration: Names = None
+    weight: Names = None
+    censored: Names = None
     keep: Names = None
+    propensity_of: Any = None
+    names: Names = None
+    stages: Sequence[Mapping[str, Any]] | None = None
     one_step: bool = False
     missing: str = "refuse"
     action_type: ActionType | None = None
@@ -52,10 +64,10 @@ class ReadOptions:
     sheet: str | None = None
 
     def __post_init__(self) -> None:
-        for keyword, (one, other) in _CHOICES.items():
-            if (value := getattr(self, keyword)) not in (None, one, other):
+        for keyword, (*some, last) in _CHOICES.items():
+            if (value := getattr(self, keyword)) not in (None, *some, last):
                 raise InputError(
-                    f"{option(keyword)} is {quoted(value)}. Give {one!r} or {other!r}."
+                    f"{option(keyword)} is {quoted(value)}. Give {listed(some)} or {last!r}."
                 )
         if (limit := self.time_limit) is not None:
             if isinstance(limit, bool) or not isinstance(limit, Integral) or limit < 1:
@@ -63,10 +75,27 @@ class ReadOptions:
                     f"{option('time_limit')} is {limit!r}. Give a positive whole number."
                 )
             vars(self)["time_limit"] = int(limit)
-        for role, names in self.names.items():
-            if names is not None:
-                several = isinstance(names, Iterable) and not isinstance(names, str)
-                vars(self)[role] = [str(name) for name in names] if several else [str(names)]
+        for role, names in (self.roles | {"names": self.names}).items():
+            vars(self)[role] = None if names is None else _as_list(names)
+        if isinstance(self.propensity_of, np.generic):
+            vars(self)["propensity_of"] = self.propensity_of.item()
+        if self.stages is not None:
+            vars(self)["stages"] = _checked_stages(self.stages)
+            for keyword in (x for x in _NOT_WIDE if x in self.given()):
+                raise InputError(
+                    f"{option('stages')} leaves no use for {option(keyword)}. Omit it."
+                )
+        if self.reward_on == "episode" and (self.ends == "truncated" or self.time_limit):
+            raise InputError(
+                "An episode's one outcome leaves nothing to be earned after it. Leave out "
+                f"{option('ends')} and {option('time_limit')}, and flag the episodes whose outcome "
+                f"was never seen with {option('censored')}."
+            )
+        if self.censored and self.arriving:
+            raise InputError(
+                f"{option('censored')} needs each reward on the row that earned it. Move the "
+                f"rewards up a row, and leave out {option('reward_on')}."
+            )
         vars(self).update(keep=self.keep or None, skip_incomplete=bool(self.skip_incomplete))
         vars(self).update(one_step=bool(self.one_step))
         if self.one_step and (self.ends == "truncated" or self.time_limit or self.arriving):
@@ -76,7 +105,7 @@ class ReadOptions:
             )
 
     @property
-    def names(self) -> dict[str, Any]:
+    def roles(self) -> dict[str, Any]:
         return {role: getattr(self, role) for role in _ROLES}
 
     @property
@@ -90,3 +119,26 @@ class ReadOptions:
     def given(self) -> dict[str, Any]:
         """Those that are not at their default, as JSON takes them."""
         return {f.name: x for f in fields(self) if (x := getattr(self, f.name)) != f.default}
+
+
+def _as_list(names: Any) -> list[str]:
+    several = isinstance(names, Iterable) and not isinstance(names, str)
+    return [str(name) for name in names] if several else [str(names)]
+
+
+def _checked_stages(given: Any) -> list[dict[str, list[str]]]:
+    is_list = isinstance(given, list | tuple) and all(isinstance(x, Mapping) for x in given)
+    stages = [
+        {role: _as_list(names) for role, names in stage.items() if names not in (None, [], ())}
+        for stage in (given if is_list else ())
+    ]
+    shapes = {(len(x.get("action", ())), len(x.get("propensity", ()))) for x in stages}
+    is_sound = all(x.keys() <= {*_OF_A_STAGE} and len(x.get("reward", ())) < 2 for x in stages)
+    is_even = len(shapes) == 1 and all(actions and chances < 2 for actions, chances in shapes)
+    if not (is_sound and is_even and any("reward" in x for x in stages)):
+        raise InputError(
+            f"{option('stages')} is not a list of stages such as "
+            '[{"state": ["age"], "action": "A1"}, {"state": ["R"], "action": "A2", "reward": "Y"}]'
+            ". Give each an action, some a reward, and all or none a propensity."
+        )
+    return stages

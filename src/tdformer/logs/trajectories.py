@@ -1,7 +1,7 @@
 """The one form in which every reader hands over a log."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +61,9 @@ class Trajectories:
     columns: Mapping[str, NDArray[Any]]
     _notes: tuple[Note, ...]
     _log_propensities: Floats | None
+    _weights: Floats | None = None  # of each row's episode
+    _censored: Flags | None = None  # only the row's state is known
+    _spare: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # see `Roles`
     _durations: Floats  # of each step, in the units of the discount
     _groups: Integers  # numbered from 0
     _jumps: Flags  # the logged next state is not the following row's state
@@ -99,7 +102,8 @@ class Trajectories:
         arrays = cut(vars(self))
         arrays["_groups"] = np.unique(arrays["_groups"], return_inverse=True)[1]
         origin = replace(self._origin, **cut(vars(self._origin)))
-        return replace(self, **arrays, columns=cut(self.columns), _origin=origin)
+        columns, spare = cut(self.columns), cut(self._spare)
+        return replace(self, **arrays, columns=columns, _spare=spare, _origin=origin)
 
     def __len__(self) -> int:
         return len(self.rewards)

@@ -112,7 +112,7 @@ class Evaluator:
         with self._working():
             old, fit = self._whole(), self._fit(self._pieces.has_actions, self._settings)
             pieces = replace(old, log=keeping.extended(old, log))
-            networks = self._networks()
+            pieces, networks = pieces.for_policies() if old.added else pieces, self._networks()
         given = self._given
         if given is not None:
             given = torch.from_numpy(pieces.schema.recode(given.numpy(), old.schema))
@@ -136,6 +136,7 @@ class Evaluator:
             "quick": settings.tuning is QUICK,
             "log": log,
             "dealt": self._dealt,
+            "with_labels": bool(whole.added),
             "networks": {k: (len(x.network.layers), x.loss) for k, x in networks.items()},
         }
         tensors = prefixed("log.", rows) | ({} if self._given is None else {"given": self._given})
@@ -155,6 +156,7 @@ class Evaluator:
         scheduler: Any = None,
         keep: Sequence[str] = (),
         by: str | None = None,
+        for_policies: bool = True,
     ) -> "Evaluator":
         """One that has fitted nothing yet. If `log` is an evaluator, the two share their fit."""
         if isinstance(log, Evaluator):
@@ -162,6 +164,9 @@ class Evaluator:
         reading = log, settings.history, keep, by, settings.tuning.sizes
         with spread_over(scheduler):
             pieces = open_pieces(*reading, settings.progress)
+        # Given states and frames of history come without the text that other policies would add.
+        if for_policies and start_states is None and settings.history == 1:
+            pieces = pieces.for_policies()
         given, reread = read_starts(start_states, pieces.schema), partial(read_whole, *reading)
         is_whole = isinstance(pieces, MemoryPieces)
         return cls(
@@ -240,7 +245,8 @@ class Evaluator:
         assert self._reread
         for file in self._pieces.plan.files:
             file.check()
-        return self._reread()
+        whole = self._reread()
+        return whole.for_policies() if self._pieces.added else whole
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -269,6 +275,7 @@ def load_evaluator(
         for name, (depth, loss) in description["networks"].items()
     }
     pieces, dealt = MemoryPieces(log, settings.history, tuning.sizes), tuple(description["dealt"])
+    pieces = pieces.for_policies() if description.get("with_labels") else pieces
     trainer = Trainer(settings, networks)
     return Evaluator(pieces, settings, tensors.get("given"), trainer, scheduler, _dealt=dealt)
 

@@ -212,7 +212,8 @@ def evaluate_with(
 ) -> Result:
     check_question(settings, policy)
     if kernel is None:
-        fitted = Evaluator._of(source, settings, start_states, scheduler, column_names(policy))
+        reading = start_states, scheduler, column_names(policy)
+        fitted = Evaluator._of(source, settings, *reading, for_policies=policy is not None)
         return fitted._evaluate(policy, fitted._settings, model=model)
     if policy is not None or settings.by_layers or settings.model or isinstance(source, Evaluator):
         raise InputError(
@@ -238,5 +239,5 @@ def compare_with(
     keep = [name for policy in policies.values() for name in column_names(policy)]
     if by == AUTO and not isinstance(source, Evaluator):
         source = read_whole(source, settings.history, keep, by).log
-    fitted = Evaluator._of(source, settings, start_states, scheduler, keep, by)
+    fitted = Evaluator._of(source, settings, start_states, scheduler, keep, by, bool(policies))
     return fitted.compare(policies, by=by, estimator=settings.estimator)

@@ -266,7 +266,7 @@ class Result:
         if self._statistics is None:
             raise InputError(
                 "This result keeps no sums or kernel to build on. Only one for the logging policy "
-                "and the default method does. Evaluate the whole log."
+                "and the default method does, without weights. Evaluate the whole log."
             )
         return self._statistics
 
@@ -284,6 +284,12 @@ class Result:
     ) -> "Result":
         """The result of another log with these features, or of that log `added` to this one's."""
         kept, own = self._require_statistics(), self._require_function().schema
+        if added and "weight" in pieces.roles.values():
+            raise InputError(
+                f"Sums that were kept without {option('weight')} cannot take weighted episodes. "
+                "Evaluate the logs together."
+            )
+        pieces = pieces if own.as_loaded is own else pieces.for_policies()
         schema = own.admitting(pieces.schema, kept.features.takes_new_labels)
         given = read_starts(start_states, schema)
         if added and kept.given is not None:

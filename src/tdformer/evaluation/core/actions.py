@@ -69,7 +69,8 @@ class DiscreteActions:
             if (key := _key(action)) not in self._index:
                 raise InputError(
                     f"The action {quoted(action if width > 1 else action[0])} does not occur in "
-                    f"the log, so nothing is known of it. Use only {listed(self.labels)}."
+                    f"the log, so nothing is known of it. Use only {listed(self.labels)}, or if "
+                    f"actions are amounts, set {option('action_type')} to 'continuous'."
                 )
             indices.append(self._index[key])
         return torch.tensor(indices, dtype=torch.int64)[torch.from_numpy(inverse.ravel())]

@@ -21,7 +21,7 @@ from tdformer.evaluation.core.tuning import Tuning
 from tdformer.logs.columns.states import StateSchema
 from tdformer.logs.loading import NO_TRANSITIONS
 from tdformer.logs.notes import Note
-from tdformer.logs.streaming.piece import Piece
+from tdformer.logs.streaming.piece import WEIGHTS, Piece
 from tdformer.logs.streaming.pieces import Pieces, one_pass
 from tdformer.logs.streaming.plan import STRETCH
 
@@ -154,7 +154,7 @@ def surveyed(
         modulus=UNPOOLED if units <= tuning.most_units else tuning.most_units,
         dealt=dealt,
         actions=action_space(found.action_labels, found.pool, settings),
-        by_episode=own.episodes <= tuning.most_units,
+        by_episode=own.episodes <= tuning.most_units or WEIGHTS in found.pool[0].columns,
     )
     if request.dealt and by_group:
         layout = replace(layout, dealt=(dealt := np.array(request.dealt, np.int8)))

@@ -103,7 +103,8 @@ class FunctionPolicy(Target):
         states = torch.cat([x[spaced(len(x), settings)] for x in kinds])
         states = states.repeat(max(_CALLS // len(states), 1), 1)
         probe = log.schema.as_logged(states.numpy())
-        policy = UserPolicy(function, log.schema.names[: log.schema.width], probe)
+        names, width = log.schema.names[: log.schema.width], log.schema.width
+        policy = UserPolicy(function, names, probe, width - log.schema.as_loaded.width)
         is_random, self._shares_coins = self._tosses(policy, probe)
         self.has_density = policy.has_density(probe, settings.rng())
         self._policy = sendable(policy, "The policy")

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import product
 
 from torch import Tensor
 
 from tdformer._messages import InputError, option
+from tdformer.evaluation.checks.guesses import shifts
 from tdformer.evaluation.checks.held_out import Explanation
 from tdformer.evaluation.core.targets import Target
 from tdformer.evaluation.critics.base import Critic
@@ -19,10 +21,11 @@ from tdformer.evaluation.estimators.logged import Statistics, of_logging_policy
 from tdformer.evaluation.estimators.model import MODEL
 from tdformer.evaluation.fit.amendments import StepEffect
 from tdformer.evaluation.fit.fit import Fit
-from tdformer.evaluation.scores import Score
+from tdformer.evaluation.scores import MARKOV, PROPENSITIES, Score, Shift
 from tdformer.logs.columns.states import STEP
 from tdformer.logs.notes import Note
 from tdformer.logs.streaming.piece import Piece
+from tdformer.logs.streaming.segments import weights_of
 
 ESTIMATORS = (MODEL, WEIGHTED)
 _POLICIES_AT_ONCE = 6  # share a pass; each adds about 70 MB
@@ -68,7 +71,16 @@ def valued(
             finally:
                 for target, each in product(group, (fit, fit.clocked(False))):
                     each.forget(target)
-    return [found[target] for target in targets]
+    return [_weighted(found[target], fit) for target in targets]
+
+
+def _weighted(valuation: Valuation, fit: Fit) -> Valuation:
+    """Weights say whom the value is for, and change no fit. Given states have none."""
+    if "weight" not in fit.passes.pieces.roles.values() or fit.log.given is not None:
+        return valuation
+    weights = fit.kept("weights", partial(weights_of, fit.passes.pieces, fit.settings.progress))
+    scores = [score.weighted(*weights) for score in valuation.scores]
+    return replace(valuation, scores=scores, statistics=None)
 
 
 def _kept_own(fit: Fit) -> Valuation:
@@ -132,7 +144,8 @@ def _of_others(
         # A model of all the rows assumes the same as TD, and blurs less.
         if fit.models_all and any(x.score.estimator == "model" for x in every):
             every[0] = Scored(replace(first, is_reserve=True), bare.critic)
-        scores = [_with_late_steps(x.score, plain, False) for x in every]
+        moved = _shifts(plain, solved.target)
+        scores = [_with_shifts(_with_late_steps(x.score, plain, False), moved, fit) for x in every]
         critics = {
             x.score.estimator: x.critic for x in every[: None if fit is plain else 1] if x.critic
         }
@@ -148,6 +161,18 @@ def _with_late_steps(score: Score, fit: Fit, on_policy: bool) -> Score:
     late = lasts * totals.tail_weight / totals.episodes
     unsupported = max(score.diagnostics.unsupported, late)
     return replace(score, diagnostics=replace(score.diagnostics, unsupported=unsupported))
+
+
+def _shifts(fit: Fit, target: Target) -> tuple[Shift, ...]:
+    values = partial(fit.held_out_values, fit.log.sample)
+    return tuple(shifts(fit.log, fit.passes.pieces.roles, target, values, fit.settings))
+
+
+def _with_shifts(score: Score, moved: tuple[Shift, ...], fit: Fit) -> Score:
+    """Logged propensities make up for a missing column, and plain weights need no state at all."""
+    if fit.log.propensities and score.assumes < MARKOV:
+        moved = tuple(x for x in moved if x.columns[0] in x.state and score.assumes > PROPENSITIES)
+    return replace(score, diagnostics=replace(score.diagnostics, shifts=moved))
 
 
 def _about_clocks(fit: Fit) -> tuple[Note, ...]:

@@ -14,7 +14,7 @@ from tdformer.evaluation.core.neighbours import nearest
 from tdformer.evaluation.core.settings import Settings
 from tdformer.evaluation.features.scaling import Scaler
 from tdformer.evaluation.scores import t_half_width
-from tdformer.logs.streaming.piece import ACTIONS, LOG_PROPENSITIES, Piece
+from tdformer.logs.streaming.piece import ACTIONS, CENSORED, LOG_PROPENSITIES, Piece
 from tdformer.td.context import slices
 
 _TIE_BREAK = 1e-3  # in standard deviations: it only tells equal states apart
@@ -37,6 +37,8 @@ class Successors:
         """They are needed if that bias matters beside the sampling error of the terminations."""
         totals, rows = log.survey.totals, Piece.concatenate(log.survey.pool)
         bias = (totals.rows - totals.transitions) / totals.rows
+        if CENSORED in rows.columns:  # it takes rows whether they would terminate or not
+            bias = float(rows.lacks_next_state.mean())
         donors = rows[rows.has_outcome & ~rows.terminated]
         if bias * log.survey.terminations**0.5 <= settings.tuning.matters or not len(donors):
             return None
@@ -45,7 +47,7 @@ class Successors:
 
     def __call__(self, piece: Piece) -> Piece:
         piece = piece.recoded(self.donors.schema)
-        lacking, next_states = ~piece.has_outcome, piece.next_states.copy()
+        lacking, next_states = piece.lacks_next_state, piece.next_states.copy()
         near = nearest(self._places(piece[lacking]), self._places(self.donors), 1, torch.float64)
         donors, duration, columns = self.donors[near[:, 0].numpy()], piece.duration.copy(), {}
         next_states[lacking] = donors.next_states

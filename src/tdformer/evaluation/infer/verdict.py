@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from tdformer._messages import Caveat
 from tdformer.evaluation.core.tuning import TUNING, Tuning
 from tdformer.evaluation.infer.intervals import Estimate
-from tdformer.evaluation.infer.wording import worded
+from tdformer.evaluation.infer.wording import about_a_guess, worded
 from tdformer.evaluation.scores import Diagnostics, Score, beyond_chance, events_unseen
 from tdformer.logs.columns import Floats
 
@@ -132,6 +133,8 @@ def judge(score: Score, facts: Facts, others: Sequence[Gap] = ()) -> Verdict:
     ):
         if fails:
             return Verdict([worded(code, **figures), *caveats, *asides])
+    beyond = (x for x in found.shifts if abs(x.size) > (below, above)[x.size > 0] + facts.noise)
+    caveats += [about_a_guess(x, value) for x in islice(beyond, 1)]
     if overshoot > facts.noise:
         caveats.append(worded("clipped_value", **figures))
     own = facts.own_range[1] - facts.own_range[0]

@@ -1,6 +1,7 @@
 """The words of each warning about an estimate: its cause, and then the remedy."""
 
-from tdformer._messages import Caveat, option
+from tdformer._messages import Caveat, listed, option
+from tdformer.evaluation.scores import Shift
 
 _WIDENED = "the interval was widened"
 _ALLOWED = "the range that the logged rewards allow, {low:.4g} to {high:.4g}"
@@ -63,6 +64,16 @@ WARNINGS = {
         "this policy's value may be biased. Add what is missing to the state, such as a velocity "
         f"or the last action, or raise {_HISTORY}."
     ),
+    "guessed_state/taken": (
+        "The state was guessed, and without {columns} a linear fit moves the value to about "
+        "{value:.4g}. Leave out whatever was measured after the action, as {other} does. If all "
+        "was known before it, give {own}."
+    ),
+    "guessed_state/left_out": (
+        "The state was guessed, and with {columns} in it a linear fit moves the value to about "
+        "{value:.4g}. Add whatever was known before the action, as {other} does. If all was "
+        "measured after it, give {own}."
+    ),
     "estimators_disagree": (
         f"The {{name}} estimator says {_THEIRS}, so one of the two is wrong, and {_WIDENED} to "
         "hold both values. Log episodes closer to this policy, or check whether the state misses "
@@ -81,7 +92,8 @@ WARNINGS = {
     "implausible_propensities": (
         "The weights from the propensities in {name} average {value:.3g}, where they should "
         "average 1. So the column is not the chance of the action that was logged{cause}. Check "
-        f"it, or name another with {option('propensity')}."
+        f"it, or name another with {option('propensity')}. If it is the chance of one of two "
+        f"actions, name that with {option('propensity_of')}."
     ),
     "returns_disagree": (
         "The state values disagree with the logged returns by more than chance allows, and "
@@ -103,3 +115,16 @@ WARNINGS = {
 
 def worded(kind: str, /, **figures: object) -> Caveat:
     return Caveat(kind.partition("/")[0], WARNINGS[kind].format(**figures))
+
+
+def about_a_guess(shift: Shift, value: float) -> Caveat:
+    columns, state, size = shift
+    other = [x for x in (*state, *columns) if (x in state) != (x in columns)]
+    own, named = (f"state=[{listed(x, len(x))}]" for x in (state, other))
+    return worded(
+        f"guessed_state/{'taken' if columns[0] in state else 'left_out'}",
+        columns=listed(columns),
+        value=value + size,
+        own=own,
+        other=f"{named} (--state)" if other else f"a constant column as {option('state')}",
+    )

@@ -6,29 +6,49 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tdformer._messages import quoted
 from tdformer.logs.columns.table import Columns
+from tdformer.logs.notes import Note
 from tdformer.logs.options import ActionType
+
+_MOST_ARMS = 10
 
 
 def read_actions(
-    columns: Columns, names: list[str], action_type: ActionType | None, had_blanks: bool
+    columns: Columns,
+    names: list[str],
+    action_type: ActionType | None,
+    had_blanks: bool,
+    is_excerpt: bool,
 ) -> tuple[NDArray[Any] | None, tuple[Any, ...] | None]:
     """With their labels, if discrete. Empty cells in rows that are gone turn integers to floats."""
     if not names:
         return None, None
     if (keys := _only_keys(columns, names)) is not None and action_type != "continuous":
         return keys, tuple(np.unique(keys).tolist())
+    cells = list(map(columns.array, names))
     is_whole = all(columns.array(n).dtype.kind in "biu" or columns.is_text(n) for n in names)
     if action_type == "continuous" or not (action_type or is_whole):
         amounts = np.column_stack([columns.numbers(name) for name in names])
         were_whole = had_blanks and (amounts == amounts.round()).all()
-        if action_type or not (were_whole or is_one_hot(amounts)):
+        # Digits in quotes are names.
+        were_whole |= all(x.dtype.kind == "U" and np.char.isdecimal(x).all() for x in cells)
+        if not (action_type or were_whole) and _are_arms(amounts, is_excerpt):
+            columns.notes.append(Note("whole_actions", (quoted(names[0]),)))
+        elif action_type or not (were_whole or is_one_hot(amounts)):
             return amounts, None
         actions = amounts.astype(np.int64)
     else:
         actions = np.column_stack([columns.labels(name) for name in names])
     actions = actions[:, 0] if actions.shape[1] == 1 else actions
     return actions, sorted_labels(actions)
+
+
+def _are_arms(amounts: NDArray[Any], is_excerpt: bool) -> bool:
+    """Whether one column has a few whole numbers, such as 0.0 and 1.0. An excerpt may have one."""
+    if amounts.shape[1] > 1 or (amounts != amounts.round()).any() or np.abs(amounts).max() > 2**53:
+        return False
+    return 2 - is_excerpt <= len(np.unique(amounts)) <= _MOST_ARMS
 
 
 def sorted_labels(actions: NDArray[Any]) -> tuple[Any, ...]:

@@ -1,5 +1,6 @@
 """Turn a column of any library into a NumPy array of numbers, booleans or text."""
 
+import math
 import re
 from contextlib import suppress
 from typing import Any
@@ -12,9 +13,22 @@ from numpy.typing import NDArray
 
 _VECTOR = r"(?s)^((array|tensor)\()?\[.*\](,? *\w+=[^\]]*)?\)?$"
 _MOST_TEXT = 2**30
+# A grid of codes is smaller than a state may be, and narrow or far darker than a picture.
+_MOST_CELLS, _LEAST_SIDE, _MOST_CODES = 4096, 32, 63
 _COARSE_SPANS = ("m8[W]", "m8[D]", "m8[h]", "m8[m]")  # Arrow has no such units
 PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 SECONDS = "seconds"  # in place of a date's unit, for spans of time that were put in seconds
+
+
+class NoValuesError(TypeError):
+    """The cells are no numbers, labels or vectors. Its text says what they are."""
+
+
+def is_image(frame: tuple[int, ...], first: NDArray[Any]) -> bool:
+    """Whether cells of that shape are pictures, to judge by the `first` one."""
+    is_wide = sum(side >= _LEAST_SIDE for side in frame) > 1
+    is_grid = is_wide and first.dtype.kind != "f" and first.max(initial=0) <= _MOST_CODES
+    return (is_wide and not is_grid) or (math.prod(frame) > _MOST_CELLS and len(frame) > 1)
 
 
 def as_array(data: Any) -> NDArray[Any]:
@@ -68,10 +82,22 @@ def as_arrow(cells: Any) -> Any:
         cells = cells.astype("m8[s]")
     try:
         return pa.array(cells, from_pandas=True)
-    except (OverflowError, pa.ArrowInvalid):
+    except (OverflowError, pa.ArrowInvalid, pa.ArrowTypeError):
         if not all(isinstance(cell, int | UUID | None) for cell in cells):
+            refuse_objects(cells)
             raise
     return pa.array([None if cell is None else str(cell) for cell in cells])
+
+
+def refuse_objects(cells: Any) -> None:
+    if any(map(_is_object, cells)):
+        raise NoValuesError("objects")
+
+
+def _is_object(cell: Any) -> bool:
+    if isinstance(cell, list | tuple):
+        return any(map(_is_object, cell))
+    return not (cell is None or np.isscalar(cell) or hasattr(cell, "shape"))
 
 
 def _from_arrow(array: pa.Array) -> NDArray[Any]:
@@ -80,6 +106,8 @@ def _from_arrow(array: pa.Array) -> NDArray[Any]:
         return _from_arrow(array.storage)
     if pa.types.is_map(kind):
         return _from_map(array)
+    if pa.types.is_struct(kind):
+        raise NoValuesError("objects")
     if pa.types.is_dictionary(kind):
         labels = array.dictionary
         # Polars holds its labels as string views, from which Arrow cannot take.
@@ -139,6 +167,8 @@ def _from_map(array: pa.Array) -> NDArray[Any]:
     """A vector in the order of the keys; or the key, if each row has a single one of several."""
     rows = [dict(pairs or ()) for pairs in array.to_pylist()]
     keys = sorted({key for row in rows for key in row})
+    if all(str(key).isdecimal() for key in keys):
+        keys.sort(key=int)
     if len(keys) > 1 and all(len(row) == 1 for row in rows):
         only = np.array([next(iter(row)) for row in rows])
         return only.astype(np.int64) if all(str(key).isdecimal() for key in keys) else only
@@ -174,16 +204,20 @@ def _from_vectors(array: pa.Array) -> NDArray[Any]:
     present = np.flatnonzero(array.is_valid().to_numpy(zero_copy_only=False))
     if not len(present):
         return np.full(len(array), np.nan)
-    lengths = pc.list_value_length(array.drop_null()).to_numpy()
+    lengths, inner = pc.list_value_length(array.drop_null()).to_numpy(), array.type.value_type
+    if pa.types.is_struct(inner):
+        raise NoValuesError("lists of objects")
+    if np.ptp(lengths) and "string" in str(inner):
+        raise NoValuesError("lists of text")
     if (odd := np.flatnonzero(lengths != lengths[0])).size:
         raise ValueError(
             f"its first row has {lengths[0]} values, and the row at index {present[odd[0]]} has "
             f"{lengths[odd[0]]}"
         )
     cells = _from_arrow(array.flatten())
-    cells = cells.reshape(len(present), cells.size // len(present))
     if len(present) == len(array):
-        return cells
+        return cells.reshape(len(array), lengths[0], *cells.shape[1:])
+    cells = cells.reshape(len(present), cells.size // len(present))
     _check_size(len(array) * cells.shape[1] * 8, cells.nbytes)
     rows = np.full((len(array), cells.shape[1]), np.nan)
     rows[present] = cells

@@ -2,12 +2,16 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tdformer._messages import listed, option, quoted
-from tdformer.logs.columns.libraries import LIBRARIES, PACKED, Library, library_of
+from tdformer._messages import InputError, listed, option, quoted
+from tdformer.logs.columns.guessing import Guess, guess_state
+from tdformer.logs.columns.libraries import LIBRARIES, PACKED, REWARDS, Library, library_of
+from tdformer.logs.columns.propensities import unavailable
+from tdformer.logs.columns.spelling import parse_number
 from tdformer.logs.columns.table import Columns, Key, Spelling, canonical
 from tdformer.logs.notes import Note
 from tdformer.logs.options import ReadOptions
@@ -20,7 +24,7 @@ _PROPENSITIES = (
 )  # fmt: skip
 # In order of preference.
 _USUAL_NAMES = {
-    "reward": ("reward", "rewards", "rew", "rews", "r", "next_reward", "next_success"),
+    "reward": REWARDS,
     "episode": ("episode", "episode_id", "episode_index", "episode_idx", "episodes", "ep",
                 "trajectory", "trajectory_id", "traj", "traj_id", "run", "run_id",
                 "collector_traj_ids"),
@@ -37,20 +41,15 @@ _USUAL_NAMES = {
     "propensity": _PROPENSITIES,
 }  # fmt: skip
 _LISTS = ("state", "next_state", "action", "episode", "keep")
+_OF_ONE_STEP = ("group", "propensity", "weight", "censored")
 _OF_EPISODES = ("episode", "step", "next_state", "terminated", "truncated", "duration")
-_STATE = re.compile(r"(observations?|obs|states?)(_.+|\[?\d+\]?)?")
 _ACTION = re.compile(r"(actions?|acts?)(_?\[?\d+\]?)?")
 _NESTED_ACTION = re.compile(r"actions?[./].+")
 AUTO = "auto"  # as `by=`, unless a column has that name
 _DATES, _TIMES = ("date", "datetime"), ("timestamp", "time")
-_NEXT = re.compile(r"next_.+|.+_next(_\d+)?")
-_NEVER_GUESSED = re.compile(
-    r"|unnamed:_\d+|_?index(_level_\d+_)?|time|timestamp|tstamp|date|datetime|is_first|task_index|tdformer_log"
-    r"|(actions?|rewards?|returns?|infos?|(log_)?propensity)(_.+)?"
-)
-_PEOPLE = "patient|subject|participant|person|user|customer|client|student|player|account|member"
-_ID = re.compile(rf"(.+_)?(id|uuid|guid|mrn)|({_PEOPLE}|session|visit|stay)(_?(id|no|nr|number))?")
-_MANY_EPISODES = 100  # then a whole number that is each one's own is no measurement
+_WEIGHTS = ("sample_weight", "sampling_weight", "survey_weight")
+_CENSORED = ("censored", "censor", "is_censored", "lost_to_follow_up")
+FOR_POLICIES = "state of other policies"  # the role of the `labels`
 
 
 @dataclass(frozen=True)
@@ -64,6 +63,9 @@ class Roles:
         final: marks a row that only holds the last state.
         kept: from the user's spelling to the log's.
         named: the roles that the user assigned.
+        spare: left out of a state that the user did not name, and kept to see if that matters.
+        labels: those of them that join the state for other policies.
+        unavailable: a column, and the value at which it rules out the action `propensity_of`.
         leak: how resets show in the log, as one of `leaks.KINDS`.
     """
 
@@ -85,6 +87,11 @@ class Roles:
     group: str | None = None
     propensity: str | None = None
     duration: str | None = None
+    weight: str | None = None
+    censored: str | None = None
+    spare: tuple[str, ...] = ()
+    labels: tuple[str, ...] = ()
+    unavailable: tuple[str, str] | None = None
     one_step: bool = False
     ids_are_global: bool = False
     leak: str | None = None
@@ -108,6 +115,8 @@ class Roles:
         words |= {"start": "episode's start", "clock": "step"}
         found = dict.fromkeys(self.kept.values(), "kept")
         for role, names in vars(self).items():
+            if role == "censored" and names == self.reward:
+                continue
             if isinstance(names, str | list) and role != "leak":
                 parts = getattr(names, "parts", [names]) if isinstance(names, str) else names
                 found |= dict.fromkeys(parts, words.get(role, role.replace("_", " ")))
@@ -117,26 +126,36 @@ class Roles:
 def spelling_of(options: ReadOptions) -> Spelling:
     """With the columns that may turn out to be ids, which a reader of text must know first."""
     theirs = [name for each in LIBRARIES.values() for name in each.usual.get("episode", ())]
-    episodes = options.names["episode"] or [*_USUAL_NAMES["episode"], *theirs]
-    ids = frozenset(map(canonical, [*episodes, *(options.names["group"] or ())]))
-    duration = next(map(canonical, options.names["duration"] or ()), None)
-    return Spelling(options.decimal, options.date_order, ids, duration)
+    episodes = options.roles["episode"] or [*_USUAL_NAMES["episode"], *theirs]
+    ids = frozenset(map(canonical, [*episodes, *(options.roles["group"] or ())]))
+    duration = next(map(canonical, options.roles["duration"] or ()), None)
+    return Spelling(options.decimal, options.date_order, ids, duration, tuple(options.names or ()))
 
 
 def assign_roles(columns: Columns, options: ReadOptions) -> Roles:
     """Take the columns that the user named, and find the rest by their usual names."""
+    _refuse_data_as_header(columns)
     chosen, library = _chosen(columns, options), library_of(map(canonical, columns.names))
     # A kept column may have a role as well, but is not guessed to be the state.
-    kept = dict(zip(options.names["keep"] or [], chosen.pop("keep", []), strict=True))
+    kept = dict(zip(options.roles["keep"] or [], chosen.pop("keep", []), strict=True))
     single = _single_roles(columns, chosen, library, options)
+    if list(columns.names) == ["item"]:
+        columns.refuse(
+            "the only column is 'item', as when RLlib packs whole episodes with msgpack",
+            "Write the log with output_write_episodes=False and output_compress_columns=[]",
+        )
     if (reward := single.pop("reward")) is None:
         columns.refuse(
             "no column is called 'reward'",
-            f"Name it with {option('reward')}, or remove any lines above a file's header. The "
-            f"columns are {listed(columns.names) or 'none'}",
+            f"Name it with {option('reward')}, or remove any lines above a file's header. If it "
+            f"has none, give {option('names')}. The columns are {listed(columns.names) or 'none'}",
         )
     if canonical(reward) == "next_success" and "reward" not in chosen:
         columns.notes.append(Note("success_as_reward", (quoted(reward),)))
+    if canonical(reward) == "negated_cost":
+        columns.notes.append(Note("negated_cost"))
+    if len(reward) == 1 and "reward" not in chosen:
+        columns.notes.append(Note("short_reward", (quoted(reward),)))
     taken = {reward, *single.values(), *(name for names in chosen.values() for name in names)}
     single.pop("overruled", None)
     free = [name for name in columns.names if name not in taken]
@@ -154,10 +173,17 @@ def assign_roles(columns: Columns, options: ReadOptions) -> Roles:
 
     actions = [n for n in free if _ACTION.fullmatch(canonical(n)) or _NESTED_ACTION.fullmatch(n)]
     action = chosen.get("action") or actions
-    taken = {*action, *kept.values(), *key, single.get("clock")}
+    if any(canonical(name) in _WEIGHTS + _CENSORED for name in free):
+        is_one_step = options.one_step or _is_one_step(columns, single)
+        _found_by_name(columns, single, reward, free, is_one_step)
+    taken = {*action, *kept.values(), *key, *map(single.get, ("clock", "weight", "censored"))}
     free = [name for name in free if name not in taken]
     own, following = map(columns.fields_of, library.states) if library.states else ([], [])
-    state = chosen.get("state") or _state_columns(columns, free, own, single["episode"])
+    guess = Guess(chosen.get("state") or own)
+    if not guess.state:
+        never = {name for name in free if canonical(name) in _PROPENSITIES}
+        guess = guess_state(columns, free, never, single["episode"])
+    state = guess.state
     next_state = _alike(state, chosen.get("next_state") or following * (state == own))
     next_state = next_state or _next_state_columns(columns, free, state)
     if library.states and columns.is_text(state[0]):
@@ -167,15 +193,19 @@ def assign_roles(columns: Columns, options: ReadOptions) -> Roles:
         single["done"], single["final"] = single["done"] or single["final"], None
 
     if options.one_step:  # what was found of episodes only stays out of the state
-        single, next_state = {role: single[role] for role in ("group", "propensity")}, []
+        single, next_state = {role: single[role] for role in _OF_ONE_STEP}, []
     roles = Roles(state, next_state, action, reward, kept, frozenset(chosen), **single)  # type: ignore[arg-type]
     is_global = library.ids_are_global and "episode" not in chosen
-    return replace(roles, one_step=options.one_step, ids_are_global=is_global)
+    roles = replace(roles, one_step=options.one_step, ids_are_global=is_global)
+    if options.propensity_of is not None:
+        found = unavailable(columns, roles.propensity, action, reward, options.propensity_of)
+        roles = replace(roles, unavailable=found)
+    return _with_spare(columns, roles, guess, options) if guess.spare else roles
 
 
 def _chosen(columns: Columns, options: ReadOptions) -> dict[str, list[str]]:
     chosen = {}
-    for role, names in options.names.items():
+    for role, names in options.roles.items():
         if names is None:
             continue
         if not names or (len(names) > 1 and role not in _LISTS):
@@ -203,8 +233,9 @@ def _single_roles(
     free = [name for name in columns.names if name not in taken]
     # The step and the reward may also be part of the state, and the episode may be the group.
     in_state = chosen.get("state", [])
-    shared = {"episode": chosen.get("group", []), "step": in_state, "reward": in_state}
-    single = {role: chosen.get(role, [None])[0] for role in (*_USUAL_NAMES, "group", "duration")}
+    shared = {"episode": chosen.get("group", []), "step": in_state}
+    shared["reward"] = [*in_state, *chosen.get("censored", [])]
+    single = {x: chosen.get(x, [None])[0] for x in (*_USUAL_NAMES, *_OF_ONE_STEP, "duration")}
     for role, usual in _USUAL_NAMES.items():
         # Beside others in the state, a bare `r` or `t` is more likely a radius or a temperature.
         also = [name for name in shared.get(role, []) if len(name) > 1]
@@ -230,51 +261,54 @@ def _usual_column(columns: Columns, free: list[str], usual: Sequence[str]) -> st
     return None
 
 
-def _state_columns(
-    columns: Columns, free: list[str], known: list[str], episode: str | None
-) -> list[str]:
-    """`known` are those that the log's library keeps the state in."""
-    if known:
-        return known
-    free = [name for name in free if not _NEXT.fullmatch(canonical(name))]
-    usable = [name for name in free if not _NEVER_GUESSED.fullmatch(canonical(name))]
-    usable = [name for name in usable if canonical(name) not in _PROPENSITIES]
-    explained: list[str] = []
-    if not (state := [name for name in usable if _STATE.fullmatch(canonical(name))]):
-        state, explained = _guessed(columns, usable, episode), usable
-    used = {*state, *explained, "", "tdformer_log"}
-    if unused := [name for name in free if name not in used]:
-        columns.notes.append(Note("not_in_state", (listed(unused),)))
-    return state
+def _found_by_name(
+    columns: Columns, single: dict[str, str | None], reward: str, free: list[str], is_one_step: bool
+) -> None:
+    """Take a column for the weights or for censoring only if its cells bear its name out."""
+    with suppress(InputError):
+        if not single["censored"] and (name := _usual_column(columns, free, _CENSORED)):
+            flags = columns.flags(name, needed=False)
+            if flags.any() and columns.missing(reward)[flags].all():
+                single["censored"] = name
+    with suppress(InputError):
+        if not single["weight"] and (name := _usual_column(columns, free, _WEIGHTS)):
+            cells, ids = columns.single(name, columns.numbers(name)), single["episode"]
+            pairs = set(zip(columns.array(ids).tolist(), cells, strict=True)) if ids else set()
+            if (is_one_step or 0 < len(pairs) == len(dict(pairs))) and cells.min(initial=0) >= 0:
+                single["weight"] = name
 
 
-def _guessed(columns: Columns, usable: list[str], episode: str | None) -> list[str]:
-    ids = {name for name in usable if _is_id(columns, name, episode)}
-    measured = [name for name in usable if name not in ids] or usable
-    # Text beside numbers is more often a note or an outcome than part of the state.
-    state = [name for name in measured if not columns.is_text(name)] or measured
-    if not state:
+def _is_one_step(columns: Columns, single: dict[str, str | None]) -> bool:
+    """Whether ids or end flags show that each row is an episode."""
+    with suppress(InputError):
+        if name := single["episode"]:
+            return len(np.unique(columns.array(name))) == len(columns.array(name))
+        flag = single["terminated"] or single["done"]
+        return bool(flag and columns.flags(flag, needed=False).all())
+    return False
+
+
+def _with_spare(columns: Columns, roles: Roles, guess: Guess, options: ReadOptions) -> Roles:
+    """Text joins the state of other policies, unless it may tell how a longer episode went on."""
+    if not roles.action:
+        return roles
+    before = columns.names[: list(columns.names).index(roles.action[0])]
+    labels = guess.labels
+    if not (options.one_step or _is_one_step(columns, vars(roles))):
+        labels = tuple(name for name in labels if name in before and not roles.next_state)
+    labels = () if options.carries else labels
+    columns.notes += [Note("labels_for_policies", (listed(labels),))] * bool(labels)
+    return replace(roles, spare=guess.spare, labels=labels)
+
+
+def _refuse_data_as_header(columns: Columns) -> None:
+    """Numbers that count the columns are a header, as pandas writes it."""
+    numbers = [parse_number(name.replace(",", "."), ".") for name in columns.names]
+    if len(numbers) > 1 and not np.isnan(numbers).any() and set(np.diff(numbers)) != {1}:
         columns.refuse(
-            "no column is left for the state",
-            f"Add one called 'state' or 'observations', or name it with {option('state')}",
+            "the first row holds numbers, so there seems to be no header",
+            f"Give the {len(numbers)} columns' names with {option('names')}",
         )
-    columns.notes.append(Note("guessed_state", (listed(state),)))
-    if len(state) < len(measured):
-        left_out = [name for name in measured if columns.is_text(name)]
-        columns.notes.append(Note("text_left_out", (listed(left_out),)))
-    if len(measured) < len(usable):
-        columns.notes.append(Note("ids_left_out", (listed(x for x in usable if x in ids),)))
-    return state
-
-
-def _is_id(columns: Columns, name: str, episode: str | None) -> bool:
-    if _ID.fullmatch(canonical(re.sub(r"(?<=[a-z])(Id|ID)$", "_id", name))):
-        return True
-    if not episode or (cells := columns.array(name)).dtype.kind not in "iu" or cells.ndim > 1:
-        return False
-    ids = np.unique(columns.single(episode, columns.array(episode)), return_inverse=True)[1]
-    pairs = np.unique(np.c_[ids, cells.astype(np.int64)], axis=0)
-    return bool(len(pairs) == ids.max(initial=0) + 1 == len(np.unique(cells)) >= _MANY_EPISODES)
 
 
 def _refuse_pickles(columns: Columns, name: str) -> None:

@@ -1,6 +1,8 @@
 """How raw observations become rows of numbers, in a log and again at prediction time."""
 
 import math
+import warnings
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -28,6 +30,12 @@ class StateField:
     categories: tuple[str, ...] | None = None
     whole: bool = False  # it was logged as integers
     usual: tuple[Any, ...] | None = None  # stands in for each empty entry, if those are allowed
+    commonest: str | None = None  # of text that was added to the log's own state, and comes last
+
+    @classmethod
+    def added(cls, name: str, counts: Counter[str]) -> "StateField":
+        labels = tuple(sorted(counts))
+        return cls(name, 1, labels, commonest=max(labels, key=counts.__getitem__))
 
 
 @dataclass(frozen=True)
@@ -54,6 +62,7 @@ class StateSchema:
                 f["categories"] and tuple(f["categories"]),
                 f.get("whole", False),
                 f.get("usual") and tuple(f["usual"]),
+                f.get("commonest"),
             )
             for f in description["state"]
         )
@@ -85,6 +94,12 @@ class StateSchema:
     def logged(self) -> tuple[StateField, ...]:
         """The fields that are columns of the log."""
         return self.fields[: len(self.fields) // 2] if self.fields[0].usual else self.fields
+
+    @cached_property
+    def as_loaded(self) -> "StateSchema":
+        """The schema without any text that was added for other policies."""
+        fields = tuple(field for field in self.fields if field.commonest is None)
+        return self if fields == self.fields else replace(self, fields=fields)
 
     @cached_property
     def names(self) -> tuple[str, ...]:
@@ -124,8 +139,8 @@ class StateSchema:
 
         if kinds(self) != kinds(other):
             raise InputError(
-                f"The log's state is {listed(kinds(other))}, but the result's is "
-                f"{listed(kinds(self))}. Name the result's columns with {option('state')}."
+                f"The log's state is {listed(kinds(other))}, but the earlier one's is "
+                f"{listed(kinds(self))}. Name those columns with {option('state')}."
             )
         if not (new_labels and any(self.category_counts)):
             return self
@@ -194,6 +209,8 @@ class StateSchema:
                 latest.astype(np.int64) if self.fields[0].whole and latest.shape[1] == 1 else latest
             )
         cells = latest.astype(object)
+        if self.as_loaded.width == 1 < self.width:
+            cells[:, :1] = self.as_loaded.as_logged(states)
         for i, labels in enumerate(self._categories):
             if labels:
                 cells[:, i] = np.array(labels, dtype=object)[latest[:, i].astype(int)]
@@ -212,6 +229,8 @@ class StateSchema:
         """The named columns, which stand for this schema's in order, as (rows, d)."""
         widths = [_width(columns.array(name)) for name in names]
         expected, usual = self.names, [x for field in self.fields for x in field.usual or ()]
+        if self.as_loaded is not self and sum(widths) == self.as_loaded.width:
+            return self._with_commonest(self.as_loaded.encode(columns, names, needed))
         if usual and sum(widths) == len(usual):
             return self._with_flags(columns, names, usual)
         if usual and sum(widths) == len(expected) and needed is True:
@@ -232,6 +251,16 @@ class StateSchema:
             rows = slice(first, first + _JOINED_ROWS)
             np.concatenate([block[rows] for block in blocks], axis=1, out=states[rows])
         return states
+
+    def _with_commonest(self, states: Floats) -> Floats:
+        added = self.fields[len(self.as_loaded.fields) :]
+        warnings.warn(
+            f"The states lack {listed(x.name for x in added)}, so each was given the commonest "
+            f"label, {listed(x.commonest for x in added)}.",
+            stacklevel=4,
+        )
+        codes = [(x.categories or ()).index(x.commonest) for x in added]
+        return np.hstack([states, np.tile(codes, (len(states), 1))])
 
     def _with_flags(self, columns: Columns, names: Sequence[str], usual: list[Any]) -> Floats:
         empty = [columns.empty_cells(name) for name in names]
@@ -272,6 +301,8 @@ class StateSchema:
         """The columns of a user's table that hold the state."""
         present = set(map(canonical, columns.names))
         wanted = [field.name for field in self.logged]
+        if self.as_loaded is not self and not present.issuperset(map(canonical, wanted)):
+            return self.as_loaded.names_in(columns)
         if present.issuperset(map(canonical, self.names)):
             wanted = list(self.names)
         elif present.isdisjoint(map(canonical, wanted)) and self._may_go_by_position(columns):
@@ -325,6 +356,8 @@ class StateSchema:
             observations = observations.detach().cpu().numpy()
         labelled = any(self.category_counts)
         try:
+            if self.as_loaded is not self and np.asarray(observations).dtype.kind in "biuf":
+                return self.as_loaded.by_position(observations)
             array = np.asanyarray(observations, dtype=object if labelled else None)
         except ValueError as error:
             raise InputError("The states differ in length. Give an (N, d) array.") from error
@@ -339,6 +372,12 @@ class StateSchema:
         if array.ndim == 1 and d > 1:
             parts = {"observations": array[None]}
         return Columns("the given states", list(parts), parts.__getitem__)
+
+
+def as_labels(cells: NDArray[Any]) -> NDArray[np.str_]:
+    """Return cells as text, among which being empty is a label of its own."""
+    text = _as_text(cells)
+    return np.where((cells != cells) | (text == ""), "(empty)", text)
 
 
 def _width(array: NDArray[Any]) -> int:

@@ -17,8 +17,10 @@ from tdformer.logs.columns import Flags, Floats, Integers
 from tdformer.logs.columns.conversion import (
     PER_SECOND,
     SECONDS,
+    NoValuesError,
     as_array,
     date_unit,
+    is_image,
     nanoseconds,
     span_unit,
 )
@@ -57,13 +59,26 @@ class Spelling:
     """What the user or the file has settled of how numbers and dates are written.
 
     Columns whose `canonical` name is among the `ids` are never read as floats. A span of time
-    in the column of the `duration` is read in seconds.
+    in the column of the `duration` is read in seconds. The `names` stand in for a header.
     """
 
     decimal: str | None = None
     date_order: str | None = None
     ids: frozenset[str] = frozenset()
     duration: str | None = None
+    names: tuple[str, ...] = ()
+
+
+def check_names(place: str, names: Sequence[str], count: int) -> None:
+    if len(names) != count:
+        raise InputError(
+            f"There are {count} columns in {place}, and {len(names)} in {option('names')}. Give "
+            "one name for each."
+        )
+
+
+class ObjectsError(InputError):
+    """A column holds objects, or lists of them, so it cannot be part of a state."""
 
 
 class Key(str):
@@ -100,6 +115,7 @@ class Columns:
     source_rows: Integers | None = None  # if some were left out
     aliases: dict[str, str] = field(default_factory=dict)  # further names that a user may give
     date_units: dict[str, str | None] = field(default_factory=dict)  # of those that were read
+    images: set[str] = field(default_factory=set)  # likewise
     _arrays: dict[str, NDArray[Any]] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
@@ -116,6 +132,11 @@ class Columns:
             files=None if files is None else lambda: files()[rows],
             source_rows=rows if self.source_rows is None else self.source_rows[rows],
         )
+
+    def take_kind(self, name: str, part: "Columns") -> None:
+        """Note what a `part` of these rows has found that column to hold."""
+        self.date_units[name] = part.date_units.get(name)
+        self.images |= part.images & {name}
 
     def find(self, name: str, remedy: str) -> str:
         """The column that a user means by `name`."""
@@ -306,6 +327,11 @@ class Columns:
                 array, self.date_units[name] = array / PER_SECOND[unit], SECONDS
         except (InputError, MemoryError):
             raise
+        except NoValuesError as error:
+            raise ObjectsError(
+                f"In {self.place}, column {quoted(name)} holds {error}. Leave it out, or give it "
+                "a number, a text or a vector of one fixed length in every row."
+            ) from error
         except Exception as error:  # each library has errors of its own for a damaged file
             self.refuse(
                 f"column {quoted(name)} cannot be read ({printable(error)[:300]})",
@@ -315,6 +341,8 @@ class Columns:
         if array.ndim == 0:
             self.refuse(f"{quoted(name)} is a single value", "Give an array with one row per step")
         width = int(np.prod(array.shape[1:]))
+        if array.dtype.kind != "U" and is_image(array.shape[1:], array[:1]):
+            self.images.add(name)
         if width == 0:
             self.refuse(f"the rows of {quoted(name)} are empty", "Give at least one value per step")
         return array.reshape(len(array), width) if width > 1 else array.reshape(len(array))

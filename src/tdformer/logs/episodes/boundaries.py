@@ -46,6 +46,8 @@ class Marks:
         run_ends, none = np.append(new_run[1:], True) | roles.one_step, np.zeros(len(new_run), bool)
         raised = [columns.flags(flag, needed=False)[order] for flag in roles.end_flags]
         flagged = np.logical_or.reduce([none, *raised])
+        if roles.censored and not (roles.episode or roles.step):
+            run_ends = run_ends | censored_rows(columns, roles)[order]
         if mark := roles.boundary or roles.final:
             marked = columns.flags(mark, needed=False)[order]
             if roles.final:
@@ -71,6 +73,7 @@ class Marks:
         early = flagged & ~unpaid & np.append(unpaid[1:], False)
         final = run_ends if has_ids else last & ~early | np.roll(early, 1)
         # An excerpt stops anywhere.
+        unpaid &= not roles.censored
         if unpaid.any() and unpaid[:-1][final[:-1]].all() and (is_excerpt or unpaid[-1]):
             return cls(run_ends, flagged, final, final)
         return cls(run_ends, flagged, last, none)
@@ -109,6 +112,14 @@ def split_episodes(
     if time_limit is not None and counts_off_time_limits(roles):
         last = last | ((positions(last) + 1) % time_limit == 0)
     return last
+
+
+def censored_rows(columns: Columns, roles: Roles) -> Flags:
+    """Return the rows that are flagged so, or if the reward itself is named, that have none."""
+    assert roles.censored
+    if roles.censored == roles.reward:
+        return columns.missing(roles.reward)
+    return columns.flags(roles.censored, needed=False)
 
 
 def counts_off_time_limits(roles: Roles) -> bool:

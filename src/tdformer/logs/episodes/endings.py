@@ -52,10 +52,12 @@ def terminations(
         terminated = done & ~truncated
     length, time_limit, notes = positions(last) + 1, options.time_limit, columns.notes
 
-    if roles.one_step:
+    if roles.one_step or options.reward_on == "episode":
         return last
     if options.ends is not None:
         terminated = last & (options.ends == "terminated")
+    elif roles.censored and not roles.end_flags:
+        terminated = last
     elif not roles.end_flags:
         lengths = excerpt.lengths if excerpt else length[last]
         terminated = last & _unflagged_ends_terminate(roles, lengths, time_limit, notes)

@@ -29,6 +29,8 @@ def skip_episodes(columns: Columns, roles: Roles, options: ReadOptions) -> Colum
             continue
         if arriving and name == roles.reward:
             excused = np.roll(last, 1)
+        if name == roles.propensity and roles.censored:
+            excused = excused | columns.flags(roles.censored)
         if role != "propensity" or role in roles.named:
             empty |= columns.missing(name) & ~excused
     if not empty.any():

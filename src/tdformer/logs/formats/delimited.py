@@ -17,7 +17,7 @@ import pyarrow.csv
 
 from tdformer._messages import InputError, option, quoted
 from tdformer.logs.columns.spelling import are_labels, marks_shown
-from tdformer.logs.columns.table import Block, Columns, Spelling, canonical
+from tdformer.logs.columns.table import Block, Columns, Spelling, canonical, check_names
 from tdformer.logs.formats.tables import table_columns
 from tdformer.logs.limits import LONGEST_LINE, check_columns
 from tdformer.logs.notes import Note
@@ -46,6 +46,9 @@ def delimited_blocks(
     if not lines:
         raise InputError(f"{place} is empty. Give a file with a header and one row per step.")
     separator = separator or _separator(lines)
+    if spelling.names:
+        given = _header(place, spelling.names, _split(lines[:1], separator)[0][1], separator)
+        content, lines = given + content, [given, *lines]
     check_columns(
         place, max(_QUOTED.sub(b"", line).count(separator.encode()) for line in lines[:1]) + 1
     )
@@ -76,6 +79,12 @@ def delimited_blocks(
         table = parse(pa.py_buffer(content), texts=texts, header=header)
         yield _block(place, table, spelling, before)
         before += len(table)
+
+
+def _header(place: str, names: tuple[str, ...], first: list[str], separator: str) -> bytes:
+    check_names(place, names, len(first))
+    csv.writer(line := io.StringIO(), delimiter=separator).writerow(names)
+    return line.getvalue().encode()
 
 
 def _parsed(

@@ -57,6 +57,8 @@ def list_folder(folder: Path, likelihood: Callable[[Path], int]) -> Listing:
 
     entries = _in_order(path for path in folder.iterdir() if not path.name.startswith((".", "~$")))
     files = [path for path in entries if path.is_file() and ".truth." not in path.name]
+    if not any(map(likelihood, files)):  # RLlib writes a folder for each run of each worker
+        entries = files = _in_order(folder.rglob("run-[0-9]*-[0-9]*/*.*"))
     best = max(filter(None, map(likelihood, files)), default=None)
     logs = [path for path in files if likelihood(path) == best]
     chosen = set(logs)
@@ -90,7 +92,7 @@ def joined(place: str, parts: Sequence[Columns]) -> Columns:
     def fetch(name: str) -> NDArray[Any]:
         arrays = [part.array(part.find(name, "It has")) for part in parts]
         lengths[:] = map(len, arrays)
-        columns.date_units[name] = first.date_units.get(name)
+        columns.take_kind(name, first)
         return concatenated(arrays)
 
     def locate(row: int) -> str:

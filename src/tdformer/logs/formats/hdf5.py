@@ -14,13 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tdformer._messages import InputError, listed, quoted
+from tdformer.logs.columns.conversion import is_image
 from tdformer.logs.columns.table import Block, Columns
+from tdformer.logs.formats import tianshou
 from tdformer.logs.formats.episodic import episode_columns, in_order
 from tdformer.logs.limits import Budget, Sizes, check_nesting
 from tdformer.logs.notes import Note
 
-# A grid of codes is smaller than a state may be, and narrow or far darker than a picture.
-_MOST_CELLS, _LEAST_SIDE, _MOST_CODES = 4096, 32, 63
+_MOST_BYTES = 4096  # in a row of a state
 _JPEG = b"\xff\xd8\xff\xe0\x00\x10JFIF"
 # Each gives the episode's number, and the parts of the array's name.
 _MINARI = re.compile(r"episode_(?P<id>\d+)/(?P<name>(?!infos).+)(?P<part>)")
@@ -34,7 +35,9 @@ _D3RLPY = re.compile(
 def hdf5_columns(path: Path) -> Iterator[Columns]:
     with h5py.File(path, "r") as file:
         arrays = _Arrays(file, Budget(path))
-        if arrays.homes:
+        if arrays.is_tianshou:
+            yield arrays.of_rings()
+        elif arrays.homes:
             yield arrays.of_episodes(arrays.episodes)
         else:
             yield Columns(arrays.place, arrays.flat_names, arrays.read)
@@ -42,6 +45,9 @@ def hdf5_columns(path: Path) -> Iterator[Columns]:
 
 def hdf5_blocks(path: Path, stack: ExitStack, sizes: Sizes) -> Iterator[Block]:
     arrays = _Arrays(stack.enter_context(h5py.File(path, "r")), Budget(path))
+    if arrays.is_tianshou:
+        columns = arrays.of_rings()
+        return iter([Block(len(columns.array("episode")), columns)])
     return arrays.blocks_of_episodes(sizes) if arrays.homes else arrays.flat_blocks(sizes)
 
 
@@ -50,6 +56,7 @@ class _Arrays:
         self._file, self._budget, self.place = file, budget, budget.place
         self._shapes, self._allowed = _shapes(file, self.place), set[str]()
         self.flat_names = [name for name, shape in self._shapes.items() if shape]
+        self.is_tianshou = {"_meta/rew", "_meta/done", "last_index"} <= self._shapes.keys()
         pattern = _D3RLPY if "num_episodes" in self._shapes else _MINARI
         pattern = _ROBOMIMIC if any(map(_ROBOMIMIC.fullmatch, self._shapes)) else pattern
         self._id_name = "demo" if pattern is _ROBOMIMIC else "episode"
@@ -58,6 +65,9 @@ class _Arrays:
         self.episodes = sorted({i for i, _ in self.homes})
         self._examples = {name: home for (_, name), home in self.homes.items()}
         self._images = [name for name, home in self._examples.items() if _is_image(file[home])]
+        if all(x in self._images for x in self._examples if x.startswith("obs")):
+            # A grid of amounts is the state if nothing else is.
+            self._images = [x for x in self._images if file[self._examples[x]].dtype.kind != "f"]
         self._names = in_order(set(self._examples) - set(self._images))
 
     def read(self, name: str, rows: slice | tuple[()] = ()) -> NDArray[Any]:
@@ -81,6 +91,15 @@ class _Arrays:
         if self._images:
             columns.notes.append(Note("images", (listed(self._images),)))
         return columns
+
+    def of_rings(self) -> Columns:
+        file, names = self._file, tianshou.COUNTERS
+        counters = {x: self.read(x) for x in names if x in self._shapes}
+        counters |= {x: file.attrs[x] for x in names if x in file.attrs}
+        own = [x for x in self.flat_names if x.startswith("_meta/")]
+        plain = [x for x in own if file[x].attrs.get("__data_type__") in ("ndarray", "Tensor")]
+        keys = in_order(x.removeprefix("_meta/") for x in plain)
+        return tianshou.ring_columns(self.place, counters, keys, lambda x: self.read(f"_meta/{x}"))
 
     def blocks_of_episodes(self, sizes: Sizes) -> Iterator[Block]:
         size = self._block_rows(sizes, [self._examples[name] for name in self._names])
@@ -137,12 +156,11 @@ def _shapes(file: h5py.File, place: str) -> dict[str, tuple[int, ...]]:
 
 def _is_image(dataset: h5py.Dataset) -> bool:
     """Raw frames, or the bytes of JPEG files."""
-    if dataset.dtype != np.uint8:
+    if dataset.dtype.kind not in "biuf":
         return bool(h5py.check_vlen_dtype(dataset.dtype) == np.uint8)
-    frame = dataset.shape[1:]
-    if math.prod(frame) > _MOST_CELLS:
-        return True
-    if len(frame) == 1 and dataset[:1].tobytes().startswith(_JPEG):  # files that are equally long
-        return True
-    is_wide = sum(side >= _LEAST_SIDE for side in frame) > 1
-    return is_wide and dataset[:1].max(initial=0) > _MOST_CODES
+    frame = (dataset.shape or ())[1:]
+    if math.prod(frame) > _MOST_BYTES:
+        return dataset.dtype == np.uint8 or len(frame) > 1
+    if len(frame) == 1 and dataset.dtype == np.uint8:  # files that are equally long
+        return bool(dataset[:1].tobytes().startswith(_JPEG))
+    return len(frame) > 1 and is_image(frame, dataset[:1])

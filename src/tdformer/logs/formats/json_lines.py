@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,9 @@ import pyarrow as pa
 import pyarrow.json
 
 from tdformer._messages import InputError, printable
+from tdformer.logs.columns.conversion import refuse_objects
 from tdformer.logs.columns.table import Columns, canonical
+from tdformer.logs.formats import vowpal
 from tdformer.logs.formats.memory import flatten
 from tdformer.logs.formats.tables import table_columns
 from tdformer.logs.formats.text import read_text
@@ -31,8 +34,10 @@ def json_columns(path: Path, by_lines: bool) -> Columns:
         is_all, text = end == len(text), ""
         if is_all:
             return _record_columns(place, enumerate(_of_a_frame(first), start=1))
-        if _steps_in(first) or re.search(
-            rb"[:\[,]\s*-?\d{19,}", content
+        if (
+            _steps_in(first)
+            or vowpal.is_decision(first)
+            or re.search(rb"[:\[,]\s*-?\d{19,}", content)
         ):  # Arrow would round those
             return _record_columns(place, _parsed_lines(place, content))
     # Arrow pads every field to every row, so that ever new names would take quadratic memory.
@@ -58,7 +63,10 @@ def _parsed_lines(place: str, content: bytes) -> Iterator[tuple[int, Any]]:
 
 
 def _record_columns(place: str, records: Iterator[tuple[int, Any]]) -> Columns:
-    rows = []
+    rows, head = [], list(islice(records, 1))
+    records = chain(head, records)
+    if head and vowpal.is_decision(head[0][1]):
+        records = enumerate(vowpal.as_steps(place, records), start=1)
     for number, record in records:
         if not isinstance(record, dict):
             raise InputError(f"Record {number} of {place} is no object. Give one for each step.")
@@ -72,6 +80,7 @@ def _record_columns(place: str, records: Iterator[tuple[int, Any]]) -> Columns:
         try:
             return pa.array(cells)
         except (pa.ArrowException, OverflowError):
+            refuse_objects(cells)
             return pa.array([None if cell is None else str(cell) for cell in cells])
 
     return Columns(place, list(dict.fromkeys(name for row in rows for name in row)), fetch, 1)

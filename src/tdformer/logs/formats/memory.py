@@ -1,6 +1,8 @@
-"""Logs in memory: frames, mappings of arrays, and Stable-Baselines3's buffers."""
+"""Logs in memory: frames, mappings of arrays, lists of episodes, and replay buffers."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import is_dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,10 +11,16 @@ from numpy.typing import NDArray
 
 from tdformer._messages import InputError
 from tdformer.logs.columns.conversion import as_arrow
-from tdformer.logs.columns.table import Columns
+from tdformer.logs.columns.libraries import REWARDS
+from tdformer.logs.columns.table import Columns, canonical
+from tdformer.logs.formats import tianshou
+from tdformer.logs.formats.episodic import in_order
 from tdformer.logs.formats.tables import table_columns
+from tdformer.logs.formats.torchrl import from_oldest
 from tdformer.logs.limits import check_nesting
 from tdformer.logs.notes import Note
+
+_BUFFER = "the replay buffer"
 
 
 def is_table(source: object) -> bool:
@@ -24,14 +32,22 @@ def memory_columns(source: Any) -> Columns:
         arrays = dict(flatten(source))
         return Columns("the arrays", list(arrays), arrays.__getitem__)
     if hasattr(source, "iloc") and hasattr(source, "columns"):
-        return _pandas_columns(source)
+        return pandas_columns(source)
     if is_table(source) and hasattr(source, "__arrow_c_stream__"):
         return table_columns("the table", pa.table(source), first_row=0)
     if all(hasattr(source, name) for name in ("observations", "dones", "timeouts", "pos", "full")):
         return _buffer_columns(source)
+    if hasattr(source, "_meta") and hasattr(source, "last_index"):
+        arrays = dict(flatten(_as_mapping(source._meta)))
+        counters = {name: x for name, x in vars(source).items() if name in tianshou.COUNTERS}
+        return tianshou.ring_columns(_BUFFER, counters, in_order(arrays), arrays.__getitem__)
+    if hasattr(source, "_storage") and hasattr(source, "_writer"):  # TorchRL
+        every, cursor = source[:], getattr(source._writer, "_cursor", 0)
+        arrays, (*batch, steps) = dict(flatten(every)), every.shape
+        return from_oldest(_BUFFER, list(arrays), arrays.__getitem__, len(batch), steps, cursor)
     raise InputError(
-        f"Cannot read a {type(source).__name__}. Give a path, a DataFrame, or a mapping of "
-        "arrays such as {'observations': ..., 'rewards': ..., 'terminals': ...}."
+        f"Cannot read a {type(source).__name__}. Give a path, a DataFrame, a list of episodes, or "
+        "a mapping of arrays such as {'observations': ..., 'rewards': ..., 'terminals': ...}."
     )
 
 
@@ -47,13 +63,61 @@ def flatten(
             yield name, value
 
 
-def _pandas_columns(frame: Any) -> Columns:
+def _as_mapping(batch: Any) -> dict[str, Any]:
+    return {key: _as_mapping(x) if hasattr(x, "items") else x for key, x in batch.items()}
+
+
+def episode_of(episode: Any, number: int) -> Columns:
+    """Read one of a list of episodes. Its observations may have one more row than its rewards.
+
+    A single value holds for every step, but an end flag only for the last.
+    """
+    arrays = dict(flatten(vars(episode) if is_dataclass(episode) else episode))
+    lengths = {name: len(x) for name, x in arrays.items() if _is_sequence(x)}
+    steps = min(filter(None, lengths.values()), default=1)
+    for name, cells in list(arrays.items()):
+        if isinstance(cells, bool | np.bool_):
+            arrays[name] = cells & (np.arange(steps) == steps - 1)
+        elif name not in lengths:
+            arrays[name] = [cells] * steps
+        elif lengths[name] == steps + 1:
+            arrays[name], arrays[f"next_{name}"] = cells[:-1], cells[1:]
+    return Columns(f"episode {number} of the list", list(arrays), arrays.__getitem__)
+
+
+def are_steps(records: Sequence[Any]) -> bool:
+    """Whether they are mappings with one reward each, as opposed to whole episodes."""
+    if not all(isinstance(record, Mapping) for record in records):
+        return False
+    cells = dict(flatten(records[0]))
+    rewards = [x for name, x in cells.items() if canonical(name) in REWARDS] or cells.values()
+    return not all(map(_is_sequence, rewards))
+
+
+def _is_sequence(cells: Any) -> bool:
+    return isinstance(cells, list | tuple) or bool(getattr(cells, "shape", ()))
+
+
+def record_columns(place: str, records: Sequence[Any], first_row: int = 0) -> Columns:
+    """Read a mapping for each step. Nested names are joined with a full stop."""
+    rows = [dict(flatten(x, separator=".")) if isinstance(x, Mapping) else {} for x in records]
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    return Columns(place, names, lambda x: as_arrow([row.get(x) for row in rows]), first_row)
+
+
+def pandas_columns(frame: Any, place: str = "the table", first_row: int = 0) -> Columns:
     # Column by column, so that an unused column of odd objects does no harm.
     levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
     frame = frame.reset_index(levels) if levels else frame
-    names = [str(name) for name in frame.columns]
-    place = {name: i for i, name in enumerate(names)}
-    return Columns("the table", names, lambda name: as_arrow(frame.iloc[:, place[name]]))
+    readers: list[tuple[str, Callable[[], Any]]] = []
+    for name, cells in frame.items():
+        if cells.dtype == object and len(cells) and isinstance(cells.iloc[0], Mapping):
+            nested = record_columns(place, cells.tolist())
+            readers += [(f"{name}.{x}", partial(nested.fetch, x)) for x in nested.names]
+        else:
+            readers.append((str(name), partial(as_arrow, cells)))
+    by_name = dict(readers)
+    return Columns(place, [name for name, _ in readers], lambda x: by_name[x](), first_row)
 
 
 def _buffer_columns(buffer: Any) -> Columns:
@@ -79,7 +143,7 @@ def _buffer_columns(buffer: Any) -> Columns:
         arrays["next_observations"] = np.where(done, np.nan, rows(buffer.observations, 1).T).T
     else:
         arrays |= {k: rows(x) for k, x in flatten({"next_observations": buffer.next_observations})}
-    columns = Columns("the replay buffer", list(arrays), arrays.__getitem__)
+    columns = Columns(_BUFFER, list(arrays), arrays.__getitem__)
     if buffer.full:
         columns.notes.append(Note("wrapped_buffer"))
     if (unscaled := _unscaled(arrays["actions"], buffer.action_space)) is not None:

@@ -3,19 +3,28 @@
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from tdformer._files import existing_file
 from tdformer._messages import InputError, listed, printable
-from tdformer.logs.columns.table import Block, Columns, Spelling
+from tdformer.logs.columns.table import Block, Columns, Spelling, check_names
 from tdformer.logs.formats import arrays, folders, tables
 from tdformer.logs.formats.delimited import delimited_blocks, delimited_columns
 from tdformer.logs.formats.hdf5 import hdf5_blocks, hdf5_columns
 from tdformer.logs.formats.json_lines import json_columns
-from tdformer.logs.formats.memory import is_table, memory_columns
+from tdformer.logs.formats.memory import (
+    are_steps,
+    episode_of,
+    is_table,
+    memory_columns,
+    record_columns,
+)
 from tdformer.logs.formats.parquet import parquet_blocks, parquet_columns
+from tdformer.logs.formats.reagent import with_dense_features
 from tdformer.logs.formats.spreadsheet import spreadsheet_columns
+from tdformer.logs.formats.statistical import STATISTICAL, statistical_columns
 from tdformer.logs.formats.text import COMPRESSED, read_text, text_blocks
 from tdformer.logs.formats.torchrl import from_next, memmap_columns, memmap_folder
 from tdformer.logs.limits import SIZES, Sizes
@@ -30,7 +39,7 @@ _BINARY: dict[str, Callable[[Path], Columns]] = {
     ".npz": arrays.npz_columns,
     ".npy": arrays.npy_columns,
 }
-_KNOWN = (*_DELIMITED, *_JSON, ".xlsx", *_BINARY, *_HDF5)
+_KNOWN = (*_DELIMITED, *_JSON, ".xlsx", *_BINARY, *_HDF5, *STATISTICAL)
 _PLAIN = Spelling()
 
 
@@ -77,13 +86,33 @@ def open_columns(
     source: Any, spelling: Spelling = _PLAIN, sheet: str | None = None
 ) -> Iterator[Columns]:
     if (listing := list_files(source)) is None:
-        columns = from_next(memory_columns(source))
-        columns.spelling = spelling
-        yield columns
+        yield _in_memory(source, spelling)
         return
     with ExitStack() as stack:
-        parts = [from_next(_open_file(path, spelling, sheet, stack)) for path in listing.paths]
+        parts = [_as_usual(_open_file(path, spelling, sheet, stack)) for path in listing.paths]
         yield listing.finish(folders.joined(place_of(source), parts))
+
+
+def _in_memory(source: Any, spelling: Spelling) -> Columns:
+    """No episode goes on from one item of a list into the next."""
+    if spelling.names and getattr(source, "ndim", 0) == 2 and not is_table(source):
+        source = {"observations": source}
+    if not (isinstance(source, list | tuple) and source):
+        return _as_usual(_spelled(memory_columns(source), spelling))
+    if are_steps(source):
+        return _as_usual(_spelled(record_columns("the list", source), spelling))
+    items = [
+        episode_of(x, i) if isinstance(x, dict) or is_dataclass(x) else memory_columns(x)
+        for i, x in enumerate(source)
+    ]
+    columns = folders.joined("the list", [_as_usual(_spelled(x, spelling)) for x in items])
+    columns.files_are_apart = True
+    return columns
+
+
+def _as_usual(columns: Columns) -> Columns:
+    """Undo the layouts that some libraries have in any kind of file."""
+    return with_dense_features(from_next(columns))
 
 
 def comes_in_blocks(path: Path) -> bool:
@@ -105,7 +134,7 @@ def open_blocks(
     """A file that cannot be read in blocks is one. They can be read until the `stack` closes."""
     ending = _ending(path)
     if not comes_in_blocks(path):
-        columns = from_next(_open_file(path, spelling, sheet, stack))
+        columns = _as_usual(_open_file(path, spelling, sheet, stack))
         yield Block(_length(columns), columns)
         return
     with _reading(path):
@@ -115,9 +144,9 @@ def open_blocks(
         else:
             blocks = (hdf5_blocks if ending in _HDF5 else parquet_blocks)(path, stack, sizes)
         for rows, columns in blocks:
-            columns.spelling = columns.spelling if ending in _DELIMITED else spelling
+            columns = columns if ending in _DELIMITED else _spelled(columns, spelling)
             own = from_next(columns)
-            yield Block(rows if own is columns else _length(own), own)
+            yield Block(rows if own is columns else _length(own), with_dense_features(own))
 
 
 def _length(columns: Columns) -> int:
@@ -142,7 +171,8 @@ def _ending(path: Path) -> str:
 def _likelihood(path: Path) -> int:
     """Of being a folder's log. Text files are more often notes, and so is JSON beside a table."""
     ending = _ending(path)
-    return 1 if ending == ".json" else 2 * (ending in set(_KNOWN) - {".txt", ".npy"})
+    lesser = {".txt": 0, ".npy": 0, ".json": 2} | dict.fromkeys(STATISTICAL, 1)
+    return lesser.get(ending, 3 * (ending in _KNOWN))
 
 
 def _open_file(path: Path, spelling: Spelling, sheet: str | None, stack: ExitStack) -> Columns:
@@ -162,12 +192,25 @@ def _open_file(path: Path, spelling: Spelling, sheet: str | None, stack: ExitSta
             return spreadsheet_columns(path, spelling, sheet)
         if ending in _JSON:
             columns = json_columns(path, by_lines=ending != ".json")
+        elif ending in STATISTICAL:
+            columns = statistical_columns(path, sheet)
         elif ending in _HDF5:
             columns = stack.enter_context(hdf5_columns(path))
         else:
             columns = _BINARY[ending](path)
+    return _spelled(columns, spelling)
+
+
+def _spelled(columns: Columns, spelling: Spelling) -> Columns:
+    """Any names in the `spelling` replace the columns' own, or split a single matrix."""
     columns.spelling = spelling
-    return columns
+    if not (names := spelling.names):
+        return columns
+    if len(own := columns.names) == 1 and (matrix := columns.array(own[0])).ndim == 2:
+        check_names(columns.place, names, matrix.shape[1])
+        return replace(columns, names=names, fetch=lambda name: matrix[:, names.index(name)])
+    check_names(columns.place, names, len(own))
+    return replace(columns, names=names, fetch=lambda name: columns.fetch(own[names.index(name)]))
 
 
 @contextmanager
@@ -180,8 +223,8 @@ def _reading(path: Path) -> Iterator[None]:
         )
     if ending not in _KNOWN:
         raise InputError(
-            f"The format of {place} is not known from its ending. Give one of {listed(_KNOWN)}; "
-            "text may be compressed as .gz or .bz2."
+            f"The format of {place} is not known from its ending. Give one of "
+            f"{listed(_KNOWN, len(_KNOWN))}; text may be compressed as .gz or .bz2."
         )
     if path.stat().st_size == 0:
         raise InputError(f"{place} is empty. Give a file with a header and one row per step.")

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tdformer._messages import printable
+from tdformer._messages import printable, quoted
 from tdformer.logs.columns.conversion import as_array
 from tdformer.logs.columns.libraries import TORCHRL_OUTCOMES
 from tdformer.logs.columns.table import Columns, canonical
 from tdformer.logs.limits import check_nesting
+from tdformer.logs.notes import Note
 
 
 def from_next(columns: Columns) -> Columns:
@@ -34,6 +35,14 @@ def from_next(columns: Columns) -> Columns:
 
     renamed = replace(columns, names=names, fetch=fetch, aliases={x: k for k, x in homes.items()})
     batch = getattr(columns.fetch(own["next_reward"]), "shape", ())[:-1]
+    outcomes = (own.get(side + x) for x in TORCHRL_OUTCOMES for side in ("", "next_"))
+    for name in filter(None, outcomes) if batch[1:] else ():
+        if np.shape(columns.fetch(name))[: len(batch)] != batch:
+            columns.refuse(
+                f"{quoted(own['next_reward'])} has the shape {(*batch, 1)}, which {quoted(name)} "
+                "does not share, as when each of several agents has a reward",
+                "Give one reward for each step: one agent's, or the sum",
+            )
     return _unbatched(renamed, tuple(batch), own.get("collector_mask")) if batch[1:] else renamed
 
 
@@ -42,7 +51,8 @@ def _unbatched(columns: Columns, batch: tuple[int, ...], mask: str | None) -> Co
 
     @cache
     def flat(name: str) -> NDArray[Any]:
-        return as_array(columns.fetch(name)).reshape(size, -1)
+        cells = as_array(columns.fetch(name))
+        return cells.reshape(size, *(cells.shape[len(batch) :] or [1]))
 
     flags = [flat(x)[:, 0] != 0 for x in columns.names if canonical(x) in TORCHRL_OUTCOMES[1:]]
     last = np.any([np.arange(size) % batch[-1] == batch[-1] - 1, *flags], axis=0)
@@ -63,8 +73,27 @@ def memmap_folder(folder: Path) -> Path | None:
 def memmap_columns(folder: Path) -> Columns:
     """Only the arrays and their JSON descriptions are opened."""
     readers, filled = dict(_arrays(folder, "")), folder / "storage_metadata.json"
-    rows = slice(json.loads(filled.read_bytes())["len"] if filled.is_file() else None)
-    return Columns(printable(folder), list(readers), lambda name: np.array(readers[name]()[rows]))
+    if not filled.is_file():
+        return Columns(printable(folder), list(readers), lambda name: np.array(readers[name]()))
+    # A buffer's storage has time first and then any environments, and its length counts all cells.
+    _, *environments = json.loads((folder / "meta.json").read_bytes())["shape"]
+    steps = json.loads(filled.read_bytes())["len"] // math.prod(environments)
+    writer = folder.parent / "writer/metadata.json"
+    cursor = json.loads(writer.read_bytes()).get("cursor", 0) if writer.is_file() else 0
+
+    def read(name: str) -> NDArray[Any]:
+        return np.moveaxis(np.asarray(readers[name]())[:steps], 0, len(environments))
+
+    return from_oldest(printable(folder), list(readers), read, len(environments), steps, cursor)
+
+
+def from_oldest(
+    place: str, names: list[str], read: Callable[[str], Any], axis: int, steps: int, cursor: int
+) -> Columns:
+    """Read a buffer whose time runs along that `axis`. Once full, it is oldest at the `cursor`."""
+    columns = Columns(place, names, lambda name: np.roll(as_array(read(name)), -cursor, axis))
+    columns.notes += [Note("wrapped_buffer")] * (0 < cursor < steps)
+    return columns
 
 
 def _arrays(folder: Path, prefix: str) -> Iterator[tuple[str, Any]]:

@@ -1,13 +1,30 @@
-"""States that hold more of the past: the last few observations, or clocks."""
+"""States that hold more than was loaded: further labels, the last observations, or clocks."""
 
 from dataclasses import replace
 
 import numpy as np
 
-from tdformer.logs.columns.states import StateSchema
+from tdformer.logs.columns.states import StateField, StateSchema, as_labels
 from tdformer.logs.episodes.boundaries import positions
 from tdformer.logs.streaming.piece import Piece
 from tdformer.logs.trajectories import Trajectories
+
+
+def with_labels(log: Trajectories, added: tuple[StateField, ...]) -> Trajectories:
+    """Add spare text columns to the state. After an episode's last row they stay as they are."""
+    if not added:
+        return log
+    codes = np.column_stack(
+        [np.searchsorted(x.categories or (), as_labels(log._spare[x.name])) for x in added]
+    )
+    last = (log.terminated | log.truncated)[:, None]
+    later = np.where(last, codes, np.roll(codes, -1, axis=0)) + 0 * log.next_observations[:, :1]
+    return replace(
+        log,
+        observations=np.hstack([log.observations, codes]),
+        next_observations=np.hstack([log.next_observations, later]),
+        _schema=replace(log._schema, fields=log._schema.fields + added),
+    )
 
 
 def with_history(log: Trajectories, steps: int) -> Trajectories:

@@ -53,6 +53,8 @@ def open_pieces(
         return whole()
 
     options = options_for(log, keep)
+    if options.stages:  # a wide table has only a row for each episode
+        return whole()
     if not (reader := _settle(place_of(source), listing, files, options, by, history, sizes)):
         return whole()
     outlines = list(each_job("Finding episodes", partial(outline_file, reader), files, progress))

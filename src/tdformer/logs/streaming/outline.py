@@ -1,5 +1,6 @@
 """One look through a file's ids, steps and flags, for where it can be cut."""
 
+from collections import Counter
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import count
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from tdformer._hashing import Hashes, hash_rows
 from tdformer.logs.columns import Flags, Integers
 from tdformer.logs.columns.roles import Roles
-from tdformer.logs.columns.states import StateSchema
+from tdformer.logs.columns.states import StateSchema, as_labels
 from tdformer.logs.columns.table import Columns, Spelling
 from tdformer.logs.episodes.boundaries import Marks, changes, differ, restarts, row_ids
 from tdformer.logs.formats.folders import concatenated
@@ -48,6 +49,7 @@ class Outline:
         edges: the first and the last row, of the columns that tell if an episode goes on.
         runs: (id, first step) of each run of one id, as hashes. Of many, those of the lowest ids.
         steps: the lowest hashes of its steps, if it has no ids.
+        spare: how often each label occurs, of the text that joins the state of other policies.
         goes_back: a step does not advance, within one id.
     """
 
@@ -64,6 +66,7 @@ class Outline:
     goes_back: bool = False
     has_flags: bool = False
     labels: dict[str, set[str]] = field(default_factory=dict)
+    spare: dict[str, Counter[str]] = field(default_factory=dict)
     notes: tuple[Note, ...] = ()
 
 
@@ -95,6 +98,8 @@ def _add_window(found: Outline, reader: Reader, columns: Columns, own: slice) ->
     roles, offset = reader.roles, found.rows - own.start
     _add_edges(found, reader, columns, own)
     _add_labels(found, reader, columns)
+    for name in roles.labels:
+        found.spare.setdefault(name, Counter()).update(as_labels(columns.array(name)[own]).tolist())
 
     size = len(columns.array(roles.reward))
     new_id = changes(ids := row_ids(columns, roles))

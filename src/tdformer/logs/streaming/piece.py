@@ -17,6 +17,8 @@ from tdformer.logs.trajectories import Trajectories
 
 # Keys among a piece's columns, which no column of a log can have.
 ACTIONS, LOG_PROPENSITIES = "\0actions", "\0propensities"
+WEIGHTS, CENSORED = "\0weights", "\0censored"
+SPARE = "\0spare "  # and then the column's name
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +34,7 @@ class Piece:
         step: counted from there.
         duration, elapsed: the time that it takes, and that since then, in the discount's units.
         group: a hash of its independent unit. None if that is the episode.
-        columns: the kept columns, the actions and their propensities.
+        columns: the kept columns, and those under the keys above.
         next_columns: those of the following row, which mean nothing after a `last` one.
     """
 
@@ -60,6 +62,8 @@ class Piece:
         last, groups = log.terminated | log.truncated, log._origin.groups
         within = positions(last)
         own = {ACTIONS: log.actions, LOG_PROPENSITIES: log._log_propensities}
+        own |= {WEIGHTS: log._weights, CENSORED: log._censored}
+        own |= {SPARE + name: cells for name, cells in log._spare.items()}
         columns = dict(log.columns) | {key: x for key, x in own.items() if x is not None}
         return cls(
             log.observations,
@@ -105,6 +109,11 @@ class Piece:
     def has_outcome(self) -> Flags:
         """False for the last row of a cut-off episode, if the log has no state after it."""
         return self.terminated | ~np.isnan(self.next_states[:, 0])
+
+    @property
+    def lacks_next_state(self) -> Flags:
+        """The rows whose reward is known, and not the state that followed."""
+        return np.asarray(~self.has_outcome & ~self.columns.get(CENSORED, np.False_))
 
     @property
     def is_followed(self) -> Flags:

@@ -1,5 +1,6 @@
 """A log as a sequence of pieces, from memory or from files."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -14,13 +15,14 @@ from tdformer._parallel import added, each_job
 from tdformer._progress import progress_bar
 from tdformer.logs.assembly import assemble
 from tdformer.logs.columns import Flags, Integers
-from tdformer.logs.columns.states import StateSchema
+from tdformer.logs.columns.roles import FOR_POLICIES
+from tdformer.logs.columns.states import StateField, StateSchema, as_labels
 from tdformer.logs.columns.table import Columns
 from tdformer.logs.episodes.endings import Excerpt
 from tdformer.logs.formats.sources import can_seek
 from tdformer.logs.limits import Sizes
 from tdformer.logs.notes import Note
-from tdformer.logs.streaming.history import with_history
+from tdformer.logs.streaming.history import with_history, with_labels
 from tdformer.logs.streaming.piece import Piece
 from tdformer.logs.streaming.plan import Plan, Span
 from tdformer.logs.streaming.rows import FileRows, stitched
@@ -34,12 +36,16 @@ _JOBS_PER_THREAD = 2
 
 @dataclass(frozen=True)
 class MemoryPieces:
-    """`is_part` says that the episodes are a worker's share of a large log."""
+    """`is_part` says that the episodes are a worker's share of a large log.
+
+    The `added` fields are spare text columns, which `for_policies` puts in the state.
+    """
 
     log: Trajectories
     history: int
     sizes: Sizes
     is_part: bool = False
+    added: tuple[StateField, ...] = ()
 
     @property
     def rows(self) -> int:
@@ -47,7 +53,18 @@ class MemoryPieces:
 
     @property
     def schema(self) -> StateSchema:
-        return replace(self.log._schema, history=self.history)
+        own = self.log._schema
+        return replace(own, fields=own.fields + self.added, history=self.history)
+
+    @property
+    def roles(self) -> dict[str, str]:
+        """Each column's role, in the order of the source."""
+        return self.origin.roles
+
+    def for_policies(self) -> "MemoryPieces":
+        spare = {k: x for k, x in self.log._spare.items() if self.roles.get(k) == FOR_POLICIES}
+        fields = (StateField.added(k, Counter(as_labels(x).tolist())) for k, x in spare.items())
+        return replace(self, added=tuple(fields))
 
     @property
     def options(self) -> dict[str, Any]:
@@ -114,7 +131,9 @@ class MemoryPieces:
         # A large log's rows are numbered as in its source, as they are when it is streamed. A
         # small one's are numbered once sorted, so that their order in the source does not matter.
         rows = np.arange(len(log)) if self.is_one_piece else log._origin.rows
-        return replace(Piece.of(with_history(log, self.history), rows), notes=())
+        return replace(
+            Piece.of(with_history(with_labels(log, self.added), self.history), rows), notes=()
+        )
 
 
 @dataclass(frozen=True)
@@ -122,6 +141,7 @@ class FilePieces:
     plan: Plan
     spans: Sequence[Span]
     history: int
+    added: tuple[StateField, ...] = ()
 
     @property
     def rows(self) -> int:
@@ -129,7 +149,15 @@ class FilePieces:
 
     @property
     def schema(self) -> StateSchema:
-        return replace(self.plan.reader.schema, history=self.history)
+        own = self.plan.reader.schema
+        return replace(own, fields=own.fields + self.added, history=self.history)
+
+    @property
+    def roles(self) -> dict[str, str]:
+        return dict.fromkeys(self.plan.reader.example[1], "") | self.plan.reader.roles.by_column()
+
+    def for_policies(self) -> "FilePieces":
+        return replace(self, added=self.plan.added)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -173,7 +201,7 @@ class FilePieces:
         columns = files.read(span.start - before, span.stop + span.ends_midway)
         excerpt = Excerpt(plan.lengths, span.stop == plan.edges[-1], span.ends_midway)
         log = assemble(columns, reader.roles, reader.options, reader.schema, excerpt)
-        rows = log._origin.rows + span.start - before
+        log, rows = with_labels(log, self.added), log._origin.rows + span.start - before
         piece = Piece.of(with_history(log, self.history), rows, span.steps_before - before)
         if span.steps_before or span.ends_midway:
             piece = piece[(rows >= span.start) & (rows < span.stop)]
@@ -193,6 +221,10 @@ class ChangedPieces:
     @property
     def rows(self) -> int:
         return self.source.rows
+
+    @property
+    def roles(self) -> dict[str, str]:
+        return self.source.roles
 
     @property
     def is_one_piece(self) -> bool:

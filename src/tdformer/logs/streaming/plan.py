@@ -1,12 +1,13 @@
 """Where to cut a log, from the outlines of its files."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
 
 from tdformer.logs.columns import Flags, Integers
-from tdformer.logs.columns.states import StateSchema
+from tdformer.logs.columns.states import StateField, StateSchema
 from tdformer.logs.columns.table import Columns
 from tdformer.logs.episodes.boundaries import (
     continues_in_next_file,
@@ -43,6 +44,7 @@ class Plan:
     runs: Integers
     lengths: Integers  # as `Excerpt` takes them
     notes: tuple[Note, ...]
+    added: tuple[StateField, ...]  # to the state of other policies
 
 
 def make_plan(
@@ -64,8 +66,10 @@ def make_plan(
     seams = edges[1:-1][~goes_on]
     spans = _spans(reader, np.unique(np.concatenate([edges[[0, -1]], seams, *inner])), edges)
     options, roles = reader.options, reader.roles
-    looks_back = options.skip_incomplete or options.carries or roles.duration or roles.leak
-    if looks_back and any(span.ends_midway for span in spans):
+    looks_back = options.skip_incomplete or options.carries or options.reward_on == "episode"
+    if (looks_back or roles.duration or roles.leak or roles.censored) and any(
+        span.ends_midway for span in spans
+    ):
         return None  # a part of an episode could not be read without the parts before it
     plan = Plan(
         replace(reader, schema=_with_all_labels(reader.schema, outlines)),
@@ -74,6 +78,7 @@ def make_plan(
         np.cumsum([0, *~goes_on]),
         _lengths(outlines, edges, goes_on),
         joined(notes),
+        _added_fields(reader, outlines),
     )
     return plan, spans
 
@@ -164,6 +169,13 @@ def _lengths(outlines: list[Outline], edges: Integers, goes_on: Flags) -> Intege
     return np.array(
         lengths if len(lengths) < 3 else [min(lengths[:-1]), max(lengths[:-1]), lengths[-1]]
     )
+
+
+def _added_fields(reader: Reader, outlines: list[Outline]) -> tuple[StateField, ...]:
+    counts = {
+        x: sum((each.spare[x] for each in outlines), Counter[str]()) for x in reader.roles.labels
+    }
+    return tuple(StateField.added(name, found) for name, found in counts.items())
 
 
 def _with_all_labels(schema: StateSchema, outlines: list[Outline]) -> StateSchema:

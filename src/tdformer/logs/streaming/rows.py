@@ -94,7 +94,7 @@ def stitched(ranges: Sequence[tuple[Columns, range]], place: str | None = None) 
 
     def fetch(name: str) -> NDArray[Any]:
         parts = [part.array(part.find(name, "It has"))[x.start : x.stop] for part, x in ranges]
-        columns.date_units[name] = first.date_units.get(name)
+        columns.take_kind(name, first)
         return concatenated(parts)
 
     def locate(row: int) -> str:

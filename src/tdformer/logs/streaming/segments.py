@@ -1,4 +1,4 @@
-"""Split a log's episodes by what their first rows hold."""
+"""Split or weigh a log's episodes by what their first rows hold."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tdformer._messages import InputError, listed, option, quoted
-from tdformer.logs.columns import Flags, Integers
+from tdformer.logs.columns import Flags, Floats, Integers
 from tdformer.logs.columns.conversion import SECONDS, as_date
-from tdformer.logs.streaming.piece import ACTIONS, LOG_PROPENSITIES, Piece
+from tdformer.logs.streaming.piece import WEIGHTS, Piece
 from tdformer.logs.streaming.pieces import MemoryPieces, Pieces, one_pass
 
 _MOST_NUMBERS = 12  # distinct ones, such as months, make a segment each; more are quartered
@@ -65,10 +65,19 @@ class Segments:
         return list(self.members[:, self.episodes.searchsorted(episodes)])
 
 
+def weights_of(pieces: Pieces, progress: bool) -> tuple[Integers, Floats]:
+    """Return the episodes in sorted order, and their weights, scaled to a mean of 1."""
+    found = one_pass("Reading the weights", partial(_first_values, WEIGHTS), pieces, progress)
+    episodes, weights = map(np.concatenate, zip(*found, strict=True))
+    if not weights.any():
+        raise InputError(f"Every episode's weight is 0. Check {option('weight')}.")
+    return np.sort(episodes), weights[np.argsort(episodes)] / weights.mean()
+
+
 def table_of(rows: Piece) -> dict[str, NDArray[Any]]:
     """The latest observation and the kept columns, by name."""
     latest = replace(rows.schema, history=1).table(rows.states)
-    kept = {k: x for k, x in rows.columns.items() if k not in (ACTIONS, LOG_PROPENSITIES)}
+    kept = {k: x for k, x in rows.columns.items() if not k.startswith("\0")}
     kept = {k: x if x.dtype.kind == "U" else 1.0 * x for k, x in kept.items() if x.ndim < 2}
     return latest | {k: x for k, x in kept.items() if (x == x).all()}
 

@@ -1,0 +1,102 @@
+"""A wide table, with a row for each episode and columns for each stage, as one row per step."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tdformer._messages import option, quoted
+from tdformer.logs.columns import Flags, Floats
+from tdformer.logs.columns.table import Columns, canonical
+from tdformer.logs.notes import Note
+from tdformer.logs.options import ReadOptions
+
+_NOT_YET = "(none)"
+
+
+def unfolded(wide: Columns, options: ReadOptions, by: str | None) -> tuple[Columns, ReadOptions]:
+    """Return the long table, and the options that name its columns.
+
+    A stage's state is its number, its own columns, and all columns of the stages before. A stage
+    with an empty action is no decision, so its reward goes to the step before.
+    """
+    remedy = f"Give {option('stages')} these"
+    stages: list[dict[str, list[str]]] = [
+        {role: [wide.find(x, remedy) for x in names] for role, names in stage.items()}
+        for stage in options.stages or ()
+    ]
+    reached = np.column_stack([~wide.missing(stage["action"][0]) for stage in stages])
+    if not reached[:, 0].all():
+        wide.refuse(
+            f"{quoted(stages[0]['action'][0])} is empty in {wide.row(int(reached[:, 0].argmin()))}",
+            "Give every row the action of its first stage",
+        )
+    episode, stage = np.nonzero(reached)
+    taken = set(map(canonical, wide.names))
+    own = {x: f"{x} of the step" if x in taken else x for x in ("stage", "action", "reward")}
+
+    def by_stage(role: str, entry: int = 0) -> NDArray[Any]:
+        return np.stack([wide.array(x[role][entry]) for x in stages], axis=1)[episode, stage]
+
+    state = {own["stage"]: stage + 1}
+    for k, names in enumerate(stages):
+        later = [*names["action"], *names.get("reward", ())] if k + 1 < len(stages) else []
+        for name, since in [
+            *((x, k) for x in names.get("state", ())),
+            *((x, k + 1) for x in later),
+        ]:
+            is_known = (stage >= since) & (reached[:, k] | ~wide.missing(name))[episode]
+            state.setdefault(name, _once_known(wide, name, episode, is_known, stage >= since))
+    width = len(stages[0]["action"])
+    actions = {own["action"] + f"_{i}" * (width > 1): by_stage("action", i) for i in range(width)}
+    steps = {**state, **actions, own["reward"]: _rewards(wide, stages, reached)[episode, stage]}
+    named = {"state": [*state], "action": [*actions], "reward": own["reward"], "step": own["stage"]}
+    if "propensity" in stages[0]:
+        steps[name := stages[0]["propensity"][0]] = by_stage("propensity")
+        named["propensity"] = name
+    if not options.episode:
+        steps[name := "row of the table"] = episode
+        named["episode"] = name
+    if options.censored:  # the outcome that was never seen is that of the last step
+        if (flag := wide.find(options.censored[0], remedy)) in stages[-1].get("reward", ()):
+            named["censored"] = own["reward"]
+        else:
+            steps[flag] = wide.flags(flag)[episode] & np.append(np.diff(episode) > 0, True)
+
+    # Other columns are repeated if they are asked for, and none is taken for what its name says.
+    asked = [x for role, names in options.roles.items() if role != "state" for x in names or ()]
+    wanted = set(map(canonical, [*asked, by or ""]))
+    long = wide.select(episode, steps)
+    long = replace(long, names=[x for x in long.names if x in steps or canonical(x) in wanted])
+    long.source_rows, long.files = None, None
+    skipped = int(np.sum(~reached))
+    long.notes += [Note("skipped_stages", rows=skipped)] * bool(skipped)
+    # A log that joins an earlier one comes with that one's state, in its order.
+    named["state"] = options.state or named["state"]
+    return long, replace(options, **named, ends="terminated", stages=None)  # type: ignore[arg-type]
+
+
+def _once_known(
+    wide: Columns, name: str, episode: NDArray[Any], is_known: Flags, is_due: Flags
+) -> NDArray[Any]:
+    """Before its stage a column is 0. If that stage is skipped, it is below all of its values."""
+    if wide.is_text(name):
+        return np.where(is_known, wide.array(name)[episode].T, _NOT_YET).T
+    cells = wide.array(name)
+    cells = cells if cells.dtype.kind in "iu" else wide.numbers(name, ~wide.empty_cells(name))
+    absent = np.where(is_due, np.nan_to_num(cells).min() - 1, 0)
+    return np.where(is_known, cells[episode].T, absent).T
+
+
+def _rewards(wide: Columns, stages: list[dict[str, list[str]]], reached: Flags) -> Floats:
+    """Return those of each episode and stage. One is NaN if nothing says what was earned."""
+    paid, later = np.zeros(reached.shape), np.zeros(len(reached))
+    for k in reversed(range(len(stages))):
+        own = np.zeros(len(reached))
+        for name in stages[k].get("reward", ()):
+            own = wide.single(name, wide.numbers(name, ~wide.missing(name)))
+            later = np.where(np.isnan(own), later, np.nan_to_num(later))  # it ended with this one
+        paid[:, k] = own + later
+        later = np.where(reached[:, k], 0, paid[:, k])
+    return paid
