@@ -107,6 +107,11 @@ def test_a_loaded_log_keeps_that_text_through_fits_files_and_improvement(rng, tm
     with pytest.warns(UserWarning, match="lack 'severity'"):
         assert result.predict(log.observations).shape == (N,)
     assert tdformer.improve(log, 1).gain == pytest.approx(0.5, abs=0.15)
+    found = tdformer.compare(log, 1, ARMS)
+    values = tdformer.row_values(found.results["never"], log)["value"]
+    assert values.mean() == pytest.approx(found.results["never"].value, abs=0.02)
+    tdformer.write_report(found, log, tmp_path / "page.html")
+    assert "severity" in (tmp_path / "page.html").read_text(encoding="utf-8")
 
 
 def prompts(rng):
@@ -204,6 +209,17 @@ def test_the_commands_take_stages_and_update_with_them(run, rng):
     assert printed["value"] == pytest.approx(table.Y.mean(), abs=0.15)
     assert json.loads(run("update", "a", "wide.csv", "--json").out)["episodes"] == 2 * N
     assert "not JSON" in run("inspect", "wide.csv", "--stages", "base:A1").err
+
+
+@pytest.mark.parametrize("options", [{"stages": STAGES}, {"one_step": True, "reward": "Y"}])
+def test_a_row_of_totals_is_no_episode_and_a_bare_header_is_empty(rng, options):
+    table = smart(rng)[:50].fillna(1)
+    for rows, message in (
+        (pd.concat([table, table.sum().to_frame().T]), "totals"),
+        (table[:0], "empty"),
+    ):
+        with pytest.raises(InputError, match=message):
+            tdformer.load(rows, **options)
 
 
 def test_an_outcome_on_every_row_is_noticed_and_paid_once(results, rng):
@@ -333,7 +349,9 @@ def test_a_table_without_a_header_takes_names(results, tmp_path):
     found = results(table.set_axis(range(4), axis=1), {}, names=names)["logged"]
     assert found.logged_return == pytest.approx(table.reward.sum() / 60)
     assert len(tdformer.load(table.to_numpy(), names=names)) == len(table)
-    table.to_csv(path := tmp_path / "bare.csv", header=False, index=False)
+    table.assign(end="").to_csv(path := tmp_path / "bare.csv", header=False, index=False)
+    assert len(tdformer.load(path, names=names)) == len(table)
+    table.to_csv(path, header=False, index=False)
     for options, message in (
         ({}, "no header.*--names"),
         ({"names": names[1:]}, "4 columns.*and 3"),

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from tdformer._messages import InputError, listed, option, quoted
 from tdformer.logs.assembly import assemble
 from tdformer.logs.columns.roles import assign_roles, spelling_of
-from tdformer.logs.columns.stages import unfolded
+from tdformer.logs.columns.stages import refuse_total_row, unfolded
 from tdformer.logs.formats.sources import files_of, open_columns
 from tdformer.logs.joining import action_names, appended
 from tdformer.logs.options import ActionType, Ends, ReadOptions
@@ -112,6 +112,8 @@ def _read(
             columns.refuse(
                 "there are no rows: the log is empty", "Give a log with one row per step"
             )
+        if options.one_step:
+            refuse_total_row(columns, roles.reward)
         log = assemble(columns, roles, options)
     if not log.transitions:
         columns.refuse(*NO_TRANSITIONS)

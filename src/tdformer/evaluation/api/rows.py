@@ -76,6 +76,8 @@ def log_of(result: Result, log: Any) -> MemoryPieces:
     log = log._whole().log if isinstance(log, Evaluator) else log
     pieces = read_whole(log, result.history, sizes=result._tuning.sizes)
     if result._function is not None:
+        if (own := result._function.schema).as_loaded is not own:
+            pieces = pieces.for_policies()
         theirs, ours = (
             [(f.name, f.width, f.categories) for f in schema.fields]
             for schema in (pieces.schema, result._function.schema)

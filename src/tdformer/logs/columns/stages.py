@@ -13,6 +13,7 @@ from tdformer.logs.notes import Note
 from tdformer.logs.options import ReadOptions
 
 _NOT_YET = "(none)"
+_LEAST_ROWS = 10  # fewer may add up to the next by chance
 
 
 def unfolded(wide: Columns, options: ReadOptions, by: str | None) -> tuple[Columns, ReadOptions]:
@@ -27,6 +28,8 @@ def unfolded(wide: Columns, options: ReadOptions, by: str | None) -> tuple[Colum
         for stage in options.stages or ()
     ]
     reached = np.column_stack([~wide.missing(stage["action"][0]) for stage in stages])
+    if not len(reached):
+        wide.refuse("there are no rows: the log is empty", "Give a log with one row per episode")
     if not reached[:, 0].all():
         wide.refuse(
             f"{quoted(stages[0]['action'][0])} is empty in {wide.row(int(reached[:, 0].argmin()))}",
@@ -35,6 +38,10 @@ def unfolded(wide: Columns, options: ReadOptions, by: str | None) -> tuple[Colum
     episode, stage = np.nonzero(reached)
     taken = set(map(canonical, wide.names))
     own = {x: f"{x} of the step" if x in taken else x for x in ("stage", "action", "reward")}
+    if not any("reward" in x for x in stages[:-1]):  # messages then name the user's own column
+        own["reward"] = stages[-1]["reward"][0]
+    for name in (name for x in stages for name in x.get("reward", ())):
+        refuse_total_row(wide, name)
 
     def by_stage(role: str, entry: int = 0) -> NDArray[Any]:
         return np.stack([wide.array(x[role][entry]) for x in stages], axis=1)[episode, stage]
@@ -75,6 +82,17 @@ def unfolded(wide: Columns, options: ReadOptions, by: str | None) -> tuple[Colum
     # A log that joins an earlier one comes with that one's state, in its order.
     named["state"] = options.state or named["state"]
     return long, replace(options, **named, ends="terminated", stages=None)  # type: ignore[arg-type]
+
+
+def refuse_total_row(columns: Columns, reward: str) -> None:
+    """Where each row is an episode, nothing else would show that the last is a row of totals."""
+    *rows, last = np.nan_to_num(columns.single(reward, columns.numbers(reward, False))).tolist()
+    stands_out = np.count_nonzero(rows) >= _LEAST_ROWS and abs(last) > np.abs(rows).max()
+    if stands_out and np.isclose(last, sum(rows), rtol=1e-3):
+        columns.refuse(
+            f"{quoted(reward)} in {columns.row(len(rows))} is the sum of all rows above",
+            "Remove the row of totals",
+        )
 
 
 def _once_known(

@@ -82,6 +82,8 @@ def delimited_blocks(
 
 
 def _header(place: str, names: tuple[str, ...], first: list[str], separator: str) -> bytes:
+    if not any(spare := first[len(names) :]):  # each line ends with a separator
+        names = (*names, *spare)
     check_names(place, names, len(first))
     csv.writer(line := io.StringIO(), delimiter=separator).writerow(names)
     return line.getvalue().encode()

@@ -23,6 +23,8 @@ def as_steps(place: str, records: Iterable[tuple[int, Any]]) -> list[dict[str, A
                 f"In {place}, record {number} offers other actions than the first, or in another "
                 "order, so an action's number has no fixed meaning. Give a log with one fixed set."
             )
+        if not isinstance(record["_label_cost"], int | float):
+            raise InputError(f"In {place}, the cost of record {number} is no number. Give it one.")
         plain = {key: x for key, x in record.items() if not isinstance(x, dict | list)}
         action = record["_label_Action"] if "_label_Action" in record else record["a"][0]
         own = {"action": action, "negated cost": 0 - record["_label_cost"]}
