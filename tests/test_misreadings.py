@@ -1,5 +1,6 @@
 """Policies and options that could be misread in silence get the right number, or one message."""
 
+import copy
 import random
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -74,6 +75,17 @@ def test_an_off_policy_model_is_refused_just_if_it_lost_its_normalisation(
         )
 
 
+@pytest.mark.parametrize("form", [lambda x: x, copy.deepcopy], ids=["itself", "a copy"])
+def test_a_bare_policy_is_refused_just_if_its_model_normalises(form):
+    seen = np.full((1, 2), 50.0)
+    model = PPO("MlpPolicy", VecNormalize(DummyVecEnv([Paid])), device="cpu")
+    with pytest.raises(InputError, match="Give the model itself"):
+        UserPolicy(form(model.policy))
+    model = PPO("MlpPolicy", Paid(), device="cpu")
+    found = UserPolicy(form(model.policy))(seen, np.random.default_rng(0))
+    assert found == model.predict(seen, deterministic=True)[0]
+
+
 class Masked(TowardsGoal):
     def predict(self, observation, deterministic=False, action_masks=None):
         raise AssertionError("it must not run without masks")
@@ -82,7 +94,6 @@ class Masked(TowardsGoal):
 @pytest.mark.parametrize(
     ("policy", "message"),
     [
-        (lambda: PPO("MlpPolicy", Paid(), device="cpu").policy, "Give the model itself"),
         (lambda: torch.nn.Sequential(torch.nn.GRU(1, 2)), "without its memory"),
         (lambda: SimpleNamespace(policy=torch.nn.LSTM(1, 2), predict=print), "without its memory"),
         (Masked, r"action_masks=masks\(o\)"),

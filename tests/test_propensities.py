@@ -227,13 +227,13 @@ def test_the_chance_of_treatment_in_place_of_the_logged_actions_is_noticed(estim
     ("log", "options", "message"),
     [
         (
-            ragged(20).drop(columns="propensity").astype({"action": float}),
+            ragged(20).drop(columns="propensity").eval("action = action + 0.5"),
             {"policy": lambda x: 0.0 * x},
             "Name them with",
         ),
         (ragged(20), {"policy": MOSTLY_ONE, "start_states": [1]}, "Leave out start_states"),
         (ragged(20), {}, "for another policy"),
-        (ragged(20).astype({"action": float}), {"policy": lambda x: 0.0 * x}, "a distribution"),
+        (ragged(20).eval("action = action + 0.5"), {"policy": lambda x: 0.0 * x}, "a distribution"),
     ],
 )
 def test_what_weights_cannot_do_is_said(log, options, message):

@@ -1,6 +1,7 @@
 """Other libraries' models as functions of raw observations (N, d). No library is imported."""
 
 import copy
+import gc
 import inspect
 import math
 import re
@@ -45,12 +46,34 @@ def adapted(policy: Any, names: Sequence[str], logged: NDArray[Any] | None) -> A
             "function such as lambda o: model.predict(o, deterministic=True, "
             "action_masks=masks(o))[0]."
         )
-    if policy is network and hasattr(policy, "observation_space"):
+    return _Baselines(_model_of(policy) if policy is network else policy, names, logged)
+
+
+def _model_of(policy: Any) -> Any:
+    """A bare policy does not know of its VecNormalize, so ask the objects that are in memory.
+
+    Return its model, if that is at hand. A copy has none, and is doubted if a normaliser fits it.
+    """
+    models = _instances("stable_baselines3.common.base_class", "BaseAlgorithm")
+    if model := next((x for x in models if getattr(x, "policy", None) is policy), None):
+        normalisers = list(filter(None, [model.get_vec_normalize_env()]))
+    else:
+        del models
+        gc.collect()  # one that is no longer in use says nothing
+        normalisers = _instances("stable_baselines3.common.vec_env", "VecNormalize")
+    if any(x.norm_obs and x.observation_space == policy.observation_space for x in normalisers):
         raise InputError(
-            "A model's `policy` does not say whether it was trained under VecNormalize. Give the "
-            f"model itself. If it was trained on raw observations, you may also {_WRAP}."
+            "The policy seems to be trained under VecNormalize, which a model's `policy` does not "
+            f"hold. Give the model itself. If it was trained on raw observations, {_WRAP}."
         )
-    return _Baselines(policy, names, logged)
+    return model or policy
+
+
+def _instances(module: str, name: str) -> list[Any]:
+    kinds = [getattr(sys.modules[module], name)] if module in sys.modules else []
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    return [x for x in gc.get_referrers(*kinds) if type(x) in kinds]
 
 
 class _Baselines:

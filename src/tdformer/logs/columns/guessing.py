@@ -85,6 +85,8 @@ def _kind_of_no_use(columns: Columns, name: str) -> str | None:
         cells = columns.array(name)[:_JUDGED_ROWS]
     except ObjectsError:
         return "objects"
+    except InputError:  # it is reported if the column is used
+        return None
     if name in columns.images:
         return "images"
     if cells.dtype.kind != "U" or not columns.is_text(name):
