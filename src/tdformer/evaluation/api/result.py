@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tdformer._cluster import spread_over
-from tdformer._devices import usable_device
+from tdformer._devices import full_precision, usable_device
 from tdformer._display import result_lines, results_table
 from tdformer._messages import Caveat, InputError, option, printable
 from tdformer._storage import prefixed, under
@@ -120,6 +120,7 @@ class Result:
     def status(self) -> Literal["ok", "doubtful", "failed"]:
         return "failed" if self.value is None else "doubtful" if self.warnings else "ok"
 
+    @full_precision()
     def predict(self, observations: Any) -> Floats:
         """The value of each state, (N,).
 
@@ -135,6 +136,7 @@ class Result:
             warn_of_unseen(torch.cat([block[outcome] for block in unseen]), outcome)
         return torch.cat(values).numpy()
 
+    @full_precision()
     def q(self, observations: Any, actions: Any = None) -> Floats:
         """The value of taking an action and then following the policy.
 
@@ -191,6 +193,7 @@ class Result:
         log = with_defaults(log, self._options | {"state": [x.name for x in state], "keep": None})
         with spread_over(scheduler):
             pieces = open_pieces(log, self.history, sizes=self._tuning.sizes, progress=progress)
+            keeping.check_read_alike(self._options, pieces.options)
             updated = self._on(pieces, settings, added=True)
         acted = updated._acted
         if isinstance(acted, Piece) and isinstance(self._acted, Piece):
@@ -263,7 +266,7 @@ class Result:
         if self._statistics is None:
             raise InputError(
                 "This result keeps no sums or kernel to build on. Only one for the logging policy "
-                "and the default method does. Evaluate the whole log."
+                "and the default method does, without weights. Evaluate the whole log."
             )
         return self._statistics
 
@@ -271,6 +274,7 @@ class Result:
         given = {x: getattr(self, x) for x in ("gamma", "confidence", "seed", "horizon", "history")}
         return Settings(**given, tuning=self._tuning)
 
+    @full_precision()
     def _on(
         self,
         pieces: OpenedPieces,
@@ -280,6 +284,12 @@ class Result:
     ) -> "Result":
         """The result of another log with these features, or of that log `added` to this one's."""
         kept, own = self._require_statistics(), self._require_function().schema
+        if added and "weight" in pieces.roles.values():
+            raise InputError(
+                f"Sums that were kept without {option('weight')} cannot take weighted episodes. "
+                "Evaluate the logs together."
+            )
+        pieces = pieces if own.as_loaded is own else pieces.for_policies()
         schema = own.admitting(pieces.schema, kept.features.takes_new_labels)
         given = read_starts(start_states, schema)
         if added and kept.given is not None:
