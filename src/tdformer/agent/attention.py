@@ -26,12 +26,8 @@ def some(rows: Tensor, most: int, rng: np.random.Generator) -> Tensor:
     return rows[torch.from_numpy(rng.permutation(len(rows))[:most])]
 
 
-def nearest(states: Tensor, keys: Tensor, held_out: bool = False) -> tuple[Tensor, Tensor]:
-    """The squared distance to the nearest key, and its index. If `held_out`, to another one."""
-    if held_out:
-        gaps = torch.cdist(states, keys, compute_mode="donot_use_mm_for_euclid_dist").square()
-        least, index = gaps.masked_fill(gaps == 0, torch.inf).min(dim=1)
-        return least, index
+def nearest(states: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+    """The squared distance to the nearest key, and its index."""
     gaps = torch.addmm(keys.square().sum(dim=1), states, keys.T, alpha=-2)
     index = torch.from_numpy(gaps.numpy().argmin(axis=1))  # ten times faster than torch's
     return (states - keys[index]).square().sum(dim=1).clamp(min=1e-12), index

@@ -51,16 +51,13 @@ class Endings:
             found = replace(found, others=torch.cat([found.others, new]))
         return found
 
-    def __call__(self, states: Tensor, held_out: bool = False) -> tuple[Tensor, Tensor]:
-        """The chance of ending on arrival at each state, and the payoff for that.
-
-        If it is `held_out`, a state that is a key does not see itself.
-        """
+    def __call__(self, states: Tensor) -> tuple[Tensor, Tensor]:
+        """The chance of ending on arrival at each state, and the payoff for that."""
         chances = payoffs = states.new_zeros(len(states))
         if len(self.last):
-            gaps, index = nearest(states, self.last, held_out)
-            others = nearest(states, self.others, held_out)[0] if len(self.others) else torch.inf
-            chances = (1 / (1 + (gaps / others) ** 3)).nan_to_num(1)
+            gaps, index = nearest(states, self.last)
+            others = nearest(states, self.others)[0] if len(self.others) else torch.inf
+            chances = 1 / (1 + (gaps / others) ** 3)
             payoffs = self.payoffs[len(self.bounds) + index]
         if len(self.bounds):
             beyond, index = (states @ self.normals.T - self.bounds).max(dim=1)

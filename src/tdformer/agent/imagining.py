@@ -1,6 +1,6 @@
 """Imagined steps are the model's mean, plus what it missed on a real step nearby.
 
-That brings back the noise, impacts and terminations which a smooth fit blurs.
+That brings back the noise and the impacts which a smooth fit blurs.
 """
 
 from typing import NamedTuple
@@ -39,11 +39,10 @@ class World:
         odds = 3 * rarity / rarity.sum() + firsts / firsts.sum().clamp(min=1)
         self._odds = (odds / odds.sum()).numpy()
 
-        order, ends = torch.from_numpy(rng.permutation(len(cell))), steps.terminated
-        ending = self.model.endings(steps.next_states, held_out=True)[0]
-        misses = steps.next_states - expected, steps.rewards - rewards, ends.float() - ending
+        order = torch.from_numpy(rng.permutation(len(cell)))
+        misses = steps.next_states - expected, (steps.rewards - rewards) * ~steps.terminated
         self._keys = _pairs(steps.states, actions.basis(steps.actions))[order]
-        self._misses, self._ends = torch.column_stack(misses)[order], ends[order]
+        self._misses = torch.column_stack(misses)[order]
 
     def starts(self, count: int, rng: np.random.Generator) -> Tensor:
         states = self.fit.steps.states[rng.choice(len(self._odds), count, p=self._odds)]
@@ -61,12 +60,10 @@ class World:
         count = min(len(self._keys) // 2 + 1, TUNING.neighbours)
         first = int(rng.integers(len(self._keys) - count + 1))
         rows = first + nearest(_pairs(states, basis), self._keys[first : first + count])[1]
-        mean, misses, ended = (basis[:, None] @ effects)[:, 0], self._misses[rows], self._ends[rows]
-        after = self.model.within(states + mean[:, :-1] + misses[:, :-2])
+        found = (basis[:, None] @ effects)[:, 0] + self._misses[rows]
+        after = self.model.within(states + found[:, :-1])
         ending, payoffs = self.model.endings(after)
-        ending = (ending + misses[:, -1]).clamp(0, 1)
-        surprise = (ending * misses[:, -2]).where(ended, misses[:, -2] + ending * payoffs)
-        return Drawn(mean[:, -1] + surprise, after, ending)
+        return Drawn(found[:, -1] + ending * payoffs, after, ending)
 
 
 def _pairs(states: Tensor, basis: Tensor) -> Tensor:

@@ -32,7 +32,7 @@ class AgentTuning:
     walkers: int = 160  # imagined rollouts, side by side
     window: int = 25  # steps of each, in one round
     rounds: int = 5  # of policy iteration in a fit, and one more for each `steps_per_round`
-    steps_per_round: int = 800
+    steps_per_round: int = 1500
     layers: int = 3  # in a round
     trace: float = 0.93
     memory: int = 2000  # with this many steps, earlier rounds weigh as much as a new one
