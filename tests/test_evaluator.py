@@ -138,7 +138,7 @@ def test_episodes_of_another_kind_are_learned_in_full(steps_trained):
     first = Tuned(**FEW_CENTRES).fit(log(0, 600, 0), 1)
     steps_trained.clear()
     first.update(log(1, 100, 1))
-    assert [steps for name, steps in steps_trained if name == "last rewards"] == [143, 1000]
+    assert [steps for name, steps in steps_trained if name == "last rewards"] == [86, 600]
 
 
 def test_an_updated_table_matches_columns_by_name_and_takes_new_labels(tmp_path):

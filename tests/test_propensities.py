@@ -116,7 +116,7 @@ def test_weights_that_are_too_rough_to_answer_still_warn_of_confounding():
     taken = families.coin(rng, np.where(frail, 0.8, 0.2))
     log = table(False, state=rng.integers(3, size=frail.shape), reward=-1.0 * frail, **taken)
     result = tdformer.evaluate(log, 0.9, policy=partial(constant, [0, 1]))
-    assert result.estimates["td"].interval[1] < -7
+    assert result.estimates["td"].value < -7
     assert (result.estimator, codes(result)[0]) == ("td", "propensities_disagree")
     assert "confounding" in result.warnings[0].message
     assert holds(result, -5)

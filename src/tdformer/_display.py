@@ -75,12 +75,15 @@ def comparison_lines(found: Any, title: str = "", truths: Mapping[str, str] = {}
 
 
 def improvement_lines(found: Any) -> list[str]:
-    table = comparison_lines(found.comparison, "On the episodes that did not choose it")
+    title = f"Made by {found._method}, and valued on episodes that did not train it"
+    table = comparison_lines(found.comparison, title)
     return [*repr(found.policy).split("\n"), "", *table[:4], verdict_on(found)]
 
 
 def verdict_on(improvement: Any) -> str:
-    return "The new policy is better." if improvement.better else "The log shows no clear gain."
+    if improvement.better:
+        return "The new policy is better."
+    return "The log shows no clear gain, so do not deploy the new policy."
 
 
 def warning_lines(found: Any) -> list[str]:

@@ -156,7 +156,7 @@ class Agent:
         return len(self._actions.columns) == 1 and self._actions.columns[0].labels > 0
 
     def _start_from(self, log: Trajectories) -> None:
-        """A cut-off row with no next state teaches nothing, and the row before it takes its flag."""
+        """A cut-off row with no next state teaches nothing. The row before takes its flag."""
         if log.actions is None or log.actions.dtype.kind not in "biuf":
             raise InputError(
                 "The log has no actions as numbers. Give those of the action space, and name their "

@@ -179,7 +179,8 @@ def _trust(before: Model, steps: Steps, basis: Tensor) -> Tensor:
         ((after - states - moves) / (after - states).std(dim=0)).nan_to_num(0, 0, 0).norm(dim=1)
     )
     usual = TUNING.outlier * errors.quantile(0.75) + 1e-6
-    return (usual / errors).clamp(max=1).double()
+    weights: Tensor = (usual / errors).clamp(max=1).double()
+    return weights
 
 
 def _range(states: Tensor) -> tuple[Tensor, Tensor]:

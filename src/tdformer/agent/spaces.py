@@ -72,10 +72,10 @@ def _columns(space: Any, name: str, role: str) -> Iterator[Column]:
     is_label = not isinstance(space, spaces.Box) or (role == "action" and low.dtype.kind != "f")
     for i, ends in enumerate(zip(low.ravel().tolist(), high.ravel().tolist(), strict=True)):
         labels = int(ends[1] - ends[0] + 1) if is_label else 0
-        yield Column(f"{name}[{i}]" if low.ndim else name, *map(float, ends), labels)
+        yield Column(f"{name}[{i}]" if low.ndim else name, float(ends[0]), float(ends[1]), labels)
 
 
-def _parts(space: spaces.Dict | spaces.Tuple) -> list[tuple[Any, Any]]:
+def _parts(space: Any) -> list[tuple[Any, Any]]:
     if isinstance(space, spaces.Dict):
         return sorted(space.spaces.items())
     return list(enumerate(space.spaces))
@@ -83,7 +83,7 @@ def _parts(space: spaces.Dict | spaces.Tuple) -> list[tuple[Any, Any]]:
 
 def flat(value: Any) -> NDArray[np.float64]:
     """The columns of one observation or action."""
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping) and value:
         value = tuple(value[key] for key in sorted(value))
     if isinstance(value, tuple):
         return np.concatenate([flat(part) for part in value])

@@ -1,6 +1,9 @@
 """`tdformer compare`, `improve` and `demo`."""
 
 import json
+import logging
+import warnings
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,7 +11,7 @@ import typer
 
 import tdformer
 from tdformer._display import comparison_lines, improvement_lines
-from tdformer._files import writable_file
+from tdformer._files import writable_file, write_atomically
 from tdformer._messages import InputError, quoted
 from tdformer._progress import working
 from tdformer.cli import flags, printing
@@ -95,7 +98,10 @@ def improve(
     log: LogFile,
     gamma: flags.Gamma = None,
     save: Annotated[
-        Path | None, typer.Option(help="Save the policy. It holds logged states.")
+        Path | None, typer.Option(help="Save the policy. It may hold logged states.")
+    ] = None,
+    onnx: Annotated[
+        Path | None, typer.Option(help="Write it as ONNX. This needs the onnx extra.")
     ] = None,
     allowed: Annotated[
         str | None, typer.Option(help="module:function that gives a mask of allowed actions.")
@@ -111,7 +117,12 @@ def improve(
     as_json: flags.Json = False,
 ) -> None:
     """Derive a better policy from half of the episodes, and estimate its gain on the others."""
-    flags.check_destinations([save], log.path)
+    flags.check_destinations([save, onnx], log.path)
+    if onnx and not find_spec("onnxscript"):
+        raise InputError(
+            "--onnx needs onnx and onnxscript. Install them with `pip install '.[onnx]'` in "
+            "tdformer's folder."
+        )
     flags.at_most_one(allowed=allowed, allowed_columns=allowed_columns)
     columns = flags.names(allowed_columns)
     mask = flags.imported("--allowed", allowed) if allowed else columns
@@ -127,6 +138,9 @@ def improve(
     )
     if save is not None:
         found.policy.save(save)
+    if onnx is not None:
+        with working("Writing the network"):
+            write_atomically(onnx, _as_onnx(found.policy))
     if as_json:
         typer.echo(json.dumps(found.to_dict(), allow_nan=False))
     else:
@@ -134,6 +148,28 @@ def improve(
     printing.caveats_of(found.comparison)
     if found.gain is None:
         raise typer.Exit(1)
+
+
+def _as_onnx(policy: "tdformer.Policy") -> bytes:
+    """Its inputs are `states` and any `allowed`, for any number of rows, and it gives `actions`."""
+    import torch
+
+    schema, actions = policy._schema, policy._critic.actions
+    given = {"states": torch.zeros(2, *(schema.history, schema.width)[schema.history == 1 :])}
+    if actions and actions.labels and (policy._allowed is True or callable(policy._allowed)):
+        given["allowed"] = torch.ones(2, len(actions.labels), dtype=torch.bool)
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it tells of libraries that it lacks
+    with warnings.catch_warnings(action="ignore"):
+        program = torch.onnx.export(
+            policy.as_module(),
+            tuple(given.values()),
+            input_names=list(given),
+            output_names=["actions"],
+            dynamic_shapes=[{0: torch.export.Dim("rows")}] * len(given),
+            verbose=False,
+        )
+    assert program
+    return bytes(program.model_proto.SerializeToString())
 
 
 def demo(seed: flags.Seed = 0, report: flags.Report = None, as_json: flags.Json = False) -> None:

@@ -48,7 +48,7 @@ def learn(
     taken = [log] if log else []
     for path in filter(None, (save, out and log_destination(out), plot)):
         # An agent may be saved over the file that it was resumed from, since it holds all of that.
-        taken.append(writable_file(path, [*taken, *filter(None, [path != save and resume])]))
+        taken.append(writable_file(path, [*taken, resume] if resume and path != save else taken))
     if plot and plot.suffix.lower() != ".png":
         raise InputError("The learning curve is a PNG. Give --plot a name that ends in .png.")
     flags.search_this_folder()

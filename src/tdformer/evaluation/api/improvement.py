@@ -1,28 +1,22 @@
-"""`improve`: policy iteration on half of a log, and its gain on the other half."""
+"""`improve` makes candidates from half of a log, and the other half chooses and judges."""
 
-import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 
 from tdformer._display import improvement_lines, results_table, verdict_on, warning_lines
 from tdformer._messages import InputError, option
+from tdformer.evaluation.api.candidates import CLONE, candidates
 from tdformer.evaluation.api.comparison import LOGGED, Comparison, compared
-from tdformer.evaluation.api.policy import Greedy, Policy, as_mask, target_of
-from tdformer.evaluation.api.result import facts_of
+from tdformer.evaluation.api.policy import Greedy, Policy, as_mask
 from tdformer.evaluation.api.steps import SampledSteps
 from tdformer.evaluation.core.log import Request
 from tdformer.evaluation.core.settings import Settings
 from tdformer.evaluation.core.targets import LoggingPolicy, column_names
-from tdformer.evaluation.critics.base import Critic
-from tdformer.evaluation.estimators.scoring import valued
-from tdformer.evaluation.estimators.td import solve
 from tdformer.evaluation.fit.fit import Fit
-from tdformer.evaluation.infer.choice import conclude
 from tdformer.evaluation.infer.conditions import all_hold, rule
-from tdformer.logs.streaming.piece import ACTIONS
 from tdformer.logs.streaming.pieces import MemoryPieces
 
 _IMPROVED, _RULE_LINES = "improved", 6
@@ -31,7 +25,7 @@ _LEAST_GROUPS = 4  # each half needs two for an interval
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Improvement:
-    """The outcome of `improve`. All but the policy comes from episodes that did not choose it.
+    """The outcome of `improve`. All but the policy comes from episodes that did not train it.
 
     Attributes:
         comparison: of "improved" with "logged", with the warnings of each.
@@ -39,6 +33,7 @@ class Improvement:
 
     policy: Policy
     comparison: Comparison
+    _method: str = ""
 
     @property
     def gain(self) -> float | None:
@@ -89,11 +84,41 @@ def improved(pieces: MemoryPieces, settings: Settings, allowed: Any) -> Improvem
     own: Any = False if allowed is None else True if columns else allowed
     if not (isinstance(own, bool) or callable(own)):
         own = as_mask(own, 1, choosing.log.actions)[0].numpy()
-    policy = replace(_policy_iteration(choosing, own, columns), _inputs=pieces.files)
-    targets = {LOGGED: LoggingPolicy(), _IMPROVED: Greedy(policy, judging.log, columns)}
-    comparison = compared(judging, halves[1], targets)
+    policies = candidates(choosing, own, columns)
+    targets = {method: Greedy(x, judging.log, columns) for method, x in policies.items()}
+    every = compared(judging, halves[1], {LOGGED: LoggingPolicy(), **targets})
+    method = max(policies, key=partial(_merit, every))
+    comparison = _of_one(every, method)
     assert comparison._steps
-    return Improvement(replace(policy, _rule=_as_rule(comparison._steps)), comparison)
+    policy = replace(policies[method], _inputs=pieces.files, _rule=_as_rule(comparison._steps))
+    return Improvement(policy, comparison, method)
+
+
+def _merit(every: Comparison, method: str) -> tuple[bool, bool, float]:
+    """A clear gain comes first, and then the gain's lower bound.
+
+    The others lean toward better actions on purpose. So a plain clone, whose bound is high because
+    it is so near the log, must show a gain or be clearly better than one of them to count in full.
+    """
+    if not any({x.policy, x.other} == {method, LOGGED} for x in every.differences):
+        return False, False, -np.inf
+    gain = every.difference(method)
+    is_clear = gain.clear and gain.value > 0
+    is_idle = method == CLONE and not any(x.policy == CLONE and x.clear for x in every.differences)
+    return is_clear, not is_idle, gain.interval[0]
+
+
+def _of_one(every: Comparison, method: str) -> Comparison:
+    """The intervals of all differences hold together, so that of the chosen one still holds."""
+    names, steps = {LOGGED: LOGGED, method: _IMPROVED}, every._steps
+    assert steps
+    own = [x for x in every.differences if {x.policy, x.other} == set(names)]
+    return Comparison(
+        {names[name]: x for name, x in every.results.items() if name in names},
+        [replace(x, policy=names[x.policy], other=names[x.other]) for x in own],
+        _steps=replace(steps, decisions={_IMPROVED: steps.decisions[method]}),
+        _beaten=frozenset(names[x.other] for x in own if x.clear),
+    )
 
 
 def _as_rule(steps: SampledSteps) -> list[str]:
@@ -120,26 +145,3 @@ def _as_rule(steps: SampledSteps) -> list[str]:
         return [*lines, f"This rule agrees with the policy in {share:.0%} of logged states."]
     left = np.square(targets - said).mean() ** 0.5
     return [*lines, f"This rule is off the policy by {left:.2f} standard deviations of the action."]
-
-
-def _policy_iteration(fit: Fit, allowed: Any, columns: list[str]) -> Policy:
-    """Fitted values can lead iteration astray, so the policy with the best lower bound is kept."""
-    log, tuning, before, best, floor = fit.log, fit.settings.tuning, None, None, -math.inf
-    (solved,) = solve(fit, fit.passes, [target_of(ACTIONS, fit)])
-    critic: Critic = solved.critic
-    support = solved.greedy_support()
-    for _ in range(tuning.kernel_rounds if critic.kernel else tuning.table_rounds):
-        policy = Policy(log.schema, critic, support, allowed, tuning)
-        target = Greedy(policy, log, columns)
-        chosen = target.remembered(log.pool).mean
-        if before is not None and torch.equal(chosen, before):
-            break
-        (valuation,), before = valued(fit, [target]), chosen
-        conclusion = conclude(valuation.scores, facts_of(fit))
-        assert valuation.greedy_support
-        critic = next(valuation.critics[x] for x in conclusion.ranking if x in valuation.critics)
-        support, interval = valuation.greedy_support(), conclusion.verdict.interval
-        if best is None or (interval and interval[0] >= floor):
-            best, floor = policy, interval[0] if interval else floor
-    assert best is not None
-    return best

@@ -23,17 +23,8 @@ class CriticModule(nn.Module):
             self.register_buffer(name.replace(".", "_"), own)
 
     def forward(self, states: Tensor) -> Tensor:
-        schema = self._schema
-        shape = (schema.history, schema.width)[schema.history == 1 :]
-        if not isinstance(states, Tensor) or states.shape[-len(shape) :] != shape:
-            given = tuple(states.shape) if isinstance(states, Tensor) else type(states).__name__
-            wanted = ", ".join(map(str, shape))
-            raise InputError(f"The states are {given}. Give a tensor (..., {wanted}).")
-        frames = states.double().reshape(-1, schema.history, schema.width).flip(1)
-        labelled = torch.tensor(schema.category_counts[: schema.width], device=states.device) > 0
-        earlier = frames[:, 1:].where(labelled, -frames.diff(dim=1))
-        rows = torch.cat([frames[:, :1], earlier], dim=1).flatten(1)
-        values = self._values(rows).clamp(*self._bounds).reshape(states.shape[: -len(shape)])
+        values = self._values(stacked(states, self._schema, torch.float64)).clamp(*self._bounds)
+        values = values.reshape(states.shape[: -1 - (self._schema.history > 1)])
         return values.to(states.dtype) if states.is_floating_point() else values
 
     def _values(self, rows: Tensor) -> Tensor:
@@ -42,3 +33,18 @@ class CriticModule(nn.Module):
         buffers = zip(self._dtypes.items(), self.buffers(), strict=True)
         tensors = {name: buffer.view(dtype) for (name, dtype), buffer in buffers}
         return self._critic.restored(self._description, tensors)(rows)
+
+
+def stacked(states: Tensor, schema: StateSchema, dtype: torch.dtype) -> Tensor:
+    """Observations (..., d), or (..., history, d) with the latest last, as rows of states."""
+    shape = (schema.history, schema.width)[schema.history == 1 :]
+    if not isinstance(states, Tensor) or states.shape[-len(shape) :] != shape:
+        given = tuple(states.shape) if isinstance(states, Tensor) else type(states).__name__
+        wanted = ", ".join(map(str, shape))
+        raise InputError(f"The states are {given}. Give a tensor (..., {wanted}).")
+    if schema.history == 1:
+        return states.to(dtype).reshape(-1, shape[0])
+    frames = states.to(dtype).reshape(-1, *shape).flip(1)
+    labelled = torch.tensor(schema.category_counts[: schema.width], device=states.device) > 0
+    earlier = frames[:, 1:].where(labelled, frames[:, :-1] - frames[:, 1:])
+    return torch.cat([frames[:, :1], earlier], dim=1).flatten(1)

@@ -13,8 +13,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tdformer._cluster import sendable
+from tdformer._devices import full_precision
 from tdformer._messages import InputError, listed, option, printable
 from tdformer._policies import Observations
+from tdformer.evaluation.api.actor import Actor, Lookup, Network, PolicyModule
 from tdformer.evaluation.api.result import warn_of_unseen
 from tdformer.evaluation.api.stored import POLICY, restore_critic, store_critic
 from tdformer.evaluation.core.actions import ActionSpace, Decisions
@@ -23,6 +25,7 @@ from tdformer.evaluation.core.log import Log
 from tdformer.evaluation.core.targets import Target, as_target, column_values
 from tdformer.evaluation.core.tuning import TUNING, Tuning
 from tdformer.evaluation.critics.base import Critic
+from tdformer.evaluation.critics.table import Table
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.logs.columns.states import StateSchema
 
@@ -38,8 +41,8 @@ class Policy:
     """
 
     _schema: StateSchema
-    _critic: Critic
-    # For a table, each action's rank in each state; else the action taken at each logged key.
+    _critic: Critic | Actor
+    # For a table, each action's rank in each state; for a kernel, the action taken at each key.
     _support: Tensor
     # True if a mask is needed, and only the caller can give it.
     _allowed: MaskFunction | NDArray[np.bool_] | bool
@@ -65,7 +68,7 @@ class Policy:
         return self._critic.actions.as_logged(self._choose(states, allowed))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a safetensors file, atomically. It contains states and actions from the log."""
+        """Write a safetensors file, atomically. It may contain states and actions from the log."""
         fixed = (
             self._allowed.tolist() if isinstance(self._allowed, np.ndarray) else bool(self._allowed)
         )
@@ -74,6 +77,24 @@ class Policy:
         own = {"allowed": fixed, "averaged": self._tuning.averaged_actions, "rule": self._rule}
         POLICY.write(path, description | own, tensors, self._inputs)
 
+    def as_module(self) -> torch.nn.Module:
+        """The policy as a float32 module from states (N, d) to actions, for `torch.export` or ONNX.
+
+        Text, in a state or as an action, goes by its place among the sorted labels. A mask that is
+        a function or columns is a second argument, (N, A).
+        """
+        own, actions = self._critic, self._critic.actions
+        assert actions
+        if not isinstance(own, Actor | Table):
+            raise InputError(
+                "This policy was saved by a release that made no network of it. Run improve again."
+            )
+        body = Network(own.tensors) if isinstance(own, Actor) else Lookup(own.table, self._support)
+        is_fixed = isinstance(self._allowed, np.ndarray)
+        mask = torch.as_tensor(self._allowed) if is_fixed else bool(self._allowed)
+        return PolicyModule(self._schema, body, actions, mask).eval()
+
+    @full_precision()
     def _choose(self, states: Tensor, allowed: Any) -> Tensor:
         """Indices of discrete actions, or continuous ones."""
         mask = self._mask(states, allowed)
@@ -154,7 +175,11 @@ def load_policy(path: str | os.PathLike[str], allowed: MaskFunction | None = Non
     description, tensors = POLICY.read(path)
     stored = description["allowed"]
     mask = allowed or (stored if isinstance(stored, bool) else np.array(stored))
-    schema, critic = restore_critic(description, tensors)
+    critic: Critic | Actor
+    if description["critic"] == Actor.name:
+        schema, critic = StateSchema.described(description), Actor.restored(description, tensors)
+    else:
+        schema, critic = restore_critic(description, tensors)
     tuning = replace(TUNING, averaged_actions=description["averaged"])
     return Policy(schema, critic, tensors["support"], mask, tuning, _rule=description["rule"])
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from tdformer._hashing import Sketch
 from tdformer._messages import Caveat
 from tdformer._storage import Description, Format, Tensors
+from tdformer.evaluation.api.actor import Actor
 from tdformer.evaluation.api.layers import ModelCritic, SoftmaxCritic
 from tdformer.evaluation.checks.held_out import SampleChecks
 from tdformer.evaluation.core.batch import UnitSums
@@ -25,7 +26,7 @@ _COUNTS += ["returns", "earned", "tail_weight"]
 _SKETCHES, _RANGES = ("groups", "contents"), ("ongoing", "final", "states", "durations")
 
 
-def store_critic(schema: StateSchema, critic: Critic) -> tuple[Description, Tensors]:
+def store_critic(schema: StateSchema, critic: Critic | Actor) -> tuple[Description, Tensors]:
     description, tensors = critic.stored()
     return {"critic": critic.name} | description | schema.describe(), tensors
 
@@ -135,6 +136,10 @@ def _policy_from_version_3(description: Description, tensors: Tensors) -> None:
     description |= {"averaged": 1, "rule": None}
 
 
+def _policy_from_version_4(description: Description, tensors: Tensors) -> None:
+    """It has a critic and no network, and still acts by that."""
+
+
 RESULT = Format(
     "result",
     "`tdformer evaluate --save` or Result.save",
@@ -144,5 +149,5 @@ EVALUATOR = Format("evaluator", "`tdformer fit --save` or Evaluator.save")
 POLICY = Format(
     "policy",
     "`tdformer improve --save` or Policy.save",
-    (_from_version_1, _without_warp, _policy_from_version_3),
+    (_from_version_1, _without_warp, _policy_from_version_3, _policy_from_version_4),
 )

@@ -179,7 +179,7 @@ class ContinuousActions:
 
     def standardised_mean(self, decisions: Decisions) -> Tensor:
         """A policy's mean action, from the linear part of its mean g."""
-        return decisions.mean[:, : len(self.mean)] * (2 * len(self.mean)) ** 0.5
+        return decisions.mean[:, : len(self.mean)].mul((2 * len(self.mean)) ** 0.5)
 
     def always(self, actions: Tensor) -> Decisions:
         return Decisions(self.embed(actions), actions, torch.arange(len(actions)))

@@ -254,9 +254,8 @@ def _replayed(
         states, last = warp.undone(after), inputs.last_actions(batch, tokens + 1)
     errors = (warp(states) - warp(batch.states[runs[:, -1]]))[:, columns] / learned.spread
     by_column = errors.abs().log1p().unflatten(0, (members, -1)).mean(dim=1)
-    return (by_column.clamp(min=1e-30).log().sum(dim=1) / max(len(columns), 1) ** 0.5).to(
-        network.layers[0]
-    )
+    losses = by_column.clamp(min=1e-30).log().sum(dim=1).div(max(len(columns), 1) ** 0.5)
+    return losses.to(network.layers[0])
 
 
 def _with(inputs: Tensor, move: Tensor) -> Tensor:

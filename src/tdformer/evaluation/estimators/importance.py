@@ -116,8 +116,8 @@ def _score(solved: Solved, td: Score) -> list[Scored]:
         if diagnostics.mean_ratio is not None or ((logger or not k) and beyond > tuning.matters):
             code = None
         assumes = (PROPENSITIES, EITHER)[k]
-        given = diagnostics, bias, rare, left * td.lean
-        scored.append(Scored(Score(_NAMES[k], terms, *given, assumes=assumes, refutation=code)))
+        doubts = diagnostics, bias, rare, left * td.lean
+        scored.append(Scored(Score(_NAMES[k], terms, *doubts, assumes=assumes, refutation=code)))
     return scored
 
 

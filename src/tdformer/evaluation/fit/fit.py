@@ -32,6 +32,7 @@ from tdformer.evaluation.fit.propensities import CountedLogger, FittedLogger, Lo
 from tdformer.logs.columns.states import STEP
 from tdformer.logs.notes import Note
 from tdformer.logs.streaming.history import with_clocks
+from tdformer.logs.streaming.piece import Piece
 from tdformer.logs.streaming.pieces import ChangedPieces, OpenedPieces
 from tdformer.td.context import Context
 
@@ -169,6 +170,11 @@ class Fit:
             return passes
         return replace(passes, kept=sample, episodes=episodes, share=len(sample.sources) / rows)
 
+    def drawn(self) -> Piece:
+        """As many of the log's rows as networks are trained on."""
+        most = _MOST_CELLS // len(self.log.schema.names)
+        return self.passes.drawn(min(self.settings.tuning.model_rows, most))
+
     @property
     def models_all(self) -> bool:
         return self.log.totals.rows <= self.settings.tuning.model_rows
@@ -260,7 +266,7 @@ class Fit:
     @_part
     def _modelled(self) -> tuple[Model, Batch]:
         log, layout, tuning = self.log, self.passes.layout, self.settings.tuning
-        rows = self.passes.drawn(min(tuning.model_rows, _MOST_CELLS // len(log.schema.names)))
+        rows = self.drawn()
         model = Model.fit(layout.batch(rows), log, self.scaler, self.trainer)
         if model.members == tuning.folds:
             return model, log.sample

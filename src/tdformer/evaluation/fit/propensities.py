@@ -114,8 +114,8 @@ class FittedLogger:
             usual, width, taken = none, taken.shape[1], actions.standardised(taken)
             loss = partial(_log_variance, taken.float().to(settings.device), tuning.least_error**2)
         sizes, fold = [tuning.network_width] * 2 + [width], batch.fold_of(tokens)
-        given = inputs.to(settings.device), fold, sizes, loss, tuning.short_training
-        network = trainer(Problem("logging policy", *given), tuning.folds)
+        problem = inputs.to(settings.device), fold, sizes, loss, tuning.short_training
+        network = trainer(Problem("logging policy", *problem), tuning.folds)
         found = cls(scaler, actions, moved(network, CPU), usual, none, len(tokens))
         if actions.labels:
             return found
