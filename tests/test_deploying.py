@@ -30,6 +30,7 @@ def test_the_onnx_file_the_module_and_the_saved_policy_give_the_same_actions(tmp
         return -((rows.action - rows.x / 2 - (rows.kind == "b")) ** 2)
 
     rows = one_step(reward, lambda rng, count: rng.uniform(-2, 3, count))
+    rows.reward += np.random.default_rng(1).normal(size=len(rows))
     rows.to_csv(log := tmp_path / "log.csv", index=False)
     files = [f"--{flag}={tmp_path / flag}" for flag in ("save", "onnx")]
     flags = ["--gamma=1", "--one-step", "--state=x,kind", *files]

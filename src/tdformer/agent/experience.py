@@ -71,8 +71,8 @@ class Experience:
         return Steps(states, taken, rewards[:, 0], after, ends[:, 0] > 0, is_first)
 
     @property
-    def terminations(self) -> int:
-        return int(self.table[:, -2].sum())
+    def episodes(self) -> int:
+        return int(self.table[:, -2:].any(axis=1).sum())
 
     @property
     def longest_episode(self) -> int:

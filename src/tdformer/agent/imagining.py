@@ -32,12 +32,13 @@ class World:
         steps, (expected, rewards) = fit.steps, fit.expected
         count = min(TUNING.landmarks, len(steps.states) // 4 + 1)
         self._landmarks = steps.states[spread_out(steps.states, count, rng)]
-        gaps, cell = nearest(steps.states, self._landmarks)
-        self._usual = gaps.quantile(0.95).sqrt() + 1e-3
+        cell = nearest(steps.states, self._landmarks)[1]
         # Rare places get more than their share of the starts, and first states a quarter.
         rarity, firsts = torch.bincount(cell)[cell].double().rsqrt(), steps.is_first.double()
         odds = 3 * rarity / rarity.sum() + firsts / firsts.sum().clamp(min=1)
         self._odds = (odds / odds.sum()).numpy()
+        # Visited states may lie on a lattice, and a start that is jittered off it is not novel.
+        self._usual = nearest(self.starts(1000, rng), self._landmarks)[0].quantile(0.9).sqrt()
 
         order = torch.from_numpy(rng.permutation(len(cell)))
         misses = steps.next_states - expected, (steps.rewards - rewards) * ~steps.terminated
@@ -50,7 +51,7 @@ class World:
         return self.model.within(states + TUNING.jitter * noise)
 
     def novelty(self, states: Tensor) -> Tensor:
-        """It is 0 as near to the landmarks as visited states are, and 1 at twice that distance."""
+        """It is 0 as near to the landmarks as start states are, and 1 at twice that distance."""
         return (nearest(states, self._landmarks)[0].sqrt() / self._usual - 1).clamp(0, 1)
 
     def step(

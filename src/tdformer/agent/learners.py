@@ -46,7 +46,7 @@ class KernelLearner:
         if count < read + max(TUNING.least_steps, TUNING.growth * read):
             return
         rng = np.random.default_rng([self._seed, count, 0])
-        doubt = 1 + self._experience.terminations + count / TUNING.patience
+        doubt = 1 + self._experience.episodes + count / TUNING.patience
         # Products are small, and a second thread would only wait for the first.
         with threadpool_limits(1):
             for _ in range(1 if count <= 2 * max(read, TUNING.least_steps) else TUNING.first_fits):

@@ -184,8 +184,12 @@ def _trust(before: Model, steps: Steps, basis: Tensor) -> Tensor:
 
 
 def _range(states: Tensor) -> tuple[Tensor, Tensor]:
-    """An extreme that recurs is a wall. Beyond any other there may be more to find."""
+    """An extreme at which states pile up is a wall. Beyond any other there may be more to find."""
     low, high = states.aminmax(dim=0)
-    margin = TUNING.margin * (high - low)
-    is_open = [(states == x).sum(dim=0) <= 3 for x in (low, high)]
-    return low - margin * is_open[0], high + margin * is_open[1]
+    margins = []
+    for edge in (low, high):
+        gaps = (states - edge).abs()
+        is_next = gaps == gaps.masked_fill(gaps == 0, torch.inf).amin(dim=0)
+        is_open = (gaps == 0).sum(dim=0) <= 3 * is_next.sum(dim=0)
+        margins.append(TUNING.margin * (high - low) * is_open)
+    return low - margins[0], high + margins[1]

@@ -21,19 +21,24 @@ from tdformer.agent.model import Fitted, Model
 from tdformer.agent.spaces import Actions
 from tdformer.agent.tuning import TUNING
 from tdformer.models.adaptive.heads import Heads
-from tdformer.td.scan import discounted_returns
+from tdformer.td.scan import accumulate
 
 
 @dataclass(frozen=True, eq=False)
 class Values:
-    """V(s) = level + φ(s)ᵀw, for states as some model standardises them."""
+    """Values read states as some model standardises them. V(s) = (level + φ(s)ᵀW) · mixture.
+
+    The two columns of W are for rewards and for novelty. So when the `mixture` changes, nothing of
+    an earlier optimism lingers.
+    """
 
     heads: Heads
     weights: Tensor
     level: Tensor
+    mixture: Tensor
 
     def __call__(self, states: Tensor) -> Tensor:
-        return self.scores(states) @ self.weights + self.level
+        return self.scores(states) @ (self.weights @ self.mixture) + self.level @ self.mixture
 
     def scores(self, states: Tensor) -> Tensor:
         return self.heads.scores(states.double(), torch.float32)
@@ -72,18 +77,22 @@ class Plan:
     def tensors(self) -> Tensors:
         values = self.values
         own = {"metric": values.heads.metric, "centres": values.heads.centres}
-        own |= {"weights": values.weights, "level": values.level, "correction": self.correction}
+        own |= {"weights": values.weights, "level": values.level, "mixture": values.mixture}
+        own |= {"correction": self.correction}
         return own | prefixed("model.", self.model.tensors())
 
     @classmethod
     def restored(cls, tensors: Tensors, gamma: float) -> "Plan":
         heads = Heads.single(tensors["metric"], tensors["centres"])
-        values = Values(heads, tensors["weights"], tensors["level"])
+        values = Values(heads, tensors["weights"], tensors["level"], tensors["mixture"])
         return cls(Model.restored(under("model.", tensors)), values, tensors["correction"], gamma)
 
 
 class _Tokens(NamedTuple):
-    """Tokens are in order of rollout and step. Each has the greedy action's outcome."""
+    """Tokens are in order of rollout and step. Each has the greedy action's outcome.
+
+    The `rewards` have a second column, the novelty.
+    """
 
     states: Tensor
     rewards: Tensor
@@ -98,43 +107,46 @@ def planned(
     """A plan for the world's model, going on from that `before`. Negative optimism is caution."""
     model, steps = world.model, world.fit.steps
     size = steps.rewards[~steps.terminated].square().mean().sqrt().nan_to_num(0)
-    bonus = optimism * float(size or steps.rewards.abs().max() or 1)
-    metric = torch.eye(len(model.mean), dtype=torch.float64)
+    bonus = optimism * float(size or steps.rewards.square().mean().sqrt() or 1)
+    metric, mixture = torch.eye(len(model.mean)).double(), size.new_tensor([1, bonus])
     if before:
-        values = before.values.carried(before.model, model)
+        values = replace(before.values.carried(before.model, model), mixture=mixture)
     else:
         heads = Heads.single(metric, steps.states[:1].double())
-        values = Values(heads, steps.rewards.new_zeros(2), steps.rewards.new_zeros(()))
+        values = Values(heads, size.new_zeros(2, 2), size.new_zeros(2), mixture)
     plan = Plan(model, values, _correction(world.fit, values, gamma), gamma)
-    tokens, walkers = _roll_out(plan, world, world.starts(TUNING.walkers, rng), bonus, rng)
+    tokens, walkers = _roll_out(plan, world, world.starts(TUNING.walkers, rng), rng)
 
     if before:
-        own = slopes(values.heads, some(tokens.states, 1000, rng), values.weights[:, None])[0]
+        own = slopes(
+            values.heads, some(tokens.states, 1000, rng), values.weights @ mixture[:, None]
+        )[0]
         own /= own.norm(dim=1, keepdim=True).sqrt() + 1e-20  # a few cliffs would rule the metric
         metric = metric_along(own.T @ own)
     heads = heads_over(tokens.states, metric, TUNING.value_keys, TUNING.value_width, rng)
-    penalty, earlier = (
-        TUNING.value_decay * len(tokens.states) * heads.penalty(),
-        values(tokens.states),
-    )
-    values = Values(heads, earlier.new_zeros(heads.size), earlier.mean())
+    penalty = TUNING.value_decay * len(tokens.states) * heads.penalty()
+    earlier = values.scores(tokens.states) @ values.weights + values.level
+    values = Values(heads, earlier.new_zeros(heads.size, 2), earlier.mean(dim=0), mixture)
     # A longer context changes less between fits, so more of the rounds' noise can be averaged out.
     memory = len(steps.states) / (len(steps.states) + TUNING.memory) if before else 0.0
     for done in range(TUNING.rounds + len(steps.states) // TUNING.steps_per_round):
         if done:
-            tokens, walkers = _roll_out(plan, world, walkers, bonus, rng)
+            tokens, walkers = _roll_out(plan, world, walkers, rng)
         products = gram(scores := values.scores(tokens.states))
         if not done:  # the new keys take over from the old ones
             past, pull = (
                 products / (1 - memory),
-                (earlier - values.level).double() @ scores.double(),
+                scores.double().T @ (earlier - values.level).double(),
             )
             values = replace(
                 values, weights=torch.linalg.solve(products + penalty / 10, pull).float()
             )
         values = _layers(values, tokens, scores, products, memory * past, penalty)
         past, plan = memory * past + products, replace(plan, values=values)
-    return plan
+    # Rounding depends on the layout in memory, so it takes the one that a loaded plan would have.
+    return Plan.restored(
+        {name: x.contiguous().clone() for name, x in plan.tensors().items()}, gamma
+    )
 
 
 def trial_return(plan: Plan, world: World, steps: int, rng: np.random.Generator) -> float:
@@ -161,9 +173,10 @@ def _layers(
     following = values.scores(tokens.next_states)
     for _ in range(TUNING.layers):
         now, later = (x @ weights.float() + values.level for x in (scores, following))
-        errors = discounted_returns(tokens.rewards + tokens.discounts * later - now, tokens.traces)
-        pull = (errors @ scores).double() - penalty @ weights - past @ (weights - first)
-        weights = weights + torch.cholesky_solve(pull[:, None], factor)[:, 0]
+        errors = tokens.rewards + tokens.discounts[:, None] * later - now
+        errors = accumulate(errors.flip(0), tokens.traces.flip(0)).flip(0)
+        pull = (scores.T @ errors).double() - penalty @ weights - past @ (weights - first)
+        weights = weights + torch.cholesky_solve(pull, factor)
     return replace(values, weights=weights.float())
 
 
@@ -180,7 +193,7 @@ def _correction(fit: Fitted, values: Values, gamma: float) -> Tensor:
 
 
 def _roll_out(
-    plan: Plan, world: World, walkers: Tensor, bonus: float, rng: np.random.Generator
+    plan: Plan, world: World, walkers: Tensor, rng: np.random.Generator
 ) -> tuple[_Tokens, Tensor]:
     """Half of the `walkers` start afresh, and the rest go on. It also gives where they got to."""
 
@@ -196,7 +209,8 @@ def _roll_out(
         greedy = actions.basis(chosen := actions.best(worth))
         rewards, after, ending = world.step(states, effects, greedy, rng)
         # A slip counts by its expected cost, which has less noise than its draw.
-        rewards += bonus * world.novelty(states) + TUNING.slip * (worth.mean(1) - worth.amax(1))
+        rewards += TUNING.slip * (worth.mean(dim=1) - worth.amax(dim=1))
+        rewards = torch.column_stack([rewards, world.novelty(states)])
         taken = actions.random(len(states), rng).where(by_chance(TUNING.slip), chosen)
         slips = ((actions.basis(taken) - greedy)[:, None] @ effects)[:, 0, :-1]
         goes_on = by_chance(1 - ending)

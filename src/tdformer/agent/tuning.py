@@ -28,7 +28,7 @@ class AgentTuning:
     # The layers
     value_keys: int = 400
     value_width: float = 0.4
-    value_decay: float = 3e-5  # for each token
+    value_decay: float = 2e-4  # for each token; less leaves V rough, and five times more blurs it
     walkers: int = 160  # imagined rollouts, side by side
     window: int = 25  # steps of each, in one round
     rounds: int = 5  # of policy iteration in a fit, and one more for each `steps_per_round`
@@ -36,13 +36,13 @@ class AgentTuning:
     layers: int = 3  # in a round
     trace: float = 0.93
     memory: int = 2000  # with this many steps, earlier rounds weigh as much as a new one
-    slip: float = 0.1  # the chance of a random action in a rollout, which leaves a safety margin
+    slip: float = 0.05  # the chance of a random action in a rollout, which leaves a safety margin
     jitter: float = 0.1  # of a rollout's start, in standard deviations
 
     # Exploration. The first two are for a step in a novel state, in root-mean-square rewards.
-    optimism: float = 4.0  # at first; it falls with each termination
+    optimism: float = 4.0  # at first; it falls with each episode
     caution: float = 1.0  # the penalty in its place, for the policy that does not explore
-    patience: int = 1000  # steps that lower the optimism as much as one termination
+    patience: int = 1000  # steps that lower the optimism as much as one episode
     noise: float = 0.05  # the chance of a random action while exploring
     wobble: float = 0.2  # the noise on a continuous action then, in half-ranges
 
