@@ -42,6 +42,10 @@ benchmarks: .venv/installed test-peers
 	$(BIN)/python -m benchmarks.trust coverage --ablate
 	$(BIN)/python -m benchmarks.trust trials
 	$(BIN)/python -m benchmarks.trust no-effect --logs 300
+	$(BIN)/python -m benchmarks.improving mixed
+	$(BIN)/python -m benchmarks.improving no-effect
+	$(BIN)/python -m benchmarks.learning agent --marks 1 2
+	$(BIN)/python -m benchmarks.learning peer
 	$(BIN)/python -m benchmarks.advantages
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.pretraining

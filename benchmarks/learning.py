@@ -52,7 +52,7 @@ TUNED = {
     "Pendulum-v1": Task(-200, 1200, "SAC", 20_000, {"learning_rate": 1e-3}),
     "LunarLander-v3": Task(150, 20_000, "DQN", 100_000, _dqn(6.3e-4, 128, 50_000, 4, -1)),
 }
-# The goals are Gymnasium's thresholds. MetaWorld has none, and its script earns the return given.
+# The goals are Gymnasium's thresholds. MetaWorld has none.
 OTHERS = {
     "InvertedPendulum-v5": Task(950, 1500),
     "InvertedDoublePendulum-v5": Task(9100, 2000),

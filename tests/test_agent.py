@@ -177,6 +177,7 @@ def test_ridge_keeps_a_clean_signal_and_shrinks_noise():
         (spaces.Box(0, 255, (8, 8, 3), np.uint8), spaces.Discrete(2), "is an image"),
         (spaces.Box(0, 1, (64, 64)), spaces.Discrete(2), "4,096 numbers"),
         (spaces.Text(5), spaces.Discrete(2), "type Text"),
+        (spaces.Discrete(9000), spaces.Box(0, 1, (1,)), "9,000 numbers or labels"),
         (BOX, BOX, "no bounds"),
         (BOX, spaces.Discrete(1000), "1,000 discrete actions"),
     ],

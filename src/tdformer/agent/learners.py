@@ -12,7 +12,7 @@ from tdformer.agent.experience import Experience
 from tdformer.agent.imagining import World
 from tdformer.agent.model import fitted
 from tdformer.agent.planning import Plan, planned, trial_return
-from tdformer.agent.spaces import as_points
+from tdformer.agent.spaces import as_points, check_width
 from tdformer.agent.tuning import TUNING
 
 
@@ -37,6 +37,7 @@ class KernelLearner:
     """It plans with optimism as its context grows, and with caution when asked not to explore."""
 
     def __init__(self, experience: Experience, gamma: float, seed: int) -> None:
+        check_width(sum(x.labels or 1 for x in experience.columns), "observation")
         self._experience, self._gamma, self._seed = experience, gamma, seed
         self._plans: dict[str, Plan] = {}
         self._read = {"bold": 0, "cautious": 0}  # the steps behind each plan

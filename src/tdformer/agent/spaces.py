@@ -32,17 +32,16 @@ class Column(NamedTuple):
 def columns_of(space: Any, role: str) -> tuple[Column, ...]:
     """The columns of an "observation" or an "action". A dict's parts go by their sorted keys."""
     columns = tuple(_columns(space, role, role))
-    size = sum(x.labels or 1 for x in columns) if role == "observation" else len(columns)
-    if (
-        not 0
-        < (len(columns) if all(x.labels for x in columns) else size)
-        <= (most := _MOST_COLUMNS[role])
-    ):
-        raise InputError(
-            f"The {role} has {size:,} numbers or labels, and the agent takes 1 to {most}. Wrap the "
-            "task so that it shows those that matter."
-        )
+    check_width(len(columns), role)
     return columns
+
+
+def check_width(count: int, role: str) -> None:
+    if not 0 < count <= (most := _MOST_COLUMNS[role]):
+        raise InputError(
+            f"The {role} has {count:,} numbers or labels, and the agent takes 1 to {most}. Wrap "
+            "the task so that it shows those that matter."
+        )
 
 
 def _columns(space: Any, name: str, role: str) -> Iterator[Column]:
