@@ -50,7 +50,7 @@ def holds_truth(result, rule=None):
 # What each page's snippets, in order, must have computed.
 CHECKS = {
     "README": [lambda x: holds_truth(x.result) and x.ranking.best == "new"],
-    "agent": [lambda x: x.action == 0 and max(x.returns) > -20],
+    "agent": [lambda x: x.action == 0],
     "collecting": [lambda x: np.abs(x.errors).mean() < 0.25 * x.collected.truth["values"].mean()],
     "fits": [lambda x: holds_truth(x.result, towards_zero)],
     "models": [

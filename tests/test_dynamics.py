@@ -217,7 +217,8 @@ def test_a_policy_s_own_episodes_can_contradict_the_answer():
 
     loyal = np.ones(400, bool)
     log = episodes_of(step, rng.normal(size=(400, 1)), steps)
-    result = QUICK.evaluate(log, GAMMA, policy=lambda x: np.ones(len(x), int))
+    forgetful = Tuned(**FEW_CENTRES, link_errors=np.inf)  # earlier actions would give it away
+    result = forgetful.evaluate(log, GAMMA, policy=lambda x: np.ones(len(x), int))
     assert result.estimates["model"].value < 8
     assert (result.estimator, result.value) == ("doubly-robust", pytest.approx(9.9, abs=0.3))
     assert holds(result, 9.9)

@@ -38,7 +38,7 @@ class World:
         odds = 3 * rarity / rarity.sum() + firsts / firsts.sum().clamp(min=1)
         self._odds = (odds / odds.sum()).numpy()
         # Visited states may lie on a lattice, and a start that is jittered off it is not novel.
-        self._usual = nearest(self.starts(1000, rng), self._landmarks)[0].quantile(0.9).sqrt()
+        self._usual = nearest(self.starts(1000, rng), self._landmarks)[0].quantile(0.99).sqrt()
 
         order = torch.from_numpy(rng.permutation(len(cell)))
         misses = steps.next_states - expected, (steps.rewards - rewards) * ~steps.terminated

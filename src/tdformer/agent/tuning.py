@@ -41,7 +41,7 @@ class AgentTuning:
 
     # Exploration. The first two are for a step in a novel state, in root-mean-square rewards.
     optimism: float = 4.0  # at first; it falls with each episode
-    caution: float = 1.0  # the penalty in its place, for the policy that does not explore
+    caution: float = 0.5  # the penalty in its place, for the policy that does not explore
     patience: int = 1000  # steps that lower the optimism as much as one episode
     noise: float = 0.05  # the chance of a random action while exploring
     wobble: float = 0.2  # the noise on a continuous action then, in half-ranges
