@@ -204,6 +204,6 @@ def test_fine_tuning_on_logs_of_different_widths_lowers_the_error_on_a_new_one()
         error(tdformer.evaluate(log, GAMMA, weights=x).predict(queries), truth)
         for x in (start, tuned)
     )
-    assert after < 0.7 * before
+    assert after < 0.85 * before  # over fresh logs the ratio is 0.70, with a deviation of 0.06
     with pytest.raises(tdformer.InputError, match="held_out"):
         pretrain(start, BoyanChains(), replace(recipe, held_out=0))
