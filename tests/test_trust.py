@@ -84,7 +84,7 @@ def test_a_state_that_hides_something_else_falls_back_on_the_returns():
     is_short = rng.random(600) < 0.5
     episode = np.repeat(np.arange(600), rng.geometric(np.where(is_short, 0.5, 0.05)))
     log = {"episode": episode, "state": 0 * episode, "reward": 1.0 * is_short[episode]}
-    log = tdformer.load(log, ends="terminated")
+    log = tdformer.load(log, ends="terminated", reward_on="step")
     blind = Tuned(unexplained_trend=math.inf)  # the step tells much of the hidden kind
     result = blind.evaluate(log, 0.8)
     assert codes(result) == ["returns_disagree"]
