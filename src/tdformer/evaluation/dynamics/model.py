@@ -254,7 +254,7 @@ def _replayed(
         states, last = warp.undone(after), inputs.last_actions(batch, tokens + 1)
     errors = (warp(states) - warp(batch.states[runs[:, -1]]))[:, columns] / learned.spread
     by_column = errors.abs().log1p().unflatten(0, (members, -1)).mean(dim=1)
-    losses = by_column.clamp(min=1e-30).log().sum(dim=1).div(max(len(columns), 1) ** 0.5)
+    losses: Tensor = by_column.clamp(min=1e-30).log().sum(dim=1).div(max(len(columns), 1) ** 0.5)
     return losses.to(network.layers[0])
 
 
