@@ -65,11 +65,12 @@ class Plan:
 
     def act(self, points: Tensor, actions: Actions) -> Tensor:
         states = self.model.standardised(points)
-        return actions.best(self.worth(states, self.model.features(states), actions.probes))
+        effects = self.model.effects(features := self.model.features(states))
+        return actions.best(self.worth(states, features, effects, actions.probes))
 
-    def worth(self, states: Tensor, features: Tensor, basis: Tensor) -> Tensor:
+    def worth(self, states: Tensor, features: Tensor, effects: Tensor, basis: Tensor) -> Tensor:
         """Q (N, A) of the actions that have that basis."""
-        model, found = self.model, basis @ self.model.effects(features)
+        model, found = self.model, basis @ effects
         after = model.within(states[:, None] + found[..., :-1]).flatten(0, 1)
         later = _on_arrival(model, self.values, self.gamma, after).view(len(states), -1)
         return found[..., -1] + later + features @ self.correction @ basis.T
@@ -205,7 +206,7 @@ def _roll_out(
     states = walkers.where(by_chance(0.5), fresh[-1])
     for step in range(TUNING.window):
         effects = model.effects(features := model.features(states))
-        worth = plan.worth(states, features, actions.probes)
+        worth = plan.worth(states, features, effects, actions.probes)
         greedy = actions.basis(chosen := actions.best(worth))
         rewards, after, ending = world.step(states, effects, greedy, rng)
         # A slip counts by its expected cost, which has less noise than its draw.

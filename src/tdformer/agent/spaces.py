@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -243,6 +243,7 @@ class Actions:
         return origin, unit
 
 
+@cache
 def _contrasts(labels: int) -> Tensor:
     """Helmert's contrasts put all labels equally far apart, in one column less."""
     order = torch.arange(1, labels)

@@ -18,7 +18,7 @@ from torch import Tensor
 from tdformer.evaluation.core.batch import Batch
 from tdformer.evaluation.core.log import Log
 from tdformer.evaluation.core.settings import Settings
-from tdformer.evaluation.core.survey import steps_worth
+from tdformer.evaluation.core.survey import episode_worth
 from tdformer.evaluation.core.targets import Target
 from tdformer.evaluation.core.tuning import Tuning
 from tdformer.evaluation.scores import Shift, t_half_width
@@ -72,8 +72,7 @@ def shifts(
     more = {x: blocks[x] for x in left_out} | {_VALUE: _features(rough[tokens])[:, :1]}
     regression = _Regression(own | more, taken, wanted, outcome)
     unit = np.unique(sample.unit[tokens], return_inverse=True)[1]
-    steps = steps_worth(log.discount, settings.stages)
-    steps = min(steps, log.totals.rows / log.totals.episodes) if log.totals.terminates else steps
+    steps = episode_worth(log.totals, log.discount, settings.stages)
     for names in dict.fromkeys(map(tuple, filter(None, changes))):
         now = [*own, *[_VALUE] * (names[0] not in own and steps > 1)]
         moves = regression.terms(set(now) ^ set(names)) - regression.terms(set(now))

@@ -200,3 +200,9 @@ def totals_by_segment(layout: Layout, segments: Segments, pieces: Iterable[Piece
         Each(Totals.of(piece[rows], layout) for rows in segments.masks(piece.episode))
         for piece in pieces
     )
+
+
+def episode_worth(totals: Totals, gamma: float, horizon: int | None) -> float:
+    """The discounted steps of an episode, which terminations keep to the log's mean length."""
+    steps = steps_worth(gamma, horizon)
+    return min(steps, totals.rows / totals.episodes) if totals.terminates else steps

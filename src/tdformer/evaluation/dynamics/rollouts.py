@@ -13,7 +13,7 @@ from tdformer._messages import InputError, option
 from tdformer._policies import one_blas_thread
 from tdformer.evaluation.core.log import Log
 from tdformer.evaluation.core.settings import Settings
-from tdformer.evaluation.core.survey import steps_worth
+from tdformer.evaluation.core.survey import episode_worth, steps_worth
 from tdformer.evaluation.core.targets import Target
 from tdformer.evaluation.dynamics.model import Model
 from tdformer.evaluation.scores import beyond_chance
@@ -123,9 +123,7 @@ def roll_out(
 
 
 def _blocks(model: Model, target: Target, log: Log, settings: Settings) -> int:
-    tuning, totals = settings.tuning, log.totals
-    steps = steps_worth(settings.gamma, settings.stages)
-    steps = min(steps, totals.rows / totals.episodes) if totals.terminates else steps
+    tuning, steps = settings.tuning, episode_worth(log.totals, settings.gamma, settings.stages)
     size = target.work + sum(layer[0].numel() for layer in model.moves.network.layers)
     least, most = tuning.rollouts
     count = min(max(tuning.rollout_work / (size * steps), least), most)
