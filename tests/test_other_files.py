@@ -75,15 +75,15 @@ def decisions(count=900):
         }
 
 
-def test_a_vowpal_wabbit_log_is_read_as_decisions_with_negated_costs(tmp_path):
+def test_a_vowpal_wabbit_log_is_read_as_decisions_with_costs(tmp_path):
     records = list(decisions())
     others = [{"RewardValue": 1, "EventId": "late"}, records[0] | {"_skipLearn": True}]
     (path := tmp_path / "log.json").write_text("\n".join(map(json.dumps, records + others)))
     log = tdformer.load(path)
     assert (log.episodes, log.state_names) == (900, ("c.User.paid", "c.User.sky"))
-    assert log.rewards.tolist() == [-x["_label_cost"] for x in records]
+    assert log.rewards.tolist() == [x["_label_cost"] for x in records]
     result = tdformer.evaluate(log, 1, policy=lambda o: np.full(len(o), 3), estimator="importance")
-    assert (holds(result, 0.6), result.status) == (True, "ok")
+    assert (holds(result, -0.6), result.status) == (True, "ok")
     records[5]["c"]["_multi"].reverse()
     path.write_text(json.dumps(records))
     with pytest.raises(InputError, match="record 6 offers other actions"):

@@ -8,6 +8,7 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from tdformer._memory import takes_memory, with_memory
 from tdformer._messages import InputError, listed, option
 
 _PLACE = re.compile(r"_?\[?(\d+)\]?$")
@@ -30,23 +32,27 @@ def adapted(policy: Any, names: Sequence[str], logged: NDArray[Any] | None) -> A
     """
     network = policy if isinstance(policy, torch.nn.Module) else getattr(policy, "policy", None)
     parts = network.modules() if isinstance(network, torch.nn.Module) else ()
-    if any(isinstance(part, torch.nn.RNNBase | torch.nn.RNNCellBase) for part in parts):
+    layers = [x for x in parts if isinstance(x, torch.nn.RNNBase | torch.nn.RNNCellBase)]
+    predict = getattr(policy, "predict", None)
+    takes = inspect.signature(predict).parameters if callable(predict) else {}
+    if "deterministic" in takes and ("state" in takes or not layers):
+        own = _model_of(policy) if policy is network else policy
+        model = _Baselines(own, names, logged, "action_masks" in takes)
+        # Every such model takes a state, and only sb3-contrib's recurrent ones use it.
+        if not layers or hasattr(network, "lstm_actor"):
+            return model.step if layers else model
+    elif isinstance(policy, torch.nn.Module) and not (takes or hasattr(policy, "out_keys")):
+        arguments = list(inspect.signature(policy.forward).parameters)
+        if takes_memory(policy.forward) or (layers and arguments[1:]):
+            return _Recurrent(policy, layers)
+    if layers:
         raise InputError(
-            "The policy is recurrent, and would be run without its memory. Run it along each "
-            "logged episode yourself, and give the names of the columns that hold its actions."
+            "The policy is recurrent, and would be run without its memory. Give a function or a "
+            "module f(observations, memory) that returns (actions, memory)."
         )
-    if not callable(predict := getattr(policy, "predict", None)):
-        return partial(_call_module, policy) if isinstance(policy, torch.nn.Module) else policy
-    takes = inspect.signature(predict).parameters
-    if "deterministic" not in takes:  # d3rlpy
+    if callable(predict):  # d3rlpy
         return lambda observations: predict(observations.astype(np.float32))
-    if "action_masks" in takes:
-        raise InputError(
-            "The model was trained with action masks, and would be run without them. Give a "
-            "function such as lambda o: model.predict(o, deterministic=True, "
-            "action_masks=masks(o))[0]."
-        )
-    return _Baselines(_model_of(policy) if policy is network else policy, names, logged)
+    return partial(_call_module, policy) if isinstance(policy, torch.nn.Module) else policy
 
 
 def _model_of(policy: Any) -> Any:
@@ -79,7 +85,10 @@ def _instances(module: str, name: str) -> list[Any]:
 class _Baselines:
     """A Stable-Baselines3 model is shown what it was trained on: its keys, and normalised."""
 
-    def __init__(self, model: Any, names: Sequence[str], logged: NDArray[Any] | None) -> None:
+    def __init__(
+        self, model: Any, names: Sequence[str], logged: NDArray[Any] | None, is_masked: bool
+    ) -> None:
+        self._mask = _key_of_mask(model) if is_masked else None
         space = model.observation_space
         parts = getattr(space, "spaces", {"": space})
         self._model, self._shapes = model, {key: parts[key].shape for key in sorted(parts)}
@@ -97,6 +106,9 @@ class _Baselines:
             )
 
     def __call__(self, observations: NDArray[Any]) -> Any:
+        return self.step(observations, None)[0]
+
+    def step(self, observations: NDArray[Any], memory: Any) -> Any:
         self._check_width(observations.shape[1])
         ends = np.cumsum([math.prod(shape) for shape in self._shapes.values()])
         parts = np.split(observations[:, self._order], ends[:-1], axis=1)
@@ -104,9 +116,11 @@ class _Baselines:
             key: part.reshape(-1, *shape)
             for (key, shape), part in zip(self._shapes.items(), parts, strict=True)
         }
+        more = {"action_masks": shown[self._mask] != 0} if self._mask else {}
+        more |= {} if memory is None else {"state": memory}
         shown = shown.get("", shown)
         shown = self._normaliser.normalize_obs(shown) if self._normaliser else shown
-        return self._model.predict(shown, deterministic=True)[0]
+        return self._model.predict(shown, deterministic=True, **more)
 
     def _check_width(self, width: int) -> None:
         if width != self._width:
@@ -137,6 +151,17 @@ class _Baselines:
             return False
         raw, shown = (np.concatenate([x[k][0].ravel() for k in self._shapes]) for x in (raw, shown))
         return _is_standardised(shown, raw, logged[:, self._order])
+
+
+def _key_of_mask(model: Any) -> str:
+    """A simulator gives masks for its own state only, so logged ones must be in the observation."""
+    keys = getattr(getattr(model, "observation_space", None), "spaces", {})
+    for key in (x for x in keys if re.fullmatch("actions?_?masks?", x, re.I)):
+        return str(key)
+    raise InputError(
+        "The model was trained with action masks, and would be run without them. Give a function "
+        "such as lambda o: model.predict(o, deterministic=True, action_masks=masks(o))[0]."
+    )
 
 
 def _is_standardised(shown: NDArray[Any], raw: NDArray[Any], logged: NDArray[Any]) -> bool:
@@ -181,16 +206,52 @@ def _in_order_of_keys(sizes: dict[str, int], names: Sequence[str]) -> list[int]:
     return list(range(len(names)))
 
 
+class _Recurrent:
+    """A module that hands its input to a recurrent layer as it is gets sequences of one step.
+
+    Such a layer would otherwise take the rows for the steps of a single episode.
+    """
+
+    def __init__(self, module: torch.nn.Module, layers: Sequence[torch.nn.Module]) -> None:
+        self._module, self._is_settled = module, False
+        self._layer = next((x for x in layers if isinstance(x, torch.nn.RNNBase)), None)
+        self._time_axis: int | None = None
+
+    def __call__(self, observations: NDArray[Any], memory: Any) -> Any:
+        if self._layer and not self._is_settled:
+            self._time_axis = (
+                None if self._takes_rows(observations) else int(self._layer.batch_first)
+            )
+            self._is_settled = True
+        if (axis := self._time_axis) is None:
+            return _call_module(self._module, observations, memory)
+        steps = np.expand_dims(observations, axis)
+        output, memory = with_memory(_call_module(self._module, steps, memory))
+        is_sequence = isinstance(output, torch.Tensor) and output.shape[:2] == steps.shape[:2]
+        return output.squeeze(axis) if is_sequence else output, memory
+
+    def _takes_rows(self, observations: NDArray[Any]) -> bool:
+        assert self._layer
+        seen: list[int] = []
+        hook = self._layer.register_forward_pre_hook(lambda _, given: seen.append(given[0].ndim))
+        with hook, suppress(IndexError, RuntimeError, ValueError):
+            _call_module(self._module, observations[[0, 0, 0]], None)
+            return 2 not in seen
+        return False
+
+
 @torch.no_grad()
-def _call_module(module: torch.nn.Module, observations: NDArray[Any]) -> Any:
+def _call_module(module: torch.nn.Module, observations: NDArray[Any], *memory: Any) -> Any:
     modes = {part: part.training for part in module.modules()}
     inputs = torch.as_tensor(observations).to(next(module.parameters(), torch.zeros(())))
     first = next(part for part in modes if not any(True for _ in part.children()))
     if isinstance(first, torch.nn.Embedding):
-        inputs = torch.tensor(observations, device=inputs.device).long().squeeze(1)
+        inputs = torch.tensor(observations, device=inputs.device).long().squeeze(-1)
     try:
         module.eval()
-        return _call_torchrl(module, inputs) if hasattr(module, "out_keys") else module(inputs)
+        if hasattr(module, "out_keys"):
+            return _call_torchrl(module, inputs)
+        return module(inputs, *memory)
     finally:
         for part, training in modes.items():
             part.training = training

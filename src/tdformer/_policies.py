@@ -14,7 +14,9 @@ from torch.distributions import Categorical, Distribution, OneHotCategorical
 
 from tdformer._adapters import adapted
 from tdformer._distributions import global_state, log_density, seeded
+from tdformer._memory import Memory, takes_memory, with_memory
 from tdformer._messages import InputError, listed, option, quoted
+from tdformer._onnx import OnnxPolicy, is_onnx
 
 
 class Observations(np.ndarray[Any, Any]):
@@ -55,6 +57,8 @@ class UserPolicy:
     One that draws from a global generator has that seeded from `rng` for each call. The `names`
     are those of the columns, and `logged` holds some of the log's observations. The last
     `by_name` columns are text beside numbers, which it sees only if it asks for them by name.
+
+    One that `has_memory` is at the start of an episode in every method but `step`.
     """
 
     def __init__(
@@ -65,14 +69,20 @@ class UserPolicy:
         by_name: int = 0,
     ) -> None:
         self._by_name, own = by_name, names[: len(names) - by_name]
-        given, function = function, adapted(function, own, self._by_place(logged))
+        given, self.asks_by_row = function, False
+        if is_onnx(given):
+            network = OnnxPolicy(given)
+            function, self.asks_by_row = network.function, network.asks_by_row
+        else:
+            function = adapted(given, own, self._by_place(logged))
         self._names = names if function is given else None
         if not callable(function):
             raise InputError(
                 f"{option('policy')} is a {type(function).__name__}. Give a function from "
                 "observations (N, d) to actions."
             )
-        self._function = function
+        self._function, self.has_memory = function, takes_memory(function)
+        self._axes: tuple[int, ...] | None = None  # of its memory
         self._draws_globally: bool | None = None  # its first call shows that
         try:
             self.takes_rng = "rng" in inspect.signature(function).parameters
@@ -80,7 +90,25 @@ class UserPolicy:
             self.takes_rng = False
 
     def __call__(self, observations: NDArray[Any], rng: np.random.Generator) -> NDArray[Any]:
-        output = self._output(observations, rng)
+        return self.as_array(self.step(observations, None, rng)[0], rng)
+
+    def step(
+        self, observations: NDArray[Any], memory: Memory | None, rng: np.random.Generator
+    ) -> tuple[Any, Memory | None]:
+        """Return its output as it is, and what it then remembers."""
+        if not self.has_memory:
+            return self._output(observations, rng), None
+        if self._axes is None:
+            spare = np.random.default_rng(0)
+            tried = (self._output(observations[[0] * n], spare, None) for n in (2, 3))
+            self._axes = Memory.axes_of(*(with_memory(x)[1] for x in tried))
+        with torch.no_grad():  # a graph through all the steps would fill the memory
+            output, value = with_memory(self._output(observations, rng, memory and memory.value))
+        return output, Memory(value, self._axes, len(observations))
+
+    @staticmethod
+    def as_array(output: Any, rng: np.random.Generator) -> NDArray[Any]:
+        """Return the actions or the probabilities that an output stands for."""
         if isinstance(output, Categorical | OneHotCategorical):
             output = output.probs
         elif isinstance(output, Distribution):
@@ -97,7 +125,7 @@ class UserPolicy:
             ) from error
 
     def has_density(self, observations: NDArray[Any], rng: np.random.Generator) -> bool:
-        return isinstance(self._output(observations, rng), Distribution)
+        return isinstance(self.step(observations, None, rng)[0], Distribution)
 
     @torch.no_grad()
     def log_density(
@@ -105,11 +133,11 @@ class UserPolicy:
     ) -> NDArray[np.float64]:
         return log_density(self._output(observations, rng), actions)
 
-    def _output(self, observations: NDArray[Any], rng: np.random.Generator) -> Any:
+    def _output(self, observations: NDArray[Any], rng: np.random.Generator, *memory: Any) -> Any:
         """It gets a copy, since some policies write into their input."""
         own = self._by_place(observations).copy()
         own = own if self._names is None else Observations.of(own, self._names, observations)
-        call = partial(self._function, own, **({"rng": rng} if self.takes_rng else {}))
+        call = partial(self._function, own, *memory, **({"rng": rng} if self.takes_rng else {}))
         if self._draws_globally is False:
             return call()
         with seeded(int(rng.spawn(1)[0].integers(2**63))):  # which takes no draw from `rng`

@@ -23,6 +23,8 @@ _FLAGS: dict[str, tuple[type, str, str]] = {
     "state": (str, _LIST, "The state's columns."),
     "action": (str, _LIST, "The action's columns."),
     "reward": (str, "COLUMN", "The reward for leaving the row's state."),
+    "cost": (str, "COLUMN", "In place of the reward, if lower is better."),
+    "outcomes": (str, _LIST, "Further columns that add up as rewards do."),
     "episode": (str, _LIST, "The episode's id, in one column or several."),
     "step": (str, "COLUMN", "Orders the rows of an episode."),
     "next_state": (str, _LIST, "The next state's columns."),

@@ -1,8 +1,10 @@
 """What every estimator gives, and all that inference reads. It is plain arrays."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import stdtrit
@@ -70,6 +72,40 @@ class Terms:
         return replace(self, counts=own * self.counts, sums=own * self.sums)
 
 
+@dataclass(frozen=True)
+class Distribution:
+    """A policy's returns, from weighted episodes of the log or from rollouts.
+
+    Attributes:
+        episodes: the logged one that each is, or starts as. It is −1 from a given start state.
+        units: the independent ones. Rollouts have their own.
+        left: the discount at which each was cut off. Its return has the mean of what follows.
+    """
+
+    returns: Floats
+    weights: Floats
+    episodes: Integers
+    units: Integers
+    left: Floats
+    is_imagined: bool = False
+
+    def among(self, episodes: Integers) -> "Distribution":
+        return replace(self, weights=self.weights * np.isin(self.episodes, episodes))
+
+    def weighted(self, episodes: Integers, weights: Floats) -> "Distribution":
+        return replace(self, weights=self.weights * weights[episodes.searchsorted(self.episodes)])
+
+
+# Rollouts take a moment, so a distribution is made only if it is asked for.
+MakeDistribution = Callable[[], Distribution]
+
+
+def _changed(
+    make: MakeDistribution, change: Callable[..., Distribution], *given: object
+) -> Distribution:
+    return change(make(), *given)
+
+
 class Shift(NamedTuple):
     """A value would move by about `size` if those `columns` left its guessed `state`, or joined."""
 
@@ -117,6 +153,8 @@ class Score:
             None if this one is only shown, and answers only if it is asked for.
         is_reserve: it refutes, but answers only if the others fail.
         exact: a table's own value, which is reported in place of the mean.
+        outcomes: the same estimator's score of each further outcome.
+        distribution: makes that of the returns, if the estimator has one.
     """
 
     estimator: str
@@ -130,22 +168,55 @@ class Score:
     refutation: str | None = "estimators_disagree"
     is_reserve: bool = False
     exact: float | None = None
+    outcomes: tuple["Score", ...] = ()
+    distribution: MakeDistribution | None = None
+
+    @staticmethod
+    def of_amounts(
+        scores: Sequence["Score"], distribution: MakeDistribution | None = None
+    ) -> "Score":
+        """Join the score of the reward and those of the further outcomes."""
+        return replace(scores[0], outcomes=tuple(scores[1:]), distribution=distribution)
+
+    @property
+    def by_amount(self) -> tuple["Score", ...]:
+        return self, *self.outcomes
+
+    def diagnosed(self, **changes: Any) -> "Score":
+        return replace(self, diagnostics=replace(self.diagnostics, **changes))
+
+    def each(self, change: Callable[["Score", int], "Score"]) -> "Score":
+        """Change the score of every amount, given its number."""
+        changed = [change(score, amount) for amount, score in enumerate(self.by_amount)]
+        return Score.of_amounts(changed, self.distribution)
 
     def among(self, episodes: Integers) -> "Score":
         """The score of a segment. A surprise weighs more there, as each of its episodes does."""
-        terms = self.terms.among(episodes)
-        rise = float(self.terms.counts.sum() / max(terms.counts.sum(), 1))
-        checks = {code: x.among(episodes) for code, x in self.checks.items()}
-        unseen = rise * self.unseen[0], rise * self.unseen[1]
-        return replace(self, terms=terms, unseen=unseen, checks=checks, exact=None)
+        rise = self.terms.counts.sum() / max(self.terms.among(episodes).counts.sum(), 1)
+        return self._for(Terms.among, Distribution.among, float(rise), episodes)
 
     def weighted(self, episodes: Integers, weights: Floats) -> "Score":
         """The weights average 1. A surprise then falls on an episode of a typical weight."""
         rise = float(np.mean(weights**2))
-        checks = {code: x.weighted(episodes, weights) for code, x in self.checks.items()}
-        unseen = rise * self.unseen[0], rise * self.unseen[1]
-        terms = self.terms.weighted(episodes, weights)
-        return replace(self, terms=terms, unseen=unseen, checks=checks, exact=None)
+        return self._for(Terms.weighted, Distribution.weighted, rise, episodes, weights)
+
+    def _for(
+        self,
+        of_terms: Callable[..., Terms],
+        of_returns: Callable[..., Distribution],
+        rise: float,
+        *given: object,
+    ) -> "Score":
+        make = self.distribution
+        return replace(
+            self,
+            terms=of_terms(self.terms, *given),
+            unseen=(rise * self.unseen[0], rise * self.unseen[1]),
+            checks={code: of_terms(x, *given) for code, x in self.checks.items()},
+            exact=None,
+            outcomes=tuple(x._for(of_terms, of_returns, rise, *given) for x in self.outcomes),
+            distribution=partial(_changed, make, of_returns, *given) if make else None,
+        )
 
 
 def t_half_width(errors: Floats, confidence: float) -> float:

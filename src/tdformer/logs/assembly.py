@@ -30,7 +30,7 @@ from tdformer.logs.episodes.follow_up import (
     UNSEEN,
     cut_at_censoring,
     episode_weights,
-    paid_rewards,
+    paid,
     require_rewards,
 )
 from tdformer.logs.episodes.incomplete import carry_forward, skip_episodes
@@ -60,7 +60,7 @@ def assemble(
         columns.refuse("no episode has more than its final row", "Log longer episodes")
     schema = schema or StateSchema.infer(columns, roles.state, roles.next_state, options.carries)
     columns, roles, ordering, rows = _without_leaks(columns, roles, options, schema, excerpt)
-    order, states, logged, rewards = ordering.rows, rows.states, rows.logged, rows.rewards
+    order, states, logged = ordering.rows, rows.states, rows.logged
     columns.notes += far_cells(columns, schema, states, order)
 
     jumps = np.zeros(len(states), bool) if logged is None else differ(logged, rows.following)
@@ -69,7 +69,8 @@ def assemble(
     unseen = columns.flags(UNSEEN)[order] if roles.censored else np.zeros_like(last)
     if roles.censored:
         terminated = terminated & ~columns.flags(roles.censored)[order]
-    rewards = paid_rewards(columns, roles, options, rewards, order, last)
+    rewards = paid(columns, roles.reward, options, order, last)
+    outcomes = {k: paid(columns, x, options, order, last) for k, x in roles.outcomes.items()}
     weights = episode_weights(columns, roles, order, last)
     columns.notes += check_one_run(roles, options, states, last)
     if logged is not None:
@@ -109,6 +110,7 @@ def assemble(
         columns={k: columns.labels(x, not options.carries)[order] for k, x in roles.kept.items()},
         _notes=tuple(columns.notes),
         _log_propensities=None if propensities is None else propensities[order],
+        _outcomes=outcomes,
         _weights=weights,
         _censored=unseen if roles.censored else None,
         _spare={name: _spare(columns, name, len(order))[order] for name in roles.spare},

@@ -42,6 +42,7 @@ def appended(old: Trajectories, new: Trajectories) -> Trajectories:
         **arrays,
         action_labels=labels,
         columns=both(old.columns, new.columns),
+        _outcomes=both(old._outcomes, new._outcomes),
         _spare=both({k: x for k, x in old._spare.items() if k in new._spare}, new._spare),
         _notes=joined(old._notes + new._notes),
         _schema=schema,
@@ -66,6 +67,7 @@ def _contents(log: Trajectories) -> list[str]:
         order = f" in {', '.join(names)}" * (len(names) > 1)
         parts += [f"{'discrete' if log.action_labels else 'continuous'} actions{order}"]
         parts[-1] += f" as {kind(log.actions)}"
+    parts += ["costs"] * log._is_cost + [f"the outcome {name}" for name in sorted(log._outcomes)]
     parts += ["propensities"] * (log._log_propensities is not None)
     parts += ["weights"] * (log._weights is not None) + ["censoring"] * (log._censored is not None)
     parts += ["durations"] * ("duration" in log._origin.roles.values())

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tdformer._messages import InputError, option, quoted
+from tdformer._messages import InputError, listed, option, quoted
 from tdformer._storage import Description, Tensors
 from tdformer.logs.columns.states import StateSchema
 from tdformer.logs.columns.table import Columns
@@ -59,12 +59,19 @@ def check_read_alike(first: Mapping[str, Any], later: Mapping[str, Any]) -> None
                 f"Only {'the first' if keyword in first else 'this'} log was read with "
                 f"{option(keyword)}, so the two cannot be joined. Load both with it, or neither."
             )
+    if (own := first.get("outcomes")) != later.get("outcomes"):
+        remedy = f"Give it {listed(own)}, in that order" if own else "Leave it out"
+        raise InputError(f"This log has other {option('outcomes')} than the first. {remedy}.")
 
 
 def stored(log: Trajectories) -> tuple[Description, Tensors]:
     origin = log._origin
     description, tensors = _packed(
-        log=vars(log), kept=log.columns, spare=log._spare, origin=vars(origin)
+        log=vars(log),
+        kept=log.columns,
+        spare=log._spare,
+        outcomes=log._outcomes,
+        origin=vars(origin),
     )
     description |= {"roles": origin.roles, "options": origin.options, "dates": origin.date_units}
     description |= {"labels": log.action_labels, "notes": [x.describe() for x in log._notes]}
@@ -81,6 +88,7 @@ def restored(description: Description, tensors: Tensors) -> Trajectories:
         action_labels=_labels(description),
         columns=arrays["kept"],
         _spare=arrays.get("spare", {}),
+        _outcomes=arrays.get("outcomes", {}),
         _notes=tuple(map(Note.described, description["notes"])),
         _schema=StateSchema.described(description),
         _origin=Origin(roles, options, **keys, date_units=dates),

@@ -27,6 +27,8 @@ def load(
     state: str | Sequence[str] | None = None,
     action: str | Sequence[str] | None = None,
     reward: str | None = None,
+    cost: str | None = None,
+    outcomes: str | Sequence[str] | None = None,
     episode: str | Sequence[str] | None = None,
     step: str | None = None,
     next_state: str | Sequence[str] | None = None,
@@ -60,6 +62,8 @@ def load(
         state: the state's columns. The name of a nested object stands for its fields.
         action: the action's columns. A log needs none.
         reward: the reward earned on leaving the row's state.
+        cost: in place of the reward, if lower is better. Values keep the column's sign and units.
+        outcomes: further columns that add up as rewards do, such as fuel or a flag for a crash.
         episode: the episode's id, in one column or several.
         step: orders the rows of an episode.
         next_state: the next state's columns. By default it is the episode's next row.
@@ -75,7 +79,7 @@ def load(
         propensity_of: the one of two actions whose chance the propensity is, whichever was logged.
         names: those of the columns, for a table that has no header.
         stages: for a wide table, with a row for each episode. Each stage maps "state", "action",
-            "reward" and "propensity" to its own columns.
+            "reward" or "cost", and "propensity" to its own columns.
         one_step: each row is an episode of its own, as in a click log.
         action_type: by default integers, text and a few whole numbers are discrete.
         ends: how every episode ends, whatever the flags say.
@@ -166,6 +170,15 @@ def with_defaults(log: Any, options: dict[str, Any]) -> Any:
         return log
     named = as_scan(log)
     return Scan(named._source, options | named._options)
+
+
+def with_outcomes(log: Any, names: Sequence[str]) -> Any:
+    """A log that is still to be read takes these outcomes beside its own."""
+    if isinstance(log, Trajectories) or not names:
+        return log
+    named = as_scan(log)
+    outcomes = list(dict.fromkeys([*(named._options.get("outcomes") or ()), *names]))
+    return Scan(named._source, named._options | {"outcomes": outcomes})
 
 
 def options_for(log: Any, keep: Sequence[str]) -> ReadOptions:

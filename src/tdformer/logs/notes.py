@@ -29,7 +29,10 @@ _ASSUMPTIONS = {
     "skipped_stages": (
         "{rows:,} stages have no action, and are no steps. Their rewards go to the step before."
     ),
-    "negated_cost": "The reward is the logged cost with its sign changed, so higher is better.",
+    "cost": "{0} is a cost, so lower is better.",
+    "cost_as_reward": (
+        f"{{0}} is the reward, so higher is better. If lower is, name it with {option('cost')}."
+    ),
     "sparse_features": "Features are in the order of their ids, and one that a row lacks is 0.",
     "raw_actions": (
         "Actions are as stored. Tianshou keeps a policy's output before it is clipped and scaled "

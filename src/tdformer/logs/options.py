@@ -16,12 +16,12 @@ Ends = Literal["terminated", "truncated"]
 
 _ROLES = (
     "state", "action", "reward", "episode", "step", "next_state", "terminated", "truncated",
-    "group", "propensity", "duration", "weight", "censored", "keep",
+    "group", "propensity", "duration", "weight", "censored", "keep", "cost", "outcomes",
 )  # fmt: skip
-_OF_A_STAGE = ("state", "action", "reward", "propensity")
+_OF_A_STAGE = ("state", "action", "reward", "cost", "propensity")
 _NOT_WIDE = (
     "reward", "step", "next_state", "terminated", "truncated", "propensity", "duration",
-    "one_step", "ends", "time_limit", "reward_on",
+    "one_step", "ends", "time_limit", "reward_on", "cost",
 )  # fmt: skip
 _CHOICES = {
     "action_type": ("discrete", "continuous"),
@@ -38,6 +38,8 @@ class ReadOptions:
     state: Names = None
     action: Names = None
     reward: Names = None
+    cost: Names = None
+    outcomes: Names = None
     episode: Names = None
     step: Names = None
     next_state: Names = None
@@ -77,6 +79,11 @@ class ReadOptions:
             vars(self)["time_limit"] = int(limit)
         for role, names in (self.roles | {"names": self.names}).items():
             vars(self)[role] = None if names is None else _as_list(names)
+        if self.reward and self.cost:
+            raise InputError(
+                f"{option('cost')} takes the place of {option('reward')}. Give one of them, and "
+                f"name the other column in {option('outcomes')}."
+            )
         if isinstance(self.propensity_of, np.generic):
             vars(self)["propensity_of"] = self.propensity_of.item()
         if self.stages is not None:
@@ -97,7 +104,7 @@ class ReadOptions:
                 f"rewards up a row, and leave out {option('reward_on')}."
             )
         vars(self).update(keep=self.keep or None, skip_incomplete=bool(self.skip_incomplete))
-        vars(self).update(one_step=bool(self.one_step))
+        vars(self).update(one_step=bool(self.one_step), outcomes=self.outcomes or None)
         if self.one_step and (self.ends == "truncated" or self.time_limit or self.arriving):
             raise InputError(
                 f"With {option('one_step')} every row ends its episode. Leave out "
@@ -133,12 +140,14 @@ def _checked_stages(given: Any) -> list[dict[str, list[str]]]:
         for stage in (given if is_list else ())
     ]
     shapes = {(len(x.get("action", ())), len(x.get("propensity", ()))) for x in stages}
-    is_sound = all(x.keys() <= {*_OF_A_STAGE} and len(x.get("reward", ())) < 2 for x in stages)
+    paid = {role for x in stages for role in x if role in ("reward", "cost")}
+    is_sound = all(x.keys() <= {*_OF_A_STAGE} for x in stages)
+    is_sound &= all(len(x.get(role, ())) < 2 for x in stages for role in paid)
     is_even = len(shapes) == 1 and all(actions and chances < 2 for actions, chances in shapes)
-    if not (is_sound and is_even and any("reward" in x for x in stages)):
+    if not (is_sound and is_even and len(paid) == 1):
         raise InputError(
             f"{option('stages')} is not a list of stages such as "
             '[{"state": ["age"], "action": "A1"}, {"state": ["R"], "action": "A2", "reward": "Y"}]'
-            ". Give each an action, some a reward, and all or none a propensity."
+            ". Give each an action, some a reward or else a cost, and all or none a propensity."
         )
     return stages

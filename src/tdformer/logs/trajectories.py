@@ -44,7 +44,7 @@ class Trajectories:
         observations: (rows, d). A text column holds the index of its label in sorted order.
         actions: (rows,) if discrete, (rows, k) if continuous, None if not logged.
         action_labels: the discrete actions in sorted order, or None. One-hot ones go by their 1.
-        rewards: (rows,), earned on leaving the row's state.
+        rewards: (rows,), earned on leaving the row's state. Of a log with costs, they are those.
         next_observations: (rows, d). NaN where the log does not say.
         terminated: (rows,), true on the last row of an episode that ended by itself.
         truncated: (rows,), true on the last row of an episode that was cut off.
@@ -61,6 +61,7 @@ class Trajectories:
     columns: Mapping[str, NDArray[Any]]
     _notes: tuple[Note, ...]
     _log_propensities: Floats | None
+    _outcomes: Mapping[str, Floats] = field(default_factory=dict)
     _weights: Floats | None = None  # of each row's episode
     _censored: Flags | None = None  # only the row's state is known
     _spare: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # see `Roles`
@@ -102,8 +103,19 @@ class Trajectories:
         arrays = cut(vars(self))
         arrays["_groups"] = np.unique(arrays["_groups"], return_inverse=True)[1]
         origin = replace(self._origin, **cut(vars(self._origin)))
-        columns, spare = cut(self.columns), cut(self._spare)
-        return replace(self, **arrays, columns=columns, _spare=spare, _origin=origin)
+        arrays |= {name: cut(getattr(self, name)) for name in ("columns", "_spare", "_outcomes")}
+        return replace(self, **arrays, _origin=origin)
+
+    @property
+    def _is_cost(self) -> bool:
+        return "cost" in self._origin.roles.values()
+
+    def _to_maximise(self) -> "Trajectories":
+        """Return the log as a learner wants it: with costs negated, and no further outcomes."""
+        roles = {name: "reward" if x == "cost" else x for name, x in self._origin.roles.items()}
+        rewards = -self.rewards if self._is_cost else self.rewards
+        origin = replace(self._origin, roles=roles)
+        return replace(self, rewards=rewards, _outcomes={}, _origin=origin)
 
     def __len__(self) -> int:
         return len(self.rewards)

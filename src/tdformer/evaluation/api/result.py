@@ -347,7 +347,7 @@ def facts_of(fit: Fit, segment: Totals | None = None) -> Facts:
         episodes=totals.episodes,
         groups=len(totals.groups),
         bounds=log.bounds,
-        own_range=fit.own_range,
+        own_range=fit.own_range(0),
         confidence=settings.confidence,
         noise=log.noise,
         tail_share=segment.tail_weight / segment.episodes if segment else fit.tail_share,
@@ -355,7 +355,7 @@ def facts_of(fit: Fit, segment: Totals | None = None) -> Facts:
         is_constant=never_terminates and bool(ongoing.low == ongoing.high),
         propensities=log.propensities,
         is_segment=segment is not None,
-        lacks_step=not (fit.request.schema or fit.never_ends) and bool(fit.step_effect(True)),
+        lacks_step=not (fit.request.schema or fit.never_ends) and any(fit.step_effects(True)),
         tuning=settings.tuning,
     )
 

@@ -40,7 +40,7 @@ def episode_values(result: Result, log: Any) -> dict[str, NDArray[Any]]:
     last = rows[whole.token.numpy()]
     ends = np.where(last.has_outcome[:, None], np.nan_to_num(last.next_states), last.states)
     left = ((whole.stage + 1) / (result._settings().stages or 1)).numpy()
-    returns = whole.earned.numpy() + whole.weight.numpy() * left * state_values(result, ends)
+    returns = whole.earned[:, 0].numpy() + whole.weight.numpy() * left * state_values(result, ends)
     steps, start = np.diff(firsts, append=len(rows)), columns["value"][firsts]
     scores = columns["advantage" if ACTIONS in rows.columns else "td_error"]
     return {

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from tdformer._hashing import Sketch
 from tdformer._messages import Caveat
-from tdformer._storage import Description, Format, Tensors
+from tdformer._parallel import Each
+from tdformer._storage import Description, Format, Tensors, prefixed, under
 from tdformer.evaluation.api.actor import Actor
 from tdformer.evaluation.api.layers import ModelCritic, SoftmaxCritic
 from tdformer.evaluation.checks.held_out import SampleChecks
 from tdformer.evaluation.core.batch import UnitSums
-from tdformer.evaluation.core.survey import Range, Totals
+from tdformer.evaluation.core.survey import Paid, Range, Totals
 from tdformer.evaluation.critics import KINDS
 from tdformer.evaluation.critics.base import Critic, Features
 from tdformer.evaluation.estimators.logged import Statistics
@@ -44,23 +45,43 @@ def store_statistics(kept: Statistics) -> tuple[Description, Tensors]:
     description |= {"share": kept.share, "stretch": kept.stretch}
     description |= {"notes": [note.describe() for note in joined(kept.totals.notes)]}
     tensors = {name: torch.from_numpy(totals[name].lowest.view(np.int64)) for name in _SKETCHES}
-    tensors |= {name: torch.stack([totals[name].low, totals[name].high]) for name in _RANGES}
-    tensors |= {"units": kept.errors.units, "errors": kept.errors.sums}
+    tensors |= {name: _ends(totals[name]) for name in _RANGES}
+    tensors |= {"units": kept.errors[0].units}
     tensors |= {"checks": torch.tensor(astuple(kept.checks), dtype=torch.float64)}
-    tensors |= {"surprises": torch.stack([kept.surprises.low, kept.surprises.high])}
+    for amount, (errors, surprises) in enumerate(zip(kept.errors, kept.surprises, strict=True)):
+        own = {"errors": errors.sums, "surprises": _ends(surprises)}
+        tensors |= prefixed(_of_amount(amount), own)
+    description["paid"] = [(x.returns, x.earned) for x in kept.totals.paid]
+    for amount, paid in enumerate(kept.totals.paid):
+        ranges = paid.ongoing, paid.final, paid.known
+        tensors[f"{_of_amount(amount)}paid"] = torch.stack(list(map(_ends, ranges)))
     tensors |= {} if kept.given is None else {"given": kept.given}
-    return description | {"modulus": kept.errors.modulus}, tensors
+    return description | {"modulus": kept.errors[0].modulus}, tensors
+
+
+def _ends(found: Range) -> Tensor:
+    return torch.stack([found.low, found.high])
+
+
+def _of_amount(amount: int) -> str:
+    """Return the prefix of that amount's tensors. The reward's have none."""
+    return f"outcome {amount}." * bool(amount)
 
 
 def restore_statistics(stored: Description, tensors: Tensors, critic: Critic) -> Statistics:
     parts = {name: stored[name] for name in _COUNTS}
     parts |= {name: Sketch(tensors[name].numpy().view(np.uint64)) for name in _SKETCHES}
     parts |= {name: Range(*tensors[name]) for name in _RANGES}
-    totals = Totals(**parts, notes=tuple(map(Note.described, stored["notes"])))
-    errors = UnitSums(stored["modulus"], tensors["units"], tensors["errors"])
+    paid = Each(
+        Paid(returns, earned, *(Range(*x) for x in tensors[f"{_of_amount(amount)}paid"]))
+        for amount, (returns, earned) in enumerate(stored.get("paid", ()))
+    )
+    totals = Totals(**parts, notes=tuple(map(Note.described, stored["notes"])), paid=paid)
+    each = [under(_of_amount(amount), tensors) for amount in range(len(paid) or 1)]
+    errors = [UnitSums(stored["modulus"], tensors["units"], x["errors"]) for x in each]
     features, checks = cast(Features, critic), SampleChecks(*tensors["checks"].tolist())
     choices = stored["share"], stored["stretch"]
-    surprises = Range(*tensors["surprises"])
+    surprises = [Range(*x["surprises"]) for x in each]
     return Statistics(features, *choices, totals, errors, checks, surprises, tensors.get("given"))
 
 

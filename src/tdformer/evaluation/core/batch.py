@@ -16,6 +16,7 @@ class Returns:
     """An n-step return for each episode: earned + weight · V(token), with V at that stage.
 
     With a horizon, stage h is the value over h + 1 steps. `first` is the episode's first token.
+    `earned` has a column for each amount, or a single one that stands for all.
     """
 
     earned: Tensor
@@ -28,7 +29,9 @@ class Returns:
     def from_start(cls, first: Tensor, horizon: int | None) -> "Returns":
         """With n = 0."""
         ones = torch.ones(len(first), dtype=torch.float64)
-        return cls(0 * ones, ones, torch.full_like(first, (horizon or 1) - 1), first, first)
+        return cls(
+            0 * ones[:, None], ones, torch.full_like(first, (horizon or 1) - 1), first, first
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +39,7 @@ class Batch(Context):
     """A context that knows where its tokens came from.
 
     Attributes:
+        amounts: the reward and then each further outcome, (tokens, amounts).
         unit: each token's independent unit, as a hash.
         episode: the row of its episode's first step.
         row: its row of the log. A final state has the row that led to it.
@@ -45,6 +49,7 @@ class Batch(Context):
         tails: its longest one: all that it earned, and the value of where it was cut off.
     """
 
+    amounts: Tensor
     unit: Tensor
     episode: Tensor
     step: Tensor
@@ -57,6 +62,35 @@ class Batch(Context):
     def returns(self, on_policy: bool) -> list[Returns]:
         """The means to be estimated. Logged rewards say nothing of another policy's return."""
         return [self.starts, self.tails] if on_policy else [self.starts]
+
+
+@dataclass(frozen=True)
+class Episodes:
+    """Whole episodes with their returns. Those with the lowest `lots` stand for a large log.
+
+    Attributes:
+        weights: their importance weights.
+        left: the discount at which each was cut off. Its return has the mean of what follows.
+    """
+
+    lots: Tensor
+    episodes: Tensor
+    units: Tensor
+    returns: Tensor
+    weights: Tensor
+    left: Tensor
+    most: int
+
+    def __add__(self, other: "Episodes") -> "Episodes":
+        both = {k: torch.cat([x, getattr(other, k)]) for k, x in self._columns().items()}
+        return Episodes(**both, most=self.most).drawn()
+
+    def drawn(self) -> "Episodes":
+        kept = self.lots.argsort(stable=True)[: self.most]
+        return Episodes(**{k: x[kept] for k, x in self._columns().items()}, most=self.most)
+
+    def _columns(self) -> dict[str, Tensor]:
+        return {name: x for name, x in vars(self).items() if isinstance(x, Tensor)}
 
 
 @dataclass(frozen=True)

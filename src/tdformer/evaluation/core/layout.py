@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tdformer._hashing import Hashes, remainder, scramble
 from tdformer.evaluation.core.actions import ActionSpace
-from tdformer.evaluation.core.batch import Batch, Returns, UnitSums
+from tdformer.evaluation.core.batch import Batch, Episodes, Returns, UnitSums
 from tdformer.evaluation.core.settings import Settings
 from tdformer.logs.columns import Integers
 from tdformer.logs.columns.states import StateSchema
@@ -90,6 +90,7 @@ class Layout:
             ),
             torch.from_numpy(is_source),
             tuple(np.searchsorted(fold[row], np.arange(settings.tuning.folds + 1)).tolist()),
+            torch.from_numpy(piece.amounts[row] * is_source[:, None]),
             torch.from_numpy(remainder(hashes, self.modulus)[row]),
             torch.from_numpy(piece.episode[row]),
             torch.from_numpy(piece.step[row] + is_final),
@@ -109,6 +110,13 @@ class Layout:
         found = UnitSums(self.modulus, batch.unit[is_new], sums, batch.episode[is_new])
         return found if self.by_episode else found.pooled()
 
+    def episodes(self, batch: Batch, returns: Tensor, weights: Tensor, left: Tensor) -> Episodes:
+        """Keep those figures of the episodes that start in the batch, or of a sample of them."""
+        episodes, units = (x[batch.starts.token] for x in (batch.episode, batch.unit))
+        lots = torch.from_numpy(remainder(self.hashed(episodes.numpy(), 2), UNPOOLED))
+        most = self.settings.tuning.most_units
+        return Episodes(lots, episodes, units, returns, weights, left, most).drawn()
+
 
 def tails(last_rows: Piece, settings: Settings) -> tuple[Tensor, Tensor]:
     """The discount and the stage that are left after them, or at them if no state follows."""
@@ -123,10 +131,10 @@ def whole_returns(piece: Piece, settings: Settings) -> Returns:
     """Of the episodes that start in the piece, with rows in place of tokens."""
     ends = np.flatnonzero(~piece.is_followed)
     firsts = np.append(0, ends + 1)[:-1]
-    paid = piece.discounted_rewards(settings.gamma, settings.stages)
+    paid = piece.discounted(settings.gamma, settings.stages)
     weight, stage = tails(piece[ends], settings)
     # Without its next state, a last row is itself the state to go on from.
-    paid[ends] *= piece.has_outcome[ends] | (weight == 0).numpy()
+    paid[ends] *= (piece.has_outcome[ends] | (weight == 0).numpy())[:, None]
     earned, ends_at, starts_at = map(
         torch.from_numpy, (np.add.reduceat(paid, firsts), ends, firsts)
     )

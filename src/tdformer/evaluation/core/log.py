@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -16,7 +16,14 @@ from tdformer.evaluation.core.actions import ActionSpace, action_space
 from tdformer.evaluation.core.batch import Batch
 from tdformer.evaluation.core.layout import UNPOOLED, Layout
 from tdformer.evaluation.core.settings import Settings
-from tdformer.evaluation.core.survey import Survey, Totals, drawn_stretches, steps_worth, survey
+from tdformer.evaluation.core.survey import (
+    Range,
+    Survey,
+    Totals,
+    drawn_stretches,
+    steps_worth,
+    survey,
+)
 from tdformer.evaluation.core.tuning import Tuning
 from tdformer.logs.columns.states import StateSchema
 from tdformer.logs.loading import NO_TRANSITIONS
@@ -38,6 +45,7 @@ class Request:
         dealt: as in the layout of a fit to this log's first groups, which then keep their folds.
         schema, stretch: those of an earlier result whose features are used. The schema admits
             this log's labels too.
+        for_memory: policies with memory are to be valued, which only a learned model rolls out.
     """
 
     with_actions: bool = False
@@ -46,6 +54,7 @@ class Request:
     dealt: tuple[int, ...] = ()
     schema: StateSchema | None = None
     stretch: int = STRETCH
+    for_memory: bool = False
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -61,6 +70,8 @@ class Log:
         discount: that of a step of the mean duration.
         bounds: the values that the logged rewards allow.
         noise: the size of the rounding errors in a value.
+        is_cost: lower is better.
+        outcomes: the names of the amounts after the reward.
     """
 
     schema: StateSchema
@@ -75,6 +86,31 @@ class Log:
     discount: float
     bounds: tuple[float, float]
     noise: float
+    is_cost: bool
+    outcomes: tuple[str, ...]
+
+    def of_outcome(self, amount: int, settings: Settings) -> "Log":
+        """Return the log with that amount in the reward's place, in its totals and its sample.
+
+        An outcome that is 0 throughout may only be rare, so it is taken for a flag that can be 1.
+        """
+        totals = self.totals.of_outcome(amount)
+        if self.never_shows(amount):
+            flag = Range.of(np.arange(2.0))
+            final = flag if totals.terminates else totals.final
+            totals = replace(totals, ongoing=flag, final=final)
+        sample = replace(self.sample, rewards=self.sample.amounts[:, amount])
+        survey = replace(self.survey, totals=totals)
+        scales = _scales(totals, self.discount, settings)
+        return replace(self, survey=survey, totals=totals, sample=sample, **scales)
+
+    def never_shows(self, amount: int) -> bool:
+        """Whether it is a further outcome that is 0 throughout."""
+        return bool(amount) and not self.totals.of_outcome(amount).largest_reward
+
+    @property
+    def amounts(self) -> int:
+        return 1 + len(self.outcomes)
 
     @property
     def has_durations(self) -> bool:
@@ -139,8 +175,6 @@ def surveyed(
     own = replace(found.totals, notes=notes + found.totals.notes + found.copies.notes(tuning))
     totals = earlier + own if earlier else own
     discount = _discount_of_a_step(totals, settings)
-    steps = steps_worth(discount, settings.stages)
-    steps = steps if steps < math.inf else totals.rows / totals.episodes
 
     # Units go round the folds in order of size, so that the folds come out about equal.
     by_group = len(totals.groups) >= tuning.folds
@@ -179,8 +213,9 @@ def surveyed(
             0 < x < totals.transitions for x in np.bincount(dealt, sizes, tuning.folds).tolist()
         ],
         discount=discount,
-        bounds=totals.value_bounds(settings.gamma, settings.stages),
-        noise=tuning.rounding * totals.largest_reward * steps,
+        is_cost="cost" in pieces.roles.values(),
+        outcomes=tuple(found.pool[0].outcomes),
+        **_scales(totals, discount, settings),
     )
     return log, Passes(pieces, layout, kept, sample, totals.episodes)
 
@@ -188,6 +223,13 @@ def surveyed(
 def spaced(count: int, settings: Settings) -> Tensor:
     """Indices that are evenly spaced among that many, and enough to check a fit on."""
     return torch.arange(0, count, count // settings.tuning.probes + 1)
+
+
+def _scales(totals: Totals, discount: float, settings: Settings) -> dict[str, Any]:
+    steps = steps_worth(discount, settings.stages)
+    steps = steps if steps < math.inf else totals.rows / totals.episodes
+    noise = settings.tuning.rounding * totals.largest_reward * steps
+    return {"bounds": totals.value_bounds(settings.gamma, settings.stages), "noise": noise}
 
 
 def _discount_of_a_step(totals: Totals, settings: Settings) -> float:

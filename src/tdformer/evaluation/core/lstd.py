@@ -7,7 +7,8 @@ the target policy's expected features φ'_j after them, and traces z_j = φ_j + 
 
 ρK is the weight decay. On features of (s, a), with λ = 0, this is LSTDQ (Lagoudakis and Parr,
 2003). With a horizon it is fitted value iteration: C w_h = b + B w_{h−1}, for h = 1 … H. Weights
-have one column for each such *stage*, or a single one.
+have one column for each such *stage*, or a single one. Each further outcome only adds a column to
+b, so all *amounts*, the reward first, share the factors of the equations.
 """
 
 from abc import ABC, abstractmethod
@@ -77,10 +78,12 @@ class Design(ABC):
     def action_values(
         self, context: Context, rows: slice, policy: Decisions, weights: Tensor, stage: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Q of those tokens at their stages, and its mean under the policy."""
+        """Q of those tokens at their stages, and its mean under the policy, for each amount."""
         now, (expected,) = self.of_transitions(context, rows, [policy])
-        q, v = ((x @ weights)[: len(stage)].gather(1, stage[:, None]) for x in (now, expected))
-        return q[:, 0], v[:, 0]
+        if weights.shape[2] == 1:
+            return now @ weights[..., 0], (expected @ weights[..., 0])[: len(stage)]
+        own = weights.permute(2, 0, 1)[stage]
+        return (now[:, None] @ own)[:, 0], (expected[: len(stage), None] @ own)[:, 0]
 
     def decisions(self, batch: Batch, target: Target) -> Decisions:
         return target.remembered(batch)
@@ -154,7 +157,7 @@ class Trace:
 class Equations(Protocol):
     """L is C − B, or with a horizon C."""
 
-    rewards: Tensor  # b, (m, 1)
+    rewards: Tensor  # b, (m, amounts)
 
     def solve(self, right: Tensor, transposed: bool = False) -> Tensor:
         """L⁻¹ right. Not finite if L is singular."""
@@ -165,7 +168,10 @@ class Equations(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Solution(ABC):
-    """The weights of the fit to the whole log, and of the fit without each fold that can be."""
+    """The weights of the fit to the whole log, and of the fit without each fold that can be.
+
+    `weights` and `held_out` are the reward's. Those `by_amount` are (m, amounts, stages).
+    """
 
     design: Design
     horizon: int | None
@@ -174,7 +180,7 @@ class Solution(ABC):
     @abstractmethod
     def equations(self, without_fold: int | None) -> Equations: ...
 
-    def shrinkage(self, adjoint: Tensor) -> float:
+    def shrinkage(self, adjoint: Tensor, amount: int = 0) -> float:
         """What the decay took off the adjoint's estimate, to first order: uᵀρKw."""
         return 0.0
 
@@ -183,15 +189,23 @@ class Solution(ABC):
         return self.equations(None)
 
     @cached_property
-    def weights(self) -> Tensor:
+    def by_amount(self) -> Tensor:
         return self._solved(self.whole)
 
     @cached_property
-    def held_out(self) -> list[Tensor]:
+    def held_out_by_amount(self) -> list[Tensor]:
         return [
-            self._solved(self.equations(fold)) if possible else self.weights
+            self._solved(self.equations(fold)) if possible else self.by_amount
             for fold, possible in enumerate(self.can_hold_out)
         ]
+
+    @property
+    def weights(self) -> Tensor:
+        return self.by_amount[:, 0]
+
+    @property
+    def held_out(self) -> list[Tensor]:
+        return [weights[:, 0] for weights in self.held_out_by_amount]
 
     def adjoint(self, functional: Tensor) -> Tensor:
         """u = L⁻ᵀf, (m, stages). A TD error δ_j at stage h moves ⟨f, w⟩ by z_jᵀu_h δ_j.
@@ -215,4 +229,4 @@ class Solution(ABC):
         stages = [equations.solve(equations.rewards)]
         for _ in range((self.horizon or 1) - 1):
             stages.append(stages[0] + equations.back_up(stages[-1]))
-        return torch.cat(stages, dim=1)
+        return torch.stack(stages, dim=2)

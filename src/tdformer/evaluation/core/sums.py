@@ -24,7 +24,7 @@ class Sums:
 
     Attributes:
         gram: Σ z φᵀ. If there are no `lookaheads`, B is already taken off, which halves the cost.
-        rewards: b, and a further column for anything else that is regressed.
+        rewards: b of each amount, and a further column for anything else that is regressed.
         lookaheads: each target's B, in a tensor of its own: its place in a shared one would change
             the rounding, and a policy's value must not depend on which others are asked for.
         functionals: of each of a batch's `returns`, (targets, m, returns, stages).
@@ -105,15 +105,17 @@ def dense_sums(
     batches: Iterable[Batch],
     stand_in: Design | None = None,
     regressands: Sequence[Callable[[Batch], Tensor]] = (),
+    amounts: int = 1,
 ) -> Sums:
     """A `stand_in` has the same features in a form whose products are quicker."""
     horizon, on_policy = settings.stages, targets[0].on_policy
     apart = len(targets) if horizon or not on_policy else 0
-    sums = Sums.zeros(design, settings.tuning.folds, apart, 1 + len(regressands))
+    sums = Sums.zeros(design, settings.tuning.folds, apart, amounts + len(regressands))
     functionals = sums.functionals
     for batch in batches:
         policies = [moved(design.decisions(batch, x), design.device) for x in targets]
-        further = [regressand(batch.on(design.device)) for regressand in regressands]
+        there = batch.on(design.device)
+        further = [*there.amounts.T[1:amounts], *(regressand(there) for regressand in regressands)]
         sums.add(stand_in or design, batch, policies, further)
         parts = [design.functionals(batch, each, on_policy, horizon) for each in policies]
         functionals = functionals + torch.stack(parts)
@@ -143,6 +145,7 @@ class DenseSolution(Solution):
     penalty: Tensor
     decay: float
     target: int = 0
+    amounts: int = 1
 
     def equations(self, without_fold: int | None) -> DenseEquations:
         def kept(whole: Tensor, by_fold: Tensor) -> Tensor:
@@ -150,7 +153,7 @@ class DenseSolution(Solution):
 
         sums, total = self.sums, self.sums.total
         system = torch.add(kept(total.gram, sums.gram), self.penalty, alpha=self.decay)
-        rewards = kept(total.rewards, sums.rewards)[:, :1]
+        rewards = kept(total.rewards, sums.rewards)[:, : self.amounts]
         if not sums.lookaheads:
             return DenseEquations(system, rewards)
         lookahead = kept(total.lookaheads[self.target], sums.lookaheads[self.target])
@@ -158,5 +161,5 @@ class DenseSolution(Solution):
             return DenseEquations(system.sub_(lookahead), rewards)
         return DenseEquations(system, rewards, lookahead)
 
-    def shrinkage(self, adjoint: Tensor) -> float:
-        return self.decay * float((adjoint * (self.penalty @ self.weights)).sum())
+    def shrinkage(self, adjoint: Tensor, amount: int = 0) -> float:
+        return self.decay * float((adjoint * (self.penalty @ self.by_amount[:, amount])).sum())

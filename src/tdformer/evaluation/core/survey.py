@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,10 @@ from torch import Tensor
 
 from tdformer._hashing import Sketch, below, hash_rows, remainder, scramble
 from tdformer._parallel import Additive, Each, added
+from tdformer.evaluation.core.batch import Returns
 from tdformer.evaluation.core.copies import Copies
 from tdformer.evaluation.core.layout import Layout, whole_returns
+from tdformer.evaluation.core.settings import Settings
 from tdformer.logs.columns import Floats, Integers
 from tdformer.logs.notes import Note
 from tdformer.logs.streaming.piece import Drawn, Piece
@@ -41,6 +43,30 @@ class Range:
 
 
 @dataclass(frozen=True)
+class Paid(Additive):
+    """What some rows paid of one amount. The first four are as in `Totals`.
+
+    `known` is the range over the rows that are transitions.
+    """
+
+    returns: float
+    earned: float
+    ongoing: Range
+    final: Range
+    known: Range
+
+    @classmethod
+    def of(cls, piece: Piece, whole: Returns, settings: Settings) -> Each:
+        """Return that of each amount."""
+        kinds = ~piece.terminated, piece.terminated, piece.has_outcome
+        returns = piece.discounted(settings.gamma, settings.horizon)
+        return Each(
+            cls(float(own.sum()), float(earned.sum()), *(Range.of(cells[x]) for x in kinds))
+            for own, earned, cells in zip(returns.T, whole.earned.T, piece.amounts.T, strict=True)
+        )
+
+
+@dataclass(frozen=True)
 class Totals(Additive):
     """Of a log or a segment. A result keeps them for later updates.
 
@@ -50,6 +76,7 @@ class Totals(Additive):
         contents: hashes of the episodes' `stretches`, to notice one that is added twice.
         durations, time: the range and the sum of those of the rows that go on, `timed` in number.
         ongoing, final: the rewards of rows that go on, and of those that terminate.
+        paid: a `Paid` for each amount. A result of an earlier release has none.
     """
 
     rows: int
@@ -68,6 +95,7 @@ class Totals(Additive):
     states: Range
     durations: Range
     notes: tuple[Note, ...]
+    paid: Each = field(default_factory=Each)
 
     @classmethod
     def of(cls, piece: Piece, layout: Layout) -> "Totals":
@@ -75,24 +103,32 @@ class Totals(Additive):
         firsts = np.flatnonzero(piece.step % STRETCH == 0)
         contents = scramble(piece.state_hashes + scramble(hash_rows(piece.rewards)))
         durations = piece.duration[piece.has_outcome & ~piece.terminated]
+        paid = Paid.of(piece, whole, settings)
         return cls(
             len(piece),
             int(piece.has_outcome.sum()),
             len(whole.first),
             len(firsts),
-            float(piece.discounted_rewards(settings.gamma, settings.horizon).sum()),
-            float(whole.earned.sum()),
+            paid[0].returns,
+            paid[0].earned,
             float(whole.weight.sum()),
             float(durations.sum()),
             len(durations),
             Sketch().including(layout.groups(piece)),
             Sketch().including(scramble(np.add.reduceat(contents, firsts))),
-            Range.of(piece.rewards[~piece.terminated]),
-            Range.of(piece.rewards[piece.terminated]),
+            paid[0].ongoing,
+            paid[0].final,
             Range.of(piece.states) + Range.of(piece.final_states),
             Range.of(durations),
             piece.notes,
+            paid,
         )
+
+    def of_outcome(self, amount: int) -> "Totals":
+        """Return the totals with that amount in the reward's place."""
+        paid = self.paid[amount]
+        own = {name: getattr(paid, name) for name in ("returns", "earned", "ongoing", "final")}
+        return replace(self, **own, paid=Each([paid]))
 
     @property
     def terminates(self) -> bool:
@@ -144,8 +180,7 @@ class Survey(Additive):
         sample: whole stretches of episodes.
         pool: single rows, which reach more of the log than the sample does.
         ends: the first and last rows of some episodes.
-        paid: the rewards of the rows that are transitions.
-        steps: the range of those rows' steps.
+        steps: the range of the steps of the rows that are transitions.
     """
 
     totals: Totals
@@ -159,7 +194,6 @@ class Survey(Additive):
     pool: list[Piece]
     ends: Drawn
     copies: Copies
-    paid: Range
     steps: Range
 
 
@@ -184,7 +218,6 @@ def survey(layout: Layout, rows: int, with_actions: bool, pieces: Iterable[Piece
             [piece[below(layout.hashed(piece.row, 1), tuning.pool_rows / rows)]],
             Drawn.of(layout.hashed(piece.episode, 1), piece, np.flatnonzero(ends), most),
             Copies.of(piece, tuning),
-            Range.of(piece.rewards[known]),
             Range.of(piece.step[known].astype(float)),
         )
 

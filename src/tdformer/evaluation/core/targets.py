@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tdformer._cluster import sendable
+from tdformer._distributions import log_density
+from tdformer._memory import Memory
 from tdformer._messages import InputError, listed, option, quoted
-from tdformer._policies import UserPolicy, one_blas_thread
+from tdformer._onnx import is_onnx
+from tdformer._policies import UserPolicy, one_blas_thread, wrong_shape
 from tdformer._rows import distinct
 from tdformer.evaluation.core.actions import ActionSpace, Decisions
 from tdformer.evaluation.core.batch import Batch
@@ -36,6 +39,7 @@ class Target(ABC):
 
     on_policy = False
     has_density = False
+    has_memory = False
     work = 0
     draws = math.inf
     columns: Sequence[str] = ()
@@ -44,6 +48,11 @@ class Target(ABC):
     def noise(self) -> str:
         """The name under which its own draws are a source of error, which no other shares."""
         return f"draws of {id(self)}"
+
+    @property
+    def needs_rows(self) -> bool:
+        """Whether its action at a token depends on more than the token's state."""
+        return bool(self.columns) or self.has_memory
 
     def remembered(self, batch: Batch) -> Decisions:
         return batch.remembered(self, lambda: self.decide(batch))
@@ -60,8 +69,22 @@ class Target(ABC):
         """One action in each state, if it can be rolled out. `uniform` picks among chances."""
         raise NotImplementedError
 
-    def log_density(self, states: Tensor, actions: Tensor) -> Tensor:
-        """Of continuous actions, if it `has_density`."""
+    def step(
+        self, states: Tensor, memory: Memory | None, rng: np.random.Generator, uniform: Tensor
+    ) -> tuple[Tensor, Memory | None]:
+        """Return what `act` does, and what the policy then remembers."""
+        return self.act(states, rng, uniform), None
+
+    def again(self, batch: Batch, tokens: Tensor, first: Decisions) -> Decisions:
+        """Return a second draw at those tokens, beside the `first` at all of them."""
+        return first[tokens] if self.columns else self.at(batch.states[tokens], 1, as_rows=True)
+
+    def after(self, batch: Batch, states: Tensor) -> Decisions:
+        """Decide at states that follow the batch's tokens, one for each in turn and over again."""
+        return self.at(states, int(batch.row.min()), as_rows=True)
+
+    def log_density(self, batch: Batch) -> Tensor:
+        """Return that of each token's continuous action, if the policy `has_density`."""
         raise NotImplementedError
 
 
@@ -95,22 +118,17 @@ class FunctionPolicy(Target):
     tosses a single coin for all the rows of a call is therefore asked a row at a time.
     """
 
-    def __init__(self, function: Any, log: Log, settings: Settings, is_table: bool) -> None:
+    def __init__(
+        self, policy: UserPolicy, probe: NDArray[Any], log: Log, settings: Settings, is_table: bool
+    ) -> None:
         assert log.actions
         self._schema, self._settings, self._actions = log.schema, settings, log.actions
-        starts, pool = log.firsts.states[log.firsts.starts.token], log.pool.states
-        kinds = [x[distinct(x)[0]] for x in (starts, pool)]
-        states = torch.cat([x[spaced(len(x), settings)] for x in kinds])
-        states = states.repeat(max(_CALLS // len(states), 1), 1)
-        probe = log.schema.as_logged(states.numpy())
-        names, width = log.schema.names[: log.schema.width], log.schema.width
-        policy = UserPolicy(function, names, probe, width - log.schema.as_loaded.width)
         is_random, self._shares_coins = self._tosses(policy, probe)
         self.has_density = policy.has_density(probe, settings.rng())
         self._policy = sendable(policy, "The policy")
         self._density = self.has_density and sendable(policy.log_density, "The policy")
         self._total = settings.tuning.least_draws * (is_random or policy.takes_rng)
-        if self._shares_coins:
+        if self._shares_coins or policy.asks_by_row:
             self._total, self.work = self._total // _COPIES, _WORK_OF_A_CALL
         # Of discrete actions only the chances are needed, so equal states can share them.
         self._shares_states = is_table or bool(log.actions.labels and not self._total)
@@ -120,9 +138,9 @@ class FunctionPolicy(Target):
     def act(self, states: Tensor, rng: np.random.Generator, uniform: Tensor) -> Tensor:
         return self._actions.drawn(self._ask(self._schema.as_logged(states.numpy()), rng), uniform)
 
-    def log_density(self, states: Tensor, actions: Tensor) -> Tensor:
+    def log_density(self, batch: Batch) -> Tensor:
         assert self._density
-        rng, parts = self._settings.rng(1), []
+        states, actions, rng, parts = batch.states, batch.actions, self._settings.rng(1), []
         for rows in slices(0, len(states), _OBSERVATIONS_IN_A_CALL):
             observations = self._schema.as_logged(states[rows].numpy())
             parts.append(self._density(observations, actions[rows].numpy(), rng))
@@ -168,21 +186,137 @@ class FunctionPolicy(Target):
         return bool(varies.any() or found.any()), bool(ratio > 1.5)
 
 
+class MemoryPolicy(Target):
+    """A policy with memory follows each run of logged steps in a batch, from the run's first.
+
+    It gets one draw at each, since its memory may hold what it drew. Weights read only runs that
+    start with their episode. A later run starts with no memory, and only serves the checks.
+    """
+
+    has_memory = True
+
+    def __init__(
+        self, policy: UserPolicy, probe: NDArray[Any], log: Log, settings: Settings
+    ) -> None:
+        assert log.actions
+        self._schema, self._settings, self._actions = log.schema, settings, log.actions
+        self._actions.decisions(policy(probe, settings.rng()), len(probe))
+        self.has_density = policy.has_density(probe, settings.rng())
+        self.work = _WORK_OF_A_CALL * policy.asks_by_row
+        self._step = sendable(policy.step, "The policy")
+
+    def decide(self, batch: Batch) -> Decisions:
+        return self._decided(batch, int(batch.row.min()))
+
+    def again(self, batch: Batch, tokens: Tensor, first: Decisions) -> Decisions:
+        return self._decided(batch, int(batch.row.min()) + 1)[tokens]
+
+    def at(self, states: Tensor, stream: int = 0, as_rows: bool = False) -> Decisions:
+        """The states are the first of their episodes."""
+        return self._actions.decisions(
+            self._ask(states, None, self._settings.rng(1, stream))[0], len(states)
+        )
+
+    def step(
+        self, states: Tensor, memory: Memory | None, rng: np.random.Generator, uniform: Tensor
+    ) -> tuple[Tensor, Memory | None]:
+        output, memory = self._ask(states, memory, rng)
+        return self._actions.drawn(output, uniform), memory
+
+    def after(self, batch: Batch, states: Tensor) -> Decisions:
+        (entry, steps), rng, found = (
+            self._along(batch, int(batch.row.min())),
+            self._settings.rng(2),
+            [],
+        )
+        copies = torch.arange(0, len(states), len(batch))[:, None]
+        for tokens, _, memory in steps:
+            later, own = (copies + tokens).flatten(), np.tile(np.arange(len(tokens)), len(copies))
+            found.append((later, self._ask(states[later], memory and memory[own], rng)[0]))
+        return self._joined(found, (copies + entry).flatten())
+
+    def log_density(self, batch: Batch) -> Tensor:
+        (entry, steps), logs = (
+            self._along(batch, int(batch.row.min())),
+            torch.zeros_like(batch.rewards),
+        )
+        for tokens, output, _ in steps:
+            logs[tokens] = torch.from_numpy(log_density(output, batch.actions[tokens].numpy()))
+        return logs[entry]
+
+    def _decided(self, batch: Batch, stream: int) -> Decisions:
+        (entry, steps), rng = self._along(batch, stream), self._settings.rng(2, stream)
+        return self._joined(
+            [(x, UserPolicy.as_array(output, rng)) for x, output, _ in steps], entry
+        )
+
+    def _joined(self, found: list[tuple[Tensor, NDArray[Any]]], entry: Tensor) -> Decisions:
+        """Join the outputs at some tokens, and give each token that of its `entry`."""
+        for tokens, output in (x for x in found if x[1].shape[:1] != x[0].shape):
+            raise wrong_shape(output, len(tokens), "a row for each")
+        tokens, outputs = torch.cat([x for x, _ in found]), np.concatenate([x for _, x in found])
+        place = torch.zeros_like(entry).index_copy_(0, tokens, torch.arange(len(tokens)))
+        return self._actions.decisions(outputs, len(tokens))[place[entry]]
+
+    def _along(
+        self, batch: Batch, stream: int
+    ) -> tuple[Tensor, Iterator[tuple[Tensor, Any, Memory | None]]]:
+        """Return each token's entry, and the policy's output and memory at one step after another.
+
+        Where a run was cut in two, the state is there twice, and its source is the entry of both.
+        """
+        order = torch.from_numpy(np.lexsort((~batch.is_source, batch.step, batch.episode)))
+        is_same = batch.episode[order] == batch.episode[order].roll(1)
+        gaps = (batch.step[order] - batch.step[order].roll(1)).where(is_same, -1)
+        gaps[0] = -1
+        own = order[gaps != 0]
+        entry = torch.empty_like(order).index_copy_(0, order, own[(gaps != 0).cumsum(0) - 1])
+        firsts = (gaps[gaps != 0] != 1).nonzero()[:, 0]
+        lengths = firsts.diff(append=torch.tensor([len(own)]))
+
+        def steps() -> Iterator[tuple[Tensor, Any, Memory | None]]:
+            rng, memory, runs = self._settings.rng(1, stream), None, torch.arange(len(firsts))
+            with one_blas_thread():
+                for step in range(int(lengths.max())):
+                    stays = (lengths[runs] > step).nonzero()[:, 0]
+                    runs, memory = runs[stays], memory and memory[stays.numpy()]
+                    tokens = own[firsts[runs] + step]
+                    observations = self._schema.as_logged(batch.states[tokens].numpy())
+                    output, memory = self._step(observations, memory, rng)
+                    yield tokens, output, memory
+
+        return entry, steps()
+
+    def _ask(
+        self, states: Tensor, memory: Memory | None, rng: np.random.Generator
+    ) -> tuple[NDArray[Any], Memory | None]:
+        output, memory = self._step(self._schema.as_logged(states.numpy()), memory, rng)
+        return UserPolicy.as_array(output, rng), memory
+
+
 def as_target(policy: Any, log: Log, settings: Settings, is_table: bool) -> Target:
     """The policy is tried on some rows, so that a fault shows before the work."""
     if policy is None:
         return LoggingPolicy()
     assert log.actions
-    if not (names := column_names(policy)):
-        return FunctionPolicy(policy, log, settings, is_table)
-    target = ColumnPolicy(names, log.actions)
-    target.remembered(log.pool)
-    return target
+    if columns := column_names(policy):
+        target = ColumnPolicy(columns, log.actions)
+        target.remembered(log.pool)
+        return target
+    starts, pool = log.firsts.states[log.firsts.starts.token], log.pool.states
+    kinds = [x[distinct(x)[0]] for x in (starts, pool)]
+    states = torch.cat([x[spaced(len(x), settings)] for x in kinds])
+    probe = log.schema.as_logged(states.repeat(max(_CALLS // len(states), 1), 1).numpy())
+    names, width = log.schema.names[: log.schema.width], log.schema.width
+    own = UserPolicy(policy, names, probe, width - log.schema.as_loaded.width)
+    if own.has_memory:
+        return MemoryPolicy(own, probe, log, settings)
+    return FunctionPolicy(own, probe, log, settings, is_table)
 
 
 def column_names(policy: Any) -> list[str]:
     """Empty, unless that is how the policy is given."""
-    names = [policy] if isinstance(policy, str) else policy
+    names = [policy] if isinstance(policy, str) and not is_onnx(policy) else policy
     given = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
     return list(names) if given else []
 

@@ -74,7 +74,8 @@ class ActionKernel(Features):
         assert own.landmarks
         passes.sample.on(settings.device).keep_for_rereading()
         kernel, bare = moved(own, settings.device), replace(own, landmarks=None)
-        work = partial(dense_sums, kernel, targets, settings, regressands=[fit.backups])
+        work = partial(dense_sums, kernel, targets, settings, amounts=log.amounts)
+        work = partial(work, regressands=[fit.backups])
         sums, penalty = passes.run(SUMMING, work), kernel.penalty()
         choose = partial(_best_decay, sums, penalty, log.can_hold_out, settings.tuning)
         decay = fit.kept(("decay", passes.share), choose)
@@ -84,7 +85,8 @@ class ActionKernel(Features):
         ]
         for i, target in enumerate(targets):
             choices = own.decisions(log.pool, target)[own.landmarks.tokens].mean
-            first = DenseSolution(kernel, settings.stages, can_hold_out, sums, penalty, decay, i)
+            equations = sums, penalty, decay, i, log.amounts
+            first = DenseSolution(kernel, settings.stages, can_hold_out, *equations)
             blank = cls(bare, own.actions, torch.zeros(0), own.landmarks.keys, choices)
             solved = SolvedPairs(fit, passes, target, first, sums.functionals[i], blank)
             found.append(
@@ -125,7 +127,7 @@ class SolvedPairs(Solved):
             solution = damped(10**raises)
             critic = replace(self.critic, weights=solution.weights[:, -1].cpu().clone())
             found = replace(self, solution=solution, critic=critic)
-            if 1 - _share_within(found.state_values, self.fit.log.bounds, tuning) <= share:
+            if 1 - _share_within(found.state_values[:, 0], self.fit.log.bounds, tuning) <= share:
                 break
         return found
 
@@ -142,7 +144,7 @@ def with_more_decay(solution: DenseSolution, factor: float) -> DenseSolution:
 
 def _best_decay(sums: Sums, penalty: Tensor, can_hold_out: list[bool], tuning: Tuning) -> float:
     """The best on two held-out folds, for the ridge regression of the logging policy's backup."""
-    decays, total, backups = tuning.decays, sums.total, sums.rewards[..., 1:]
+    decays, total, backups = tuning.decays, sums.total, sums.rewards[..., -1:]
     losses = torch.zeros(len(decays), dtype=torch.float64)
     for fold in [fold for fold, possible in enumerate(can_hold_out) if possible][:2]:
         gram, right = total.gram[0] - sums.gram[fold], backups.sum(dim=0) - backups[fold]

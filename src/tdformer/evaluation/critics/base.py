@@ -109,13 +109,10 @@ class Solved:
 
     @cached_property
     def state_values(self) -> Tensor:
-        """The values of some logged states, to check the solution on."""
-        pool = self.fit.log.pool
-        policy, tokens = (
-            self.solution.design.decisions(pool, self.target),
-            spaced(len(pool), self.fit.settings),
-        )
-        return self.solution.values(pool.states[tokens], policy[tokens])
+        """The values of some logged states, to check the solution on, (states, amounts)."""
+        pool, design = self.fit.log.pool, self.solution.design
+        policy, tokens = design.decisions(pool, self.target), spaced(len(pool), self.fit.settings)
+        return design.read(pool.states[tokens], self.solution.by_amount[..., -1], policy[tokens])
 
     @property
     def sample(self) -> Batch:
@@ -128,11 +125,15 @@ class Solved:
 
     @cached_property
     def td_errors(self) -> Tensor:
-        """Another policy's TD errors on the sample. With a horizon, at the first step."""
-        sample, design = self.sample, self.solution.design
-        q, v = design.read_transitions(sample, self.solution.weights[:, -2:], self.decisions)
-        later = v[:, 0].roll(-1) * (self.solution.horizon != 1)
-        return (sample.rewards + sample.discounts * later - q[:, -1]) * sample.is_source
+        """Another policy's TD errors, (tokens, amounts). With a horizon, at the first step."""
+        sample, weights = self.sample, self.solution.by_amount[..., -2:]
+        read = self.solution.design.read_transitions(sample, weights.flatten(1), self.decisions)
+        q, v = (x.unflatten(1, weights.shape[1:]) for x in read)
+        later: Tensor = (
+            sample.discounts[:, None] * v[..., 0].roll(-1, 0) * (self.solution.horizon != 1)
+        )
+        errors: Tensor = sample.amounts + later - q[..., -1]
+        return errors * sample.is_source[:, None]
 
     def greedy_support(self) -> Tensor:
         """What a policy that is greedy for the critic needs to keep to the logged actions."""

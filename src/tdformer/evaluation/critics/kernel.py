@@ -66,14 +66,16 @@ class Kernel(Features):
             log.sample.on(settings.device).keep_for_rereading()
         quick, least = quickest_safe(kernel, [x for x in decays if x <= decay], log, settings)
         decays = [x for x in decays if x >= least]
-        sums = passes.run(SUMMING, partial(dense_sums, kernel, targets, settings, stand_in=quick))
+        work = partial(dense_sums, kernel, targets, settings, stand_in=quick, amounts=log.amounts)
+        sums = passes.run(SUMMING, work)
         sums = quick.undone(sums) if quick else sums
         if (
             fit.request.earlier and earlier and earlier.sums
         ):  # a further fold, which is never held out
             sums = sums.mapped(lambda *both: torch.cat(both), moved(earlier.sums, settings.device))
 
-        solution = DenseSolution(kernel, horizon, log.can_hold_out, sums, kernel.penalty(), decay)
+        equations = sums, kernel.penalty(), decay
+        solution = DenseSolution(kernel, horizon, log.can_hold_out, *equations, amounts=log.amounts)
         solution = _refined(solution, decays, fit) if decays[1:] else solution
         # An update has other folds than a fit to all, so only the first log's may choose.
         chosen = solution if earlier else _settled(solution, fit, with_folds=True)

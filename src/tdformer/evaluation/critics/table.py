@@ -90,7 +90,8 @@ class Table(Features):
     def stored(self) -> tuple[Description, Tensors]:
         tensors = {"rows": self.table.rows, "scale": self.table.scale, "values": self.values}
         if sums := self.sums:
-            tensors |= {f"sums.moves.{k}": torch.tensor(x) for k, x in sums.moves._asdict().items()}
+            moves = sums.moves
+            tensors |= {f"sums.moves.{k}": torch.tensor(x) for k, x in moves._asdict().items()}
             tensors |= pack(sums.functionals)
         labels = self.actions and self.actions.labels
         return {"actions": labels}, tensors | {"q": self.action_values}
@@ -100,6 +101,7 @@ class Table(Features):
         table, sums = StateTable(tensors["rows"], tensors["scale"]), None
         if "sums.functionals" in tensors:
             moves = Moves._make(tensors[f"sums.moves.{name}"].numpy() for name in Moves._fields)
+            moves = moves._replace(rewards=moves.rewards.reshape(len(moves.here), -1))
             sums = TableSums(table.rows, moves, unpack(tensors), torch.zeros(table.size, 0, 1))
         actions = stored_actions(labels, tensors) if (labels := description["actions"]) else None
         return cls(table, tensors["values"], sums, actions, tensors["q"])
@@ -109,12 +111,12 @@ class Table(Features):
 class SolvedTable(Solved):
     solution: TableSolution
 
-    @property
-    def usual_error(self) -> float:
+    def usual_error(self, amount: int = 0) -> float:
         """The standard deviation of the TD errors within a pair."""
         log = self.fit.log
         freedom = max(1 - len(self.solution.design.pairs) / log.totals.transitions, 1e-9)
-        return float(self.td_errors.norm() / max(freedom * len(log.sample.sources), 1) ** 0.5)
+        count = max(freedom * len(log.sample.sources), 1)
+        return float(self.td_errors[:, amount].norm() / count**0.5)
 
     def greedy_support(self) -> Tensor:
         """Each action's rank in each state, by a lower bound on its value."""
@@ -122,7 +124,7 @@ class SolvedTable(Solved):
             self.fit.settings.tuning,
             self.solution.by_state(self.solution.whole.counts),
         )
-        doubt = tuning.caution * self.usual_error / counts.clamp(min=1).sqrt()
+        doubt = tuning.caution * self.usual_error() / counts.clamp(min=1).sqrt()
         # Where nothing was taken, the log's most common action ranks first.
         popularity = counts + counts.sum(dim=0) / (1 + counts.sum())
         # A rare action's value is luck, and other episodes may not show it at all.

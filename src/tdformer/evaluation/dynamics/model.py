@@ -17,8 +17,8 @@ from tdformer.evaluation.core.survey import Range
 from tdformer.evaluation.core.tuning import Tuning
 from tdformer.evaluation.dynamics.columns import Numbers, correlations, linked_columns
 from tdformer.evaluation.dynamics.moves import Dynamics
-from tdformer.evaluation.dynamics.networks import Ensemble, Problem, Trainer
-from tdformer.evaluation.dynamics.outcomes import Endings, Rewards, mixed
+from tdformer.evaluation.dynamics.networks import Ensemble, Problem, Train, Trainer
+from tdformer.evaluation.dynamics.outcomes import Endings, Rewards, Scatter, mixed
 from tdformer.evaluation.features.scaling import Scaler
 from tdformer.logs.columns.states import StateSchema
 from tdformer.td.scan import accumulate
@@ -28,13 +28,25 @@ _FADING = 0.7  # the sum then has a variance of about 1
 
 
 class Step(NamedTuple):
-    """`states` follow if the episode goes on. Those that `left` the range were kept in it."""
+    """`states` follow if the episode goes on. Those that `left` the range were kept in it.
 
-    rewards: Tensor
+    `ongoing` has the mean of each amount if the episode goes on, and `final` if it ends.
+    """
+
+    ongoing: Tensor
+    final: Tensor
     ending: Tensor
     states: Tensor
     left: Tensor
     disagreement: Tensor
+
+    @property
+    def amounts(self) -> Tensor:
+        return (1 - self.ending[:, None]) * self.ongoing + self.ending[:, None] * self.final
+
+
+# The inputs, amounts and folds of the steps that go on, and then of those that end an episode.
+_Lessons = list[tuple[Tensor, Tensor, Tensor]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +96,9 @@ class Model:
     """It is four ensembles, of which each member has not seen one fold.
 
     Attributes:
+        paying: the means of the steps that go on and of those that end: for the reward, and in
+            networks of their own, which leave the reward's as they are, for any further outcomes.
+        scatter: the reward's noise in those two kinds of step.
         range: of the logged observations, with a margin. Like the moves, it is in warped columns.
         leaving_ends: to leave it counts as a termination. So it does where episodes can end and
             going on pays, since a failure that the log never shows looks like this.
@@ -94,8 +109,8 @@ class Model:
     inputs: Inputs
     moves: Dynamics
     endings: Endings
-    rewards: Rewards
-    last_rewards: Rewards
+    paying: list[list[Rewards]]
+    scatter: list[Scatter]
     range: Range
     leaving_ends: bool
     transitions: int
@@ -114,13 +129,14 @@ class Model:
         members = tuning.few_members if is_large else tuning.folds
         fitted = partial(cls._fit, batch, idle, log, members)
         either = [inputs, replace(inputs, recalls=True)]
-        earlier = trainer.earlier.get("dynamics")
+        earlier = trainer.known("dynamics")
         for known in (x for x in either if earlier and x.width(batch) == earlier.network.width):
-            return fitted(known, trainer)
+            return cls._with_outcomes(*fitted(known, trainer), trainer)
         brief = replace(tuning, training=(tuning.trial,) * 2, short_training=tuning.trial)
         first = fitted(inputs, Trainer(replace(settings, tuning=brief)) if is_large else trainer)
-        recalls = first._last_action_matters(batch, settings)
-        return fitted(either[recalls], trainer) if recalls or is_large else first
+        recalls = first[0]._last_action_matters(batch, settings)
+        last = fitted(either[recalls], trainer) if recalls or is_large else first
+        return cls._with_outcomes(*last, trainer)
 
     @property
     def members(self) -> int:
@@ -144,10 +160,11 @@ class Model:
         kept = drawn.clamp(self.range.low, self.range.high)
         raw = warp.among_first(self.schema.width).undone(kept)
         after = torch.from_numpy(self.schema.advanced(states.numpy(), raw.numpy()))
-        rewards = self.rewards(_with(read, self.moves.move(now, kept)), mixture)
-        rewards = (1 - ending) * rewards + ending * self.last_rewards(usual, mixture)
+        made = _with(read, self.moves.move(now, kept))
+        ongoing = torch.cat([x(made, mixture) for x, _ in self.paying], dim=1)
+        final = torch.cat([x(usual, mixture) for _, x in self.paying], dim=1)
         left = (kept != drawn).any(dim=1)
-        return Step(rewards, ending, after, left, self.moves.disagreement(each))
+        return Step(ongoing, final, ending, after, left, self.moves.disagreement(each))
 
     def held_out(self, batch: Batch, tokens: Tensor, settings: Settings) -> Step:
         """What the member that was not trained on a token's fold makes of it. There must be one."""
@@ -161,7 +178,7 @@ class Model:
     @classmethod
     def _fit(
         cls, batch: Batch, idle: Tensor, log: Log, members: int, inputs: Inputs, trainer: Trainer
-    ) -> "Model":
+    ) -> tuple["Model", _Lessons]:
         def train_moves(problem: Problem, learned: Numbers) -> Ensemble:
             if members < tuning.folds and (runs := _runs(batch, members, tuning)) is not None:
                 problem = replace(problem, judge=partial(_replayed, batch, runs, inputs, learned))
@@ -184,30 +201,32 @@ class Model:
 
         parts = read.split(tuning.probes)
         outputs = torch.cat([moves.network(part).mean(dim=0).cpu() for part in parts])
-        usual, paid = _with(read, outputs[:, : len(moves.learned.columns)]), batch.rewards[sources]
+        usual, paid = _with(read, outputs[:, : len(moves.learned.columns)]), batch.amounts[sources]
         expected = torch.cat([moves.expected(outputs, now), _clocks(states, log.schema)], dim=1)
         endings = Endings.fit(usual, expected, ends, fold, train, tuning)
         made, last = _with(read[going], moves.move(now[going], after)), ends.nonzero()[:, 0]
-        outcomes = {
-            "rewards": (made, paid[going] * ~ends[going], fold[going]),
-            "last rewards": (usual[last], paid[last], fold[last]),
-        }
-        rewards, last_rewards = (Rewards.fit(k, *x, train, tuning) for k, x in outcomes.items())
+        lessons = [
+            (made, paid[going] * ~ends[going, None], fold[going]),
+            (usual[last], paid[last], fold[last]),
+        ]
+        rewards = _fitted("rewards", slice(1), lessons, train, tuning)
+        scatter = [
+            Scatter.of(own, x, y[:, 0], folds, tuning)
+            for own, (x, y, folds) in zip(rewards, lessons, strict=True)
+        ]
         low, high = warp(torch.stack([log.totals.states.low, log.totals.states.high])[:, :width])
         margin = tuning.range_margin * (high - low)
         known = Range(low - margin, high + margin)
-        leaving_ends = log.totals.terminates and rewards.mean > 0
-        return cls(
-            log.schema,
-            inputs,
-            moves,
-            endings,
-            rewards,
-            last_rewards,
-            known,
-            leaving_ends,
-            len(sources),
-        )
+        pays = bool(rewards[0].mean < 0 if log.is_cost else rewards[0].mean > 0)
+        parts = log.schema, inputs, moves, endings, [rewards], scatter, known
+        return cls(*parts, log.totals.terminates and pays, len(sources)), lessons
+
+    def _with_outcomes(self, lessons: _Lessons, trainer: Trainer) -> "Model":
+        if lessons[0][1].shape[1] == 1:
+            return self
+        train, tuning = partial(trainer, members=self.members), trainer.settings.tuning
+        outcomes = _fitted("outcomes", slice(1, None), lessons, train, tuning)
+        return replace(self, paying=[*self.paying, outcomes])
 
     def _last_action_matters(self, batch: Batch, settings: Settings) -> bool:
         """Whether a part of it goes with the held-out errors of some column, or of the reward."""
@@ -221,12 +240,21 @@ class Model:
             self.inputs.scaler.warp, (batch.states[tokens + going_on], made.states)
         )
         moves = (real - imagined)[:, :width] * going_on[:, None]
-        errors = [moves, batch.rewards[tokens] - made.rewards]
+        errors = [moves, batch.rewards[tokens] - made.amounts[:, 0]]
         last = self.inputs.actions.standardised(batch.actions[tokens - 1])
         strongest = float(correlations(last, torch.column_stack(errors)).abs().max())
         # A large log's trial model is rough, and its errors go a little with anything.
         least = tuning.least_lag * (self.members < tuning.folds)
         return strongest > max(least, tuning.link_errors / len(tokens) ** 0.5)
+
+
+def _fitted(
+    name: str, amounts: slice, lessons: _Lessons, train: Train, tuning: Tuning
+) -> list[Rewards]:
+    return [
+        Rewards.fit(kind + name, inputs, paid[:, amounts], fold, train, tuning)
+        for kind, (inputs, paid, fold) in zip(("", "last "), lessons, strict=True)
+    ]
 
 
 def _runs(batch: Batch, members: int, tuning: Tuning) -> Tensor | None:
@@ -275,6 +303,6 @@ def _idle(batch: Batch, log: Log, tuning: Tuning) -> Tensor:
     now, after = batch.states[sources, :width], batch.states[sources + ~ends, :width]
     assert log.actions
     taken = log.actions.standardised(batch.actions[sources])
-    outcomes = torch.stack([batch.rewards[sources], ends], dim=1)
+    outcomes = torch.column_stack([batch.amounts[sources], ends])
     is_number = torch.tensor(log.schema.category_counts[:width]) == 0
     return is_number & ~linked_columns(now, after, taken, outcomes, tuning)

@@ -144,17 +144,22 @@ class Trainer:
     Attributes:
         earlier: those of a fit to the first rows of this log. Others than these start afresh.
         new_share: the share of the rows that came after those. At 0 they are taken as they are.
+        prefix: sets its networks' names apart from those of another fit that shares `trained`.
     """
 
     settings: Settings
     earlier: Mapping[str, Trained] = field(default_factory=dict)
     new_share: float = 0.0
     trained: dict[str, Trained] = field(default_factory=dict)
+    prefix: str = ""
+
+    def known(self, name: str) -> Trained | None:
+        return self.earlier.get(self.prefix + name)
 
     def __call__(self, problem: Problem, members: int) -> Ensemble:
         settings, steps, found = self.settings, problem.work // members, None
         network = Ensemble.drawn(members, [problem.inputs.shape[1], *problem.sizes], settings)
-        if (old := self.earlier.get(problem.name)) and old.network.shapes == network.shapes:
+        if (old := self.known(problem.name)) and old.network.shapes == network.shapes:
             network, share = moved(old.network, settings.device), max(self.new_share, _LEAST_SHARE)
             found = Trained(network, old.loss)
             if self.new_share:
@@ -162,7 +167,7 @@ class Trainer:
         # New rows may be unlike the old, or have changed how the columns are scaled.
         if not (found and old and found.loss <= old.loss + settings.tuning.relearning):
             found = _trained(problem, network, steps, 1, settings)
-        self.trained[problem.name] = found
+        self.trained[self.prefix + problem.name] = found
         return found.network
 
 

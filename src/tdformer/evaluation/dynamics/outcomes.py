@@ -1,19 +1,22 @@
 """The chance that a step ends the episode, and its mean reward if it does and if it does not.
 
 All read the move too, on which they often depend in a simple way: the one that was made if the
-episode goes on, and otherwise the expected one. No value depends on a reward's other noise.
+episode goes on, and otherwise the expected one. No value depends on a reward's other noise, but
+the spread of returns does.
 """
 
 import math
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from tdformer.evaluation.core.tuning import Tuning
 from tdformer.evaluation.dynamics.networks import Ensemble, Loss, Problem, Train
+from tdformer.logs.columns import Floats
 
 
 @dataclass(frozen=True)
@@ -97,31 +100,71 @@ class Endings:
 
 @dataclass(frozen=True, eq=False)
 class Rewards:
-    """The mean reward of the steps that go on, or of those that end an episode."""
+    """The means of some amounts, for the steps that go on or for those that end an episode."""
 
-    mean: float
-    spread: float
-    low: float
-    high: float
+    mean: Tensor
+    spread: Tensor
+    low: Tensor
+    high: Tensor
     network: Ensemble | None
 
     @classmethod
     def fit(
-        cls, name: str, inputs: Tensor, rewards: Tensor, fold: Tensor, train: Train, tuning: Tuning
+        cls, name: str, inputs: Tensor, amounts: Tensor, fold: Tensor, train: Train, tuning: Tuning
     ) -> "Rewards":
-        rewards = rewards if len(rewards) else rewards.new_zeros(1)
-        spread, mean, low, high = map(
-            float, (*torch.std_mean(rewards, correction=0), *rewards.aminmax())
+        """The network has an output for each of the `amounts`, (N, k), that varies."""
+        amounts = amounts if len(amounts) else amounts.new_zeros(1, amounts.shape[1])
+        (spread, mean), (low, high) = (
+            torch.std_mean(amounts, 0, correction=0),
+            amounts.aminmax(dim=0),
         )
-        if low == high:
+        if not (varies := low < high).any():
             return cls(mean, spread, low, high, None)
-        targets = ((rewards - mean) / spread).float().to(inputs.device)
+        targets = ((amounts - mean) / spread)[:, varies].float().to(inputs.device)
         loss = partial(_squared_error, targets, tuning.least_error**2)
-        return cls(mean, spread, low, high, train(_problem(name, inputs, fold, loss, tuning)))
+        problem = _problem(name, inputs, fold, loss, tuning, targets.shape[1])
+        return cls(mean, spread, low, high, train(problem))
 
     def __call__(self, inputs: Tensor, mixture: Tensor) -> Tensor:
-        learned = mixed(self.network(inputs), mixture)[:, 0] if self.network else torch.zeros(1)
-        return (self.mean + self.spread * learned.double()).clamp(self.low, self.high)
+        learned = self.mean.new_zeros(len(inputs), len(self.mean))
+        if self.network:
+            learned[:, self.low < self.high] = mixed(self.network(inputs), mixture).double()
+        return (self.mean + self.spread * learned).clamp(self.low, self.high)
+
+
+@dataclass(frozen=True, eq=False)
+class Scatter:
+    """How logged `rewards` lie around their held-out `means`, in the order of those.
+
+    Attributes:
+        has_levels: the rewards take a few values only, as clicks do, and none between.
+    """
+
+    means: Floats
+    rewards: Floats
+    has_levels: bool
+
+    @classmethod
+    def of(
+        cls, fitted: Rewards, inputs: Tensor, rewards: Tensor, fold: Tensor, tuning: Tuning
+    ) -> "Scatter":
+        if not fitted.network:
+            return cls(fitted.mean.numpy(), fitted.mean.numpy(), False)
+        rows, members = slice(0, None, len(fold) // tuning.pool_rows + 1), fitted.network.members
+        means = fitted(inputs[rows], torch.eye(members).float()[:, fold[rows] % members])[:, 0]
+        order, rewards = means.argsort(), rewards[rows]
+        has_levels = len(rewards.unique()) <= tuning.few_values
+        return cls(means[order].numpy(), rewards[order].numpy(), has_levels)
+
+    def drawn(self, means: Floats, rng: np.random.Generator) -> Floats:
+        """Each takes the noise of a logged step with about its mean (predictive mean matching)."""
+        count = len(self.means)
+        first, stop = (self.means.searchsorted(means, side) for side in ("left", "right"))
+        reach = math.isqrt(count) // 2
+        first = (first - reach).clip(0, count - 1)
+        donors = rng.integers(first, (stop + reach).clip(first + 1, count))
+        shift = 0 if self.has_levels else means - self.means[donors]
+        return np.asarray(self.rewards[donors] + shift).clip(self.rewards.min(), self.rewards.max())
 
 
 def mixed(outputs: Tensor, mixture: Tensor) -> Tensor:
@@ -129,10 +172,11 @@ def mixed(outputs: Tensor, mixture: Tensor) -> Tensor:
     return (outputs.cpu() * mixture[..., None]).sum(dim=0)
 
 
-def _problem(name: str, inputs: Tensor, fold: Tensor, loss: Loss, tuning: Tuning) -> Problem:
-    return Problem(
-        name, inputs, fold, [tuning.network_width] * 2 + [1], loss, tuning.short_training
-    )
+def _problem(
+    name: str, inputs: Tensor, fold: Tensor, loss: Loss, tuning: Tuning, outputs: int = 1
+) -> Problem:
+    sizes = [tuning.network_width] * 2 + [outputs]
+    return Problem(name, inputs, fold, sizes, loss, tuning.short_training)
 
 
 def _surprise(ends: Tensor, log_odds: float, outputs: Tensor, rows: Tensor) -> Tensor:
@@ -146,4 +190,4 @@ def _surprise(ends: Tensor, log_odds: float, outputs: Tensor, rows: Tensor) -> T
 
 
 def _squared_error(targets: Tensor, least: float, outputs: Tensor, rows: Tensor) -> Tensor:
-    return ((outputs[..., 0] - targets[rows]).square().mean(dim=1) + least).log() / 2
+    return ((outputs - targets[rows]).square().mean(dim=1) + least).log().mean(dim=1) / 2

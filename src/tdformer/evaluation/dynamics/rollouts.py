@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from tdformer.evaluation.core.survey import episode_worth, steps_worth
 from tdformer.evaluation.core.targets import Target
 from tdformer.evaluation.dynamics.model import Model
 from tdformer.evaluation.scores import beyond_chance
+from tdformer.logs.columns import Flags, Floats, Integers
 from tdformer.td.context import Context
 
 
@@ -35,9 +37,28 @@ def asking_off_the_log() -> Iterator[None]:
         ) from error
 
 
+class Moment(NamedTuple):
+    """One step of the rollouts that followed the members' mean, and that were still carried on.
+
+    Attributes:
+        rollouts: their places among those that started.
+        ongoing, final: their mean rewards if the episode goes on, and if it ends.
+        lost: they have left the log's range, and that counts as a termination.
+        stands_for: the discounted number of steps whose rewards are taken to be the same.
+    """
+
+    rollouts: Integers
+    ongoing: Floats
+    final: Floats
+    ending: Floats
+    lost: Flags
+    discount: float
+    stands_for: float
+
+
 @dataclass(frozen=True, eq=False)
 class Rollouts:
-    """What came of one policy from some start states.
+    """What came of one policy from some start states. Returns have a column for each amount.
 
     Attributes:
         returns: those of the rollouts that followed the members' mean.
@@ -45,7 +66,8 @@ class Rollouts:
         members: how far each member's own mean return is from that of all.
         averaging: how far that is from the return under their mean.
         uncovered: the discounted chance of going far out of the log's range, or on for too long.
-        tokens: some of the imagined transitions.
+        moments: every step, for the distribution of returns.
+        tokens, amounts: some of the imagined transitions, and what they paid.
         visits: each token's part in the expected discounted number of steps.
         disagreement: that of the members at each token.
     """
@@ -53,9 +75,11 @@ class Rollouts:
     returns: Tensor
     origins: Tensor
     members: Tensor
-    averaging: float
+    averaging: list[float]
     uncovered: float
+    moments: list[Moment]
     tokens: Context
+    amounts: Tensor
     visits: Tensor
     disagreement: Tensor
 
@@ -79,47 +103,55 @@ def roll_out(
 
     alive, lost = torch.ones(len(group), dtype=torch.float64), torch.zeros_like(of_mean)
     shares = alive / torch.where(of_mean, block - members, 1)
-    values, errors, uncovered = alive.new_zeros(members + 1), torch.zeros_like(alive), 0.0
+    values, errors = (alive.new_zeros(count, log.amounts) for count in (members + 1, len(alive)))
+    uncovered, moments, memory, rows = 0.0, list[Moment](), None, torch.arange(len(alive))
     noise, choices, record = settings.rng(11), settings.rng(12), list[tuple[Tensor, ...]]()
     last = model.inputs.last_actions(log.sample, torch.zeros_like(group))
     with one_blas_thread():
         for step, (discount, worth) in enumerate(_discounts(settings)):
             kept = block * math.ceil(blocks * min(1, 2 * discount**0.5))
             uniform = torch.from_numpy(noise.random((2, kept)))
-            if not len(rows := (alive[:kept] > tuning.negligible).nonzero()[:, 0]):
+            stays = ((rows < kept) & (alive[rows] > tuning.negligible)).nonzero()[:, 0]
+            if not len(rows := rows[stays]):
                 break
             now, own = states[rows], group[rows]
             with asking_off_the_log():
-                actions = target.act(now, choices, uniform[0, rows])
+                memory = memory and memory[stays.numpy()]
+                actions, memory = target.step(now, memory, choices, uniform[0, rows])
             made = model.step(now, actions, last[rows], mixtures[:, own], uniform[1, rows])
             weight = (alive * shares)[rows] * (discount * block / kept)
 
             # A constant hazard shortens what the last steps stand for.
             stands_for = 1 / (1 / worth + (1 - 1 / worth) * float(made.ending.mean()))
-            paid = alive.new_zeros(kept).index_copy_(0, rows, weight * made.rewards * stands_for)
-            means = alive.new_zeros(members + 1).index_add_(0, group[:kept], paid)
+            amounts, paid = made.amounts, torch.zeros_like(errors[:kept])
+            paid[rows] = weight[:, None] * amounts * stands_for
+            means = torch.zeros_like(values).index_add_(0, group[:kept], paid)
             values += means
-            errors[:kept] += paid - means[group[:kept]] * shares[:kept] * (block / kept)
+            errors[:kept] += paid - means[group[:kept]] * shares[:kept, None] * (block / kept)
 
             visits, going_on = weight * (own == members), 1 - made.ending
             leaves = made.left | (step + 1 == tuning.longest_rollout != settings.stages)
             uncovered += gamma * float((visits * going_on)[leaves & ~lost[rows]].sum())
             lost[rows] |= leaves
-            going_on *= ~(made.left & model.leaving_ends)
-            record.append((rows, now, actions, made.rewards, going_on, visits, made.disagreement))
+            going_on *= ~(ends := made.left & model.leaving_ends)
+            record.append((rows, now, actions, amounts, going_on, visits, made.disagreement))
+            parts = turn[rows], made.ongoing[:, 0], made.final[:, 0], made.ending, ends
+            moments.append(
+                Moment._make([*(x[of_mean[rows]].numpy() for x in parts), discount, stands_for])
+            )
             alive[rows] *= going_on
             states[rows], last[rows] = made.states, model.inputs.then(last[rows], actions)
 
     returns = values[-1] + errors[of_mean] * of_mean.sum()
     # Members share their starts and few rollouts, so only what differs beyond chance is theirs.
-    apart, own = errors[~of_mean].view(-1, members), values[:-1] - values[:-1].mean()
-    by_chance = (apart - apart.mean(dim=1, keepdim=True)).square().sum()
-    own *= (1 - by_chance / own.square().sum()).nan_to_num(0).clamp(min=0).sqrt()
-    noise_of_gap = float(torch.hypot(errors[of_mean].norm(), apart.norm() / members))
-    gap = float(values[:-1].mean() - values[-1])
-    averaging = math.copysign(beyond_chance(gap, noise_of_gap), gap)
-    tokens = _tokens(record, of_mean, settings)
-    return Rollouts(returns, origins[of_mean], own, averaging, min(uncovered, 1.0), *tokens)
+    apart, own = errors[~of_mean].unflatten(0, (-1, members)), values[:-1] - values[:-1].mean(dim=0)
+    by_chance = (apart - apart.mean(dim=1, keepdim=True)).square().sum(dim=(0, 1))
+    own *= (1 - by_chance / own.square().sum(dim=0)).nan_to_num(0).clamp(min=0).sqrt()
+    noises = torch.hypot(errors[of_mean].norm(dim=0), apart.flatten(0, 1).norm(dim=0) / members)
+    gaps = zip((values[:-1].mean(dim=0) - values[-1]).tolist(), noises.tolist(), strict=True)
+    averaging = [math.copysign(beyond_chance(gap, chance), gap) for gap, chance in gaps]
+    found = returns, origins[of_mean], own, averaging, min(uncovered, 1.0), moments
+    return Rollouts(*found, *_tokens(record, of_mean, settings))
 
 
 def _blocks(model: Model, target: Target, log: Log, settings: Settings) -> int:
@@ -142,8 +174,8 @@ def _discounts(settings: Settings) -> list[tuple[float, float]]:
 
 def _tokens(
     record: list[tuple[Tensor, ...]], of_mean: Tensor, settings: Settings
-) -> tuple[Context, Tensor, Tensor]:
-    """Random windows of the mean's rollouts, with their visits and disagreement."""
+) -> tuple[Context, Tensor, Tensor, Tensor]:
+    """Random windows of the mean's rollouts, with their amounts, visits and disagreement."""
     tuning, (rollout, *parts) = settings.tuning, map(torch.cat, zip(*record, strict=True))
     order = rollout.argsort(stable=True)
     order = order[of_mean[rollout[order]]]
@@ -152,10 +184,11 @@ def _tokens(
     places = torch.from_numpy(
         np.flatnonzero(rank < tuning.imagined_tokens // tuning.imagined_window)
     )
-    states, actions, rewards, going_on, visits, disagreement = (x[order[places]] for x in parts)
+    states, actions, amounts, going_on, visits, disagreement = (x[order[places]] for x in parts)
     own = rollout[order[places]]
     followed = (places.roll(-1) == places + 1) & (own.roll(-1) == own)
     is_source = followed | (going_on == 0)
     discounts = settings.gamma * going_on * followed
-    tokens = Context(states, actions, rewards * is_source, discounts, is_source, (0, len(places)))
-    return tokens, visits * parts[4].sum() / visits.sum(), disagreement
+    amounts = amounts * is_source[:, None]
+    tokens = Context(states, actions, amounts[:, 0], discounts, is_source, (0, len(places)))
+    return tokens, amounts, visits * parts[4].sum() / visits.sum(), disagreement

@@ -49,14 +49,16 @@ def on_sample(solved: Solved, by_token: Tensor) -> Terms:
     return as_terms(found, found.sums)
 
 
-def unseen(weight: float, surprises: Range, fit: Fit) -> tuple[float, float]:
+def unseen(weight: float, surprises: Range, fit: Fit, amount: int) -> tuple[float, float]:
     """The largest TD errors anywhere in the log may be just too rare to be seen on a policy's way.
 
     `weight` is that of a typical transition in the estimate, Σ w² / Σ |w|.
     """
-    log, chance = fit.log, events_unseen(fit.settings.confidence) * np.nan_to_num(weight, posinf=0)
+    log = fit.paying(amount)
+    chance = events_unseen(fit.settings.confidence) * np.nan_to_num(weight, posinf=0)
     # A cut-off's last row has no TD error, but its reward may be the only one of its kind.
-    (lowest, highest), paid, every = log.bounds, log.survey.paid, log.survey.totals.ongoing
+    (lowest, highest), totals = log.bounds, log.survey.totals
+    paid, every = totals.paid[0].known, totals.ongoing
     surprises += Range(every.low - paid.low, every.high - paid.high)
     below, above = (
         float(chance * x.nan_to_num(0, 0, 0).clamp(0, highest - lowest))

@@ -13,7 +13,7 @@ too few episodes have weight. That part is corrected by the mean TD error under 
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ from torch.nn.functional import pad
 from tdformer._devices import moved
 from tdformer._messages import option
 from tdformer._parallel import Additive, added
-from tdformer.evaluation.core.batch import Batch, UnitSums
+from tdformer.evaluation.core.batch import Batch, Episodes, UnitSums
 from tdformer.evaluation.core.layout import Layout
 from tdformer.evaluation.core.lstd import Design
 from tdformer.evaluation.core.survey import Range, steps_worth
@@ -37,6 +37,7 @@ from tdformer.evaluation.estimators.base import (
     as_terms,
     unseen,
 )
+from tdformer.evaluation.estimators.distributions import of_episodes
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.fit.propensities import Logger
 from tdformer.evaluation.scores import EITHER, PROPENSITIES, Diagnostics, Score
@@ -68,11 +69,11 @@ def _score(solved: Solved, td: Score) -> list[Scored]:
     # Estimated weights seldom reach the end of a long episode, and are then not worth a pass.
     is_long = log.totals.rows > tuning.enough * log.totals.episodes
     passes = solved.passes if logger and is_long else fit.passes
-    given = solution.design, solution.held_out, solved.target, log.discount, logger
+    given = solution.design, solution.held_out_by_amount, solved.target, log.discount, logger
     weighting = _Weighting(passes.layout, *given)
     sums = passes.run("Weighting the episodes", weighting.sums)
 
-    (episodes, first_values, tails), weights = sums.of_episodes.tolist(), sums.weights
+    (episodes, tails, *first_values), weights = sums.of_episodes.tolist(), sums.weights
     discounts = log.discount ** torch.arange(len(weights)).double()
     effective = (weights.square() / sums.squares).nan_to_num(0).clamp(min=1)  # Kish's
     # Weights that average less than 1 have missed episodes, however even they are.
@@ -87,38 +88,48 @@ def _score(solved: Solved, td: Score) -> list[Scored]:
     shares = (discounts * sums.steps / length).nan_to_num(0)
     beyond, ratio = float(shares[~is_reached].sum()), sums.mean_ratio(fit)
     steps = min(length / max(episodes - tails, 1), steps_worth(log.discount, fit.settings.stages))
-    values = (counted * (sums.terms / weights[:, None]).nan_to_num(0, 0, 0)).sum(dim=0).tolist()
-    count, pooled = found.sums[:, 3], as_terms(found, found.sums[:, 2])
-    theirs, scored = td.diagnostics, []
-    for k, base in enumerate((0, first_values / episodes)):
+    means = (sums.terms / weights[:, None, None]).nan_to_num(0, 0, 0)
+    values, count = (counted[:, None] * means).sum(dim=0).tolist(), found.sums[:, 0, 3]
+
+    def scored(k: int, theirs: Score, amount: int) -> Score:
+        """Estimate 0 is importance weighting, and 1 is doubly robust. `theirs` is TD's score."""
         left = 1 - (1 - k * beyond) * (1 - tail)  # the critic's share in the value
-        terms = as_terms(found, episodes * found.sums[:, k], count).plus(pooled, left * steps)
-        value = base + values[k] + left * steps * sums.pooled_error
-        terms = terms.at(math.nan if k and math.isnan(td.terms.mean) else value)
-        bias = {
-            name: x * (left if name != solved.target.noise else 1) for name, x in td.bias.items()
-        }
-        bias["few weights"] = np.array([(1 - k) * beyond * np.ptp(fit.own_range)])
+        own, pooled = found.sums[:, amount, k], as_terms(found, found.sums[:, amount, 2])
+        terms = as_terms(found, episodes * own, count).plus(pooled, left * steps)
+        value = k * first_values[amount] / episodes + values[amount][k]
+        value += left * steps * float(sums.pooled_error[amount])
+        terms = terms.at(math.nan if k and math.isnan(theirs.terms.mean) else value)
+        noise, checked = solved.target.noise, theirs.diagnostics
+        bias = {name: x * (left if name != noise else 1) for name, x in theirs.bias.items()}
+        bias["few weights"] = np.array([(1 - k) * beyond * np.ptp(fit.own_range(amount))])
         missed = abs(1 - ratio) if logger and ratio is not None else 0.0
+        # A critic has no memory, so it does not cover what a policy with one does after a cut-off.
+        after = tail * (1 if solved.target.has_memory else checked.uncovered or 0)
         diagnostics = Diagnostics(
-            unsupported=theirs.unsupported,
-            uncovered=min(max(beyond, missed, tail * (theirs.uncovered or 0)), 1),
-            history_gain=tail * theirs.history_gain,
+            unsupported=checked.unsupported,
+            uncovered=min(max(beyond, missed, after), 1),
+            history_gain=tail * checked.history_gain,
             mean_ratio=None if logger else ratio,
             effective_episodes=float(1 / (shares / effective).sum()),
-            state_values=np.nan_to_num(theirs.state_values).clip(*log.bounds),
+            state_values=np.nan_to_num(checked.state_values).clip(*fit.paying(amount).bounds),
         )
         # One more episode would weigh 1 / effective at a step.
-        rare = unseen(float((shares / effective) @ counted[:, k]), sums.surprises, fit)
+        surprises = Range(sums.surprises.low[amount], sums.surprises.high[amount])
+        rare = unseen(float((shares / effective) @ counted[:, k]), surprises, fit, amount)
         # Without a critic, an error in estimated propensities would go straight into the value.
         code = ("own_episodes_disagree" if k else None) if logger else "propensities_disagree"
         # Nor has it anything to say of the steps that its weights do not reach.
         if diagnostics.mean_ratio is not None or ((logger or not k) and beyond > tuning.matters):
             code = None
-        assumes = (PROPENSITIES, EITHER)[k]
-        doubts = diagnostics, bias, rare, left * td.lean
-        scored.append(Scored(Score(_NAMES[k], terms, *doubts, assumes=assumes, refutation=code)))
-    return scored
+        doubts = diagnostics, bias, rare, left * theirs.lean
+        return Score(_NAMES[k], terms, *doubts, assumes=(PROPENSITIES, EITHER)[k], refutation=code)
+
+    plain, robust = (td.each(partial(scored, k)) for k in range(2))
+    # Weights that do not average 1 are wrong, or have missed episodes.
+    distribution = partial(of_episodes, sums.episodes) if ratio is None else None
+    return [
+        Scored(replace(x, distribution=own)) for x, own in ((plain, distribution), (robust, None))
+    ]
 
 
 WEIGHTED = Estimator(_NAMES, _obstacle, _score)
@@ -129,8 +140,9 @@ class _Steps(NamedTuple):
 
     Attributes:
         ratios, weights: π/μ of the step, and W.
-        terms: (steps, 2), the x of importance weighting and of the doubly robust estimate.
+        terms: (steps, amounts, 2), the x of importance weighting and of the doubly robust estimate.
         pace: the discount to the step, over what it would be if all had the mean duration.
+        returns: each episode's rewards, with V where it is cut off.
         first_values, tails: V of each start, and the discount that is left where it is cut off.
     """
 
@@ -140,6 +152,7 @@ class _Steps(NamedTuple):
     weights: Tensor
     terms: Tensor
     pace: Tensor
+    returns: Tensor
     first_values: Tensor
     last_step: Tensor
     last_weights: Tensor
@@ -153,9 +166,10 @@ class _StepSums(Additive):
     Attributes:
         surprises: the range of the held-out TD errors.
         weights, squares, terms, steps: for each t, Σ W, Σ W², Σ W x and the episodes that take it.
-        of_episodes: their number, and the sums of their `first_values` and `tails`.
+        of_episodes: their number, and the sums of their `tails` and `first_values`.
         ratios: the sums of the `ratios`, and of them times the TD errors.
         moments: the first three of the ratios, at steps that the policy could have come to.
+        episodes: their returns and their last weights.
     """
 
     surprises: Range
@@ -166,10 +180,11 @@ class _StepSums(Additive):
     of_episodes: Tensor
     ratios: Tensor
     moments: Tensor
+    episodes: Episodes
 
     @property
-    def pooled_error(self) -> float:
-        return float((self.ratios[1] / self.ratios[0]).nan_to_num(0))
+    def pooled_error(self) -> Tensor:
+        return (self.ratios[1:] / self.ratios[0]).nan_to_num(0)
 
     def mean_ratio(self, fit: Fit) -> float | None:
         """True ratios average 1 if the log covers the policy. None if these do, within chance."""
@@ -194,7 +209,7 @@ class _Weighting:
         return added(map(self._sums, batches))
 
     def errors(self, sums: _StepSums, counted: Tensor, batches: Iterable[Batch]) -> UnitSums:
-        """How far each episode moves the two estimates and the pooled error, and then a 1.
+        """How far each episode moves the two estimates and the pooled error, by amount, and a 1.
 
         Step t counts `counted[t, k]` in estimate k.
         """
@@ -211,30 +226,34 @@ class _Weighting:
             by_step(found.step, weights**k) + by_step(found.last_step + 1, last**k).cumsum(0)
             for k in (1, 2)
         ]
-        terms = by_step(found.step, (weights * found.pace)[:, None] * found.terms)
+        terms = by_step(found.step, (weights * found.pace)[:, None, None] * found.terms)
         steps = by_step(found.step, torch.ones_like(weights))
         by_t = powers[0][:-1], powers[1][:-1], terms[:-1], steps[:-1]
-        each = torch.stack([torch.ones_like(found.tails), found.first_values, found.tails])
-        pooled = torch.stack([ratios.sum(), ratios @ found.terms[:, 1]])
+        each = torch.column_stack([torch.ones_like(found.tails), found.tails, found.first_values])
+        pooled = torch.cat([ratios.sum()[None], ratios @ found.terms[..., 1]])
         possible = ratios[(found.step == 0) | (weights.roll(1) > 0)]
         moments = torch.stack([(possible**k).sum() for k in range(3)])
-        return _StepSums(Range.of(found.terms[:, 1].numpy()), *by_t, each.sum(1), pooled, moments)
+        surprises = Range.of(found.terms[..., 1].numpy())
+        episodes = self.layout.episodes(batch, found.returns, last, found.tails)
+        return _StepSums(surprises, *by_t, each.sum(dim=0), pooled, moments, episodes)
 
     def _errors(self, sums: _StepSums, counted: Tensor, batch: Batch) -> UnitSums:
         found, inverse = self._steps(batch), (1 / sums.weights).nan_to_num(posinf=0)
-        means = sums.terms * inverse[:, None]
+        means, counted = sums.terms * inverse[:, None, None], counted[:, None]
         # The jackknife's errors: an episode with much of the weight pulls the mean to itself.
         share = found.weights * inverse[found.step]
-        own = (share / (1 - share).clamp(min=0.5))[:, None] * counted[found.step]
-        own *= found.pace[:, None] * found.terms - means[found.step]
-        later = pad((counted * means * inverse[:, None]).flip(0).cumsum(0), (0, 0, 1, 0))
-        errors = -found.last_weights[:, None] * later.flip(0)[found.last_step + 1]
-        count, total, _ = sums.of_episodes
-        errors[:, 1] += (found.first_values - total / count) / count
-        pooled = found.ratios * (found.terms[:, 1] - sums.pooled_error) / sums.ratios[0]
-        own = torch.column_stack([own, pooled.nan_to_num(0)])
+        own = found.pace[:, None, None] * found.terms - means[found.step]
+        own *= (share / (1 - share).clamp(min=0.5))[:, None, None] * counted[found.step]
+        later = (counted * means * inverse[:, None, None]).flip(0).cumsum(0).flip(0)
+        later = torch.cat([later, torch.zeros_like(later[:1])])
+        errors = -found.last_weights[:, None, None] * later[found.last_step + 1]
+        count, total = sums.of_episodes[0], sums.of_episodes[2:]
+        errors[..., 1] += (found.first_values - total / count) / count
+        pooled = found.ratios[:, None] * (found.terms[..., 1] - sums.pooled_error) / sums.ratios[0]
+        own = torch.cat([own, pooled.nan_to_num(0)[..., None]], dim=2)
         errors = pad(pad(errors, (0, 1)).index_add_(0, found.episode, own), (0, 1), value=1)
-        by_token = errors.new_zeros(len(batch), 4).index_copy_(0, batch.starts.token, errors)
+        by_token = errors.new_zeros(len(batch), *errors.shape[1:])
+        by_token[batch.starts.token] = errors
         return self.layout.summed(batch, by_token)
 
     def _steps(self, batch: Batch) -> _Steps:
@@ -253,9 +272,9 @@ class _Weighting:
         if horizon:
             stage[token[goes_on > 0] + 1] = horizon - 2 - step[goes_on > 0]
         q, v, log_chances = self._read(batch, stage)
-        later = goes_on * v[(token + 1) % len(batch)]
-        is_last, rewards = step + 1 == lengths[episode], batch.rewards[token]
-        terms = torch.stack([rewards + is_last * later, rewards + later - q[token]], dim=1)
+        later = goes_on[:, None] * v[(token + 1) % len(batch)]
+        is_last, paid = step + 1 == lengths[episode], batch.amounts[token]
+        terms = torch.stack([paid + is_last[:, None] * later, paid + later - q[token]], dim=2)
 
         if self.logger:
             logged = self.logger.log_chances(batch, token)
@@ -270,17 +289,18 @@ class _Weighting:
         discount = batch.discount(first[episode], token)
         tails[episode[is_last]] = (discount * goes_on)[is_last]
         pace = (discount / self.discount ** step.double()).nan_to_num(1, 1)
-        ends = v[first], lengths - 1, last_weights, tails
+        returns = (v[first, 0] * (lengths == 0)).index_add_(0, episode, discount * terms[:, 0, 0])
+        ends = returns, v[first], lengths - 1, last_weights, tails
         return _Steps(episode, step, log_ratios.exp(), weights, terms, pace, *ends)
 
     def _read(self, batch: Batch, stage: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Held-out Q and V of each token at its stage, and the logarithm of π of its action."""
         design, policy = self.design, self.design.decisions(batch, self.target)
-        q, v = (batch.rewards.new_empty(len(batch)) for _ in range(2))
+        q, v = (torch.empty_like(batch.amounts) for _ in range(2))
         there, decisions, stages = batch.on(design.device), *moved((policy, stage), design.device)
         for fold, rows in batch.chunks(design.chunk_rows):
             given = decisions, self.held_out[fold], stages[rows]
             q[rows], v[rows] = (x.cpu() for x in design.action_values(there, rows, *given))
         if policy.draws is None:
             return q, v, policy.means[policy.index, batch.actions].log()
-        return q, v, self.target.log_density(batch.states, batch.actions)
+        return q, v, self.target.log_density(batch)

@@ -1,7 +1,9 @@
 """The logging policy's value: its own returns, with TD as a control variate."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +22,7 @@ from tdformer.evaluation.critics import KINDS
 from tdformer.evaluation.critics.base import Features, Solved
 from tdformer.evaluation.critics.table import SolvedTable
 from tdformer.evaluation.estimators.base import unseen
+from tdformer.evaluation.estimators.distributions import of_episodes
 from tdformer.evaluation.estimators.td import Mean, solve, weighed
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.scores import Diagnostics, Score, Terms
@@ -34,7 +37,7 @@ class Statistics:
     Attributes:
         share: of the gap between TD and the returns, in the value. It stays as first chosen.
         stretch: the step at multiples of which traces were cut.
-        surprises: the range of the held-out TD errors.
+        errors, surprises: for each amount, the sums and the range of the held-out TD errors.
         given: the user's start states.
     """
 
@@ -42,9 +45,9 @@ class Statistics:
     share: float
     stretch: int
     totals: Totals
-    errors: UnitSums
+    errors: list[UnitSums]
     checks: SampleChecks
-    surprises: Range
+    surprises: list[Range]
     given: Tensor | None
 
 
@@ -63,50 +66,26 @@ def of_logging_policy(
     """With `earlier` statistics it uses their features, and adds to them if the fit asks for it."""
     log, settings, added_to = fit.log, fit.settings, fit.request.earlier and earlier
     features = earlier.features if earlier else None
-    ((solved, means, errors),) = weighed(solve(fit, fit.passes, [LoggingPolicy()], features, kinds))
+    ((solved, means, every),) = weighed(solve(fit, fit.passes, [LoggingPolicy()], features, kinds))
     checks, charted = _checked(solved, means[-1], is_fresh=not earlier)
     if kernel := solved.critic.kernel:
         log.sample.on(settings.device).forget(kernel.scores_key)
     is_table, caveats = isinstance(solved, SolvedTable), features.doubts(fit) if features else []
     if added_to:
-        errors, own = _after(errors, added_to, log.totals), checks
+        every, own = [_after(x, added_to, log.totals, k) for k, x in enumerate(every)], checks
         checks = checks.after(added_to.checks, log)
         if is_table:  # its shares come from its sums, and hold for all its logs
             checks = replace(checks, unsupported=own.unsupported, unfamiliar=own.unfamiliar)
         caveats += _repeated_episodes(added_to.totals, log.survey.totals, settings.tuning)
 
     kept_share = earlier.share if earlier and not is_table else None
-    td, returns = (means[k].terms(errors, k) for k in range(2))
-    gap = replace(returns, sums=returns.sums - td.sums)
-    share, disagrees = _share_of_gap(returns, gap, kept_share, fit)
-    steps, totals = steps_worth(log.discount, settings.stages), log.totals
-    weight = 1 / max(totals.transitions / steps, totals.episodes - totals.tail_weight, 1)
-    diagnostics = Diagnostics(
-        unsupported=checks.unsupported,
-        unfamiliar=checks.unfamiliar,
-        history_gain=checks.history_gain,
-        held_out_r2=checks.r2(log),
-        state_values=solved.state_values.numpy(),
-    )
-    score = Score("td", td, diagnostics, unseen=unseen(weight, errors.surprises, fit))
-    if log.given is None and fit.passes.layout.by_group:
-        taken = replace(gap, sums=share * gap.sums)
-        returns_gap = abs(gap.mean) / (checks.variance**0.5 + log.noise) if disagrees else 0.0
-        score = replace(
-            score,
-            terms=replace(returns, sums=returns.sums - taken.sums),
-            diagnostics=replace(diagnostics, returns_gap=returns_gap),
-            checks={"returns_disagree": taken},
-            exact=means[0].plain if is_table and not disagrees else None,
-        )
-    else:  # only TD reaches these starts, and the returns at the log's own check it
-        mean, column = (means[0], 0) if log.given is None else (means[2], 2)
-        score = replace(
-            score,
-            terms=mean.terms(errors, column),
-            bias={"shrinkage": np.array([mean.shrinkage])},
-            checks={"returns_disagree": gap} if fit.passes.layout.by_group else {},
-        )
+    errors, *others = every
+    score, share = _scored(solved, means, errors, checks, 0, kept_share)
+    # The checks on states are the reward's. An outcome has only its own gap to its returns.
+    shared = replace(checks, variance=math.inf)
+    outcomes = [_scored(solved, means, x, shared, k)[0] for k, x in enumerate(others, 1)]
+    distribution = partial(of_episodes, errors.episodes) if log.given is None else None
+    score, totals = Score.of_amounts([score, *outcomes], distribution), log.totals
 
     notes = tuple(map(Note.worded, caveats))
     statistics = Statistics(
@@ -114,15 +93,59 @@ def of_logging_policy(
         share if kept_share is None else kept_share,
         STRETCH if is_table else fit.passes.layout.stretch,
         replace(totals, notes=totals.notes + notes),
-        errors.by_unit.pooled(),
+        [x.by_unit.pooled() for x in every],
         checks,
-        errors.surprises,
+        [x.surprises for x in every],
         log.given,
     )
     explained = None
     if not added_to and charted.numel():
         explained = Explanation(charted, held_out.attended(log, solved.solution, errors.largest))
     return Logged(score, statistics, explained, notes)
+
+
+def _scored(
+    solved: Solved,
+    means: list[Mean],
+    errors: Errors,
+    checks: SampleChecks,
+    amount: int,
+    kept_share: float | None = None,
+) -> tuple[Score, float]:
+    """Return the score of one amount, and the share of the gap between TD and its returns in it."""
+    fit, log, settings = solved.fit, solved.fit.log, solved.fit.settings
+    td, returns = (means[k].terms(errors, k, amount) for k in range(2))
+    gap, noise = replace(returns, sums=returns.sums - td.sums), fit.paying(amount).noise
+    share, disagrees = _share_of_gap(returns, gap, kept_share, noise, fit)
+    steps, totals = steps_worth(log.discount, settings.stages), log.totals
+    weight = 1 / max(totals.transitions / steps, totals.episodes - totals.tail_weight, 1)
+    diagnostics = Diagnostics(
+        unsupported=checks.unsupported,
+        unfamiliar=checks.unfamiliar,
+        history_gain=checks.history_gain,
+        held_out_r2=None if amount else checks.r2(log),
+        state_values=solved.state_values[:, amount].numpy(),
+    )
+    score = Score("td", td, diagnostics, unseen=unseen(weight, errors.surprises, fit, amount))
+    if log.given is None and fit.passes.layout.by_group:
+        taken = replace(gap, sums=share * gap.sums)
+        returns_gap = abs(gap.mean) / (checks.variance**0.5 + noise) if disagrees else 0.0
+        is_exact = isinstance(solved, SolvedTable) and not disagrees
+        return replace(
+            score,
+            terms=replace(returns, sums=returns.sums - taken.sums),
+            diagnostics=replace(diagnostics, returns_gap=returns_gap),
+            checks={"returns_disagree": taken},
+            exact=means[0].plain[amount] if is_exact else None,
+        ), share
+    # Only TD reaches these starts, and the returns at the log's own check it.
+    mean, column = (means[0], 0) if log.given is None else (means[2], 2)
+    return replace(
+        score,
+        terms=mean.terms(errors, column, amount),
+        bias={"shrinkage": np.array([mean.shrinkage[amount]])},
+        checks={"returns_disagree": gap} if fit.passes.layout.by_group else {},
+    ), share
 
 
 def _checked(solved: Solved, future: Mean, is_fresh: bool) -> tuple[SampleChecks, Tensor]:
@@ -152,22 +175,24 @@ def _checked(solved: Solved, future: Mean, is_fresh: bool) -> tuple[SampleChecks
     ), charted
 
 
-def _after(errors: Errors, earlier: Statistics, totals: Totals) -> Errors:
+def _after(errors: Errors, earlier: Statistics, totals: Totals, amount: int) -> Errors:
     """A transition's weight in an estimate falls in step with its share of all transitions."""
-    sums = earlier.errors.sums.clone()
+    sums = earlier.errors[amount].sums.clone()
     sums[:, THROUGH_FIT] *= earlier.totals.transitions / totals.transitions
-    by_unit = errors.by_unit + replace(earlier.errors, sums=sums)
-    return replace(errors, by_unit=by_unit, surprises=errors.surprises + earlier.surprises)
+    by_unit = errors.by_unit + replace(earlier.errors[amount], sums=sums)
+    return replace(errors, by_unit=by_unit, surprises=errors.surprises + earlier.surprises[amount])
 
 
-def _share_of_gap(returns: Terms, gap: Terms, kept: float | None, fit: Fit) -> tuple[float, bool]:
+def _share_of_gap(
+    returns: Terms, gap: Terms, kept: float | None, noise: float, fit: Fit
+) -> tuple[float, bool]:
     """The share of their gap to TD that is taken off the returns, and whether the two disagree.
 
     The returns need no Markov state, and TD has less variance. If TD is sound their gap has a mean
     of 0, and taking off the best share of it can only narrow the interval. With a `kept` share, the
     value depends on nothing but sums.
     """
-    tuning, noise = fit.settings.tuning, fit.log.noise
+    tuning = fit.settings.tuning
     base, apart = returns.errors()[1], gap.errors()[1]
     # A gap can be beyond chance and still too small to matter beside the interval.
     allowed = max(

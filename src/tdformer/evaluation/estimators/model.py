@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from tdformer._devices import moved
 from tdformer._messages import option
@@ -21,14 +22,15 @@ from tdformer.evaluation.critics.action_kernel import SolvedPairs
 from tdformer.evaluation.critics.base import Solved
 from tdformer.evaluation.dynamics.rollouts import Rollouts, asking_off_the_log, roll_out
 from tdformer.evaluation.estimators.base import Estimator, Scored, as_terms, on_sample, unseen
+from tdformer.evaluation.estimators.distributions import of_rollouts
 from tdformer.evaluation.estimators.smoothing import smoothed
 from tdformer.evaluation.fit.fit import Fit
-from tdformer.evaluation.scores import MARKOV, Score, Terms
+from tdformer.evaluation.scores import MARKOV, Bias, Score, Terms
 
 
 def _obstacle(fit: Fit, target: Target) -> str | None:
     if target.columns:
-        return f"rolls a policy out, so it needs {option('policy')} as a function. Give one"
+        return f"rolls a policy out, so it needs {option('policy')} as a function, and any mask too"
     if fit.log.has_durations and not fit.is_table(False):
         return f"does not learn how long steps take. Leave out {option('duration')}"
     return None
@@ -47,64 +49,74 @@ def _score(solved: Solved, td: Score) -> list[Scored]:
 
     # With a horizon, one V stands for all stages, each as it counts in the return.
     stages = settings.gamma ** torch.arange(solution.weights.shape[1]).flip(0).double()
-    critic = solution.weights @ (stages / stages.sum()).to(design.device)
+    critic = solution.by_amount @ (stages / stages.sum()).to(design.device)
     columns = torch.column_stack([critic, _visit_ratios(solved, rollouts)])
     read, values = design.read_transitions(sample, columns, target.remembered(sample))
     with asking_off_the_log():
-        following = target.at(steps.states, int(sample.row.min()), as_rows=True)
-    later = design.read(steps.states, critic, following)
-    imagined = steps.rewards + settings.gamma * (1 - steps.ending) * later
-    real = sample.rewards + sample.discounts * values[:, 0].roll(-1)
-    errors = (real - imagined.view(-1, len(sample)).mean(dim=0)) * sample.is_source
+        later = design.read(steps.states, critic, target.after(sample, steps.states))
+    imagined = steps.amounts + settings.gamma * (1 - steps.ending[:, None]) * later
+    real = sample.amounts + sample.discounts[:, None] * values[:, :-1].roll(-1, 0)
+    errors = (real - imagined.view(-1, *real.shape).mean(dim=0)) * sample.is_source[:, None]
     scale = solved.passes.share * log.totals.transitions / max(len(sample.sources), 1)
-    weights = scale * read[:, 1] * sample.is_source
+    weights = scale * read[:, -1] * sample.is_source
 
     # The model has learned from rows that the sample lacks, and its own draws add noise to e, so
     # only this share of the correction is news. That share of its variance is the estimate's.
     draws = len(steps.states) // len(sample)
     share = min(len(sample.sources) / fit.model.transitions, 1) * draws / (draws + 1)
-    terms, correction = _imagined_terms(joined, rollouts, starts), weights * errors
-    value = terms.mean + share * float(correction.nansum())
-    terms = terms.plus(on_sample(solved, correction.nan_to_num(0)), share**0.5).at(value)
-
+    typical = share * float(weights @ weights / weights.abs().sum())
     usual = steps.disagreement[: len(sample)][sample.is_source].quantile(tuning.usual_disagreement)
     is_strange = rollouts.disagreement > tuning.far_gap * usual
     strange = float(rollouts.visits[is_strange].sum() / rollouts.visits.sum())
-    uncovered, state_values = max(strange, rollouts.uncovered), joined.state_values.numpy()
-    diagnostics = replace(td.diagnostics, uncovered=uncovered, state_values=state_values)
-    typical = share * float(weights @ weights / weights.abs().sum())
-    rare = unseen(typical, Range.of(errors.numpy()), fit)
-    count = len(rollouts.members)  # twice the standard error of their mean
-    bias = {"members": 2 * rollouts.members.numpy() / (count * (count - 1)) ** 0.5}
-    bias["averaging"] = np.array([rollouts.averaging])
-    if log.given is not None:
-        bias["rollouts"] = 2 * (rollouts.returns - rollouts.returns.mean()).numpy()
-        bias["rollouts"] /= len(rollouts.returns)
-    score = Score("model", terms, diagnostics, bias, rare, assumes=MARKOV)
+    uncovered, scores = max(strange, rollouts.uncovered), []
+    for amount, terms in enumerate(_imagined_terms(joined, rollouts, starts)):
+        correction, state_values = weights * errors[:, amount], joined.state_values[:, amount]
+        value = terms.mean + share * float(correction.nansum())
+        terms = terms.plus(on_sample(solved, correction.nan_to_num(0)), share**0.5).at(value)
+        found = replace(td.diagnostics, uncovered=uncovered, state_values=state_values.numpy())
+        bias = _bias(rollouts, amount, log.given is not None)
+        rare = unseen(typical, Range.of(errors[:, amount].numpy()), fit, amount)
+        scores.append(Score("model", terms, found, bias, rare, assumes=MARKOV))
+    score = Score.of_amounts(scores, of_rollouts(solved, rollouts, errors[:, 0]))
     score = smoothed(score, joined, weights, errors, share, td)
     if fit.model.inputs.recalls:  # its errors then hide that the state misses something
-        own = replace(score.diagnostics, history_gain=td.diagnostics.history_gain)
-        score = replace(score, diagnostics=own)
+        gain = td.diagnostics.history_gain
+        score = score.each(lambda x, _: x.diagnosed(history_gain=gain))
     return [Scored(score, joined.critic)]
 
 
 MODEL = Estimator(("model",), _obstacle, _score)
 
 
-def _imagined_terms(joined: Solved, rollouts: Rollouts, starts: Tensor) -> Terms:
+def _bias(rollouts: Rollouts, amount: int, has_given_starts: bool) -> Bias:
+    count, returns = len(rollouts.members), rollouts.returns[:, amount].numpy()
+    # That of the members is twice the standard error of their mean.
+    bias = {"members": 2 * rollouts.members[:, amount].numpy() / (count * (count - 1)) ** 0.5}
+    bias["averaging"] = np.array([rollouts.averaging[amount]])
+    if has_given_starts:
+        bias["rollouts"] = 2 * (returns - returns.mean()) / len(returns)
+    return bias
+
+
+def _imagined_terms(joined: Solved, rollouts: Rollouts, starts: Tensor) -> list[Terms]:
     """An episode's term is V of its start, put right by the rollouts from there if it had any."""
-    fit, firsts = joined.fit, joined.fit.log.firsts
-    token, by_token = firsts.starts.token, firsts.rewards.new_zeros(len(firsts), 2)
-    values = rollouts.returns.mean().expand(len(token))
+    fit, firsts, solution = joined.fit, joined.fit.log.firsts, joined.solution
+    token, by_token = (
+        firsts.starts.token,
+        firsts.rewards.new_zeros(len(firsts), 1 + fit.log.amounts),
+    )
+    values = rollouts.returns.mean(dim=0).expand(len(token), -1)
     if fit.log.given is None:
-        values = joined.solution.values(starts, joined.target.remembered(firsts)[token])
-        values = values.nan_to_num(0).clamp(*fit.log.bounds)
-        counts = torch.bincount(rollouts.origins, minlength=len(starts))
-        means = torch.bincount(rollouts.origins, rollouts.returns, len(starts)) / counts
+        policy = joined.target.remembered(firsts)[token]
+        values = solution.design.read(starts, solution.by_amount[..., -1], policy)
+        bounds = values.new_tensor([fit.paying(k).bounds for k in range(fit.log.amounts)])
+        values = values.nan_to_num(0).clamp(*bounds.T)
+        counts = torch.bincount(rollouts.origins, minlength=len(starts))[:, None]
+        means = torch.zeros_like(values).index_add_(0, rollouts.origins, rollouts.returns) / counts
         values += (means - values).where(counts > 0, 0) * len(starts) / (counts > 0).sum()
-    by_token[token] = torch.column_stack([values, torch.ones_like(values)])
+    by_token[token] = pad(values, (0, 1), value=1)
     found = fit.passes.layout.summed(firsts, by_token)
-    return as_terms(found, *found.sums.T)
+    return [as_terms(found, sums, found.sums[:, -1]) for sums in found.sums.T[:-1]]
 
 
 def _joined(solved: SolvedPairs, rollouts: Rollouts) -> SolvedPairs:
@@ -117,12 +129,13 @@ def _joined(solved: SolvedPairs, rollouts: Rollouts) -> SolvedPairs:
     trace = 0.0 if real.horizon else fit.settings.tuning.imagined_trace
     design = moved(replace(solved.critic.kernel, trace=trace), real.design.device)
     taken = moved(solved.critic.actions.always(tokens.actions), design.device)
-    imagined = Sums.zeros(design, 1, int(bool(real.horizon))).add(design, tokens, [taken])
+    imagined = Sums.zeros(design, 1, int(bool(real.horizon)), real.amounts)
+    imagined.add(design, tokens, [taken], list(rollouts.amounts.T[1:].to(design.device)))
     total, weight = real.sums.total, solved.passes.share * fit.log.totals.transitions / len(tokens)
 
     def with_less(factor: float) -> DenseSolution:
         gram = total.gram / factor + weight * imagined.gram
-        rewards = total.rewards[..., :1] / factor + weight * imagined.rewards
+        rewards = total.rewards[..., : real.amounts] / factor + weight * imagined.rewards
         lookahead = total.lookaheads[real.target] / factor + weight * sum(imagined.lookaheads)
         sums = Sums(gram, rewards, (lookahead,), gram)
         return replace(real, sums=sums, decay=real.decay * factor, target=0)

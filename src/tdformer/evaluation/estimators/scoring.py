@@ -29,6 +29,10 @@ from tdformer.logs.streaming.segments import weights_of
 
 ESTIMATORS = (MODEL, WEIGHTED)
 _POLICIES_AT_ONCE = 6  # share a pass; each adds about 70 MB
+_ABOUT_MEMORY = Note(
+    "sentence",
+    ("The policy has a memory, so TD stands aside, and the state has the observation before too.",),
+)
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,7 @@ class Valuation:
     """A valuation has one policy's scores, and what a result keeps beside them.
 
     Attributes:
-        critics: by the name of the estimator that each belongs to. TD always has one.
+        critics: by the name of the estimator that each belongs to. A policy with memory has none.
         unanswered: the estimators that the policy failed.
         steps: some logged ones, to fit the logging policy's advantages to.
         greedy_support: gives what a policy that is greedy for a critic needs.
@@ -61,15 +65,16 @@ def valued(
     # The logging policy goes first, while the memory that the others keep is still free.
     found = {x: _kept_own(fit) for x in targets if x.on_policy}
     others = [x for x in targets if not x.on_policy]
-    chosen = {x: _applicable(fit, x, estimators) for x in others}
-    for has_model in (True, False):
-        alike = [x for x in others if (MODEL in chosen[x][0]) == has_model]
+    fits = {x: fit.for_memory() if x.has_memory else fit for x in others}
+    chosen = {x: _applicable(fits[x], x, estimators) for x in others}
+    for kind in product((True, False), repeat=2):
+        alike = [x for x in others if (MODEL in chosen[x][0], x.has_memory) == kind]
         for first in range(0, len(alike), _POLICIES_AT_ONCE):
-            group = alike[first : first + _POLICIES_AT_ONCE]
+            group, own = alike[first : first + _POLICIES_AT_ONCE], fits[alike[0]]
             try:
-                found |= zip(group, _of_others(fit, group, has_model, chosen), strict=True)
+                found |= zip(group, _of_others(own, group, kind[0], chosen), strict=True)
             finally:
-                for target, each in product(group, (fit, fit.clocked(False))):
+                for target, each in product(group, (own, own.clocked(False))):
                     each.forget(target)
     return [_weighted(found[target], fit) for target in targets]
 
@@ -116,6 +121,11 @@ def _applicable(
             notes.append(
                 Note("sentence", (f"The propensities were not used. Weighting {obstacle}.",))
             )
+    if target.has_memory and not found:
+        cause = f"Set {option('estimator')} to 'auto'"
+        if asked == "auto":
+            cause = f"The model {MODEL.obstacle(fit, target)}"
+        raise InputError(f"The policy has a memory, which TD cannot carry. {cause}.")
     return found, tuple(notes)
 
 
@@ -129,7 +139,8 @@ def _of_others(
     fit, found = plain.clocked(False), []
     passes = fit.model_passes if has_model and not fit.is_table(False) else fit.passes
     solutions = clocked = td.solve(fit, passes, targets)
-    if fit is not plain:
+    has_memory = targets[0].has_memory
+    if fit is not plain and not has_memory:
         solutions = td.solve(plain, plain.passes, targets)
     for bare, (solved, means, errors) in zip(solutions, td.weighed(clocked), strict=True):
         first, (estimators, notes) = td.of_another(solved, means, errors), chosen[solved.target]
@@ -138,12 +149,14 @@ def _of_others(
             try:
                 every += estimator.score(solved, first)
             except UnansweredError:
-                if plain.settings.estimator != "auto":
+                if plain.settings.estimator != "auto" or (has_memory and len(estimators) == 1):
                     raise
                 unanswered += estimator.names
         # A model of all the rows assumes the same as TD, and blurs less.
         if fit.models_all and any(x.score.estimator == "model" for x in every):
-            every[0] = Scored(replace(first, is_reserve=True), bare.critic)
+            every[0] = Scored(first.each(lambda x, _: replace(x, is_reserve=True)), bare.critic)
+        if has_memory:  # TD's values are then only a rough guide, which the others correct
+            every, notes = [Scored(x.score) for x in every[1:]], (*notes, _ABOUT_MEMORY)
         moved = _shifts(plain, solved.target)
         scores = [_with_shifts(_with_late_steps(x.score, plain, False), moved, fit) for x in every]
         critics = {
@@ -157,10 +170,13 @@ def _of_others(
 
 def _with_late_steps(score: Score, fit: Fit, on_policy: bool) -> Score:
     """If the step goes on mattering, the log says nothing of those after its cut-offs."""
-    lasts, totals = fit.step_effect(on_policy) == StepEffect.LASTING, fit.log.totals
-    late = lasts * totals.tail_weight / totals.episodes
-    unsupported = max(score.diagnostics.unsupported, late)
-    return replace(score, diagnostics=replace(score.diagnostics, unsupported=unsupported))
+    effects, totals = fit.step_effects(on_policy), fit.log.totals
+
+    def with_share(own: Score, amount: int) -> Score:
+        late = (effects[amount] == StepEffect.LASTING) * totals.tail_weight / totals.episodes
+        return own.diagnosed(unsupported=max(own.diagnostics.unsupported, late))
+
+    return score.each(with_share)
 
 
 def _shifts(fit: Fit, target: Target) -> tuple[Shift, ...]:
@@ -172,7 +188,7 @@ def _with_shifts(score: Score, moved: tuple[Shift, ...], fit: Fit) -> Score:
     """Logged propensities make up for a missing column, and plain weights need no state at all."""
     if fit.log.propensities and score.assumes < MARKOV:
         moved = tuple(x for x in moved if x.columns[0] in x.state and score.assumes > PROPENSITIES)
-    return replace(score, diagnostics=replace(score.diagnostics, shifts=moved))
+    return score.diagnosed(shifts=moved)
 
 
 def _about_clocks(fit: Fit) -> tuple[Note, ...]:

@@ -1,7 +1,8 @@
 """What TD and the model have in common: weights w on the sample's transitions, and errors δ there.
 
 Either estimate is off by Σ w δ if the weights are the true visit ratios. The fitted ones are not,
-and this file has what follows from that: a correction, a check, and a bound on the rest.
+and this file has what follows from that: a correction, a check, and a bound on the rest. Errors
+have a column for each amount, and all share the weights.
 """
 
 import math
@@ -14,10 +15,11 @@ from torch import Tensor
 
 from tdformer.evaluation.core.batch import Batch
 from tdformer.evaluation.core.lstd import Trace
+from tdformer.evaluation.core.tuning import Tuning
 from tdformer.evaluation.critics.base import Solved
 from tdformer.evaluation.estimators.base import on_sample
 from tdformer.evaluation.fit.propensities import FittedLogger
-from tdformer.evaluation.scores import Score, beyond_chance, t_half_width
+from tdformer.evaluation.scores import Score, Terms, beyond_chance, t_half_width
 from tdformer.logs.streaming.piece import LOG_PROPENSITIES
 
 _LARGEST_LOG = 3.0  # of a ratio; beyond it, the fitted density's own error rules
@@ -36,14 +38,15 @@ def with_markov_checks(score: Score, solved: Solved, weights: Tensor, errors: Te
     changes = {"delayed_effects": earlier}
     if fit.log.propensities:
         changes["propensities_disagree"] = weights * (_unconfounding(solved, weights.abs()) - 1)
-    checks = {
-        code: score.terms.zero().plus(on_sample(solved, (change * errors).nan_to_num(0, 0, 0)))
-        for code, change in changes.items()
-    }
     if (gain := fit.history_gain(sample)) > settings.tuning.notable:
-        gain = min(gain, fit.history_gain(sample, errors))
-    diagnostics = replace(score.diagnostics, history_gain=gain)
-    return replace(score, checks=checks, diagnostics=diagnostics)
+        gain = min(gain, fit.history_gain(sample, errors[:, 0]))
+
+    def checked(own: Score, amount: int) -> Score:
+        moves = {code: (x * errors[:, amount]).nan_to_num(0, 0, 0) for code, x in changes.items()}
+        checks = {code: own.terms.zero().plus(on_sample(solved, x)) for code, x in moves.items()}
+        return replace(own, checks=checks, diagnostics=replace(own.diagnostics, history_gain=gain))
+
+    return score.each(checked)
 
 
 def _unconfounding(solved: Solved, sizes: Tensor) -> Tensor:
@@ -77,43 +80,49 @@ def smoothed(
     weights, errors = weights.nan_to_num(0, 0, 0), errors.nan_to_num(0, 0, 0)
     if not (sizes := weights.abs()).any():
         return score
-    policy, logger, terms = solved.decisions, cast(FittedLogger, fit.logger), score.terms
-    if logger.actions.labels:
-        terms = terms.plus(on_sample(solved, _calibration(solved, weights) * errors), share)
-    else:
-        # The trend shows under half of what is missed, since the fit has taken the rest. Either
-        # fit can hide it altogether, so the model leans by the larger, unless TD is too rough.
-        trend = _trend(solved, weights, errors, terms.half_width(tuning.suspect))
-        terms = terms.at(terms.mean + share * trend)
-        if td:
-            rough = float(np.linalg.norm(td.bias.get("td's weights", 0.0)))
-            seen = math.copysign(beyond_chance(td.lean, rough), td.lean)
-            trend = tuning.peak * max(seen, trend, key=abs) - share * trend
-        score = replace(score, lean=trend)
+    policy, logger = solved.decisions, cast(FittedLogger, fit.logger)
     visits = (sizes * sample.discounts).roll(1)
     visits[sample.starts.token] += 1 / max(len(sample.starts.token), 1)
     thin, distance = logger.support(sample, policy, solved.target, visits, fit.settings)
-    # TD's errors are those of its own fit, which is at its worst where few rows have large ones.
-    usual = _median(errors.abs(), sizes) if td else float(sizes @ errors.abs() / sizes.sum())
-    persistent = tuning.persistent * _persistence(sample, sizes, errors)
-    typical = usual * math.hypot(tuning.unbalanced * (1 if td else 2), persistent) * (1 + distance)
-    # The length of this is Σ |w|, and it cancels in a difference as far as two policies agree.
-    bound = typical * weights.sign() * (sizes * sizes.sum()).sqrt()
-    bias = score.bias | {f"{score.estimator}'s weights": bound.numpy()}
-    # Errors that persist show hidden state, and then the fit says little away from the logger.
-    hidden = tuning.persistent * _persistence(sample, sample.is_source.double(), errors)
-    hidden = min(hidden * max(distance, distance**2), 1)
-    uncovered = max(score.diagnostics.uncovered or 0, thin, hidden)
-    diagnostics = replace(score.diagnostics, uncovered=uncovered)
-    score = replace(score, terms=terms, diagnostics=diagnostics, bias=bias)
-    return with_markov_checks(score, solved, weights, errors)
+    change = (_calibration if logger.actions.labels else _toward_policy)(solved, weights)
+
+    def bounded(own: Score, amount: int) -> Score:
+        misses, terms, lean = errors[:, amount], own.terms, 0.0
+        moves = on_sample(solved, change * misses)
+        if logger.actions.labels:
+            terms = terms.plus(moves, share)
+        else:
+            # The trend shows under half of what is missed, since the fit has taken the rest. Either
+            # fit can hide it altogether, so the model leans by the larger, unless TD is too rough.
+            lean = _trend(moves, terms.half_width(tuning.suspect), tuning)
+            terms = terms.at(terms.mean + share * lean)
+            if td:
+                theirs = td.by_amount[amount]
+                rough = float(np.linalg.norm(theirs.bias.get("td's weights", 0.0)))
+                seen = math.copysign(beyond_chance(theirs.lean, rough), theirs.lean)
+                lean = tuning.peak * max(seen, lean, key=abs) - share * lean
+        # TD's errors are those of its own fit, which is at its worst where few have large ones.
+        usual = _median(misses.abs(), sizes) if td else float(sizes @ misses.abs() / sizes.sum())
+        persistent = tuning.persistent * _persistence(sample, sizes, misses)
+        missed = math.hypot(tuning.unbalanced * (1 if td else 2), persistent) * (1 + distance)
+        # The length of this is Σ |w|, and it cancels in a difference as far as two policies agree.
+        bound = usual * missed * weights.sign() * (sizes * sizes.sum()).sqrt()
+        bias = own.bias | {f"{own.estimator}'s weights": bound.numpy()}
+        # Errors that persist show hidden state, and then the fit says little away from the logger.
+        hidden = distance and _persistence(sample, sample.is_source.double(), misses)
+        hidden = min(tuning.persistent * hidden * max(distance, distance**2), 1)
+        uncovered = max(own.diagnostics.uncovered or 0, thin, hidden)
+        diagnostics = replace(own.diagnostics, uncovered=uncovered)
+        return replace(own, terms=terms, diagnostics=diagnostics, bias=bias, lean=lean)
+
+    return with_markov_checks(score.each(bounded), solved, weights, errors)
 
 
-def _trend(solved: Solved, weights: Tensor, errors: Tensor, noise: float) -> float:
+def _toward_policy(solved: Solved, weights: Tensor) -> Tensor:
     """What a smooth fit misses where outcomes peak at the policy's continuous action.
 
-    Errors then go with the logged action's distance from it. This draws that line out to the
-    policy's own distances, as far as it is beyond chance and the value's own `noise`.
+    Errors then go with the logged action's distance from it. This change in the weights draws that
+    line out to the policy's own distances.
     """
     fit, target, sizes = solved.fit, solved.target, weights.abs()
     sample, actions, policy = solved.sample, fit.log.actions, solved.decisions
@@ -121,15 +130,18 @@ def _trend(solved: Solved, weights: Tensor, errors: Tensor, noise: float) -> flo
     assert policy.draws is not None
     count = fit.settings.tuning.probes
     probes = torch.searchsorted(sizes.cumsum(0) / sizes.sum(), (torch.arange(count) + 0.5) / count)
-    again = policy[probes] if target.columns else target.at(sample.states[probes], 1, as_rows=True)
+    again = target.again(sample, probes, policy)
     assert again.draws is not None
     drawn = actions.standardised(policy.draws[policy.index])
     logged = (actions.standardised(sample.actions) - drawn).norm(dim=1)
     own = (actions.standardised(again.draws[again.index]) - drawn[probes]).norm(dim=1)
-    change = _least_change(sizes, logged, weights.sum() * own.mean() - weights @ logged)
-    moves = on_sample(solved, change * errors)
+    return _least_change(sizes, logged, weights.sum() * own.mean() - weights @ logged)
+
+
+def _trend(moves: Terms, noise: float, tuning: Tuning) -> float:
+    """Return their sum, as far as it is beyond chance and the value's own `noise`."""
     by_unit = np.bincount(np.unique(moves.units, return_inverse=True)[1], moves.sums).astype(float)
-    trend, chance = by_unit.sum(), t_half_width(by_unit, fit.settings.tuning.suspect)
+    trend, chance = by_unit.sum(), t_half_width(by_unit, tuning.suspect)
     return math.copysign(beyond_chance(trend, max(chance, noise)), trend)
 
 

@@ -97,7 +97,10 @@ class StateTable:
 
 
 class Moves(NamedTuple):
-    """Transitions between a table's states. The last three are sums over those that are alike."""
+    """Transitions between a table's states. The last three are sums over those that are alike.
+
+    `rewards` has a column for each amount.
+    """
 
     fold: Integers
     here: Integers
@@ -115,8 +118,14 @@ class Moves(NamedTuple):
         for column in self[:4]:
             keys = keys * (column.max(initial=0) + 2) + column
         _, first, alike = np.unique(keys, return_index=True, return_inverse=True)
-        sums = (np.bincount(alike, column).astype(float) for column in self[4:])
+        sums = (_summed(alike, column, len(first)) for column in self[4:])
         return Moves._make([*(column[first] for column in self[:4]), *sums])
+
+
+def _summed(index: Integers, cells: Floats, size: int) -> Floats:
+    if cells.ndim == 1:
+        return np.bincount(index, cells, size).astype(float)
+    return np.column_stack([_summed(index, column, size) for column in cells.T])
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,7 +177,7 @@ def _counted(targets: Sequence[Target], horizon: int | None, batch: Batch) -> Ta
     index, design = table.locate(batch.states), PairDesign(table, np.zeros(0, np.int64), 1, horizon)
     there = index.roll(-1).where(batch.discounts > 0, index)
     actions = torch.zeros_like(index) if on_policy else batch.actions
-    columns = (index, actions, there, torch.ones(len(batch)), batch.discounts, batch.rewards)
+    columns = (index, actions, there, torch.ones(len(batch)), batch.discounts, batch.amounts)
     moves = Moves._make([batch.fold_of(sources).numpy(), *(x[sources].numpy() for x in columns)])
 
     policies = [design.decisions(batch, target) for target in targets]
@@ -246,10 +255,10 @@ class PairDesign(Design):
         index = state.where(
             torch.tensor(self.pairs[pair] != keys), torch.tensor(pair) + self.table.size
         )
-        q = weights[index, stage[:, None]]
-        v = (q * policy[rows].mean).sum(dim=1)
-        v = v.where(context.is_source[rows], weights[state[:, 0], stage])
-        return q.gather(1, context.actions[rows, None])[:, 0], v
+        q = weights[index, :, stage[:, None]]
+        v = (q * policy[rows].mean[..., None]).sum(dim=1)
+        v = v.where(context.is_source[rows, None], weights[state[:, 0], :, stage])
+        return q[torch.arange(len(q)), context.actions[rows]], v
 
 
 class TableEquations:
@@ -284,8 +293,7 @@ class TableEquations:
         shares = np.r_[np.ones(len(never_left)), visits / max(visits.sum(), 1)]
         borrowed = csr_array((shares, cells), (size, size))
         self._system = csr_array(eye_array(size) - borrowed - self._policy @ self._from_states)
-        earned = np.r_[np.zeros(size), np.bincount(pair, moves.rewards, count)]
-        self.rewards = torch.from_numpy(earned)[:, None]
+        self.rewards = torch.from_numpy(_summed(size + pair, moves.rewards, size + count))
 
     def solve(self, right: Tensor, transposed: bool = False) -> Tensor:
         of_states, of_pairs = np.split(right.numpy(), [self._size])
@@ -307,12 +315,14 @@ class TableEquations:
         return self.solve(result)
 
     def _solve_states(self, right: Floats, transposed: bool) -> Floats:
-        if len(right) > _DIRECT_SOLVE_STATES and right.shape[1] == 1:
+        if len(right) > _DIRECT_SOLVE_STATES and right.shape[1] <= self.rewards.shape[1]:
             system = self._system.T if transposed else self._system
             jacobi = diags_array(1 / system.diagonal())
-            found, failed = gmres(system, right[:, 0], rtol=1e-12, restart=50, maxiter=10, M=jacobi)
-            if not failed:
-                return found[:, None]
+            tried = [
+                gmres(system, x, rtol=1e-12, restart=50, maxiter=10, M=jacobi) for x in right.T
+            ]
+            if not any(failed for _, failed in tried):
+                return np.column_stack([found for found, _ in tried])
         if self._factors is None:
             return np.full_like(right, np.nan)
         solve: Callable[..., Floats] = self._factors.solve  # its stub lacks `trans`
@@ -366,10 +376,10 @@ class TableSolution(Solution):
         cells = np.bincount(self.design.pairs, by_pair, self.design.table.size * self.design.width)
         return torch.from_numpy(cells).view(-1, self.design.width)
 
-    def q(self) -> Tensor:
-        counts = self.by_state(self.whole.counts)
-        q, visits = self.by_state(self.weights[len(counts) :, -1].numpy()), counts.sum(dim=1)
-        usual = ((q * counts).sum(dim=1) / visits).where(visits > 0, self.state_values)
+    def q(self, amount: int = 0) -> Tensor:
+        counts, weights = self.by_state(self.whole.counts), self.by_amount[:, amount, -1]
+        q, visits = self.by_state(weights[len(counts) :].numpy()), counts.sum(dim=1)
+        usual = ((q * counts).sum(dim=1) / visits).where(visits > 0, weights[: len(counts)])
         return q.where(counts > 0, usual[:, None])
 
 

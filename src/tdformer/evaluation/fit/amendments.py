@@ -85,44 +85,50 @@ class StepEffect(IntEnum):
     NONE, EARLY, LASTING = range(3)
 
 
-def step_effect(log: Log, design: Design | None, by_action: bool, settings: Settings) -> StepEffect:
-    """Whether rewards or terminations go with the step, beyond what the state explains of both.
+def step_effects(
+    log: Log, design: Design | None, by_action: bool, settings: Settings
+) -> list[StepEffect]:
+    """Whether each amount or terminations go with the step, beyond what the state explains of both.
 
     It tests the covariance of the two residuals (Shah and Peters, 2020), for a trend, for the
     first and the last step, and for a late trend. States are explained by the `design`, or without
     one are names. With `by_action`, as for another policy, the action explains them too.
     """
     sample, tuning, tokens = log.sample, settings.tuning, log.sample.sources
-    step = sample.step[tokens].double()
-    outcomes = [sample.rewards[tokens], sample.discounts[tokens] == 0]
+    step, none = sample.step[tokens].double(), [StepEffect.NONE] * log.amounts
+    outcomes = [sample.amounts[tokens], sample.discounts[tokens] == 0]
     last = log.survey.steps.high
     late = (step - 2 * last / 3) * (step > last / 3)  # a trend that leaves out the first third
     late -= (step > last / 3) * late.sum() / (step > last / 3).sum().clamp(min=1)
     columns = torch.column_stack([step, step == 0, step == last, late, *outcomes])
     if len(tokens) < 2 or not settings.gamma:
-        return StepEffect.NONE
+        return none
     columns -= columns.mean(dim=0)
     unit = sample.unit[tokens].unique(return_inverse=True)[1]
 
     def covariances(of: Tensor) -> tuple[Tensor, Tensor]:
         products = (of[:, :4, None] * of[:, None, 4:]).flatten(1)
-        by_unit = products.new_zeros(int(unit.max()) + 1, 8).index_add_(0, unit, products)
+        by_unit = products.new_zeros(int(unit.max()) + 1, products.shape[1])
+        by_unit.index_add_(0, unit, products)
         chance = [t_half_width(x.numpy(), tuning.reject) for x in by_unit.T]
         total = by_unit.sum(dim=0)
         return total, total.abs() > torch.tensor(chance) + tuning.rounding * products.abs().sum(0)
 
     plain, is_related = covariances(columns)
     if not is_related.any():
-        return StepEffect.NONE
+        return none
     taken = step.new_zeros(len(tokens), 0)
     if by_action and log.actions:
         taken = log.actions.embed(sample.actions[tokens])
     left, is_left = covariances(columns - _explained(sample.states[tokens], taken, columns, design))
     # An imperfect fit leaves a little of any trend that the state carries.
-    found = (is_related & is_left & (left / plain > tuning.unexplained_trend)).view(4, 2)
+    found = (is_related & is_left & (left / plain > tuning.unexplained_trend)).view(4, -1)
     # Terminations are too few to show that their trend has stopped.
-    lasts = found[:, 1].any() or found[2:, 0].any()
-    return StepEffect.LASTING if lasts else StepEffect(int(found.any()))
+    lasts = found[:, -1].any() | found[2:, :-1].any(dim=0)
+    return [
+        StepEffect.LASTING if lasting else StepEffect(int(own.any()))
+        for lasting, own in zip(lasts, found.T[:-1], strict=True)
+    ]
 
 
 def _explained(states: Tensor, taken: Tensor, columns: Tensor, design: Design | None) -> Tensor:

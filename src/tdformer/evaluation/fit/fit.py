@@ -27,7 +27,7 @@ from tdformer.evaluation.features.in_context import set_without
 from tdformer.evaluation.features.nystrom import Nystrom
 from tdformer.evaluation.features.pairs import PairKernel, pair_kernel
 from tdformer.evaluation.features.scaling import Scaler
-from tdformer.evaluation.fit.amendments import StepEffect, Successors, step_effect
+from tdformer.evaluation.fit.amendments import StepEffect, Successors, step_effects
 from tdformer.evaluation.fit.propensities import CountedLogger, FittedLogger, Logger
 from tdformer.logs.columns.states import STEP
 from tdformer.logs.notes import Note
@@ -66,6 +66,7 @@ class Fit:
     settings: Settings
     request: Request
     trainer: Trainer
+    source: OpenedPieces
     parts: dict[Hashable, Any] = field(default_factory=dict)
 
     @classmethod
@@ -83,7 +84,7 @@ class Fit:
             log, passes = surveyed(amended, notes, settings, request)
             notes = tuple(x for x in log.totals.notes if x.kind != "no_last_state")
             log = replace(log, totals=replace(log.totals, notes=notes))
-        return cls(log, passes, settings, request, trainer or Trainer(settings))
+        return cls(log, passes, settings, request, trainer or Trainer(settings), pieces)
 
     def asked(self, settings: Settings, given: Tensor | None, by_episode: bool) -> "Fit":
         """The same fit for another estimator, confidence or start states, or for segments."""
@@ -117,7 +118,34 @@ class Fit:
         return totals.tail_weight / totals.episodes if self.log.given is None else 1.0
 
     def is_table(self, on_policy: bool) -> bool:
-        return is_table(self.log, on_policy, self.settings.tuning)
+        may_count = on_policy or not self.request.for_memory
+        return may_count and is_table(self.log, on_policy, self.settings.tuning)
+
+    def paying(self, amount: int) -> Log:
+        """Return the log with that amount in the reward's place. The reward is amount 0."""
+        if not amount:
+            return self.log
+        return self.kept(("paying", amount), partial(self.log.of_outcome, amount, self.settings))
+
+    def for_memory(self) -> "Fit":
+        """Return the fit for policies with memory. Its states have the observation before too.
+
+        A policy keeps a memory because one observation does not tell it enough, so neither would
+        one tell the model.
+        """
+        history, given = self.log.schema.history, self.log.given
+        if history > 1 and not self.is_table(False):
+            return self
+
+        def make() -> Fit:
+            pieces = replace(self.source, history=max(history, 2))
+            request = replace(self.request, given=None, for_memory=True)
+            return Fit.of(pieces, self.settings, request, replace(self.trainer, prefix="memory: "))
+
+        found = self.kept("for memory", make)
+        if given is not None and history == 1:
+            given = torch.from_numpy(found.log.schema.stack(given[:, None].repeat(1, 2, 1).numpy()))
+        return found.asked(self.settings, given, self.passes.layout.by_episode)
 
     def forget(self, target: Target) -> None:
         """Frees the decisions of a policy that has been valued."""
@@ -128,7 +156,7 @@ class Fit:
 
     def clocked(self, on_policy: bool) -> "Fit":
         """The fit whose states have the step, if that matters, and the age of carried cells."""
-        step, given = bool(self.step_effect(on_policy)), self.log.given
+        step, given = any(self.step_effects(on_policy)), self.log.given
         if not (found := self.kept(("clocked", step), partial(self._with_clocks, step))):
             return self
         if given is not None:
@@ -136,17 +164,17 @@ class Fit:
             given = torch.from_numpy(found.log.schema.with_clocks(given.numpy(), steps))
         return found.asked(self.settings, given, self.passes.layout.by_episode)
 
-    def step_effect(self, on_policy: bool) -> StepEffect:
-        """For another policy, the step must matter beyond the action too."""
+    def step_effects(self, on_policy: bool) -> list[StepEffect]:
+        """The step's effect on each amount. For another policy it must go beyond the action's."""
 
-        def test(by_action: bool) -> StepEffect:
+        def test(by_action: bool) -> list[StepEffect]:
             design = None if self.is_table(True) else self._halves[0].design
-            return step_effect(self.log, design, by_action, self.settings)
+            return step_effects(self.log, design, by_action, self.settings)
 
         if not self.log.survey.steps.high:
-            return StepEffect.NONE
+            return [StepEffect.NONE] * self.log.amounts
         own = self.kept(("step", False), partial(test, False))
-        return own if on_policy or not own else self.kept(("step", True), partial(test, True))
+        return own if on_policy or not any(own) else self.kept(("step", True), partial(test, True))
 
     def _with_clocks(self, step: bool) -> "Fit | None":
         log, schema = self.log, self.log.schema
@@ -159,7 +187,7 @@ class Fit:
         request = replace(self.request, given=None, schema=None)
         found, passes = surveyed(pieces, (), self.settings, request)
         found = replace(found, totals=replace(found.totals, notes=log.totals.notes))
-        return Fit(found, passes, self.settings, request, self.trainer)
+        return Fit(found, passes, self.settings, request, self.trainer, self.source)
 
     @property
     def model_passes(self) -> Passes:
@@ -218,16 +246,19 @@ class Fit:
             return sample.remembered("history gain", partial(held_out.history_gain, *given))
         return held_out.history_gain(*given, errors)
 
-    @_part
-    def own_range(self) -> tuple[float, float]:
+    def own_range(self, amount: int) -> tuple[float, float]:
         """The range of the log's own returns. A cut-off goes on with the mean reward."""
-        log, sample, horizon = self.log, self.log.sample, self.settings.stages
-        if not len(sources := sample.sources):
-            return log.bounds
-        steps = steps_worth(float(sample.discounts[sources].mean()), horizon)
-        level = (sample.rewards[sources].mean() * steps).nan_to_num(0, 0, 0)
-        returns = held_out.returns_from(sample, level.expand(len(sample)), horizon)
-        return float(returns.min()), float(returns.max())
+
+        def measure() -> tuple[float, float]:
+            log, horizon = self.paying(amount), self.settings.stages
+            if not len(sources := (sample := log.sample).sources):
+                return log.bounds
+            steps = steps_worth(float(sample.discounts[sources].mean()), horizon)
+            level = (sample.rewards[sources].mean() * steps).nan_to_num(0, 0, 0)
+            returns = held_out.returns_from(sample, level.expand(len(sample)), horizon)
+            return float(returns.min()), float(returns.max())
+
+        return (0, 1) if self.log.never_shows(amount) else self.kept(("range", amount), measure)
 
     @cached_property
     def shares_unknown(self) -> tuple[float, float]:

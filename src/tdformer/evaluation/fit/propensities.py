@@ -154,7 +154,7 @@ class FittedLogger:
             # A row has few draws of a random policy, whose noise would pass for a shift.
             rough = policy[tokens := tokens[probes]]
             drawn = partial(target.at, batch.states[tokens], stream=2)
-            exact = rough if target.columns else batch.remembered((target, "probes"), drawn)
+            exact = rough if target.needs_rows else batch.remembered((target, "probes"), drawn)
             shift, other = (
                 (actions.standardised_mean(x) - outputs[probes]) @ self.whitening
                 for x in (exact, rough)

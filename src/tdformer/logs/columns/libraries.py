@@ -46,8 +46,13 @@ LIBRARIES = {
     # Its `states` are the simulator's own.
     "robomimic": Library(frozenset({"demo", "dones"}), {"episode": ("demo",)}, ("obs", "next_obs")),
     "Vowpal Wabbit": Library(
-        frozenset({"_label_cost", "negated_cost"}),
-        {"reward": ("negated_cost",), "propensity": ("_label_probability",), "clock": ()},
+        frozenset({"_label_cost", "_label_probability"}),
+        {
+            "cost": ("_label_cost",),
+            "reward": (),
+            "propensity": ("_label_probability",),
+            "clock": (),
+        },
         ("c", "next_c"),
     ),
     "RLDS, with discounts only": Library(
@@ -57,6 +62,7 @@ LIBRARIES = {
     ),
 }
 REWARDS = ("reward", "rewards", "rew", "rews", "r", "next_reward", "next_success")
+COSTS = ("cost", "costs")
 # TorchRL keeps these under `next`. Those beside the observation are of the step before.
 TORCHRL_OUTCOMES = ("reward", "done", "terminated", "truncated")
 # Flags that are 0 where an episode ends.

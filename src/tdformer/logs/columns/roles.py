@@ -9,7 +9,7 @@ import numpy as np
 
 from tdformer._messages import InputError, listed, option, quoted
 from tdformer.logs.columns.guessing import Guess, guess_state
-from tdformer.logs.columns.libraries import LIBRARIES, PACKED, REWARDS, Library, library_of
+from tdformer.logs.columns.libraries import COSTS, LIBRARIES, PACKED, REWARDS, Library, library_of
 from tdformer.logs.columns.propensities import unavailable
 from tdformer.logs.columns.spelling import parse_number
 from tdformer.logs.columns.table import Columns, Key, Spelling, canonical
@@ -40,7 +40,7 @@ _USUAL_NAMES = {
     "final": ("is_last",),
     "propensity": _PROPENSITIES,
 }  # fmt: skip
-_LISTS = ("state", "next_state", "action", "episode", "keep")
+_LISTS = ("state", "next_state", "action", "episode", "keep", "outcomes")
 _OF_ONE_STEP = ("group", "propensity", "weight", "censored")
 _OF_EPISODES = ("episode", "step", "next_state", "terminated", "truncated", "duration")
 _ACTION = re.compile(r"(actions?|acts?)(_?\[?\d+\]?)?")
@@ -61,7 +61,8 @@ class Roles:
         done: an end of either kind.
         boundary, start: mark every episode's last row, or its first.
         final: marks a row that only holds the last state.
-        kept: from the user's spelling to the log's.
+        kept, outcomes: from the user's spelling to the log's.
+        is_cost: the `reward` column holds costs.
         named: the roles that the user assigned.
         spare: left out of a state that the user did not name, and kept to see if that matters.
         labels: those of them that join the state for other policies.
@@ -74,6 +75,7 @@ class Roles:
     action: list[str]
     reward: str
     kept: dict[str, str]
+    outcomes: dict[str, str]
     named: frozenset[str]
     episode: str | None = None
     step: str | None = None
@@ -92,6 +94,7 @@ class Roles:
     spare: tuple[str, ...] = ()
     labels: tuple[str, ...] = ()
     unavailable: tuple[str, str] | None = None
+    is_cost: bool = False
     one_step: bool = False
     ids_are_global: bool = False
     leak: str | None = None
@@ -113,7 +116,9 @@ class Roles:
         """The role of each column that has one."""
         words = {"done": "end of either kind", "boundary": "episode's end", "final": "final row"}
         words |= {"start": "episode's start", "clock": "step"}
+        words |= {"reward": "cost"} if self.is_cost else {}
         found = dict.fromkeys(self.kept.values(), "kept")
+        found |= dict.fromkeys(self.outcomes.values(), "outcome")
         for role, names in vars(self).items():
             if role == "censored" and names == self.reward:
                 continue
@@ -136,8 +141,12 @@ def assign_roles(columns: Columns, options: ReadOptions) -> Roles:
     """Take the columns that the user named, and find the rest by their usual names."""
     _refuse_data_as_header(columns)
     chosen, library = _chosen(columns, options), library_of(map(canonical, columns.names))
-    # A kept column may have a role as well, but is not guessed to be the state.
-    kept = dict(zip(options.roles["keep"] or [], chosen.pop("keep", []), strict=True))
+    # A kept column or an outcome may have a role as well, but is not guessed to be the state.
+    kept, outcomes = (
+        dict(zip(options.roles[role] or [], chosen.pop(role, []), strict=True))
+        for role in ("keep", "outcomes")
+    )
+    is_cost = _takes_cost(columns, chosen, library)
     single = _single_roles(columns, chosen, library, options)
     if list(columns.names) == ["item"]:
         columns.refuse(
@@ -147,13 +156,14 @@ def assign_roles(columns: Columns, options: ReadOptions) -> Roles:
     if (reward := single.pop("reward")) is None:
         columns.refuse(
             "no column is called 'reward'",
-            f"Name it with {option('reward')}, or remove any lines above a file's header. If it "
-            f"has none, give {option('names')}. The columns are {listed(columns.names) or 'none'}",
+            f"Name it with {option('reward')} or {option('cost')}, or remove any lines above a "
+            f"file's header. If it has none, give {option('names')}. The columns are "
+            f"{listed(columns.names) or 'none'}",
         )
     if canonical(reward) == "next_success" and "reward" not in chosen:
         columns.notes.append(Note("success_as_reward", (quoted(reward),)))
-    if canonical(reward) == "negated_cost":
-        columns.notes.append(Note("negated_cost"))
+    if is_cost or canonical(reward) in COSTS:
+        columns.notes.append(Note("cost" if is_cost else "cost_as_reward", (quoted(reward),)))
     if len(reward) == 1 and "reward" not in chosen:
         columns.notes.append(Note("short_reward", (quoted(reward),)))
     taken = {reward, *single.values(), *(name for names in chosen.values() for name in names)}
@@ -177,7 +187,7 @@ def assign_roles(columns: Columns, options: ReadOptions) -> Roles:
         is_one_step = options.one_step or _is_one_step(columns, single)
         _found_by_name(columns, single, reward, free, is_one_step)
     taken = {*action, *kept.values(), *key, *map(single.get, ("clock", "weight", "censored"))}
-    free = [name for name in free if name not in taken]
+    free = [name for name in free if name not in {*taken, *outcomes.values()}]
     own, following = map(columns.fields_of, library.states) if library.states else ([], [])
     guess = Guess(chosen.get("state") or own)
     if not guess.state:
@@ -194,9 +204,9 @@ def assign_roles(columns: Columns, options: ReadOptions) -> Roles:
 
     if options.one_step:  # what was found of episodes only stays out of the state
         single, next_state = {role: single[role] for role in _OF_ONE_STEP}, []
-    roles = Roles(state, next_state, action, reward, kept, frozenset(chosen), **single)  # type: ignore[arg-type]
+    roles = Roles(state, next_state, action, reward, kept, outcomes, frozenset(chosen), **single)  # type: ignore[arg-type]
     is_global = library.ids_are_global and "episode" not in chosen
-    roles = replace(roles, one_step=options.one_step, ids_are_global=is_global)
+    roles = replace(roles, is_cost=is_cost, one_step=options.one_step, ids_are_global=is_global)
     if options.propensity_of is not None:
         found = unavailable(columns, roles.propensity, action, reward, options.propensity_of)
         roles = replace(roles, unavailable=found)
@@ -216,7 +226,8 @@ def _chosen(columns: Columns, options: ReadOptions) -> dict[str, list[str]]:
                 f"Leave one out. Rows that belong together, as a user's do, take {option('group')}",
             )
         # The command line parts a list at commas, which one name may have too.
-        names = [whole] if (whole := ",".join(names)) in columns.names and role != "keep" else names
+        is_one = (whole := ",".join(names)) in columns.names and role not in ("keep", "outcomes")
+        names = [whole] if is_one else names
         nests, remedy = role in _LISTS[:3], f"Give {option(role)} one of these"
         chosen[role] = [
             found
@@ -224,6 +235,17 @@ def _chosen(columns: Columns, options: ReadOptions) -> dict[str, list[str]]:
             for found in (nests and columns.fields_of(name)) or [columns.find(name, remedy)]
         ]
     return chosen
+
+
+def _takes_cost(columns: Columns, chosen: dict[str, list[str]], library: Library) -> bool:
+    """Choose a cost as the reward's column, if one is named or no column is called a reward."""
+    free = [x for x in columns.names if not any(x in names for names in chosen.values())]
+    rewards = library.usual.get("reward", REWARDS)
+    has_reward = "reward" in chosen or any(canonical(x) in rewards for x in columns.names)
+    cost = None if has_reward else _usual_column(columns, free, library.usual.get("cost", COSTS))
+    if found := chosen.pop("cost", cost and [cost]):
+        chosen["reward"] = found
+    return bool(found)
 
 
 def _single_roles(

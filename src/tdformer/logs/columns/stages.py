@@ -24,9 +24,13 @@ def unfolded(wide: Columns, options: ReadOptions, by: str | None) -> tuple[Colum
     """
     remedy = f"Give {option('stages')} these"
     stages: list[dict[str, list[str]]] = [
-        {role: [wide.find(x, remedy) for x in names] for role, names in stage.items()}
+        {
+            role.replace("cost", "reward"): [wide.find(x, remedy) for x in names]
+            for role, names in stage.items()
+        }
         for stage in options.stages or ()
     ]
+    paid = "cost" if any("cost" in x for x in options.stages or ()) else "reward"
     reached = np.column_stack([~wide.missing(stage["action"][0]) for stage in stages])
     if not len(reached):
         wide.refuse("there are no rows: the log is empty", "Give a log with one row per episode")
@@ -37,7 +41,8 @@ def unfolded(wide: Columns, options: ReadOptions, by: str | None) -> tuple[Colum
         )
     episode, stage = np.nonzero(reached)
     taken = set(map(canonical, wide.names))
-    own = {x: f"{x} of the step" if x in taken else x for x in ("stage", "action", "reward")}
+    own = {x: f"{x} of the step" if x in taken else x for x in ("stage", "action", paid)}
+    own["reward"] = own[paid]
     if not any("reward" in x for x in stages[:-1]):  # messages then name the user's own column
         own["reward"] = stages[-1]["reward"][0]
     for name in (name for x in stages for name in x.get("reward", ())):
@@ -58,18 +63,24 @@ def unfolded(wide: Columns, options: ReadOptions, by: str | None) -> tuple[Colum
     width = len(stages[0]["action"])
     actions = {own["action"] + f"_{i}" * (width > 1): by_stage("action", i) for i in range(width)}
     steps = {**state, **actions, own["reward"]: _rewards(wide, stages, reached)[episode, stage]}
-    named = {"state": [*state], "action": [*actions], "reward": own["reward"], "step": own["stage"]}
+    named = {"state": [*state], "action": [*actions], paid: own["reward"], "step": own["stage"]}
     if "propensity" in stages[0]:
         steps[name := stages[0]["propensity"][0]] = by_stage("propensity")
         named["propensity"] = name
     if not options.episode:
         steps[name := "row of the table"] = episode
         named["episode"] = name
+    is_last = np.append(np.diff(episode) > 0, True)
+    for name in (wide.find(x, remedy) for x in options.outcomes or ()):
+        if name in steps:
+            wide.refuse(f"the outcome {quoted(name)} is also part of a stage", "Give it a copy")
+        cells = wide.single(name, wide.amounts(name, ~wide.missing(name)))
+        steps[name] = np.where(is_last, cells[episode], 0)
     if options.censored:  # the outcome that was never seen is that of the last step
         if (flag := wide.find(options.censored[0], remedy)) in stages[-1].get("reward", ()):
             named["censored"] = own["reward"]
         else:
-            steps[flag] = wide.flags(flag)[episode] & np.append(np.diff(episode) > 0, True)
+            steps[flag] = wide.flags(flag)[episode] & is_last
 
     # Other columns are repeated if they are asked for, and none is taken for what its name says.
     asked = [x for role, names in options.roles.items() if role != "state" for x in names or ()]

@@ -211,6 +211,15 @@ class Columns:
         self._require(name, bad, "a finite number such as 1.5", of_state)
         return values
 
+    def amounts(self, name: str, needed: Flags | bool = True) -> Floats:
+        """Read numbers, or yes and no as 1 and 0. A cell that is not `needed` may be NaN."""
+        if not self.is_text(name):
+            return self.numbers(name, needed)
+        lowered = np.char.lower(self.array(name))
+        true, false = np.isin(lowered, _TRUE), np.isin(lowered, _FALSE)
+        self._require(name, (~(true | false).T & needed).T, "a number, or yes or no")
+        return np.where(true | false, true, np.nan)
+
     def moments(self, name: str, needed: Flags | bool = True) -> Floats:
         """Numbers, dates or times, as numbers in the same order."""
         array = self.single(name, self.array(name))

@@ -57,6 +57,10 @@ def fold_final_rows(columns: Columns, roles: Roles, arriving: bool) -> tuple[Col
         changes[flag] = (marked[kept] | late) ^ is_negated
     if arriving:
         changes[roles.reward] = columns.array(roles.reward)[order[kept + 1]]
+        # An outcome may be in the state too, where it stays in its own row.
+        later = {name: f"{x} on arriving" for name, x in roles.outcomes.items()}
+        changes |= {later[k]: columns.array(x)[order[kept + 1]] for k, x in roles.outcomes.items()}
+        roles = replace(roles, outcomes=later)
     if roles.final:  # in RLDS, an end that is not terminal is a cut-off
         changes[roles.final] = ends
         roles = replace(roles, done=roles.final, final=None)

@@ -69,22 +69,20 @@ def require_rewards(columns: Columns, roles: Roles) -> None:
         )
 
 
-def paid_rewards(
-    columns: Columns,
-    roles: Roles,
-    options: ReadOptions,
-    rewards: Floats,
-    order: Integers,
-    last: Flags,
-) -> Floats:
-    """Pay an episode's one outcome at its end, or warn if the rewards look like one."""
-    seen = ~columns.flags(UNSEEN)[order] if roles.censored else np.ones_like(last)
+def paid(columns: Columns, name: str, options: ReadOptions, order: Integers, last: Flags) -> Floats:
+    """Return what each row earns of the reward or of an outcome, in that `order`.
+
+    An episode's one outcome is paid at its end, and a column that only looks like one is warned of.
+    """
+    seen = ~columns.flags(UNSEEN) if UNSEEN in columns.names else np.ones_like(last)
+    rewards = np.where(seen, columns.single(name, columns.amounts(name, seen)), 0)[order]
+    seen = seen[order]
     goes_on = ~last & np.roll(seen, -1)
     differs = goes_on & (rewards != np.roll(rewards, -1))
     if options.reward_on == "episode":
         if differs.any():
             columns.refuse(
-                f"{quoted(roles.reward)} changes within an episode, after "
+                f"{quoted(name)} changes within an episode, after "
                 f"{columns.row(order[differs.argmax()])}",
                 f"Give each row its episode's one outcome, or leave out {option('reward_on')}",
             )
@@ -92,7 +90,7 @@ def paid_rewards(
     of_episodes = rewards[goes_on & (positions(last) == 0)]
     is_repeated = len(of_episodes) >= _LEAST_EPISODES and not differs.any() and np.ptp(of_episodes)
     if is_repeated and options.reward_on != "step":
-        columns.notes.append(Note("repeated_outcome", (quoted(roles.reward),)))
+        columns.notes.append(Note("repeated_outcome", (quoted(name),)))
     return rewards
 
 

@@ -27,9 +27,9 @@ def skip_episodes(columns: Columns, roles: Roles, options: ReadOptions) -> Colum
         )
         if is_sparse or name == roles.clock or (options.carries and role.endswith("state")):
             continue
-        if arriving and name == roles.reward:
+        if arriving and (name == roles.reward or role == "outcome"):
             excused = np.roll(last, 1)
-        if name == roles.propensity and roles.censored:
+        if role in ("propensity", "outcome") and roles.censored:
             excused = excused | columns.flags(roles.censored)
         if role != "propensity" or role in roles.named:
             empty |= columns.missing(name) & ~excused

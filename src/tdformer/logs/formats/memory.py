@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tdformer._messages import InputError
 from tdformer.logs.columns.conversion import as_arrow
-from tdformer.logs.columns.libraries import REWARDS
+from tdformer.logs.columns.libraries import COSTS, REWARDS
 from tdformer.logs.columns.table import Columns, canonical
 from tdformer.logs.formats import tianshou
 from tdformer.logs.formats.episodic import in_order
@@ -90,8 +90,8 @@ def are_steps(records: Sequence[Any]) -> bool:
     if not all(isinstance(record, Mapping) for record in records):
         return False
     cells = dict(flatten(records[0]))
-    rewards = [x for name, x in cells.items() if canonical(name) in REWARDS] or cells.values()
-    return not all(map(_is_sequence, rewards))
+    rewards = [x for name, x in cells.items() if canonical(name) in REWARDS + COSTS]
+    return not all(map(_is_sequence, rewards or cells.values()))
 
 
 def _is_sequence(cells: Any) -> bool:

@@ -27,8 +27,7 @@ def as_steps(place: str, records: Iterable[tuple[int, Any]]) -> list[dict[str, A
             raise InputError(f"In {place}, the cost of record {number} is no number. Give it one.")
         plain = {key: x for key, x in record.items() if not isinstance(x, dict | list)}
         action = record["_label_Action"] if "_label_Action" in record else record["a"][0]
-        own = {"action": action, "negated cost": 0 - record["_label_cost"]}
-        own |= {"terminated": True, "truncated": False}
+        own = {"action": action, "terminated": True, "truncated": False}
         steps.append(plain | own | dict(_features("c", context)))
     # Features are sparse. Without any, every decision is made in the same state.
     absent = {

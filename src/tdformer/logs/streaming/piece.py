@@ -18,7 +18,7 @@ from tdformer.logs.trajectories import Trajectories
 # Keys among a piece's columns, which no column of a log can have.
 ACTIONS, LOG_PROPENSITIES = "\0actions", "\0propensities"
 WEIGHTS, CENSORED = "\0weights", "\0censored"
-SPARE = "\0spare "  # and then the column's name
+SPARE, OUTCOME = "\0spare ", "\0outcome "  # and then the column's name
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +64,7 @@ class Piece:
         own = {ACTIONS: log.actions, LOG_PROPENSITIES: log._log_propensities}
         own |= {WEIGHTS: log._weights, CENSORED: log._censored}
         own |= {SPARE + name: cells for name, cells in log._spare.items()}
+        own |= {OUTCOME + name: cells for name, cells in log._outcomes.items()}
         columns = dict(log.columns) | {key: x for key, x in own.items() if x is not None}
         return cls(
             log.observations,
@@ -130,9 +131,20 @@ class Piece:
     def state_hashes(self) -> Hashes:
         return hash_rows(self.states) if len(self) else np.zeros(0, np.uint64)
 
-    def discounted_rewards(self, gamma: float, horizon: int | None) -> Floats:
-        """Each row's part in its episode's return."""
-        return np.asarray(self.rewards * gamma**self.elapsed * (self.step < (horizon or np.inf)))
+    @property
+    def outcomes(self) -> dict[str, Floats]:
+        named = self.columns.items()
+        return {key.removeprefix(OUTCOME): x for key, x in named if key.startswith(OUTCOME)}
+
+    @property
+    def amounts(self) -> Floats:
+        """Each row has its reward and then its further outcomes, (rows, amounts)."""
+        return np.column_stack([self.rewards, *self.outcomes.values()])
+
+    def discounted(self, gamma: float, horizon: int | None) -> Floats:
+        """Return each row's part in its episode's sum of each of the `amounts`."""
+        counted = gamma**self.elapsed * (self.step < (horizon or np.inf))
+        return np.asarray(self.amounts * counted[:, None])
 
     def _parts(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in fields(self)}

@@ -1,0 +1,146 @@
+"""The distribution of a policy's returns: from weighted episodes, or by playing episodes out.
+
+A value needs only mean rewards, and terminations as chances. Here both are drawn. What is kept for
+that is plain arrays, so that a result does not hold on to its fit.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdformer.evaluation.core.batch import Episodes
+from tdformer.evaluation.core.settings import Settings
+from tdformer.evaluation.critics.base import Solved
+from tdformer.evaluation.critics.table import SolvedTable
+from tdformer.evaluation.dynamics.outcomes import Scatter
+from tdformer.evaluation.dynamics.rollouts import Moment, Rollouts
+from tdformer.evaluation.features.counts import StateTable
+from tdformer.evaluation.scores import Distribution, MakeDistribution, t_half_width
+from tdformer.logs.columns import Floats, Integers
+from tdformer.td.context import Context
+
+
+def of_episodes(found: Episodes) -> Distribution:
+    parts = found.returns, found.weights, found.episodes, found.units, found.left
+    returns, weights, episodes, units, left = (x.numpy() for x in parts)
+    return Distribution(returns, weights, episodes, units, left)
+
+
+def of_counts(solved: SolvedTable) -> MakeDistribution:
+    """A table's policy is played out on the logged transitions themselves."""
+    log, sample, solution = solved.fit.log, solved.sample, solved.solution
+    assert solution.policy is not None
+    starts = log.firsts.states[log.firsts.starts.token] if log.given is None else log.given
+    parts = sample.states, sample.actions, sample.rewards, sample.discounts, sample.is_source
+    counted = Context(*parts, sample.fold_edges), solution.design.table, solution.policy, starts
+    return partial(_played_on_counts, *counted, _Setting.of(solved, solved.td_errors[:, 0]))
+
+
+def of_rollouts(solved: Solved, rollouts: Rollouts, errors: Tensor) -> MakeDistribution:
+    """The `errors` are the model's, on the solution's sample."""
+    played = rollouts.moments, rollouts.origins.numpy(), solved.fit.model.scatter
+    return partial(_played_in_model, *played, _Setting.of(solved, errors))
+
+
+@dataclass(frozen=True)
+class _Setting:
+    """What playing out needs beside the steps.
+
+    Attributes:
+        episodes: the logged one of each start state.
+        shared: the variance of what all steps of an episode share beyond their states.
+    """
+
+    settings: Settings
+    episodes: Integers
+    shared: float
+
+    @classmethod
+    def of(cls, solved: Solved, errors: Tensor) -> "_Setting":
+        log = solved.fit.log
+        episodes = log.firsts.episode[log.firsts.starts.token].numpy()
+        episodes = episodes if log.given is None else np.full(len(log.given), -1)
+        return cls(solved.fit.settings, episodes, _shared_variance(solved, errors))
+
+    def distribution(self, returns: Floats, origins: Integers, units: Integers) -> Distribution:
+        returns = returns + self.shared**0.5 * self.settings.rng(18).normal(size=len(returns))
+        ones = np.ones(len(returns))
+        return Distribution(returns, ones, self.episodes[origins], units, 0 * ones, True)
+
+
+def _shared_variance(solved: Solved, errors: Tensor) -> float:
+    """Under a Markov state the errors of an episode are uncorrelated, so their squares add up.
+
+    A hidden trait moves them all alike, which leaves the mean return right and its spread too low.
+    """
+    fit, sample = solved.fit, solved.sample
+    counted = sample.step < (fit.settings.stages or torch.inf)
+    discounted = fit.log.discount ** sample.step.double() * errors.nan_to_num(0, 0, 0) * counted
+    episode = sample.episode.unique(return_inverse=True)[1]
+    excess = torch.bincount(episode, discounted) ** 2 - torch.bincount(episode, discounted**2)
+    excess /= max(len(sample.starts.token), 1)
+    if not excess.sum() > t_half_width(excess.numpy(), fit.settings.tuning.suspect):
+        return 0.0
+    # The trait goes on after a cut-off.
+    left = min(fit.log.totals.tail_weight / fit.log.totals.episodes, fit.settings.tuning.matters)
+    return float(excess.sum()) / (1 - left) ** 2
+
+
+def _played_on_counts(
+    logged: Context, table: StateTable, policy: Floats, starts: Tensor, setting: _Setting
+) -> Distribution:
+    """Each step is a logged one with that state and action, or else with that state, or any."""
+    settings, tuning, rng = setting.settings, setting.settings.tuning, setting.settings.rng(17)
+    states, tokens, width = (
+        table.locate(logged.states).numpy(),
+        logged.sources.numpy(),
+        len(policy.T),
+    )
+    pairs = states[tokens] * width + logged.actions.numpy()[tokens]
+    tokens, edges = tokens[pairs.argsort()], np.sort(pairs).searchsorted(np.arange(policy.size + 1))
+    origins = np.resize(rng.permutation(len(starts)), tuning.most_units)
+    returns, rows = np.zeros(len(origins)), np.arange(len(origins))
+    state, left = table.locate(starts).numpy()[origins], np.ones(len(origins))
+    upto, rewards, discounts = (
+        policy.cumsum(axis=1),
+        logged.rewards.numpy(),
+        logged.discounts.numpy(),
+    )
+    for _ in range(settings.stages or tuning.longest_rollout):
+        pair = state * width + (upto[state, :-1] <= rng.random((len(state), 1))).sum(axis=1)
+        first, stop = edges[pair], edges[pair + 1]
+        for wider in ((edges[state * width], edges[(state + 1) * width]), (0, len(tokens))):
+            first, stop = [
+                np.where(first < stop, *x) for x in zip((first, stop), wider, strict=True)
+            ]
+        token = tokens[rng.integers(first, stop)]
+        returns[rows] += left * rewards[token]
+        left = left * discounts[token]
+        if not (goes_on := left > tuning.negligible).any():
+            break
+        rows, state, left = rows[goes_on], states[token[goes_on] + 1], left[goes_on]
+    return setting.distribution(returns, origins, np.arange(len(origins)))
+
+
+def _played_in_model(
+    moments: list[Moment], origins: Integers, scatter: list[Scatter], setting: _Setting
+) -> Distribution:
+    """Each rollout is played several times. One that was dropped goes on as another does."""
+    rng, count = setting.settings.rng(17), len(origins)
+    rollouts = np.tile(np.arange(count), -(-setting.settings.tuning.most_units // 2 // count))
+    returns, rows = np.zeros(len(rollouts)), np.arange(len(rollouts))
+    for moment in (x for x in moments if len(x.rollouts)):
+        places = np.arange(count) % len(moment.rollouts)
+        places[moment.rollouts] = np.arange(len(moment.rollouts))
+        own = places[rollouts[rows]]
+        ends = rng.random(len(own)) < moment.ending[own]
+        means = np.where(ends, moment.final[own], moment.ongoing[own])
+        paid = (moment.stands_for - 1) * moment.ongoing[own] * ~ends
+        for kind, among in zip(scatter, (~ends, ends), strict=True):
+            paid[among] += kind.drawn(means[among], rng)
+        returns[rows] += moment.discount * paid
+        rows = rows[~(ends | moment.lost[own])]
+    return setting.distribution(returns, origins[rollouts], rollouts)
