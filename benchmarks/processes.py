@@ -94,9 +94,9 @@ class Process:
         wish = wish.clip(-3, 3)  # unbounded feedback could make the state explode
         return self._usual(features) + self.distance * self.slip * wish / (2 * self.width) ** 0.5
 
-    def log(self) -> Arrays:
+    def log(self, draw: int = 0) -> Arrays:
         """It has the true `propensity`, whether or not the parts say that it was logged."""
-        rng = np.random.default_rng([self.seed, 1])
+        rng = np.random.default_rng([self.seed, 1, *[draw] * bool(draw)])
         steps = list(self._run(None, self.episodes, self.steps, rng))
         log = {name: np.stack([x[name] for x in steps], axis=1) for name in steps[0]}
         ends = rng.random(log["hazard"].shape) < log.pop("hazard")
@@ -112,14 +112,18 @@ class Process:
 
     def truth(self, policy: Callable[[np.ndarray], Any] | None) -> float:
         """From about a million steps, with mean rewards and with terminations as chances."""
-        steps = self.steps
-        if self.parts["ends"] != "fixed length":
-            steps = round(np.log(1e-4) / np.log(self.gamma))
-        value, left, rng = 0.0, 1.0, np.random.default_rng([self.seed, 2])
-        for step in self._run(policy, _SIMULATED_STEPS // steps, steps, rng):
+        value, left = 0.0, 1.0
+        for step in self.simulated(policy, np.random.default_rng([self.seed, 2])):
             value += np.mean(left * step["reward"])
             left = left * self.gamma * (1 - step["hazard"])
         return float(value)
+
+    def simulated(self, policy: Any, rng: Generator) -> Any:
+        """Yield the steps of many episodes side by side, which are never cut off."""
+        steps = self.steps
+        if self.parts["ends"] != "fixed length":
+            steps = round(np.log(1e-4) / np.log(self.gamma))
+        return self._run(policy, _SIMULATED_STEPS // steps, steps, rng)
 
     def _run(self, policy: Any, count: int, steps: int, rng: Generator) -> Any:
         parts, date = self.parts, np.linspace(-1, 1, count)

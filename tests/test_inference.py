@@ -80,8 +80,9 @@ def test_among_equal_policies_few_logs_have_a_clear_difference_or_rule_one_out()
     for _ in range(150):
         values = rng.normal(size=200) + rng.normal(size=(5, 200)) * np.arange(1, 6)[:, None]
         verdicts = {str(k): judge(Score("a", terms(x)), FACTS) for k, x in enumerate(values)}
-        found, out = differences(dict(sorted(verdicts.items(), key=lambda x: -x[1].value)), 0.95)
-        clear, beaten = clear + any(x.clear for x in found), beaten + ("0" in out)
+        found = differences(dict(sorted(verdicts.items(), key=lambda x: -x[1].value)), 0.95)
+        clear += any(x.clear for x in found.pairs)
+        beaten += any(second == "0" for _, second in found.beats)
     assert 2 <= clear <= 12
     assert beaten <= 12
 

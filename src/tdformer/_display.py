@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from html import escape
 from typing import Any
 
-from tdformer._messages import printable
+from tdformer._messages import printable, quoted
 
 
-def result_lines(answer: Any) -> list[str]:
+def result_lines(answer: Any, share: float | None = None) -> list[str]:
+    """With a `share`, they have the risk in that worst share of episodes."""
     rows, digits = {}, 4
     if answer.value is not None and answer.interval is not None:
         low, high = answer.interval
@@ -16,8 +17,8 @@ def result_lines(answer: Any) -> list[str]:
         steps = f" over {answer.horizon:,} steps" if answer.horizon else ""
         starts = "the given" if answer._own_starts else "the log's"
         rows["value"] = (
-            f"{answer.value:.{digits}g}  (expected return{steps} from {starts} start states, "
-            f"gamma {answer.gamma:g})"
+            f"{answer.value:.{digits}g}  (expected {_noun(answer)}{steps} from {starts} start "
+            f"states, gamma {answer.gamma:g})"
         )
         rows[f"{100 * answer.confidence:g}% interval"] = f"{low:.{digits}g} to {high:.{digits}g}"
     rows["status"] = answer.status
@@ -34,12 +35,44 @@ def result_lines(answer: Any) -> list[str]:
         rows["method"] = f"{answer.method}, depth {answer.depth:,}"
     if answer.margin is not None:
         rows["margin"] = f"{answer.margin:.3g}  (of diagonality: if positive, it must converge)"
-    rows["logged return"] = f"{answer.logged_return:.{digits}g}  (plain mean of the episodes)"
+    if share is not None:
+        rows[_worst(share)] = _risk(answer.risk(share))
+    rows[f"logged {_noun(answer)}"] = (
+        f"{answer.logged_return:.{digits}g}  (plain mean of the episodes)"
+    )
     if answer.held_out_r2 is not None:
         rows["held-out R2"] = f"{answer.held_out_r2:.2f}  (of returns, by state values)"
     rows["episodes"] = f"{answer.episodes:,}"
     rows["transitions"] = f"{answer.transitions:,}"
-    return labelled(rows)
+    outcomes = {f"outcome {printable(name)}": _outcome(x) for name, x in answer.outcomes.items()}
+    return labelled(rows | outcomes)
+
+
+def _noun(answer: Any) -> str:
+    return "cost" if answer.lower_is_better else "return"
+
+
+def _worst(share: float) -> str:
+    return f"worst {100 * share:g}%"
+
+
+def _outcome(outcome: Any) -> str:
+    doubt = ", doubtful" if outcome.status == "doubtful" else ""
+    return _figure(outcome.value, outcome.interval) + doubt
+
+
+def _risk(risk: Any) -> str:
+    if risk.interval is None:
+        return _figure(None, None)
+    said = f"mean {_figure(risk.tail_mean, risk.interval)}, quantile {risk.quantile:.4g}"
+    return said + ", doubtful" * bool(risk.warnings)
+
+
+def _figure(value: float | None, interval: tuple[float, float] | None) -> str:
+    if value is None or interval is None:
+        return "no answer"
+    digits = _digits(value, interval[1] - interval[0])
+    return "{:.{n}g} ({:.{n}g} to {:.{n}g})".format(value, *interval, n=digits)
 
 
 def _digits(value: float, width: float) -> int:
@@ -49,10 +82,20 @@ def _digits(value: float, width: float) -> int:
     return min(max(4, math.ceil(math.log10(abs(value) / width)) + 2), 8)
 
 
-def comparison_lines(found: Any, title: str = "", truths: Mapping[str, str] = {}) -> list[str]:
+def comparison_lines(
+    found: Any, title: str = "", truths: Mapping[str, str] = {}, share: float | None = None
+) -> list[str]:
     """The ranking and the choice, and then each segment's."""
     logged = found.results["logged"]
-    rows = [["policy", "value", f"{100 * logged.confidence:g}% interval", "less logged", "status"]]
+    rows = [
+        [
+            "policy",
+            "cost" if logged.lower_is_better else "value",
+            f"{100 * logged.confidence:g}% interval",
+            "less logged",
+            "status",
+        ]
+    ]
     rows[0] += ["simulated truth"] * bool(truths)
     for name, answer in found.results.items():
         row = [printable(name), "", "", "", answer.status, *([truths[name]] if truths else [])]
@@ -64,14 +107,50 @@ def comparison_lines(found: Any, title: str = "", truths: Mapping[str, str] = {}
             row[3] += ", clear" * gap.clear
         rows.append(row)
     lines = [f"{printable(title)} ({logged.episodes:,} episodes)"] if title else []
-    widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
-    lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    if found.best is not None:
-        best, *rest = found.shortlist
-        lines += labelled({"best": best} | ({"not ruled out": ", ".join(rest)} if rest else {}))
+    lines += _aligned(rows) + _beyond_the_mean(found, share)
+    if found.best is not None or found._limits:
+        rest = ", ".join(name for name in found.shortlist if name != found.best)
+        best = "none is shown to keep within the limits" if found.best is None else found.best
+        lines += labelled({"best": best} | ({"not ruled out": rest} if rest else {}))
+    if said := next_step(found):
+        lines += labelled({"more data": said})
     for name, part in found.segments.items():
-        lines += ["", *comparison_lines(part, f"Where {(found._titles or {}).get(name, name)}")]
+        where = f"Where {(found._titles or {}).get(name, name)}"
+        lines += ["", *comparison_lines(part, where, share=share)]
     return lines + ["No segment's gain differs beyond chance."] * (found._titles == {})
+
+
+def _beyond_the_mean(found: Any, share: float | None) -> list[str]:
+    """Return a table of any further outcomes, and of the risk if there is a `share`."""
+    limits, names = found._limits, list(found.results["logged"].outcomes)
+    titles = [x + (f", at most {limits[x]:g}" if x in limits else "") for x in names]
+    rows = [["policy", *titles, *["limits"] * bool(limits), *([_worst(share)] if share else [])]]
+    for policy, answer in found.results.items():
+        rows.append([policy, *(_outcome(answer.outcomes[x]) for x in names)])
+        rows[-1] += [limits_verdict(found, policy)] * bool(limits)
+        rows[-1] += [_risk(answer.risk(share))] if share else []
+    return ["", *_aligned([list(map(printable, x)) for x in rows])] if rows[0][1:] else []
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def limits_verdict(found: Any, policy: str) -> str:
+    fares = found._fares(policy)
+    return "broken" if "breaks" in fares else "not shown" if "may break" in fares else "kept"
+
+
+def next_step(found: Any) -> str | None:
+    """Say in a sentence what would part the top two policies, if anything needs to."""
+    if not (step := found._next_step()):
+        return None
+    return step["advice"] or (
+        f"About {step['episodes']:,} episodes in all would show the difference "
+        f"between {quoted(step['policy'])} and {quoted(step['other'])} four times in five, if it "
+        "is as large as estimated."
+    )
 
 
 def improvement_lines(found: Any) -> list[str]:
@@ -86,7 +165,23 @@ def verdict_on(improvement: Any) -> str:
     return "The log shows no clear gain, so do not deploy the new policy."
 
 
-def warning_lines(found: Any) -> list[str]:
+def further_warnings(answer: Any, share: float | None = None) -> list[tuple[str, Any]]:
+    """Return the warnings of its outcomes and its risk that it lacks, each with its subject."""
+    parts = answer.outcomes | ({_worst(share): answer.risk(share)} if share else {})
+    known = [x.code for x in answer.warnings]
+    found = [
+        (name, x) for name, part in parts.items() for x in part.warnings if x.code not in known
+    ]
+    return found if answer.value is not None else []
+
+
+def result_warnings(answer: Any, share: float | None = None) -> list[str]:
+    lines = [f"warning [{x.code}]: {x.message}" for x in answer.warnings]
+    lines += [f"warning [{x.code}]: {k}: {x.message}" for k, x in further_warnings(answer, share)]
+    return list(map(printable, lines))
+
+
+def warning_lines(found: Any, share: float | None = None) -> list[str]:
     """Of a comparison. A segment repeats none of the whole's."""
     lines = []
     for segment, part in (("", found), *found.segments.items()):
@@ -98,8 +193,10 @@ def warning_lines(found: Any) -> list[str]:
                 else f"{name}, where {(found._titles or {}).get(segment, segment)}"
             )
             own = (caveat for caveat in answer.warnings if caveat.code not in known)
-            lines += [printable(f"warning [{x.code}]: {where}: {x.message}") for x in own]
-    return lines
+            lines += [f"warning [{x.code}]: {where}: {x.message}" for x in own]
+            further = further_warnings(answer, share) if part is found else []
+            lines += [f"warning [{x.code}]: {where}, {k}: {x.message}" for k, x in further]
+    return list(map(printable, lines))
 
 
 def labelled(rows: Mapping[str, object]) -> list[str]:
@@ -108,13 +205,16 @@ def labelled(rows: Mapping[str, object]) -> list[str]:
 
 def results_table(results: Mapping[str, Any], footnote: str = "") -> str:
     first = next(iter(results.values()))
-    titles = ("", "value", f"{100 * first.confidence:g}% interval", "status", "episodes")
-    rows, notes = [_row("th", *titles)], [footnote] if footnote else []
+    noun = "cost" if first.lower_is_better else "value"
+    titles = ("", noun, f"{100 * first.confidence:g}% interval", "status", "episodes")
+    rows, notes = [_row("th", *titles, *first.outcomes)], [footnote] if footnote else []
     for name, result in results.items():
         value = "" if result.value is None else f"{result.value:.5g}"
         interval = "" if result.interval is None else "{:.5g} to {:.5g}".format(*result.interval)
-        rows.append(_row("td", name, value, interval, result.status, f"{result.episodes:,}"))
+        cells = result.status, f"{result.episodes:,}", *map(_outcome, result.outcomes.values())
+        rows.append(_row("td", name, value, interval, *cells))
         notes += [f"{name}: {caveat}" for caveat in result.warnings]
+        notes += [f"{name}, {subject}: {caveat}" for subject, caveat in further_warnings(result)]
     items = "".join(f"<li>{_text(note)}</li>" for note in notes)
     # The classes keep notebooks from reading a user's dollar signs as mathematics.
     body = f"<table>{''.join(rows)}</table><ul>{items}</ul>"

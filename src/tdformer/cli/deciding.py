@@ -27,7 +27,7 @@ def compare(
     policy: Annotated[
         list[str] | None,
         typer.Option(
-            help="module:function, or a file from `improve`. Repeat it for more.",
+            help="module:function, an ONNX file, or one from `improve`. Repeat it for more.",
             metavar="[NAME=]POLICY",
         ),
     ] = None,
@@ -40,6 +40,11 @@ def compare(
     by: Annotated[
         str | None, typer.Option(help="Also by this column's value at the start, or auto.")
     ] = None,
+    limits: Annotated[
+        str | None,
+        typer.Option(help="The most that further outcomes may be.", metavar="NAME=MOST,..."),
+    ] = None,
+    risk: flags.Risk = None,
     estimator: flags.Estimator = "auto",
     horizon: flags.Horizon = None,
     history: flags.History = 1,
@@ -64,12 +69,14 @@ def compare(
             policies[name] = read(source or name)
     columns = [name for given in policies.values() if isinstance(given, list) for name in given]
     # The report shows rows of the log, so it is then held in memory.
-    trajectories, gamma = log.opened(gamma, device, scheduler, columns if report else None, by)
+    most, keep = flags.limits(limits), columns if report else None
+    trajectories, gamma = log.opened(gamma, device, scheduler, keep, by, list(most))
     comparison = tdformer.compare(
         trajectories,
         gamma,
         policies,
         by=by,
+        limits=most,
         estimator=estimator,
         horizon=horizon,
         history=history,
@@ -81,11 +88,7 @@ def compare(
         scheduler=scheduler,
         progress=True,
     )
-    if as_json:
-        typer.echo(json.dumps(comparison.to_dict(), allow_nan=False))
-    else:
-        printing.lines(comparison_lines(comparison))
-    printing.caveats_of(comparison)
+    printing.comparison(comparison, as_json, risk)
     if report is not None:
         with working("Writing the report"):
             tdformer.write_report(comparison, trajectories, report)

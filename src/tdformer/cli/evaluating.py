@@ -75,12 +75,13 @@ def evaluate(
     log: LogFile,
     gamma: flags.Gamma = None,
     policy: Annotated[
-        str | None, typer.Option(help="Another policy: module:function, or a file from `improve`.")
+        str | None, typer.Option(help="Another policy: module:function, ONNX, or from `improve`.")
     ] = None,
     policy_columns: Annotated[
         str | None,
         typer.Option(help="Or columns that hold its actions or probabilities.", metavar="A,B,..."),
     ] = None,
+    risk: flags.Risk = None,
     estimator: flags.Estimator = "auto",
     horizon: flags.Horizon = None,
     history: flags.History = 1,
@@ -144,7 +145,7 @@ def evaluate(
         scheduler=scheduler,
         progress=True,
     )
-    printing.result(result, as_json)
+    printing.result(result, as_json, risk)
     if report is not None:
         with working("Writing the report"):
             tdformer.write_report(result, trajectories, report)

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any
@@ -34,11 +35,36 @@ Estimator = Annotated[
 Device = Annotated[str, typer.Option(help="cpu, or a GPU such as cuda.")]
 
 
+def _checked_share(share: float | None) -> float | None:
+    """Check it before the work, so that none is lost."""
+    if share is not None and not 0 < share < 1:
+        raise InputError(f"--risk is {share:g}. Give a share of episodes, such as 0.1.")
+    return share
+
+
+Risk = Annotated[
+    float | None,
+    typer.Option(
+        help="Also the worst such share of returns.", metavar="SHARE", callback=_checked_share
+    ),
+]
+
+
 def names(text: str | None) -> list[str] | None:
     return None if text is None else [name.strip() for name in text.split(",") if name.strip()]
 
 
+def limits(text: str | None) -> dict[str, float]:
+    pairs = [each.rpartition("=") for each in names(text) or ()]
+    with suppress(ValueError):
+        if all(name for name, _, _ in pairs):
+            return {name.strip(): float(most) for name, _, most in pairs}
+    raise InputError(f"--limits is {quoted(text)}. Give the most of each, as in crash=0.1,fuel=30.")
+
+
 def policy(text: str) -> Any:
+    if text.lower().endswith(".onnx"):
+        return Path(text)
     if Path(text).expanduser().is_file() or text.endswith(".safetensors"):
         from tdformer.agent.agent import AGENT
 

@@ -30,6 +30,7 @@ def inspect(
     printing.table({role: listed(by_role[role], most=40) for role in order})
     labels, error = found["action_labels"], found["logged_return_error"]
     spread = f" ± {error:.4g}" if error else ""
+    paid, total = ("costs", "cost") if found["lower_is_better"] else ("rewards", "return")
     typer.echo()
     printing.table(
         {
@@ -39,8 +40,8 @@ def inspect(
             "episodes": f"{found['episodes']:,}, in {found['groups']:,} independent groups",
             "lengths": "{least:,} to {most:,}, median {median:,g}".format(**found["lengths"]),
             "ends": f"{found['terminated']:,} terminated, {found['truncated']:,} cut off",
-            "rewards": "{least:.4g} to {most:.4g}, mean {mean:.4g}".format(**found["rewards"]),
-            "logged return": f"{found['logged_return']:.5g}{spread}  (gamma {gamma:g})",
+            paid: "{least:.4g} to {most:.4g}, mean {mean:.4g}".format(**found["rewards"]),
+            f"logged {total}": f"{found['logged_return']:.5g}{spread}  (gamma {gamma:g})",
         }
     )
     for assumption in found["assumptions"]:

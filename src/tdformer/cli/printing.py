@@ -9,7 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-from tdformer._display import labelled, result_lines, warning_lines
+from tdformer._display import (
+    comparison_lines,
+    labelled,
+    result_lines,
+    result_warnings,
+    warning_lines,
+)
 from tdformer._messages import Caveat, as_cell, printable
 
 if TYPE_CHECKING:
@@ -17,15 +23,33 @@ if TYPE_CHECKING:
     from tdformer.evaluation.api.result import Result
 
 
-def result(answer: "Result", as_json: bool) -> None:
+def result(answer: "Result", as_json: bool, share: float | None = None) -> None:
     for assumption in answer.assumptions:
         aside("note", assumption)
     if as_json:
-        typer.echo(json.dumps(answer.to_dict(), allow_nan=False))
+        typer.echo(json.dumps(answer.to_dict() | _risk(answer, share), allow_nan=False))
     else:
-        lines(result_lines(answer))
-    for caveat in answer.warnings:
-        aside(f"warning [{caveat.code}]", caveat.message)
+        lines(result_lines(answer, share))
+    for line in result_warnings(answer, share):
+        typer.echo(line, err=True)
+
+
+def comparison(found: "Comparison", as_json: bool, share: float | None) -> None:
+    if as_json:
+        printed = found.to_dict()
+        for own, part in zip(
+            [printed, *printed["segments"].values()], [found, *found.segments.values()], strict=True
+        ):
+            for name, answer in part.results.items():
+                own["results"][name] |= _risk(answer, share)
+        typer.echo(json.dumps(printed, allow_nan=False))
+    else:
+        lines(comparison_lines(found, share=share))
+    caveats_of(found, share)
+
+
+def _risk(answer: "Result", share: float | None) -> dict[str, Any]:
+    return {} if share is None else {"risk": answer.risk(share).to_dict()}
 
 
 def column(name: str, rows: list[Any], caveats: list[Caveat], as_json: bool) -> None:
@@ -45,10 +69,10 @@ def lines(text: Iterable[str]) -> None:
     typer.echo("\n".join(text))
 
 
-def caveats_of(found: "Comparison") -> None:
+def caveats_of(found: "Comparison", share: float | None = None) -> None:
     for assumption in found.results["logged"].assumptions:
         aside("note", assumption)
-    for line in warning_lines(found):
+    for line in warning_lines(found, share):
         typer.echo(line, err=True)
 
 

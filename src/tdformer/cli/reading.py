@@ -56,10 +56,10 @@ class LogFile:
     path: Path
     options: dict[str, Any]
 
-    def load(self, keep: Sequence[str] = (), by: str | None = None) -> "Trajectories":
+    def load(self, keep: Sequence[str] = ()) -> "Trajectories":
         from tdformer.logs.loading import load_for
 
-        return load_for(self.scan(), keep, by)
+        return load_for(self.scan(), keep, None)
 
     def opened(
         self,
@@ -68,14 +68,17 @@ class LogFile:
         scheduler: str | None = None,
         keep: Sequence[str] | None = None,
         by: str | None = None,
+        outcomes: Sequence[str] = (),
     ) -> tuple[Any, float]:
         """The log or the evaluator that the file holds, and its gamma. With `keep` it is loaded."""
         from tdformer.evaluation.api.stored import EVALUATOR
+        from tdformer.logs.loading import load_for, with_outcomes
 
         if not (self.path.is_file() and EVALUATOR.holds(self.path)):
             if gamma is None:
                 raise InputError("Missing option '--gamma'. Give a discount, such as 0.99.")
-            return self.scan() if keep is None else self.load(keep, by), gamma
+            log = with_outcomes(self.scan(), outcomes)
+            return log if keep is None else load_for(log, keep, by), gamma
         for name in self.options:
             raise InputError(
                 f"An evaluator has read its log already. Leave out {option(name)}, or fit again."

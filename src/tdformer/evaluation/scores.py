@@ -18,6 +18,8 @@ Bias = dict[str, Floats]
 # The estimators' ranks by what they assume: true propensities; those or a sound critic; a Markov
 # state, and that the fit is right between the logged states and actions.
 PROPENSITIES, EITHER, MARKOV = 0, 0.1, 1
+# The sources of bias that a larger log of the same kind would shrink.
+FADING = ("decay", "shrinkage", "empty cells", "rare pairs", "few weights", "members")
 
 
 @dataclass(frozen=True)
@@ -89,8 +91,17 @@ class Distribution:
     left: Floats
     is_imagined: bool = False
 
+    def arrays(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if isinstance(x, np.ndarray)}
+
+    def quantile(self, share: float) -> float:
+        kept = self.weights > 0
+        returns, weights = self.returns[kept], self.weights[kept]
+        return float(np.quantile(returns, share, weights=weights, method="inverted_cdf"))
+
     def among(self, episodes: Integers) -> "Distribution":
-        return replace(self, weights=self.weights * np.isin(self.episodes, episodes))
+        rows = np.isin(self.episodes, episodes)
+        return replace(self, **{name: x[rows] for name, x in self.arrays().items()})
 
     def weighted(self, episodes: Integers, weights: Floats) -> "Distribution":
         return replace(self, weights=self.weights * weights[episodes.searchsorted(self.episodes)])

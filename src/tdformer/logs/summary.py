@@ -22,6 +22,7 @@ def summarise(log: Trajectories, gamma: float) -> dict[str, Any]:
     return {
         "columns": dict(log._origin.roles),
         "outcomes": list(log._outcomes),
+        "lower_is_better": log._is_cost,
         "state_columns": list(log.state_names),
         "action_type": kind,
         "action_labels": log.action_labels and list(log.action_labels),

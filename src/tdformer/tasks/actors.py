@@ -8,7 +8,9 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from tdformer._checks import require
+from tdformer._memory import Memory
 from tdformer._messages import InputError, option
+from tdformer._onnx import is_onnx
 from tdformer._policies import UserPolicy, as_numbers, as_probabilities, wrong_shape
 from tdformer.tasks.simulators import Observation, Simulator
 
@@ -28,25 +30,33 @@ class Actor:
                 "so that an action is a number or an array."
             )
         require(option("noise"), noise, self._continuous or noise <= 1, "a chance from 0 to 1")
-        if policy is None or isinstance(policy, str):
+        if policy is None or (isinstance(policy, str) and not is_onnx(policy)):
             own = {None: simulator.script, "random": None}
             own |= {"scripted": simulator.script} if simulator.script else {}
             remedy = "'random', a function or, for MetaWorld, 'scripted'"
             require(option("policy"), policy, policy in own, remedy)
             policy = own[policy]
         self._policy = None if policy is None else UserPolicy(policy)
+        self.has_memory = bool(self._policy and self._policy.has_memory)
         self.seed(0)
 
     def seed(self, seed: int) -> None:
+        """Start an episode, with no memory."""
         # Not the seed itself, from which the task draws too.
         self._rng = np.random.default_rng([seed, 1])
         self._space.seed(int(self._rng.integers(2**63)))
+        self._memory: Memory | None = None
 
     def __call__(self, observation: Observation) -> Any:
         space, rng = self._space, self._rng
-        if self._policy is None or (not self._continuous and rng.random() < self._noise):
+        if self._policy is None:
             return space.sample()
-        output = self._policy(observation[None], rng)
+        explores = not self._continuous and rng.random() < self._noise
+        if self.has_memory or not explores:
+            output, self._memory = self._policy.step(observation[None], self._memory, rng)
+        if explores:
+            return space.sample()
+        output = self._policy.as_array(output, rng)
         if isinstance(space, spaces.Discrete):
             return self._allowed(self._one_of_many(output))
         width = int(np.prod(space.shape))

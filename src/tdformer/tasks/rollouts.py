@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tdformer._messages import InputError
+from tdformer._messages import InputError, option
 from tdformer.tasks.actors import Actor, Policy
 from tdformer.tasks.simulators import Observation, Simulator
 
@@ -47,6 +47,11 @@ class Rollouts:
         """Of one state for each seed, drawn evenly from the steps of fresh episodes."""
         rng, found = np.random.default_rng(seeds), []
         with self.opened() as (simulator, actor):
+            if actor.has_memory:
+                raise InputError(
+                    "The policy has a memory, so a state alone has no true value under it. Leave "
+                    f"out {option('true_values')}."
+                )
             episodes = {seed: self._episode(simulator, actor, seed) for seed in seeds[::2]}
             places = [(seed, t) for seed, steps in episodes.items() for t in range(len(steps))]
             for place in rng.integers(len(places), size=len(seeds)):

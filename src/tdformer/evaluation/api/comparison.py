@@ -1,5 +1,7 @@
 """A comparison has several policies on one log, with paired intervals on their differences."""
 
+import math
+import warnings
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
@@ -7,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from tdformer._checks import real, require
 from tdformer._display import comparison_lines, results_table, warning_lines
-from tdformer._messages import InputError, option
+from tdformer._messages import InputError, option, quoted
 from tdformer.evaluation.api.result import Result, as_result, facts_of
 from tdformer.evaluation.api.steps import SampledSteps
 from tdformer.evaluation.core.survey import Totals, totals_by_segment
@@ -16,11 +19,13 @@ from tdformer.evaluation.core.targets import Target
 from tdformer.evaluation.estimators.scoring import Valuation, valued
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.infer.choice import conclude
-from tdformer.evaluation.infer.ranking import Difference, best_of, differences, found_splits
+from tdformer.evaluation.infer.ranking import Difference, differences, found_splits
+from tdformer.evaluation.infer.sample_size import Need, Planning, Prospect
 from tdformer.logs.streaming.pieces import MemoryPieces, OpenedPieces, one_pass
 from tdformer.logs.streaming.segments import Segments, table_of
 
 LOGGED = "logged"
+_UNKNOWN = frozenset({"poor_coverage", "wide_interval"})
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -28,9 +33,9 @@ class Comparison:
     """The outcome of `compare`.
 
     Attributes:
-        results: by name, from the highest value to the lowest, and then those that failed. The
+        results: by name, from the best value to the worst, and then those that failed. The
             policy that made the log is called "logged".
-        differences: of each pair that has values, with the higher one first.
+        differences: of each pair that has values, with the better one first.
         segments: the same for each segment of the start states.
     """
 
@@ -39,28 +44,47 @@ class Comparison:
     segments: dict[str, "Comparison"] = field(default_factory=dict)
     _titles: dict[str, str] | None = None  # of the segments, if any were asked for
     _steps: SampledSteps | None = None
-    _beaten: frozenset[str] = frozenset()
+    _beats: frozenset[tuple[str, str]] = frozenset()
+    _limits: Mapping[str, float] = field(default_factory=dict)
+    _planning: Planning | None = None
 
     @property
     def best(self) -> str | None:
-        """The policy to run, or None if all failed.
+        """The policy to run, or None if all failed or none is shown to keep within the limits.
 
-        It has the highest value, but for any of which the log says next to nothing.
+        It has the best value of those that are, but for any of which the log says next to nothing.
         """
-        return best_of(
-            {
-                name: (x.value, {"poor_coverage", "wide_interval"} <= {w.code for w in x.warnings})
-                for name, x in self.results.items()
-                if x.value is not None
-            }
-        )
+
+        def is_unknown(name: str) -> bool:
+            return _UNKNOWN.issubset(x.code for x in self.results[name].warnings)
+
+        return min(self._within_limits, key=is_unknown, default=None)
 
     @property
     def shortlist(self) -> list[str]:
-        """`best`, and then those that the log cannot rule out as best, from the highest down."""
-        best = self.best
-        rest = [name for name in self.results if name != best and name not in self._beaten]
+        """`best`, and then those that the log cannot rule out as best, from the best value down."""
+        best, within = self.best, self._within_limits
+        beaten = {second for first, second in self._beats if first in within}
+        rest = [
+            x for x in self.results if x not in (best, *beaten) and "breaks" not in self._fares(x)
+        ]
         return rest if best is None else [best, *rest]
+
+    def episodes_needed(
+        self, a: str, b: str = LOGGED, difference: float | None = None
+    ) -> int | None:
+        """Return how many episodes, in all and logged as these were, would show a difference.
+
+        It is then `clear` four times in five. If more of these would not help, the answer is None,
+        and a `UserWarning` says which policy to log instead.
+
+        Args:
+            difference: the true value of `a` less that of `b`. By default it is the estimated one.
+        """
+        need = self._need(a, b, difference)
+        if need.advice:
+            warnings.warn(need.advice, stacklevel=2)
+        return need.episodes
 
     def difference(self, policy: str, other: str = LOGGED) -> Difference:
         for found in self.differences:
@@ -91,7 +115,52 @@ class Comparison:
             "results": {name: result.to_dict() for name, result in self.results.items()},
             "differences": [asdict(d) | {"interval": list(d.interval)} for d in self.differences],
             "segments": {name: part.to_dict() for name, part in self.segments.items()},
+            "limits": dict(self._limits),
+            "within_limits": self._within_limits,
+            "episodes_needed": self._next_step(),
         }
+
+    @property
+    def _within_limits(self) -> list[str]:
+        valued = (name for name, x in self.results.items() if x.value is not None)
+        return [name for name in valued if set(self._fares(name)) <= {"keeps"}]
+
+    def _fares(self, policy: str) -> list[str]:
+        """Say of each limit whether the policy "keeps" it, "breaks" it, or "may break" it."""
+        outcomes = self.results[policy].outcomes
+        ends = ((outcomes[k].interval or (-np.inf, np.inf), x) for k, x in self._limits.items())
+        return [
+            "keeps" if high <= x else "breaks" if low > x else "may break"
+            for (low, high), x in ends
+        ]
+
+    def _need(self, a: str, b: str, difference: float | None) -> Need:
+        estimated = self.difference(a, b).value
+        if difference is not None:
+            is_usable = math.isfinite(real(difference)) and difference != 0
+            require("difference=", difference, is_usable, "a number other than 0")
+        assert self._planning
+        return self._planning.need(
+            a, b, LOGGED, estimated if difference is None else real(difference)
+        )
+
+    def _next_step(self) -> dict[str, Any] | None:
+        """Say what would part the top two, if their difference is not clear."""
+        top = [x for x in self.shortlist if self.results[x].value is not None][:2]
+        if not any({x.policy, x.other} == set(top) and not x.clear for x in self.differences):
+            return None
+        episodes, advice, instead = self._need(top[0], top[1], None)
+        found = {"episodes": episodes, "advice": advice, "log_instead": list(instead)}
+        return {"policy": top[0], "other": top[1]} | found
+
+
+def checked_limits(limits: Mapping[str, float] | None) -> dict[str, float]:
+    given = {} if limits is None else limits
+    is_usable = isinstance(given, Mapping) and all(
+        isinstance(name, str) and math.isfinite(real(most)) for name, most in given.items()
+    )
+    require(option("limits"), limits, is_usable, "the most of each outcome, as in {'crash': 0.1}")
+    return {name: real(most) for name, most in given.items()}
 
 
 def check_policies(policies: Mapping[str, Any], by: str | None, start_states: Any) -> None:
@@ -111,10 +180,16 @@ def compared(
     targets: dict[str, Target],
     segments: Segments | None = None,
     searched: MemoryPieces | None = None,
+    limits: Mapping[str, float] = {},
 ) -> Comparison:
     """A segment is a mean over its own episodes' terms, so nothing is fitted again for it."""
+    for name in (x for x in limits if x not in fit.log.outcomes):
+        raise InputError(
+            f"There is a limit on {quoted(name)}, which is no outcome of the log. Name it with "
+            f"{option('outcomes')} when the log is loaded or fitted."
+        )
     valuations = dict(zip(targets, valued(fit, list(targets.values())), strict=True))
-    whole = _ranked(valuations, fit, pieces)
+    whole = replace(_ranked(valuations, fit, pieces), _limits=limits)
     whole = replace(whole, _steps=SampledSteps.of(fit, targets) if fit.log.actions else None)
     if searched:
         segments = _found_segments(whole, valuations, fit, searched)
@@ -129,14 +204,14 @@ def compared(
             policy: replace(x, scores=[score.among(episodes) for score in x.scores])
             for policy, x in valuations.items()
         }
-        parts[name] = _ranked(own, fit, pieces, totals)
+        parts[name] = replace(_ranked(own, fit, pieces, totals), _limits=limits)
     return replace(whole, segments=parts, _titles=segments.titles)
 
 
 def _ranked(
     valuations: dict[str, Valuation], fit: Fit, pieces: OpenedPieces, segment: Totals | None = None
 ) -> Comparison:
-    facts, results, verdicts = facts_of(fit, segment), {}, {}
+    facts, results, verdicts, prospects = facts_of(fit, segment), {}, {}, {}
     for name, valuation in valuations.items():
         conclusion = conclude(valuation.scores, facts, fit.settings.estimator)
         own, results[name] = (
@@ -144,13 +219,16 @@ def _ranked(
             as_result(valuation, conclusion, fit, pieces, segment),
         )
         # The reader's warnings, which follow the verdict's, cast doubt on every value.
-        verdicts[name] = replace(
-            own, is_sound=own.is_sound and results[name].warnings == own.caveats
-        )
-    values = {name: x.value for name, x in results.items()}
-    order = sorted(values, key=lambda name: np.inf if (x := values[name]) is None else -x)
-    found, beaten = differences({name: verdicts[name] for name in order}, facts.confidence)
-    return Comparison({name: results[name] for name in order}, found, _beaten=beaten)
+        read = results[name].warnings[len(own.caveats) :]
+        doubts = [*(() if own.is_sound else own.caveats), *read]
+        verdicts[name] = replace(own, caveats=doubts, is_sound=not doubts)
+        prospects[name] = Prospect.of(valuation.scores, conclusion, verdicts[name])
+    losses = {k: np.inf if x.value is None else -x._sign * x.value for k, x in results.items()}
+    order = sorted(losses, key=losses.__getitem__)
+    ordered = {name: verdicts[name] for name in order}
+    found, beats, stretch = differences(ordered, facts.confidence, fit.log.is_cost)
+    planning = Planning(prospects, stretch, facts)
+    return Comparison({k: results[k] for k in order}, found, _beats=beats, _planning=planning)
 
 
 def _found_segments(

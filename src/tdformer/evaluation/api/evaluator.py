@@ -15,7 +15,13 @@ from tdformer._cluster import spread_over
 from tdformer._devices import CPU, full_precision, moved, usable_device
 from tdformer._messages import InputError, option
 from tdformer._storage import prefixed, under
-from tdformer.evaluation.api.comparison import LOGGED, Comparison, check_policies, compared
+from tdformer.evaluation.api.comparison import (
+    LOGGED,
+    Comparison,
+    check_policies,
+    checked_limits,
+    compared,
+)
 from tdformer.evaluation.api.improvement import Improvement, improved
 from tdformer.evaluation.api.layers import by_layers, check_width, default_depth
 from tdformer.evaluation.api.policy import target_of
@@ -75,13 +81,14 @@ class Evaluator:
         policies: Mapping[str, Any],
         *,
         by: str | None = None,
+        limits: Mapping[str, float] | None = None,
         estimator: str = "auto",
         confidence: float | None = None,
         start_states: Any = None,
     ) -> Comparison:
         """Rank policies and the logging one."""
         check_policies(policies, by, self._given if start_states is None else start_states)
-        settings = self._asking(estimator, confidence)
+        settings, limits = self._asking(estimator, confidence), checked_limits(limits)
         with self._working():
             whole = self._whole() if by == AUTO else None
             searched = whole if whole and AUTO not in table_of(whole.whole()[:1]) else None
@@ -95,7 +102,7 @@ class Evaluator:
                     targets[name] = target_of(policy, fit)
                 except InputError as error:
                     raise InputError(f"Policy {name!r}: {error}") from error
-            return compared(fit, self._pieces, targets, segments, searched)
+            return compared(fit, self._pieces, targets, segments, searched, limits)
 
     def improve(self, *, allowed: Any = None, confidence: float | None = None) -> Improvement:
         """Derive a better policy. It fits each half of the log afresh, to keep them apart."""
@@ -215,10 +222,12 @@ class Evaluator:
             method, depth = asked.method, asked.depth or default_depth(fit)
             method, depth = (model._kind, model.layers) if model else (method, depth)
             verdict, margin = conclude(valuation.scores, facts := facts_of(fit)).verdict, None
+            default = only_result(valuation, fit, self._pieces)
             if verdict.interval:
                 checked = fit, facts, valuation, verdict
                 verdict, valuation, margin = by_layers(method, depth, model, *checked)
             result = as_result(valuation, Conclusion(verdict, ranking=("td",)), fit, self._pieces)
+            result = replace(result, outcomes=default.outcomes, _evidence=default._evidence)
             return replace(result, method=method, depth=depth, margin=margin)
 
     def _asking(self, estimator: str, confidence: float | None) -> Settings:

@@ -8,7 +8,7 @@ import torch
 from tdformer._cluster import spread_over
 from tdformer._devices import usable_device
 from tdformer._messages import InputError, option
-from tdformer.evaluation.api.comparison import Comparison, check_policies
+from tdformer.evaluation.api.comparison import Comparison, check_policies, checked_limits
 from tdformer.evaluation.api.evaluator import Evaluator, check_question
 from tdformer.evaluation.api.improvement import Improvement
 from tdformer.evaluation.api.result import Result, load_result
@@ -16,6 +16,7 @@ from tdformer.evaluation.core.settings import Settings
 from tdformer.evaluation.core.targets import column_names
 from tdformer.evaluation.core.tuning import QUICK, TUNING
 from tdformer.logs.columns.roles import AUTO
+from tdformer.logs.loading import with_outcomes
 from tdformer.logs.streaming.opening import open_pieces, read_whole
 from tdformer.models.adaptive.model import AdaptiveTDTransformer
 from tdformer.models.base import TDTransformer
@@ -82,7 +83,9 @@ def evaluate(
         gamma: the discount per step. 1 needs terminations or a horizon.
         policy: by default the one that made the log. Another is a function of raw observations
             (N, d) that returns actions, or probabilities in the order of `log.action_labels`; a
-            torch, Stable-Baselines3 or d3rlpy model; or the names of columns that hold its output.
+            torch, Stable-Baselines3 or d3rlpy model; the path of an ONNX file; or the names of
+            columns that hold its output. With memory, `f(observations, memory)` returns
+            (actions, memory), and `memory` is None at an episode's start.
         estimator: for another policy, "td", "model", "importance" or "doubly-robust". "auto" runs
             all that apply, and tests each against those that assume less.
         horizon: count the rewards of this many steps only.
@@ -135,6 +138,7 @@ def compare(
     policies: Mapping[str, Any],
     *,
     by: str | None = None,
+    limits: Mapping[str, float] | None = None,
     estimator: str = "auto",
     horizon: int | None = None,
     history: int = 1,
@@ -153,6 +157,8 @@ def compare(
         by: a state column, or one that the log keeps. Episodes are split into segments by its
             value in their first row; by quartile if it is a number with over 12 values.
             "auto" finds segments on half of the episodes, and measures them on the others.
+        limits: the most that each of those further outcomes may be. `best` is then the best of the
+            policies whose intervals stay within all.
     """
     settings = Settings(
         gamma=gamma,
@@ -165,7 +171,7 @@ def compare(
         progress=progress,
         tuning=QUICK if quick else TUNING,
     )
-    return compare_with(settings, log, policies, by, start_states, scheduler)
+    return compare_with(settings, log, policies, by, start_states, scheduler, limits)
 
 
 def improve(
@@ -234,10 +240,13 @@ def compare_with(
     by: str | None = None,
     start_states: Any = None,
     scheduler: Any = None,
+    limits: Mapping[str, float] | None = None,
 ) -> Comparison:
     check_policies(policies, by, start_states)
+    if not isinstance(source, Evaluator):
+        source = with_outcomes(source, list(checked_limits(limits)))
     keep = [name for policy in policies.values() for name in column_names(policy)]
     if by == AUTO and not isinstance(source, Evaluator):
         source = read_whole(source, settings.history, keep, by).log
     fitted = Evaluator._of(source, settings, start_states, scheduler, keep, by, bool(policies))
-    return fitted.compare(policies, by=by, estimator=settings.estimator)
+    return fitted.compare(policies, by=by, limits=limits, estimator=settings.estimator)

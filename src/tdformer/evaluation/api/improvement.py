@@ -112,12 +112,15 @@ def _of_one(every: Comparison, method: str) -> Comparison:
     """The intervals of all differences hold together, so that of the chosen one still holds."""
     names, steps = {LOGGED: LOGGED, method: _IMPROVED}, every._steps
     assert steps
+    planning = every._planning
+    assert planning
     own = [x for x in every.differences if {x.policy, x.other} == set(names)]
     return Comparison(
         {names[name]: x for name, x in every.results.items() if name in names},
         [replace(x, policy=names[x.policy], other=names[x.other]) for x in own],
         _steps=replace(steps, decisions={_IMPROVED: steps.decisions[method]}),
-        _beaten=frozenset(names[x.other] for x in own if x.clear),
+        _beats=frozenset((names[x.policy], names[x.other]) for x in own if x.clear),
+        _planning=replace(planning, prospects={x: planning.prospects[k] for k, x in names.items()}),
     )
 
 

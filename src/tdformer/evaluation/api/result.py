@@ -3,8 +3,9 @@
 import math
 import os
 import warnings
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, fields, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,10 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tdformer._checks import real, require
 from tdformer._cluster import spread_over
 from tdformer._devices import full_precision, usable_device
-from tdformer._display import result_lines, results_table
-from tdformer._messages import Caveat, InputError, option, printable
+from tdformer._display import result_lines, result_warnings, results_table
+from tdformer._messages import Caveat, InputError, option, quoted
 from tdformer._storage import prefixed, under
 from tdformer.evaluation.api import stored
 from tdformer.evaluation.api.module import CriticModule
@@ -30,8 +32,10 @@ from tdformer.evaluation.estimators.logged import Statistics
 from tdformer.evaluation.estimators.scoring import Valuation, of_own_policy
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.infer.choice import Answer, Conclusion, conclude
-from tdformer.evaluation.infer.verdict import Facts
-from tdformer.evaluation.scores import Diagnostics
+from tdformer.evaluation.infer.outcomes import Outcome, outcome_of
+from tdformer.evaluation.infer.risk import Evidence, Risk, evidence_of, pooled, risk_of
+from tdformer.evaluation.infer.verdict import Facts, status_of
+from tdformer.evaluation.scores import Diagnostics, Distribution
 from tdformer.logs import keeping
 from tdformer.logs.columns import Floats
 from tdformer.logs.columns.queries import state_blocks
@@ -84,6 +88,8 @@ class Result:
         method, depth: what was run, and with how many layers. "auto" has no depth.
         margin: C of the diagonality condition, for softmax TD.
         assumptions: what had to be assumed about the log.
+        lower_is_better: the log has costs in place of rewards.
+        outcomes: the `value`, `interval`, `status` and `warnings` of each further one, by name.
     """
 
     value: float | None
@@ -106,7 +112,10 @@ class Result:
     depth: int | None = None
     margin: float | None = None
     assumptions: list[str]
-    _function: ValueFunction | None
+    lower_is_better: bool = False
+    outcomes: dict[str, Outcome] = field(default_factory=dict)
+    _function: ValueFunction | None  # a policy with memory has none
+    _evidence: Callable[[], list[Evidence]] = list
     _statistics: Statistics | None = None
     _options: dict[str, Any] = field(default_factory=dict)  # how the first log was read
     _explanation: Explanation | None = None
@@ -118,7 +127,15 @@ class Result:
 
     @property
     def status(self) -> Literal["ok", "doubtful", "failed"]:
-        return "failed" if self.value is None else "doubtful" if self.warnings else "ok"
+        return status_of(self.value, self.warnings)
+
+    def risk(self, share: float = 0.1) -> Risk:
+        """Return the `quantile` and the `tail_mean` of the worst `share` of returns.
+
+        The `interval` is the latter's. Where the log cannot support them, `warnings` say why.
+        """
+        require(option("risk"), share, 0 < real(share) < 1, "a share of episodes, such as 0.1")
+        return self._risk(real(share))[0]
 
     @full_precision()
     def predict(self, observations: Any) -> Floats:
@@ -166,8 +183,8 @@ class Result:
         return found.clamp(*function.bounds).numpy()
 
     def advantage(self, observations: Any, actions: Any = None) -> Floats:
-        """`q` less `predict`."""
-        return (self.q(observations, actions).T - self.predict(observations)).T
+        """Return how much better an action is: `q` less `predict`, or for costs the reverse."""
+        return self._sign * (self.q(observations, actions).T - self.predict(observations)).T
 
     def as_module(self) -> torch.nn.Module:
         """`predict` as a differentiable module, from a tensor of raw states (..., d) to (...).
@@ -199,7 +216,10 @@ class Result:
         if isinstance(acted, Piece) and isinstance(self._acted, Piece):
             acted = steps_to_keep([acted, self._acted.recoded(acted.schema)])
         inputs = self._inputs + updated._inputs
-        return replace(updated, _acted=acted, _inputs=inputs, _options=self._options)
+        added = updated.episodes - self.episodes
+        evidence = pooled(self._known, self.episodes, updated._known, added)
+        own: dict[str, Any] = {"_evidence": evidence.copy, "_options": self._options}
+        return replace(updated, _acted=acted, _inputs=inputs, **own)
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `tdformer evaluate --json` prints."""
@@ -210,14 +230,18 @@ class Result:
             for name, (value, interval) in self.estimates.items()
         }
         public["warnings"] = [asdict(caveat) for caveat in self.warnings]
+        public["outcomes"] = {name: x.to_dict() for name, x in self.outcomes.items()}
         return {"status": self.status} | public | {"assumptions": list(self.assumptions)}
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file, atomically. It contains some rows of the log."""
-        function = self._require_function()
-        description, tensors = stored.store_critic(function.schema, function.critic)
+        description, tensors = stored.store_evidence(self._known)
         description["result"] = self.to_dict()
-        tensors["bounds"] = torch.tensor(function.bounds, dtype=torch.float64)
+        if self._function or self.value is None:
+            function = self._require_function()
+            critic, own = stored.store_critic(function.schema, function.critic)
+            description |= critic
+            tensors |= own | {"bounds": torch.tensor(function.bounds, dtype=torch.float64)}
         if self._statistics:
             description["sums"], sums = stored.store_statistics(self._statistics)
             description["sums"]["options"] = self._options
@@ -234,14 +258,25 @@ class Result:
         stored.RESULT.write(path, description, tensors, self._inputs)
 
     def __str__(self) -> str:
-        warned = [printable(f"warning [{x.code}]: {x.message}") for x in self.warnings]
-        return "\n".join(result_lines(self) + warned)
+        return "\n".join(result_lines(self) + result_warnings(self))
 
     def __repr__(self) -> str:
         return f"Result(value={self.value!r}, interval={self.interval!r}, status={self.status!r})"
 
     def _repr_html_(self) -> str:
         return results_table({"logged policy" if self.coverage is None else "policy": self})
+
+    @property
+    def _sign(self) -> int:
+        """A value times this is higher where it is better."""
+        return -1 if self.lower_is_better else 1
+
+    @cached_property
+    def _known(self) -> list[Evidence]:
+        return self._evidence() if self.value is not None else []
+
+    def _risk(self, share: float) -> tuple[Risk, Distribution | None]:
+        return risk_of(self._known, share, self.lower_is_better, self.confidence, self._tuning)
 
     @cached_property
     def _advantages(self) -> Advantages:
@@ -257,6 +292,11 @@ class Result:
         return Advantages.fit(steps, function.critic, function.values, self._settings())
 
     def _require_function(self) -> ValueFunction:
+        if self._function is None and self.value is not None:
+            raise InputError(
+                "The policy has a memory, so a state alone has no value under it. Evaluate it from "
+                f"the states in question with {option('start_states')}."
+            )
         if self._function is None:
             raise InputError(f"The evaluation failed, so it has no values. {self.warnings[0]}")
         return self._function
@@ -289,6 +329,11 @@ class Result:
                 f"Sums that were kept without {option('weight')} cannot take weighted episodes. "
                 "Evaluate the logs together."
             )
+        if added and self.lower_is_better != ("cost" in pieces.roles.values()):
+            role = "cost" if self.lower_is_better else "reward"
+            raise InputError(
+                f"The first log has a {role}, and this one does not. Name it with {option(role)}."
+            )
         pieces = pieces if own.as_loaded is own else pieces.for_policies()
         schema = own.admitting(pieces.schema, kept.features.takes_new_labels)
         given = read_starts(start_states, schema)
@@ -306,14 +351,17 @@ class Result:
 def load_result(path: str | os.PathLike[str]) -> Result:
     """Read what `Result.save` wrote. Its predictions are identical to the original's."""
     description, tensors = stored.RESULT.read(path)
-    (lowest, highest), public = tensors["bounds"].tolist(), description["result"]
-    del public["status"]
-    public["interval"] = tuple(public["interval"])
+    public = _as_fields(description["result"])
+    outcomes = public.get("outcomes", {}).items()
+    public["outcomes"] = {name: Outcome(**_as_fields(x)) for name, x in outcomes}
+    public["_evidence"] = stored.restore_evidence(description, tensors).copy
     public["estimates"] = {
         name: Answer(x["value"], x["interval"] and tuple(x["interval"]))
         for name, x in public["estimates"].items()
     }
-    public["warnings"] = [Caveat(**caveat) for caveat in public["warnings"]]
+    if "critic" not in description:
+        return Result(**public, _function=None)
+    lowest, highest = tensors["bounds"].tolist()
     function = ValueFunction(*stored.restore_critic(description, tensors), (lowest, highest))
     if sums := description.get("sums"):
         own = under("sums.", tensors)
@@ -330,6 +378,12 @@ def load_result(path: str | os.PathLike[str]) -> Result:
     return Result(**public, _function=function)
 
 
+def _as_fields(printed: dict[str, Any]) -> dict[str, Any]:
+    own = {"interval": printed["interval"] and tuple(printed["interval"])}
+    own["warnings"] = [Caveat(**caveat) for caveat in printed["warnings"]]
+    return {name: x for name, x in printed.items() if name != "status"} | own
+
+
 def read_starts(start_states: Any, schema: StateSchema) -> Tensor | None:
     if start_states is None:
         return None
@@ -338,16 +392,16 @@ def read_starts(start_states: Any, schema: StateSchema) -> Tensor | None:
     return torch.from_numpy(states)
 
 
-def facts_of(fit: Fit, segment: Totals | None = None) -> Facts:
-    """What inference must know of the log, or of a segment with those totals."""
-    log, settings, totals = fit.log, fit.settings, segment or fit.log.totals
+def facts_of(fit: Fit, segment: Totals | None = None, amount: int = 0) -> Facts:
+    """What inference must know of an amount in the log, or in a segment with those totals."""
+    log, settings, totals = fit.paying(amount), fit.settings, segment or fit.log.totals
     steps = log.discount * steps_worth(log.discount, settings.stages)
     ongoing, never_terminates = log.totals.ongoing, not (log.totals.terminates or fit.never_ends)
     return Facts(
         episodes=totals.episodes,
         groups=len(totals.groups),
         bounds=log.bounds,
-        own_range=fit.own_range(0),
+        own_range=fit.own_range(amount),
         confidence=settings.confidence,
         noise=log.noise,
         tail_share=segment.tail_weight / segment.episodes if segment else fit.tail_share,
@@ -385,6 +439,15 @@ def as_result(
     ]
     answers = conclusion.answers | dict.fromkeys(valuation.unanswered, Answer(None, None))
     sizes = (x.diagnostics.effective_episodes for x in valuation.scores)
+    outcomes = {}
+    for amount, name in enumerate(log.outcomes, 1):
+        scores, facts = (
+            [x.by_amount[amount] for x in valuation.scores],
+            facts_of(fit, segment, amount),
+        )
+        is_shown = not log.never_shows(amount)
+        outcomes[name] = outcome_of(scores, facts, settings.estimator, is_shown, read)
+        notes += _about_a_flag(name, fit.paying(amount).totals, settings.gamma)
     return Result(
         value=verdict.value,
         interval=verdict.interval,
@@ -405,6 +468,9 @@ def as_result(
         method=settings.method,
         depth=settings.depth,
         assumptions=list(as_assumptions(joined(notes))),
+        lower_is_better=log.is_cost,
+        outcomes=outcomes,
+        _evidence=partial(evidence_of, valuation.scores, conclusion, facts_of(fit, segment), read),
         _function=ValueFunction(log.schema, critic, log.bounds) if critic else None,
         _statistics=None if segment else valuation.statistics,
         _options=pieces.options,
@@ -414,6 +480,16 @@ def as_result(
         _tuning=settings.tuning,
         _inputs=pieces.files,
     )
+
+
+def _about_a_flag(name: str, totals: Totals, gamma: float) -> tuple[Note, ...]:
+    """A flag on an episode's end is easily read as a chance, which a discount makes too small."""
+    is_flag = totals.ongoing.high == totals.ongoing.low == 0 and totals.final.high == 1
+    text = (
+        f"{quoted(name)} is discounted as rewards are, so a late one counts for less. For the "
+        f"chance of one, set {option('gamma')} to 1."
+    )
+    return (Note("sentence", (text,)),) * bool(is_flag and gamma < 1)
 
 
 def warn_of_unseen(unseen: Tensor, outcome: str) -> None:

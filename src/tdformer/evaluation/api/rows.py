@@ -22,7 +22,7 @@ def row_values(result: Result, log: Any) -> dict[str, NDArray[Any]]:
     """`row`, `episode`, `step`, `value`, `td_error` and `advantage`, in the source's order.
 
     The TD error is r + γ V(s') − V(s), and NaN where the next state is unknown. The advantage is
-    that of the logged action, and NaN if the log has none.
+    how much better than usual the logged action was, and NaN if the log has none.
     """
     columns = _by_row(result, log_of(result, log))
     return {name: column[np.argsort(columns["row"])] for name, column in columns.items()}
@@ -32,7 +32,8 @@ def episode_values(result: Result, log: Any) -> dict[str, NDArray[Any]]:
     """`episode`, `steps`, `start_value`, `return`, `surprise`, `mean_advantage` and `worst_step`.
 
     The return is discounted, and completed by V at a cut-off. The surprise is that less the start
-    value. The worst step is the one with the lowest advantage, or without actions TD error.
+    value. The worst step is the one with the lowest advantage, or without actions the worst
+    TD error.
     """
     pieces = log_of(result, log)
     rows, columns = pieces.whole(), _by_row(result, pieces)
@@ -42,7 +43,7 @@ def episode_values(result: Result, log: Any) -> dict[str, NDArray[Any]]:
     left = ((whole.stage + 1) / (result._settings().stages or 1)).numpy()
     returns = whole.earned[:, 0].numpy() + whole.weight.numpy() * left * state_values(result, ends)
     steps, start = np.diff(firsts, append=len(rows)), columns["value"][firsts]
-    scores = columns["advantage" if ACTIONS in rows.columns else "td_error"]
+    scores = columns["advantage"] if ACTIONS in rows.columns else result._sign * columns["td_error"]
     return {
         "episode": columns["episode"][firsts],
         "steps": steps,
@@ -67,7 +68,7 @@ def _by_row(result: Result, pieces: MemoryPieces) -> dict[str, NDArray[Any]]:
         "step": origin.steps,
         "value": now,
         "td_error": np.where(known, errors, np.nan),
-        "advantage": _advantages(result, rows, now),
+        "advantage": result._sign * _advantages(result, rows, now),
     }
 
 

@@ -40,6 +40,8 @@ class SampledSteps:
         weights *= log.totals.transitions / len(rows) / log.totals.episodes
         steps = batch.states[batch.sources], batch.actions[batch.sources], torch.tensor(weights)
         decisions = {
-            k: x.decide(batch)[batch.sources] for k, x in targets.items() if not x.on_policy
+            k: x.decide(batch)[batch.sources]
+            for k, x in targets.items()
+            if not (x.on_policy or x.has_memory)
         }
         return cls(log.schema, log.actions, *steps, decisions)

@@ -1,6 +1,6 @@
 """The layouts of saved files, and the way from each released one to the next."""
 
-from dataclasses import astuple
+from dataclasses import asdict, astuple
 from typing import cast
 
 import numpy as np
@@ -19,6 +19,8 @@ from tdformer.evaluation.core.survey import Paid, Range, Totals
 from tdformer.evaluation.critics import KINDS
 from tdformer.evaluation.critics.base import Critic, Features
 from tdformer.evaluation.estimators.logged import Statistics
+from tdformer.evaluation.infer.risk import Evidence
+from tdformer.evaluation.scores import Distribution
 from tdformer.logs.columns.states import StateSchema
 from tdformer.logs.notes import Note, joined
 
@@ -83,6 +85,29 @@ def restore_statistics(stored: Description, tensors: Tensors, critic: Critic) ->
     choices = stored["share"], stored["stretch"]
     surprises = [Range(*x["surprises"]) for x in each]
     return Statistics(features, *choices, totals, errors, checks, surprises, tensors.get("given"))
+
+
+def store_evidence(every: list[Evidence]) -> tuple[Description, Tensors]:
+    """The ends of its ranges are tensors, since JSON has no infinity."""
+    described, tensors = [], Tensors()
+    for i, known in enumerate(every):
+        own = {name: getattr(known, name) for name in ("value", "uncovered", "groups")}
+        own |= {"caveats": list(map(asdict, known.caveats))}
+        described.append(own | {"is_imagined": known.distribution.is_imagined})
+        arrays = known.distribution.arrays()
+        arrays["ends"] = np.array([known.sides, known.bounds, known.own_range], float)
+        tensors |= {f"returns.{i}.{name}": torch.tensor(x) for name, x in arrays.items()}
+    return {"returns": described}, tensors
+
+
+def restore_evidence(description: Description, tensors: Tensors) -> list[Evidence]:
+    found = []
+    for i, own in enumerate(description.get("returns", ())):
+        arrays: Description = {k: x.numpy() for k, x in under(f"returns.{i}.", tensors).items()}
+        own["sides"], own["bounds"], own["own_range"] = arrays.pop("ends").tolist()
+        own["caveats"] = [Caveat(**x) for x in own["caveats"]]
+        found.append(Evidence(Distribution(**arrays, is_imagined=own.pop("is_imagined")), **own))
+    return found
 
 
 def _from_version_1(description: Description, tensors: Tensors) -> None:

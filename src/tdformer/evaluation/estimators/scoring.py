@@ -158,7 +158,8 @@ def _of_others(
         if has_memory:  # TD's values are then only a rough guide, which the others correct
             every, notes = [Scored(x.score) for x in every[1:]], (*notes, _ABOUT_MEMORY)
         moved = _shifts(plain, solved.target)
-        scores = [_with_shifts(_with_late_steps(x.score, plain, False), moved, fit) for x in every]
+        scores = [_with_late_steps(_with_unshown(x.score, fit), plain, False) for x in every]
+        scores = [_with_shifts(x, moved, fit) for x in scores]
         critics = {
             x.score.estimator: x.critic for x in every[: None if fit is plain else 1] if x.critic
         }
@@ -177,6 +178,13 @@ def _with_late_steps(score: Score, fit: Fit, on_policy: bool) -> Score:
         return own.diagnosed(unsupported=max(own.diagnostics.unsupported, late))
 
     return score.each(with_share)
+
+
+def _with_unshown(score: Score, fit: Fit) -> Score:
+    """A smooth fit to an outcome that is always 0 says so everywhere, and no error shows that."""
+    if score.assumes < MARKOV or fit.is_table(False):
+        return score
+    return score.each(lambda x, k: x.diagnosed(uncovered=1.0) if fit.log.never_shows(k) else x)
 
 
 def _shifts(fit: Fit, target: Target) -> tuple[Shift, ...]:

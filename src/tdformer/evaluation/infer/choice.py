@@ -26,6 +26,7 @@ class Conclusion:
         answers: each estimator's own, before it was set against the others.
         ranking: the estimators' names, from the chosen one down.
         refuted: those that the chosen one refutes.
+        verdicts: each estimator's, once it was set against the others.
     """
 
     verdict: Verdict
@@ -33,6 +34,7 @@ class Conclusion:
     answers: dict[str, Answer] = field(default_factory=dict)
     ranking: tuple[str, ...] = ()
     refuted: tuple[str, ...] = ()
+    verdicts: dict[str, Verdict] = field(default_factory=dict)
 
 
 def conclude(scores: Sequence[Score], facts: Facts, asked: str = "auto") -> Conclusion:
@@ -83,7 +85,8 @@ def conclude(scores: Sequence[Score], facts: Facts, asked: str = "auto") -> Conc
         and abs(gap.estimate.value) > gap.estimate.allowed(facts.tuning.reject) + facts.noise
     )
     answers = {name: Answer(x.value, x.interval) for name, x in alone.items()}
-    return Conclusion(verdict, chosen, answers, tuple(x.estimator for x in ranked), refuted)
+    ranking = tuple(x.estimator for x in ranked)
+    return Conclusion(verdict, chosen, answers, ranking, refuted, verdicts)
 
 
 def _gaps(

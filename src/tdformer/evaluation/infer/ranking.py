@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,35 +32,40 @@ class Difference:
     clear: bool
 
 
-def differences(
-    verdicts: Mapping[str, Verdict], confidence: float
-) -> tuple[list[Difference], frozenset[str]]:
-    """Those of all pairs, which hold together, and the policies that are shown not to be best.
+class Differences(NamedTuple):
+    """The intervals of all `pairs` hold together, for which each has that `stretch`.
 
-    The verdicts are in the order of their values, from the highest.
+    In each pair of `beats`, the second is shown not to be best if the first may be run.
     """
+
+    pairs: list[Difference]
+    beats: frozenset[tuple[str, str]]
+    stretch: float
+
+
+def differences(
+    verdicts: Mapping[str, Verdict], confidence: float, is_cost: bool = False
+) -> Differences:
+    """The verdicts are in the order of their values, from the best."""
     estimates = {name: x.estimate for name, x in verdicts.items() if x.estimate}
     if len(estimates) < 2:
-        return [], frozenset()
+        return Differences([], frozenset(), 1.0)
     (every, to_best), found, beaten = stretches(list(estimates.values()), confidence), [], set()
     own = dict(zip(estimates, to_best, strict=True))
     for first, second in combinations(estimates, 2):
         gap = estimates[first] - estimates[second]
         below, above = gap.sides(confidence, every)
         is_sound = verdicts[first].is_sound and verdicts[second].is_sound
-        interval = float(gap.value - below), float(gap.value + above)
+        low, high = float(gap.value - below), float(gap.value + above)
         if math.isfinite(below + above):
-            found.append(
-                Difference(first, second, gap.value, interval, is_sound and interval[0] > 0)
-            )
-        if verdicts[first].is_sound and gap.value > gap.sides(confidence, own[second])[0]:
-            beaten.add(second)
-    return found, frozenset(beaten)
-
-
-def best_of(answers: Mapping[str, tuple[float, bool]]) -> str | None:
-    """The highest value, of pairs of a value and whether the log says next to nothing of it."""
-    return max(answers, key=lambda name: (not answers[name][1], answers[name][0]), default=None)
+            is_clear = is_sound and (high < 0 if is_cost else low > 0)
+            found.append(Difference(first, second, gap.value, (low, high), is_clear))
+        if (
+            verdicts[first].is_sound
+            and abs(gap.value) > gap.sides(confidence, own[second])[is_cost]
+        ):
+            beaten.add((first, second))
+    return Differences(found, frozenset(beaten), every)
 
 
 def found_splits(

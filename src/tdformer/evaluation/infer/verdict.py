@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -89,6 +89,10 @@ class Verdict:
     estimate: Estimate | None = None
     is_refuted: bool = False
     is_sound: bool = False
+
+
+def status_of(value: float | None, caveats: list[Caveat]) -> Literal["ok", "doubtful", "failed"]:
+    return "failed" if value is None else "doubtful" if caveats else "ok"
 
 
 def judge(score: Score, facts: Facts, others: Sequence[Gap] = ()) -> Verdict:

@@ -105,6 +105,28 @@ WARNINGS = {
         "affected. Check whether the state misses something that matters, or the policy changed "
         "within the log."
     ),
+    "never_seen": (
+        "It is 0 throughout the log, which says little of how often or how large it can be. The "
+        "interval takes it for a flag that may be 1. Log episodes in which it occurs."
+    ),
+    "thin_tail": (
+        "The worst {share:.3g} of the returns rests on about {count:.2g} logged episodes, so a "
+        "failure that the log never shows could fill it. Log more episodes, of this policy or one "
+        "like it, or ask for a larger share."
+    ),
+    "cut_off_early/tail": (
+        "Episodes are cut off with about {share:.0%} of their return to come, and the spread of "
+        f"that part is not known. Log longer episodes, lower gamma, or give {option('horizon')}."
+    ),
+    "poor_coverage/tail": (
+        "Up to {share:.0%} of the worst returns may come from actions or states that the log does "
+        "not cover, and may be worse than any that it shows. Log episodes closer to this policy."
+    ),
+    "no_distribution": (
+        "The log gives no distribution of this policy's returns. That takes its own episodes, "
+        "sound importance weights, or a model that is not refuted. Give the policy as a function, "
+        "or log its episodes."
+    ),
     "poor_fit": (
         "On held-out episodes the state values predict returns worse than a constant does "
         "(R² = {value:.2g}), so do not rely on predictions. Log more episodes, or check "

@@ -1,0 +1,45 @@
+"""Each further outcome is judged as the reward is, with an estimator of its own."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from tdformer._messages import Caveat
+from tdformer.evaluation.infer.choice import conclude
+from tdformer.evaluation.infer.verdict import Facts, status_of
+from tdformer.evaluation.infer.wording import worded
+from tdformer.evaluation.scores import Score
+
+# For an outcome that the log never shows, these only repeat that.
+_FOLLOW = ("poor_coverage", "wide_interval", "no_variation")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """An outcome is a column's expected discounted sum. Its fields are as in `Result`."""
+
+    value: float | None
+    interval: tuple[float, float] | None
+    warnings: list[Caveat]
+    estimator: str
+
+    @property
+    def status(self) -> Literal["ok", "doubtful", "failed"]:
+        return status_of(self.value, self.warnings)
+
+    def to_dict(self) -> dict[str, Any]:
+        interval = self.interval and list(self.interval)
+        return {"status": self.status} | asdict(self) | {"interval": interval}
+
+
+def outcome_of(
+    scores: Sequence[Score], facts: Facts, asked: str, is_shown: bool, read: Sequence[Caveat]
+) -> Outcome:
+    """It `is_shown` unless it is 0 throughout the log. `read` are the reader's warnings."""
+    conclusion = conclude(scores, facts, asked)
+    verdict, score = conclusion.verdict, conclusion.score
+    caveats = [] if verdict.is_sound else verdict.caveats
+    if not is_shown:
+        caveats = [worded("never_seen"), *(x for x in caveats if x.code not in _FOLLOW)]
+    estimator = score.estimator if score else "td"
+    return Outcome(verdict.value, verdict.interval, [*caveats, *read], estimator)
