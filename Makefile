@@ -42,6 +42,12 @@ benchmarks: .venv/installed test-peers
 	$(BIN)/python -m benchmarks.trust coverage --ablate
 	$(BIN)/python -m benchmarks.trust trials
 	$(BIN)/python -m benchmarks.trust no-effect --logs 300
+	$(BIN)/python -m benchmarks.outcomes generated
+	$(BIN)/python -m benchmarks.outcomes snapshots
+	$(BIN)/python -m benchmarks.outcomes crashes
+	$(BIN)/python -m benchmarks.outcomes speed
+	$(BIN)/python -m benchmarks.outcomes more-data
+	$(BIN)/python -m benchmarks.outcomes memory
 	$(BIN)/python -m benchmarks.improving mixed
 	$(BIN)/python -m benchmarks.improving no-effect
 	$(BIN)/python -m benchmarks.learning agent --marks 1 2

@@ -52,6 +52,7 @@ CHECKS = {
     "README": [lambda x: holds_truth(x.result) and x.ranking.best == "new"],
     "agent": [lambda x: x.action == 0],
     "collecting": [lambda x: np.abs(x.errors).mean() < 0.25 * x.collected.truth["values"].mean()],
+    "decisions": [lambda x: (next(iter(x.found.results)), x.found.best) == ("steer", "save fuel")],
     "fits": [lambda x: holds_truth(x.result, towards_zero)],
     "models": [
         lambda x: x.error < 0.1 * x.chains.values.square().mean(),

@@ -48,8 +48,8 @@ def hostile_table():
 @pytest.mark.parametrize(
     ("command", "charts", "section"),
     [
-        (["evaluate"], 3, "Which columns matter"),
-        (["compare", "--policy-columns", "<b>=new", "--by", HOSTILE], 2, "What each policy"),
+        (["evaluate"], 4, "Which columns matter"),
+        (["compare", "--policy-columns", "<b>=new", "--by", HOSTILE], 3, "What each policy"),
     ],
 )
 def test_the_page_holds_everything_and_a_user_s_text_stays_text(run, command, charts, section):

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,14 @@ from matplotlib.text import Text
 from tdformer._messages import printable
 from tdformer.evaluation.api.result import Result
 from tdformer.evaluation.infer.choice import Answer
+from tdformer.evaluation.infer.risk import Risk
+from tdformer.evaluation.scores import Distribution
 from tdformer.logs.columns import Floats
 from tdformer.report.figures import as_png, panels
 
-_POINTS = 4000
+_POINTS, _BINS = 4000, 36
+_FAR_TAIL = 0.002  # returns beyond it join the outer bins
+_POLICY_COLOURS = [f"C{i}" for i in range(10)]
 _COLOURS = {"answer": "#1c2430", "doubtful": "#c77700", "td": "#1f77b4", "model": "#2b9a5b"}
 _COLOURS |= {"importance": "#9467bd", "doubly-robust": "#d6457a"}
 
@@ -41,11 +46,51 @@ def intervals(results: Mapping[str, Result]) -> bytes:
     if logged := shown.get("logged"):
         panel.axvline(logged.value or 0, color="0.6", lw=0.8, ls=":", zorder=0)
     panel.set_yticks(range(len(shown)), [_short(name, 22) for name in shown])
-    panel.set(xlabel="value", ylim=(len(shown) - 0.3, -0.5))
+    panel.set(xlabel=_measure(*shown.values()), ylim=(len(shown) - 0.3, -0.5))
     lines = {line.get_label(): line for line in panel.lines}
     names = [name for name in _COLOURS if name in lines]
     layout: dict[str, Any] = {"loc": "outside upper center", "ncols": 3, "frameon": False}
     figure.legend([lines[name] for name in names], names, fontsize="small", **layout)
+    return _finished(figure)
+
+
+def trade_off(results: Mapping[str, Result], outcome: str, limit: float | None) -> bytes:
+    """Each policy's value against one further outcome, with both intervals."""
+    figure, panel = _chart()
+    for (name, result), colour in zip(results.items(), cycle(_POLICY_COLOURS), strict=False):
+        own = result.outcomes[outcome]
+        if result.value is not None and result.interval and own.value is not None and own.interval:
+            panel.plot(own.interval, [result.value] * 2, color=colour, lw=1, alpha=0.6)
+            panel.plot([own.value] * 2, result.interval, color=colour, lw=1, alpha=0.6)
+            panel.plot(own.value, result.value, "o", color=colour, label=f" {_short(name, 18)}")
+    if limit is not None:
+        panel.axvline(limit, color="#c0392b", lw=1, ls="--")
+        panel.axvspan(limit, (ends := panel.get_xlim())[1], color="#c0392b", alpha=0.07, lw=0)
+        panel.set_xlim(ends)
+    panel.set(xlabel=_short(outcome), ylabel=_measure(*results.values()))
+    if panel.get_legend_handles_labels()[0]:
+        figure.legend(loc="outside right upper", frameon=False, fontsize="small", handletextpad=0)
+    return _finished(figure)
+
+
+def returns(each: Mapping[str, tuple[Risk, Distribution]], is_cost: bool) -> bytes:
+    """A histogram for each policy, on one axis, with its worst share in red."""
+    figure, panel = _chart()
+    figure.set_size_inches(4.6, 1.6 + 0.36 * len(each))
+    ends = [own.quantile(x) for _, own in each.values() for x in (_FAR_TAIL, 1 - _FAR_TAIL)]
+    edges = np.histogram_bin_edges(ends, _BINS)
+    for row, (risk, own) in enumerate(reversed(each.values())):
+        order = np.argsort(-own.returns if is_cost else own.returns)
+        amounts, weights = own.returns[order].clip(edges[0], edges[-1]), own.weights[order]
+        worst = np.diff(weights.cumsum().clip(max=risk.share * weights.sum()), prepend=0)
+        every, tail = (np.histogram(amounts, edges, weights=x)[0] for x in (weights, worst))
+        for counts, colour in ((every, "#9db8d2"), (tail, "#c0392b")):
+            panel.stairs(
+                row + 0.85 * counts / every.max(), edges, baseline=row, fill=True, color=colour
+            )
+    panel.set_yticks(np.arange(len(each)) + 0.3, [_short(name, 18) for name in reversed(each)])
+    panel.tick_params(axis="y", length=0)
+    panel.set(xlabel=f"an episode's {'cost' if is_cost else 'return'}", ylim=(0, len(each)))
     return _finished(figure)
 
 
@@ -86,6 +131,10 @@ def predicted_against_realised(predicted: Floats, realised: Floats) -> bytes:
     panel.set(xlabel="predicted return", ylabel="realised return")
     panel.legend(frameon=False)
     return _finished(figure)
+
+
+def _measure(result: Result, *_: Result) -> str:
+    return "cost (lower is better)" if result.lower_is_better else "value"
 
 
 def _chart() -> tuple[Figure, Axes]:

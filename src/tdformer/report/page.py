@@ -8,6 +8,7 @@ import jinja2
 import numpy as np
 
 import tdformer
+from tdformer._display import further_warnings, limits_verdict, next_step
 from tdformer._files import writable_file, write_atomically
 from tdformer._messages import InputError, printable
 from tdformer.evaluation.api.comparison import LOGGED, Comparison
@@ -18,14 +19,15 @@ from tdformer.report import charts
 from tdformer.report.departures import departures
 
 _CHARTED_STATES, _SHUFFLED_CELLS = 4000, 40_000
-_COLUMNS_SHOWN, _POLICIES_SHOWN = 12, 6
+_COLUMNS_SHOWN, _POLICIES_SHOWN, _OUTCOMES_SHOWN = 12, 6, 6
+_WORST_SHARE = 0.1
 
 
 def write_report(answer: Result | Comparison, log: Any, path: str | os.PathLike[str]) -> None:
     """Write a page on a result or a comparison. It shows parts of the log that they came from."""
     if not isinstance(answer, Result | Comparison):
         raise InputError(f"A {type(answer).__name__} has no report. Give a Result or a Comparison.")
-    name = "" if isinstance(answer, Result) else answer.best or LOGGED
+    name = "" if isinstance(answer, Result) else answer.best or next(iter(answer.results))
     shown = answer if isinstance(answer, Result) else answer.results[name]
     pieces = log_of(shown, log)
     writable_file(path, shown._inputs + pieces.files)
@@ -35,11 +37,16 @@ def write_report(answer: Result | Comparison, log: Any, path: str | os.PathLike[
         "result": shown,
         "logged": LOGGED,
         "version": tdformer.__version__,
+        "paid": "cost" if shown.lower_is_better else "reward",
     }
     if shown.status != "failed":
-        is_one = isinstance(answer, Result)
-        content |= _about_the_values(shown, pieces) if is_one else _about_the_policies(answer)
-        logged = answer if isinstance(answer, Result) else answer.results[LOGGED]
+        results = {"": answer} if isinstance(answer, Result) else answer.results
+        if isinstance(answer, Comparison):
+            content |= _about_the_policies(answer)
+        elif answer._function:
+            content |= _about_the_values(answer, pieces)
+        content |= _beyond_the_mean({k: x for k, x in results.items() if x.interval})
+        logged = results.get(LOGGED, shown)
         content |= {} if logged.status == "failed" else _about_the_fit(logged, pieces)
     write_atomically(path, _environment().get_template("page.html").render(content).encode())
 
@@ -47,10 +54,33 @@ def write_report(answer: Result | Comparison, log: Any, path: str | os.PathLike[
 def _about_the_policies(found: Any) -> dict[str, Any]:
     steps, ranked = found._steps, dict.fromkeys([*found.shortlist, *found.results])
     names = [x for x in ranked if steps and x in steps.decisions and found.results[x].interval]
+    each = ((x, departures(steps, x, found.results[x])) for x in names[:_POLICIES_SHOWN])
+    outcomes = dict.fromkeys([*found._limits, *found.results[LOGGED].outcomes])
+    shown = list(outcomes)[:_OUTCOMES_SHOWN]
     return {
         "intervals_chart": charts.intervals(found.results),
-        "departures": {x: departures(steps, x, found.results[x]) for x in names[:_POLICIES_SHOWN]},
+        "departures": {name: own for name, own in each if own},
         "more_policies": len(names[_POLICIES_SHOWN:]),
+        "trade_offs": {x: charts.trade_off(found.results, x, found._limits.get(x)) for x in shown},
+        "verdicts": {name: limits_verdict(found, name) for name in found.results},
+        "next_step": next_step(found),
+    }
+
+
+def _beyond_the_mean(results: dict[str, Result]) -> dict[str, Any]:
+    risks = {name: x._risk(_WORST_SHARE) for name, x in results.items()}
+    drawn = {name: (risk, own) for name, (risk, own) in risks.items() if own and risk.interval}
+    is_cost, doubts = any(x.lower_is_better for x in results.values()), dict[Any, list[str]]()
+    for name, result in results.items():
+        for subject, caveat in further_warnings(result, _WORST_SHARE):
+            doubts.setdefault((subject if subject in result.outcomes else None, caveat), []).append(
+                name
+            )
+    return {
+        "valued": results,
+        "risks": {name: risk for name, (risk, _) in risks.items()},
+        "returns_chart": drawn and charts.returns(drawn, is_cost),
+        "doubts": doubts,
     }
 
 
@@ -66,7 +96,8 @@ def _about_the_values(result: Result, pieces: MemoryPieces) -> dict[str, Any]:
         np.add.reduceat(log.rewards * result.gamma**log.elapsed, starts),
         [*starts[1:], len(log)],
     )
-    picked = {"best": int(returns.argmax()), "worst": int(returns.argmin())}
+    merits = result._sign * returns
+    picked = {"best": int(merits.argmax()), "worst": int(merits.argmin())}
     curves = {
         k: state_values(result, log.states[starts[e] : stops[e]][:20_000])
         for k, e in picked.items()

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -190,18 +191,17 @@ class MemoryPolicy(Target):
     """A policy with memory follows each run of logged steps in a batch, from the run's first.
 
     It gets one draw at each, since its memory may hold what it drew. Weights read only runs that
-    start with their episode. A later run starts with no memory, and only serves the checks.
+    start with their episode. A later run only serves the checks, and follows some first state.
     """
 
     has_memory = True
 
-    def __init__(
-        self, policy: UserPolicy, probe: NDArray[Any], log: Log, settings: Settings
-    ) -> None:
+    def __init__(self, policy: UserPolicy, log: Log, settings: Settings) -> None:
         assert log.actions
         self._schema, self._settings, self._actions = log.schema, settings, log.actions
-        self._actions.decisions(policy(probe, settings.rng()), len(probe))
-        self.has_density = policy.has_density(probe, settings.rng())
+        starts = log.schema.as_logged(log.firsts.states[log.firsts.starts.token][:_CALLS].numpy())
+        self._actions.decisions(policy(starts, settings.rng()), len(starts))
+        self._start, self.has_density = starts[:1], policy.has_density(starts, settings.rng())
         self.work = _WORK_OF_A_CALL * policy.asks_by_row
         self._step = sendable(policy.step, "The policy")
 
@@ -274,18 +274,22 @@ class MemoryPolicy(Target):
         firsts = (gaps[gaps != 0] != 1).nonzero()[:, 0]
         lengths = firsts.diff(append=torch.tensor([len(own)]))
 
-        def steps() -> Iterator[tuple[Tensor, Any, Memory | None]]:
-            rng, memory, runs = self._settings.rng(1, stream), None, torch.arange(len(firsts))
+        def steps(runs: Tensor, is_later: bool) -> Iterator[tuple[Tensor, Any, Memory | None]]:
+            rng, memory = self._settings.rng(1, stream), None
+            if is_later and len(runs):
+                memory = self._step(self._start.repeat(len(runs), axis=0), None, rng)[1]
             with one_blas_thread():
                 for step in range(int(lengths.max())):
-                    stays = (lengths[runs] > step).nonzero()[:, 0]
+                    if not len(stays := (lengths[runs] > step).nonzero()[:, 0]):
+                        break
                     runs, memory = runs[stays], memory and memory[stays.numpy()]
                     tokens = own[firsts[runs] + step]
                     observations = self._schema.as_logged(batch.states[tokens].numpy())
                     output, memory = self._step(observations, memory, rng)
                     yield tokens, output, memory
 
-        return entry, steps()
+        is_later = batch.step[own[firsts]] > 0
+        return entry, chain(*(steps((is_later == x).nonzero()[:, 0], x) for x in (False, True)))
 
     def _ask(
         self, states: Tensor, memory: Memory | None, rng: np.random.Generator
@@ -310,7 +314,7 @@ def as_target(policy: Any, log: Log, settings: Settings, is_table: bool) -> Targ
     names, width = log.schema.names[: log.schema.width], log.schema.width
     own = UserPolicy(policy, names, probe, width - log.schema.as_loaded.width)
     if own.has_memory:
-        return MemoryPolicy(own, probe, log, settings)
+        return MemoryPolicy(own, log, settings)
     return FunctionPolicy(own, probe, log, settings, is_table)
 
 

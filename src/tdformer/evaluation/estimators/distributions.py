@@ -65,8 +65,12 @@ class _Setting:
         episodes = episodes if log.given is None else np.full(len(log.given), -1)
         return cls(solved.fit.settings, episodes, _shared_variance(solved, errors))
 
-    def distribution(self, returns: Floats, origins: Integers, units: Integers) -> Distribution:
-        returns = returns + self.shared**0.5 * self.settings.rng(18).normal(size=len(returns))
+    def distribution(
+        self, returns: Floats, lengths: Floats, origins: Integers, units: Integers
+    ) -> Distribution:
+        """What all steps share counts in proportion to an episode's discounted length."""
+        spreads = lengths * (self.shared / np.mean(lengths**2)) ** 0.5
+        returns = self.settings.rng(18).normal(returns, spreads)
         ones = np.ones(len(returns))
         return Distribution(returns, ones, self.episodes[origins], units, 0 * ones, True)
 
@@ -102,7 +106,7 @@ def _played_on_counts(
     pairs = states[tokens] * width + logged.actions.numpy()[tokens]
     tokens, edges = tokens[pairs.argsort()], np.sort(pairs).searchsorted(np.arange(policy.size + 1))
     origins = np.resize(rng.permutation(len(starts)), tuning.most_units)
-    returns, rows = np.zeros(len(origins)), np.arange(len(origins))
+    (returns, lengths), rows = np.zeros((2, len(origins))), np.arange(len(origins))
     state, left = table.locate(starts).numpy()[origins], np.ones(len(origins))
     upto, rewards, discounts = (
         policy.cumsum(axis=1),
@@ -118,11 +122,12 @@ def _played_on_counts(
             ]
         token = tokens[rng.integers(first, stop)]
         returns[rows] += left * rewards[token]
+        lengths[rows] += left
         left = left * discounts[token]
         if not (goes_on := left > tuning.negligible).any():
             break
         rows, state, left = rows[goes_on], states[token[goes_on] + 1], left[goes_on]
-    return setting.distribution(returns, origins, np.arange(len(origins)))
+    return setting.distribution(returns, lengths, origins, np.arange(len(origins)))
 
 
 def _played_in_model(
@@ -131,7 +136,7 @@ def _played_in_model(
     """Each rollout is played several times. One that was dropped goes on as another does."""
     rng, count = setting.settings.rng(17), len(origins)
     rollouts = np.tile(np.arange(count), -(-setting.settings.tuning.most_units // 2 // count))
-    returns, rows = np.zeros(len(rollouts)), np.arange(len(rollouts))
+    (returns, lengths), rows = np.zeros((2, len(rollouts))), np.arange(len(rollouts))
     for moment in (x for x in moments if len(x.rollouts)):
         places = np.arange(count) % len(moment.rollouts)
         places[moment.rollouts] = np.arange(len(moment.rollouts))
@@ -142,5 +147,6 @@ def _played_in_model(
         for kind, among in zip(scatter, (~ends, ends), strict=True):
             paid[among] += kind.drawn(means[among], rng)
         returns[rows] += moment.discount * paid
+        lengths[rows] += moment.discount * moment.stands_for
         rows = rows[~(ends | moment.lost[own])]
-    return setting.distribution(returns, origins[rollouts], rollouts)
+    return setting.distribution(returns, lengths, origins[rollouts], rollouts)
