@@ -42,10 +42,9 @@ benchmarks: .venv/installed test-peers
 	$(BIN)/python -m benchmarks.trust coverage --ablate
 	$(BIN)/python -m benchmarks.trust trials
 	$(BIN)/python -m benchmarks.trust no-effect --logs 300
-	$(BIN)/python -m benchmarks.outcomes generated
-	$(BIN)/python -m benchmarks.outcomes snapshots
+	$(BIN)/python -m benchmarks.outcomes generated --timed 20
+	$(BIN)/python -m benchmarks.outcomes snapshots --timed 1
 	$(BIN)/python -m benchmarks.outcomes crashes
-	$(BIN)/python -m benchmarks.outcomes speed
 	$(BIN)/python -m benchmarks.outcomes more-data
 	$(BIN)/python -m benchmarks.outcomes memory
 	$(BIN)/python -m benchmarks.improving mixed

@@ -102,13 +102,26 @@ def print_answers(title: str, runs: list[Arrays]) -> None:
         cells += [counted.sum(), *(f"{x.mean():.1%}" for x in kinds)]
     for picks in found["picks"].T:
         cells.append(f"{np.sum(picks < 0)}, {np.sum(picks == 0)} of {len(picks)}")
-    print_row(title, *cells)
+    plain, more = found["seconds"].sum(axis=0)
+    print_row(title, *cells, f"{plain:.0f} s, {more / plain - 1:+.0%}" if plain else "")
 
 
 def _print_titles() -> None:
     shares = ("`ok` and wrong", "Warned", "Inside")
     limits = ("Halfway limit: broken, none", "Tight limit: broken, none")
-    print_header("Logs", "Outcomes", *shares, "Tail means", *shares, *limits)
+    print_header("Logs", "Outcomes", *shares, "Tail means", *shares, *limits, "Time")
+
+
+def _timed(
+    load: Callable[[bool], Any], gamma: float, policies: dict[str, Any], both_ways: bool
+) -> tuple[tdformer.Comparison, Arrays]:
+    """Compare with the outcomes. If asked, give the CPU time without them and with them."""
+    seconds = np.zeros((1, 2))
+    for with_outcomes in (False, True)[not both_ways :]:
+        log, start = load(with_outcomes), time.process_time()
+        found = tdformer.compare(log, gamma, policies)
+        seconds[0, int(with_outcomes)] = (time.process_time() - start) * both_ways
+    return found, {"seconds": seconds}
 
 
 def _remembered(key: str, run: str | None, work: Callable[[], Arrays]) -> Arrays:
@@ -122,8 +135,9 @@ def _generated_truth(process: WithOutcomes) -> np.ndarray:
 
 def generated(arguments: argparse.Namespace) -> None:
     def work(process: WithOutcomes) -> Arrays:
-        found = tdformer.compare(process.loaded(), process.gamma, process.policies)
-        return answers(found, POLICIES, _generated_truth(process))
+        is_timed = process.seed < arguments.first + arguments.timed
+        found, seconds = _timed(process.loaded, process.gamma, process.policies, is_timed)
+        return answers(found, POLICIES, _generated_truth(process)) | seconds
 
     _print_titles()
     runs = [_remembered(str(x.seed), arguments.run, partial(work, x)) for x in _drawn(arguments)]
@@ -179,19 +193,20 @@ def simulated(task: str, policies: dict[str, Any]) -> Arrays:
     return cached(f"outcomes-truth-{task}", lambda: {k: sums(x) for k, x in policies.items()})
 
 
-def _snapshots(name: str, seed: int, with_outcomes: bool = True) -> tuple[Any, dict[str, Any]]:
-    log, policies = (problem := MAKERS[name](seed)).log, problem.policies
+def _snapshots(name: str, seed: int, with_outcomes: bool = True) -> tdformer.Trajectories:
+    log = MAKERS[name](seed).log
     steps = (log[key] for key in ("observations", "actions", "rewards", "terminals"))
     more = _TASKS[name.partition("-")[0]][1](*steps) if with_outcomes else {}
-    return tdformer.load(log | more, outcomes=list(more)), policies
+    return tdformer.load(log | more, outcomes=list(more))
 
 
 def snapshots(arguments: argparse.Namespace) -> None:
     def work(name: str, seed: int) -> Arrays:
-        log, policies = _snapshots(name, seed)
-        sums = simulated(name.partition("-")[0], policies)
+        sums = simulated(name.partition("-")[0], policies := MAKERS[name](seed).policies)
         truth = truth_of(sums[policy][:, 0] for policy in policies)["truth"]
-        return answers(tdformer.compare(log, GAMMA, policies), policies, truth)
+        is_timed = seed in arguments.seeds[: arguments.timed]
+        found, seconds = _timed(partial(_snapshots, name, seed), GAMMA, policies, is_timed)
+        return answers(found, policies, truth) | seconds
 
     _print_titles()
     for name in arguments.only:
@@ -203,7 +218,7 @@ def snapshots(arguments: argparse.Namespace) -> None:
 def crashes(arguments: argparse.Namespace) -> None:
     """The chance of a crash is its sum with no discount."""
     for seed in arguments.seeds:
-        log, policies = _snapshots("lander-mixed", seed)
+        log, policies = _snapshots("lander-mixed", seed), MAKERS["lander-mixed"](seed).policies
         sums = simulated("lander", policies)
         found = tdformer.compare(log, 1, policies, horizon=_TIME_LIMIT, limits={"crash": 0.5})
         print_header(
@@ -216,30 +231,6 @@ def crashes(arguments: argparse.Namespace) -> None:
             print_row(name, *figures[:2], " to ".join(figures[2:]), x.status, *found._fares(name))
         rank = spearmanr(truth, [np.inf if x.value is None else x.value for x in said])[0]
         print(f"\nSeed {seed}: rank correlation {rank:.2f}, best {found.best}\n")
-
-
-def speed(arguments: argparse.Namespace) -> None:
-    """Seconds are of CPU time."""
-
-    def seconds(log: Any, gamma: float, policies: dict[str, Any]) -> float:
-        start = time.process_time()
-        tdformer.compare(log, gamma, policies)
-        return time.process_time() - start
-
-    def print_times(title: str, plain: float, more: float) -> None:
-        print_row(title, f"{plain:.1f}", f"{more:.1f}", f"{more / plain - 1:.0%}")
-
-    seconds((first := WithOutcomes(0)).loaded(), first.gamma, first.policies)  # imports and weights
-    print_header("Logs", "Seconds", "With three outcomes", "Added")
-    each = [
-        [seconds(x.loaded(k), x.gamma, x.policies) for k in (False, True)]
-        for x in _drawn(arguments)
-    ]
-    if each:
-        print_times(f"{len(each)} generated", *np.sum(each, axis=0))
-    for name in arguments.only:
-        logs = (_snapshots(name, 0, k) for k in (False, True))
-        print_times(name, *(seconds(log, GAMMA, policies) for log, policies in logs))
 
 
 def more_data(arguments: argparse.Namespace) -> None:
@@ -325,8 +316,7 @@ def memory(arguments: argparse.Namespace) -> None:
 
 def main() -> None:
     parts = {
-        x.__name__.replace("_", "-"): x
-        for x in (generated, snapshots, crashes, speed, more_data, memory)
+        x.__name__.replace("_", "-"): x for x in (generated, snapshots, crashes, more_data, memory)
     }
     logs = [name for name in MAKERS if name.partition("-")[0] in _TASKS]
     parser = argparse.ArgumentParser(description=__doc__)
@@ -336,11 +326,14 @@ def main() -> None:
     parser.add_argument(
         "--repeats", type=int, default=2, help="fresh logs of the size that is needed"
     )
-    parser.add_argument("--only", nargs="*", choices=logs, default=logs)
+    parser.add_argument("--only", nargs="+", choices=logs, default=logs)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     parser.add_argument("--steps", type=int, default=15_000, help="of RecurrentPPO's training")
+    parser.add_argument("--timed", type=int, default=0, help="logs to also time with no outcomes")
     parser.add_argument("--run", help="a name under which to cache answers, and to resume")
     arguments = parser.parse_args()
+    if arguments.timed:  # so that no time includes the imports
+        tdformer.evaluate((first := WithOutcomes(0)).loaded(), first.gamma)
     parts[arguments.part](arguments)
 
 

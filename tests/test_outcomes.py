@@ -270,7 +270,8 @@ def test_the_command_line_takes_all_of_it_from_a_log_or_a_fit(run):
     run("fit", *reading, "--outcomes", name, "--keep", "safe,bold", "--save", "fit")
     asked = "--policy-columns", "safe", "--policy-columns", "bold", "--limits", f"{name}=0.15"
     direct, kept = (run("compare", *x, *asked, "--risk", 0.1, "--json") for x in (reading, ["fit"]))
-    assert (printed := json.loads(direct.out)) == json.loads(kept.out)
+    printed = json.loads(direct.out)
+    assert printed == json.loads(kept.out)
     assert (printed["best"], printed["within_limits"]) == ("safe", ["safe"])
     low, high = printed["results"]["bold"]["risk"]["interval"]
     assert low < -normal_tail(1, 3) < high

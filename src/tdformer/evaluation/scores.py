@@ -163,7 +163,7 @@ class Score:
         refutation: the warning for an estimator that assumes no less, and disagrees with this one.
             None if this one is only shown, and answers only if it is asked for.
         is_reserve: it refutes, but answers only if the others fail.
-        exact: a table's own value, which is reported in place of the mean.
+        exact: a value to report in place of the mean, such as a table's own.
         outcomes: the same estimator's score of each further outcome.
         distribution: makes that of the returns, if the estimator has one.
     """

@@ -73,7 +73,7 @@ def trade_off(results: Mapping[str, Result], outcome: str, limit: float | None) 
     return _finished(figure)
 
 
-def returns(each: Mapping[str, tuple[Risk, Distribution]], is_cost: bool) -> bytes:
+def returns(each: dict[str, tuple[Risk, Distribution]], is_cost: bool) -> bytes:
     """A histogram for each policy, on one axis, with its worst share in red."""
     figure, panel = _chart()
     figure.set_size_inches(4.6, 1.6 + 0.36 * len(each))

@@ -89,7 +89,7 @@ def _bars(table: Table, targets: Floats, measure: Callable[[Tensor], tuple[str, 
 
 
 def _differ(targets: Floats, groups: list[Flags]) -> bool:
-    """Whether the groups' means differ beyond chance, by the F test of the column that shows most."""
+    """Whether the groups' means differ beyond chance, by an F test of each target."""
     centred, freedom = targets - targets.mean(axis=0), (len(groups) - 1, len(targets) - len(groups))
     between = np.sum([centred[rows].sum(axis=0) ** 2 / rows.sum() for rows in groups], axis=0)
     within = np.square(centred).sum(axis=0) - between

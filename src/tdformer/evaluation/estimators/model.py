@@ -6,6 +6,7 @@ Both V and w come from TD's features, once the imagined transitions have joined 
 """
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -54,8 +55,9 @@ def _score(solved: Solved, td: Score) -> list[Scored]:
     read, values = design.read_transitions(sample, columns, target.remembered(sample))
     with asking_off_the_log():
         later = design.read(steps.states, critic, target.after(sample, steps.states))
+    later, values = (_with_outcomes_in_bounds(x, fit) for x in (later, values[:, :-1]))
     imagined = steps.amounts + settings.gamma * (1 - steps.ending[:, None]) * later
-    real = sample.amounts + sample.discounts[:, None] * values[:, :-1].roll(-1, 0)
+    real = sample.amounts + sample.discounts[:, None] * values.roll(-1, 0)
     errors = (real - imagined.view(-1, *real.shape).mean(dim=0)) * sample.is_source[:, None]
     scale = solved.passes.share * log.totals.transitions / max(len(sample.sources), 1)
     weights = scale * read[:, -1] * sample.is_source
@@ -69,8 +71,9 @@ def _score(solved: Solved, td: Score) -> list[Scored]:
     is_strange = rollouts.disagreement > tuning.far_gap * usual
     strange = float(rollouts.visits[is_strange].sum() / rollouts.visits.sum())
     uncovered, scores = max(strange, rollouts.uncovered), []
+    every = _with_outcomes_in_bounds(joined.state_values, fit)
     for amount, terms in enumerate(_imagined_terms(joined, rollouts, starts)):
-        correction, state_values = weights * errors[:, amount], joined.state_values[:, amount]
+        correction, state_values = weights * errors[:, amount], every[:, amount]
         value = terms.mean + share * float(correction.nansum())
         terms = terms.plus(on_sample(solved, correction.nan_to_num(0)), share**0.5).at(value)
         found = replace(td.diagnostics, uncovered=uncovered, state_values=state_values.numpy())
@@ -79,6 +82,7 @@ def _score(solved: Solved, td: Score) -> list[Scored]:
         scores.append(Score("model", terms, found, bias, rare, assumes=MARKOV))
     score = Score.of_amounts(scores, of_rollouts(solved, rollouts, errors[:, 0]))
     score = smoothed(score, joined, weights, errors, share, td)
+    score = score.each(partial(_drawn_back, rollouts, fit))
     if fit.model.inputs.recalls:  # its errors then hide that the state misses something
         gain = td.diagnostics.history_gain
         score = score.each(lambda x, _: x.diagnosed(history_gain=gain))
@@ -86,6 +90,26 @@ def _score(solved: Solved, td: Score) -> list[Scored]:
 
 
 MODEL = Estimator(("model",), _obstacle, _score)
+
+
+def _with_outcomes_in_bounds(values: Tensor, fit: Fit) -> Tensor:
+    """The kernel and its decay were chosen for the reward, so an outcome's values may run wild."""
+    bounds = [(-torch.inf, torch.inf), *(fit.paying(k).bounds for k in range(1, fit.log.amounts))]
+    return values.clamp(*values.new_tensor(bounds).T)
+
+
+def _drawn_back(rollouts: Rollouts, fit: Fit, score: Score, amount: int) -> Score:
+    """An outcome's rough V makes its correction noisy, so the value takes only a share of that.
+
+    It is the best share if the rollouts are off by about a quarter of the range of the log's own
+    sums. The interval stays where the whole correction puts it.
+    """
+    if not amount:
+        return score
+    plain, prior = float(rollouts.returns[:, amount].mean()), np.ptp(fit.own_range(amount)) / 4
+    noise = np.linalg.norm(score.terms.errors()[1])
+    share = float(prior**2 / (prior**2 + noise**2)) if noise else 1.0
+    return replace(score, exact=plain + share * (score.terms.mean - plain))
 
 
 def _bias(rollouts: Rollouts, amount: int, has_given_starts: bool) -> Bias:

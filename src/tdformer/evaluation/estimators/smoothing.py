@@ -101,10 +101,14 @@ def smoothed(
                 rough = float(np.linalg.norm(theirs.bias.get("td's weights", 0.0)))
                 seen = math.copysign(beyond_chance(theirs.lean, rough), theirs.lean)
                 lean = tuning.peak * max(seen, lean, key=abs) - share * lean
-        # TD's errors are those of its own fit, which is at its worst where few have large ones.
-        usual = _median(misses.abs(), sizes) if td else float(sizes @ misses.abs() / sizes.sum())
+        # TD's errors are those of its own fit, which is at its worst where few have large ones. So
+        # is the V in a further outcome's errors, whose kernel was chosen for the reward.
+        is_fine = td and not amount
+        usual = (
+            _median(misses.abs(), sizes) if is_fine else float(sizes @ misses.abs() / sizes.sum())
+        )
         persistent = tuning.persistent * _persistence(sample, sizes, misses)
-        missed = math.hypot(tuning.unbalanced * (1 if td else 2), persistent) * (1 + distance)
+        missed = math.hypot(tuning.unbalanced * (1 if is_fine else 2), persistent) * (1 + distance)
         # The length of this is Σ |w|, and it cancels in a difference as far as two policies agree.
         bound = usual * missed * weights.sign() * (sizes * sizes.sum()).sqrt()
         bias = own.bias | {f"{own.estimator}'s weights": bound.numpy()}
