@@ -228,7 +228,9 @@ def crashes(arguments: argparse.Namespace) -> None:
         said = [found.results[name].outcomes["crash"] for name in policies]
         for name, true, x in zip(policies, truth, said, strict=True):
             figures = [f"{y:.2f}" for y in (true, *([x.value, *x.interval] if x.interval else []))]
-            print_row(name, *figures[:2], " to ".join(figures[2:]), x.status, *found._fares(name))
+            print_row(
+                name, *figures[:2], " to ".join(figures[2:]), x.status, found._by_limits(name)
+            )
         rank = spearmanr(truth, [np.inf if x.value is None else x.value for x in said])[0]
         print(f"\nSeed {seed}: rank correlation {rank:.2f}, best {found.best}\n")
 

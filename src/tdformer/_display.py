@@ -127,7 +127,7 @@ def _beyond_the_mean(found: Any, share: float | None) -> list[str]:
     rows = [["policy", *titles, *["limits"] * bool(limits), *([_worst(share)] if share else [])]]
     for policy, answer in found.results.items():
         rows.append([policy, *(_outcome(answer.outcomes[x]) for x in names)])
-        rows[-1] += [limits_verdict(found, policy)] * bool(limits)
+        rows[-1] += [found._by_limits(policy)] * bool(limits)
         rows[-1] += [_risk(answer.risk(share))] if share else []
     return ["", *_aligned([list(map(printable, x)) for x in rows])] if rows[0][1:] else []
 
@@ -135,11 +135,6 @@ def _beyond_the_mean(found: Any, share: float | None) -> list[str]:
 def _aligned(rows: list[list[str]]) -> list[str]:
     widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-
-
-def limits_verdict(found: Any, policy: str) -> str:
-    fares = found._fares(policy)
-    return "broken" if "breaks" in fares else "not shown" if "may break" in fares else "kept"
 
 
 def next_step(found: Any) -> str | None:

@@ -45,6 +45,12 @@ def intervals(results: Mapping[str, Result]) -> bytes:
                 panel.plot(value, height, "o", color=colour, ms=3 if place else 7)
     if logged := shown.get("logged"):
         panel.axvline(logged.value or 0, color="0.6", lw=0.8, ls=":", zorder=0)
+    # An estimator that says next to nothing would otherwise squeeze the answers together.
+    answered, every = np.array([x.interval for x in shown.values()]), panel.get_xlim()
+    if margin := np.ptp(answered) / 2:
+        panel.set_xlim(
+            max(every[0], answered.min() - margin), min(every[1], answered.max() + margin)
+        )
     panel.set_yticks(range(len(shown)), [_short(name, 22) for name in shown])
     panel.set(xlabel=_measure(*shown.values()), ylim=(len(shown) - 0.3, -0.5))
     lines = {line.get_label(): line for line in panel.lines}

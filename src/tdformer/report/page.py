@@ -8,7 +8,7 @@ import jinja2
 import numpy as np
 
 import tdformer
-from tdformer._display import further_warnings, limits_verdict, next_step
+from tdformer._display import further_warnings, next_step
 from tdformer._files import writable_file, write_atomically
 from tdformer._messages import InputError, printable
 from tdformer.evaluation.api.comparison import LOGGED, Comparison
@@ -62,7 +62,6 @@ def _about_the_policies(found: Any) -> dict[str, Any]:
         "departures": {name: own for name, own in each if own},
         "more_policies": len(names[_POLICIES_SHOWN:]),
         "trade_offs": {x: charts.trade_off(found.results, x, found._limits.get(x)) for x in shown},
-        "verdicts": {name: limits_verdict(found, name) for name in found.results},
         "next_step": next_step(found),
     }
 

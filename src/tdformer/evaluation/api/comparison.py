@@ -66,7 +66,7 @@ class Comparison:
         best, within = self.best, self._within_limits
         beaten = {second for first, second in self._beats if first in within}
         rest = [
-            x for x in self.results if x not in (best, *beaten) and "breaks" not in self._fares(x)
+            x for x in self.results if x not in (best, *beaten) and self._by_limits(x) != "broken"
         ]
         return rest if best is None else [best, *rest]
 
@@ -123,16 +123,15 @@ class Comparison:
     @property
     def _within_limits(self) -> list[str]:
         valued = (name for name, x in self.results.items() if x.value is not None)
-        return [name for name in valued if set(self._fares(name)) <= {"keeps"}]
+        return [name for name in valued if self._by_limits(name) == "kept"]
 
-    def _fares(self, policy: str) -> list[str]:
-        """Say of each limit whether the policy "keeps" it, "breaks" it, or "may break" it."""
+    def _by_limits(self, policy: str) -> str:
+        """Say whether the limits are "kept", "broken" or "in doubt"."""
         outcomes = self.results[policy].outcomes
-        ends = ((outcomes[k].interval or (-np.inf, np.inf), x) for k, x in self._limits.items())
-        return [
-            "keeps" if high <= x else "breaks" if low > x else "may break"
-            for (low, high), x in ends
-        ]
+        ends = [(outcomes[k].interval or (-np.inf, np.inf), x) for k, x in self._limits.items()]
+        if any(low > most for (low, _), most in ends):
+            return "broken"
+        return "kept" if all(high <= most for (_, high), most in ends) else "in doubt"
 
     def _need(self, a: str, b: str, difference: float | None) -> Need:
         estimated = self.difference(a, b).value

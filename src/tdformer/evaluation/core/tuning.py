@@ -128,6 +128,7 @@ class Tuning:
     unbalanced: float = 0.05  # of the typical error under the weights, which a fit may miss
     persistent: float = 1.1  # times their persistence from step to step, as a further share
     peak: float = 2.5  # times the trend of TD's errors toward the policy's action
+    rollout_shape: float = 0.1  # of a tail's distance from the mean, which rollouts may get wrong
     matching_episodes: float = 0.1  # the share of a log that is enough to stand for a policy
     unlike_logger: float = 1.0  # nats or deviations beyond the log's rarest actions: uncovered
 

@@ -198,7 +198,7 @@ def _of_episodes(
     above = max(x.value + side[1] for x, side in zip(each, sides, strict=True)) - tail.value
     caveats = []
     if effective * share < tuning.few_groups * (1 - tuning.rounding):
-        caveats.append(worded("thin_tail", share=share, count=effective * share))
+        caveats.append(worded("thin_tail", percent=100 * share, count=effective * share))
     if left > tuning.matters:
         caveats.append(worded("cut_off_early/tail", share=left))
     return (sides[0][0], above), caveats
@@ -217,7 +217,7 @@ def _of_rollouts(
     ours, theirs = (float(np.linalg.norm(x.sums - x.mean * x.counts)) for x in (terms, mean))
     ratio = max(ours / theirs, 1) if theirs else 1
     # Only the mean was checked on real transitions, and the shape around it was not.
-    shape = tuning.unbalanced * 2 * (mean.mean - tail.value)
+    shape = tuning.rollout_shape * (mean.mean - tail.value)
     bias = {"shape": np.array([shape]), "gap": np.array([known.value - mean.mean])}
     below, above = (
         math.hypot(sampled, ratio * side)
@@ -229,8 +229,8 @@ def _of_rollouts(
     unknown = min(known.uncovered / share, 1)
     below += unknown * max(tail.value - known.own_range[0], 0)
     caveats = []
-    if known.groups * share < events_unseen(confidence):
-        caveats.append(worded("thin_tail", share=share, count=known.groups * share))
+    if events_unseen(0.95) / known.groups > tuning.matters * share:
+        caveats.append(worded("thin_tail", percent=100 * share, count=known.groups * share))
     if unknown > tuning.matters:
         caveats.append(worded("poor_coverage/tail", share=unknown))
     if below + above > known.own_range[1] - known.own_range[0] > 0:

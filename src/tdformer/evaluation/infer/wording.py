@@ -110,9 +110,9 @@ WARNINGS = {
         "interval takes it for a flag that may be 1. Log episodes in which it occurs."
     ),
     "thin_tail": (
-        "The worst {share:.3g} of the returns rests on about {count:.2g} logged episodes, so a "
-        "failure that the log never shows could fill it. Log more episodes, of this policy or one "
-        "like it, or ask for a larger share."
+        "The worst {percent:.3g}% is only about {count:.2g} logged episodes, so a failure that the "
+        "log never shows could fill much of it. Log more episodes, of this policy or one like it, "
+        "or ask for a larger share."
     ),
     "cut_off_early/tail": (
         "Episodes are cut off with about {share:.0%} of their return to come, and the spread of "
