@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +17,7 @@ from tdformer.evaluation.api.actor import Actor
 from tdformer.evaluation.api.policy import Greedy, Policy, target_of
 from tdformer.evaluation.api.result import facts_of
 from tdformer.evaluation.core.batch import Batch
+from tdformer.evaluation.critics.action_kernel import ActionKernel
 from tdformer.evaluation.critics.base import Critic
 from tdformer.evaluation.dynamics.networks import Problem, Trainer
 from tdformer.evaluation.estimators.scoring import valued
@@ -26,7 +28,7 @@ from tdformer.logs.streaming.piece import ACTIONS
 
 CLONE = "cloning the log"
 _TRACE = 0.99  # of advantages: one step's error is mostly V's own
-_SHARPNESS, _MOST_LOG_WEIGHT = 1.5, 2.5  # per standard deviation of advantages, and at most
+_SHARPNESS, _MOST_LOG_WEIGHT = 1.5, 4.0  # per standard deviation of advantages, and at most
 _BEST_SHARE = 0.25  # of the steps, in the episodes that earned most
 _PARTS = 10  # of which one decides when training stops
 
@@ -39,23 +41,40 @@ def candidates(fit: Fit, allowed: Any, columns: list[str]) -> dict[str, Policy]:
     batch = fit.passes.layout.batch(fit.drawn())
     rows, chosen = batch.sources, Greedy(greedy, fit.log, columns).decide(batch)
     wanted = chosen.mean.argmax(dim=1) if chosen.draws is None else chosen.draws[chosen.index]
-    advantages = batch.lambda_errors(fit.held_out_values(batch).nan_to_num(0), _TRACE)[rows]
-    advantages = ((advantages - advantages.mean()) / advantages.std()).nan_to_num(0, 0, 0)
-    episode = batch.episode[rows].unique(return_inverse=True)[1]
-    earned, alike = torch.bincount(episode, batch.rewards[rows])[episode], torch.ones(len(rows))
+    values, alike = fit.held_out_values(batch).nan_to_num(0), torch.ones(len(rows))
+    of_step = _standardised(batch.lambda_errors(values, _TRACE)[rows])
+    of_episode = _standardised(_episode_advantages(batch, values))
+    is_best = of_episode >= of_episode.quantile(1 - _BEST_SHARE)
     lessons = {
         "policy iteration": (wanted, alike),
         CLONE: (batch.actions, alike),
-        "cloning its best episodes": (batch.actions, earned >= earned.quantile(1 - _BEST_SHARE)),
-        "advantage-weighted cloning": (
-            batch.actions,
-            (_SHARPNESS * advantages).clamp(max=_MOST_LOG_WEIGHT).exp(),
-        ),
+        "cloning its best episodes": (batch.actions, is_best * _weights(of_step)),
+        "advantage-weighted cloning": (batch.actions, _weights(of_step + of_episode)),
     }
     return {
         method: replace(greedy, _critic=_imitating(fit, batch, *lesson), _support=torch.zeros(0))
         for method, lesson in lessons.items()
     }
+
+
+def _episode_advantages(batch: Batch, values: Tensor) -> Tensor:
+    """Each source gets its episode's total reward, less the part that the first state explains.
+
+    The total is undiscounted, so it tells apart loggers that differ only beyond γ's reach.
+    """
+    rows = batch.sources
+    _, firsts, episode = np.unique(batch.episode[rows], return_index=True, return_inverse=True)
+    earned = torch.bincount(torch.from_numpy(episode), batch.rewards[rows])
+    start = _standardised(values[rows[firsts]])
+    return (earned - start * (start @ earned) / len(start))[episode]
+
+
+def _standardised(numbers: Tensor) -> Tensor:
+    return ((numbers - numbers.mean()) / numbers.std(correction=0)).nan_to_num(0, 0, 0)
+
+
+def _weights(advantages: Tensor) -> Tensor:
+    return (_SHARPNESS * advantages).clamp(max=_MOST_LOG_WEIGHT).exp()
 
 
 def _policy_iteration(fit: Fit, allowed: Any, columns: list[str]) -> Policy:
@@ -73,7 +92,11 @@ def _policy_iteration(fit: Fit, allowed: Any, columns: list[str]) -> Policy:
         (valuation,), before = valued(fit, [target]), chosen
         conclusion = conclude(valuation.scores, facts_of(fit))
         assert valuation.greedy_support
-        critic = next(valuation.critics[x] for x in conclusion.ranking if x in valuation.critics)
+        new = next(valuation.critics[x] for x in conclusion.ranking if x in valuation.critics)
+        if isinstance(new, ActionKernel) and isinstance(critic, ActionKernel):
+            # Half steps average out the noise of each round's fit, which whole ones chase.
+            new = replace(new, weights=(new.weights + critic.weights) / 2)
+        critic = new
         support, interval = valuation.greedy_support(), conclusion.verdict.interval
         if best is None or (interval and interval[0] >= floor):
             best, floor = policy, interval[0] if interval else floor
