@@ -139,6 +139,10 @@ def test_the_best_policy_is_one_that_is_shown_to_keep_within_the_limits(most, be
     assert ("none is shown to keep" in str(found)) == (best is None)
 
 
+def test_a_handful_of_harmless_episodes_shows_no_limit_to_be_kept():
+    assert tdformer.compare(trial(4), 1, ARMS, limits={"harm": 1}).best is None
+
+
 @pytest.mark.parametrize(
     ("log", "limits", "message"),
     [
@@ -292,3 +296,28 @@ def test_the_page_says_where_the_log_is_thin_only_if_that_differs(chances, tmp_p
     log["propensity"] = np.where(log["action"], chance, 1 - chance)
     tdformer.write_report(tdformer.compare(log, 1, {"bold": ARMS["bold"]}), log, tmp_path / "page")
     assert ("Where the log is thin" in text_of(tmp_path / "page")) == (chances[-1] == 0.1)
+
+
+@pytest.mark.parametrize(
+    ("options", "cells", "expected"),
+    [
+        ({}, ["no", "yes", "no", "no", "no", "yes"], [0, 1, 0, 0, 0, 1]),
+        ({"reward_on": "arriving"}, [np.nan, 1, 2, np.nan, 3, 4], [1, 2, 3, 4]),
+        ({"reward_on": "episode"}, [5, 5, 5, 7, 7, 7], [0, 0, 5, 0, 0, 7]),
+        ({"skip_incomplete": True}, [1, np.nan, 2, 3, 4, 5], [3, 4, 5]),
+    ],
+)
+def test_an_outcome_is_paid_where_the_reward_is(options, cells, expected):
+    log = {"episode": [0, 0, 0, 1, 1, 1], "x": np.arange(6.0), "terminated": [0, 0, 1] * 2}
+    loaded = tdformer.load(log | {"reward": [1] * 6, "y": cells}, outcomes="y", **options)
+    assert (loaded._outcomes["y"].tolist(), loaded.state_names) == (expected, ("x",))
+
+
+def test_a_wide_table_has_costs_by_stage_and_outcomes_at_the_end():
+    wide = {"x": [1, 2], "a": [0, 1], "b": [1, np.nan], "c": [3.0, 4.0], "sick": ["yes", "no"]}
+    stages = [{"state": "x", "action": "a"}, {"action": "b", "cost": "c"}]
+    log = tdformer.load(wide, stages=stages, outcomes="sick")
+    assert (log._is_cost, log.rewards.tolist()) == (True, [0, 3, 4])
+    assert log._outcomes["sick"].tolist() == [0, 1, 0]
+    with pytest.raises(InputError, match="a number, or yes or no"):
+        tdformer.load(wide | {"sick": ["yes", "very"]}, stages=stages, outcomes="sick")

@@ -92,7 +92,7 @@ class Comparison:
                 return found
             if (found.other, found.policy) == (policy, other):
                 low, high = found.interval
-                return Difference(policy, other, -found.value, (-high, -low), found.clear)
+                return Difference(policy, other, 0 - found.value, (0 - high, 0 - low), found.clear)
         raise InputError(
             f"{policy!r} and {other!r} are not two policies with values. See `results`."
         )
@@ -131,7 +131,9 @@ class Comparison:
         ends = [(outcomes[k].interval or (-np.inf, np.inf), x) for k, x in self._limits.items()]
         if any(low > most for (low, _), most in ends):
             return "broken"
-        return "kept" if all(high <= most for (_, high), most in ends) else "in doubt"
+        is_rough = any(x.code == "few_episodes" for k in self._limits for x in outcomes[k].warnings)
+        is_within = all(high <= most for (_, high), most in ends)
+        return "kept" if is_within and not is_rough else "in doubt"
 
     def _need(self, a: str, b: str, difference: float | None) -> Need:
         estimated = self.difference(a, b).value

@@ -23,7 +23,8 @@ from tdformer.evaluation.scores import FADING, MARKOV, Score
 
 _POWER = 0.8
 _MOST_TIMES = 10_000  # the log's own size; beyond that it says nothing
-_CURED = {"few_episodes", "rare_outcomes", "no_variation", "wide_interval", "clipped_value"}
+_CURED = {"few_episodes", "rare_outcomes", "no_variation", "poor_fit"}
+_CURED |= {"wide_interval", "clipped_value"}
 _NO_HELP = "More episodes like these would not make the difference clear, since {}. {}."
 
 
