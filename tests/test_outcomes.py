@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pandas as pd
 import pytest
@@ -58,6 +59,26 @@ def test_costs_give_the_mirror_image_of_rewards_and_the_same_decisions(tmp_path)
     text = text_of(tmp_path / "page")
     assert "Run bold: it is clearly the best" in text
     assert f"{costly.difference('bold').value:.2f}"[:-1] in text.partition(", better")[0][-8:]
+
+
+@pytest.mark.parametrize("make", [trial, table_log])
+def test_improve_finds_the_same_policy_and_gain_from_costs_as_from_rewards(make):
+    log = make()
+    costs = tdformer.load(as_costs(log) | {"turns": log["action"] != 0}, outcomes="turns")
+    paid, costly = (tdformer.improve(x, 0.5) for x in (log, costs))
+    states = log["state"][:50, None]
+    assert costly.policy(states).tolist() == paid.policy(states).tolist()
+    assert (costly.gain, *costly.interval) == pytest.approx((paid.gain, *paid.interval))
+    assert costly.better
+    results = costly.comparison.results
+    assert results["logged"].value - results["improved"].value == pytest.approx(costly.gain)
+    assert results["improved"].outcomes["turns"].interval
+
+
+def test_an_agent_that_starts_from_a_log_of_costs_avoids_them():
+    spaces = gym.spaces.Discrete(3), gym.spaces.Discrete(2)
+    log = {k: x for k, x in as_costs(trial(300, spread=1)).items() if k != "harm"}
+    assert tdformer.Agent(*spaces, log=log)(np.arange(3)[:, None]).tolist() == [1, 1, 1]
 
 
 def test_the_worst_step_of_a_log_of_costs_is_the_one_that_raised_them():

@@ -168,7 +168,7 @@ class Agent:
         is_known = ~np.isnan(after).any(axis=1)
         checked(after[is_known], self._columns, "log's next observation")
         cuts = log.truncated | np.roll(~(is_known | ends), -1)
-        rows = np.column_stack([states, taken, log.rewards, after, ends, cuts])
+        rows = np.column_stack([states, taken, log._to_maximise().rewards, after, ends, cuts])
         self._experience.extend(rows[is_known | ends])
         self._inputs = log._origin.files
         self._learner.update()

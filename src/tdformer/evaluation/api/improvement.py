@@ -17,6 +17,7 @@ from tdformer.evaluation.core.settings import Settings
 from tdformer.evaluation.core.targets import LoggingPolicy, column_names
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.infer.conditions import all_hold, rule
+from tdformer.evaluation.infer.ranking import Difference
 from tdformer.logs.streaming.pieces import MemoryPieces
 
 _IMPROVED, _RULE_LINES = "improved", 6
@@ -37,12 +38,15 @@ class Improvement:
 
     @property
     def gain(self) -> float | None:
-        """Over the logging policy. None if the log cannot value the new one."""
-        return self.comparison.difference(_IMPROVED).value if self.comparison.differences else None
+        """The gain is the reward that is added, or the cost that is saved, over the logged policy.
+
+        It is None if the log cannot value the new policy.
+        """
+        return _gain(self.comparison, _IMPROVED).value if self.comparison.differences else None
 
     @property
     def interval(self) -> tuple[float, float] | None:
-        return None if self.gain is None else self.comparison.difference(_IMPROVED).interval
+        return None if self.gain is None else _gain(self.comparison, _IMPROVED).interval
 
     @property
     def better(self) -> bool:
@@ -73,6 +77,7 @@ def improved(pieces: MemoryPieces, settings: Settings, allowed: Any) -> Improvem
             f"{groups} independent ones. Log at least {least}, and better 20."
         )
     halves = pieces.halves(settings.rng())
+    halves[0] = replace(halves[0], log=halves[0].log._to_maximise())
     fits = [Fit.of(x, settings, Request(with_actions=True)) for x in halves if x.log.transitions]
     if len(fits) < 2 or any(fit.never_ends for fit in fits):
         raise InputError(
@@ -94,6 +99,12 @@ def improved(pieces: MemoryPieces, settings: Settings, allowed: Any) -> Improvem
     return Improvement(policy, comparison, method)
 
 
+def _gain(found: Comparison, name: str) -> Difference:
+    """Return the difference from the logging policy, with the sign that makes better positive."""
+    is_cost = found.results[LOGGED].lower_is_better
+    return found.difference(LOGGED, name) if is_cost else found.difference(name)
+
+
 def _merit(every: Comparison, method: str) -> tuple[bool, bool, float]:
     """A clear gain comes first, and then the gain's lower bound.
 
@@ -102,7 +113,7 @@ def _merit(every: Comparison, method: str) -> tuple[bool, bool, float]:
     """
     if not any({x.policy, x.other} == {method, LOGGED} for x in every.differences):
         return False, False, -np.inf
-    gain = every.difference(method)
+    gain = _gain(every, method)
     is_clear = gain.clear and gain.value > 0
     is_idle = method == CLONE and not any(x.policy == CLONE and x.clear for x in every.differences)
     return is_clear, not is_idle, gain.interval[0]
