@@ -56,7 +56,7 @@ def assemble(
         columns = skip_episodes(columns, roles, options)
     columns, roles = fold_final_rows(columns, roles, options.arriving)
     require_rewards(columns, roles)
-    if not len(columns.single(roles.reward, columns.numbers(roles.reward))):
+    if not len(columns.single(roles.reward, columns.amounts(roles.reward))):
         columns.refuse("no episode has more than its final row", "Log longer episodes")
     schema = schema or StateSchema.infer(columns, roles.state, roles.next_state, options.carries)
     columns, roles, ordering, rows = _without_leaks(columns, roles, options, schema, excerpt)

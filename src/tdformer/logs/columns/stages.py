@@ -97,7 +97,7 @@ def unfolded(wide: Columns, options: ReadOptions, by: str | None) -> tuple[Colum
 
 def refuse_total_row(columns: Columns, reward: str) -> None:
     """Where each row is an episode, nothing else would show that the last is a row of totals."""
-    *rows, last = np.nan_to_num(columns.single(reward, columns.numbers(reward, False))).tolist()
+    *rows, last = np.nan_to_num(columns.single(reward, columns.amounts(reward, False))).tolist()
     stands_out = np.count_nonzero(rows) >= _LEAST_ROWS and abs(last) > np.abs(rows).max()
     if stands_out and np.isclose(last, sum(rows), rtol=1e-3):
         columns.refuse(
@@ -124,7 +124,7 @@ def _rewards(wide: Columns, stages: list[dict[str, list[str]]], reached: Flags) 
     for k in reversed(range(len(stages))):
         own = np.zeros(len(reached))
         for name in stages[k].get("reward", ()):
-            own = wide.single(name, wide.numbers(name, ~wide.missing(name)))
+            own = wide.single(name, wide.amounts(name, ~wide.missing(name)))
             later = np.where(np.isnan(own), later, np.nan_to_num(later))  # it ended with this one
         paid[:, k] = own + later
         later = np.where(reached[:, k], 0, paid[:, k])

@@ -44,7 +44,7 @@ def fold_final_rows(columns: Columns, roles: Roles, arriving: bool) -> tuple[Col
             "Remove those rows, or the next states",
         )
 
-    if not arriving and np.nan_to_num(columns.numbers(roles.reward, False)[order[final]]).any():
+    if not arriving and np.nan_to_num(columns.amounts(roles.reward, False)[order[final]]).any():
         columns.notes.append(Note("unused_final_rewards/final_rows", (quoted(roles.final),)))
 
     kept = np.flatnonzero(~final & ~last)

@@ -44,7 +44,7 @@ def cut_at_censoring(columns: Columns, roles: Roles, carries: bool) -> tuple[Col
         columns.refuse("every episode is censored at once", f"Check {option('censored')}")
     if roles.censored != roles.reward:
         columns.flags(roles.censored, kept[place])  # refuses a bad cell
-    rewards = columns.numbers(roles.reward, seen & ~columns.missing(roles.reward))
+    rewards = columns.amounts(roles.reward, seen & ~columns.missing(roles.reward))
     changes = {_CUT: cut[place], UNSEEN: ~seen, roles.reward: np.where(seen, rewards.T, 0).T}
     for flag in roles.end_flags:
         changes[flag] = (columns.flags(flag, seen) & seen) ^ (canonical(flag) in NEGATED_FLAGS)

@@ -53,7 +53,7 @@ class Rows:
             for name in (roles.terminated, roles.truncated, roles.done)
         )
         terminal = terminated if roles.terminated else done & ~truncated
-        rewards = columns.numbers(roles.reward)[ordering.rows]
+        rewards = columns.amounts(roles.reward)[ordering.rows]
         return cls(states, logged, rewards, terminal, truncated | done & ~terminal, ordering.new_id)
 
     def head(self) -> "Rows":
