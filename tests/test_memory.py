@@ -220,3 +220,17 @@ def test_an_onnx_file_is_a_policy_in_python_and_on_the_command_line(run):
         assert (refused.status, "cannot be read as ONNX" in refused.err) == (2, True)
     with pytest.raises(InputError, match="Name the columns that it was trained on"):
         tdformer.evaluate(log | {"state_2": log["state"]}, 1, policy=Path("actor.onnx"))
+
+
+def test_an_improved_policy_comes_back_from_onnx_with_its_text(run):
+    """The second log lacks the first label, so places among its own labels would be wrong."""
+    rng = np.random.default_rng(0)
+    state, action = rng.choice(["a", "b", "c"], 600), rng.choice(["left", "right"], 600)
+    log = pd.DataFrame({"state": state, "action": action, "terminated": True})
+    log["reward"] = 1.0 * ((state == "b") == (action == "left"))
+    log.to_csv("log.csv", index=False)
+    run("improve", "log.csv", "--gamma", 1, "--onnx", "new.onnx")
+    assert tdformer.evaluate(log[state != "a"], 1, policy="new.onnx").value == pytest.approx(1)
+    exported(torch.nn.Linear(1, 1), "other.onnx", torch.zeros(2, 1))
+    with pytest.raises(InputError, match="reads numbers, and the log's state has text"):
+        tdformer.evaluate(log, 1, policy="other.onnx")

@@ -1,23 +1,33 @@
 """An ONNX file as a policy. It holds a graph of standard operators, and no code that could run."""
 
+import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tdformer._messages import InputError, listed, option, printable
+from tdformer._messages import InputError, listed, option, printable, quoted
 
 _Arrays = list[NDArray[Any]]
 _TYPES = {"tensor(float)": "float32", "tensor(double)": "float64"}
+_LABELS = "tdformer.labels"
 
 
 def is_onnx(policy: Any) -> bool:
     """Whether the policy is given as a path. Other text names a column."""
     is_named = isinstance(policy, str) and policy.lower().endswith(".onnx")
     return is_named or isinstance(policy, os.PathLike)
+
+
+def with_labels(model: Any, states: Sequence[Any], actions: Sequence[Any] | None) -> bytes:
+    """Return a model's file, with the text that the numbers of its states and actions stand for."""
+    is_text = bool(actions) and np.array(actions).dtype.kind == "U"
+    labels = {"states": states, "actions": actions if is_text else None}
+    model.metadata_props.add(key=_LABELS, value=json.dumps(labels))
+    return bytes(model.SerializeToString())
 
 
 class OnnxPolicy:
@@ -40,6 +50,13 @@ class OnnxPolicy:
             model = onnx.load(os.path.expanduser(path), format="protobuf")  # noqa: PTH111
             self._graph = model.SerializeToString()
             first, *memory = self._session.get_inputs()
+            labels = json.loads({x.key: x.value for x in model.metadata_props}.get(_LABELS, "{}"))
+            self._places = {
+                column: {label: place for place, label in enumerate(own)}
+                for column, own in enumerate(labels.get("states", ()))
+                if own
+            }
+            self._actions = labels.get("actions")
         except Exception as error:  # both libraries have many kinds of their own
             raise InputError(
                 f"{self._place} cannot be read as ONNX ({printable(error)[:200]}). Give the path "
@@ -72,9 +89,27 @@ class OnnxPolicy:
         return onnxruntime.InferenceSession(self._graph, options, ["CPUExecutionProvider"])
 
     def _act(self, observations: NDArray[Any]) -> NDArray[Any]:
-        return np.asarray(self._step(observations, None)[0])
+        actions = np.asarray(self._step(observations, None)[0])
+        return np.take(self._actions, actions, axis=0) if self._actions else actions
+
+    def _as_numbers(self, observations: NDArray[Any]) -> NDArray[Any]:
+        """A label that the network has not met gets the place −1."""
+        if observations.dtype.kind != "O":
+            return observations
+        cells = observations.copy()
+        for column, places in self._places.items():
+            for own in cells.T[column : column + 1]:
+                own[:] = [places.get(x, -1) for x in own]
+        if text := [x for x in cells[0] if isinstance(x, str)]:
+            raise InputError(
+                f"{self._place} reads numbers, and the log's state has text such as "
+                f"{quoted(text[0])}. Log the numbers that it was trained on, and name their "
+                f"columns with {option('state')}."
+            )
+        return cells
 
     def _step(self, observations: NDArray[Any], memory: _Arrays | None) -> tuple[Any, _Arrays]:
+        observations = self._as_numbers(observations)
         if not self.asks_by_row:
             actions, *memory = self._run(observations, memory)
             return actions, memory

@@ -157,6 +157,8 @@ def _as_onnx(policy: "tdformer.Policy") -> bytes:
     """Its inputs are `states` and any `allowed`, for any number of rows, and it gives `actions`."""
     import torch
 
+    from tdformer._onnx import with_labels
+
     schema, actions = policy._schema, policy._critic.actions
     given = {"states": torch.zeros(2, *(schema.history, schema.width)[schema.history == 1 :])}
     if actions and actions.labels and (policy._allowed is True or callable(policy._allowed)):
@@ -172,7 +174,7 @@ def _as_onnx(policy: "tdformer.Policy") -> bytes:
             verbose=False,
         )
     assert program
-    return bytes(program.model_proto.SerializeToString())
+    return with_labels(program.model_proto, schema._categories, actions and actions.labels)
 
 
 def demo(seed: flags.Seed = 0, report: flags.Report = None, as_json: flags.Json = False) -> None:
