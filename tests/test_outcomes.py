@@ -72,7 +72,7 @@ def test_improve_finds_the_same_policy_and_gain_from_costs_as_from_rewards(make)
     assert costly.better
     results = costly.comparison.results
     assert results["logged"].value - results["improved"].value == pytest.approx(costly.gain)
-    assert results["improved"].outcomes["turns"].interval
+    assert "turns" in str(costly)
 
 
 def test_an_agent_that_starts_from_a_log_of_costs_avoids_them():
@@ -332,6 +332,7 @@ def test_an_outcome_is_paid_where_the_reward_is(options, cells, expected):
     log = {"episode": [0, 0, 0, 1, 1, 1], "x": np.arange(6.0), "terminated": [0, 0, 1] * 2}
     loaded = tdformer.load(log | {"reward": [1] * 6, "y": cells}, outcomes="y", **options)
     assert (loaded._outcomes["y"].tolist(), loaded.state_names) == (expected, ("x",))
+    assert tdformer.load(log | {"y": cells}, cost="y", **options).rewards.tolist() == expected
 
 
 def test_a_wide_table_has_costs_by_stage_and_outcomes_at_the_end():

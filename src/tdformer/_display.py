@@ -83,7 +83,11 @@ def _digits(value: float, width: float) -> int:
 
 
 def comparison_lines(
-    found: Any, title: str = "", truths: Mapping[str, str] = {}, share: float | None = None
+    found: Any,
+    title: str = "",
+    truths: Mapping[str, str] = {},
+    share: float | None = None,
+    is_segment: bool = False,
 ) -> list[str]:
     """The ranking and the choice, and then each segment's."""
     logged = found.results["logged"]
@@ -112,11 +116,11 @@ def comparison_lines(
         rest = ", ".join(name for name in found.shortlist if name != found.best)
         best = "none is shown to keep within the limits" if found.best is None else found.best
         lines += labelled({"best": best} | ({"not ruled out": rest} if rest else {}))
-    if said := next_step(found):
+    if said := next_step(found, "in this segment" if is_segment else "in all"):
         lines += labelled({"more data": said})
     for name, part in found.segments.items():
         where = f"Where {(found._titles or {}).get(name, name)}"
-        lines += ["", *comparison_lines(part, where, share=share)]
+        lines += ["", *comparison_lines(part, where, share=share, is_segment=True)]
     return lines + ["No segment's gain differs beyond chance."] * (found._titles == {})
 
 
@@ -137,12 +141,12 @@ def _aligned(rows: list[list[str]]) -> list[str]:
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
-def next_step(found: Any) -> str | None:
+def next_step(found: Any, where: str = "in all") -> str | None:
     """Say in a sentence what would part the top two policies, if anything needs to."""
     if not (step := found._next_step()):
         return None
     return step["advice"] or (
-        f"About {step['episodes']:,} episodes in all would show the difference "
+        f"About {step['episodes']:,} episodes {where} would show the difference "
         f"between {quoted(step['policy'])} and {quoted(step['other'])} four times in five, if it "
         "is as large as estimated."
     )
@@ -150,8 +154,8 @@ def next_step(found: Any) -> str | None:
 
 def improvement_lines(found: Any) -> list[str]:
     title = f"Made by {found._method}, and valued on episodes that did not train it"
-    table = comparison_lines(found.comparison, title)
-    return [*repr(found.policy).split("\n"), "", *table[:4], verdict_on(found)]
+    table = comparison_lines(found.comparison, title)[:4] + _beyond_the_mean(found.comparison, None)
+    return [*repr(found.policy).split("\n"), "", *table, verdict_on(found)]
 
 
 def verdict_on(improvement: Any) -> str:
