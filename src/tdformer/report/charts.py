@@ -100,7 +100,7 @@ def returns(each: dict[str, tuple[Risk, Distribution]], is_cost: bool) -> bytes:
     return _finished(figure)
 
 
-def values_over_states(columns: dict[str, np.ndarray], values: Floats) -> bytes:
+def values_over_states(result: Result, columns: dict[str, np.ndarray], values: Floats) -> bytes:
     """Against one column, or in colour over two."""
     figure, panel = _chart()
     shown = _thinned(len(values))
@@ -110,23 +110,23 @@ def values_over_states(columns: dict[str, np.ndarray], values: Floats) -> bytes:
     ]
     if second:
         points = panel.scatter(x, second[0][1], c=values[shown], s=9, linewidths=0)
-        figure.colorbar(points, label="value")
+        figure.colorbar(points, label=_measure(result))
     else:
         panel.scatter(x, values[shown], s=12, linewidths=0)
-    panel.set(xlabel=name, ylabel=second[0][0] if second else "value")
+    panel.set(xlabel=name, ylabel=second[0][0] if second else _measure(result))
     return _finished(figure)
 
 
-def along_episodes(curves: dict[str, Floats]) -> bytes:
+def along_episodes(result: Result, curves: dict[str, Floats]) -> bytes:
     figure, panel = _chart()
     for (label, values), style in zip(curves.items(), ("-", "--"), strict=False):
         panel.plot(values, style, label=label, marker="." if len(values) < 40 else "")
-    panel.set(xlabel="steps into the episode", ylabel="value")
+    panel.set(xlabel="steps into the episode", ylabel=_measure(result))
     panel.legend(frameon=False)
     return _finished(figure)
 
 
-def predicted_against_realised(predicted: Floats, realised: Floats) -> bytes:
+def predicted_against_realised(result: Result, predicted: Floats, realised: Floats) -> bytes:
     figure, panel = _chart()
     shown = _thinned(len(predicted))
     panel.scatter(predicted[shown], realised[shown], s=6, color="0.7", linewidths=0)
@@ -134,7 +134,8 @@ def predicted_against_realised(predicted: Floats, realised: Floats) -> bytes:
     means = np.array([[predicted[part].mean(), realised[part].mean()] for part in tenths])
     panel.axline((means[0, 0], means[0, 0]), slope=1, color="0.2", lw=0.8, label="perfect")
     panel.plot(*means.T, "o", label="mean of each tenth")
-    panel.set(xlabel="predicted return", ylabel="realised return")
+    total = "cost" if result.lower_is_better else "return"
+    panel.set(xlabel=f"predicted {total}", ylabel=f"realised {total}")
     panel.legend(frameon=False)
     return _finished(figure)
 

@@ -102,9 +102,9 @@ def _about_the_values(result: Result, pieces: MemoryPieces) -> dict[str, Any]:
         for k, e in picked.items()
     }
     return {
-        "states_chart": charts.values_over_states(axes, values),
+        "states_chart": charts.values_over_states(result, axes, values),
         "axes": list(axes),
-        "episodes_chart": charts.along_episodes(curves),
+        "episodes_chart": charts.along_episodes(result, curves),
         "episodes": {
             k: (pieces.origin.shown("episode", pieces.origin.episodes[starts[e]]), returns[e])
             for k, e in picked.items()
@@ -132,7 +132,7 @@ def _about_the_fit(result: Result, pieces: MemoryPieces) -> dict[str, Any]:
     lines = ([described(*each) for each in line] for line in found.surprises.tolist())
     predicted, realised = found.returns.double().numpy()
     return {
-        "fit_chart": charts.predicted_against_realised(predicted, realised),
+        "fit_chart": charts.predicted_against_realised(result, predicted, realised),
         "surprises": [
             surprise | {"attended": [other for other in others if other["amount"] > 0]}
             for surprise, *others in lines
