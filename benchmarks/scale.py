@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 import timeit
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -20,24 +20,35 @@ import numpy as np
 import torch
 
 import tdformer
-from benchmarks.cache import FOLDER
-from benchmarks.large_logs import GAMMA, LargeLog
+from benchmarks.baselines import boosted_returns, td_mlp
+from benchmarks.cache import FOLDER, Arrays
+from benchmarks.generated import FIRST_PUBLISHED, POLICIES, as_logged, known, summary
+from benchmarks.large_logs import HopperLog, LargeLog
+from benchmarks.processes import Process
 from benchmarks.tables import print_header, print_row
-from tdformer.logs.streaming.pieces import one_pass
 
-LOGS = [
-    *(LargeLog(rows) for rows in (10**5, 10**6, 10**7)),
-    *(LargeLog(3 * 10**6, ending=ending) for ending in ("csv", "hdf5")),
-    LargeLog(2 * 10**5, columns=500),
-    LargeLog(10**6, steps=1),
-]
+GAMMA = LargeLog.gamma
+LOGS = {
+    "small": LargeLog(10**5),
+    "million": LargeLog(10**6),
+    "hopper": HopperLog(),
+    "ten-million": LargeLog(10**7),
+    **{ending: LargeLog(10**6, ending=ending) for ending in ("csv", "hdf5")},
+    "wide": LargeLog(2 * 10**5, columns=500),
+    "one-step": LargeLog(10**6, steps=1),
+}
 DECISIONS, PUSHES = LargeLog(2 * 10**6, actions=True), (0.2, -0.2, 0.5)
 SQUARE = 2048
 MODEL = FOLDER / "large.safetensors"
+Log = LargeLog | HopperLog
 
 
-def alone(measure: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+def alone(measure: Callable[..., Any], *arguments: Any, source: str | None = None) -> Any:
+    """Measure in a fresh process, which imports tdformer from the `source` folder if given."""
+    with (
+        mock.patch.object(sys, "path", [source] * bool(source) + sys.path),
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process,
+    ):
         return process.submit(measure, *arguments).result()
 
 
@@ -45,90 +56,143 @@ def peak_gigabytes() -> float:
     return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e9
 
 
-def with_products(pieces: Iterable[Any], times: list[float]) -> Iterator[Any]:
-    """Time a float32 product between pieces, since a shared machine's speed drifts."""
-    a, b, out = torch.ones(3, SQUARE, SQUARE)
-    for piece in pieces:
-        yield piece
-        times += timeit.repeat(lambda: torch.mm(a, b, out=out), number=1, repeat=2)
+def error_of(values: np.ndarray, truth: Arrays) -> float:
+    return float(np.sqrt(np.mean((values - truth["values"]) ** 2)) / truth["values"].std())
 
 
-def evaluated(log: LargeLog) -> dict[str, Any]:
-    passes, products = {}, []
+def interval_of(result: dict[str, Any]) -> str:
+    codes = "".join(f", {warning['code']}" for warning in result["warnings"])
+    return "{:.5g} to {:.5g}".format(*result["interval"]) + codes
 
-    def timed(title: str, work: Callable[[Iterable[Any]], Any], *rest: Any) -> Any:
-        start, summing = time.perf_counter(), title.startswith("Summing")
-        sums = one_pass(title, lambda x: work(with_products(x, products) if summing else x), *rest)
-        passes[title.split()[0]] = time.perf_counter() - start - summing * sum(products)
-        return sums
 
-    with mock.patch("tdformer.evaluation.core.log.one_pass", timed):
+def evaluated(log: Log) -> list[str]:
+    """A layer's rate counts only its three products: for distances, values and the update."""
+    from tdformer.evaluation.core import log as module
+
+    passes, rates, one_pass = [], [], module.one_pass
+
+    def timed(title: str, work: Any, pieces: Any, *rest: Any) -> Any:
+        start = time.perf_counter()
+        found = one_pass(title, work, pieces, *rest)
+        passes.append(time.perf_counter() - start)
+        if title.startswith("TD layer"):
+            design, (asked,), _ = work.args[-1].args
+            read, own = asked.columns[0].shape[1], asked.layer
+            summed = sum(x.shape[1] for x in (own.weights, own.right, own.left))
+            columns = len(design.heads._keys) + read + summed
+            rates.append(2 * pieces.rows * design.size * columns / passes[-1] / 1e9)
+        return found
+
+    with mock.patch.object(module, "one_pass", timed):
         evaluate, start = tdformer.evaluate, time.perf_counter()
-        result = evaluate(log.path(), GAMMA)
-        seconds, peak = time.perf_counter() - start - sum(products), peak_gigabytes()
-    states = np.random.default_rng(0).normal(size=(5000, log.columns))
-    truth, features = log.values(states), len(result._function.critic.weights)
-    return {
-        "seconds": seconds,
-        "peak": peak,
-        "passes": passes,
-        # Only the one product that no method can avoid counts as work.
-        "rate": 2 * log.rows * features**2 / passes["Summing"] / 1e9,
-        "machine": 2 * SQUARE**3 / statistics.median(products) / 1e9,
-        "error": np.sqrt(np.mean((result.predict(states) - truth) ** 2)) / truth.std(),
-        "result": result.to_dict(),
-    }
+        result = evaluate(log.path(), log.gamma)
+        seconds, peak = time.perf_counter() - start, peak_gigabytes()
+    a, b, out = torch.ones(3, SQUARE, SQUARE)
+    products = timeit.repeat(lambda: torch.mm(a, b, out=out), number=1, repeat=9)
+    machine, truth = 2 * SQUARE**3 / statistics.median(products) / 1e9, log.unseen_states()
+    return [
+        f"{seconds:.1f}",
+        ", ".join(f"{x:.1f}" for x in passes),
+        f"{peak:.2f}",
+        f"{rates[-1]:.0f} of {machine:.0f} ({rates[-1] / machine:.0%})" if rates else "",
+        f"{error_of(result.predict(truth['observations']), truth):.3f}",
+        interval_of(result.to_dict()),
+    ]
 
 
-def evaluation(logs: list[LargeLog]) -> None:
-    titles = "Seconds", "Three passes (s)", "Peak (GB)", "Rate (GFLOP/s)", "Error of V", "Interval"
+def _versions(arguments: argparse.Namespace) -> dict[str, str | None]:
+    return {"": None} | ({", beside": arguments.beside} if arguments.beside else {})
+
+
+def evaluation(arguments: argparse.Namespace) -> None:
+    titles = "Seconds", "Each pass", "Peak (GB)", "A layer's GFLOP/s", "Error of V", "Interval"
     print_header("Log", *titles, "Truth")
-    for log in logs:
-        log.path()
-        found = alone(evaluated, log)
-        machine, result = found["machine"], found["result"]
-        print_row(
-            f"{log.rows:,} × {log.columns}, {log.ending}" + ", one-step" * (log.steps == 1),
-            f"{found['seconds']:.1f}",
-            " + ".join(f"{seconds:.1f}" for seconds in found["passes"].values()),
-            f"{found['peak']:.2f}",
-            f"{found['rate']:.0f} of {machine:.0f} ({found['rate'] / machine:.0%})",
-            f"{found['error']:.3f}",
-            "{:.4f} to {:.4f}".format(*result["interval"])
-            + "".join(f", {warning['code']}" for warning in result["warnings"]),
-            f"{log.value:.4g}",
-        )
+    for log in map(LOGS.get, arguments.logs):
+        log.path(), log.unseen_states()
+        for label, source in _versions(arguments).items():
+            print_row(log.name + label, *alone(evaluated, log, source=source), f"{log.value:.4g}")
+
+
+def fitted_otherwise(log: Log, is_mlp: bool) -> tuple[float, float]:
+    """The time leaves out reading. The MLP's error is that of its better checkpoint."""
+    own, truth = tdformer.load(log.path()), log.unseen_states()
+    lacks_next = np.isnan(own.next_observations[:, :1])
+    arrays = {"observations": own.observations, "rewards": own.rewards}
+    arrays |= {"next_observations": np.where(lacks_next, own.observations, own.next_observations)}
+    arrays |= {"terminals": own.terminated, "timeouts": own.truncated}
+    if is_mlp:
+        arrays = {name: x[own.terminated | ~lacks_next[:, 0]] for name, x in arrays.items()}
+    fit, start = td_mlp if is_mlp else boosted_returns, time.perf_counter()
+    values = np.atleast_2d(fit(arrays, log.gamma, truth["observations"], seed=0))
+    return time.perf_counter() - start, min(error_of(x, truth) for x in values)
+
+
+def peers(_: argparse.Namespace) -> None:
+    print_header("Log", "Method", "Seconds", "Error of V")
+    for log in (LOGS["million"], LOGS["hopper"]):
+        for name in ("Boosting", "MLP"):
+            seconds, error = alone(fitted_otherwise, log, name == "MLP")
+            print_row(log.name, name, f"{seconds:.1f}", f"{error:.3f}")
 
 
 def always(action: float, observations: np.ndarray) -> np.ndarray:
     return np.full(len(observations), action)
 
 
-def decided(pushes: tuple[float, ...]) -> tuple[float, float, list[Any]]:
-    """By `evaluate` for one policy, and otherwise by `compare`."""
-    policies, start = {str(a): partial(always, a) for a in pushes}, time.perf_counter()
-    problem = DECISIONS.path(), GAMMA
-    if len(pushes) == 1:
-        results = [tdformer.evaluate(*problem, policy=policies[str(pushes[0])])]
-    else:
-        found = tdformer.compare(*problem, policies).results
-        results = [found[name] for name in policies]
-    return time.perf_counter() - start, peak_gigabytes(), [each.to_dict() for each in results]
+def compared(log: Log, options: dict[str, Any]) -> tuple[float, float, list[Any]]:
+    policies = {str(a): partial(always, a) for a in PUSHES}
+    policies = log.problem.policies if isinstance(log, HopperLog) else policies
+    compare, start = tdformer.compare, time.perf_counter()
+    found = compare(log.path(), log.gamma, policies, **options).results
+    seconds = time.perf_counter() - start
+    return seconds, peak_gigabytes(), [found[name].to_dict() for name in policies]
 
 
-def other_policies() -> None:
+def other_policies(arguments: argparse.Namespace) -> None:
     DECISIONS.path()
-    print_header("Call", "Seconds", "Peak (GB)", "Action", "Interval", "Truth")
-    for call, pushes in (("evaluate", PUSHES[:1]), ("compare", PUSHES)):
-        seconds, peak, results = alone(decided, pushes)
-        for action, result in zip(pushes, results, strict=True):
-            interval = "{:.4f} to {:.4f}".format(*result["interval"])
-            interval += "".join(f", {warning['code']}" for warning in result["warnings"])
-            truth = f"{DECISIONS.value_of_always(action):.4g}"
-            print_row(call, f"{seconds:.1f}", f"{peak:.2f}", action, interval, truth)
+    print_header("Call", "Seconds", "Peak (GB)", "Action", "Estimator", "Interval", "Truth")
+    calls = {f"compare{label}": ({}, source) for label, source in _versions(arguments).items()}
+    for call, (options, source) in ({"by TD alone": ({"estimator": "td"}, None)} | calls).items():
+        seconds, peak, results = alone(compared, DECISIONS, options, source=source)
+        for action, x in zip(PUSHES, results, strict=True):
+            said = x["estimator"], interval_of(x), f"{DECISIONS.value_of_always(action):.4g}"
+            print_row(call, f"{seconds:.1f}", f"{peak:.2f}", action, *said)
 
 
-def saving() -> None:
+def quick(_: argparse.Namespace) -> None:
+    """Errors are shares of the spread of the eleven true values."""
+    print_header("Log", "Seconds", "Peak (GB)", "Mean error", "No warning", "Of those, inside")
+    for log in (HopperLog(10**5), HopperLog()):
+        log.path()
+        seconds, peak, results = alone(compared, log, {"quick": True})
+        truth = np.array([log.problem.truth[name][0] for name in log.problem.policies])
+        values, low, high = np.array([[x["value"], *x["interval"]] for x in results]).T
+        ok, error = np.array([not x["warnings"] for x in results]), np.abs(values - truth).mean()
+        counts = ok.sum(), np.sum(ok & (low <= truth) & (truth <= high))
+        print_row(
+            log.name, f"{seconds:.1f}", f"{peak:.2f}", f"{error / np.ptp(truth):.3f}", *counts
+        )
+
+
+def coverage(arguments: argparse.Namespace) -> None:
+    """TD alone values the generated processes that are no tables, from logs of 200,000 rows."""
+    every, runs = map(Process, range(FIRST_PUBLISHED, 2 * FIRST_PUBLISHED)), []
+    for process in [x for x in every if not x.is_table][: arguments.processes]:
+        process.episodes = 200_000 // process.steps
+        found = tdformer.compare(
+            as_logged(process), process.gamma, process.policies, estimator="td"
+        )
+        results = [found.results[name] for name in POLICIES]
+        said = {"interval": [x.interval or (np.nan, np.nan) for x in results]}
+        runs.append(known(process.seed) | said | {"ok": [x.status == "ok" for x in results]})
+    found = {key: np.concatenate([x[key] for x in runs]) for key in runs[0]}
+    titles = ("Answers", "Interval score", "`ok` and wrong", "Warned", "Inside", "Median width")
+    print_header("Policy", *titles)
+    for name in POLICIES:
+        print_row(name, *summary(found, np.tile(POLICIES, len(runs)) == name))
+
+
+def saving(_: argparse.Namespace) -> None:
     from tests.processes import autoregression, walk
 
     print_header("Log", "evaluate (s)", "save (s)")
@@ -144,15 +208,15 @@ def predicted(log: LargeLog) -> tuple[float, float]:
     return time.perf_counter() - start, peak_gigabytes()
 
 
-def prediction() -> None:
-    tdformer.evaluate(LOGS[0].path(), GAMMA).save(MODEL)
+def prediction(_: argparse.Namespace) -> None:
+    tdformer.evaluate(LOGS["small"].path(), GAMMA).save(MODEL)
     print_header("States", "predict (s)", "Peak (GB)")
-    for log in LOGS[:3]:
+    for log in (LOGS["small"], LOGS["million"]):
         log.path()
         print_row(f"{log.rows:,}", *(f"{x:.2f}" for x in alone(predicted, log)))
 
 
-def start_up() -> None:
+def start_up(_: argparse.Namespace) -> None:
     command = [Path(sys.executable).with_name("tdformer"), "--help"]
     times = timeit.repeat(
         lambda: subprocess.run(command, check=True, capture_output=True), number=1, repeat=11
@@ -160,7 +224,7 @@ def start_up() -> None:
     print(f"tdformer --help: median {statistics.median(times):.2f} s, most {max(times):.2f} s")
 
 
-def traffic() -> None:
+def traffic(_: argparse.Namespace) -> None:
     """Counted by the kernel, on the TCP connections of each worker's process."""
     from distributed import Client
 
@@ -178,7 +242,7 @@ def traffic() -> None:
         pids = [cluster.start_worker(name).pid for name in "ab"]
         client = cluster.enter_context(Client(cluster.address))
         client.wait_for_workers(2)
-        for log in (LargeLog(3 * 10**5), LargeLog(3 * 10**6)):
+        for log in (LargeLog(3 * 10**5), LargeLog(10**6)):
             before = list(map(moved, pids))
             tdformer.evaluate(log.path(), GAMMA, scheduler=client)
             for i, pid in enumerate(pids):
@@ -188,9 +252,11 @@ def traffic() -> None:
 
 def main() -> None:
     parts = {
-        "rows": lambda: evaluation(LOGS[:3]),
-        "shapes": lambda: evaluation(LOGS[3:]),
+        "rows": evaluation,
+        "peers": peers,
         "policies": other_policies,
+        "quick": quick,
+        "coverage": coverage,
         "save": saving,
         "predict": prediction,
         "help": start_up,
@@ -198,9 +264,12 @@ def main() -> None:
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--logs", nargs="+", choices=LOGS, default=LOGS)
+    parser.add_argument("--processes", type=int, default=20)
+    parser.add_argument("--beside", metavar="SRC", help="another version's source, to time too")
     arguments = parser.parse_args()
     for name in arguments.only:
-        parts[name]()
+        parts[name](arguments)
         print()
 
 

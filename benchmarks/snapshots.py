@@ -130,7 +130,7 @@ def deep_ope(task: str, loggers: tuple[int, ...], seed: int) -> Problem:
     with np.load(POLICIES / f"{task}.npz") as weights:
         policies = networks(kind, dict(weights))
     rng = np.random.default_rng([seed, *loggers])
-    record = partial(_recorded, env, [policies[str(k)] for k in loggers], size, rng)
+    record = partial(recorded, env, [policies[str(k)] for k in loggers], size, rng)
     log = cached(f"snapshots-{task}-{'-'.join(map(str, loggers))}-{seed}", record)
     return Problem(log, policies, _truth(task, env, policies, 100, horizon), horizon)
 
@@ -150,14 +150,14 @@ def lander(kind: str, seed: int) -> Problem:
         policies[f"{name}, ε = {epsilon}"] = replace(policies[name], epsilon=epsilon)
     if seed:
         rng = np.random.default_rng(seed)
-        record = partial(_recorded, "LunarLander-v3", loggers, 30_000, rng)
+        record = partial(recorded, "LunarLander-v3", loggers, 30_000, rng)
         log = cached(f"snapshots-lander-{kind}-{seed}", record)
     else:
         log = dict(np.load(POLICIES / f"lunarlander-{kind}-log.npz"))
     return Problem(log, policies, _truth("lander", "LunarLander-v3", policies, 300))
 
 
-def _recorded(env: str, loggers: list[Network], size: int, rng: np.random.Generator) -> Arrays:
+def recorded(env: str, loggers: list[Network], size: int, rng: np.random.Generator) -> Arrays:
     simulator, rows = make(env), []
     for share, logger in enumerate(loggers, 1):
         while len(rows) < size * share / len(loggers):

@@ -55,9 +55,11 @@ def test_evaluation_in_one_piece(on_device, options):
     assert_same_on(on_device, partial(Tuned(**FEW_CENTRES).evaluate, LOG, 0.9, **options))
 
 
-@pytest.mark.parametrize(("float32_from", "tolerance"), [(10**9, 1e-6), (0, 2e-3)])
-def test_evaluation_in_pieces(on_device, tmp_path, float32_from, tolerance):
-    tuned = Tuned(**FEW_CENTRES, sizes=in_pieces_of(256), float32_rows=float32_from)
+@pytest.mark.parametrize(
+    ("sample_rows", "tolerance"), [(10**9, 1e-6), (90, 2e-3)], ids=["sums", "layers"]
+)
+def test_evaluation_in_pieces(on_device, tmp_path, sample_rows, tolerance):
+    tuned = Tuned(**FEW_CENTRES, sizes=in_pieces_of(256), sample_rows=sample_rows)
 
     def work(device):
         result = tuned.evaluate(LOG, 0.9, start_states=STATES, device=device)

@@ -146,7 +146,7 @@ def test_an_action_that_acts_a_step_late_is_recalled():
 def test_a_log_in_pieces_is_sampled_for_the_model():
     log, tuned = (
         steering(False, 120),
-        Tuned(**FEW_CENTRES, sizes=in_pieces_of(512), model_rows=1000),
+        Tuned(**FEW_CENTRES, sizes=in_pieces_of(512), model_rows=1000, model_leads=1000),
     )
     result = tuned.evaluate(log, GAMMA, policy=damping, estimator="model")
     assert result.value == pytest.approx(steered_value(damping, log["state"][::25]), rel=0.05)

@@ -8,12 +8,18 @@ import pandas as pd
 import pytest
 
 import tdformer
+from tdformer.evaluation.core.log import Passes
+from tests.decisions import steering
 from tests.processes import autoregression, autoregression_values, codes, counted_chain, walk
 from tests.tuned import FEW_CENTRES, Tuned, in_pieces_of
 
 STATES = np.random.default_rng(1).normal(size=(200, 2)).clip(-2, 2)
 SMALL = Tuned(**FEW_CENTRES)
 LARGE = Tuned(**FEW_CENTRES, sizes=in_pieces_of(1024), sample_rows=1500)
+
+
+def large(**changes):
+    return Tuned(**vars(LARGE.tuning) | changes)
 
 
 @pytest.fixture(autouse=True)
@@ -67,15 +73,19 @@ def test_pieces_give_about_the_interval_of_one_piece(log):
     assert result.held_out_r2 == pytest.approx(whole.held_out_r2, abs=0.1)
 
 
-@pytest.mark.parametrize(("episodes", "steps", "history"), [(300, 20, 1), (2, 5000, 2)])
-def test_neither_the_format_nor_the_size_of_pieces_matters(episodes, steps, history):
+@pytest.mark.parametrize(
+    ("episodes", "steps", "history", "layers"), [(300, 20, 1, 4), (300, 20, 1, 0), (2, 5000, 2, 0)]
+)
+def test_neither_the_format_nor_the_size_of_pieces_matters(episodes, steps, history, layers):
+    """Where pieces cut episodes, layers agree only as far as they have converged."""
+    tuned = large(most_layers=layers)
     frame = frame_of(autoregression(episodes, steps))
     frame.to_parquet("log.parquet")
     Path("parts").mkdir()
     for i, start in enumerate(range(0, len(frame), 2310)):
         frame[start : start + 2310].to_csv(f"parts/{i}.csv", index=False)
-    first, *others = (LARGE.evaluate(x, 0.8, history=history) for x in (frame, "log.parquet"))
-    longer = Tuned(**FEW_CENTRES, sizes=in_pieces_of(2048), sample_rows=1500)
+    first, *others = (tuned.evaluate(x, 0.8, history=history) for x in (frame, "log.parquet"))
+    longer = large(most_layers=layers, sizes=in_pieces_of(2048))
     for other in (*others, longer.evaluate("parts", 0.8, history=history)):
         assert_same(other, first, STATES.repeat(history, axis=0).reshape(-1, 2 * history))
         assert other.interval == pytest.approx(first.interval, rel=1e-4)
@@ -90,32 +100,71 @@ def test_a_transition_outside_the_sample_still_counts():
         assert LARGE.evaluate(changed, 0.9, kernel=base).predict(state) > base.predict(state)
 
 
+@pytest.fixture
+def passes(monkeypatch):
+    """The title of each pass that is made, with the share of the log that it reads."""
+    made, run = [], Passes.run
+
+    def noted(self, title, work):
+        made.append((title, self.share))
+        return run(self, title, work)
+
+    monkeypatch.setattr(Passes, "run", noted)
+    return made
+
+
+def summed_rows(passes):
+    return [share for title, share in passes if title.startswith("Summing")]
+
+
 @pytest.mark.parametrize("horizon", [None, 6])
-def test_float32_sums_give_the_values_of_float64(horizon):
-    log = autoregression(400, 20, noise_columns=4)
-    exact, quick = (
-        Tuned(**FEW_CENTRES, float32_rows=rows).evaluate(log, 0.9, horizon=horizon)
-        for rows in (10**9, 0)
-    )
-    ours, theirs = (each.predict(log["observations"]) for each in (quick, exact))
-    assert 1e-9 < np.std(ours - theirs) / theirs.std() < 2e-3
-    assert quick.interval == pytest.approx(exact.interval, rel=1e-3)
+@pytest.mark.parametrize("policy", [None, lambda x: -x[:, 0] / 2], ids=["logged", "other"])
+def test_layers_reach_the_answer_of_exact_sums(passes, horizon, policy):
+    log = steering(discrete=False, episodes=1200)
+    options = {"horizon": horizon, "policy": policy, "estimator": "td"}
+    decays = {"final_decays": (1.0,), "decays": (0.1,)}  # layers would choose them on the sample
+    layered = large(**decays).evaluate(log, 0.9, **options)
+    assert max(summed_rows(passes)) < 0.25
+    exact = large(**decays, most_layers=0).evaluate(log, 0.9, **options)
+    assert max(summed_rows(passes)) == 1
+    width, states = np.ptp(exact.interval), log["state"][::50]
+    assert layered.value == pytest.approx(exact.value, abs=0.1 * width)
+    assert np.ptp(layered.interval) == pytest.approx(width, rel=0.1)
+    values = exact.predict(states)
+    assert np.std(layered.predict(states) - values) < 0.03 * values.std()
 
 
-@pytest.mark.parametrize(("decay", "in_float32"), [(1.0, False), (1e-8, True)])
-def test_float64_is_kept_only_where_it_is_more_exact(decay, in_float32):
-    """With next to no decay, the solve magnifies the rounding of either, by a random amount."""
-    strict = {"float32_error": 0, "final_decays": (decay,), **FEW_CENTRES}
+def test_the_sample_grows_until_the_layers_converge(passes):
+    strict = large(sample_rows=500, layer_error=0, most_layers=1)
+    strict.evaluate(autoregression(600, 20), 0.9)
+    first, second, last = summed_rows(passes)
+    assert (second, last) == (4 * first, 1)
 
-    def moved(seed):
-        log = autoregression(400, 20, noise_columns=4, seed=seed)
-        exact, chosen = (
-            Tuned(**strict, float32_rows=rows).evaluate(log, 0.9).predict(log["observations"])
-            for rows in (10**9, 0)
-        )
-        return np.std(chosen - exact) > 1e-9 * exact.std()
 
-    assert any(map(moved, range(4))) == in_float32
+def test_a_rare_region_keeps_its_value_though_the_sample_has_little_of_it():
+    """One episode in a hundred stays far away, and earns 10 at every step."""
+    log = autoregression(600, 20)
+    rare = (np.arange(12_000) // 20 % 100 == 7)[:, None]
+    log |= {name: log[name] + 12 * rare for name in ("observations", "next_observations")}
+    log["rewards"] = np.where(rare[:, 0], 10, log["rewards"])
+    exact = large(most_layers=0)
+    ours, theirs = (x.evaluate(log, 0.5).predict([[12, 12]])[0] for x in (LARGE, exact))
+    assert theirs == pytest.approx(10 / (1 - 0.5), rel=0.1)
+    assert ours == pytest.approx(theirs, rel=0.05)
+
+
+def test_a_result_from_layers_takes_an_update_by_layers():
+    logs = [autoregression(600, 20, seed) for seed in range(2)]
+    (first := LARGE.evaluate(logs[0], 0.9)).save("critic.safetensors")
+    exact = large(most_layers=0)
+    whole = exact.evaluate(joined(*logs), 0.9, kernel=first)
+    for result in (
+        first.update(logs[1]),
+        tdformer.load_result("critic.safetensors").update(logs[1]),
+    ):
+        assert result.value == pytest.approx(whole.value, abs=0.1 * np.ptp(whole.interval))
+        values = whole.predict(STATES)
+        assert np.std(result.predict(STATES) - values) < 0.02 * values.std()
 
 
 def test_logs_that_cannot_support_an_answer_are_told_in_pieces_too():

@@ -33,6 +33,12 @@ def hash_rows(array: NDArray[Any]) -> Hashes:
     return scramble(words @ (scramble(np.arange(words.shape[1])) | np.uint64(1)))
 
 
+def distinct_hashes(hashes: Hashes) -> Hashes:
+    """Return each once, in order. Sorting is many times quicker than `np.unique`'s hash table."""
+    ordered = np.sort(hashes)
+    return np.concatenate([ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]])
+
+
 def remainder(hashes: Hashes, modulus: int) -> NDArray[np.int64]:
     return (hashes % np.uint64(modulus)).astype(np.int64)
 
@@ -49,7 +55,8 @@ class Sketch:
     lowest: Hashes = field(default_factory=lambda: np.empty(0, np.uint64))
 
     def including(self, hashes: Hashes) -> "Sketch":
-        return Sketch(np.union1d(self.lowest, hashes[hashes <= self._limit])[:_SKETCH])
+        both = np.concatenate([self.lowest, hashes[hashes <= self._limit]])
+        return Sketch(distinct_hashes(both)[:_SKETCH])
 
     def __add__(self, other: "Sketch") -> "Sketch":
         return self.including(other.lowest)

@@ -1,13 +1,17 @@
 """Independent jobs on the machine's cores or on the cluster in use, and results that add up."""
 
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import reduce
+from itertools import chain, islice
 from operator import add
 from pickle import PicklingError
 from typing import Any, Self, TypeVar
 
 import joblib
+import torch
 
 from tdformer._checks import require_whole
 from tdformer._cluster import cluster_threads, on_cluster
@@ -34,6 +38,29 @@ class Each(list[Any]):
 
 def added(parts: Iterable[_Done]) -> _Done:
     return reduce(add, parts)
+
+
+def in_threads(work: Callable[[_Job], _Done], jobs: Iterable[_Job]) -> Iterator[_Done]:
+    """Yield what each job gives, in order, while this thread reads the next ones.
+
+    Torch's threads take a job each, since within one they would mostly wait for each other.
+    """
+    jobs, threads = iter(jobs), torch.get_num_threads()
+    first = deque(islice(jobs, 2))
+    if threads == 1 or len(first) < 2:
+        yield from map(work, chain(first, jobs))
+        return
+    running: deque[Future[_Done]] = deque()
+    torch.set_num_threads(1)  # new threads take this over
+    try:
+        with ThreadPoolExecutor(threads) as pool:
+            for job in chain((first.popleft() for _ in range(2)), jobs):
+                if len(running) == threads:
+                    yield running.popleft().result()
+                running.append(pool.submit(work, job))
+            yield from (x.result() for x in running)
+    finally:
+        torch.set_num_threads(threads)
 
 
 def in_parallel(

@@ -61,7 +61,8 @@ def assemble(
     schema = schema or StateSchema.infer(columns, roles.state, roles.next_state, options.carries)
     columns, roles, ordering, rows = _without_leaks(columns, roles, options, schema, excerpt)
     order, states, logged = ordering.rows, rows.states, rows.logged
-    columns.notes += far_cells(columns, schema, states, order)
+    if not excerpt or excerpt.judged_rows:
+        columns.notes += far_cells(columns, schema, states, order)
 
     jumps = np.zeros(len(states), bool) if logged is None else differ(logged, rows.following)
     last = split_episodes(columns, roles, ordering.new_id, order, jumps, options.time_limit)
@@ -149,7 +150,9 @@ def _without_leaks(
 ) -> tuple[Columns, Roles, Ordering, leaks.Rows]:
     """A streamed log was cut by what its first rows showed, so a later leak is only warned of."""
     ordering, rows = sorted_rows(columns, roles, schema, notes := list[Note]())
-    found = roles.leak or leaks.diagnose(rows, columns, roles, options.time_limit)
+    found: str | Note | None = roles.leak
+    if not found and (judged := excerpt.judged_rows if excerpt else leaks.JUDGED_ROWS):
+        found = leaks.diagnose(rows, columns, roles, options.time_limit, judged)
     if isinstance(found, Note):
         columns.notes.append(found)
     elif found and excerpt and not roles.leak:

@@ -89,6 +89,14 @@ class Context:
         for fold, edges in enumerate(pairwise(self.fold_edges)):
             yield from ((fold, rows) for rows in slices(*edges, size))
 
+    def runs(self, size: int) -> Iterator[tuple[int, slice]]:
+        """Yield chunks of about that size with their folds, each of which ends where a run does."""
+        ends = ((self.discounts == 0).nonzero()[:, 0] + 1).cpu().numpy()
+        for fold, (first, stop) in enumerate(pairwise(self.fold_edges)):
+            cuts = ends[ends.searchsorted(np.arange(first + size, stop, size))]
+            edges = np.unique([first, *cuts, stop]).tolist()
+            yield from ((fold, slice(*rows)) for rows in pairwise(edges))
+
     def stops(self, tokens: Tensor) -> Tensor:
         """Where the run through each token ends: at a termination or at a final state."""
         ends = (self.discounts == 0).nonzero()[:, 0]

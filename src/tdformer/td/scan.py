@@ -1,15 +1,23 @@
 """Discounted running sums, from which returns and eligibility traces are both made."""
 
 import torch
+from scipy.linalg import get_lapack_funcs
 from torch import Tensor
 from torch.nn.functional import pad
 
 _BLOCK = 16
+_FEW_COLUMNS = 32  # LAPACK takes one at a time, which is quicker than blocks up to about here
 
 
 def accumulate(terms: Tensor, decays: Tensor, out: Tensor | None = None) -> Tensor:
     """z_j = terms_j + decays_j z_{j−1}, for terms (n, c) and decays (n,). `out` is contiguous."""
     n, columns = terms.shape
+    is_plain = terms.is_cpu and not (terms.requires_grad or decays.requires_grad)
+    if is_plain and n and 0 < columns <= _FEW_COLUMNS:  # it is a bidiagonal system
+        right, band = terms.numpy(), decays.roll(-1).neg().numpy()[:, None].repeat(2, axis=1).T
+        (solve,) = get_lapack_funcs(["tbtrs"], [right])
+        sums = torch.from_numpy(solve(band, right, uplo="L", diag="U")[0])
+        return sums.contiguous() if out is None else out.copy_(sums)
     block = _BLOCK if n > 2 * _BLOCK else max(n, 1)
     if spare := -n % block:
         sums = accumulate(pad(terms, (0, 0, 0, spare)), pad(decays, (0, spare)))[:n]

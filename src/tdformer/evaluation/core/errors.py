@@ -1,4 +1,4 @@
-"""The third pass: how far each episode moves each estimate.
+"""The last pass: how far each episode moves each estimate.
 
 To first order, an estimate ⟨f, w⟩ is off by Σ_j z_jᵀu δ_j, with u its adjoint and δ the TD errors
 of the true values. Those of the weights without transition j's fold stand in for them.
@@ -6,17 +6,20 @@ of the true values. Those of the weights without transition j's fold stand in fo
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from tdformer._devices import moved
-from tdformer._parallel import Additive, Each, added
+from tdformer._parallel import Additive, Each, added, in_threads
+from tdformer.evaluation.core.actions import Decisions
 from tdformer.evaluation.core.batch import Batch, Episodes, UnitSums
 from tdformer.evaluation.core.layout import Layout
-from tdformer.evaluation.core.lstd import Design, Matrix, Trace
+from tdformer.evaluation.core.lstd import Design, Trace
 from tdformer.evaluation.core.survey import Range
 from tdformer.evaluation.core.targets import Target
+from tdformer.evaluation.core.td_layers import Layer, RunningProducts
 
 # What is summed for an estimate: z_jᵀu δ_j, the episodes' own returns, and their number.
 THROUGH_FIT, RETURNS, EPISODES = _KINDS = range(3)
@@ -41,53 +44,80 @@ class Errors(Additive):
 
 
 @dataclass(frozen=True)
-class Influence:
-    """This is all that a worker needs of a solution.
+class Asked:
+    """A pass is asked for a target's `Errors` in each amount, and for the products of any layer.
 
-    Each of `held_out` is (m, amounts, stages), and `adjoints` is (m, estimates, stages).
+    This is all that a worker needs of a solution. Each of `held_out` is (m, amounts, stages), and
+    `adjoints` is (m, estimates, stages).
     """
 
     target: Target
     held_out: list[Tensor]
     adjoints: Tensor
+    layer: Layer | None = None
+
+    @cached_property
+    def columns(self) -> list[Tensor]:
+        """Each fold has all its weights side by side, so that features are read only once."""
+        more = [self.layer.weights, self.layer.right, self.layer.left] if self.layer else []
+        return [
+            torch.cat([x.flatten(1), self.adjoints.flatten(1), *more], 1) for x in self.held_out
+        ]
 
 
-def weigh(design: Design, each: list[Influence], layout: Layout, batches: Iterable[Batch]) -> Each:
-    """The `Errors` of each target and amount. They share each chunk's kernel scores."""
+def weigh(design: Design, each: list[Asked], layout: Layout, batches: Iterable[Batch]) -> Each:
+    """Return what is asked for each target, in that order. They share a chunk's kernel scores."""
 
-    def of(batch: Batch) -> Each:
-        policies = [moved(design.decisions(batch, x.target), design.device) for x in each]
-        running = [_RunningErrors(design, x, layout, batch) for x in each]
-        for fold, rows in batch.chunks(design.chunk_rows):
-            now, expected = design.of_transitions(batch.on(design.device), rows, policies)
-            for errors, features in zip(running, expected, strict=True):
-                errors.add(fold, rows, now, features)
-        return Each(errors.result() for errors in running)
+    def decided(batch: Batch) -> tuple[Batch, list[Decisions]]:
+        """A user's policy is only ever called from the caller's thread."""
+        return batch, [moved(design.decisions(batch, x.target), design.device) for x in each]
 
-    return added(map(of, batches))
+    def of(job: tuple[Batch, list[Decisions]]) -> Each:
+        batch, policies = job
+        errors = [_RunningErrors(design, x, layout, batch) for x in each]
+        products = [
+            RunningProducts(design, x.layer, batch, policy, x.target.on_policy) if x.layer else None
+            for x, policy in zip(each, policies, strict=True)
+        ]
+        for fold, rows in batch.runs(design.chunk_rows):
+            chunks = design.chunks(batch.on(design.device), rows, policies)
+            for asked, own, more, chunk in zip(each, errors, products, chunks, strict=True):
+                taken, values = chunk.read(asked.columns[fold])
+                own.add(rows, taken[:, : own.width], values[:, : own.width])
+                if more:
+                    more.add(fold, rows, chunk, taken[:, own.width :], values[:, own.width :])
+        both = zip(errors, products, strict=True)
+        return Each(Each(x.result() for x in pair if x) for pair in both)
+
+    return added(in_threads(of, map(decided, batches)))
 
 
 class _RunningErrors:
-    def __init__(self, design: Design, influence: Influence, layout: Layout, batch: Batch) -> None:
-        self._influence, self._layout = influence, layout
+    def __init__(self, design: Design, asked: Asked, layout: Layout, batch: Batch) -> None:
+        self._layout, self._on_policy = layout, asked.target.on_policy
         self._batch, self._there = batch, batch.on(design.device)
         stage = torch.zeros_like(batch.unit).index_copy_(0, batch.tails.token, batch.tails.stage)
         self._tail_stage = stage.to(design.device)
         self._trace = Trace(design.trace, self._there.discounts)
+        self._amounts, (_, estimates, self._stages) = (
+            asked.held_out[0].shape[1],
+            asked.adjoints.shape,
+        )
+        self.width = (self._amounts + estimates) * self._stages
         # A token's value as a start and as a cut-off, its TD error, and that in each estimate.
-        shape = len(batch), influence.held_out[0].shape[1], 3 + influence.adjoints.shape[1]
-        self._by_token = self._there.discounts.new_zeros(shape)
+        self._by_token = self._there.discounts.new_zeros(len(batch), self._amounts, 3 + estimates)
 
-    def add(self, fold: int, rows: slice, now: Matrix, expected: Matrix) -> None:
-        tokens, w, adjoints = self._there, self._influence.held_out[fold], self._influence.adjoints
-        values, taken = ((x @ w.flatten(1)).unflatten(1, w.shape[1:]) for x in (expected, now))
+    def add(self, rows: slice, taken: Tensor, values: Tensor) -> None:
+        """Take in what a chunk has read of the held-out weights and the adjoints."""
+        tokens, shape, width = self._there, (-1, self._stages), self._amounts * self._stages
+        q, values = (x[:, :width].unflatten(1, shape) for x in (taken, values))
         later, source = values[1:], tokens.is_source[rows, None]
         if self._layout.settings.stages:  # the next state has one step fewer to go
             later = torch.nn.functional.pad(later[..., :-1], (1, 0))
-        errors = tokens.amounts[rows, :, None] + tokens.discounts[rows, None, None] * later - taken
+        errors = tokens.amounts[rows, :, None] + tokens.discounts[rows, None, None] * later - q
         errors *= source[..., None]
-        ratios = self._trace((now @ adjoints.flatten(1)) * source, rows)
-        moves = (ratios.view(-1, 1, *adjoints.shape[1:]) * errors[:, :, None]).sum(dim=3)
+        ratios = self._trace((taken[:, width:] * source).contiguous(), rows)
+        moves = (ratios.unflatten(1, shape)[:, None] * errors[:, :, None]).sum(dim=3)
         at_tail = values[:-1].take_along_dim(self._tail_stage[rows, None, None], dim=2)
         self._by_token[rows] = torch.cat([values[:-1, :, -1:], at_tail, errors[..., -1:], moves], 2)
 
@@ -98,7 +128,7 @@ class _RunningErrors:
         batch, layout = self._batch, self._layout
         sums = by_token.new_zeros(len(batch), len(_KINDS), by_token.shape[1] - 3)
         sums[:, THROUGH_FIT] = by_token[:, 3:]
-        for i, returns in enumerate(batch.returns(self._influence.target.on_policy)):
+        for i, returns in enumerate(batch.returns(self._on_policy)):
             values = by_token[returns.token, i].where(returns.weight != 0, 0)
             earned = returns.earned.expand(-1, batch.amounts.shape[1])[:, amount]
             sums[returns.first, RETURNS, i] = longest = earned + returns.weight * values

@@ -133,9 +133,9 @@ class Log:
 
 @dataclass(frozen=True, eq=False)
 class Passes:
-    """Passes go over the pieces, or over a batch that is `kept` and has that `share` of them.
+    """Passes go over the stretches that make up that `share` of the pieces.
 
-    What is solved on them is checked on the `sample`.
+    A batch that is `kept` has all of those. What is solved on them is checked on the `sample`.
     """
 
     pieces: Pieces
@@ -149,7 +149,7 @@ class Passes:
         """On a cluster, workers run `work` on their shares, and the results are added."""
         if self.kept is not None and (self.share < 1 or not cluster_threads()):
             return work([self.kept])
-        on_pieces = partial(_on_batches, self.layout, work)
+        on_pieces = partial(_on_batches, self.layout, self.share, work)
         return one_pass(title, on_pieces, self.pieces, self.layout.settings.progress)
 
     def drawn(self, rows: int) -> Piece:
@@ -217,7 +217,7 @@ def surveyed(
         outcomes=tuple(found.pool[0].outcomes),
         **_scales(totals, discount, settings),
     )
-    return log, Passes(pieces, layout, kept, sample, totals.episodes)
+    return log, Passes(pieces.checked(), layout, kept, sample, totals.episodes)
 
 
 def spaced(count: int, settings: Settings) -> Tensor:
@@ -247,5 +247,9 @@ def _discount_of_a_step(totals: Totals, settings: Settings) -> float:
     return discount
 
 
-def _on_batches(layout: Layout, work: Callable[..., _Sum], pieces: Iterable[Piece]) -> _Sum:
+def _on_batches(
+    layout: Layout, share: float, work: Callable[..., _Sum], pieces: Iterable[Piece]
+) -> _Sum:
+    if share < 1:
+        pieces = filter(len, (drawn_stretches(layout, share, [x])[0] for x in pieces))
     return work(map(layout.batch, pieces))

@@ -19,6 +19,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from tdformer._devices import CPU, moved
 from tdformer.evaluation.core.actions import Decisions
@@ -31,6 +32,37 @@ from tdformer.td.scan import accumulate
 Matrix = Any
 
 
+@dataclass(frozen=True)
+class Chunk:
+    """A chunk has φ of some tokens, and the `expected` features of them and one more.
+
+    Without `now`, φ is the expected features too, as it is for the logging policy.
+    """
+
+    now: Matrix | None
+    expected: Matrix
+
+    def read(self, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the products of both with the weights: Q, and V of one token more."""
+        values = _product(self.expected, weights)
+        return values[:-1] if self.now is None else _product(self.now, weights), values
+
+    def summed(self, own: Tensor, following: Tensor) -> Tensor:
+        """Return φᵀ `own`, with the expected features' product added to its last columns."""
+        following = pad(following, (own.shape[1] - following.shape[1], 0))
+        if self.now is None:
+            return _product(self.expected.T, pad(own, (0, 0, 0, 1)) + following)
+        return _product(self.now.T, own) + _product(self.expected.T, following)
+
+
+def _product(features: Matrix, columns: Tensor) -> Tensor:
+    """A BLAS is several times quicker with the narrow factor on the left."""
+    if not isinstance(features, Tensor):
+        sparse: Tensor = features @ columns
+        return sparse
+    return (columns.T.to(features.dtype).contiguous() @ features.T).T.double()
+
+
 class Design(ABC):
     """Gives the design matrix, a row of features for each token, a chunk of rows at a time.
 
@@ -41,7 +73,6 @@ class Design(ABC):
 
     trace: float = 0.0
     is_table = False
-    precision = torch.float64
 
     @property
     @abstractmethod
@@ -75,6 +106,13 @@ class Design(ABC):
         features = self.of_tokens(context, rows)
         return features[:-1], iter([features])
 
+    def chunks(
+        self, context: Context, rows: slice, policies: Sequence[Decisions]
+    ) -> Iterator[Chunk]:
+        """Yield the features of those tokens for each policy."""
+        now, expected = self.of_transitions(context, rows, policies)
+        return (Chunk(now, x) for x in expected)
+
     def action_values(
         self, context: Context, rows: slice, policy: Decisions, weights: Tensor, stage: Tensor
     ) -> tuple[Tensor, Tensor]:
@@ -93,7 +131,10 @@ class Design(ABC):
         # Filled in place: many small results between large temporaries would fragment the heap.
         values = states.new_empty(len(states), *weights.shape[1:])
         for rows in slices(0, len(states), self.chunk_rows):
-            values[rows].copy_(self.of_states(states[rows], policy and policy[rows]) @ weights)
+            features = self.of_states(states[rows], policy and policy[rows])
+            values[rows].copy_(
+                _product(features, weights.reshape(len(weights), -1)).view_as(values[rows])
+            )
         return values
 
     def by_fold(self, context: Context, weights: Sequence[Tensor]) -> Tensor:
@@ -101,7 +142,7 @@ class Design(ABC):
         there = context.on(self.device)
         values = context.rewards.new_empty(len(context), weights[0].shape[1])
         for fold, rows in context.chunks(self.chunk_rows):
-            values[rows].copy_((self.of_tokens(there, rows) @ weights[fold])[:-1])
+            values[rows].copy_(_product(self.of_tokens(there, rows), weights[fold])[:-1])
         return values
 
     def read_transitions(
@@ -111,8 +152,8 @@ class Design(ABC):
         there, policy = context.on(self.device), moved(policy, self.device)
         q, v = (there.rewards.new_empty(len(there), weights.shape[1]) for _ in range(2))
         for _, rows in context.chunks(self.chunk_rows):
-            now, (expected,) = self.of_transitions(there, rows, [policy])
-            q[rows], v[rows] = now @ weights, (expected @ weights)[:-1]
+            q[rows], values = next(self.chunks(there, rows, [policy])).read(weights)
+            v[rows] = values[:-1]
         return q.cpu(), v.cpu()
 
     def functional(
@@ -124,7 +165,9 @@ class Design(ABC):
             used, column = returns.stage[part].unique(return_inverse=True)
             shares = returns.weight[part, None] * (column[:, None] == torch.arange(len(used)))
             features = self.of_states(states[returns.token[part]], policy[returns.token[part]])
-            total[:, used] += features.T @ shares.to(self.device)
+            if isinstance(features, Tensor):  # the adjoint would magnify a sum's rounding
+                features = features.double()
+            total[:, used] += _product(features.T, shares.to(self.device))
         return total
 
     def functionals(
@@ -225,8 +268,12 @@ class Solution(ABC):
         """The logging policy's value of each token, by the weights without the token's fold."""
         return self.design.by_fold(context, [weights[:, -1:] for weights in self.held_out])[:, 0]
 
-    def _solved(self, equations: Equations) -> Tensor:
-        stages = [equations.solve(equations.rewards)]
+    def moved_by(self, rewards: Tensor) -> Tensor:
+        """Return how far each column of further `rewards` would move the last stage's weights."""
+        return self._solved(self.whole, rewards)[..., -1]
+
+    def _solved(self, equations: Equations, rewards: Tensor | None = None) -> Tensor:
+        stages = [equations.solve(equations.rewards if rewards is None else rewards)]
         for _ in range((self.horizon or 1) - 1):
             stages.append(stages[0] + equations.back_up(stages[-1]))
         return torch.stack(stages, dim=2)

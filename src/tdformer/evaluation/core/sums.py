@@ -15,7 +15,7 @@ from tdformer.evaluation.core.settings import Settings
 from tdformer.evaluation.core.targets import Target
 from tdformer.td.context import Context, slices
 
-_ROWS_IN_A_PRODUCT = {torch.float32: 4096, torch.float64: 2048}
+_ROWS_IN_A_PRODUCT = 2048
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,12 +65,12 @@ class Sums:
         policies: Sequence[Decisions] = (),
         further: Sequence[Tensor] = (),
     ) -> "Sums":
-        """In place. Products are taken in the design's precision, and added up in float64."""
+        """Add those tokens in place."""
         context, m = tokens.on(design.device), design.size
         regressands = torch.stack([context.rewards, *further], dim=1)
-        discounts = context.discounts.to(design.precision)
+        discounts = context.discounts
         trace = Trace(design.trace, discounts)
-        at_once = min(_ROWS_IN_A_PRODUCT[design.precision], len(context))
+        at_once = min(_ROWS_IN_A_PRODUCT, len(context))
         # The regressands are the last columns on the right, so that one product gives both sums.
         left, right = (discounts.new_empty(at_once, m + more) for more in (0, regressands.shape[1]))
         later = [torch.empty_like(left) for _ in self.lookaheads]
@@ -103,11 +103,9 @@ def dense_sums(
     targets: Sequence[Target],
     settings: Settings,
     batches: Iterable[Batch],
-    stand_in: Design | None = None,
     regressands: Sequence[Callable[[Batch], Tensor]] = (),
     amounts: int = 1,
 ) -> Sums:
-    """A `stand_in` has the same features in a form whose products are quicker."""
     horizon, on_policy = settings.stages, targets[0].on_policy
     apart = len(targets) if horizon or not on_policy else 0
     sums = Sums.zeros(design, settings.tuning.folds, apart, amounts + len(regressands))
@@ -116,7 +114,7 @@ def dense_sums(
         policies = [moved(design.decisions(batch, x), design.device) for x in targets]
         there = batch.on(design.device)
         further = [*there.amounts.T[1:amounts], *(regressand(there) for regressand in regressands)]
-        sums.add(stand_in or design, batch, policies, further)
+        sums.add(design, batch, policies, further)
         parts = [design.functionals(batch, each, on_policy, horizon) for each in policies]
         functionals = functionals + torch.stack(parts)
     return replace(sums, functionals=functionals)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tdformer._hashing import Sketch, below, hash_rows, remainder, scramble
-from tdformer._parallel import Additive, Each, added
+from tdformer._parallel import Additive, Each, added, in_threads
 from tdformer.evaluation.core.batch import Returns
 from tdformer.evaluation.core.copies import Copies
 from tdformer.evaluation.core.layout import Layout, whole_returns
@@ -221,7 +221,7 @@ def survey(layout: Layout, rows: int, with_actions: bool, pieces: Iterable[Piece
             Range.of(piece.step[known].astype(float)),
         )
 
-    return added(of(piece.recoded(layout.schema)) for piece in pieces)
+    return added(in_threads(of, (piece.recoded(layout.schema) for piece in pieces)))
 
 
 def drawn_stretches(layout: Layout, share: float, pieces: Iterable[Piece]) -> list[Piece]:

@@ -1,5 +1,6 @@
 """Every statistical constant of the estimators. None depends on the task or the file."""
 
+import math
 from dataclasses import dataclass, replace
 
 from tdformer.logs.limits import SIZES, Sizes
@@ -48,6 +49,7 @@ class Tuning:
     context_tokens: int = 15_000  # about the longest context that it was trained on
     centres: int = 935  # at most, and 1,200 with the softer head; errors have levelled off there
     rough_centres: int = 200  # for held-out values, which only check and guide
+    leading_centres: int = 64  # are spread over the whole log, and near to most states
     final_decays: tuple[float, ...] = (
         0.1,
         1.0,
@@ -60,11 +62,9 @@ class Tuning:
     most_decay: float = 1e4  # leaves little but a constant
     increment_growth: float = 1.5  # V_h − V_{h−1} may grow this much from noise, over H/2 steps
 
-    # Sums in float32
-    float32_rows: int = 200_000  # below this the probe costs more than float32 saves
-    probe_tokens: int = 8000  # several for each centre
-    leading_centres: int = 64  # span most of what the others share; more gain nothing
-    float32_error: float = 1e-3  # of the values' spread: far below their statistical error
+    # TD layers over a large log
+    most_layers: int = 4  # cost about as much as exact sums of a sample of 30%
+    layer_error: float = 2.0  # in standard errors, of values that include the rarest states'
 
     # Other policies
     action_centres: int = 800  # fewer than `centres`, since each policy needs sums of its own
@@ -79,6 +79,7 @@ class Tuning:
 
     # The model of the dynamics
     model_rows: int = 250_000  # training sees each of this many only twice
+    model_leads: float = 250_000  # rows, up to which TD only checks the model, on its sample
     few_values: int = 8  # a column with no more is a flag or a level, and has no values between
     forgetful: float = 0.3  # a column that loses more than this in a step is not seen as a change
     screened_from: int = 50  # columns; the networks themselves see past fewer idle ones
@@ -180,6 +181,7 @@ TUNING = Tuning()
 # For a first look: a short training, and less of all that would then take most of the time.
 QUICK = replace(
     TUNING,
+    model_leads=math.inf,
     training=(2000, 3200),
     short_training=1000,
     least_draws=20_000,

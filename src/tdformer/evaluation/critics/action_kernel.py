@@ -120,6 +120,12 @@ class SolvedPairs(Solved):
     solution: DenseSolution
     critic: ActionKernel
 
+    def with_sums(self, sums: Sums, passes: Passes) -> "SolvedPairs":
+        can_hold_out = self.fit.log.can_hold_out
+        first = replace(self.solution, sums=sums, target=0, can_hold_out=can_hold_out)
+        solved = replace(self, passes=passes, functionals=sums.functionals[0])
+        return solved.stabilised(partial(with_more_decay, first), self.fit.settings.tuning.notable)
+
     def stabilised(self, damped: Callable[[float], DenseSolution], share: float) -> "SolvedPairs":
         """The first of damped(1), damped(10), … with no more than that share of wild values."""
         tuning = self.fit.settings.tuning

@@ -13,8 +13,10 @@ from tdformer._messages import Caveat
 from tdformer._storage import Description, Tensors
 from tdformer.evaluation.core.actions import ActionSpace, Decisions
 from tdformer.evaluation.core.batch import Batch
+from tdformer.evaluation.core.errors import Errors
 from tdformer.evaluation.core.log import Passes, spaced
 from tdformer.evaluation.core.lstd import Solution
+from tdformer.evaluation.core.sums import Sums
 from tdformer.evaluation.core.targets import Target
 from tdformer.evaluation.core.tuning import Tuning
 from tdformer.evaluation.features.nystrom import Nystrom
@@ -72,6 +74,7 @@ class Features(Critic):
     """A critic that is linear in them. For the logging policy it keeps its sums, for updates."""
 
     takes_new_labels: ClassVar[bool] = False  # otherwise a later log's count as unknown
+    is_dense: ClassVar[bool] = True  # so its sums cost m² a row
 
     @classmethod
     @abstractmethod
@@ -98,7 +101,12 @@ class Features(Critic):
 
 @dataclass(frozen=True, eq=False)
 class Solved:
-    """One target's TD solution. `functionals` sum the batches' `returns`, (m, returns, stages)."""
+    """A target is solved by TD's weights.
+
+    Attributes:
+        functionals: the sums of the batches' `returns`, (m, returns, stages).
+        errors: those of each amount, if the pass that solved it has weighed them too.
+    """
 
     fit: Fit
     passes: Passes
@@ -106,6 +114,7 @@ class Solved:
     solution: Solution
     functionals: Tensor
     critic: Features
+    errors: list[Errors] | None = None
 
     @cached_property
     def state_values(self) -> Tensor:
@@ -134,6 +143,10 @@ class Solved:
         )
         errors: Tensor = sample.amounts + later - q[..., -1]
         return errors * sample.is_source[:, None]
+
+    def with_sums(self, sums: Sums, passes: Passes) -> "Solved":
+        """Return the solution in the same dense features for one target's sums of those passes."""
+        raise NotImplementedError
 
     def greedy_support(self) -> Tensor:
         """What a policy that is greedy for the critic needs to keep to the logged actions."""

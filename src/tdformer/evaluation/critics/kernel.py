@@ -16,7 +16,6 @@ from tdformer.evaluation.core.log import Passes, spaced
 from tdformer.evaluation.core.sums import DenseSolution, Sums, dense_sums
 from tdformer.evaluation.core.targets import Target
 from tdformer.evaluation.critics.base import SUMMING, Features, Solved, pack, unpack
-from tdformer.evaluation.critics.float32 import quickest_safe
 from tdformer.evaluation.features.in_context import at_best_decay, set_in_context, with_softer_head
 from tdformer.evaluation.features.nystrom import Nystrom
 from tdformer.evaluation.fit.fit import Fit
@@ -64,25 +63,20 @@ class Kernel(Features):
         kernel = moved(own, settings.device)
         if len(log.sample.sources) == log.survey.totals.transitions:
             log.sample.on(settings.device).keep_for_rereading()
-        quick, least = quickest_safe(kernel, [x for x in decays if x <= decay], log, settings)
-        decays = [x for x in decays if x >= least]
-        work = partial(dense_sums, kernel, targets, settings, stand_in=quick, amounts=log.amounts)
-        sums = passes.run(SUMMING, work)
-        sums = quick.undone(sums) if quick else sums
-        if (
-            fit.request.earlier and earlier and earlier.sums
-        ):  # a further fold, which is never held out
-            sums = sums.mapped(lambda *both: torch.cat(both), moved(earlier.sums, settings.device))
-
+        sums = passes.run(
+            SUMMING, partial(dense_sums, kernel, targets, settings, amounts=log.amounts)
+        )
         equations = sums, kernel.penalty(), decay
         solution = DenseSolution(kernel, horizon, log.can_hold_out, *equations, amounts=log.amounts)
         solution = _refined(solution, decays, fit) if decays[1:] else solution
         # An update has other folds than a fit to all, so only the first log's may choose.
-        chosen = solution if earlier else _settled(solution, fit, with_folds=True)
-        solution = _settled(chosen, fit, with_folds=False)
-        kept = moved(replace(sums.total, functionals=sums.functionals), CPU)
-        critic = cls(own, solution.weights[:, -1].cpu().clone(), chosen.decay, kept)
-        return [Solved(fit, passes, targets[0], solution, sums.functionals[0], critic)]
+        solution = solution if earlier else _settled(solution, fit, with_folds=True)
+        added_to = moved(earlier.sums, settings.device) if fit.request.earlier and earlier else None
+        blank = cls(own, torch.zeros(0), solution.decay)
+        first = SolvedStates(
+            fit, passes, targets[0], solution, blank.weights, blank, added_to=added_to
+        )
+        return [first.with_sums(sums, passes)]
 
     def doubts(self, fit: Fit) -> list[Caveat]:
         """There may be no centre or column for the new states."""
@@ -115,6 +109,27 @@ class Kernel(Features):
             apart = tuple(x for name, x in tensors.items() if name == "sums.lookahead")
             sums = Sums(tensors["sums.gram"], tensors["sums.rewards"], apart, unpack(tensors)[None])
         return cls(kernel, tensors["weights"], description["decay"], sums)
+
+
+@dataclass(frozen=True, eq=False)
+class SolvedStates(Solved):
+    """The sums of earlier logs, which this one is `added_to`, are a fold that is never held out."""
+
+    solution: DenseSolution
+    critic: Kernel
+    added_to: Sums | None = None
+
+    def with_sums(self, sums: Sums, passes: Passes) -> "SolvedStates":
+        solution = self.solution
+        if self.added_to:
+            sums = sums.mapped(lambda *both: torch.cat(both), self.added_to)
+        if sums is not solution.sums:
+            solution = replace(solution, sums=sums, decay=self.critic.decay)
+        solution = _settled(solution, self.fit, with_folds=False)
+        kept = moved(replace(sums.total, functionals=sums.functionals), CPU)
+        critic = replace(self.critic, weights=solution.weights[:, -1].cpu().clone(), sums=kept)
+        solved = replace(self, solution=solution, critic=critic)
+        return replace(solved, passes=passes, functionals=sums.functionals[0])
 
 
 def _refined(solution: DenseSolution, decays: list[float], fit: Fit) -> DenseSolution:

@@ -33,6 +33,7 @@ class Table(Features):
     """`values` has one entry for each row of the table, and then their mean."""
 
     name: ClassVar[str] = "tabular"
+    is_dense: ClassVar[bool] = False
     takes_new_labels = True
     table: StateTable
     values: Tensor

@@ -153,7 +153,7 @@ def _of_others(
                     raise
                 unanswered += estimator.names
         # A model of all the rows assumes the same as TD, and blurs less.
-        if fit.models_all and any(x.score.estimator == "model" for x in every):
+        if fit.model_leads and any(x.score.estimator == "model" for x in every):
             every[0] = Scored(first.each(lambda x, _: replace(x, is_reserve=True)), bare.critic)
         if has_memory:  # TD's values are then only a rough guide, which the others correct
             every, notes = [Scored(x.score) for x in every[1:]], (*notes, _ABOUT_MEMORY)

@@ -85,6 +85,9 @@ def smoothed(
     visits[sample.starts.token] += 1 / max(len(sample.starts.token), 1)
     thin, distance = logger.support(sample, policy, solved.target, visits, fit.settings)
     change = (_calibration if logger.actions.labels else _toward_policy)(solved, weights)
+    # What TD misses is a product of two fits' errors, so it falls like 1/√n in a large log.
+    rows = solved.passes.share * fit.log.totals.transitions
+    unbalanced = tuning.unbalanced * (1 if td else min(tuning.sample_rows / rows, 1) ** 0.5)
 
     def bounded(own: Score, amount: int) -> Score:
         misses, terms, lean = errors[:, amount], own.terms, 0.0
@@ -108,7 +111,7 @@ def smoothed(
             _median(misses.abs(), sizes) if is_fine else float(sizes @ misses.abs() / sizes.sum())
         )
         persistent = tuning.persistent * _persistence(sample, sizes, misses)
-        missed = math.hypot(tuning.unbalanced * (1 if is_fine else 2), persistent) * (1 + distance)
+        missed = math.hypot(unbalanced * (1 if is_fine else 2), persistent) * (1 + distance)
         # The length of this is Σ |w|, and it cancels in a difference as far as two policies agree.
         bound = usual * missed * weights.sign() * (sizes * sizes.sum()).sqrt()
         bias = own.bias | {f"{own.estimator}'s weights": bound.numpy()}

@@ -12,9 +12,11 @@ from torch import Tensor
 
 from tdformer._devices import moved
 from tdformer.evaluation.core.batch import Returns
-from tdformer.evaluation.core.errors import EPISODES, RETURNS, THROUGH_FIT, Errors, Influence, weigh
-from tdformer.evaluation.core.log import Passes
+from tdformer.evaluation.core.errors import EPISODES, RETURNS, THROUGH_FIT, Asked, Errors, weigh
+from tdformer.evaluation.core.log import Passes, spaced
+from tdformer.evaluation.core.sums import DenseSolution
 from tdformer.evaluation.core.targets import Target
+from tdformer.evaluation.core.td_layers import Layer, Whitening
 from tdformer.evaluation.critics import KINDS
 from tdformer.evaluation.critics.action_kernel import SolvedPairs, with_more_decay
 from tdformer.evaluation.critics.base import Features, Solved
@@ -22,9 +24,13 @@ from tdformer.evaluation.critics.table import SolvedTable
 from tdformer.evaluation.estimators.base import as_terms, unseen
 from tdformer.evaluation.estimators.distributions import of_counts
 from tdformer.evaluation.estimators.smoothing import smoothed, with_markov_checks
+from tdformer.evaluation.features.nystrom import Nystrom
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.fit.propensities import CountedLogger
 from tdformer.evaluation.scores import MARKOV, Diagnostics, Score, Terms
+
+# A log must be this many times its sample for layers to pay, and a failed sample grows by as much.
+_LARGER = 4
 
 
 @dataclass(frozen=True)
@@ -57,23 +63,91 @@ def solve(
     earlier: Features | None = None,
     kinds: Sequence[type[Features]] = KINDS,
 ) -> list[Solved]:
-    """The targets are the logging policy alone, or others, which then share the pass."""
+    """Solve for the logging policy alone, or for other targets, which then share the passes.
+
+    Dense features are summed on a sample of a large log, and layers do the rest. Where those do not
+    converge the sample grows, at worst to the whole log.
+    """
     suited = (kind for kind in kinds if kind.suits(fit, targets[0].on_policy))
-    return (type(earlier) if earlier else next(suited)).solve(fit, passes, targets, earlier)
+    kind, log, found = type(earlier) if earlier else next(suited), fit.log, dict[Target, Solved]()
+    share = len(log.sample.sources) / log.survey.totals.transitions
+    sample, left = replace(passes, kept=log.sample, share=share), list(targets)
+    while left and kind.is_dense and passes.share == 1 and 0 < _LARGER * sample.share < 1:
+        found |= _by_layers(kind.solve(fit, sample, left, earlier), passes)
+        sample = replace(passes, kept=None, share=_LARGER * sample.share)
+        left = [x for x in left if x not in found]
+    if left:
+        found |= zip(left, kind.solve(fit, passes, left, earlier), strict=True)
+    return [found[x] for x in targets]
 
 
 def weighed(every: list[Solved]) -> Iterator[tuple[Solved, list[Mean], list[Errors]]]:
-    """Each solution with its means, and with how far each episode moves them, by amount."""
-    means, influences, first = list(map(_means, every)), [], every[0]
-    for solved, own in zip(every, means, strict=True):
-        solution, adjoints = solved.solution, torch.stack([x.adjoint for x in own], dim=1)
-        # A table's rare pair is in no other fold, so there the errors are those of the whole fit.
-        is_pooled = solution.design.is_table and not solved.target.on_policy
-        whole = [solution.by_amount] * len(solution.can_hold_out)
-        held_out = whole if is_pooled else solution.held_out_by_amount
-        influences.append(Influence(solved.target, held_out, adjoints))
-    work = partial(weigh, first.solution.design, influences, first.passes.layout)
-    return zip(every, means, first.passes.run("Weighing the errors", work), strict=True)
+    """Yield each solution with its means, and with how far each episode moves them, by amount."""
+    means, first = list(map(_means, every)), every[0]
+    asked = [_asked(x, y) for x, y in zip(every, means, strict=True) if not x.errors]
+    work = partial(weigh, first.solution.design, asked, first.passes.layout)
+    found = iter(first.passes.run("Weighing the errors", work) if asked else ())
+    return ((x, y, x.errors or next(found)[0]) for x, y in zip(every, means, strict=True))
+
+
+def _by_layers(every: list[Solved], passes: Passes) -> dict[Target, Solved]:
+    """Take solutions of a sample to the whole log, and return those that converge.
+
+    The first layer only has to come nearer, so it reads the geometric mean of the two in rows. Each
+    later one also weighs the errors, with the weights and adjoints that it began with. So a target
+    stops once its weights are near LSTD's and its adjoints have kept their size.
+    """
+    tuning, done = every[0].fit.settings.tuning, {}
+    design = replace(cast(Nystrom, every[0].solution.design), precision=torch.float32)
+    between = replace(passes, kept=None, share=every[0].passes.share ** 0.5)
+    running = {x.target: (x, _whitening(x)) for x in every}
+    every.clear()  # their sums go as soon as they are scaled up
+    for depth, over in enumerate([between, *[passes] * tuning.most_layers], 1):
+        asked = [_with_layer(*x) for x in running.values()]
+        found = over.run(f"TD layer {depth}", partial(weigh, design, asked, passes.layout))
+        for own, (errors, products) in zip(asked, found, strict=True):
+            (solved, whitening), layer = running.pop(own.target), cast(Layer, own.layer)
+            solved = solved.with_sums(whitening.after(layer, products), over)
+            solution = cast(DenseSolution, solved.solution)
+            if over is between:
+                running[own.target] = solved, whitening.of_more(solution, products)
+                continue
+            is_near = whitening.error_left(layer, solution) <= tuning.layer_error
+            growth = whitening.growth(own.adjoints, _adjoints(_means(solved)))
+            if is_near and abs(growth - 1) <= 2 * tuning.notable:
+                done[own.target] = replace(solved, errors=errors)
+            else:
+                running[own.target] = solved, whitening
+        if not running:
+            break
+    return done
+
+
+def _with_layer(solved: Solved, whitening: Whitening) -> Asked:
+    asked, solution = _asked(solved, _means(solved)), cast(DenseSolution, solved.solution)
+    layer = whitening.layer(solution, asked.adjoints, solved.fit.settings.rng(21))
+    return replace(asked, layer=layer)
+
+
+def _adjoints(means: list[Mean]) -> Tensor:
+    return torch.stack([x.adjoint for x in means], dim=1)
+
+
+def _whitening(solved: Solved) -> Whitening:
+    fit, solution = solved.fit, cast(DenseSolution, solved.solution)
+    pool, design = fit.log.pool, cast(Nystrom, solution.design)
+    policy, tokens = design.decisions(pool, solved.target), spaced(len(pool), fit.settings)
+    probes = torch.cat([design.of_states(pool.states[tokens], policy[tokens]), design.of_centres()])
+    transitions = round(solved.passes.share * fit.log.survey.totals.transitions)
+    return Whitening(solution, transitions, probes, probes[len(tokens) :])
+
+
+def _asked(solved: Solved, means: list[Mean]) -> Asked:
+    solution, adjoints = solved.solution, _adjoints(means)
+    # A table's rare pair is in no other fold, so there the errors are those of the whole fit.
+    if solution.design.is_table and not solved.target.on_policy:
+        return Asked(solved.target, [solution.by_amount] * len(solution.can_hold_out), adjoints)
+    return Asked(solved.target, solution.held_out_by_amount, adjoints)
 
 
 def _means(solved: Solved) -> list[Mean]:

@@ -1,6 +1,6 @@
 """Kernel attention as features of raw states: their scores against each head's keys."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from tdformer.evaluation.core.actions import Decisions
-from tdformer.evaluation.core.lstd import Design
+from tdformer.evaluation.core.lstd import Chunk, Design
 from tdformer.evaluation.core.neighbours import gaps
 from tdformer.evaluation.core.tuning import Tuning
 from tdformer.evaluation.features.scaling import Scaler
 from tdformer.models.adaptive.heads import Heads
 from tdformer.td.context import Context, and_one_more, slices
 
-_CACHE_BYTES, _ROWS_ON_A_GPU = 5 * 2**19, 8192
+_CACHE_BYTES, _ROWS_ON_A_GPU = 2**23, 2**15
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +26,7 @@ class Nystrom(Design):
     scaler: Scaler
     heads: Heads
     trace: float = 0.0
+    precision: torch.dtype = torch.float64
 
     @classmethod
     def restored(cls, tensors: dict[str, Tensor], **more: Any) -> Self:
@@ -49,7 +50,7 @@ class Nystrom(Design):
 
     @property
     def chunk_rows(self) -> int:
-        """Scores go through several cheap steps, which on a CPU wait mostly for memory."""
+        """On a CPU, a chunk's scores stay in the shared cache between their products."""
         in_cache = _CACHE_BYTES // (self.size * self.precision.itemsize)
         return max(in_cache // 64, 1) * 64 if self.heads.centres.is_cpu else _ROWS_ON_A_GPU
 
@@ -68,7 +69,7 @@ class Nystrom(Design):
         """Flags raw states much farther from the centres than any of those is from the others."""
         reach = max(tuning.far_gap * self._widest_gap, 1)
         far = torch.ones(len(states), dtype=torch.bool)
-        for rows in torch.arange(len(states)).split(_ROWS_ON_A_GPU):
+        for rows in torch.arange(len(states)).split(8192):
             # The first centres are spread over the whole log, and settle it for most states.
             for some in (self.keys[: tuning.leading_centres], self.keys):
                 rows = rows[far[rows]]
@@ -93,6 +94,15 @@ class Nystrom(Design):
             return scores
 
         return and_one_more(context.remembered(self.scores_key, every), rows)
+
+    def chunks(
+        self, context: Context, rows: slice, policies: Sequence[Decisions]
+    ) -> Iterator[Chunk]:
+        return iter([Chunk(None, self.of_tokens(context, rows))])
+
+    def of_centres(self) -> Tensor:
+        """Return the features of the centres, which reach the rare parts of a log too."""
+        return self.heads.scores(self.heads.centres)
 
     @property
     def scores_key(self) -> Hashable:

@@ -13,6 +13,7 @@ from tdformer._rows import distinct
 from tdformer.evaluation.core.actions import ActionSpace, Decisions
 from tdformer.evaluation.core.batch import Batch
 from tdformer.evaluation.core.log import Log
+from tdformer.evaluation.core.lstd import Design
 from tdformer.evaluation.core.neighbours import nearest
 from tdformer.evaluation.core.settings import Settings
 from tdformer.evaluation.core.targets import Target
@@ -64,6 +65,11 @@ class PairKernel(Nystrom):
         taken = self._modulated(scores[:-1], self.actions.embed(context.actions[rows]))
         return taken, (self._modulated(scores, mean) for mean in means)
 
+    chunks = Design.chunks
+
+    def of_centres(self) -> Tensor:
+        return self._modulated(super().of_centres(), self.centre_actions)
+
     def decisions(self, batch: Batch, target: Target) -> Decisions:
         if target.columns and self.landmarks:
             batch = batch.remembered(self.landmarks, partial(self.landmarks.completed, batch))
@@ -81,7 +87,7 @@ class PairKernel(Nystrom):
         return factors
 
     def _modulated(self, scores: Tensor, embedded: Tensor) -> Tensor:
-        return (pad(embedded, (1, 0), value=1) @ self.factors).mul_(scores)
+        return (pad(embedded, (1, 0), value=1).to(scores) @ self.factors.to(scores)).mul_(scores)
 
 
 def pair_kernel(log: Log, guides: Sequence[Nystrom], settings: Settings) -> PairKernel:

@@ -191,10 +191,10 @@ class Fit:
 
     @property
     def model_passes(self) -> Passes:
-        """Passes for TD beside the model go over its sample alone, if it has seen all rows."""
+        """Passes for TD beside the model go over its sample alone, where the model leads."""
         sample, tuning, rows = self.model_sample, self.settings.tuning, self.log.totals.transitions
         passes, episodes = replace(self.passes, sample=sample), len(sample.starts.token)
-        if sample is self.log.sample or episodes < tuning.least_examples or not self.models_all:
+        if sample is self.log.sample or episodes < tuning.least_examples or not self.model_leads:
             return passes
         return replace(passes, kept=sample, episodes=episodes, share=len(sample.sources) / rows)
 
@@ -204,8 +204,8 @@ class Fit:
         return self.passes.drawn(min(self.settings.tuning.model_rows, most))
 
     @property
-    def models_all(self) -> bool:
-        return self.log.totals.rows <= self.settings.tuning.model_rows
+    def model_leads(self) -> bool:
+        return self.log.totals.rows <= self.settings.tuning.model_leads
 
     @_part
     def scaler(self) -> Scaler:

@@ -17,14 +17,18 @@ _MOST_NOTES = 3
 def far_cells(columns: Columns, schema: StateSchema, states: Floats, order: Integers) -> list[Note]:
     """`states` are in that `order`. Each value counts once, so a frequent code is found too."""
     sample, notes = states[:: len(states) // _SAMPLED_ROWS + 1], list[Note]()
+    ends = np.stack([states.min(axis=0), states.max(axis=0)])
     for i, (name, labels) in enumerate(zip(schema.names, schema.category_counts, strict=True)):
         if labels or len(values := np.unique(sample[:, i])) <= _FEWEST_VALUES:
             continue
         spared = len(values) // 100 + 1
         low, high = values[spared], values[-1 - spared]
-        beyond = np.abs(states[:, i] - (low + high) / 2) / (high - low) - 0.5
-        if beyond.max() > _FAR and len(notes) < _MOST_NOTES:
+        middle, reach = (low + high) / 2, (_FAR + 0.5) * (high - low)
+        if np.abs(ends[:, i] - middle).max() > reach and len(notes) < _MOST_NOTES:
+            beyond = np.abs(states[:, i] - middle)
             worst = int(beyond.argmax())
             example = f"{states[worst, i]:.6g} in {columns.row(order[worst])}"
-            notes.append(Note("far_cells", (quoted(name),), int((beyond > _FAR).sum()), 0, example))
+            notes.append(
+                Note("far_cells", (quoted(name),), int((beyond > reach).sum()), 0, example)
+            )
     return notes

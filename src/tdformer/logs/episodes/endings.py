@@ -28,11 +28,13 @@ class Excerpt:
             and the longest of all but the last episode, and then the last one.
         is_last: the log ends with these rows.
         ends_midway: their last episode goes on after them.
+        judged_rows: how many to search for leaking resets. It is 0 in a pass that needs no notes.
     """
 
     lengths: Integers
     is_last: bool
     ends_midway: bool
+    judged_rows: int
 
 
 def terminations(

@@ -56,9 +56,9 @@ class Rows:
         rewards = columns.amounts(roles.reward)[ordering.rows]
         return cls(states, logged, rewards, terminal, truncated | done & ~terminal, ordering.new_id)
 
-    def head(self) -> "Rows":
+    def head(self, count: int = JUDGED_ROWS) -> "Rows":
         parts = (getattr(self, name) for name in self.__dataclass_fields__)
-        return Rows(*(None if x is None else x[:JUDGED_ROWS] for x in parts))  # type: ignore[arg-type]
+        return Rows(*(None if x is None else x[:count] for x in parts))  # type: ignore[arg-type]
 
     def left_out(self, kind: str) -> Flags:
         """The rows that belong to no episode."""
@@ -103,13 +103,17 @@ class Rows:
         return Leaps(self.states, self.following, usual)
 
 
-def diagnose(rows: Rows, columns: Columns, roles: Roles, limit: int | None) -> str | Note | None:
+def diagnose(
+    rows: Rows, columns: Columns, roles: Roles, limit: int | None, judged: int = JUDGED_ROWS
+) -> str | Note | None:
     """The kind of leak, where the log shows it; or else a warning, if there are signs of one."""
     if roles.one_step or roles.boundary or roles.start or len(rows.states) < 2 * _LEAST:
         return None
     found = _after_terminations(rows, roles)
     return (
-        found or _at_ends(head := rows.head(), roles) or _out_of_step(head, columns, roles, limit)
+        found
+        or _at_ends(head := rows.head(judged), roles)
+        or _out_of_step(head, columns, roles, limit)
     )
 
 

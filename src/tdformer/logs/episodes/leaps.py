@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from scipy.special import bdtrc
 
-from tdformer._hashing import hash_rows, scramble
+from tdformer._hashing import distinct_hashes, hash_rows, scramble
 from tdformer.logs.columns import Flags, Floats
 
 _MOST_COLUMNS, _LEAST_STEPS = 48, 30
@@ -73,7 +73,7 @@ class Leaps:
         """Of a linear prediction of each column, in its usual size. None if states are names."""
         (before, after), usual = self._moving, self.usual
         is_few = usual.sum() < _LEAST_STEPS or not before.shape[1]
-        if is_few or len(np.unique(hash_rows(before))) < _RECURRING * len(before):
+        if is_few or len(distinct_hashes(hash_rows(before))) < _RECURRING * len(before):
             return None
         mean, spread = (
             before.mean(axis=0),

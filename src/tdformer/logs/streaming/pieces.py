@@ -19,6 +19,7 @@ from tdformer.logs.columns.roles import FOR_POLICIES
 from tdformer.logs.columns.states import StateField, StateSchema, as_labels
 from tdformer.logs.columns.table import Columns
 from tdformer.logs.episodes.endings import Excerpt
+from tdformer.logs.episodes.leaks import JUDGED_ROWS
 from tdformer.logs.formats.sources import can_seek
 from tdformer.logs.limits import Sizes
 from tdformer.logs.notes import Note
@@ -32,6 +33,7 @@ _Sum = TypeVar("_Sum")
 
 # More jobs would even out the load further, but each sends back sums of the same size.
 _JOBS_PER_THREAD = 2
+_JUDGED_LATER = 2**13  # rows of each piece but the first; more would double the time of reading
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,10 @@ class MemoryPieces:
     def is_one_piece(self) -> bool:
         return self.rows <= self.sizes.small_rows and not self.is_part
 
+    def checked(self) -> "MemoryPieces":
+        """Return the pieces for passes after the first, which need no notes."""
+        return self
+
     def among(self, episodes: Flags | slice) -> "MemoryPieces":
         """Given the rows of some whole episodes."""
         return replace(self, log=self.log._rows(episodes))
@@ -142,6 +148,7 @@ class FilePieces:
     spans: Sequence[Span]
     history: int
     added: tuple[StateField, ...] = ()
+    is_checked: bool = False
 
     @property
     def rows(self) -> int:
@@ -179,6 +186,9 @@ class FilePieces:
     def is_one_piece(self) -> bool:
         return False
 
+    def checked(self) -> "FilePieces":
+        return replace(self, is_checked=True)
+
     def split(self, count: int) -> list["FilePieces"]:
         """Into about equal parts. A file that cannot seek is not shared out."""
         starts = np.array([span.start for span in self.spans])
@@ -199,7 +209,8 @@ class FilePieces:
         # A part of an episode also needs the history before it, and the next state after it.
         before = min(span.steps_before, self.history - 1)
         columns = files.read(span.start - before, span.stop + span.ends_midway)
-        excerpt = Excerpt(plan.lengths, span.stop == plan.edges[-1], span.ends_midway)
+        judged = 0 if self.is_checked else _JUDGED_LATER if span.start else JUDGED_ROWS
+        excerpt = Excerpt(plan.lengths, span.stop == plan.edges[-1], span.ends_midway, judged)
         log = assemble(columns, reader.roles, reader.options, reader.schema, excerpt)
         log, rows = with_labels(log, self.added), log._origin.rows + span.start - before
         piece = Piece.of(with_history(log, self.history), rows, span.steps_before - before)
@@ -229,6 +240,9 @@ class ChangedPieces:
     @property
     def is_one_piece(self) -> bool:
         return self.source.is_one_piece
+
+    def checked(self) -> "ChangedPieces":
+        return replace(self, source=self.source.checked())
 
     def split(self, count: int) -> list["ChangedPieces"]:
         return [replace(self, source=part) for part in self.source.split(count)]

@@ -4,6 +4,7 @@ These are Nyström features (Williams and Seeger, 2001) of a sum of kernels. A f
 the squared norm wᵀKw in that sum's RKHS, with K the scores between the keys, head by head.
 """
 
+import math
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -15,9 +16,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 _JITTER = 1e-7  # keeps K regular where keys nearly coincide
+_CACHE_BYTES = 2**19  # of scores, which then stay in a core's own cache through all their steps
 _AT_ONCE = 20  # centres drawn together; one by one spreads them little better
 # On a coordinate and on a distance, so that nothing overflows or becomes a slow subnormal.
-_LIMITS = {torch.float64: (1e100, 100), torch.float32: (1e15, 30)}
+_FARTHEST, _NEAREST, _LONGEST = 1e12, 1e-17, {torch.float64: 100, torch.float32: 30}
+_LN2 = math.log(2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,11 +51,17 @@ class Heads:
     def size(self) -> int:
         return sum(self.sizes) + 1
 
-    def scores(
-        self, states: Tensor, precision: torch.dtype = torch.float64, some: Tensor | None = None
-    ) -> Tensor:
-        """φ, or the features with `some` indices."""
-        scores: Tensor = _Matern.apply(self._squared(states, precision, some))  # type: ignore[no-untyped-call]
+    def scores(self, states: Tensor, precision: torch.dtype = torch.float64) -> Tensor:
+        """Return φ of each state, (n, size)."""
+        queries, keys = self._queries(states).to(precision), self._keys.to(precision)
+        if queries.requires_grad or keys.requires_grad:
+            scores: Tensor = _Matern.apply(queries @ keys)  # type: ignore[no-untyped-call]
+            return scores
+        scores = queries.new_empty(len(queries), self.size)
+        rows = _CACHE_BYTES * torch.get_num_threads() // (self.size * precision.itemsize) + 1
+        rows = rows if scores.is_cpu else max(len(scores), 1)
+        for part, out in zip(queries.split(rows), scores.split(rows), strict=True):
+            _matern(torch.mm(part, keys, out=out))
         return scores
 
     def penalty(self) -> Tensor:
@@ -68,44 +77,62 @@ class Heads:
         return pad(torch.block_diag(*blocks), (0, 1, 0, 1))
 
     def gradients(self, states: Tensor, weights: Tensor) -> Tensor:
-        """Of each function φᵀw at each state, with respect to sM, (functions, n, k)."""
-        pull = self._squared(states, torch.float64).clamp_(0, 1e4).sqrt_().neg_().exp_()
-        sums = pull @ (weights.T[:, :, None] * self._keys[:, :-1])
-        squares, products = sums.chunk(2, dim=2)
-        return -products / 2 - squares * (states @ self.metric)
+        """Return the gradient of each function φᵀw with respect to sM, (functions, n, k)."""
+        pull = (self._queries(states) @ self._keys).clamp_(0, 1e4).sqrt_().neg_().exp_()[:, :-1]
+        flags, places = self._flags, self._places
+        both = torch.cat([flags, flags @ self.scales.square() * places], dim=1)
+        by_head, products = (pull @ (weights.T[:, :-1, None] * both)).tensor_split(
+            [flags.shape[1]], 2
+        )
+        return products - by_head @ self.scales.square() * (states @ self.metric)
+
+    @cached_property
+    def _flags(self) -> Tensor:
+        """Each key has a row, which flags its head."""
+        head = np.repeat(range(len(self.sizes)), self.sizes)
+        return torch.eye(len(self.sizes)).to(self.centres)[head]
+
+    @cached_property
+    def _places(self) -> Tensor:
+        places = self.centres @ self.metric
+        return torch.cat([places[:size] for size in self.sizes])
 
     @cached_property
     def _keys(self) -> Tensor:
-        """Rows that meet [y², y, 1] in a squared distance. Zeros make the constant feature."""
-        places = self.centres @ self.metric
-        keys = torch.cat([places[:size] for size in self.sizes])
-        weights = self.scales.square()[np.repeat(range(len(self.sizes)), self.sizes)]
-        norms = (weights * keys.square()).sum(dim=1, keepdim=True)
-        return pad(torch.cat([weights, -2 * weights * keys, norms], dim=1), (0, 0, 0, 1))
+        """Each column meets a query in a squared distance. Zeros make the constant feature.
 
-    def _squared(
-        self, states: Tensor, precision: torch.dtype, some: Tensor | None = None
-    ) -> Tensor:
-        """All distances by one matrix product. The kernel is flat at 0, so no digits are lost."""
-        largest, keys = _LIMITS[precision][0], self._keys if some is None else self._keys[some]
-        queries = (states @ self.metric).clamp(-largest, largest)
-        squares = queries.square()
-        if len(self.sizes) == 1:  # its scales are 1, so the product can be half as long
-            squares, keys = squares.sum(dim=1, keepdim=True), keys[:, queries.shape[1] - 1 :]
-        rows = torch.cat([squares, queries, torch.ones_like(queries[:, :1])], dim=1)
-        return rows.to(precision) @ keys.to(precision).T
+        So one product gives all distances. The kernel is flat at 0, and no digits are lost there.
+        """
+        weighted = self._flags @ self.scales.square() * self._places
+        norms = (weighted * self._places).sum(dim=1, keepdim=True)
+        keys = torch.cat([self._flags, -2 * weighted @ self.metric.T, norms], dim=1)
+        return pad(keys.T, (0, 1)).contiguous()
+
+    def _queries(self, states: Tensor) -> Tensor:
+        """A query has the squared norm of sM in each head, then s, and then 1."""
+        states = states.clamp(-_FARTHEST, _FARTHEST)
+        norms = (states @ self.metric).square() @ self.scales.square().T
+        return torch.cat([norms, states, torch.ones_like(norms[:, :1])], dim=1)
+
+
+def _matern(squared: Tensor) -> Tensor:
+    """Overwrite squared distances with their scores, and return e⁻ʳ."""
+    inverse = squared.clamp_(_NEAREST**2, _LONGEST[squared.dtype] ** 2).rsqrt()
+    # These are quicker than sqrt and exp. The exponent is −r / ln 2.
+    exponent = torch.addcmul(squared.new_zeros(()), squared, inverse, value=-1 / _LN2, out=squared)
+    falling = torch.exp2(exponent, out=inverse)
+    torch.addcmul(falling, falling, exponent, value=-_LN2, out=squared)
+    return falling
 
 
 class _Matern(torch.autograd.Function):
-    """Of a squared distance, which it overwrites. By autograd the slope at 0 would be 0 / 0."""
+    """The kernel needs a gradient of its own, since autograd's slope at 0 would be 0 / 0."""
 
     @staticmethod
     def forward(ctx: Any, squared: Tensor) -> Tensor:
-        radius = squared.clamp_(0, _LIMITS[squared.dtype][1] ** 2).sqrt_()
-        falling = radius.neg().exp_()
         ctx.mark_dirty(squared)
-        ctx.save_for_backward(falling)
-        return torch.addcmul(falling, falling, radius, out=squared)
+        ctx.save_for_backward(_matern(squared))
+        return squared
 
     @staticmethod
     def backward(ctx: Any, *slopes: Tensor) -> Tensor:
