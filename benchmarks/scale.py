@@ -1,4 +1,7 @@
-"""Time and memory on large logs. Each measurement has a process of its own. Linux only."""
+"""Time and memory on large logs. Each measurement has a process of its own. Linux only.
+
+What only some parts need is imported there, so that it does not count in the others' memory.
+"""
 
 import argparse
 import multiprocessing
@@ -20,11 +23,8 @@ import numpy as np
 import torch
 
 import tdformer
-from benchmarks.baselines import boosted_returns, td_mlp
 from benchmarks.cache import FOLDER, Arrays
-from benchmarks.generated import FIRST_PUBLISHED, POLICIES, as_logged, known, summary
 from benchmarks.large_logs import HopperLog, LargeLog
-from benchmarks.processes import Process
 from benchmarks.tables import print_header, print_row
 
 GAMMA = LargeLog.gamma
@@ -115,6 +115,8 @@ def evaluation(arguments: argparse.Namespace) -> None:
 
 def fitted_otherwise(log: Log, is_mlp: bool) -> tuple[float, float]:
     """The time leaves out reading. The MLP's error is that of its better checkpoint."""
+    from benchmarks.baselines import boosted_returns, td_mlp
+
     own, truth = tdformer.load(log.path()), log.unseen_states()
     lacks_next = np.isnan(own.next_observations[:, :1])
     arrays = {"observations": own.observations, "rewards": own.rewards}
@@ -176,6 +178,9 @@ def quick(_: argparse.Namespace) -> None:
 
 def coverage(arguments: argparse.Namespace) -> None:
     """TD alone values the generated processes that are no tables, from logs of 200,000 rows."""
+    from benchmarks.generated import FIRST_PUBLISHED, POLICIES, as_logged, known, summary
+    from benchmarks.processes import Process
+
     every, runs = map(Process, range(FIRST_PUBLISHED, 2 * FIRST_PUBLISHED)), []
     for process in [x for x in every if not x.is_table][: arguments.processes]:
         process.episodes = 200_000 // process.steps

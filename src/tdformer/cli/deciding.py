@@ -174,7 +174,7 @@ def _as_onnx(policy: "tdformer.Policy") -> bytes:
             verbose=False,
         )
     assert program
-    return with_labels(program.model_proto, schema._categories, actions and actions.labels)
+    return with_labels(program.model_proto, schema._categories, actions.labels if actions else None)
 
 
 def demo(seed: flags.Seed = 0, report: flags.Report = None, as_json: flags.Json = False) -> None:

@@ -19,7 +19,7 @@ class Sizes:
     small_bytes: int = 2**22  # files this small are read whole, without a look at their episodes
     cells: int = 2**22  # in a piece, and in a block of a file
     piece_rows: tuple[int, int] = (2**13, 2**16)  # the least and the most
-    block_rows: int = 2**16
+    block_rows: int = 2**15
     text_bytes: int = 2**23  # in a block of a text file
 
     def rows_in_piece(self, cells_per_row: int) -> int:

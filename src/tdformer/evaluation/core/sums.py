@@ -58,6 +58,11 @@ class Sums:
         """All in one fold."""
         return self.mapped(lambda sums: sums.sum(dim=0, keepdim=True))
 
+    @cached_property
+    def scratch(self) -> Tensor:
+        """Each fold's equations are factorised here in turn, or the heap would grow with each."""
+        return self.gram.new_empty(self.gram.shape[1:])
+
     def add(
         self,
         design: Design,
@@ -121,10 +126,13 @@ def dense_sums(
 
 
 class DenseEquations:
+    """The equations overwrite their `system` with its factors."""
+
     def __init__(self, system: Tensor, rewards: Tensor, lookahead: Tensor | None = None) -> None:
         self.rewards = rewards
         # The transpose is already in LAPACK's layout.
-        self._factors = torch.linalg.lu_factor_ex(system.T)[:2]
+        own, pivots = system.T, system.new_empty(len(system), dtype=torch.int32)
+        self._factors = torch.linalg.lu_factor_ex(own, out=(own, pivots, pivots.new_empty(())))[:2]
         self._step = rewards if lookahead is None else self.solve(lookahead)
 
     def solve(self, right: Tensor, transposed: bool = False) -> Tensor:
@@ -150,7 +158,10 @@ class DenseSolution(Solution):
             return whole[0] if without_fold is None else whole[0] - by_fold[without_fold]
 
         sums, total = self.sums, self.sums.total
-        system = torch.add(kept(total.gram, sums.gram), self.penalty, alpha=self.decay)
+        system = torch.empty_like(total.gram[0]) if without_fold is None else sums.scratch
+        torch.add(total.gram[0], self.penalty, alpha=self.decay, out=system)
+        if without_fold is not None:
+            system -= sums.gram[without_fold]
         rewards = kept(total.rewards, sums.rewards)[:, : self.amounts]
         if not sums.lookaheads:
             return DenseEquations(system, rewards)

@@ -200,9 +200,15 @@ class Whitening:
         # The true penalty alone would not hold the directions that the sample is thin in.
         damping = sample.decay * (1 - self._transitions / int(counts.sum())) * sample.penalty
         damping.addmm_(self._centres.T, self._centres, alpha=_ROWS_IN_A_CENTRE)
-        gram = shares * (own.gram[:folds].sum(dim=0) + damping)
-        lookaheads = own.lookaheads[sample.target : sample.target + 1]
-        return Sums(gram, gram, tuple(shares * x[:folds].sum(dim=0) for x in lookaheads), gram)
+        wholes = [own.gram[:folds].sum(dim=0).add_(damping)]
+        wholes += [x[:folds].sum(dim=0) for x in own.lookaheads[sample.target :][:1]]
+        places: list[Tensor | None] = [x[:folds] for x in (own.gram, *own.lookaheads)]
+        if len(own.lookaheads) > 1:  # other targets share these sums, which must stay as they are
+            places = [None, None]
+        gram, *lookaheads = (
+            torch.mul(shares, x, out=y) for x, y in zip(wholes, places, strict=True)
+        )
+        return Sums(gram, gram, tuple(lookaheads), gram)
 
     def _new(self, directions: Tensor, known: Tensor) -> Tensor:
         """Return what they add to the `known` ones, orthonormal in the metric."""

@@ -68,8 +68,6 @@ def of_logging_policy(
     features = earlier.features if earlier else None
     ((solved, means, every),) = weighed(solve(fit, fit.passes, [LoggingPolicy()], features, kinds))
     checks, charted = _checked(solved, means[-1], is_fresh=not earlier)
-    if kernel := solved.critic.kernel:
-        log.sample.on(settings.device).forget(kernel.scores_key)
     is_table, caveats = isinstance(solved, SolvedTable), features.doubts(fit) if features else []
     if added_to:
         every, own = [_after(x, added_to, log.totals, k) for k, x in enumerate(every)], checks
@@ -101,6 +99,8 @@ def of_logging_policy(
     explained = None
     if not added_to and charted.numel():
         explained = Explanation(charted, held_out.attended(log, solved.solution, errors.largest))
+    if kernel := solved.critic.kernel:
+        log.sample.on(settings.device).forget(kernel.scores_key)
     return Logged(score, statistics, explained, notes)
 
 

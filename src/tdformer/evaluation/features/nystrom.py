@@ -16,7 +16,7 @@ from tdformer.evaluation.features.scaling import Scaler
 from tdformer.models.adaptive.heads import Heads
 from tdformer.td.context import Context, and_one_more, slices
 
-_CACHE_BYTES, _ROWS_ON_A_GPU = 2**23, 2**15
+_SCORES_IN_CACHE, _ROWS_ON_A_GPU = 2**20, 2**15
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +51,7 @@ class Nystrom(Design):
     @property
     def chunk_rows(self) -> int:
         """On a CPU, a chunk's scores stay in the shared cache between their products."""
-        in_cache = _CACHE_BYTES // (self.size * self.precision.itemsize)
+        in_cache = _SCORES_IN_CACHE // self.size
         return max(in_cache // 64, 1) * 64 if self.heads.centres.is_cpu else _ROWS_ON_A_GPU
 
     @cached_property

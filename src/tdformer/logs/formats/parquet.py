@@ -29,6 +29,7 @@ def parquet_columns(path: Path) -> Columns:
 def parquet_blocks(path: Path, stack: ExitStack, sizes: Sizes) -> Iterator[Block]:
     layout = _Layout(path)
     rows, size = int(layout.edges[-1]), sizes.rows_in_block(layout.cells_per_row())
+    stack.callback(pa.default_memory_pool().release_unused)  # Arrow would keep it for itself
     file = stack.enter_context(layout.open())
 
     @cache
@@ -95,7 +96,7 @@ class _Cursor:
     def __init__(
         self, file: pyarrow.parquet.ParquetFile, field: str, edges: np.ndarray, size: int
     ) -> None:
-        self._file, self._field, self._edges, self._size = file, field, edges, size
+        self._edges, self._batches = edges, partial(_batches, file, field, edges, size)
         self._held: list[tuple[int, pa.RecordBatch]] = []
         self._coming: Iterator[tuple[int, pa.RecordBatch]] = iter(())
         self._reached = -1
@@ -111,13 +112,16 @@ class _Cursor:
         table = pa.Table.from_batches([batch for _, batch in self._held])
         return table.slice(start - self._held[0][0], stop - start)
 
-    def _batches(self, first_group: int) -> Iterator[tuple[int, pa.RecordBatch]]:
-        for group in range(first_group, len(self._edges) - 1):
-            row = int(self._edges[group])
-            for batch in self._file.iter_batches(self._size, [group], [self._field], False):
-                yield row, batch
-                row += len(batch)
-        raise ValueError("it has fewer rows than it declares")
+
+def _batches(
+    file: pyarrow.parquet.ParquetFile, field: str, edges: np.ndarray, size: int, first_group: int
+) -> Iterator[tuple[int, pa.RecordBatch]]:
+    for group in range(first_group, len(edges) - 1):
+        row = int(edges[group])
+        for batch in file.iter_batches(size, [group], [field], False):
+            yield row, batch
+            row += len(batch)
+    raise ValueError("it has fewer rows than it declares")
 
 
 def _leaf_names(field: pa.Field) -> Iterator[str]:

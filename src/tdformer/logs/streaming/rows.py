@@ -91,10 +91,12 @@ class FileRows:
 def stitched(ranges: Sequence[tuple[Columns, range]], place: str | None = None) -> Block:
     """Those rows, one range after another. With a `place`, each range is of another file."""
     first, edges = ranges[0][0], np.cumsum([0, *(len(rows) for _, rows in ranges)])
+    # If `fetch` held the columns themselves, their arrays would wait for the garbage collector.
+    kinds = Columns(place or first.place, first.names, first.fetch, aliases=first.aliases)
 
     def fetch(name: str) -> NDArray[Any]:
         parts = [part.array(part.find(name, "It has"))[x.start : x.stop] for part, x in ranges]
-        columns.take_kind(name, first)
+        kinds.take_kind(name, first)
         return concatenated(parts)
 
     def locate(row: int) -> str:
@@ -102,9 +104,7 @@ def stitched(ranges: Sequence[tuple[Columns, range]], place: str | None = None) 
         part, rows = ranges[i]
         return part.row(rows[row - edges[i]]) + (f" of {part.place}" if place else "")
 
-    columns = Columns(
-        place or first.place, first.names, fetch, locate=locate, aliases=first.aliases
-    )
+    columns = replace(kinds, fetch=fetch, locate=locate)
     if len({part.spelling for part, _ in ranges}) == 1:
         columns.spelling = first.spelling
     return Block(int(edges[-1]), columns)
