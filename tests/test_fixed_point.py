@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tdformer
-from tdformer.evaluation.core.errors import THROUGH_FIT, Influence, weigh
+from tdformer.evaluation.core.errors import THROUGH_FIT, Asked, weigh
 from tdformer.evaluation.core.log import Request
 from tdformer.evaluation.core.settings import Settings
 from tdformer.evaluation.core.sums import DenseSolution, dense_sums
@@ -142,9 +142,9 @@ def test_influence_is_the_change_in_value_when_a_reward_changes(trace, horizon):
     functional = solution.sums.functionals[0] / 6
     adjoints = torch.stack([solution.adjoint(each) for each in functional.unbind(1)], dim=1)
     value = float((functional[:, 0] * solution.weights).sum())
-    weights = Influence(LOGGED[0], solution.held_out_by_amount, adjoints)
+    weights = Asked(LOGGED[0], solution.held_out_by_amount, adjoints)
     fit = surveyed(log, horizon)
-    ((errors,),) = fit.passes.run("", partial(weigh, basis, [weights], fit.passes.layout))
+    (((errors,),),) = fit.passes.run("", partial(weigh, basis, [weights], fit.passes.layout))
     own = errors.by_unit.units == fit.log.sample.unit[fit.log.sample.rewards.argmax()]
     assert abs(value) > 1e-5
     assert float(errors.by_unit.sums[own, THROUGH_FIT, 0].sum()) == pytest.approx(value, rel=1e-6)
