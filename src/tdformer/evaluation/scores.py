@@ -40,7 +40,7 @@ class Terms:
         return mean if math.isfinite(mean) else math.nan
 
     def errors(self) -> tuple[Integers, Floats]:
-        """The distinct units, and how far each moves the mean."""
+        """Return the distinct units, and how far each moves the mean."""
         units, unit = np.unique(self.units, return_inverse=True)
         moves = (self.sums - self.mean * self.counts) / max(self.counts.sum(), 1)
         return units, np.bincount(unit, moves).astype(float)
@@ -49,11 +49,11 @@ class Terms:
         return t_half_width(self.errors()[1], confidence)
 
     def at(self, value: float) -> "Terms":
-        """The same terms, all moved alike so that their mean is the value."""
+        """Return the same terms, all moved alike so that their mean is the value."""
         return replace(self, sums=self.sums + (value - self.mean) * self.counts)
 
     def plus(self, other: "Terms", times: float = 1) -> "Terms":
-        """These terms with `times` the other sums, which are a correction to the mean."""
+        """Return these terms with `times` the other sums, which are a correction to the mean."""
         return Terms(
             np.append(self.units, other.units),
             np.append(self.episodes, other.episodes),
@@ -76,7 +76,7 @@ class Terms:
 
 @dataclass(frozen=True)
 class Distribution:
-    """A policy's returns, from weighted episodes of the log or from rollouts.
+    """A distribution has a policy's returns, from weighted episodes of the log or from rollouts.
 
     Attributes:
         episodes: the logged one that each is, or starts as. It is −1 from a given start state.
@@ -127,7 +127,9 @@ class Shift(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Diagnostics:
-    """What an estimator measured of its own footing. The first three are shares of the value.
+    """Diagnostics are what an estimator measured of its own footing.
+
+    The first three are shares of the value.
 
     Attributes:
         unsupported: resting on states or steps that the log never goes on from.
@@ -153,7 +155,7 @@ class Diagnostics:
 
 @dataclass(frozen=True)
 class Score:
-    """One estimator's account of one policy.
+    """A score is one estimator's account of one policy.
 
     Attributes:
         unseen: how far three more of the log's largest surprises would lower and raise the value.
@@ -202,12 +204,18 @@ class Score:
         return Score.of_amounts(changed, self.distribution)
 
     def among(self, episodes: Integers) -> "Score":
-        """The score of a segment. A surprise weighs more there, as each of its episodes does."""
+        """Return the score of a segment.
+
+        A surprise weighs more there, as each of its episodes does.
+        """
         rise = self.terms.counts.sum() / max(self.terms.among(episodes).counts.sum(), 1)
         return self._for(Terms.among, Distribution.among, float(rise), episodes)
 
     def weighted(self, episodes: Integers, weights: Floats) -> "Score":
-        """The weights average 1. A surprise then falls on an episode of a typical weight."""
+        """Return the score under weights of the episodes.
+
+        The weights average 1. A surprise then falls on an episode of a typical weight.
+        """
         rise = float(np.mean(weights**2))
         return self._for(Terms.weighted, Distribution.weighted, rise, episodes, weights)
 
@@ -231,17 +239,17 @@ class Score:
 
 
 def t_half_width(errors: Floats, confidence: float) -> float:
-    """The half-width of the t-interval for a sum of independent errors."""
+    """Return the half-width of the t-interval for a sum of independent errors."""
     if (count := len(errors)) < 2:
         return math.inf
     return float(stdtrit(count - 1, (1 + confidence) / 2) * errors.std(ddof=1) * count**0.5)
 
 
 def beyond_chance(gap: float, chance: float) -> float:
-    """The size that is left of a gap once the square of what chance allows is taken off."""
+    """Return the size that is left of a gap once the square of what chance allows is taken off."""
     return math.sqrt(max(gap**2 - chance**2, 0)) if math.isfinite(gap + chance) else 0.0
 
 
 def events_unseen(confidence: float) -> float:
-    """How many may be expected of an event that never came: 3 at 95%, hence the rule of three."""
+    """Return how many unseen events may be expected: 3 at 95%, hence the rule of three."""
     return -math.log1p(-confidence)

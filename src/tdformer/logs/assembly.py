@@ -47,7 +47,10 @@ def assemble(
     schema: StateSchema | None = None,
     excerpt: Excerpt | None = None,
 ) -> Trajectories:
-    """If the rows are only an `excerpt` of a log, the `schema` is that of the whole."""
+    """Make trajectories from columns.
+
+    If the rows are only an `excerpt` of a log, the `schema` is that of the whole.
+    """
     by_column = dict.fromkeys(columns.names, "not used") | roles.by_column()
     by_column |= dict.fromkeys(roles.labels, FOR_POLICIES)
     had_blanks = any(columns.missing(name).any() for name in roles.action)
@@ -148,7 +151,10 @@ def _without_leaks(
     schema: StateSchema,
     excerpt: Excerpt | None,
 ) -> tuple[Columns, Roles, Ordering, leaks.Rows]:
-    """A streamed log was cut by what its first rows showed, so a later leak is only warned of."""
+    """Mend any resets that leak into the rows.
+
+    A streamed log was cut by what its first rows showed, so a later leak is only warned of.
+    """
     ordering, rows = sorted_rows(columns, roles, schema, notes := list[Note]())
     found: str | Note | None = roles.leak
     if not found and (judged := excerpt.judged_rows if excerpt else leaks.JUDGED_ROWS):
@@ -176,7 +182,10 @@ def _propensities(
 
 
 def _spare(columns: Columns, name: str, rows: int) -> NDArray[Any]:
-    """Nothing rests on a spare column, so a part of it that cannot be read counts as empty."""
+    """Read a spare column.
+
+    Nothing rests on a spare column, so a part of it that cannot be read counts as empty.
+    """
     with suppress(InputError):
         is_text = columns.is_text(name)
         return columns.single(
@@ -186,7 +195,7 @@ def _spare(columns: Columns, name: str, rows: int) -> NDArray[Any]:
 
 
 def _durations(columns: Columns, roles: Roles, last: Flags) -> Floats:
-    """In the rows' own order. An episode's last may be unknown."""
+    """Return the durations, in the rows' own order. An episode's last may be unknown."""
     if not (name := roles.duration):
         return np.ones(len(last))
     durations = columns.single(name, columns.numbers(name, ~(last & columns.missing(name))))

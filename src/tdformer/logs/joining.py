@@ -55,7 +55,7 @@ def action_names(log: Trajectories) -> list[str]:
 
 
 def _contents(log: Trajectories) -> list[str]:
-    """What a log has beyond states and rewards, in words. Two that are joined must agree."""
+    """Return what a log has beyond states and rewards, in words. Two that are joined must agree."""
 
     def kind(cells: NDArray[Any]) -> str:
         return "text" if cells.dtype.kind == "U" else f"numbers {list(cells.shape[1:] or (1,))}"

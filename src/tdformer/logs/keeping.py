@@ -23,7 +23,10 @@ _Arrays = dict[str, NDArray[Any]]
 
 
 def extended(kept: MemoryPieces, source: Any) -> Trajectories:
-    """The kept log and then another, which is read as it was. Its rows keep their numbers."""
+    """Return the kept log and then another, which is read as it was.
+
+    Its rows keep their numbers.
+    """
     old, labels = kept.log, kept.log.action_labels
     named: dict[str, Any] = {"state": [x.name for x in old._schema.logged], "keep": [*old.columns]}
     usual: dict[str, Any] = {}
@@ -115,7 +118,7 @@ def restored_piece(description: Description, tensors: Tensors) -> Piece:
 
 
 def _packed(**groups: Mapping[str, Any]) -> tuple[Description, Tensors]:
-    """The groups' arrays as plain bytes, since a tensor cannot hold text."""
+    """Return the groups' arrays as plain bytes, since a tensor cannot hold text."""
     listing: dict[str, list[Any]] = {group: [] for group in groups}
     tensors = {}
     for group, parts in groups.items():

@@ -13,7 +13,7 @@ _ALLOWANCE, _EXPANSION = 2**28, 100
 
 @dataclass(frozen=True)
 class Sizes:
-    """They bound memory, and change no sum."""
+    """Sizes say how much of a log is in memory at a time. They change no sum."""
 
     small_rows: int = 50_000  # a log of up to this many is one piece
     small_bytes: int = 2**22  # files this small are read whole, without a look at their episodes
@@ -33,7 +33,7 @@ SIZES = Sizes()
 
 
 class Budget:
-    """The bytes that a file's contents may take: 256 MB, and 100 times its size on disk."""
+    """A budget allows a file's contents 256 MB, and 100 times its size on disk."""
 
     def __init__(self, path: Path) -> None:
         self.place, self._size = printable(path), path.stat().st_size

@@ -140,7 +140,7 @@ def _part(log: Any, options: ReadOptions, by: str | None) -> Trajectories:
 
 @dataclass(frozen=True, eq=False)
 class Scan:
-    """A log that has not been read yet. `tdformer.scan` makes one."""
+    """A scan is a log that has not been read yet. `tdformer.scan` makes one."""
 
     _source: Any
     _options: dict[str, Any] = field(default_factory=dict)
@@ -190,5 +190,5 @@ def options_for(log: Any, keep: Sequence[str]) -> ReadOptions:
 def load_for(
     log: Any, keep: Sequence[str], by: str | None, spare: Sequence[str] = ()
 ) -> Trajectories:
-    """With a policy's columns, and a column to split by, which may also be in the state."""
+    """Load a log with a policy's columns, and a column to split by, which may be a state's."""
     return _read(as_scan(log)._source, options_for(log, keep), by, spare)

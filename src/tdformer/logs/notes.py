@@ -238,7 +238,9 @@ WARNINGS = {
 
 @dataclass(frozen=True)
 class Note:
-    """Stored results hold notes, so a kind is never renamed or removed.
+    """A note is something that the reader assumed or doubts.
+
+    Stored results hold notes, so a kind is never renamed or removed.
 
     Attributes:
         kind: a key of the tables above; or "sentence/CODE", for a warning that is already worded.
@@ -265,7 +267,7 @@ class Note:
 
     @property
     def code(self) -> str | None:
-        """That of a warning. None for a plain assumption."""
+        """Return the code of a warning, or None for a plain assumption."""
         first, _, second = self.kind.partition("/")
         return first if self.kind in WARNINGS else second or None
 

@@ -124,7 +124,7 @@ class ReadOptions:
         return self.reward_on == "arriving"
 
     def given(self) -> dict[str, Any]:
-        """Those that are not at their default, as JSON takes them."""
+        """Return the options that are not at their default, as JSON takes them."""
         return {f.name: x for f in fields(self) if (x := getattr(self, f.name)) != f.default}
 
 

@@ -17,7 +17,7 @@ from tdformer.logs.notes import Note, as_assumptions, as_warnings
 
 @dataclass(frozen=True)
 class Origin:
-    """How the source was read and, for each row, where it was and its keys."""
+    """An origin says how the source was read and, for each row, where it was and its keys."""
 
     roles: dict[str, str]
     options: dict[str, Any]
@@ -29,7 +29,7 @@ class Origin:
     files: tuple[Path, ...] = ()
 
     def shown(self, role: str, key: Any) -> str:
-        """An "episode" or a "step" as the user wrote it."""
+        """Return an "episode" or a "step" as the user wrote it."""
         units = (self.date_units.get(name) for name, own in self.roles.items() if own == role)
         if (unit := next(filter(None, units), None)) and key == key:
             return as_date(key, unit)
@@ -38,7 +38,9 @@ class Origin:
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Trajectories:
-    """A log, one row per step, ordered by episode and step. `tdformer.load` makes one.
+    """Trajectories are a log with one row per step, ordered by episode and step.
+
+    `tdformer.load` makes them.
 
     Attributes:
         observations: (rows, d). A text column holds the index of its label in sorted order.
@@ -73,12 +75,12 @@ class Trajectories:
 
     @property
     def assumptions(self) -> tuple[str, ...]:
-        """What the reader had to assume, as sentences."""
+        """Return what the reader had to assume, as sentences."""
         return as_assumptions(self._notes)
 
     @property
     def warnings(self) -> tuple[Caveat, ...]:
-        """The assumptions that are doubtful enough to mark every result."""
+        """Return the assumptions that are doubtful enough to mark every result."""
         return as_warnings(self._notes)
 
     @property
@@ -91,11 +93,11 @@ class Trajectories:
 
     @property
     def transitions(self) -> int:
-        """The rows whose outcome is known: all but the cut-off ones with no next state."""
+        """Count the rows whose outcome is known: all but the cut-off ones with no next state."""
         return int(np.sum(self.terminated | ~np.isnan(self.next_observations[:, 0])))
 
     def _rows(self, chosen: Flags | slice) -> "Trajectories":
-        """Some whole episodes."""
+        """Return some whole episodes."""
 
         def cut(parts: Mapping[str, Any]) -> dict[str, Any]:
             return {k: x[chosen] for k, x in parts.items() if isinstance(x, np.ndarray)}

@@ -69,13 +69,13 @@ class MRPs:
     def paths(self, length: int, rng: np.random.Generator) -> Tensor:
         """The indices of the states along one trajectory of each process, (T, length + 1)."""
         require_whole("length", length)
-        tasks, luck = np.arange(len(self)), rng.random((length + 1, len(self), 1))
+        tasks, draws = np.arange(len(self)), rng.random((length + 1, len(self), 1))
         start, moves = (x.numpy().cumsum(axis=-1) for x in (self.start, self.moves))
         start, moves = start / start[..., -1:], moves / moves[..., -1:]
         path = np.empty((length + 1, len(self)), np.int64)
-        path[0] = (start > luck[0]).argmax(axis=1)
+        path[0] = (start > draws[0]).argmax(axis=1)
         for t in range(length):
-            path[t + 1] = (moves[tasks, path[t]] > luck[t + 1]).argmax(axis=1)
+            path[t + 1] = (moves[tasks, path[t]] > draws[t + 1]).argmax(axis=1)
         return torch.from_numpy(path.T.copy())
 
     def sample(self, length: int, rng: np.random.Generator) -> Transitions:

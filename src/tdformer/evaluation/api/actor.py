@@ -116,7 +116,7 @@ class Actor:
 
     @classmethod
     def blank(cls, states: Tensor, counts: list[int], actions: ActionSpace) -> Self:
-        """An actor that can read those states, whose columns have that many labels."""
+        """Return an actor that can read those states, whose columns have that many labels."""
         pairs = [(i, label) for i, count in enumerate(counts) for label in range(count) or [-1]]
         column, label = torch.tensor(pairs).T
         low, centre, high = np.quantile(states, [0.16, 0.5, 0.84], axis=0)

@@ -34,7 +34,10 @@ _PARTS = 10  # of which one decides when training stops
 
 
 def candidates(fit: Fit, allowed: Any, columns: list[str]) -> dict[str, Policy]:
-    """Policies by the method that made them. A table's exact policy iteration needs no rival."""
+    """Return policies by the method that made them.
+
+    A table's exact policy iteration needs no rival.
+    """
     greedy = _policy_iteration(fit, allowed, columns)
     if fit.is_table(False):
         return {"policy iteration": greedy}
@@ -78,7 +81,10 @@ def _weights(advantages: Tensor) -> Tensor:
 
 
 def _policy_iteration(fit: Fit, allowed: Any, columns: list[str]) -> Policy:
-    """Fitted values can lead iteration astray, so the policy with the best lower bound is kept."""
+    """Return the greedy policy of the best round of policy iteration.
+
+    Fitted values can lead iteration astray, so the policy with the best lower bound is kept.
+    """
     log, tuning, before, best, floor = fit.log, fit.settings.tuning, None, None, -math.inf
     (solved,) = solve(fit, fit.passes, [target_of(ACTIONS, fit)])
     critic: Critic = solved.critic
@@ -105,7 +111,7 @@ def _policy_iteration(fit: Fit, allowed: Any, columns: list[str]) -> Policy:
 
 
 def _imitating(fit: Fit, batch: Batch, taken: Tensor, weights: Tensor) -> Actor:
-    """The actor learns each source's action in proportion to its weight."""
+    """Train an actor on each source's action, in proportion to its weight."""
     log, settings, tuning, actions = fit.log, fit.settings, fit.settings.tuning, fit.log.actions
     assert actions
     rows, weights = batch.sources[weights > 0], weights[weights > 0].float()
@@ -132,7 +138,7 @@ def _imitating(fit: Fit, batch: Batch, taken: Tensor, weights: Tensor) -> Actor:
 
 
 def _loss(targets: Tensor, weights: Tensor, outputs: Tensor, rows: Tensor) -> Tensor:
-    """The logarithm of the mean loss, so that training goes on while that falls by a share."""
+    """Return the log of the mean loss, so that training goes on while that falls by a share."""
     if targets.is_floating_point():
         each = (outputs - targets[rows]).square().mean(dim=2)
     else:

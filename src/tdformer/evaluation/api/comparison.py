@@ -30,7 +30,7 @@ _UNKNOWN = frozenset({"poor_coverage", "wide_interval"})
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Comparison:
-    """The outcome of `compare`.
+    """A comparison is the outcome of `compare`.
 
     Attributes:
         results: by name, from the best value to the worst, and then those that failed. The
@@ -50,7 +50,7 @@ class Comparison:
 
     @property
     def best(self) -> str | None:
-        """The policy to run, or None if all failed or none is shown to keep within the limits.
+        """Return the policy to run, or None if all failed or none is shown to keep the limits.
 
         It has the best value of those that are, but for any of which the log says next to nothing.
         """
@@ -62,7 +62,7 @@ class Comparison:
 
     @property
     def shortlist(self) -> list[str]:
-        """`best`, and then those that the log cannot rule out as best, from the best value down."""
+        """Return `best`, and then the others that may be best, from the best value down."""
         best, within = self.best, self._within_limits
         beaten = {second for first, second in self._beats if first in within}
         rest = [
@@ -107,7 +107,7 @@ class Comparison:
         return results_table(self.results, f"Best: {self.best}" if self.best else "")
 
     def to_dict(self) -> dict[str, Any]:
-        """The object that `tdformer compare --json` prints."""
+        """Return the object that `tdformer compare --json` prints."""
         return {
             "ranking": list(self.results),
             "best": self.best,
@@ -235,7 +235,10 @@ def _ranked(
 def _found_segments(
     whole: Comparison, valuations: dict[str, Valuation], fit: Fit, pieces: MemoryPieces
 ) -> Segments:
-    """Half of the groups propose splits, and the segments are of the other half."""
+    """Find the segments in which a policy's gain differs.
+
+    Half of the groups propose splits, and the segments are of the other half.
+    """
     rows = pieces.whole()
     firsts = np.flatnonzero(rows.step == 0)[np.argsort(rows.episode[rows.step == 0])]
     starts, episodes, groups = table_of(rows[firsts]), rows.episode[firsts], pieces.groups[firsts]

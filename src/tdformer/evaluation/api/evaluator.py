@@ -48,7 +48,9 @@ _CONTENTS = "This file contains every row of the log that it was fitted to, and 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Evaluator:
-    """What `fit` returns. Its answers are exactly those of the functions with the same names.
+    """An evaluator is a log's kept fit, which `fit` returns.
+
+    Its answers are exactly those of the functions with the same names.
 
     Several threads may share it, and are then answered one at a time.
     """
@@ -111,7 +113,9 @@ class Evaluator:
             return improved(whole, self._asking("auto", confidence), allowed)
 
     def update(self, log: Any) -> "Evaluator":
-        """A new evaluator with further episodes. Its networks train on from this one's weights.
+        """Return a new evaluator with further episodes.
+
+        Its networks train on from this one's weights.
 
         Args:
             log: as for `evaluate`. Its columns are matched to the first log's by name.
@@ -165,7 +169,10 @@ class Evaluator:
         by: str | None = None,
         for_policies: bool = True,
     ) -> "Evaluator":
-        """One that has fitted nothing yet. If `log` is an evaluator, the two share their fit."""
+        """Return an evaluator that has fitted nothing yet.
+
+        If `log` is an evaluator, the two share their fit.
+        """
         if isinstance(log, Evaluator):
             return log._for(settings, start_states)
         reading = log, settings.history, keep, by, settings.tuning.sizes
@@ -181,7 +188,10 @@ class Evaluator:
         )
 
     def _for(self, settings: Settings, start_states: Any) -> "Evaluator":
-        """Those of the `settings` that are not the defaults must be the fit's own."""
+        """Return the evaluator for one question.
+
+        Any `settings` that are not the defaults must be the fit's own.
+        """
         own, usual = self._settings, Settings(gamma=self._settings.gamma)
         for name in (*_OF_THE_FIT, "model", "tuning"):
             if getattr(settings, name) not in (getattr(own, name), getattr(usual, name)):
@@ -237,7 +247,7 @@ class Evaluator:
     def _fit(
         self, with_actions: bool, settings: Settings, start_states: Any = None, by: bool = False
     ) -> Fit:
-        """A fit with actions serves the logging policy too."""
+        """Return the fit for a question. One with actions serves the logging policy too."""
         if (with_actions := with_actions or True in self._fits) not in self._fits:
             request = Request(with_actions=with_actions, given=self._given, dealt=self._dealt)
             self._fits[with_actions] = Fit.of(self._pieces, self._settings, request, self._trainer)

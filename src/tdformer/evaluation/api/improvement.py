@@ -26,7 +26,9 @@ _LEAST_GROUPS = 4  # each half needs two for an interval
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Improvement:
-    """The outcome of `improve`. All but the policy comes from episodes that did not train it.
+    """An improvement is the outcome of `improve`.
+
+    All but the policy comes from episodes that did not train it.
 
     Attributes:
         comparison: of "improved" with "logged", with the warnings of each.
@@ -63,7 +65,7 @@ class Improvement:
         return results_table(self.comparison.results, verdict_on(self))
 
     def to_dict(self) -> dict[str, Any]:
-        """The object that `tdformer improve --json` prints."""
+        """Return the object that `tdformer improve --json` prints."""
         interval = self.interval and list(self.interval)
         summary = {"gain": self.gain, "interval": interval, "better": self.better}
         return summary | {"results": self.comparison.to_dict()["results"]}
@@ -136,7 +138,7 @@ def _of_one(every: Comparison, method: str) -> Comparison:
 
 
 def _as_rule(steps: SampledSteps) -> list[str]:
-    """It is grown on every other step, and checked against the policy on the rest."""
+    """Describe the policy by a rule, grown on every other step and checked on the rest."""
     actions, chosen = steps.actions, steps.decisions[_IMPROVED]
     taken = chosen.mean.argmax(dim=1) if chosen.draws is None else chosen.draws[chosen.index]
     targets, table = (

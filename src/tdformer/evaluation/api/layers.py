@@ -44,7 +44,7 @@ _QUERIES_AT_ONCE = 1024
 
 @dataclass(frozen=True, eq=False)
 class SoftmaxCritic(Kernel):
-    """One softmax read-out of the centres' `weights`, with a Gaussian score of bandwidth 1."""
+    """This critic is a softmax read-out of the centres' `weights`, at a bandwidth of 1."""
 
     name: ClassVar[str] = "softmax"
 
@@ -58,7 +58,10 @@ class SoftmaxCritic(Kernel):
 
 @dataclass(frozen=True, eq=False)
 class ModelCritic(Critic):
-    """A trained model with its context. States with too few columns are padded with zeros."""
+    """This critic is a trained model with its context.
+
+    States with too few columns are padded with zeros.
+    """
 
     name: ClassVar[str] = "model"
     model: TDTransformer
@@ -82,7 +85,7 @@ class ModelCritic(Critic):
 
 @dataclass(frozen=True)
 class Layers:
-    """What a method computed.
+    """`Layers` hold what a layer-by-layer method computed.
 
     Attributes:
         critic: after the last layer.
@@ -106,7 +109,10 @@ def by_layers(
     default: Valuation,
     verdict: Verdict,
 ) -> tuple[Verdict, Valuation, float | None]:
-    """A trained `model`, or else a construction, beside the default's `verdict`; and its margin."""
+    """Run a trained `model`, or else a construction, and set it beside the default's `verdict`.
+
+    Return its margin too.
+    """
     log, critic = fit.log, default.critics["td"]
     layers = _run_model(model, fit) if model else _construct(method, depth, critic, fit)
     if log.given is None:
@@ -124,7 +130,7 @@ def by_layers(
 
 
 def _construct(method: str, depth: int, default: Critic, fit: Fit) -> Layers:
-    """In the default's metric."""
+    """Build the method's layers in the default kernel's metric."""
     gamma, tuning = fit.settings.gamma, fit.settings.tuning
     if not (found := default.kernel):
         # On one-hot features every method is batch TD with a full step: value iteration.
@@ -157,7 +163,7 @@ def _construct(method: str, depth: int, default: Critic, fit: Fit) -> Layers:
 
 
 def default_depth(fit: Fit) -> int:
-    """About where a contraction by γ, or the ends of episodes, leave a thousandth of the error."""
+    """Return the depth at which γ, or the ends of episodes, leave a thousandth of the error."""
     log, tuning = fit.log, fit.settings.tuning
     lifetime = 2 * log.totals.rows / max(log.survey.terminations, 1e-9)
     steps = min(steps_worth(log.discount, None), lifetime)
@@ -186,7 +192,7 @@ def _run_model(model: TDTransformer, fit: Fit) -> Layers:
 
 
 def _chain_of_thought(kernel: Nystrom, depth: int, fit: Fit) -> Layers:
-    """On kernel features with an identity covariance, where a step of 1 is a projected backup."""
+    """Run chain-of-thought TD on whitened features, where a step of 1 is a projected backup."""
     sample, tuning, rng = fit.log.sample, fit.settings.tuning, fit.settings.rng()
     pool = shuffled_distinct(kernel.scaler(sample.states[sample.is_source]), len(sample), rng)
     size = max(len(pool) // tuning.enough, tuning.thought_features[0])

@@ -9,7 +9,10 @@ from tdformer.logs.columns.states import StateSchema
 
 
 class CriticModule(nn.Module):
-    """From states (..., d), or (..., history, d), to values (...). It has nothing to train."""
+    """A critic's module maps states (..., d), or (..., history, d), to values (...).
+
+    It has nothing to train.
+    """
 
     def __init__(self, schema: StateSchema, critic: Critic, bounds: tuple[float, float]) -> None:
         super().__init__()
@@ -36,7 +39,7 @@ class CriticModule(nn.Module):
 
 
 def stacked(states: Tensor, schema: StateSchema, dtype: torch.dtype) -> Tensor:
-    """Observations (..., d), or (..., history, d) with the latest last, as rows of states."""
+    """Turn observations (..., d), or (..., history, d) with the latest last, into states."""
     shape = (schema.history, schema.width)[schema.history == 1 :]
     if not isinstance(states, Tensor) or states.shape[-len(shape) :] != shape:
         given = tuple(states.shape) if isinstance(states, Tensor) else type(states).__name__

@@ -35,7 +35,7 @@ _WORK_OF_A_KEY = 20  # in multiplications, as a policy looks for a state's neigh
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Policy:
-    """What `improve` returns: a deterministic function from observations to actions.
+    """A policy from `improve` is a deterministic function from observations to actions.
 
     It prints as a short rule that comes close to it.
     """
@@ -55,7 +55,7 @@ class Policy:
         return "\n".join(map(printable, lines))
 
     def __call__(self, observations: Any, allowed: Any = None) -> NDArray[Any]:
-        """Actions as the log holds them: (N,) if discrete, and (N, k) if continuous.
+        """Return actions as the log holds them: (N,) if discrete, and (N, k) if continuous.
 
         Args:
             observations: as for `Result.predict`.
@@ -78,7 +78,7 @@ class Policy:
         POLICY.write(path, description | own, tensors, self._inputs)
 
     def as_module(self) -> torch.nn.Module:
-        """The policy as a float32 module from states (N, d) to actions, for `torch.export` or ONNX.
+        """Return a float32 module from states (N, d) to actions, for `torch.export` or ONNX.
 
         Text, in a state or as an action, goes by its place among the sorted labels. A mask that is
         a function or columns is a second argument, (N, A).
@@ -96,7 +96,7 @@ class Policy:
 
     @full_precision()
     def _choose(self, states: Tensor, allowed: Any) -> Tensor:
-        """Indices of discrete actions, or continuous ones."""
+        """Return indices of discrete actions, or continuous ones."""
         mask = self._mask(states, allowed)
         if mask is not None and not mask.any(dim=1).all():
             row = int((~mask.any(dim=1)).nonzero()[0])
@@ -121,7 +121,10 @@ class Policy:
 
 
 class Greedy(Target):
-    """A `Policy` on a log whose states it reads as they are. Any `columns` hold its mask."""
+    """This target is a `Policy` on a log whose states it reads as they are.
+
+    Any `columns` hold its mask.
+    """
 
     def __init__(self, policy: Policy, log: Log, columns: Sequence[str] = ()) -> None:
         assert log.actions
@@ -148,7 +151,10 @@ class Greedy(Target):
 
 
 def target_of(policy: Any, fit: Fit) -> Target:
-    """Other policies see the latest observation only, and one from `improve` its whole history."""
+    """Return a user's policy as a target.
+
+    Other policies see the latest observation only, and one from `improve` its whole history.
+    """
     log = fit.log
     if not isinstance(policy, Policy) or policy._schema.history == 1:
         if isinstance(policy, Policy) and len(log.schema.fields) > 1:

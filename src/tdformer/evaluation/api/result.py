@@ -54,7 +54,7 @@ _REFUTED = (
 
 @dataclass(frozen=True)
 class ValueFunction:
-    """A critic with the means to read raw states, and the range that its values are kept in."""
+    """A value function is a critic that reads raw states, and keeps its values in a range."""
 
     schema: StateSchema
     critic: Critic
@@ -64,7 +64,7 @@ class ValueFunction:
         return self.critic(states).clamp(*self.bounds)
 
     def unseen(self, states: Tensor) -> dict[str, Tensor]:
-        """Flags for each way of being unlike the log's states, by what becomes of those."""
+        """Return flags for each way of being unlike the log's states, by what becomes of those."""
         (new, outcome), kernel = self.critic.unseen(states), self.critic.kernel
         far = kernel.is_far(states, TUNING) & ~new if kernel else torch.zeros_like(new)
         return {outcome: new, "are so far from it that their values mean little": far}
@@ -72,7 +72,7 @@ class ValueFunction:
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Result:
-    """What a policy is worth, and how far to trust that.
+    """A result says what a policy is worth, and how far to trust that.
 
     Attributes:
         value: the expected return from the start states, in reward units. None if failed.
@@ -139,7 +139,7 @@ class Result:
 
     @full_precision()
     def predict(self, observations: Any) -> Floats:
-        """The value of each state, (N,).
+        """Return the value of each state, (N,).
 
         Args:
             observations: raw states as an (N, d) array, or as a file, data frame or mapping with
@@ -155,7 +155,7 @@ class Result:
 
     @full_precision()
     def q(self, observations: Any, actions: Any = None) -> Floats:
-        """The value of taking an action and then following the policy.
+        """Return the value of taking an action and then following the policy.
 
         Returns:
             (N,) for the given actions. Without them, (N, A) in the order of `log.action_labels`.
@@ -187,7 +187,7 @@ class Result:
         return self._sign * (self.q(observations, actions).T - self.predict(observations)).T
 
     def as_module(self) -> torch.nn.Module:
-        """`predict` as a differentiable module, from a tensor of raw states (..., d) to (...).
+        """Return `predict` as a differentiable module, from raw states (..., d) to (...).
 
         Columns are as in `log.observations`. With a `history` of k, states are (..., k, d).
         """
@@ -197,7 +197,7 @@ class Result:
     def update(
         self, log: Any, *, device: Any = "cpu", scheduler: Any = None, progress: bool = False
     ) -> "Result":
-        """A new result with further episodes, for which the earlier ones are not read again.
+        """Return a new result with further episodes, for which the earlier ones are not read again.
 
         Args:
             log: as for `evaluate`. It is read with the options of the first log, unless it is
@@ -222,7 +222,7 @@ class Result:
         return replace(updated, _acted=acted, _inputs=inputs, **own)
 
     def to_dict(self) -> dict[str, Any]:
-        """The object that `tdformer evaluate --json` prints."""
+        """Return the object that `tdformer evaluate --json` prints."""
         public = {f.name: getattr(self, f.name) for f in fields(self) if f.name[0] != "_"}
         public["interval"] = self.interval and list(self.interval)
         public["estimates"] = {
@@ -268,7 +268,7 @@ class Result:
 
     @property
     def _sign(self) -> int:
-        """A value times this is higher where it is better."""
+        """Return the sign that makes a better value the higher one."""
         return -1 if self.lower_is_better else 1
 
     @cached_property
@@ -322,7 +322,7 @@ class Result:
         start_states: Any = None,
         added: bool = False,
     ) -> "Result":
-        """The result of another log with these features, or of that log `added` to this one's."""
+        """Return the result of another log with these features, alone or `added` to this one."""
         kept, own = self._require_statistics(), self._require_function().schema
         if added and "weight" in pieces.roles.values():
             raise InputError(
@@ -393,7 +393,7 @@ def read_starts(start_states: Any, schema: StateSchema) -> Tensor | None:
 
 
 def facts_of(fit: Fit, segment: Totals | None = None, amount: int = 0) -> Facts:
-    """What inference must know of an amount in the log, or in a segment with those totals."""
+    """Return what inference must know of an amount, in the log or in a segment's totals."""
     log, settings, totals = fit.paying(amount), fit.settings, segment or fit.log.totals
     steps = log.discount * steps_worth(log.discount, settings.stages)
     ongoing, never_terminates = log.totals.ongoing, not (log.totals.terminates or fit.never_ends)

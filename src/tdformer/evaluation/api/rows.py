@@ -19,7 +19,7 @@ from tdformer.logs.streaming.pieces import MemoryPieces
 
 
 def row_values(result: Result, log: Any) -> dict[str, NDArray[Any]]:
-    """`row`, `episode`, `step`, `value`, `td_error` and `advantage`, in the source's order.
+    """Return `row`, `episode`, `step`, `value`, `td_error` and `advantage`, in the source's order.
 
     The TD error is r + γ V(s') − V(s), and NaN where the next state is unknown. The advantage is
     how much better than usual the logged action was, and NaN if the log has none.
@@ -29,7 +29,7 @@ def row_values(result: Result, log: Any) -> dict[str, NDArray[Any]]:
 
 
 def episode_values(result: Result, log: Any) -> dict[str, NDArray[Any]]:
-    """`episode`, `steps`, `start_value`, `return`, `surprise`, `mean_advantage` and `worst_step`.
+    """Return each episode's start value, return, surprise, mean advantage and worst step.
 
     The return is discounted, and completed by V at a cut-off. The surprise is that less the start
     value. The worst step is the one with the lowest advantage, or without actions the worst
@@ -56,7 +56,7 @@ def episode_values(result: Result, log: Any) -> dict[str, NDArray[Any]]:
 
 
 def _by_row(result: Result, pieces: MemoryPieces) -> dict[str, NDArray[Any]]:
-    """In the order of the episodes and their steps."""
+    """Return each row's figures, in the order of the episodes and their steps."""
     rows, origin = pieces.whole(), pieces.origin
     now, after = (state_values(result, x) for x in (rows.states, np.nan_to_num(rows.next_states)))
     errors = rows.rewards + result.gamma**rows.duration * np.where(rows.terminated, 0, after) - now
@@ -73,7 +73,7 @@ def _by_row(result: Result, pieces: MemoryPieces) -> dict[str, NDArray[Any]]:
 
 
 def log_of(result: Result, log: Any) -> MemoryPieces:
-    """With the result's history, and checked to have its states."""
+    """Read a log with the result's history, and check that it has the result's states."""
     log = log._whole().log if isinstance(log, Evaluator) else log
     pieces = read_whole(log, result.history, sizes=result._tuning.sizes)
     if result._function is not None:
@@ -91,12 +91,14 @@ def log_of(result: Result, log: Any) -> MemoryPieces:
 
 
 def state_values(result: Result, states: Floats) -> Floats:
-    """At states that are already encoded."""
+    """Return the result's values at states that are already encoded."""
     return result._require_function().values(torch.from_numpy(states)).numpy()
 
 
 def explanation_of(result: Result, pieces: MemoryPieces) -> Explanation | None:
-    """That of the result's own fit, with rows as places in the sorted log. None if it has none.
+    """Return the explanation of the result's own fit, or None.
+
+    Its rows are places in the sorted log.
 
     The log is summed with the result's features if it is not the one that they were fitted to, or
     if the result was updated or comes from an earlier release.

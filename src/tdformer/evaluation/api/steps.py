@@ -17,7 +17,10 @@ _STEPS = 2000  # a share in a fifth of them is good to 2.5 points
 
 @dataclass(frozen=True, eq=False)
 class SampledSteps:
-    """`taken` are the logged actions, and `weights` the steps' parts in an episode's return."""
+    """Sampled steps are what the report and the printed rule are made from.
+
+    `taken` are the logged actions, and `weights` the steps' parts in an episode's return.
+    """
 
     schema: StateSchema
     actions: ActionSpace

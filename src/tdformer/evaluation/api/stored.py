@@ -41,7 +41,7 @@ def restore_critic(description: Description, tensors: Tensors) -> tuple[StateSch
 
 
 def store_statistics(kept: Statistics) -> tuple[Description, Tensors]:
-    """All but the features, which are the critic."""
+    """Return the statistics as they are stored, but for the features, which are the critic."""
     totals = vars(kept.totals)
     description = {name: totals[name] for name in _COUNTS}
     description |= {"share": kept.share, "stretch": kept.stretch}
@@ -148,7 +148,7 @@ def _from_version_2(description: Description, tensors: Tensors) -> None:
 
 
 def _without_warp(description: Description, tensors: Tensors) -> None:
-    """Every column stays scaled as it was."""
+    """Migrate a file that has no warp, so that every column stays scaled as it was."""
     none = torch.zeros(0, 2, dtype=torch.float64)
     tensors |= {"warp.columns": none[:, 0].long(), "warp.knots": none, "warp.whole": none[:, 0] > 0}
 
@@ -173,7 +173,7 @@ def _from_version_4(description: Description, tensors: Tensors) -> None:
 
 
 def _from_version_5(description: Description, tensors: Tensors) -> None:
-    """Its advantages are fitted already, so it needs no steps."""
+    """Migrate a result of version 5. Its advantages are fitted already, so it needs no steps."""
     description["steps"] = None
 
 
@@ -183,7 +183,7 @@ def _policy_from_version_3(description: Description, tensors: Tensors) -> None:
 
 
 def _policy_from_version_4(description: Description, tensors: Tensors) -> None:
-    """It has a critic and no network, and still acts by that."""
+    """Migrate a policy of version 4, which has a critic and no network, and still acts by that."""
 
 
 RESULT = Format(

@@ -105,7 +105,9 @@ def _ties(
 def _may_follow(
     state: Mapping[str, Floats], later: list[str], taken: Floats, sample: Batch, tuning: Tuning
 ) -> list[str]:
-    """In episodes of one step any column may. In longer ones, the step before explains a state.
+    """Return the columns that may have been measured after the action.
+
+    In episodes of one step any column may. In longer ones, the step before explains a state.
 
     There a suspect is explained better by its own row's action, and either stands `later` in the
     table than that, or all but repeats it.
@@ -123,7 +125,7 @@ def _may_follow(
 
 
 class _Regression:
-    """The outcome's regression on any of the `blocks` of features, from one Gram matrix."""
+    """This regresses the outcome on any of the `blocks` of features, from one Gram matrix."""
 
     def __init__(
         self, blocks: Mapping[str, Floats], taken: Floats, wanted: Floats, outcome: Floats

@@ -21,7 +21,7 @@ _ATTENDED = 3  # transitions that the report lists under each surprise
 
 @dataclass(frozen=True)
 class SampleChecks:
-    """Measured on a log's sample, in a form that later logs can be averaged into.
+    """These checks are measured on a log's sample, in a form that later logs can be averaged into.
 
     Attributes:
         mean, variance: of the returns from logged states.
@@ -47,14 +47,17 @@ class SampleChecks:
         return replace(mixed, variance=mixed.variance + between, unfamiliar=unfamiliar)
 
     def r2(self, log: Log) -> float | None:
-        """The share of the variance of returns that the values explain. None if none varies."""
+        """Return the share of the variance of returns that the values explain.
+
+        None if none varies.
+        """
         varies = math.sqrt(self.variance) > log.noise and any(log.can_hold_out)
         return 1 - self.error / self.variance if varies else None
 
 
 @dataclass(frozen=True)
 class Explanation:
-    """What the report shows of a fit.
+    """An explanation is what the report shows of a fit.
 
     Attributes:
         returns: (2, points). Some held-out values, and the returns that followed.
@@ -70,7 +73,7 @@ class Explanation:
 def measured(
     context: Context, values: Tensor, horizon: int | None, settings: Settings
 ) -> tuple[SampleChecks, Tensor]:
-    """The checks of held-out values, and some of those beside the returns that followed."""
+    """Return the checks of held-out values, and some of those beside the returns that followed."""
     predicted, realised = values[context.is_source], returns_from(context, values, horizon)
     if not len(realised):
         return SampleChecks(), torch.zeros(2, 0)
@@ -81,7 +84,10 @@ def measured(
 
 
 def returns_from(context: Context, values: Tensor, horizon: int | None) -> Tensor:
-    """The return from each source. At a cut-off, the value counts for the steps that are left."""
+    """Return the return from each source.
+
+    At a cut-off, the value counts for the steps that are left.
+    """
     token = context.sources
     stop = context.stops(token).minimum(token + (horizon or len(context)))
     left = 1 - (stop - token) / horizon if horizon else torch.ones(len(token))
@@ -91,7 +97,7 @@ def returns_from(context: Context, values: Tensor, horizon: int | None) -> Tenso
 
 
 def attended(log: Log, solution: Solution, parts: list[Tensor]) -> Tensor:
-    """The `surprises` of an `Explanation`, from the largest of the `Errors`."""
+    """Return the `surprises` of an `Explanation`, from the largest of the `Errors`."""
     sample, design, adjoints, largest = log.sample, solution.design, [], torch.cat(parts)
     largest = largest[largest[:, 0].abs().argsort(descending=True)[:SURPRISES_SHOWN]]
     for state in largest[:, 4:].to(design.device).split(1):
@@ -110,7 +116,7 @@ def attended(log: Log, solution: Solution, parts: list[Tensor]) -> Tensor:
 
 
 def row_print(states: Tensor, rewards: Tensor) -> Tensor:
-    """A hash by which a row is known again, short enough for a float."""
+    """Return a hash by which a row is known again, short enough for a float."""
     cells = torch.cat([states, rewards[..., None]], dim=-1).flatten(0, -2).numpy()
     return torch.from_numpy(remainder(hash_rows(cells), 2**53)).double().view(rewards.shape)
 
@@ -122,7 +128,7 @@ def history_gain(
     settings: Settings,
     errors: Tensor | None = None,
 ) -> float:
-    """The share of the variance of returns that the last move explains beyond held-out `values`.
+    """Return the share of the returns' variance that the last move explains beyond `values`.
 
     Those are of the sample's tokens, whose states are `encoded` as scaled numbers or as indices.
     If the state is Markov there is none. It is cross-validated, and 0 unless well beyond chance.
@@ -148,14 +154,17 @@ def history_gain(
 
 
 def is_clear_gain(gains: Tensor, tuning: Tuning) -> bool:
-    """For gains of consecutive tokens, which are not independent: the method of batch means."""
+    """Tell whether the gains of consecutive tokens are clearly positive.
+
+    They are not independent, so this uses batch means.
+    """
     blocks = torch.stack([part.sum() for part in gains.tensor_split(tuning.blocks)])
     blocks = blocks / blocks.abs().max()
     return bool(blocks.mean() > tuning.sure_errors * blocks.std() / tuning.blocks**0.5)
 
 
 def _by_pair(now: Tensor, before: Tensor, errors: Tensor, fold: Tensor, tuning: Tuning) -> Tensor:
-    """The mean error of the same two states in the other folds."""
+    """Return the mean error of the same two states in the other folds."""
     pair = (now * (int(before.max()) + 1) + before).unique(return_inverse=True)[1]
     cell = pair * (int(fold.max()) + 1) + fold
     sums = torch.bincount(pair, errors)[pair] - torch.bincount(cell, errors)[cell]
@@ -163,7 +172,7 @@ def _by_pair(now: Tensor, before: Tensor, errors: Tensor, fold: Tensor, tuning: 
 
 
 def _by_move(now: Tensor, before: Tensor, errors: Tensor, fold: Tensor, tuning: Tuning) -> Tensor:
-    """Ridge regression on the last move, with slopes that are linear in the state."""
+    """Explain the errors by a ridge regression on the last move, times the state."""
     moves, places = (
         _principal_components(x, count).clamp(-tuning.sure_errors, tuning.sure_errors)
         for x, count in zip((now - before, now), tuning.history_components, strict=True)

@@ -22,7 +22,7 @@ from tdformer.td.context import Context
 def shares_unknown(
     log: Log, scale: Callable[[Tensor], Tensor], on_policy: bool, settings: Settings
 ) -> tuple[float, float]:
-    """The share of a value that lies beyond the log's edge, and that of unfamiliar start states.
+    """Return the shares of a value that lie beyond the log's edge and at unfamiliar starts.
 
     The logging policy is followed from any given states. All else is judged at the cut-offs.
     """
@@ -42,7 +42,7 @@ def shares_unknown(
 
 
 def share_far_from(logged: Tensor, states: Tensor, settings: Settings) -> float:
-    """The share of `states` much farther from the logged ones than those are from each other."""
+    """Return the share of `states` much farther from the logged ones than those lie apart."""
     tuning, rng = settings.tuning, settings.rng(2)
     spaced = logged[rng.permutation(len(logged))[: tuning.probes // 2]]
     usual = float(gaps(spaced, spaced, 2).quantile(1 - tuning.notable))
@@ -58,7 +58,7 @@ def _share_beyond(
     are_cut_offs: bool,
     settings: Settings,
 ) -> float:
-    """The discounted share of the future, from those states on, spent beyond the log's edge.
+    """Return the discounted share of the future, from those states on, spent beyond the log's edge.
 
     Runs are stitched together: from each cut-off, carry on along the runs of the nearest logged
     states. If the process has settled, that wanders over the whole log. If it is still drifting,

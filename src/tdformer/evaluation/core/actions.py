@@ -24,7 +24,9 @@ _MOST_LABELS = 2000
 
 @dataclass(frozen=True)
 class Decisions:
-    """What a policy does at some tokens. Token j has entry `index[j]`, which others may share.
+    """Decisions are what a policy does at some tokens.
+
+    Token j has entry `index[j]`, which others may share.
 
     Attributes:
         means: of g(a), (entries, p). For discrete actions these are the probabilities.
@@ -50,7 +52,7 @@ class DiscreteActions:
     labels: tuple[Any, ...]
 
     def read(self, actions: NDArray[Any], count: int) -> Tensor:
-        """From the log or a user, to indices."""
+        """Turn the log's actions, or a user's, into indices."""
         width = len(self.labels[0]) if isinstance(self.labels[0], tuple) else 1
         if actions.shape == (count,) and self._is_one_hot:  # given as the place of the 1
             actions = 1 * (as_numbers(actions)[:, None] == np.arange(width))
@@ -79,7 +81,7 @@ class DiscreteActions:
         return np.take(self.labels, actions.numpy(), axis=0)
 
     def embed(self, actions: Tensor) -> Tensor:
-        """g(a), (N, p)."""
+        """Return g(a), (N, p)."""
         return (actions[:, None] == torch.arange(len(self.labels), device=actions.device)).double()
 
     def standardised(self, actions: Tensor) -> Tensor:
@@ -89,7 +91,7 @@ class DiscreteActions:
         return Decisions(torch.eye(len(self.labels), dtype=torch.float64), None, actions)
 
     def decisions(self, output: NDArray[Any], count: int) -> Decisions:
-        """From one call of a policy."""
+        """Return the decisions from one call of a policy."""
         wide_labels = isinstance(self.labels[0], tuple) and len(self.labels[0]) == len(self.labels)
         could_be_actions = len(self.labels) == 1 or (wide_labels and output.dtype.kind != "f")
         if output.shape == (count, len(self.labels)) and not could_be_actions:
@@ -97,12 +99,12 @@ class DiscreteActions:
         return self.always(self.read(output, count))
 
     def drawn(self, output: NDArray[Any], uniform: Tensor) -> Tensor:
-        """One action for each row of a policy's output. `uniform` are draws from [0, 1)."""
+        """Return one action for each row of a policy's output. `uniform` are draws from [0, 1)."""
         chances = self.decisions(output, len(uniform)).mean
         return (chances.cumsum(dim=1)[:, :-1] <= uniform[:, None]).sum(dim=1)
 
     def best(self, slopes: Tensor, nearby: Tensor, mask: Tensor | None, tuning: Tuning) -> Tensor:
-        """The action with the highest ⟨slopes, g(a)⟩ among those that enough neighbours took."""
+        """Return the action with the highest ⟨slopes, g(a)⟩ that enough neighbours took."""
         counts = torch.zeros(len(nearby), len(self.labels), dtype=torch.float64)
         counts.scatter_add_(1, nearby, torch.ones(nearby.shape, dtype=torch.float64))
         return best_allowed(ranks(slopes, counts, counts >= tuning.least_examples), mask)
@@ -121,7 +123,7 @@ class DiscreteActions:
 
 
 def _key(action: Any) -> tuple[str, ...]:
-    """1, 1.0, True and "1" are one action."""
+    """Return an action's key, under which 1, 1.0, True and "1" are the same."""
     return tuple(
         str(int(part)) if not isinstance(part, str) and part == int(part) else str(part)
         for part in action
@@ -129,7 +131,7 @@ def _key(action: Any) -> tuple[str, ...]:
 
 
 def ranks(values: Tensor, counts: Tensor, supported: Tensor) -> Tensor:
-    """Supported actions rank by value, and below them the rest by how often they were taken."""
+    """Rank the supported actions by value, and below them the rest by how often they were taken."""
     by_value, by_count = (x.argsort(dim=1, stable=True).argsort(dim=1) for x in (values, counts))
     return torch.where(supported, values.shape[1] + by_value, by_count)
 
@@ -140,8 +142,11 @@ def best_allowed(ranking: Tensor, mask: Tensor | None) -> Tensor:
 
 @dataclass(frozen=True)
 class ContinuousActions:
-    """⟨g(a), g(b)⟩ is the mean of a linear kernel on standardised actions and the Nyström
-    approximation of a Gaussian one. Its methods do what those of discrete actions do."""
+    """Continuous actions have an embedding g, and the same methods as discrete ones.
+
+    ⟨g(a), g(b)⟩ is the mean of a linear kernel on standardised actions and the Nyström
+    approximation of a Gaussian one.
+    """
 
     mean: Tensor
     spread: Tensor
@@ -178,7 +183,7 @@ class ContinuousActions:
         return self._scaled(actions).mul_(len(self.mean) ** 0.5)
 
     def standardised_mean(self, decisions: Decisions) -> Tensor:
-        """A policy's mean action, from the linear part of its mean g."""
+        """Return a policy's mean action, from the linear part of its mean g."""
         return decisions.mean[:, : len(self.mean)].mul((2 * len(self.mean)) ** 0.5)
 
     def always(self, actions: Tensor) -> Decisions:
@@ -210,7 +215,10 @@ ActionSpace = DiscreteActions | ContinuousActions
 def action_space(
     labels: Sequence[tuple[Any, ...] | None], pool: Sequence[Piece], settings: Settings
 ) -> ActionSpace | None:
-    """From each piece's labels, if those were surveyed. One piece of amounts makes all amounts."""
+    """Return the action space, from each piece's labels if those were surveyed.
+
+    One piece of amounts makes all amounts.
+    """
     if not labels:
         return None
     if ACTIONS not in pool[0].columns:

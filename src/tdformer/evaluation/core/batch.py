@@ -13,7 +13,7 @@ from tdformer.td.context import Context
 
 @dataclass(frozen=True)
 class Returns:
-    """An n-step return for each episode: earned + weight · V(token), with V at that stage.
+    """`Returns` hold each episode's n-step return, earned + weight · V(token), at a stage.
 
     With a horizon, stage h is the value over h + 1 steps. `first` is the episode's first token.
     `earned` has a column for each amount, or a single one that stands for all.
@@ -27,7 +27,7 @@ class Returns:
 
     @classmethod
     def from_start(cls, first: Tensor, horizon: int | None) -> "Returns":
-        """With n = 0."""
+        """Return the 0-step returns, which are the values of the first tokens."""
         ones = torch.ones(len(first), dtype=torch.float64)
         return cls(
             0 * ones[:, None], ones, torch.full_like(first, (horizon or 1) - 1), first, first
@@ -36,7 +36,7 @@ class Returns:
 
 @dataclass(frozen=True, eq=False)
 class Batch(Context):
-    """A context that knows where its tokens came from.
+    """A batch is a context that knows where its tokens came from.
 
     Attributes:
         amounts: the reward and then each further outcome, (tokens, amounts).
@@ -60,13 +60,16 @@ class Batch(Context):
     tails: Returns
 
     def returns(self, on_policy: bool) -> list[Returns]:
-        """The means to be estimated. Logged rewards say nothing of another policy's return."""
+        """Return the means to be estimated.
+
+        Logged rewards say nothing of another policy's return.
+        """
         return [self.starts, self.tails] if on_policy else [self.starts]
 
 
 @dataclass(frozen=True)
 class Episodes:
-    """Whole episodes with their returns. Those with the lowest `lots` stand for a large log.
+    """`Episodes` hold whole episodes' returns. Those with the lowest `lots` stand for a large log.
 
     Attributes:
         weights: their importance weights.

@@ -15,7 +15,7 @@ from tdformer.logs.streaming.plan import STRETCH
 
 @dataclass(frozen=True)
 class Copies(Additive):
-    """Of the stretches of episodes that are long or fine enough to tell.
+    """`Copies` count repeats among the stretches of episodes that are long or fine enough to tell.
 
     Where whole ones recur by chance, many more share their `endings`, the states of their second
     halves. Copies come without that.

@@ -28,7 +28,7 @@ SURPRISES_SHOWN = 5  # in the report: a list that gets read
 
 @dataclass(frozen=True)
 class Errors(Additive):
-    """The errors of one target in one amount.
+    """`Errors` hold how far each unit moves one target's estimates of one amount.
 
     Attributes:
         by_unit: sums of the shape (rows, the kinds above, estimates).

@@ -22,7 +22,9 @@ UNPOOLED = 2**52  # a unit is then still exact as a float
 
 @dataclass(frozen=True)
 class Layout:
-    """All that a worker needs to make batches. What has a default is settled by the survey.
+    """A layout is all that a worker needs to make batches.
+
+    What has a default is settled by the survey.
 
     Attributes:
         rows_before: those of earlier logs, from which this one's are numbered on.
@@ -102,7 +104,7 @@ class Layout:
         )
 
     def summed(self, batch: Batch, by_token: Tensor) -> UnitSums:
-        """Amounts of the batch's tokens, (tokens, ...), added up by episode or by unit."""
+        """Return amounts of the batch's tokens, (tokens, ...), added up by episode or by unit."""
         is_new = (batch.unit != batch.unit.roll(1)) | (batch.episode != batch.episode.roll(1))
         is_new[:1] = True
         sums = by_token.new_zeros(int(is_new.sum()), *by_token.shape[1:])
@@ -119,7 +121,7 @@ class Layout:
 
 
 def tails(last_rows: Piece, settings: Settings) -> tuple[Tensor, Tensor]:
-    """The discount and the stage that are left after them, or at them if no state follows."""
+    """Return the discount and stage left after those rows, or at them if no state follows."""
     horizon, steps = settings.stages, last_rows.step + last_rows.has_outcome
     complete = last_rows.terminated | (last_rows.step + 1 >= (horizon or np.inf))
     stage = ((horizon or 1) - 1 - steps).clip(min=0)
@@ -128,7 +130,7 @@ def tails(last_rows: Piece, settings: Settings) -> tuple[Tensor, Tensor]:
 
 
 def whole_returns(piece: Piece, settings: Settings) -> Returns:
-    """Of the episodes that start in the piece, with rows in place of tokens."""
+    """Return the longest returns of the episodes that start here, with rows for tokens."""
     ends = np.flatnonzero(~piece.is_followed)
     firsts = np.append(0, ends + 1)[:-1]
     paid = piece.discounted(settings.gamma, settings.stages)

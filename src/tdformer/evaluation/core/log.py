@@ -105,7 +105,7 @@ class Log:
         return replace(self, survey=survey, totals=totals, sample=sample, **scales)
 
     def never_shows(self, amount: int) -> bool:
-        """Whether it is a further outcome that is 0 throughout."""
+        """Tell whether the amount is a further outcome that is 0 throughout."""
         return bool(amount) and not self.totals.of_outcome(amount).largest_reward
 
     @property
@@ -118,14 +118,14 @@ class Log:
         return bool(self.totals.timed and not durations.low == durations.high == 1)
 
     def has_ids(self, tuning: Tuning) -> bool:
-        """Whether an observation is one small whole number, which may be a name or an amount."""
+        """Tell whether an observation is one small whole number, and so may be a name."""
         is_one = self.schema.width == 1 and self.schema.fields[0].whole
         is_few = 2 < len(self.survey.first_column) <= tuning.small_table
         return is_one and is_few and bool(self.totals.states.low[0] >= 0)
 
     @property
     def propensities(self) -> str | None:
-        """The column of the logged propensities, quoted, if the log has sound ones."""
+        """Return the column of the logged propensities, quoted, if the log has sound ones."""
         subjects = {note.kind: note.subjects for note in self.totals.notes}
         usable = "propensities" in subjects and "unused_propensities" not in subjects
         return subjects["propensities"][0] if usable else None
@@ -146,14 +146,17 @@ class Passes:
     share: float = 1.0
 
     def run(self, title: str, work: Callable[[Iterable[Batch]], _Sum]) -> _Sum:
-        """On a cluster, workers run `work` on their shares, and the results are added."""
+        """Make one pass, and return what `work` gives for its batches.
+
+        On a cluster, workers run `work` on their shares, and the results are added.
+        """
         if self.kept is not None and (self.share < 1 or not cluster_threads()):
             return work([self.kept])
         on_pieces = partial(_on_batches, self.layout, self.share, work)
         return one_pass(title, on_pieces, self.pieces, self.layout.settings.progress)
 
     def drawn(self, rows: int) -> Piece:
-        """About that many rows in whole stretches, which takes a pass."""
+        """Draw about that many rows in whole stretches, which takes a pass."""
         work = partial(drawn_stretches, self.layout, rows / self.pieces.rows)
         parts = one_pass("Sampling the log", work, self.pieces, self.layout.settings.progress)
         return Piece.concatenate(parts)
@@ -162,7 +165,7 @@ class Passes:
 def surveyed(
     pieces: Pieces, notes: tuple[Note, ...], settings: Settings, request: Request
 ) -> tuple[Log, Passes]:
-    """The first pass. `notes` are those on the whole log."""
+    """Make the first pass. `notes` are those on the whole log."""
     tuning, earlier, schema = settings.tuning, request.earlier, request.schema or pieces.schema
     before = earlier.rows if earlier else 0
     # A power of 2, so that it divides the lengths at which long episodes are cut into pieces.
@@ -221,7 +224,7 @@ def surveyed(
 
 
 def spaced(count: int, settings: Settings) -> Tensor:
-    """Indices that are evenly spaced among that many, and enough to check a fit on."""
+    """Return indices that are evenly spaced among that many, and enough to check a fit on."""
     return torch.arange(0, count, count // settings.tuning.probes + 1)
 
 

@@ -64,7 +64,7 @@ def _product(features: Matrix, columns: Tensor) -> Tensor:
 
 
 class Design(ABC):
-    """Gives the design matrix, a row of features for each token, a chunk of rows at a time.
+    """A design gives a row of features for each token, a chunk of rows at a time.
 
     Attributes:
         trace: λ.
@@ -77,7 +77,7 @@ class Design(ABC):
     @property
     @abstractmethod
     def size(self) -> int:
-        """The number of features, m."""
+        """Return the number of features, m."""
 
     @property
     def device(self) -> torch.device:
@@ -89,20 +89,23 @@ class Design(ABC):
 
     @abstractmethod
     def encode(self, states: Tensor) -> Tensor:
-        """Raw states on one scale, or as indices into a table."""
+        """Return raw states on one scale, or as indices into a table."""
 
     @abstractmethod
     def of_states(self, states: Tensor, policy: Decisions | None = None) -> Matrix:
-        """The expected features under the policy, whose product with w is V."""
+        """Return the expected features under the policy, whose product with w is V."""
 
     def of_tokens(self, context: Context, rows: slice) -> Matrix:
-        """`of_states` of those tokens and one more, with no policy. It must not be written to."""
+        """Return `of_states` of those tokens and one more, with no policy.
+
+        It must not be written to.
+        """
         return self.of_states(and_one_more(context.states, rows))
 
     def of_transitions(
         self, context: Context, rows: slice, policies: Sequence[Decisions]
     ) -> tuple[Matrix, Iterator[Matrix]]:
-        """φ of those tokens; and for each policy, `of_states` of them and one more."""
+        """Return φ of those tokens, and for each policy `of_states` of them and one more."""
         features = self.of_tokens(context, rows)
         return features[:-1], iter([features])
 
@@ -116,7 +119,7 @@ class Design(ABC):
     def action_values(
         self, context: Context, rows: slice, policy: Decisions, weights: Tensor, stage: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Q of those tokens at their stages, and its mean under the policy, for each amount."""
+        """Return each amount's Q at those tokens and stages, and its mean under the policy."""
         now, (expected,) = self.of_transitions(context, rows, [policy])
         if weights.shape[2] == 1:
             return now @ weights[..., 0], (expected @ weights[..., 0])[: len(stage)]
@@ -127,7 +130,7 @@ class Design(ABC):
         return target.remembered(batch)
 
     def read(self, states: Tensor, weights: Tensor, policy: Decisions | None = None) -> Tensor:
-        """Values, in bounded memory. They are where the states are."""
+        """Return the states' values, on the states' own device and in bounded memory."""
         # Filled in place: many small results between large temporaries would fragment the heap.
         values = states.new_empty(len(states), *weights.shape[1:])
         for rows in slices(0, len(states), self.chunk_rows):
@@ -138,7 +141,7 @@ class Design(ABC):
         return values
 
     def by_fold(self, context: Context, weights: Sequence[Tensor]) -> Tensor:
-        """Each token's values under its fold's `weights`, on the CPU."""
+        """Return each token's values under its fold's `weights`, on the CPU."""
         there = context.on(self.device)
         values = context.rewards.new_empty(len(context), weights[0].shape[1])
         for fold, rows in context.chunks(self.chunk_rows):
@@ -148,7 +151,7 @@ class Design(ABC):
     def read_transitions(
         self, context: Context, weights: Tensor, policy: Decisions
     ) -> tuple[Tensor, Tensor]:
-        """Q of each token and its V, on the CPU. `weights` are (m, columns)."""
+        """Return Q of each token and its V, on the CPU. `weights` are (m, columns)."""
         there, policy = context.on(self.device), moved(policy, self.device)
         q, v = (there.rewards.new_empty(len(there), weights.shape[1]) for _ in range(2))
         for _, rows in context.chunks(self.chunk_rows):
@@ -159,7 +162,7 @@ class Design(ABC):
     def functional(
         self, states: Tensor, policy: Decisions, returns: Returns, horizon: int | None
     ) -> Tensor:
-        """f, (m, stages), such that ⟨f, w⟩ is the sum of the returns' weighted values."""
+        """Return f, (m, stages), such that ⟨f, w⟩ is the sum of the returns' weighted values."""
         total = torch.zeros(self.size, horizon or 1, dtype=torch.float64, device=self.device)
         for part in returns.weight.nonzero()[:, 0].split(self.chunk_rows):
             used, column = returns.stage[part].unique(return_inverse=True)
@@ -173,13 +176,13 @@ class Design(ABC):
     def functionals(
         self, batch: Batch, policy: Decisions, on_policy: bool, horizon: int | None
     ) -> Tensor:
-        """That of each of the batch's `returns`, (m, returns, stages)."""
+        """Return the functional of each of the batch's `returns`, (m, returns, stages)."""
         states, every = batch.on(self.device).states, batch.returns(on_policy)
         return torch.stack([self.functional(states, policy, x, horizon) for x in every], dim=1)
 
 
 class Trace:
-    """z_j = x_j + λ γ_{j−1} z_{j−1}, over one chunk of tokens after another."""
+    """A trace computes z_j = x_j + λ γ_{j−1} z_{j−1}, over one chunk of tokens after another."""
 
     def __init__(self, trace: float, discounts: Tensor) -> None:
         self._decays = trace * discounts.roll(1) if trace else None
@@ -198,20 +201,20 @@ class Trace:
 
 
 class Equations(Protocol):
-    """L is C − B, or with a horizon C."""
+    """LSTD's equations have the matrix L, which is C − B, or with a horizon C."""
 
     rewards: Tensor  # b, (m, amounts)
 
     def solve(self, right: Tensor, transposed: bool = False) -> Tensor:
-        """L⁻¹ right. Not finite if L is singular."""
+        """Return L⁻¹ right, which is not finite if L is singular."""
 
     def back_up(self, weights: Tensor, transposed: bool = False) -> Tensor:
-        """C⁻¹B weights. Only with a horizon."""
+        """Return C⁻¹B weights. It needs a horizon."""
 
 
 @dataclass(frozen=True, eq=False)
 class Solution(ABC):
-    """The weights of the fit to the whole log, and of the fit without each fold that can be.
+    """A solution has the weights of the whole log, and those without each fold in turn.
 
     `weights` and `held_out` are the reward's. Those `by_amount` are (m, amounts, stages).
     """
@@ -224,7 +227,7 @@ class Solution(ABC):
     def equations(self, without_fold: int | None) -> Equations: ...
 
     def shrinkage(self, adjoint: Tensor, amount: int = 0) -> float:
-        """What the decay took off the adjoint's estimate, to first order: uᵀρKw."""
+        """Return what the decay took off the adjoint's estimate, to first order: uᵀρKw."""
         return 0.0
 
     @cached_property
@@ -251,7 +254,7 @@ class Solution(ABC):
         return [weights[:, 0] for weights in self.held_out_by_amount]
 
     def adjoint(self, functional: Tensor) -> Tensor:
-        """u = L⁻ᵀf, (m, stages). A TD error δ_j at stage h moves ⟨f, w⟩ by z_jᵀu_h δ_j.
+        """Return u = L⁻ᵀf, (m, stages). A TD error δ_j at stage h moves ⟨f, w⟩ by z_jᵀu_h δ_j.
 
         So n z_jᵀu estimates how much more often the policy makes transition j than the log does.
         """
@@ -265,7 +268,7 @@ class Solution(ABC):
         return self.design.read(states, self.weights[:, -1], policy)
 
     def held_out_values(self, context: Context) -> Tensor:
-        """The logging policy's value of each token, by the weights without the token's fold."""
+        """Return the logging policy's value of each token, by the weights without its fold."""
         return self.design.by_fold(context, [weights[:, -1:] for weights in self.held_out])[:, 0]
 
     def moved_by(self, rewards: Tensor) -> Tensor:

@@ -10,7 +10,10 @@ _LARGEST = 1e15  # its square is finite in float32
 def nearest(
     queries: Tensor, points: Tensor, count: int, precision: torch.dtype = torch.float32
 ) -> Tensor:
-    """The indices of the nearest points, in order, (N, count). All of them, if there are fewer."""
+    """Return the indices of the nearest points, in order, (N, count).
+
+    All of them, if there are fewer.
+    """
     points, count = points.to(precision), min(count, len(points))
     norms, size = points.square().sum(dim=1), max(_CELLS // len(points), 1)
     found = torch.empty(len(queries), count, dtype=torch.int64)
@@ -21,6 +24,6 @@ def nearest(
 
 
 def gaps(queries: Tensor, points: Tensor, rank: int = 1) -> Tensor:
-    """The distance from each query to its nearest point, or to its `rank`-th nearest."""
+    """Return the distance from each query to its nearest point, or to its `rank`-th nearest."""
     found = nearest(queries, points, rank, torch.float64)[:, -1]
     return (queries - points[found]).square().sum(dim=1).sqrt()

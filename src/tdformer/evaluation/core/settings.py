@@ -76,11 +76,11 @@ class Settings:
 
     @property
     def stages(self) -> int | None:
-        """The horizon, unless discounting leaves nothing of what lies beyond it."""
+        """Return the horizon, unless discounting leaves nothing of what lies beyond it."""
         if self.horizon is None or self.gamma**self.horizon < self.tuning.negligible_discount:
             return None
         return self.horizon
 
     def rng(self, *purpose: int) -> np.random.Generator:
-        """A fresh stream each time, so that no answer depends on what was worked out before it."""
+        """Return a fresh stream, so that no answer depends on what was worked out before it."""
         return np.random.default_rng([self.seed, *purpose])

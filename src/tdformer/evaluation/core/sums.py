@@ -20,7 +20,7 @@ _ROWS_IN_A_PRODUCT = 2048
 
 @dataclass(frozen=True, eq=False)
 class Sums:
-    """In the notation of `lstd`. The first three have an entry for each fold.
+    """`Sums` are LSTD's, in the notation of `lstd`. The first three have an entry for each fold.
 
     Attributes:
         gram: Σ z φᵀ. If there are no `lookaheads`, B is already taken off, which halves the cost.
@@ -55,7 +55,7 @@ class Sums:
 
     @cached_property
     def total(self) -> "Sums":
-        """All in one fold."""
+        """Return the sums with all folds added into one."""
         return self.mapped(lambda sums: sums.sum(dim=0, keepdim=True))
 
     @cached_property
@@ -145,7 +145,10 @@ class DenseEquations:
 
 @dataclass(frozen=True, eq=False)
 class DenseSolution(Solution):
-    """`decay` is ρ. It applies to sums, so it is n times the decay of an update that averages."""
+    """A dense solution is found by factorising its sums.
+
+    `decay` is ρ. It applies to sums, so it is n times the decay of an update that averages.
+    """
 
     sums: Sums
     penalty: Tensor

@@ -24,7 +24,7 @@ from tdformer.logs.streaming.segments import Segments
 
 @dataclass(frozen=True)
 class Range:
-    """Of each column. That of no rows runs from ∞ to −∞."""
+    """A range has the least and the most of each column. Without rows it runs from ∞ to −∞."""
 
     low: Tensor
     high: Tensor
@@ -38,13 +38,13 @@ class Range:
 
     @property
     def varies(self) -> Tensor:
-        """By more than rounding."""
+        """Flag the columns that vary by more than rounding."""
         return self.high - self.low > 1e-13 * self.high.abs()
 
 
 @dataclass(frozen=True)
 class Paid(Additive):
-    """What some rows paid of one amount. The first four are as in `Totals`.
+    """`Paid` sums up one amount over some rows. The first four fields are as in `Totals`.
 
     `known` is the range over the rows that are transitions.
     """
@@ -68,7 +68,7 @@ class Paid(Additive):
 
 @dataclass(frozen=True)
 class Totals(Additive):
-    """Of a log or a segment. A result keeps them for later updates.
+    """Totals sum up a log or a segment. A result keeps them for later updates.
 
     Attributes:
         returns: the sum of the logged returns.
@@ -140,7 +140,7 @@ class Totals(Additive):
         return float(every.high.maximum(-every.low))
 
     def value_bounds(self, gamma: float, horizon: int | None) -> tuple[float, float]:
-        """The values that the rewards allow, however long each step takes."""
+        """Return the values that the rewards allow, however long each step takes."""
 
         def most(ongoing: float, final: float) -> float:
             durations = map(float, vars(self.durations).values()) if self.timed else [1.0]
@@ -162,7 +162,7 @@ class Totals(Additive):
 
 
 def steps_worth(gamma: float, steps: int | None) -> float:
-    """1 + γ + γ² + …, to that many terms."""
+    """Return 1 + γ + γ² + …, to that many terms."""
     if gamma == 1:
         return math.inf if steps is None else steps
     return (1 - (0 if steps is None else gamma**steps)) / (1 - gamma)
@@ -170,7 +170,7 @@ def steps_worth(gamma: float, steps: int | None) -> float:
 
 @dataclass(frozen=True)
 class Survey(Additive):
-    """Besides the totals, what it takes to choose folds and features.
+    """A survey has a log's totals, and what it takes to choose folds and features.
 
     Attributes:
         sizes: the transitions under each hash of a group, and under each of a stretch.
@@ -198,7 +198,7 @@ class Survey(Additive):
 
 
 def survey(layout: Layout, rows: int, with_actions: bool, pieces: Iterable[Piece]) -> Survey:
-    """`rows` are those of the whole log."""
+    """Survey those pieces of a log that has that many `rows` in all."""
 
     def of(piece: Piece) -> Survey:
         tuning, known = layout.settings.tuning, piece.has_outcome
@@ -236,6 +236,6 @@ def totals_by_segment(layout: Layout, segments: Segments, pieces: Iterable[Piece
 
 
 def episode_worth(totals: Totals, gamma: float, horizon: int | None) -> float:
-    """The discounted steps of an episode, which terminations keep to the log's mean length."""
+    """Return an episode's discounted steps. Terminations keep them to the mean length."""
     steps = steps_worth(gamma, horizon)
     return min(steps, totals.rows / totals.episodes) if totals.terminates else steps

@@ -47,27 +47,37 @@ class Target(ABC):
 
     @property
     def noise(self) -> str:
-        """The name under which its own draws are a source of error, which no other shares."""
+        """Return the name of this policy's own draws, as a source of error."""
         return f"draws of {id(self)}"
 
     @property
     def needs_rows(self) -> bool:
-        """Whether its action at a token depends on more than the token's state."""
+        """Tell whether the policy's action at a token depends on more than the token's state."""
         return bool(self.columns) or self.has_memory
 
     def remembered(self, batch: Batch) -> Decisions:
         return batch.remembered(self, lambda: self.decide(batch))
 
     def decide(self, batch: Batch) -> Decisions:
-        """At each token. Where it reads columns that a token lacks, the answer means nothing."""
+        """Return the policy's decisions at each token.
+
+        Where it reads columns that a token lacks, they mean nothing.
+        """
         return self.at(batch.states, int(batch.row.min()), as_rows=True)
 
     @abstractmethod
     def at(self, states: Tensor, stream: int = 0, as_rows: bool = False) -> Decisions:
-        """A random policy draws from that stream: less often `as_rows` of a log, which are many."""
+        """Return the policy's decisions at those states.
+
+        A random one draws from that `stream`, and less often if they come `as_rows` of a log, which
+        are many.
+        """
 
     def act(self, states: Tensor, rng: np.random.Generator, uniform: Tensor) -> Tensor:
-        """One action in each state, if it can be rolled out. `uniform` picks among chances."""
+        """Return one action in each state, if it can be rolled out.
+
+        `uniform` picks among chances.
+        """
         raise NotImplementedError
 
     def step(
@@ -90,7 +100,7 @@ class Target(ABC):
 
 
 class LoggingPolicy(Target):
-    """Its actions are already in the logged transitions, so to TD it has only one."""
+    """The logging policy's actions are already in the transitions, so to TD it has only one."""
 
     on_policy = True
 
@@ -171,7 +181,7 @@ class FunctionPolicy(Target):
         return np.concatenate([self._policy(row[None], rng) for row in observations])
 
     def _tosses(self, policy: UserPolicy, probe: NDArray[Any]) -> tuple[bool, bool]:
-        """Whether it is random, and whether copies of a state in one call vary together."""
+        """Tell whether the policy is random, and whether a state's copies vary together."""
         rng = self._settings.rng()
 
         def deviations(rows: NDArray[Any], calls: int) -> Tensor:
@@ -319,7 +329,7 @@ def as_target(policy: Any, log: Log, settings: Settings, is_table: bool) -> Targ
 
 
 def column_names(policy: Any) -> list[str]:
-    """Empty, unless that is how the policy is given."""
+    """Return the columns that hold the policy, or none if it is given in another way."""
     names = [policy] if isinstance(policy, str) and not is_onnx(policy) else policy
     given = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
     return list(names) if given else []

@@ -62,7 +62,7 @@ class Layer:
 
 
 class RunningProducts:
-    """It adds up a layer's products over one batch, in chunks that each hold whole runs."""
+    """`RunningProducts` add up a layer's products over one batch, in chunks of whole runs."""
 
     def __init__(
         self, design: Design, layer: Layer, batch: Batch, policy: Decisions, on_policy: bool

@@ -8,7 +8,7 @@ from tdformer.logs.limits import SIZES, Sizes
 
 @dataclass(frozen=True, kw_only=True)
 class Tuning:
-    """Those that shape an estimate were set on the benchmarks' tuning logs and seeds."""
+    """The constants that shape an estimate were set on the benchmarks' tuning logs and seeds."""
 
     # How much is enough, in every test and warning
     suspect: float = 0.95  # a gap counts as bias from this level on, which only widens an interval

@@ -127,7 +127,7 @@ class SolvedPairs(Solved):
         return solved.stabilised(partial(with_more_decay, first), self.fit.settings.tuning.notable)
 
     def stabilised(self, damped: Callable[[float], DenseSolution], share: float) -> "SolvedPairs":
-        """The first of damped(1), damped(10), … with no more than that share of wild values."""
+        """Return the first of damped(1), damped(10), … with at most that share of wild values."""
         tuning = self.fit.settings.tuning
         for raises in range(tuning.decay_raises + 1):
             solution = damped(10**raises)
@@ -138,7 +138,7 @@ class SolvedPairs(Solved):
         return found
 
     def greedy_support(self) -> Tensor:
-        """The action that was taken at each of the critic's keys."""
+        """Return the action that was taken at each of the critic's keys."""
         landmarks = self.fit.pair_kernel.landmarks
         assert landmarks
         return self.fit.log.pool.actions[landmarks.tokens]
@@ -149,7 +149,7 @@ def with_more_decay(solution: DenseSolution, factor: float) -> DenseSolution:
 
 
 def _best_decay(sums: Sums, penalty: Tensor, can_hold_out: list[bool], tuning: Tuning) -> float:
-    """The best on two held-out folds, for the ridge regression of the logging policy's backup."""
+    """Return the decay that best fits the logging policy's backup on two held-out folds."""
     decays, total, backups = tuning.decays, sums.total, sums.rewards[..., -1:]
     losses = torch.zeros(len(decays), dtype=torch.float64)
     for fold in [fold for fold, possible in enumerate(can_hold_out) if possible][:2]:

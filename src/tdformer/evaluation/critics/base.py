@@ -27,7 +27,7 @@ SUMMING = "Summing the transitions"
 
 
 class Critic(ABC):
-    """A fitted value function, on the CPU. A stored file gives its class by `name`.
+    """A critic is a fitted value function, on the CPU. A stored file gives its class by `name`.
 
     Attributes:
         kernel: says which states are alike. None if states are only names.
@@ -49,19 +49,19 @@ class Critic(ABC):
     def restored(cls, description: Description, tensors: Tensors) -> Self: ...
 
     def unseen(self, states: Tensor) -> tuple[Tensor, str]:
-        """Which of them the log has nothing like, and what becomes of those."""
+        """Flag the states that the log has nothing like, and say what becomes of those."""
         none = torch.zeros(len(states), dtype=torch.bool)
         new = self.kernel.scaler.has_new_labels(states) if self.kernel else none
         return new, "are valued without that label"
 
     def split(self, states: Tensor) -> tuple[Tensor, Tensor]:
-        """(base, slopes) such that Q(s, a) = base(s) + ⟨slopes(s), g(a)⟩."""
+        """Return (base, slopes) such that Q(s, a) = base(s) + ⟨slopes(s), g(a)⟩."""
         raise NotImplementedError
 
     def greedy(
         self, states: Tensor, support: Tensor, mask: Tensor | None, tuning: Tuning
     ) -> Tensor:
-        """The best allowed action among those that the `support` bears out."""
+        """Return the best allowed action among those that the `support` bears out."""
         raise NotImplementedError
 
     def q(self, states: Tensor, actions: Any) -> Tensor:
@@ -71,7 +71,10 @@ class Critic(ABC):
 
 
 class Features(Critic):
-    """A critic that is linear in them. For the logging policy it keeps its sums, for updates."""
+    """`Features` are a critic that is linear in some features.
+
+    For the logging policy it keeps its sums, for updates.
+    """
 
     takes_new_labels: ClassVar[bool] = False  # otherwise a later log's count as unknown
     is_dense: ClassVar[bool] = True  # so its sums cost m² a row
@@ -91,11 +94,11 @@ class Features(Critic):
         """
 
     def recoded(self, schema: StateSchema, own: StateSchema) -> Self:
-        """The same with its sums, for states whose labels are numbered as that schema has it."""
+        """Return the critic with its sums, for labels that are numbered as in that schema."""
         return self
 
     def doubts(self, fit: Fit) -> list[Caveat]:
-        """The doubts about using these features on a log that they were not chosen on."""
+        """Return the doubts about using these features on a log that they were not chosen on."""
         return []
 
 
@@ -118,7 +121,7 @@ class Solved:
 
     @cached_property
     def state_values(self) -> Tensor:
-        """The values of some logged states, to check the solution on, (states, amounts)."""
+        """Return the values of some logged states, to check the solution on, (states, amounts)."""
         pool, design = self.fit.log.pool, self.solution.design
         policy, tokens = design.decisions(pool, self.target), spaced(len(pool), self.fit.settings)
         return design.read(pool.states[tokens], self.solution.by_amount[..., -1], policy[tokens])
@@ -129,12 +132,15 @@ class Solved:
 
     @property
     def decisions(self) -> Decisions:
-        """The policy's decisions at the tokens of the sample."""
+        """Return the policy's decisions at the tokens of the sample."""
         return self.solution.design.decisions(self.sample, self.target)
 
     @cached_property
     def td_errors(self) -> Tensor:
-        """Another policy's TD errors, (tokens, amounts). With a horizon, at the first step."""
+        """Return another policy's TD errors, (tokens, amounts).
+
+        With a horizon, at the first step.
+        """
         sample, weights = self.sample, self.solution.by_amount[..., -2:]
         read = self.solution.design.read_transitions(sample, weights.flatten(1), self.decisions)
         q, v = (x.unflatten(1, weights.shape[1:]) for x in read)
@@ -149,12 +155,15 @@ class Solved:
         raise NotImplementedError
 
     def greedy_support(self) -> Tensor:
-        """What a policy that is greedy for the critic needs to keep to the logged actions."""
+        """Return what a greedy policy needs in order to keep to the logged actions."""
         raise NotImplementedError
 
 
 def pack(functionals: Tensor) -> Tensors:
-    """With a horizon, episodes are cut off at few stages, and the rest are 0."""
+    """Return the functionals as they are stored.
+
+    With a horizon, episodes are cut off at few stages, and the rest are 0.
+    """
     used = functionals.any(dim=0).any(dim=0)
     return {"sums.functionals": functionals[:, :, used], "sums.used_stages": used}
 

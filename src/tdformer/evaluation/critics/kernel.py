@@ -79,7 +79,7 @@ class Kernel(Features):
         return [first.with_sums(sums, passes)]
 
     def doubts(self, fit: Fit) -> list[Caveat]:
-        """There may be no centre or column for the new states."""
+        """Return a doubt if the kernel has no centre or no column for the new states."""
         log, scaler, ranges = fit.log, self.kernel.scaler, fit.log.totals.states
         ignored = ranges.varies.index_fill(0, scaler.column, False)
         labelled = torch.tensor(log.schema.category_counts) > 0
@@ -113,7 +113,10 @@ class Kernel(Features):
 
 @dataclass(frozen=True, eq=False)
 class SolvedStates(Solved):
-    """The sums of earlier logs, which this one is `added_to`, are a fold that is never held out."""
+    """`SolvedStates` are the logging policy's solution on a kernel.
+
+    The sums of earlier logs, which this one is `added_to`, are a fold that is never held out.
+    """
 
     solution: DenseSolution
     critic: Kernel
@@ -133,7 +136,10 @@ class SolvedStates(Solved):
 
 
 def _refined(solution: DenseSolution, decays: list[float], fit: Fit) -> DenseSolution:
-    """At the best of the decays. A horizon's is that of the discounted problem of like reach."""
+    """Return the solution at the best of the decays.
+
+    A horizon's is that of the discounted problem of like reach.
+    """
     if not (horizon := solution.horizon):
         return at_best_decay(solution, decays, fit.log.sample, fit.settings.tuning)
     sums = solution.sums
@@ -146,7 +152,7 @@ def _refined(solution: DenseSolution, decays: list[float], fit: Fit) -> DenseSol
 
 
 def _settled(solution: DenseSolution, fit: Fit, with_folds: bool) -> DenseSolution:
-    """With a horizon, at the first of its decay, ten times that, … whose backups do not grow."""
+    """With a horizon, raise the decay tenfold until the backups do not grow."""
     while solution.horizon and solution.decay < fit.settings.tuning.most_decay:
         fits = solution.held_out if with_folds else [solution.weights]
         if not any(_backups_grow(solution, weights, fit) for weights in fits):
@@ -156,7 +162,10 @@ def _settled(solution: DenseSolution, fit: Fit, with_folds: bool) -> DenseSoluti
 
 
 def _backups_grow(solution: DenseSolution, weights: Tensor, fit: Fit) -> bool:
-    """V_h − V_{h−1} is an average of V_{h−1} − V_{h−2}, so in truth its range never grows."""
+    """Tell whether the increments of the values grow with the stage.
+
+    V_h − V_{h−1} is an average of V_{h−1} − V_{h−2}, so in truth its range never grows.
+    """
     tuning = fit.settings.tuning
     stages = torch.tensor([0, weights.shape[1] // 2, -1])
     increments = weights.diff(dim=1, prepend=0 * weights[:, :1])[:, stages]

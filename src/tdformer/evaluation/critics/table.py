@@ -30,7 +30,10 @@ from tdformer.logs.columns.states import StateSchema
 
 @dataclass(frozen=True, eq=False)
 class Table(Features):
-    """`values` has one entry for each row of the table, and then their mean."""
+    """A table is the critic of discrete states.
+
+    `values` has one entry for each row of the table, and then their mean.
+    """
 
     name: ClassVar[str] = "tabular"
     is_dense: ClassVar[bool] = False
@@ -113,14 +116,14 @@ class SolvedTable(Solved):
     solution: TableSolution
 
     def usual_error(self, amount: int = 0) -> float:
-        """The standard deviation of the TD errors within a pair."""
+        """Return the standard deviation of the TD errors within a pair."""
         log = self.fit.log
         freedom = max(1 - len(self.solution.design.pairs) / log.totals.transitions, 1e-9)
         count = max(freedom * len(log.sample.sources), 1)
         return float(self.td_errors[:, amount].norm() / count**0.5)
 
     def greedy_support(self) -> Tensor:
-        """Each action's rank in each state, by a lower bound on its value."""
+        """Return each action's rank in each state, by a lower bound on its value."""
         tuning, counts = (
             self.fit.settings.tuning,
             self.solution.by_state(self.solution.whole.counts),
@@ -134,7 +137,7 @@ class SolvedTable(Solved):
 
 
 def value_iteration(fit: Fit) -> Iterator[Table]:
-    """The logging policy's values after 0, 1, 2, … backups."""
+    """Yield the logging policy's values after 0, 1, 2, … backups."""
     sums = fit.passes.run(SUMMING, partial(count, [LoggingPolicy()], None))
     table = StateTable.scaled(sums.rows, fit.log.schema)
     solution = TableSolution.of(table, sums.moves, None, 1, ())

@@ -12,7 +12,7 @@ from tdformer.evaluation.core.tuning import Tuning
 
 @dataclass(frozen=True, eq=False)
 class Numbers:
-    """Those columns' next values are slope · now + offset + spread · what the networks predict.
+    """`Numbers` are columns that move to slope · now + offset + spread · a network's output.
 
     A column that this explains exactly, such as a constant or a clock, has a spread of 0.
     """
@@ -25,7 +25,7 @@ class Numbers:
 
     @classmethod
     def of(cls, columns: Tensor, now: Tensor, after: Tensor, least: float) -> "Numbers":
-        """A slope that is within `least` of 1 is taken as 1."""
+        """Fit the columns' linear part. A slope that is within `least` of 1 is taken as 1."""
         now, after = now[:, columns], after[:, columns]
         centred, change = now - now.mean(dim=0), after - now
         slope = ((centred * change).sum(dim=0) / centred.square().sum(dim=0)).nan_to_num(0, 0, 0)
@@ -52,7 +52,7 @@ class Numbers:
 
 @dataclass(frozen=True, eq=False)
 class Ties:
-    """Sums of columns that hardly vary in the log, as in an embedding or a repeated sensor.
+    """Ties are sums of columns that hardly vary, as in an embedding or a repeated sensor.
 
     The networks learn nothing along them, so errors there would pile up. They are kept in range.
     """
@@ -83,7 +83,10 @@ class Ties:
 
 @dataclass(frozen=True, eq=False)
 class Labels:
-    """A column of few `values`. The networks add to the `logits` of the counted changes."""
+    """`Labels` are a column of few `values`.
+
+    The networks add to the `logits` of the counted changes.
+    """
 
     column: int
     values: Tensor
@@ -103,7 +106,10 @@ class Labels:
 
 
 def walls_of(states: Tensor, tuning: Tuning) -> Range:
-    """An extreme value that recurs exactly is where a column is clipped. Others are no limit."""
+    """Return the values at which columns are clipped.
+
+    An extreme value that recurs exactly is where a column is clipped. Others are no limit.
+    """
     low, high = (
         x.where((states == x).sum(dim=0) >= tuning.least_examples, sign * torch.inf)
         for x, sign in zip(states.aminmax(dim=0), (-1, 1), strict=True)
@@ -114,7 +120,7 @@ def walls_of(states: Tensor, tuning: Tuning) -> Range:
 def linked_columns(
     now: Tensor, after: Tensor, actions: Tensor, outcomes: Tensor, tuning: Tuning
 ) -> Tensor:
-    """Flags those that go with anything but their own last value. The others are *idle*.
+    """Flag the columns that go with anything but their own last value. The others are *idle*.
 
     Hundreds of idle ones would drown the few that matter. Sizes are correlated too, which shows an
     even effect, or one that depends on the action.
@@ -128,7 +134,10 @@ def linked_columns(
 
 
 def correlations(these: Tensor, those: Tensor) -> Tensor:
-    """Of each column with each. A constant one has none."""
+    """Return the correlation of each of these columns with each of those.
+
+    A constant one has none.
+    """
     left, right = (normalize(x - x.mean(dim=0), dim=0).float() for x in (these, those))
     return left.T @ right
 

@@ -28,7 +28,9 @@ _FADING = 0.7  # the sum then has a variance of about 1
 
 
 class Step(NamedTuple):
-    """`states` follow if the episode goes on. Those that `left` the range were kept in it.
+    """A step is what the model makes of some states and actions.
+
+    `states` follow if the episode goes on. Those that `left` the range were kept in it.
 
     `ongoing` has the mean of each amount if the episode goes on, and `final` if it ends.
     """
@@ -51,7 +53,7 @@ _Lessons = list[tuple[Tensor, Tensor, Tensor]]
 
 @dataclass(frozen=True, eq=False)
 class Inputs:
-    """States and actions as the networks read them, on their device.
+    """`Inputs` turn states and actions into what the networks read, on their device.
 
     If it `recalls`, they read the action before too, and a fading sum of those before that. This
     shows a lag, a hidden velocity, or what was done since a measurement.
@@ -67,7 +69,7 @@ class Inputs:
         return torch.cat(parts, 1).clamp_(-_LARGEST_INPUT, _LARGEST_INPUT).float().to(self.device)
 
     def last_actions(self, batch: Batch, tokens: Tensor) -> Tensor:
-        """What they recall at those tokens. It is 0 at the start of a run."""
+        """Return what the networks recall at those tokens. It is 0 at the start of a run."""
 
         def every() -> Tensor:
             follows = (batch.discounts.roll(1) > 0).double()
@@ -84,7 +86,7 @@ class Inputs:
         return state.shape[1] + action.shape[1] * (1 + 2 * self.recalls)
 
     def then(self, last: Tensor, actions: Tensor) -> Tensor:
-        """What they recall one step later."""
+        """Return what the networks recall one step later."""
         if not self.recalls:
             return last
         earlier = _FADING * last.unflatten(1, (2, -1)).sum(dim=1)
@@ -93,7 +95,7 @@ class Inputs:
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """It is four ensembles, of which each member has not seen one fold.
+    """The model is four ensembles, of which each member has not seen one fold.
 
     Attributes:
         paying: the means of the steps that go on and of those that end: for the reward, and in
@@ -117,7 +119,7 @@ class Model:
 
     @classmethod
     def fit(cls, batch: Batch, log: Log, scaler: Scaler, trainer: Trainer) -> "Model":
-        """The model recalls the action before if the errors of a first one go with that."""
+        """Fit the model. It recalls the action before if the errors of a first one go with that."""
         assert log.actions
         settings, tuning = trainer.settings, trainer.settings.tuning
         idle = _idle(replace(batch, states=scaler.warp(batch.states)), log, tuning)
@@ -145,7 +147,9 @@ class Model:
     def step(
         self, states: Tensor, actions: Tensor, last: Tensor, mixture: Tensor, uniform: Tensor
     ) -> Step:
-        """`mixture` weighs the members for each state, (members, N). `uniform` are draws, (N,).
+        """Take one step from each state.
+
+        `mixture` weighs the members for each state, (members, N). `uniform` are draws, (N,).
 
         A single member gets the residuals in full, so that its rollouts show how much that matters.
         """
@@ -167,7 +171,10 @@ class Model:
         return Step(ongoing, final, ending, after, left, self.moves.disagreement(each))
 
     def held_out(self, batch: Batch, tokens: Tensor, settings: Settings) -> Step:
-        """What the member that was not trained on a token's fold makes of it. There must be one."""
+        """Return what the member that was not trained on a token's fold makes of it.
+
+        There must be one.
+        """
         rng, steps = settings.rng(14), []
         for part in tokens.split(settings.tuning.probes):
             mixture = torch.eye(self.members).float()[:, batch.fold_of(part)]
@@ -229,7 +236,7 @@ class Model:
         return replace(self, paying=[*self.paying, outcomes])
 
     def _last_action_matters(self, batch: Batch, settings: Settings) -> bool:
-        """Whether a part of it goes with the held-out errors of some column, or of the reward."""
+        """Tell whether the last action goes with the held-out errors of any output."""
         tuning, width = settings.tuning, self.schema.width
         tokens = (batch.is_source & (batch.discounts.roll(1) > 0)).nonzero()[:, 0]
         tokens = tokens[tokens < batch.fold_edges[self.members]]
@@ -258,7 +265,7 @@ def _fitted(
 
 
 def _runs(batch: Batch, members: int, tuning: Tuning) -> Tensor | None:
-    """For each member, evenly spaced tokens of its fold with `replayed_steps` more after them."""
+    """Return evenly spaced tokens of each member's fold, with `replayed_steps` after them."""
     tokens, edges = torch.arange(len(batch)), batch.fold_edges[: members + 1]
     is_long = batch.stops(tokens) - tokens >= tuning.replayed_steps
     each = [tokens[a:b][is_long[a:b]] for a, b in pairwise(edges)]
@@ -271,7 +278,7 @@ def _runs(batch: Batch, members: int, tuning: Tuning) -> Tensor | None:
 def _replayed(
     batch: Batch, runs: Tensor, inputs: Inputs, learned: Numbers, network: Ensemble
 ) -> Tensor:
-    """Each member's loss after many steps, when it follows the logged actions of its `runs`."""
+    """Return each member's loss after it has followed the logged actions of its `runs`."""
     warp, columns, members = inputs.scaler.warp, learned.columns, network.members
     states, last = batch.states[runs[:, 0]], inputs.last_actions(batch, runs[:, 0])
     for tokens in runs.T[:-1]:
@@ -295,7 +302,7 @@ def _clocks(states: Tensor, schema: StateSchema) -> Tensor:
 
 
 def _idle(batch: Batch, log: Log, tuning: Tuning) -> Tensor:
-    """Flags the idle numbers of an observation."""
+    """Flag the idle numbers of an observation."""
     sources, width = batch.sources, log.schema.width
     if width < tuning.screened_from:
         return torch.zeros(width, dtype=torch.bool)

@@ -57,7 +57,10 @@ class Dynamics:
         train: Callable[[Problem, Numbers], Ensemble],
         settings: Settings,
     ) -> "Dynamics":
-        """`now` and `after` hold the latest observation only. `train` is told what is learned."""
+        """Fit the dynamics.
+
+        `now` and `after` hold the latest observation only. `train` is told what is learned.
+        """
         tuning, device, labels, amounts = settings.tuning, inputs.device, [], []
         for i, is_name in enumerate(are_names):
             values = torch.from_numpy(np.unique(torch.cat([now[:, i], after[:, i]])))
@@ -111,7 +114,7 @@ class Dynamics:
         )
 
     def expected(self, outputs: Tensor, now: Tensor) -> Tensor:
-        """The next observation's numbers without noise. Labels stay as they are."""
+        """Return the next observation's numbers without noise. Labels stay as they are."""
         after = now.clone()
         location = outputs[:, : len(self.learned.columns)]
         after[:, self.learned.columns] = self.learned.restored(now, location)
@@ -119,7 +122,10 @@ class Dynamics:
         return after
 
     def drawn(self, outputs: Tensor, now: Tensor, uniform: Tensor, in_full: Tensor) -> Tensor:
-        """The next observation. Each `uniform` draw picks a row of the noise, maybe `in_full`."""
+        """Return the next observation.
+
+        Each `uniform` draw picks a row of the noise, maybe `in_full`.
+        """
         location, scale, chances = self._parts(outputs, now)
         widths = [len(self.learned.columns), len(self.plain.columns), len(self.labels)]
         row = (uniform * len(self.noise)).long()
@@ -138,7 +144,7 @@ class Dynamics:
         return after.where(_is_new(after, torch.arange(after.shape[1]), self.carries), now)
 
     def move(self, now: Tensor, after: Tensor) -> Tensor:
-        """From one observation to the next, as the standardised numbers and the labels' changes."""
+        """Return a move between observations, as standardised numbers and changes of labels."""
         changes = (
             one_hot(x.index(after), len(x.values)) - one_hot(x.index(now), len(x.values))
             for x in self.labels
@@ -146,7 +152,10 @@ class Dynamics:
         return torch.cat([self.learned.standardised(now, after), *changes], dim=1)
 
     def disagreement(self, outputs: Tensor) -> Tensor:
-        """Between the members' `outputs`, for each row. Scales do not count."""
+        """Return the disagreement between the members' `outputs`, for each row.
+
+        Scales do not count.
+        """
         location, _, *logits = _split(outputs, len(self.learned.columns), self._counts)
         answers = torch.cat([location, *(x - x.mean(dim=2, keepdim=True) for x in logits)], dim=2)
         return (answers - answers.mean(dim=0)).square().sum(dim=(0, 2)).sqrt()
@@ -163,7 +172,7 @@ class Dynamics:
 
 
 def _is_new(after: Tensor, columns: Tensor, carries: bool) -> Tensor:
-    """Flags the cells of those columns that were measured, and not carried forward."""
+    """Flag the cells of those columns that were measured, and not carried forward."""
     half = after.shape[1] // 2
     return ~(carries & (columns < half) & (after[:, (columns + half) % after.shape[1]] > 0))
 
@@ -183,7 +192,7 @@ def _loss(
     outputs: Tensor,
     rows: Tensor,
 ) -> Tensor:
-    """The logarithm of each column's mean error, so that every column's gains count alike.
+    """Return the logarithm of each column's mean error, so that every column's gains count alike.
 
     Absolute errors keep a rare impact from blurring the smooth moves. Squares take over where
     errors are large, so that under noise the location is about the mean.

@@ -26,13 +26,19 @@ _MOMENTUM, _MEMORY = 0.9, 0.97
 
 @dataclass(frozen=True, eq=False)
 class Ensemble:
-    """ReLU networks. Each layer is (members, inputs + 1, outputs), with the bias last."""
+    """An ensemble is several ReLU networks.
+
+    Each layer is (members, inputs + 1, outputs), with the bias last.
+    """
 
     layers: tuple[Tensor, ...]
 
     @classmethod
     def drawn(cls, members: int, sizes: list[int], settings: Settings) -> "Ensemble":
-        """They start out by answering 0, so that one that learns nothing changes nothing."""
+        """Draw new networks.
+
+        They start out by answering 0, so that one that learns nothing changes nothing.
+        """
         rng = settings.rng(7)
         layers = [rng.normal(0, a**-0.5, (members, a + 1, b)) for a, b in pairwise(sizes)]
         layers[-1] *= 0
@@ -44,7 +50,7 @@ class Ensemble:
 
     @property
     def width(self) -> int:
-        """The number of its inputs."""
+        """Return the number of the networks' inputs."""
         return self.layers[0].shape[1] - 1
 
     @property
@@ -52,7 +58,7 @@ class Ensemble:
         return [layer.shape for layer in self.layers]
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        """From (members, N, inputs), or (N, inputs) for all alike, to (members, N, outputs)."""
+        """Map (members, N, inputs), or (N, inputs) for all alike, to (members, N, outputs)."""
         if inputs.shape[-2] > _ROWS_AT_ONCE:
             return torch.cat([self(part) for part in inputs.split(_ROWS_AT_ONCE, dim=-2)], dim=1)
         hidden = inputs.expand(self.members, -1, -1)
@@ -63,7 +69,7 @@ class Ensemble:
 
 
 class _Soap:
-    """Adam in the eigenbasis of a layer's gradient covariances (SOAP; Vyas et al., 2024).
+    """SOAP is Adam in the eigenbasis of a layer's gradient covariances (Vyas et al., 2024).
 
     On smooth regressions it needs several times fewer steps than Adam does. The side of a layer
     that is as wide as hundreds of columns keeps its own basis, since turning it would cost most.
@@ -175,7 +181,9 @@ class Trainer:
 def _trained(
     problem: Problem, start: Ensemble, steps: int, pace: float, settings: Settings
 ) -> Trained:
-    """Member k never trains on fold k, and keeps the weights that did best there.
+    """Train an ensemble.
+
+    Member k never trains on fold k, and keeps the weights that did best there.
 
     The rate is level until the loss there levels off or half of the steps are done. It then falls
     to 0 over as many steps again.

@@ -21,7 +21,7 @@ from tdformer.logs.columns import Floats
 
 @dataclass(frozen=True)
 class Limit:
-    """Beyond `bound` in one column (on the side of `sign`), that share of steps were the last.
+    """Beyond a limit's `bound`, on the side of its `sign`, that share of steps were the last.
 
     Most simulators end episodes so. A network would blur the line, and bend it away from the log.
     """
@@ -36,7 +36,7 @@ class Limit:
 
 
 def limits_of(expected: Tensor, ends: Tensor, tuning: Tuning) -> list[Limit]:
-    """Greedily, each explaining the most terminations that are left."""
+    """Find limits greedily, so that each explains the most terminations that are left."""
     limits, gains = list[Limit](), torch.where(ends, 1.0, -tuning.limit_odds)
     left = torch.ones_like(ends)
     while ends[left].any() and not ends[left].all():
@@ -58,7 +58,10 @@ def limits_of(expected: Tensor, ends: Tensor, tuning: Tuning) -> list[Limit]:
 
 @dataclass(frozen=True, eq=False)
 class Endings:
-    """Within all limits, the `network` adds to the log odds of a termination there."""
+    """`Endings` give the chance of a termination.
+
+    Within all limits, the `network` adds to the log odds of a termination there.
+    """
 
     limits: list[Limit]
     log_odds: float
@@ -100,7 +103,7 @@ class Endings:
 
 @dataclass(frozen=True, eq=False)
 class Rewards:
-    """The means of some amounts, for the steps that go on or for those that end an episode."""
+    """`Rewards` give the means of some amounts, for the steps that go on or for the last."""
 
     mean: Tensor
     spread: Tensor
@@ -134,7 +137,7 @@ class Rewards:
 
 @dataclass(frozen=True, eq=False)
 class Scatter:
-    """How logged `rewards` lie around their held-out `means`, in the order of those.
+    """A scatter shows how logged `rewards` lie around their sorted held-out `means`.
 
     Attributes:
         has_levels: the rewards take a few values only, as clicks do, and none between.
@@ -168,7 +171,7 @@ class Scatter:
 
 
 def mixed(outputs: Tensor, mixture: Tensor) -> Tensor:
-    """The members' outputs under each row's weights (members, N), on the CPU."""
+    """Return the members' outputs under each row's weights (members, N), on the CPU."""
     return (outputs.cpu() * mixture[..., None]).sum(dim=0)
 
 
@@ -180,7 +183,7 @@ def _problem(
 
 
 def _surprise(ends: Tensor, log_odds: float, outputs: Tensor, rows: Tensor) -> Tensor:
-    """In units of the surprise at the base rate, however rare terminations are."""
+    """Return the log loss, in units of that at the base rate, however rare terminations are."""
     rate = 1 / (1 + math.exp(-log_odds))
     entropy = -rate * math.log(rate) - (1 - rate) * math.log1p(-rate)
     each = binary_cross_entropy_with_logits(

@@ -38,7 +38,7 @@ def asking_off_the_log() -> Iterator[None]:
 
 
 class Moment(NamedTuple):
-    """One step of the rollouts that followed the members' mean, and that were still carried on.
+    """A moment is one step of the rollouts that still follow the members' mean.
 
     Attributes:
         rollouts: their places among those that started.
@@ -58,7 +58,9 @@ class Moment(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Rollouts:
-    """What came of one policy from some start states. Returns have a column for each amount.
+    """Rollouts hold what came of one policy from some start states.
+
+    Returns have a column for each amount.
 
     Attributes:
         returns: those of the rollouts that followed the members' mean.
@@ -87,7 +89,9 @@ class Rollouts:
 def roll_out(
     model: Model, target: Target, starts: Tensor, log: Log, settings: Settings
 ) -> Rollouts:
-    """In each block of rollouts, one follows each member, and twice as many follow their mean.
+    """Roll a policy out in the model.
+
+    In each block of rollouts, one follows each member, and twice as many follow their mean.
 
     A termination lowers a rollout's weight by its chance. As the discount falls, fewer blocks are
     carried on, in proportion to its square root, and the last steps' rewards stand for the rest.
@@ -163,7 +167,7 @@ def _blocks(model: Model, target: Target, log: Log, settings: Settings) -> int:
 
 
 def _discounts(settings: Settings) -> list[tuple[float, float]]:
-    """Of each step that is imagined, with the discounted number of steps that it stands for."""
+    """Return each imagined step's discount, and the discounted steps that it stands for."""
     gamma, horizon, tuning = settings.gamma, settings.stages, settings.tuning
     every = (gamma**step for step in range(tuning.longest_rollout)[:horizon])
     discounts = [discount for discount in every if discount >= tuning.last_discount]
@@ -175,7 +179,7 @@ def _discounts(settings: Settings) -> list[tuple[float, float]]:
 def _tokens(
     record: list[tuple[Tensor, ...]], of_mean: Tensor, settings: Settings
 ) -> tuple[Context, Tensor, Tensor, Tensor]:
-    """Random windows of the mean's rollouts, with their amounts, visits and disagreement."""
+    """Return random windows of the mean's rollouts, with their amounts, visits and disagreement."""
     tuning, (rollout, *parts) = settings.tuning, map(torch.cat, zip(*record, strict=True))
     order = rollout.argsort(stable=True)
     order = order[of_mean[rollout[order]]]

@@ -34,7 +34,9 @@ _MOST_CELLS = 2**22  # of the states that a result keeps for them
 
 @dataclass(frozen=True, eq=False)
 class Advantages:
-    """`slopes` has an entry for each pair in a table, or a row for each leading feature.
+    """`Advantages` say how much better than usual each action of the logging policy is.
+
+    `slopes` has an entry for each pair in a table, or a row for each leading feature.
 
     Attributes:
         usual: the kernel's weights for the mean action. For a continuous one, those for the median
@@ -60,7 +62,10 @@ class Advantages:
     def fit(
         cls, rows: Piece, critic: Critic, values: Callable[[Tensor], Tensor], settings: Settings
     ) -> "Advantages":
-        """`rows` are runs of steps, in order. An action that a table's state never took has 0."""
+        """Fit the advantages.
+
+        `rows` are runs of steps, in order. An action that a table's state never took has 0.
+        """
         actions = action_space([rows.action_labels], [rows], settings)
         assert actions
         rows, tuning = rows[rows.has_outcome], settings.tuning
@@ -110,7 +115,7 @@ class Advantages:
 
 
 def steps_to_keep(parts: list[Piece]) -> Piece | None:
-    """What `fit` needs of a sample. None if the log has no actions."""
+    """Return what `fit` needs of a sample, or None if the log has no actions."""
     if not all(ACTIONS in part.columns for part in parts):
         return None
     labels = [part.action_labels for part in parts]
@@ -125,7 +130,7 @@ def _means(entry: Tensor, errors: Tensor) -> Tensor:
 
 
 def _small_kernel(own: Nystrom | None, states: Tensor, settings: Settings) -> Nystrom:
-    """V's first head with fewer keys, or a plain one if V has none."""
+    """Return V's first head with fewer keys, or a plain one if V has none."""
     tuning = settings.tuning
     if own:
         centres = own.heads.centres[: tuning.advantage_centres]
@@ -148,7 +153,10 @@ def _departures(space: ActionSpace, actions: Tensor, usual: Tensor) -> Tensor:
 def _with_median(
     mean: Tensor, scores: Tensor, penalty: Tensor, actions: Tensor, tuning: Tuning
 ) -> Tensor:
-    """Slips pull the mean off the action that was meant. Weiszfeld's reweighting undoes that."""
+    """Move the usual action from the mean toward the median, by Weiszfeld's reweighting.
+
+    Slips pull the mean off the action that was meant.
+    """
     median = mean
     for _ in range(tuning.median_steps):
         distances = (actions - scores @ median).norm(dim=1, keepdim=True)
@@ -167,7 +175,7 @@ def _leading(scores: Tensor, count: int) -> Tensor:
 def _ridge(
     features: Tensor, penalty: Tensor, targets: Tensor, tuning: Tuning, cautious: bool = False
 ) -> Tensor:
-    """At the decay that does best on held-out stretches.
+    """Solve a ridge regression, at the decay that does best on held-out stretches.
 
     Or `cautious`, at the largest that is not clearly worse: returns share their noise with V.
     """

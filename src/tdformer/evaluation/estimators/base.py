@@ -37,14 +37,14 @@ class Estimator:
 
 
 def as_terms(found: UnitSums, sums: Tensor, counts: Tensor | None = None) -> Terms:
-    """Terms from columns that have the rows of `found`."""
+    """Make terms from columns that have the rows of `found`."""
     episodes = np.full(len(sums), -1) if found.episodes is None else found.episodes.numpy()
     counts = sums.new_zeros(len(sums)) if counts is None else counts
     return Terms(found.units.numpy(), episodes, counts.numpy(), sums.numpy())
 
 
 def on_sample(solved: Solved, by_token: Tensor) -> Terms:
-    """A correction from amounts at the tokens of the solution's sample."""
+    """Return a correction from amounts at the tokens of the solution's sample."""
     found = solved.passes.layout.summed(solved.sample, by_token)
     return as_terms(found, found.sums)
 

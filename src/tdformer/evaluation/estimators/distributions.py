@@ -47,7 +47,7 @@ def of_rollouts(solved: Solved, rollouts: Rollouts, errors: Tensor) -> MakeDistr
 
 @dataclass(frozen=True)
 class _Setting:
-    """What playing out needs beside the steps.
+    """A setting is what playing out needs beside the steps.
 
     Attributes:
         episodes: the logged one of each start state.
@@ -68,7 +68,10 @@ class _Setting:
     def distribution(
         self, returns: Floats, lengths: Floats, origins: Integers, units: Integers
     ) -> Distribution:
-        """What all steps share counts in proportion to an episode's discounted length."""
+        """Return the distribution of those returns.
+
+        What all steps share counts in proportion to an episode's discounted length.
+        """
         spreads = lengths * (self.shared / np.mean(lengths**2)) ** 0.5
         returns = self.settings.rng(18).normal(returns, spreads)
         ones = np.ones(len(returns))
@@ -76,7 +79,9 @@ class _Setting:
 
 
 def _shared_variance(solved: Solved, errors: Tensor) -> float:
-    """Under a Markov state the errors of an episode are uncorrelated, so their squares add up.
+    """Return the variance that an episode's errors share.
+
+    Under a Markov state the errors of an episode are uncorrelated, so their squares add up.
 
     A hidden trait moves them all alike, which leaves the mean return right and its spread too low.
     """

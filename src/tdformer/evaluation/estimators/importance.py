@@ -136,7 +136,7 @@ WEIGHTED = Estimator(_NAMES, _obstacle, _score)
 
 
 class _Steps(NamedTuple):
-    """The transitions of each episode up to its first cut, and each episode's first and last.
+    """`_Steps` are each episode's transitions up to its first cut, with its first and last.
 
     Attributes:
         ratios, weights: π/μ of the step, and W.
@@ -161,7 +161,7 @@ class _Steps(NamedTuple):
 
 @dataclass(frozen=True)
 class _StepSums(Additive):
-    """The sums of the first pass.
+    """`_StepSums` are the sums of the first pass.
 
     Attributes:
         surprises: the range of the held-out TD errors.
@@ -187,7 +187,10 @@ class _StepSums(Additive):
         return (self.ratios[1:] / self.ratios[0]).nan_to_num(0)
 
     def mean_ratio(self, fit: Fit) -> float | None:
-        """True ratios average 1 if the log covers the policy. None if these do, within chance."""
+        """Return the mean ratio, or None if it is 1 within chance.
+
+        True ratios average 1 if the log covers the policy.
+        """
         (count, total, squares), tuning = self.moments.tolist(), fit.settings.tuning
         mean, count = total / max(count, 1), max(count, 1)
         chance = tuning.sure_errors * math.sqrt(max(squares / count - mean**2, 0) / count)
@@ -196,7 +199,10 @@ class _StepSums(Additive):
 
 @dataclass(frozen=True, eq=False)
 class _Weighting:
-    """This is all that a worker needs. Without a `logger`, the propensities are the log's."""
+    """A weighting is all that a worker needs.
+
+    Without a `logger`, the propensities are the log's.
+    """
 
     layout: Layout
     design: Design
@@ -209,7 +215,7 @@ class _Weighting:
         return added(map(self._sums, batches))
 
     def errors(self, sums: _StepSums, counted: Tensor, batches: Iterable[Batch]) -> UnitSums:
-        """How far each episode moves the two estimates and the pooled error, by amount, and a 1.
+        """Return how far each episode moves the two estimates and the pooled error, and a 1.
 
         Step t counts `counted[t, k]` in estimate k.
         """
@@ -294,7 +300,7 @@ class _Weighting:
         return _Steps(episode, step, log_ratios.exp(), weights, terms, pace, *ends)
 
     def _read(self, batch: Batch, stage: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Held-out Q and V of each token at its stage, and the logarithm of π of its action."""
+        """Return each token's held-out Q and V at its stage, and log π of its action."""
         design, policy = self.design, self.design.decisions(batch, self.target)
         q, v = (torch.empty_like(batch.amounts) for _ in range(2))
         there, decisions, stages = batch.on(design.device), *moved((policy, stage), design.device)

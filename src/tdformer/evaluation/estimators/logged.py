@@ -32,7 +32,7 @@ from tdformer.logs.streaming.plan import STRETCH
 
 @dataclass(frozen=True)
 class Statistics:
-    """What a result keeps so that it can take further transitions without the earlier ones.
+    """Statistics let a result take further transitions without the earlier ones.
 
     Attributes:
         share: of the gap between TD and the returns, in the value. It stays as first chosen.
@@ -52,7 +52,7 @@ class Statistics:
 
 
 class Logged(NamedTuple):
-    """The logging policy's score, with what a result keeps of its fit, and `notes` on that."""
+    """`Logged` has the logging policy's score, what a result keeps, and `notes` on that."""
 
     score: Score
     statistics: Statistics
@@ -63,7 +63,10 @@ class Logged(NamedTuple):
 def of_logging_policy(
     fit: Fit, earlier: Statistics | None = None, kinds: Sequence[type[Features]] = KINDS
 ) -> Logged:
-    """With `earlier` statistics it uses their features, and adds to them if the fit asks for it."""
+    """Value the logging policy.
+
+    With `earlier` statistics, use their features, and add to them if the fit asks for it.
+    """
     log, settings, added_to = fit.log, fit.settings, fit.request.earlier and earlier
     features = earlier.features if earlier else None
     ((solved, means, every),) = weighed(solve(fit, fit.passes, [LoggingPolicy()], features, kinds))
@@ -176,7 +179,10 @@ def _checked(solved: Solved, future: Mean, is_fresh: bool) -> tuple[SampleChecks
 
 
 def _after(errors: Errors, earlier: Statistics, totals: Totals, amount: int) -> Errors:
-    """A transition's weight in an estimate falls in step with its share of all transitions."""
+    """Add the errors of earlier logs to these.
+
+    A transition's weight in an estimate falls in step with its share of all transitions.
+    """
     sums = earlier.errors[amount].sums.clone()
     sums[:, THROUGH_FIT] *= earlier.totals.transitions / totals.transitions
     by_unit = errors.by_unit + replace(earlier.errors[amount], sums=sums)
@@ -186,7 +192,7 @@ def _after(errors: Errors, earlier: Statistics, totals: Totals, amount: int) -> 
 def _share_of_gap(
     returns: Terms, gap: Terms, kept: float | None, noise: float, fit: Fit
 ) -> tuple[float, bool]:
-    """The share of their gap to TD that is taken off the returns, and whether the two disagree.
+    """Return the share of the gap to TD to take off the returns, and whether they disagree.
 
     The returns need no Markov state, and TD has less variance. If TD is sound their gap has a mean
     of 0, and taking off the best share of it can only narrow the interval. With a `kept` share, the
@@ -206,7 +212,10 @@ def _share_of_gap(
 
 
 def _repeated_episodes(earlier: Totals, new: Totals, tuning: Tuning) -> list[Caveat]:
-    """Short episodes of discrete states recur by chance, and then only a whole log can tell."""
+    """Warn if added episodes were there already.
+
+    Short episodes of discrete states recur by chance, and then only a whole log can tell.
+    """
     smaller, larger = sorted((earlier, new), key=lambda totals: totals.stretches)
     same = earlier.rows == new.rows > tuning.unique_rows
     shared = smaller.contents.share_also_in(larger.contents)

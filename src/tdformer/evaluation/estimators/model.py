@@ -93,7 +93,10 @@ MODEL = Estimator(("model",), _obstacle, _score)
 
 
 def _with_outcomes_in_bounds(values: Tensor, fit: Fit) -> Tensor:
-    """The kernel and its decay were chosen for the reward, so an outcome's values may run wild."""
+    """Keep further outcomes' values within their bounds.
+
+    The kernel and its decay were chosen for the reward, so an outcome's values may run wild.
+    """
     bounds = [(-torch.inf, torch.inf), *(fit.paying(k).bounds for k in range(1, fit.log.amounts))]
     return values.clamp(*values.new_tensor(bounds).T)
 
@@ -144,7 +147,7 @@ def _imagined_terms(joined: Solved, rollouts: Rollouts, starts: Tensor) -> list[
 
 
 def _joined(solved: SolvedPairs, rollouts: Rollouts) -> SolvedPairs:
-    """TD on the real and the imagined transitions, which count alike in all.
+    """Solve TD on the real and the imagined transitions, which count alike in all.
 
     The real ones are off-policy and can make it diverge. They then count for less, and the decay
     grows, since the imagined ones alone leave the other states' values free.
@@ -168,7 +171,7 @@ def _joined(solved: SolvedPairs, rollouts: Rollouts) -> SolvedPairs:
 
 
 def _visit_ratios(solved: SolvedPairs, rollouts: Rollouts) -> Tensor:
-    """Weights that make the logged transitions' features add up to those that the rollouts met."""
+    """Return weights under which the logged features add up to those that the rollouts met."""
     solution, design, tokens = solved.solution, solved.solution.design, rollouts.tokens
     visits, taken = rollouts.visits.to(design.device), solved.critic.actions.always(tokens.actions)
     chunks = (rows for _, rows in tokens.chunks(design.chunk_rows))

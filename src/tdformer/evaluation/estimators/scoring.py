@@ -59,7 +59,7 @@ class Valuation:
 def valued(
     fit: Fit, targets: Sequence[Target], estimators: Sequence[Estimator] = ESTIMATORS
 ) -> list[Valuation]:
-    """No policy's valuation depends on which others are asked for."""
+    """Value each target. No policy's valuation depends on which others are asked for."""
     if fit.never_ends:
         return [Valuation([]) for _ in targets]
     # The logging policy goes first, while the memory that the others keep is still free.
@@ -80,7 +80,10 @@ def valued(
 
 
 def _weighted(valuation: Valuation, fit: Fit) -> Valuation:
-    """Weights say whom the value is for, and change no fit. Given states have none."""
+    """Apply the log's sample weights.
+
+    Weights say whom the value is for, and change no fit. Given states have none.
+    """
     if "weight" not in fit.passes.pieces.roles.values() or fit.log.given is not None:
         return valuation
     weights = fit.kept("weights", partial(weights_of, fit.passes.pieces, fit.settings.progress))
@@ -97,7 +100,10 @@ def _kept_own(fit: Fit) -> Valuation:
 
 
 def of_own_policy(fit: Fit, earlier: Statistics | None = None) -> Valuation:
-    """The logging policy's valuation. A critic reads no clocks, since `predict` is given none."""
+    """Return the logging policy's valuation.
+
+    A critic reads no clocks, since `predict` is given none.
+    """
     score, kept, explanation, notes = of_logging_policy(fit, earlier)
     if not earlier and (clocked := fit.clocked(True)) is not fit:
         notes += _about_clocks(clocked)
@@ -135,7 +141,10 @@ def _of_others(
     has_model: bool,
     chosen: dict[Target, tuple[list[Estimator], tuple[Note, ...]]],
 ) -> list[Valuation]:
-    """Values come from the fit with any clocks, and critics for `predict` from the plain one."""
+    """Value policies other than the logging one.
+
+    Values come from the fit with any clocks, and critics for `predict` from the plain one.
+    """
     fit, found = plain.clocked(False), []
     passes = fit.model_passes if has_model and not fit.is_table(False) else fit.passes
     solutions = clocked = td.solve(fit, passes, targets)
@@ -170,7 +179,10 @@ def _of_others(
 
 
 def _with_late_steps(score: Score, fit: Fit, on_policy: bool) -> Score:
-    """If the step goes on mattering, the log says nothing of those after its cut-offs."""
+    """Count what follows the cut-offs as unsupported, where the step goes on mattering.
+
+    If the step goes on mattering, the log says nothing of those after its cut-offs.
+    """
     effects, totals = fit.step_effects(on_policy), fit.log.totals
 
     def with_share(own: Score, amount: int) -> Score:
@@ -181,7 +193,10 @@ def _with_late_steps(score: Score, fit: Fit, on_policy: bool) -> Score:
 
 
 def _with_unshown(score: Score, fit: Fit) -> Score:
-    """A smooth fit to an outcome that is always 0 says so everywhere, and no error shows that."""
+    """Count an outcome that the log never shows as not covered.
+
+    A smooth fit to an outcome that is always 0 says so everywhere, and no error shows that.
+    """
     if score.assumes < MARKOV or fit.is_table(False):
         return score
     return score.each(lambda x, k: x.diagnosed(uncovered=1.0) if fit.log.never_shows(k) else x)
@@ -193,7 +208,10 @@ def _shifts(fit: Fit, target: Target) -> tuple[Shift, ...]:
 
 
 def _with_shifts(score: Score, moved: tuple[Shift, ...], fit: Fit) -> Score:
-    """Logged propensities make up for a missing column, and plain weights need no state at all."""
+    """Add the shifts that a guessed state may cause.
+
+    Logged propensities make up for a missing column, and plain weights need no state at all.
+    """
     if fit.log.propensities and score.assumes < MARKOV:
         moved = tuple(x for x in moved if x.columns[0] in x.state and score.assumes > PROPENSITIES)
     return score.diagnosed(shifts=moved)

@@ -26,7 +26,9 @@ _LARGEST_LOG = 3.0  # of a ratio; beyond it, the fitted density's own error rule
 
 
 def with_markov_checks(score: Score, solved: Solved, weights: Tensor, errors: Tensor) -> Score:
-    """If the state is Markov and the fit is sound, earlier steps leave no trace in an error.
+    """Add two checks of the Markov assumption.
+
+    If the state is Markov and the fit is sound, earlier steps leave no trace in an error.
 
     Nor does anything that the logging policy knew beyond the state, which logged propensities show.
     """
@@ -50,7 +52,7 @@ def with_markov_checks(score: Score, solved: Solved, weights: Tensor, errors: Te
 
 
 def _unconfounding(solved: Solved, sizes: Tensor) -> Tensor:
-    """The fitted propensities over the logged ones, under which actions follow the state alone."""
+    """Return the fitted propensities over the logged ones, which undo any confounding."""
 
     def ratios() -> Tensor:
         fitted = solved.fit.logger.log_chances(sample, sample.sources)
@@ -70,7 +72,9 @@ def smoothed(
     share: float = 1,
     td: Score | None = None,
 ) -> Score:
-    """The score with its support and its bound. `share` of a correction from the sample counts.
+    """Add the support and the bound to a score.
+
+    That `share` of a correction from the sample counts.
 
     If the true weights differ from these in a way that goes with the errors, the estimate misses a
     part of Σ |w| times the typical error. That part is larger if errors persist along an episode,
@@ -126,7 +130,7 @@ def smoothed(
 
 
 def _toward_policy(solved: Solved, weights: Tensor) -> Tensor:
-    """What a smooth fit misses where outcomes peak at the policy's continuous action.
+    """Return what a smooth fit misses where outcomes peak at the policy's continuous action.
 
     Errors then go with the logged action's distance from it. This change in the weights draws that
     line out to the policy's own distances.
@@ -153,7 +157,7 @@ def _trend(moves: Terms, noise: float, tuning: Tuning) -> float:
 
 
 def _calibration(solved: Solved, weights: Tensor) -> Tensor:
-    """The least change in the weights that makes the logged discrete actions like the policy's.
+    """Return the least change in the weights that makes logged actions like the policy's.
 
     True weights give any b(s, a) the sum that it has under the policy's actions, and smoothed ones
     lean toward the logger (Deville and Särndal, 1992). Here b is π over the action's frequency.
@@ -165,14 +169,14 @@ def _calibration(solved: Solved, weights: Tensor) -> Tensor:
 
 
 def _least_change(sizes: Tensor, feature: Tensor, missing: Tensor) -> Tensor:
-    """A change in proportion to `sizes`, with a sum of 0, that adds what is `missing`."""
+    """Return a change in proportion to `sizes`, with a sum of 0, that adds what is `missing`."""
     centred = feature - sizes @ feature / sizes.sum()
     spread = sizes @ centred.square()
     return sizes * centred * (missing / spread if spread > 1e-9 * sizes.sum() else 0)
 
 
 def _persistence(sample: Batch, sizes: Tensor, errors: Tensor) -> float:
-    """How much more often than not consecutive errors have the same sign, beyond chance.
+    """Return how much more often than not consecutive errors have the same sign, beyond chance.
 
     What a whole episode's errors share is in its term already, and does not count.
     """

@@ -35,7 +35,9 @@ _LARGER = 4
 
 @dataclass(frozen=True)
 class Mean:
-    """A mean of returns under a solution. The last is from any given states.
+    """`Mean` is a mean of returns under a solution.
+
+    The last of a solution's is from any given states.
 
     Attributes:
         plain: for each amount, what they earned, plus ⟨f, w⟩ for the functional f of their values.
@@ -48,7 +50,10 @@ class Mean:
     functional: Tensor
 
     def terms(self, errors: Errors, column: int, amount: int) -> Terms:
-        """Given states count as fixed, so their terms differ only by the errors of the fit."""
+        """Return the mean's terms.
+
+        Given states count as fixed, so their terms differ only by the errors of the fit.
+        """
         found = errors.by_unit
         through_fit, returns, _ = found.sums[:, [THROUGH_FIT, RETURNS, EPISODES], column].T
         counts = found.sums[:, EPISODES, 0]
@@ -169,7 +174,7 @@ def _means(solved: Solved) -> list[Mean]:
 
 
 def of_another(solved: Solved, means: list[Mean], errors: list[Errors]) -> Score:
-    """TD's score of another policy than the logging one."""
+    """Return TD's score of another policy than the logging one."""
     fit, mean, sample = solved.fit, means[-1], solved.sample
     scale = solved.passes.share * fit.log.totals.transitions / max(len(sample.sources), 1)
     design, adjoint = solved.solution.design, mean.adjoint.sum(dim=1, keepdim=True)
@@ -193,7 +198,7 @@ def of_another(solved: Solved, means: list[Mean], errors: list[Errors]) -> Score
     stiffer = with_more_decay(solved.solution, 10).by_amount - solved.solution.by_amount
 
     def with_decay(score: Score, amount: int) -> Score:
-        """The decay's pull, to first order and by a larger step, is what TD leaves unbalanced."""
+        """Bound what TD leaves unbalanced by the decay's pull, in a small step and a large."""
         pulls = 2 * mean.shrinkage[amount], float((mean.functional * stiffer[:, amount]).sum())
         diagnostics = replace(score.diagnostics, unsupported=unsupported, unfamiliar=unfamiliar)
         return replace(score, diagnostics=diagnostics, bias={"decay": np.array(pulls)})

@@ -35,7 +35,7 @@ _BELOW_ONE = 1 - 1e-12
 
 
 def is_table(log: Log, on_policy: bool, tuning: Tuning) -> bool:
-    """Whether states, and for another policy actions, recur enough to be counted."""
+    """Tell whether states, and for another policy actions, recur enough to be counted."""
     survey, schema = log.survey, log.schema
     visits, states, whole = log.totals.transitions, len(survey.states), not survey.fractions
     if not (on_policy or (log.actions and log.actions.labels)):
@@ -50,7 +50,7 @@ def is_table(log: Log, on_policy: bool, tuning: Tuning) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class StateTable:
-    """Distinct states in sorted order, and one more entry for any other.
+    """A state table has distinct states in sorted order, and one more entry for any other.
 
     `scale` makes columns comparable, to find the nearest row. It is empty if states are ids.
     """
@@ -74,7 +74,10 @@ class StateTable:
         return len(self.rows) + 1
 
     def locate(self, states: Tensor) -> Tensor:
-        """Each state's entry. One that the table lacks takes the nearest, unless it is an id."""
+        """Return each state's entry.
+
+        One that the table lacks takes the nearest, unless it is an id.
+        """
         wanted, other = row_keys(states), len(self.rows)
         place = np.searchsorted(self._keys, wanted).clip(max=other - 1)
         index = torch.from_numpy(np.where(self._keys[place] == wanted, place, other))
@@ -97,7 +100,9 @@ class StateTable:
 
 
 class Moves(NamedTuple):
-    """Transitions between a table's states. The last three are sums over those that are alike.
+    """`Moves` are the transitions between a table's states.
+
+    The last three fields are sums over those that are alike.
 
     `rewards` has a column for each amount.
     """
@@ -130,7 +135,7 @@ def _summed(index: Integers, cells: Floats, size: int) -> Floats:
 
 @dataclass(frozen=True, eq=False)
 class TableSums:
-    """Their memory grows only with the distinct transitions.
+    """A table's sums take memory only for the distinct transitions.
 
     Attributes:
         functionals: of the batches' `returns`, (states, returns, stages).
@@ -149,12 +154,12 @@ class TableSums:
         return TableSums(table.rows, moves.merged(), *map(torch.add, ours[1], theirs[1]))
 
     def kept(self) -> "TableSums":
-        """For updates: the moves are in no fold."""
+        """Return the sums as they are kept for updates, with the moves in no fold."""
         moves = self.moves._replace(fold=np.full_like(self.moves.fold, _NEVER_HELD_OUT))
         return replace(self, moves=moves.merged())
 
     def policy(self, index: int) -> Floats:
-        """π(a | s). It is 0 in the states that the log never leaves."""
+        """Return π(a | s). It is 0 in the states that the log never leaves."""
         chances = self.chances[:, index]
         return (chances / chances.sum(dim=1, keepdim=True)).nan_to_num(0).numpy()
 
@@ -168,7 +173,7 @@ class TableSums:
 
 
 def count(targets: Sequence[Target], horizon: int | None, batches: Iterable[Batch]) -> TableSums:
-    """The second pass."""
+    """Count the transitions, which is a table's second pass."""
     return added(map(partial(_counted, targets, horizon), batches))
 
 
@@ -193,7 +198,7 @@ def _counted(targets: Sequence[Target], horizon: int | None, batch: Batch) -> Ta
 
 @dataclass(frozen=True)
 class OneHot:
-    """A matrix with `size` columns, whose row j is 1 at `index[j]`; or its transpose."""
+    """`OneHot` is a matrix of `size` columns with a 1 at each `index[j]`, or its transpose."""
 
     index: Tensor
     size: int
@@ -211,7 +216,7 @@ class OneHot:
 
 @dataclass(frozen=True, eq=False)
 class PairDesign(Design):
-    """One feature for each entry of the table, and then for each of the sorted `pairs`.
+    """This design has a feature for each entry of the table, and then for each of the `pairs`.
 
     A pair is state · `width` + action.
     """
@@ -248,7 +253,10 @@ class PairDesign(Design):
     def action_values(
         self, context: Context, rows: slice, policy: Decisions, weights: Tensor, stage: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """A pair that never occurs has its state's value. A final state keeps its own."""
+        """Return Q and V, as a design does.
+
+        A pair that never occurs has its state's value. A final state keeps its own.
+        """
         state = self.table.locate(context.states[rows])[:, None]
         keys = (state * self.width + torch.arange(self.width)).numpy()
         pair = self.pairs.searchsorted(keys).clip(max=len(self.pairs) - 1)
@@ -262,7 +270,7 @@ class PairDesign(Design):
 
 
 class TableEquations:
-    """Q is eliminated, which leaves a sparse system in V alone.
+    """A table's equations eliminate Q, which leaves a sparse system in V alone.
 
     Attributes:
         counts: of each pair.
@@ -338,7 +346,7 @@ class TableEquations:
 
 @dataclass(frozen=True, eq=False)
 class TableSolution(Solution):
-    """`policy` is π(a | s), or None for the logging policy."""
+    """In a table's solution, `policy` is π(a | s), or None for the logging policy."""
 
     design: PairDesign
     moves: Moves
@@ -372,7 +380,7 @@ class TableSolution(Solution):
         return self.weights[: self.design.table.size, -1].clone()
 
     def by_state(self, by_pair: Floats) -> Tensor:
-        """(states, actions), with 0 where there is no pair."""
+        """Arrange a figure of each pair as (states, actions), with 0 where there is no pair."""
         cells = np.bincount(self.design.pairs, by_pair, self.design.table.size * self.design.width)
         return torch.from_numpy(cells).view(-1, self.design.width)
 
@@ -384,7 +392,7 @@ class TableSolution(Solution):
 
 
 def _can_escape(moves: Moves, size: int) -> Flags:
-    """False for states caught in an undiscounted loop, whose equations have no solution."""
+    """Flag the states outside any undiscounted loop, in which the equations have no solution."""
     exits = np.ones(size, bool)
     exits[moves.here] = False
     exits[moves.here[moves.discounts < moves.counts]] = True

@@ -27,7 +27,10 @@ _FAILED = 1e290  # the loss of a value that is not finite; many still add up to 
 def set_in_context(
     context: Context, pool: Tensor, scaler: Scaler, keys: int, settings: Settings
 ) -> tuple[Nystrom, float]:
-    """The last block's heads and trace, and its decay. Its keys are raw states from the `pool`."""
+    """Return the last block's heads and trace, and its decay.
+
+    Its keys are raw states from the `pool`.
+    """
     scaled, counts = replace(context, states=scaler(context.states)), context.is_source.double()
     model, rng = settings.model or shipped(), settings.rng(15)
     with working("Reading the context", settings.progress):
@@ -38,7 +41,7 @@ def set_in_context(
 def set_without(
     folds: range, context: Context, pool: Tensor, scaler: Scaler, settings: Settings
 ) -> DenseSolution:
-    """The logging policy's rough values, in a kernel that has seen no reward of those folds."""
+    """Return the logging policy's rough values, in a kernel set without those folds."""
     count, tuning = len(context.fold_edges) - 1, settings.tuning
     sizes = torch.bincount(context.fold_of(context.sources), minlength=count)
     can_hold_out = ((sizes > 0) & (sizes < sizes.sum())).tolist()
@@ -51,7 +54,7 @@ def set_without(
 
 
 def with_softer_head(heads: Heads, states: Tensor, tuning: Tuning) -> Heads:
-    """One more, as wide as the first, whose attention over the columns is less sharp.
+    """Add a head as wide as the first, whose attention over the columns is less sharp.
 
     A long, clean log shows effects that are finer than the truth which the model was taught on.
     """
@@ -66,7 +69,7 @@ def with_softer_head(heads: Heads, states: Tensor, tuning: Tuning) -> Heads:
 def at_best_decay(
     solution: DenseSolution, decays: Sequence[float], context: Context, tuning: Tuning
 ) -> DenseSolution:
-    """Its own, unless another is clearly nearer to held-out λ-returns."""
+    """Keep the solution's decay, unless another is clearly nearer to held-out λ-returns."""
     solutions = [solution, *(replace(solution, decay=x) for x in decays if x != solution.decay)]
     folds = zip(*(x.held_out for x in solutions), strict=True)
     weights = [torch.cat([*(x.weights for x in solutions), *fold], dim=1) for fold in folds]

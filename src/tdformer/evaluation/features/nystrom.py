@@ -21,7 +21,10 @@ _SCORES_IN_CACHE, _ROWS_ON_A_GPU = 2**20, 2**15
 
 @dataclass(frozen=True, eq=False)
 class Nystrom(Design):
-    """The `heads` read scaled states. Near and far are as the first of them has it."""
+    """Nyström features are a state's kernel scores against some centres.
+
+    The `heads` read scaled states. Near and far are as the first of them has it.
+    """
 
     scaler: Scaler
     heads: Heads
@@ -50,7 +53,7 @@ class Nystrom(Design):
 
     @property
     def chunk_rows(self) -> int:
-        """On a CPU, a chunk's scores stay in the shared cache between their products."""
+        """Return the rows of a chunk. On a CPU, their scores stay in the cache between products."""
         in_cache = _SCORES_IN_CACHE // self.size
         return max(in_cache // 64, 1) * 64 if self.heads.centres.is_cpu else _ROWS_ON_A_GPU
 
@@ -62,11 +65,11 @@ class Nystrom(Design):
         return self.scaler(states.to(self.device)).to(states.device)
 
     def place(self, states: Tensor) -> Tensor:
-        """Where raw states lie in the metric."""
+        """Return where raw states lie in the metric."""
         return self.scaler(states) @ self.heads.metric
 
     def is_far(self, states: Tensor, tuning: Tuning) -> Tensor:
-        """Flags raw states much farther from the centres than any of those is from the others."""
+        """Flag raw states much farther from the centres than any of those is from the others."""
         reach = max(tuning.far_gap * self._widest_gap, 1)
         far = torch.ones(len(states), dtype=torch.bool)
         for rows in torch.arange(len(states)).split(8192):
@@ -106,7 +109,7 @@ class Nystrom(Design):
 
     @property
     def scores_key(self) -> Hashable:
-        """Copies that differ only in their trace or device share it."""
+        """Return the key of remembered scores, which holds for any trace or device."""
         return self.precision, self.heads.identity
 
     def penalty(self) -> Tensor:
@@ -114,6 +117,6 @@ class Nystrom(Design):
 
 
 def with_bandwidth(metric: Tensor, pool: Tensor, bandwidth: float) -> Tensor:
-    """Scaled so that `bandwidth` root-mean-square distances of the pool become 1."""
+    """Scale the metric so that `bandwidth` root-mean-square distances of the pool become 1."""
     typical = float((2 * (pool @ metric).var(dim=0, correction=0).sum()).sqrt()) or 1.0
     return metric / (bandwidth * typical)

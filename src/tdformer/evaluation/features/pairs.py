@@ -23,7 +23,7 @@ from tdformer.td.context import Context, and_one_more
 
 
 class Landmarks:
-    """Some `tokens` of a log's pool, as `keys` in the metric of a kernel."""
+    """Landmarks are some `tokens` of a log's pool, as `keys` in the metric of a kernel."""
 
     def __init__(self, pool: Batch, tokens: Tensor, kernel: Nystrom) -> None:
         self.tokens, self._place = tokens, kernel.place
@@ -31,7 +31,10 @@ class Landmarks:
         self._columns = {name: x[tokens.numpy()] for name, x in pool.columns.items()}
 
     def completed(self, batch: Batch) -> Batch:
-        """A cut-off's final state is no row of the log, so it takes the nearest one's columns."""
+        """Return the batch with columns for every token.
+
+        A cut-off's final state is no row of the log, so it takes the nearest one's columns.
+        """
         lacking, columns = ~batch.has_columns, {}
         states = self._place(batch.states[torch.from_numpy(lacking)])
         near = nearest(states, self.keys, 1)[:, 0].numpy()
@@ -43,7 +46,9 @@ class Landmarks:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class PairKernel(Nystrom):
-    """φ_j(s, a) = κ(s, c_j) (shared + (1 − shared) ⟨g(a), g(a_j)⟩) for logged pairs (c_j, a_j).
+    """A pair kernel has features of states and actions.
+
+    φ_j(s, a) = κ(s, c_j) (shared + (1 − shared) ⟨g(a), g(a_j)⟩) for logged pairs (c_j, a_j).
 
     It is linear in g, so a policy's mean g gives its expected features. Without one, they are κ.
     """
@@ -80,7 +85,7 @@ class PairKernel(Nystrom):
 
     @cached_property
     def factors(self) -> Tensor:
-        """(1 + p, m): what multiplies a score, and that per unit of each entry of g(a)."""
+        """Return what multiplies a score, and that per unit of each entry of g(a), (1 + p, m)."""
         slopes = pad((1 - self.shared) * self.centre_actions.T, (0, 0, 1, 0), value=self.shared)
         factors = pad(slopes, (0, 1))
         factors[0, -1] = 1  # the last feature is the constant

@@ -21,7 +21,7 @@ _SCALING = ("column", "label", "mean", "spread")
 
 @dataclass(frozen=True, eq=False)
 class Warp:
-    """Normal scores, for the `columns` whose variance lies in a few far cells.
+    """A warp gives normal scores, for the `columns` whose variance lies in a few far cells.
 
     Each row of `knots` goes to 0, 1, 2, …, with straight lines between them and beyond. They are
     quantiles of the distinct values, so a frequent code such as −999 takes no more room than one.
@@ -72,7 +72,7 @@ class Warp:
 
 @dataclass(frozen=True, eq=False)
 class Scaler:
-    """Standardises numbers, drops constant columns, and gives each label an indicator.
+    """A scaler standardises numbers, drops constant columns, and gives each label an indicator.
 
     Output column k reads column `column[k]` of the warped states: an indicator of `label[k]` if
     that is not negative, and otherwise the number less `mean[k]`, over `spread[k]`.
@@ -116,7 +116,7 @@ class Scaler:
 
     @classmethod
     def standardising(cls, states: Tensor) -> "Scaler":
-        """With every column taken for a number."""
+        """Return a scaler that takes every column for a number."""
         (spread, mean), column = (
             torch.std_mean(states, 0, correction=0),
             torch.arange(states.shape[1]),

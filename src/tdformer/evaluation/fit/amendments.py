@@ -23,7 +23,9 @@ _ROWS_AT_ONCE = 4096
 
 @dataclass(frozen=True, eq=False)
 class Successors:
-    """A cut-off's last row, if it has no next state, borrows that of the likest of the `donors`.
+    """`Successors` supply next states that the log lacks.
+
+    A cut-off's last row, if it has no next state, borrows that of the likest of the `donors`.
 
     Left out, such rows would make terminations seem likelier than they are, since a row at the
     same step that terminates needs no next state and is kept.
@@ -34,7 +36,7 @@ class Successors:
 
     @classmethod
     def if_needed(cls, log: Log, settings: Settings) -> "Successors | None":
-        """They are needed if that bias matters beside the sampling error of the terminations."""
+        """Return successors if their lack would matter beside the terminations' own noise."""
         totals, rows = log.survey.totals, Piece.concatenate(log.survey.pool)
         bias = (totals.rows - totals.transitions) / totals.rows
         if CENSORED in rows.columns:  # it takes rows whether they would terminate or not
@@ -60,7 +62,7 @@ class Successors:
         return replace(piece, next_states=next_states, duration=duration, columns=columns)
 
     def _places(self, rows: Piece) -> Tensor:
-        """Rows are alike by their states, then by their actions, and then by lot."""
+        """Place rows by their states, then by their actions, and then by lot."""
         lots = remainder(scramble(rows.row), 2**20) / 2**20
         parts = [self.scaler(torch.from_numpy(rows.states)).numpy(), _TIE_BREAK * lots]
         if ACTIONS in rows.columns:
@@ -80,7 +82,10 @@ class Successors:
 
 
 class StepEffect(IntEnum):
-    """An effect that is only `EARLY` has faded before the log's cut-offs."""
+    """A step effect says whether the step matters beyond the state.
+
+    An effect that is only `EARLY` has faded before the log's cut-offs.
+    """
 
     NONE, EARLY, LASTING = range(3)
 
@@ -88,7 +93,7 @@ class StepEffect(IntEnum):
 def step_effects(
     log: Log, design: Design | None, by_action: bool, settings: Settings
 ) -> list[StepEffect]:
-    """Whether each amount or terminations go with the step, beyond what the state explains of both.
+    """Tell whether each amount, or terminations, go with the step beyond the state.
 
     It tests the covariance of the two residuals (Shah and Peters, 2020), for a trend, for the
     first and the last step, and for a late trend. States are explained by the `design`, or without

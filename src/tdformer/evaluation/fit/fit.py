@@ -59,7 +59,7 @@ class _part(Generic[_Made]):
 
 @dataclass(frozen=True, eq=False)
 class Fit:
-    """No part of it depends on a policy."""
+    """A fit holds what is learned from a log. No part of it depends on a policy."""
 
     log: Log
     passes: Passes
@@ -87,7 +87,7 @@ class Fit:
         return cls(log, passes, settings, request, trainer or Trainer(settings), pieces)
 
     def asked(self, settings: Settings, given: Tensor | None, by_episode: bool) -> "Fit":
-        """The same fit for another estimator, confidence or start states, or for segments."""
+        """Return the same fit for another estimator, confidence, start states or segments."""
         layout = self.passes.layout
         layout = replace(layout, by_episode=by_episode or layout.by_episode)
         log, passes = replace(self.log, given=given), replace(self.passes, layout=layout)
@@ -113,7 +113,10 @@ class Fit:
 
     @property
     def tail_share(self) -> float:
-        """The mean discount at which episodes were cut off. From given states, all is unseen."""
+        """Return the mean discount at which episodes were cut off.
+
+        From given states, all is unseen.
+        """
         totals = self.log.totals
         return totals.tail_weight / totals.episodes if self.log.given is None else 1.0
 
@@ -148,14 +151,14 @@ class Fit:
         return found.asked(self.settings, given, self.passes.layout.by_episode)
 
     def forget(self, target: Target) -> None:
-        """Frees the decisions of a policy that has been valued."""
+        """Free the decisions of a policy that has been valued."""
         batches = [self.log.sample, self.log.pool, self.log.firsts, self.passes.kept]
         for batch in filter(None, [*batches, self.parts.get("_modelled", [None])[-1]]):
             batch.forget(target)
             batch.forget((target, "probes"))
 
     def clocked(self, on_policy: bool) -> "Fit":
-        """The fit whose states have the step, if that matters, and the age of carried cells."""
+        """Return the fit whose states have the step if it matters, and carried cells' ages."""
         step, given = any(self.step_effects(on_policy)), self.log.given
         if not (found := self.kept(("clocked", step), partial(self._with_clocks, step))):
             return self
@@ -165,7 +168,10 @@ class Fit:
         return found.asked(self.settings, given, self.passes.layout.by_episode)
 
     def step_effects(self, on_policy: bool) -> list[StepEffect]:
-        """The step's effect on each amount. For another policy it must go beyond the action's."""
+        """Return the step's effect on each amount.
+
+        For another policy it must go beyond the action's.
+        """
 
         def test(by_action: bool) -> list[StepEffect]:
             design = None if self.is_table(True) else self._halves[0].design
@@ -191,7 +197,10 @@ class Fit:
 
     @property
     def model_passes(self) -> Passes:
-        """Passes for TD beside the model go over its sample alone, where the model leads."""
+        """Return the passes for TD beside the model.
+
+        Where the model leads, they go over its sample alone.
+        """
         sample, tuning, rows = self.model_sample, self.settings.tuning, self.log.totals.transitions
         passes, episodes = replace(self.passes, sample=sample), len(sample.starts.token)
         if sample is self.log.sample or episodes < tuning.least_examples or not self.model_leads:
@@ -199,7 +208,7 @@ class Fit:
         return replace(passes, kept=sample, episodes=episodes, share=len(sample.sources) / rows)
 
     def drawn(self) -> Piece:
-        """As many of the log's rows as networks are trained on."""
+        """Draw as many of the log's rows as networks are trained on."""
         most = _MOST_CELLS // len(self.log.schema.names)
         return self.passes.drawn(min(self.settings.tuning.model_rows, most))
 
@@ -213,13 +222,16 @@ class Fit:
 
     @_part
     def context(self) -> Context:
-        """What the pretrained model reads. For a horizon, the discounted problem of like reach."""
+        """Return what the pretrained model reads.
+
+        For a horizon, it is the discounted problem of like reach.
+        """
         settings, tuning = self.settings, self.settings.tuning
         context = self.log.sample.thinned(tuning.context_tokens, tuning.window, settings.rng())
         return context.looking_ahead(settings.stages)
 
     def held_out_values(self, batch: Batch) -> Tensor:
-        """The logging policy's rough value of each token of a sample, looking as far ahead.
+        """Return the logging policy's rough value of each token of a sample, looking as far ahead.
 
         Neither the weights behind it nor their kernel have seen a reward of the token's fold.
         """
@@ -235,11 +247,11 @@ class Fit:
 
     @property
     def backups(self) -> Callable[[Batch], Tensor]:
-        """A function that gives the logging policy's rough r + γ V(s') at each token of a batch."""
+        """Return a function for the logging policy's rough r + γ V(s') at a batch's tokens."""
         return partial(_backups, self._halves[0].design, self._halves[0].weights[:, 0])
 
     def history_gain(self, sample: Batch, errors: Tensor | None = None) -> float:
-        """What the last move explains of a sample's returns, or of a policy's `errors` there."""
+        """Return what the last move explains of a sample's returns, or of those `errors`."""
         encode = self._counted.design.encode if self.is_table(True) else self.scaler
         given = sample, self.held_out_values(sample), encode(sample.states), self.settings
         if errors is None:
@@ -247,7 +259,7 @@ class Fit:
         return held_out.history_gain(*given, errors)
 
     def own_range(self, amount: int) -> tuple[float, float]:
-        """The range of the log's own returns. A cut-off goes on with the mean reward."""
+        """Return the range of the log's own returns. A cut-off goes on with the mean reward."""
 
         def measure() -> tuple[float, float]:
             log, horizon = self.paying(amount), self.settings.stages
@@ -262,7 +274,7 @@ class Fit:
 
     @cached_property
     def shares_unknown(self) -> tuple[float, float]:
-        """Of another policy's value, the shares that are unsupported and unfamiliar."""
+        """Return the shares of another policy's value that are unsupported and unfamiliar."""
         return shares_unknown(self.log, self.scaler, False, self.settings)
 
     @_part
@@ -284,12 +296,12 @@ class Fit:
 
     @property
     def model_sample(self) -> Batch:
-        """Rows that some member of the model has not seen."""
+        """Return rows that some member of the model has not seen."""
         return self._modelled[1]
 
     @_part
     def model_steps(self) -> Step:
-        """What the model makes of its sample's tokens: all in turn, and a small log's again."""
+        """Return the model's step from each token of its sample, and a small log's again."""
         sample, tuning = self.model_sample, self.settings.tuning
         draws = min(max(tuning.sample_rows // self.log.totals.rows, 1), tuning.model_draws)
         return self.model.held_out(sample, torch.arange(len(sample)).repeat(draws), self.settings)
@@ -314,7 +326,7 @@ class Fit:
 
     @_part
     def _halves(self) -> list[DenseSolution]:
-        """Rough solutions, whose kernels were set without the early folds and without the late."""
+        """Return two rough solutions, each with a kernel that was set on half of the folds."""
         folds, given = self.settings.tuning.folds, (self.context, self.log.pool.states, self.scaler)
         halves = range(folds // 2), range(folds // 2, folds)
         return [set_without(half, *given, self.settings) for half in halves]

@@ -24,8 +24,10 @@ _PRIOR_COUNTS = torch.logspace(-2, 6, 17, dtype=torch.float64)
 
 @dataclass(frozen=True, eq=False)
 class CountedLogger:
-    """In a table, the chances are the counts in one cell after another, each with those before as
-    its prior. Cells are the state, the last action, and that with the step and with the state.
+    """A counted logger estimates the logging policy in a table.
+
+    In a table, the chances are the counts in one cell after another, each with those before as its
+    prior. Cells are the state, the last action, and that with the step and with the state.
 
     Attributes:
         usual: the frequency of each action.
@@ -61,7 +63,7 @@ class CountedLogger:
         return found
 
     def log_chances(self, batch: Batch, tokens: Tensor) -> Tensor:
-        """The logarithm of the chance of each token's action."""
+        """Return the logarithm of the chance of each token's action."""
         taken, fold, width = batch.actions[tokens, None], batch.fold_of(tokens), len(self.usual)
         chances = self.usual[taken]
         for kind, cell in enumerate(self._cells(batch, tokens)):
@@ -82,7 +84,9 @@ class CountedLogger:
 
 @dataclass(frozen=True, eq=False)
 class FittedLogger:
-    """Elsewhere, networks add to the `usual` chances, from the state, the step and the last action.
+    """A fitted logger's networks add to the `usual` chances.
+
+    They read the state, the step and the last action.
 
     They also learn to do with the state alone, which is what support depends on. For continuous
     actions they read only that, and give the mean, standardised. `whitening` then makes the
@@ -125,7 +129,7 @@ class FittedLogger:
         return replace(found, whitening=whitening)
 
     def log_chances(self, batch: Batch, tokens: Tensor) -> Tensor:
-        """The logarithm of each token's action's chance, or of its density but for a constant."""
+        """Return the log chance of each token's action, or its log density plus a constant."""
         outputs, taken = self._outputs(batch, tokens, recalls=True), batch.actions[tokens]
         if not self.actions.labels:
             departures = (self.actions.standardised(taken) - outputs) @ self.whitening
@@ -137,7 +141,7 @@ class FittedLogger:
     def support(
         self, batch: Batch, policy: Decisions, target: Target, visits: Tensor, settings: Settings
     ) -> tuple[float, float]:
-        """A policy's share of `visits` with actions that the log hardly has, and its distance.
+        """Return the share of `visits` with hardly logged actions, and the policy's distance.
 
         Such an action would surprise the logger more than all but a few of its own do. The distance
         is that of a continuous mean from the actions of the likest episodes, in their deviations.
@@ -167,7 +171,7 @@ class FittedLogger:
         return float(beyond.nan_to_num(0)), distance
 
     def _outputs(self, batch: Batch, tokens: Tensor, recalls: bool = False) -> Tensor:
-        """Each token's outputs, from the member that was not trained on its fold."""
+        """Return each token's outputs, from the member that was not trained on its fold."""
         inputs = _inputs(batch, tokens, self.scaler, self.actions, torch.tensor([recalls]))
         found = inputs.new_empty(len(tokens), self.network.layers[-1].shape[2])
         for k in (fold := batch.fold_of(tokens)).unique().tolist():
@@ -180,7 +184,7 @@ Logger = CountedLogger | FittedLogger
 
 
 def _likest(gains: Tensor, episodes: Tensor, tuning: Tuning) -> float:
-    """The mean gain in the best episodes, which other steps of theirs picked."""
+    """Return the mean gain in the best episodes, which other steps of theirs picked."""
     episode = episodes.unique(return_inverse=True)[1]
     cell, size = 2 * episode + torch.arange(len(gains)) % 2, 2 * int(episode.max()) + 2
     means = (torch.bincount(cell, gains, size) / torch.bincount(cell, minlength=size)).view(-1, 2)
@@ -191,7 +195,7 @@ def _likest(gains: Tensor, episodes: Tensor, tuning: Tuning) -> float:
 
 
 def _frequencies(taken: Tensor, width: int) -> Tensor:
-    """One that a sample lacks has half a count."""
+    """Return each action's frequency. One that a sample lacks has half a count."""
     counts = torch.bincount(taken, minlength=width).double().clamp(min=0.5)
     return counts / counts.sum()
 

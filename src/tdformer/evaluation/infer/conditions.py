@@ -54,7 +54,7 @@ class Condition:
 
 
 def bins(table: Table, column: str, count: int) -> list[Condition]:
-    """Its commonest labels, or about that many ranges of like size, with round ends."""
+    """Return a column's commonest labels, or about that many even ranges with round ends."""
     if (cells := table[column]).dtype.kind == "U":
         labels, counts = np.unique(cells, return_counts=True)
         common = np.sort(labels[np.argsort(-counts, kind="stable")[:count]])
@@ -73,7 +73,7 @@ def bins(table: Table, column: str, count: int) -> list[Condition]:
 
 
 def _roundest(low: float, high: float) -> float:
-    """The number with the fewest digits from `low` to below `high`."""
+    """Return the number with the fewest digits from `low` to below `high`."""
     first = -math.ceil(math.log10(max(abs(low), abs(high))))
     tried = (round(x, n) + 0.0 for n in range(first, first + 13) for x in ((low + high) / 2, low))
     return next((x for x in tried if low <= x < high), low)
@@ -82,7 +82,7 @@ def _roundest(low: float, high: float) -> float:
 def best_condition(
     table: Table, targets: Floats, least: int, bands: bool = False
 ) -> tuple[Condition | None, float]:
-    """The one that explains most of the targets, (N, k), and the sum of squares that it explains.
+    """Return the condition that explains most of the targets, (N, k), and how much that is.
 
     At least `least` rows meet it, and as many do not.
     """
@@ -99,7 +99,7 @@ def best_condition(
 def _candidates(
     table: Table, column: str, targets: Floats, bands: bool
 ) -> Iterator[tuple[Condition, int, Floats]]:
-    """With the number of rows that meet each, and the sum of their targets."""
+    """Yield conditions, with the number of rows that meet each and the sum of their targets."""
     is_text = table[column].dtype.kind == "U"
     parts = bins(table, column, _MOST_LABELS if is_text else 10 if bands else 40)
     inside = np.array([part.holds(table) for part in parts])
@@ -153,7 +153,7 @@ def _splits(table: Table, column: str) -> list[Condition]:
 
 
 def _and(conditions: tuple[Condition, ...], new: Condition) -> tuple[Condition, ...]:
-    """Two limits on one column become a range."""
+    """Add a condition to others. Two limits on one column become a range."""
     for i, old in enumerate(conditions):
         if old.column == new.column and new.label is None:
             both = replace(old, low=max(old.low, new.low), high=min(old.high, new.high))

@@ -48,7 +48,7 @@ class Estimate:
         return cls(score.terms.mean, *score.terms.errors(), score.bias, score.unseen, score.lean)
 
     def __sub__(self, other: "Estimate") -> "Estimate":
-        """Errors from the same units, and bias from the same unknowns, cancel."""
+        """Return the difference, in which shared errors and shared bias cancel."""
         units, unit = np.unique(np.append(self.units, other.units), return_inverse=True)
         errors = np.bincount(unit, np.append(self.errors, -other.errors)).astype(float)
         rows = _aligned([self.bias, other.bias])
@@ -69,11 +69,11 @@ class Estimate:
 
     @property
     def bound(self) -> float:
-        """The bound on its bias."""
+        """Return the bound on the estimate's bias."""
         return math.hypot(*(float(np.linalg.norm(x)) for x in self.bias.values()))
 
     def sides(self, confidence: float, stretch: float = 1) -> tuple[float, float]:
-        """How far the interval reaches below and above. One of many has a `stretch`."""
+        """Return how far the interval reaches below and above. One of many has a `stretch`."""
         sampled, z = t_half_width(self.errors, confidence), _normal_quantile(confidence)
         # A long tail on one side makes the estimate fall short of it (Johnson, 1978).
         centred = self.errors - self.errors.mean()
@@ -87,17 +87,17 @@ class Estimate:
         return below, above
 
     def allowed(self, confidence: float) -> float:
-        """How far from 0 it may be, on its own side, if its true value is 0."""
+        """Return how far from 0 the estimate may be, on its own side, if its true value is 0."""
         return self.sides(confidence)[self.value < 0]
 
     def dominant_units(self) -> float:
-        """About how many units carry the variance: Kish's effective size of the squared errors."""
+        """Return about how many units carry the variance, by Kish's effective size."""
         squares = np.square(self.errors / (np.abs(self.errors).max() or math.nan))
         return float(np.nan_to_num(squares.sum() ** 2 / (squares @ squares), nan=math.inf))
 
 
 def stretches(estimates: Sequence[Estimate], confidence: float) -> tuple[float, Floats]:
-    """How much wider than one alone the intervals of differences must be to hold together.
+    """Return how much wider than one alone the intervals of differences must be to hold together.
 
     The first is for all pairs. The others are for each estimate's comparisons with the best of the
     rest (Hsu, 1984). Both come from the largest t under the estimates' own correlation.
@@ -118,7 +118,7 @@ def stretches(estimates: Sequence[Estimate], confidence: float) -> tuple[float, 
 
 
 def _aligned(every: Sequence[Bias]) -> dict[str, Floats]:
-    """For each source, a row for each estimate."""
+    """Return, for each source of bias, a row for each estimate."""
     rows = {}
     for name in dict.fromkeys(name for bias in every for name in bias):
         own = [bias.get(name, np.zeros(0)) for bias in every]

@@ -35,7 +35,10 @@ class Outcome:
 def outcome_of(
     scores: Sequence[Score], facts: Facts, asked: str, is_shown: bool, read: Sequence[Caveat]
 ) -> Outcome:
-    """It `is_shown` unless it is 0 throughout the log. `read` are the reader's warnings."""
+    """Conclude on one further outcome.
+
+    It `is_shown` unless it is 0 throughout the log. `read` are the reader's warnings.
+    """
     conclusion = conclude(scores, facts, asked)
     verdict, score = conclusion.verdict, conclusion.score
     # The estimate of a rare event often falls just below 0, which is no cause for doubt.

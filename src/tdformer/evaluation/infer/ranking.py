@@ -71,7 +71,7 @@ def differences(
 def found_splits(
     scores: Sequence[Score], starts: Table, episodes: Integers, chooses: Flags, facts: Facts
 ) -> list[Condition]:
-    """Conditions on the starts, on whose two sides some policy's gain over the first differs.
+    """Return conditions on the starts across which some policy's gain differs.
 
     The sorted `episodes` that `chooses` flags propose one for each policy, and the others test it.
     """
@@ -97,7 +97,7 @@ def found_splits(
 
 
 def _by_episode(score: Score, episodes: Integers) -> Floats:
-    """How far each episode moves the score's value."""
+    """Return how far each episode moves the score's value."""
     terms = score.terms
     moves = (terms.sums - terms.mean * terms.counts) / terms.counts.sum()
     return np.bincount(episodes.searchsorted(terms.episodes), moves, len(episodes)).astype(float)

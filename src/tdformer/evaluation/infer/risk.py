@@ -23,7 +23,7 @@ from tdformer.logs.columns import Floats
 
 @dataclass(frozen=True)
 class Risk:
-    """What `Result.risk` returns. The figures are None if the log gives no distribution.
+    """A risk is what `Result.risk` returns. Its figures are None if the log gives no distribution.
 
     Attributes:
         quantile: the return that parts the worst `share` of episodes from the rest.

@@ -60,7 +60,7 @@ class Prospect:
 
 @dataclass(frozen=True)
 class Planning:
-    """It has each policy's prospect, and the `stretch` of the intervals of their differences."""
+    """A planning has each policy's prospect, and the `stretch` of their differences."""
 
     prospects: Mapping[str, Prospect]
     stretch: float

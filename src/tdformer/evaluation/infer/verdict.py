@@ -18,7 +18,7 @@ from tdformer.logs.columns import Floats
 
 @dataclass(frozen=True, kw_only=True)
 class Facts:
-    """These are all that inference knows of a log, or of a segment, beyond the scores.
+    """Facts are all that inference knows of a log, or of a segment, beyond the scores.
 
     Attributes:
         groups: the independent ones among the episodes.
@@ -47,12 +47,15 @@ class Facts:
     tuning: Tuning = TUNING
 
     def span(self, state_values: Floats) -> float:
-        """With gamma = 1 the rewards may set no limit, and the fitted values stand in."""
+        """Return the span of the possible values.
+
+        With gamma = 1 the rewards may set no limit, and the fitted values stand in.
+        """
         span = self.bounds[1] - self.bounds[0]
         return span if math.isfinite(span) else 2 * float(np.abs(state_values).max())
 
     def is_wild(self, state_values: Floats, usual: Floats) -> bool:
-        """Whether many are far outside the bounds, or beside the `usual` ones where none is set."""
+        """Tell whether many values are far outside the bounds, or else the `usual` values."""
         span, tuning = self.span(usual), self.tuning
         reach, slack = tuning.wild_reach * span, tuning.wild_slack * span + self.noise
         low, high = np.nan_to_num(self.bounds, neginf=-reach, posinf=reach)
@@ -153,7 +156,10 @@ def judge(score: Score, facts: Facts, others: Sequence[Gap] = ()) -> Verdict:
 
 
 def _with_what_is_not_shown(estimate: Estimate, found: Diagnostics, facts: Facts) -> Estimate:
-    """The share that the log does not show may be worth anything in the range of its own values."""
+    """Widen the estimate for what the log does not show.
+
+    The share that the log does not show may be worth anything in the range of its own values.
+    """
     tuning, value = facts.tuning, estimate.value
     share = max(found.uncovered or 0, found.unfamiliar * (found.unfamiliar > tuning.notable))
     low, high = facts.own_range
@@ -216,7 +222,10 @@ def _about_the_assumptions(found: Diagnostics, facts: Facts) -> list[Caveat]:
 
 
 def _rests_on_states(found: Diagnostics, facts: Facts) -> bool:
-    """The logging policy's value does so only after cut-offs."""
+    """Tell whether a value rests on state values.
+
+    The logging policy's does so only after cut-offs.
+    """
     return found.uncovered is not None or facts.tail_share > facts.tuning.notable
 
 

@@ -21,7 +21,10 @@ def read_actions(
     had_blanks: bool,
     is_excerpt: bool,
 ) -> tuple[NDArray[Any] | None, tuple[Any, ...] | None]:
-    """With their labels, if discrete. Empty cells in rows that are gone turn integers to floats."""
+    """Return the actions, with their labels if they are discrete.
+
+    Empty cells in rows that are gone turn integers to floats.
+    """
     if not names:
         return None, None
     if (keys := _only_keys(columns, names)) is not None and action_type != "continuous":
@@ -45,14 +48,20 @@ def read_actions(
 
 
 def _are_arms(amounts: NDArray[Any], is_excerpt: bool) -> bool:
-    """Whether one column has a few whole numbers, such as 0.0 and 1.0. An excerpt may have one."""
+    """Tell whether one column has a few whole numbers, such as 0.0 and 1.0.
+
+    An excerpt may have one.
+    """
     if amounts.shape[1] > 1 or (amounts != amounts.round()).any() or np.abs(amounts).max() > 2**53:
         return False
     return 2 - is_excerpt <= len(np.unique(amounts)) <= _MOST_ARMS
 
 
 def sorted_labels(actions: NDArray[Any]) -> tuple[Any, ...]:
-    """One-hot actions go by the place of their 1, so that each is its own list of probabilities."""
+    """Return the distinct actions in order.
+
+    One-hot actions go by the place of their 1, so that each is its own list of probabilities.
+    """
     kinds = np.unique(actions, axis=0 if actions.ndim > 1 else None)
     if actions.ndim == 1:
         return tuple(kinds.tolist())
@@ -66,7 +75,7 @@ def is_one_hot(actions: NDArray[Any]) -> bool:
 
 
 def _only_keys(columns: Columns, names: list[str]) -> NDArray[Any] | None:
-    """Of a nested action that has one field in each row, whose name is the action."""
+    """Return the keys of a nested action whose one field in each row names the action."""
     fields = [re.fullmatch(r".+[./](.+)", name) for name in names]
     if len(names) < 2 or not all(fields):
         return None

@@ -25,7 +25,7 @@ class NoValuesError(TypeError):
 
 
 def is_image(frame: tuple[int, ...], first: NDArray[Any]) -> bool:
-    """Whether cells of that shape are pictures, to judge by the `first` one."""
+    """Tell whether cells of that shape are pictures, to judge by the `first` one."""
     is_wide = sum(side >= _LEAST_SIDE for side in frame) > 1
     is_grid = is_wide and first.dtype.kind != "f" and first.max(initial=0) <= _MOST_CODES
     return (is_wide and not is_grid) or (math.prod(frame) > _MOST_CELLS and len(frame) > 1)
@@ -51,14 +51,14 @@ def as_array(data: Any) -> NDArray[Any]:
 
 
 def date_unit(data: Any) -> str | None:
-    """If the column holds dates, NumPy's name for the unit in which `as_array` counts them."""
+    """Return NumPy's name for the unit in which `as_array` counts a column's dates, if any."""
     if pa.types.is_date(kind := _time_type(data)):
         return "D" if kind == pa.date32() else "ms"
     return kind.unit if pa.types.is_timestamp(kind) else None
 
 
 def span_unit(data: Any) -> str | None:
-    """If the column holds spans of time, NumPy's name for the unit in which they are counted."""
+    """Return NumPy's name for the unit of the column's spans of time, if it has any."""
     return kind.unit if pa.types.is_duration(kind := _time_type(data)) else None
 
 
@@ -71,13 +71,16 @@ def _time_type(data: Any) -> Any:
 
 
 def as_date(count: float, unit: str) -> str:
-    """With no more of the time of day than it has."""
+    """Write a count as a date, with no more of the time of day than it has."""
     moment = np.array(int(count), f"datetime64[{unit}]")
     return str(np.datetime_as_string(moment, unit="auto")).replace("T", " ")
 
 
 def as_arrow(cells: Any) -> Any:
-    """Python's UUIDs and longest integers, which Arrow may not take, become text."""
+    """Turn cells into an Arrow array.
+
+    Python's UUIDs and longest integers, which Arrow may not take, become text.
+    """
     if isinstance(cells, np.ndarray) and cells.dtype.str[1:] in _COARSE_SPANS:
         cells = cells.astype("m8[s]")
     try:
@@ -134,7 +137,7 @@ def _from_arrow(array: pa.Array) -> NDArray[Any]:
 
 
 def nanoseconds(cells: list[str]) -> NDArray[Any] | None:
-    """Since 1970, of ISO times that are finer than a float's seconds can hold."""
+    """Return the nanoseconds since 1970 of ISO times that are too fine for a float."""
     if not re.search(r":\d\d\.\d{6}", " ".join(cells[:100])):
         return None
     for zone in (None, "UTC"):
@@ -144,7 +147,7 @@ def nanoseconds(cells: list[str]) -> NDArray[Any] | None:
 
 
 def _floats_would_merge(array: pa.Array) -> bool:
-    """Long whole numbers that NumPy can only hold as floats."""
+    """Tell whether these are long whole numbers that NumPy can only hold as floats."""
     is_whole = pa.types.is_decimal(array.type) and array.type.scale == 0
     if not (is_whole or (pa.types.is_integer(array.type) and array.null_count)):
         return False
@@ -152,7 +155,7 @@ def _floats_would_merge(array: pa.Array) -> bool:
 
 
 def _as_text(array: pa.Array) -> pa.Array:
-    """Bytes that are no text, such as a UUID's, in hexadecimal."""
+    """Turn cells into text. Bytes that are no text, such as a UUID's, become hexadecimal."""
     if "binary" in str(array.type):
         return pa.array([_spelled(cell or b"") for cell in array.to_pylist()], pa.large_string())
     return array.cast(pa.large_string())
@@ -164,7 +167,7 @@ def _spelled(cell: bytes) -> str:
 
 
 def _from_map(array: pa.Array) -> NDArray[Any]:
-    """A vector in the order of the keys; or the key, if each row has a single one of several."""
+    """Return a vector in the order of the keys, or the key if each row has a single one."""
     rows = [dict(pairs or ()) for pairs in array.to_pylist()]
     keys = sorted({key for row in rows for key in row})
     if all(str(key).isdecimal() for key in keys):
@@ -177,7 +180,7 @@ def _from_map(array: pa.Array) -> NDArray[Any]:
 
 
 def _from_text(text: pa.Array) -> NDArray[Any]:
-    """Vectors, if that is what the cells spell: [0.1, 0.2], or as NumPy and torch print them."""
+    """Return vectors if the cells spell them: [0.1, 0.2], or as NumPy and torch print them."""
     filled = pc.not_equal(text, "")
     bracketed = pc.match_substring_regex(text.filter(filled), _VECTOR)
     if len(bracketed) and pc.all(bracketed).as_py():
@@ -194,13 +197,13 @@ def _from_text(text: pa.Array) -> NDArray[Any]:
 
 
 def _check_size(size: int, stored: int = 0) -> None:
-    """NumPy gives every cell the room of the longest."""
+    """Refuse text that is too large, since NumPy gives every cell the room of the longest."""
     if size > _MOST_TEXT + 16 * stored:
         raise ValueError("a few of its cells are far longer than the rest")
 
 
 def _from_vectors(array: pa.Array) -> NDArray[Any]:
-    """A missing vector becomes a row of NaN."""
+    """Turn vectors into a matrix. A missing one becomes a row of NaN."""
     present = np.flatnonzero(array.is_valid().to_numpy(zero_copy_only=False))
     if not len(present):
         return np.full(len(array), np.nan)

@@ -25,7 +25,10 @@ _LONGEST_LABEL = 40
 
 @dataclass(frozen=True)
 class Guess:
-    """The `spare` columns were left out of the `state`. The `labels` are few-valued text ones."""
+    """A guess says which columns are the state.
+
+    The `spare` columns were left out of the `state`. The `labels` are few-valued text ones.
+    """
 
     state: list[str]
     spare: tuple[str, ...] = ()

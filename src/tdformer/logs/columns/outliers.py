@@ -15,7 +15,10 @@ _MOST_NOTES = 3
 
 
 def far_cells(columns: Columns, schema: StateSchema, states: Floats, order: Integers) -> list[Note]:
-    """`states` are in that `order`. Each value counts once, so a frequent code is found too."""
+    """Return notes on the cells that lie far from their column's others.
+
+    `states` are in that `order`. Each value counts once, so a frequent code is found too.
+    """
     sample, notes = states[:: len(states) // _SAMPLED_ROWS + 1], list[Note]()
     ends = np.stack([states.min(axis=0), states.max(axis=0)])
     for i, (name, labels) in enumerate(zip(schema.names, schema.category_counts, strict=True)):

@@ -20,7 +20,10 @@ _ROUNDING = 1e-5  # of a logarithm: float32 can put a sure action just above 1
 def log_propensities(
     columns: Columns, name: str, is_named: bool, needed: Flags, is_discrete: bool
 ) -> Floats:
-    """In the rows' own order. A column that was only found by its name never stops the reading."""
+    """Return the log propensities, in the rows' own order.
+
+    A column that was only found by its name never stops the reading.
+    """
     columns.notes.append(Note("propensities", (quoted(name),)))
     try:
         return _checked(columns, name, needed, is_discrete)
@@ -111,7 +114,7 @@ def _spelled(columns: Columns, name: str) -> NDArray[np.str_]:
 
 
 def _as_text(cell: Any) -> str:
-    """1, 1.0, True and "1" are one label."""
+    """Return a cell as a label, so that 1, 1.0, True and "1" are the same."""
     text = str(cell)
     return {"true": "1", "false": "0"}.get(text.lower(), text.removesuffix(".0"))
 

@@ -19,7 +19,7 @@ from tdformer.logs.streaming.rows import stitched
 
 
 def state_blocks(schema: StateSchema, observations: Any) -> Iterator[Floats]:
-    """What `schema.read` gives, in parts. There is at least one."""
+    """Yield what `schema.read` gives, in at least one part."""
     any_rows = False
     for columns, names in _sources(schema, observations) if schema.history == 1 else ():
         rows = len(columns.array(names[0])) if names else 0

@@ -54,7 +54,7 @@ FOR_POLICIES = "state of other policies"  # the role of the `labels`
 
 @dataclass(frozen=True)
 class Roles:
-    """Column names, and how the rows make episodes.
+    """Roles are column names, and how the rows make episodes.
 
     Attributes:
         clock: dates or times that stand in for the step, as far as they can.
@@ -104,7 +104,10 @@ class Roles:
         return [name for name in (self.terminated, self.truncated, self.done) if name]
 
     def showing(self, columns: Columns, name: str | None) -> "Roles":
-        """With that column kept unless it is in the state. The state stays as it was guessed."""
+        """Return the roles with that column kept, unless it is in the state.
+
+        The state stays as it was guessed.
+        """
         entry_of_state = re.sub(r"(\[\d+\])?( \(\d+ back\))?$", "", name or "") in self.state
         is_no_column = name == AUTO and name not in columns.names
         if name is None or is_no_column or name in self.state or entry_of_state:
@@ -113,7 +116,7 @@ class Roles:
         return replace(self, kept=self.kept | {name: found})
 
     def by_column(self) -> dict[str, str]:
-        """The role of each column that has one."""
+        """Return the role of each column that has one."""
         words = {"done": "end of either kind", "boundary": "episode's end", "final": "final row"}
         words |= {"start": "episode's start", "clock": "step"}
         words |= {"reward": "cost"} if self.is_cost else {}
@@ -129,7 +132,7 @@ class Roles:
 
 
 def spelling_of(options: ReadOptions) -> Spelling:
-    """With the columns that may turn out to be ids, which a reader of text must know first."""
+    """Return the spelling, with the possible ids, which a reader of text must know first."""
     theirs = [name for each in LIBRARIES.values() for name in each.usual.get("episode", ())]
     episodes = options.roles["episode"] or [*_USUAL_NAMES["episode"], *theirs]
     ids = frozenset(map(canonical, [*episodes, *(options.roles["group"] or ())]))
@@ -301,7 +304,7 @@ def _found_by_name(
 
 
 def _is_one_step(columns: Columns, single: dict[str, str | None]) -> bool:
-    """Whether ids or end flags show that each row is an episode."""
+    """Tell whether ids or end flags show that each row is an episode."""
     with suppress(InputError):
         if name := single["episode"]:
             return len(np.unique(columns.array(name))) == len(columns.array(name))
@@ -311,7 +314,10 @@ def _is_one_step(columns: Columns, single: dict[str, str | None]) -> bool:
 
 
 def _with_spare(columns: Columns, roles: Roles, guess: Guess, options: ReadOptions) -> Roles:
-    """Text joins the state of other policies, unless it may tell how a longer episode went on."""
+    """Add the spare columns to the roles.
+
+    Text joins the state of other policies, unless it may tell how a longer episode went on.
+    """
     if not roles.action:
         return roles
     before = columns.names[: list(columns.names).index(roles.action[0])]
@@ -324,7 +330,10 @@ def _with_spare(columns: Columns, roles: Roles, guess: Guess, options: ReadOptio
 
 
 def _refuse_data_as_header(columns: Columns) -> None:
-    """Numbers that count the columns are a header, as pandas writes it."""
+    """Refuse a header that is a row of data.
+
+    Numbers that count the columns are a header, as pandas writes it.
+    """
     numbers = [parse_number(name.replace(",", "."), ".") for name in columns.names]
     if len(numbers) > 1 and not np.isnan(numbers).any() and set(np.diff(numbers)) != {1}:
         columns.refuse(
@@ -342,7 +351,7 @@ def _refuse_pickles(columns: Columns, name: str) -> None:
 
 
 def _alike(state: list[str], following: list[str]) -> list[str]:
-    """The fields of a nested next state, in the order of the state's."""
+    """Return the fields of a nested next state, in the order of the state's."""
     ours, theirs = ([re.sub(r"^.*?[./]", "", x) for x in names] for names in (state, following))
     by_field = dict(zip(theirs, following, strict=True))
     same = sorted(ours) == sorted(by_field) and len(by_field) == len(following)

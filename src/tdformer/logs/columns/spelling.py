@@ -29,7 +29,10 @@ _EPOCH = datetime(1970, 1, 1)
 
 
 def parse_number(cell: str, mark: str) -> float:
-    """With that decimal mark, and any grouping of thousands. NaN if it is no number."""
+    """Read a number with that decimal mark, and any grouping of thousands.
+
+    Return NaN if it is none.
+    """
     cell = cell.replace("−", "-")
     if money := _MONEY.fullmatch(cell):
         sign = "-" if money["open"] else money["sign"]
@@ -47,7 +50,7 @@ def currencies(cells: Iterable[str]) -> list[str]:
 
 
 def are_labels(cells: Sequence[str]) -> bool:
-    """Whether they only look like numbers: 1.0.3, long ids, or 1.10 beside 1.1."""
+    """Tell whether the cells only look like numbers: 1.0.3, long ids, or 1.10 beside 1.1."""
     kinds = set(cells)
     if all(cell.isdecimal() for cell in kinds):
         return any(len(cell) > 15 for cell in kinds)
@@ -58,7 +61,7 @@ def are_labels(cells: Sequence[str]) -> bool:
 
 
 def marks_shown(cells: Iterable[str]) -> tuple[set[str], str | None]:
-    """The decimal marks that some cell needs, and a cell such as 1,234 that either would fit."""
+    """Return the decimal marks that some cell needs, and a cell like 1,234 that fits both."""
     needed, undecided = set(), None
     for cell in cells:
         if len(cell) < 40 and ("." in cell or "," in cell):
@@ -69,7 +72,7 @@ def marks_shown(cells: Iterable[str]) -> tuple[set[str], str | None]:
 
 
 def lookalikes(labels: Iterable[str]) -> tuple[str, str] | None:
-    """Two words that differ only in case, spacing, a final full stop or their Unicode form."""
+    """Return two words that differ only in case, spacing, a full stop or Unicode form."""
     seen: dict[str, str] = {}
     for label in labels:
         plain = " ".join(unicodedata.normalize("NFKC", label).casefold().split()).rstrip(".")
@@ -79,7 +82,10 @@ def lookalikes(labels: Iterable[str]) -> tuple[str, str] | None:
 
 
 def parse_date(cell: str, order: str) -> float:
-    """Seconds since 1970. `order` settles 01/02/2024. NaN if it is no date or time."""
+    """Return a date's seconds since 1970, or NaN if it is no date or time.
+
+    `order` settles 01/02/2024.
+    """
     if short := _SHORT_DATE.fullmatch(cell):
         first, _, second, year, rest = short.groups()
         day, month = (first, second) if order == "dmy" else (second, first)

@@ -96,7 +96,10 @@ def unfolded(wide: Columns, options: ReadOptions, by: str | None) -> tuple[Colum
 
 
 def refuse_total_row(columns: Columns, reward: str) -> None:
-    """Where each row is an episode, nothing else would show that the last is a row of totals."""
+    """Refuse a last row of totals.
+
+    Where each row is an episode, nothing else would show that the last is a row of totals.
+    """
     *rows, last = np.nan_to_num(columns.single(reward, columns.amounts(reward, False))).tolist()
     stands_out = np.count_nonzero(rows) >= _LEAST_ROWS and abs(last) > np.abs(rows).max()
     if stands_out and np.isclose(last, sum(rows), rtol=1e-3):
@@ -109,7 +112,10 @@ def refuse_total_row(columns: Columns, reward: str) -> None:
 def _once_known(
     wide: Columns, name: str, episode: NDArray[Any], is_known: Flags, is_due: Flags
 ) -> NDArray[Any]:
-    """Before its stage a column is 0. If that stage is skipped, it is below all of its values."""
+    """Return a column as it was known at each stage.
+
+    Before its stage a column is 0. If that stage is skipped, it is below all of its values.
+    """
     if wide.is_text(name):
         return np.where(is_known, wide.array(name)[episode].T, _NOT_YET).T
     cells = wide.array(name)

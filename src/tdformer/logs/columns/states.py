@@ -23,7 +23,7 @@ _JOINED_ROWS, _FIRST_ROWS = 1024, 2**13
 
 @dataclass(frozen=True)
 class StateField:
-    """One source column of the state. A label is stored as its index in `categories`."""
+    """A field is one source column of the state. A label is stored as its index in `categories`."""
 
     name: str
     width: int
@@ -40,7 +40,9 @@ class StateField:
 
 @dataclass(frozen=True)
 class StateSchema:
-    """With a `history` of k, a state is the latest observation and then k − 1 looks back.
+    """A schema says how columns make a state.
+
+    With a `history` of k, a state is the latest observation and then k − 1 looks back.
 
     If cells may be empty, the second half of the `fields` flags those of the first.
 
@@ -92,12 +94,12 @@ class StateSchema:
 
     @property
     def logged(self) -> tuple[StateField, ...]:
-        """The fields that are columns of the log."""
+        """Return the fields that are columns of the log."""
         return self.fields[: len(self.fields) // 2] if self.fields[0].usual else self.fields
 
     @cached_property
     def as_loaded(self) -> "StateSchema":
-        """The schema without any text that was added for other policies."""
+        """Return the schema without any text that was added for other policies."""
         fields = tuple(field for field in self.fields if field.commonest is None)
         return self if fields == self.fields else replace(self, fields=fields)
 
@@ -117,12 +119,12 @@ class StateSchema:
 
     @property
     def width(self) -> int:
-        """Of one observation."""
+        """Return the width of one observation."""
         return sum(field.width for field in self.fields)
 
     @property
     def category_counts(self) -> list[int]:
-        """For each column of the encoded state: its number of labels, or 0 if it is numeric."""
+        """Return each encoded column's number of labels, or 0 if it is numeric."""
         counts = [len(labels or ()) for labels in self._categories]
         return counts * self.history + [0] * len(self.clocks)
 
@@ -131,7 +133,10 @@ class StateSchema:
         return [field.categories for field in self.fields for _ in range(field.width)]
 
     def admitting(self, other: "StateSchema", new_labels: bool) -> "StateSchema":
-        """For the states of another log too. Its labels join these, or else become unknown."""
+        """Return a schema for the states of another log too.
+
+        Its labels join these, or else become unknown.
+        """
 
         def kinds(schema: StateSchema) -> list[str]:
             labelled = zip(schema.names, schema.category_counts, strict=True)
@@ -153,7 +158,7 @@ class StateSchema:
         return replace(self, fields=tuple(fields))
 
     def recode(self, states: Floats, source: "StateSchema") -> Floats:
-        """States that a schema with other labels encoded."""
+        """Recode states that a schema with other labels encoded."""
         states = states.copy()
         pairs = zip(self._categories, source._categories, strict=True)
         for i, (ours, theirs) in enumerate(list(pairs) * self.history):
@@ -168,7 +173,7 @@ class StateSchema:
         return states
 
     def stack(self, frames: Floats) -> Floats:
-        """States from encoded observations (N, history, d), with the latest last.
+        """Return states from encoded observations (N, history, d), with the latest last.
 
         An earlier number is kept as its change, which standardising then makes visible.
         """
@@ -180,7 +185,7 @@ class StateSchema:
         )
 
     def advanced(self, states: Floats, observations: Floats) -> Floats:
-        """The states one step later, when those encoded observations have been made."""
+        """Return the states one step later, when those encoded observations have been made."""
         states, clocks = np.split(states, [self.width * self.history], axis=1)
         parts = [observations]
         if self.history > 1:
@@ -189,12 +194,12 @@ class StateSchema:
         return np.concatenate([*parts, self.ticked(clocks, observations)], axis=1)
 
     def ticked(self, clocks: Floats, observations: Floats) -> Floats:
-        """The clocks one step later, when those encoded observations have been made."""
+        """Return the clocks one step later, when those encoded observations have been made."""
         running = (np.array(self.clocks) == STEP) | (observations[:, list(self.clocks)] > 0)
         return np.asarray(np.minimum((clocks + 1) * running, self.clock_limit))
 
     def with_clocks(self, states: Floats, steps: Integers) -> Floats:
-        """States that lack them, of rows that follow each other wherever their `steps` do."""
+        """Add clocks to states. Rows follow each other wherever their `steps` do."""
         rows, clocks = np.arange(len(steps))[:, None], np.array(self.clocks, int)
         before = np.maximum.accumulate(rows * (np.diff(steps, prepend=-2) != 1)[:, None] - 1)
         down = np.maximum.accumulate(np.where(states[:, clocks] > 0, before, rows))
@@ -202,7 +207,7 @@ class StateSchema:
         return np.hstack([states, counts.clip(max=self.clock_limit)])
 
     def as_logged(self, states: Floats) -> NDArray[Any]:
-        """The latest observations as a user's function expects them: labels as text, ids whole."""
+        """Return the latest observations for a user's function: labels as text, ids whole."""
         latest = states[:, : len(self._categories)]
         if not any(self._categories):
             return (
@@ -217,16 +222,16 @@ class StateSchema:
         return cells
 
     def column(self, states: Floats, index: int) -> NDArray[Any]:
-        """One column of encoded states, with labels as text."""
+        """Return one column of encoded states, with labels as text."""
         labels = (self._categories * self.history)[index]
         return np.array(labels)[states[:, index].astype(int)] if labels else states[:, index]
 
     def table(self, states: Floats) -> dict[str, NDArray[Any]]:
-        """Every `column`, by its name."""
+        """Return every `column`, by its name."""
         return {name: self.column(states, i) for i, name in enumerate(self.names)}
 
     def encode(self, columns: Columns, names: Sequence[str], needed: Flags | bool = True) -> Floats:
-        """The named columns, which stand for this schema's in order, as (rows, d)."""
+        """Encode the named columns, which stand for this schema's in order, as (rows, d)."""
         widths = [_width(columns.array(name)) for name in names]
         expected, usual = self.names, [x for field in self.fields for x in field.usual or ()]
         if self.as_loaded is not self and sum(widths) == self.as_loaded.width:
@@ -284,11 +289,11 @@ class StateSchema:
 
     @cached_property
     def _plain(self) -> "StateSchema":
-        """The same columns, of which none may be empty."""
+        """Return the same columns, of which none may be empty."""
         return replace(self, fields=tuple(replace(x, usual=None) for x in self.fields))
 
     def read(self, observations: Any) -> Floats:
-        """A user's states: by column name from a file, table or mapping, or else by position."""
+        """Read a user's states, by name from a file, table or mapping, or else by position."""
         if self.history > 1:
             return self._read_frames(observations)
         if not is_named(observations):
@@ -298,7 +303,7 @@ class StateSchema:
             return self.encode(columns, self.names_in(columns))
 
     def names_in(self, columns: Columns) -> list[str]:
-        """The columns of a user's table that hold the state."""
+        """Return the columns of a user's table that hold the state."""
         present = set(map(canonical, columns.names))
         wanted = [field.name for field in self.logged]
         if self.as_loaded is not self and not present.issuperset(map(canonical, wanted)):
@@ -311,7 +316,7 @@ class StateSchema:
         return [columns.find(name, remedy) for name in wanted]
 
     def read_first(self, observations: Any) -> Floats:
-        """States at which episodes start, from one observation each."""
+        """Return states at which episodes start, from one observation each."""
         latest = replace(self, history=1).read(observations)
         return self.stack(latest[:, None].repeat(self.history, axis=1))
 
@@ -341,7 +346,7 @@ class StateSchema:
         return encoded
 
     def _may_go_by_position(self, columns: Columns) -> bool:
-        """Whether one side has no names for its columns. A row of numbers is no header."""
+        """Tell whether one side has no names for its columns. A row of numbers is no header."""
         if list(columns.names) == ["observations"]:
             return True
         if columns.first_row == 0 and list(columns.names) == list(map(str, range(len(self.names)))):
@@ -385,7 +390,7 @@ def _width(array: NDArray[Any]) -> int:
 
 
 def _usual(columns: Columns, name: str, is_label: bool) -> tuple[Any, ...]:
-    """Each entry's median or commonest label, among its first cells that are not empty."""
+    """Return each entry's median or commonest label, among its first cells that are not empty."""
     empty = columns.empty_cells(name)
     cells = _as_text(columns.array(name)) if is_label else columns.numbers(name, ~empty)
     found = []
@@ -396,7 +401,7 @@ def _usual(columns: Columns, name: str, is_label: bool) -> tuple[Any, ...]:
 
 
 def _too_large_for_floats(array: NDArray[Any]) -> bool:
-    """Hashed ids, which float64 would merge."""
+    """Tell whether these are hashed ids, which float64 would merge."""
     return array.dtype.kind in "iu" and max(int(array.max()), -int(array.min())) > 2**53
 
 

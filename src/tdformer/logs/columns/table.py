@@ -50,13 +50,13 @@ _LARGEST = 1e100
 
 @lru_cache(maxsize=4 * MOST_COLUMNS)
 def canonical(name: str) -> str:
-    """A name without regard to letter case and separators."""
+    """Return a name without regard to letter case and separators."""
     return re.sub(r"[\s\-._/]+", "_", name.strip().lower())
 
 
 @dataclass(frozen=True)
 class Spelling:
-    """What the user or the file has settled of how numbers and dates are written.
+    """A spelling is what the user or the file has settled of how numbers and dates are written.
 
     Columns whose `canonical` name is among the `ids` are never read as floats. A span of time
     in the column of the `duration` is read in seconds. The `names` stand in for a header.
@@ -82,7 +82,7 @@ class ObjectsError(InputError):
 
 
 class Key(str):
-    """The name of an id that is made of several columns, its `parts`."""
+    """A key is the name of an id that is made of several columns, its `parts`."""
 
     parts: Sequence[str]
 
@@ -95,7 +95,7 @@ class Key(str):
 
 @dataclass
 class Columns:
-    """One row per step. A column is a vector, or a matrix if its cells are vectors.
+    """`Columns` have one row per step. Each is a vector, or a matrix if its cells are vectors.
 
     `place` names the source in messages. They count rows from `first_row`, with `rows_before` these
     in earlier blocks, unless `locate` names rows. `files` gives the file of each row, if there are
@@ -122,7 +122,7 @@ class Columns:
         check_columns(self.place, len(self.names))
 
     def select(self, rows: Integers, changes: dict[str, NDArray[Any]]) -> "Columns":
-        """Some rows, with some columns added or replaced."""
+        """Return some rows, with some columns added or replaced."""
         files = self.files
         return replace(
             self,
@@ -139,7 +139,7 @@ class Columns:
         self.images |= part.images & {name}
 
     def find(self, name: str, remedy: str) -> str:
-        """The column that a user means by `name`."""
+        """Return the column that a user means by `name`."""
         if (name := self.aliases.get(name, name)) in self._counts:
             return name
         alike = [known for known in self.names if canonical(known) == canonical(name)]
@@ -151,7 +151,7 @@ class Columns:
         return alike[0]
 
     def fields_of(self, name: str) -> list[str]:
-        """That column, or else those of the nested object of that name."""
+        """Return that column, or else those of the nested object of that name."""
         if name in self._counts:
             return [name]
         nested = re.compile(rf"{re.escape(name)}[./].+", re.IGNORECASE)
@@ -167,7 +167,7 @@ class Columns:
         return f"row {self.rows_before + index + self.first_row} (counting from {self.first_row})"
 
     def array(self, name: str) -> NDArray[Any]:
-        """Numbers, booleans or text. Missing cells are NaN or empty text."""
+        """Return a column as numbers, booleans or text. Missing cells are NaN or empty text."""
         if name not in self._arrays:
             if self._counts[name] > 1:
                 self.refuse(f"several columns are called {quoted(name)}", "Rename all but one")
@@ -184,7 +184,7 @@ class Columns:
         return self._arrays[name]
 
     def is_text(self, name: str) -> bool:
-        """Whether a column holds labels, as opposed to numbers with some bad cells."""
+        """Tell whether a column holds labels, as opposed to numbers with some bad cells."""
         array = self.array(name)
         if array.dtype.kind != "U":
             return False
@@ -197,7 +197,7 @@ class Columns:
         return 2 * sum(bool(pattern.fullmatch(cell)) for cell in sample) < len(sample)
 
     def numbers(self, name: str, needed: Flags | bool = True, of_state: bool = False) -> Floats:
-        """Finite floats. Rows that are not `needed` may hold anything."""
+        """Return a column as finite floats. Rows that are not `needed` may hold anything."""
         array = self.array(name)
         if array.dtype.kind == "U":
             cells, inverse = np.unique(array, return_inverse=True)
@@ -221,7 +221,7 @@ class Columns:
         return np.where(true | false, true, np.nan)
 
     def moments(self, name: str, needed: Flags | bool = True) -> Floats:
-        """Numbers, dates or times, as numbers in the same order."""
+        """Return numbers, dates or times, as numbers in the same order."""
         array = self.single(name, self.array(name))
         if array.dtype.kind in "iu" and np.abs(array).max(initial=0) > 2**53:
             return array.astype(np.int64)  # nanoseconds, of which a float would lose hundreds
@@ -250,7 +250,7 @@ class Columns:
         return best[inverse]
 
     def missing(self, name: str) -> Flags:
-        """The rows with an empty cell, or one that says so."""
+        """Return the rows with an empty cell, or one that says so."""
         empty = self.empty_cells(name)
         return np.asarray(empty if empty.ndim == 1 else empty.any(axis=1))
 
@@ -259,7 +259,10 @@ class Columns:
         return np.asarray(np.isin(array, _EMPTY) if array.dtype.kind == "U" else np.isnan(array))
 
     def flags(self, name: str, needed: Flags | bool = True) -> Flags:
-        """True where it marks an end or a start. If nothing says false, an empty cell does."""
+        """Flag the rows where a column marks an end or a start.
+
+        If nothing says false, an empty cell does.
+        """
         array = self.single(name, self.array(name))
         if array.dtype.kind == "U":
             lowered = np.char.lower(array)
@@ -276,7 +279,7 @@ class Columns:
     def labels(
         self, name: str, needed: Flags | bool = True, of_state: bool = False
     ) -> NDArray[Any]:
-        """Ids of any type, none of them missing."""
+        """Return ids of any type, none of them missing."""
         array = self.array(name)
         missing = array == "" if array.dtype.kind == "U" else ~np.isfinite(array)
         self._require(name, (missing.T & np.transpose(needed)).T, "a value", of_state)
@@ -294,7 +297,7 @@ class Columns:
         return Counter(self.names)
 
     def _joined(self, key: Key) -> NDArray[Any]:
-        """Empty where any part is."""
+        """Join the parts of a key. It is empty where any part is."""
         parts = [self.single(name, self.array(name)) for name in key.parts]
         texts = (np.char.replace(part.astype(str), "/", "//") for part in parts)
         joined = reduce(lambda left, right: np.char.add(np.char.add(left, " / "), right), texts)
@@ -358,7 +361,10 @@ class Columns:
 
 
 class Block(NamedTuple):
-    """Consecutive rows of a file. Its columns may be read only when they are asked for."""
+    """A block is consecutive rows of a file.
+
+    Its columns may be read only when they are asked for.
+    """
 
     rows: int
     columns: Columns

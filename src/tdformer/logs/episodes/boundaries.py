@@ -16,7 +16,7 @@ _SHUFFLED = 0.25  # with jumps after more of the rows than this, they are no end
 
 @dataclass(frozen=True)
 class Marks:
-    """What ids, steps and flags say of rows that are in order. Empty cells mark nothing.
+    """Marks are what ids, steps and flags say of rows that are in order. Empty cells mark nothing.
 
     Attributes:
         run_ends: the next row has another id, or its step restarts, or there is none.
@@ -40,7 +40,10 @@ class Marks:
         arriving: bool = False,
         is_excerpt: bool = False,
     ) -> "Marks":
-        """`new_run` marks the rows, in that `order`, at which ids or steps start one."""
+        """Read the marks.
+
+        `new_run` marks the rows, in that `order`, at which ids or steps start one.
+        """
         if roles.start:
             new_run = new_run | columns.flags(roles.start, needed=False)[order]
         run_ends, none = np.append(new_run[1:], True) | roles.one_step, np.zeros(len(new_run), bool)
@@ -87,7 +90,10 @@ def split_episodes(
     jumps: Flags,
     time_limit: int | None,
 ) -> Flags:
-    """Each episode's last row. `jumps` marks rows whose next state is not the following row's."""
+    """Return each episode's last row.
+
+    `jumps` marks rows whose next state is not the following row's.
+    """
 
     def note(kind: str, marked: Flags, *subjects: str) -> None:
         if marked.any():
@@ -123,12 +129,12 @@ def censored_rows(columns: Columns, roles: Roles) -> Flags:
 
 
 def counts_off_time_limits(roles: Roles) -> bool:
-    """Whether a time limit is all that tells where an episode without a flag ends."""
+    """Tell whether a time limit is all that tells where an episode without a flag ends."""
     return not (roles.episode or roles.step or roles.boundary or roles.start or roles.final)
 
 
 def row_ids(columns: Columns, roles: Roles) -> Hashes:
-    """Each row's group and episode as one hash. A row with no id takes the one before it."""
+    """Return each row's group and episode as one hash. A row with no id takes the one before it."""
     size = len(columns.array(roles.reward))
     ids, known = np.zeros(size, np.uint64), np.ones(size, bool)
     for name in filter(None, (roles.group, roles.episode)):
@@ -138,17 +144,17 @@ def row_ids(columns: Columns, roles: Roles) -> Hashes:
 
 
 def changes(keys: Hashes | Integers) -> Flags:
-    """The rows whose key is not that of the row before."""
+    """Return the rows whose key is not that of the row before."""
     return np.append(False, keys[1:] != keys[:-1])
 
 
 def restarts(steps: Floats) -> Flags:
-    """The rows whose step does not advance."""
+    """Return the rows whose step does not advance."""
     return np.append(False, np.diff(steps) <= 0)
 
 
 def differ(left: Floats, right: Floats) -> Flags:
-    """Rows that differ by more than float32 rounding."""
+    """Return rows that differ by more than float32 rounding."""
     slack = 1e-6 * np.abs(right) + 1e-6 * right.std(axis=0)
     whole = (left == left.round()) & (right == right.round())
     return np.asarray((np.abs(left - right) > np.where(whole, 0, slack)).any(axis=1))
@@ -164,7 +170,9 @@ def continues_in_next_file(
     ids_are_unique: bool,
     has_flags: bool,
 ) -> Flags:
-    """For the last rows of files, `ends`. An episode goes on only where the log shows that it does.
+    """Flag the last rows of files, `ends`, whose episode goes on.
+
+    It does only where the log shows that.
 
     Args:
         usual_stride: how far the step advances from row to row, in the whole log.
@@ -199,12 +207,12 @@ def notes_on_files(goes_on: Flags) -> list[Note]:
 
 
 def positions(last: Flags) -> Integers:
-    """Each row's step within its episode, from the flags on the episodes' last rows."""
+    """Return each row's step within its episode, from the flags on the episodes' last rows."""
     rows = np.arange(len(last))
     return rows - np.maximum.accumulate(np.where(np.append(True, last[:-1]), rows, 0))
 
 
 def elapsed(durations: Floats, steps: Integers) -> Floats:
-    """The time from its episode's start to each row."""
+    """Return the time from its episode's start to each row."""
     before = np.cumsum(durations) - durations
     return np.asarray(before - before[np.arange(len(steps)) - steps])

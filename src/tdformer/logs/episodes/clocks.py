@@ -17,7 +17,10 @@ _UNEVEN = 1.5  # the ratio of long to short gaps, from which the discount should
 
 
 def clock_steps(columns: Columns, roles: Roles, ids: Integers, notes: list[Note]) -> Floats:
-    """Each row's rank among those of its id. Only a clock that orders them all moves a row."""
+    """Return each row's rank among those of its id.
+
+    Only a clock that orders them all moves a row.
+    """
     assert roles.clock
     name, rows = quoted(roles.clock), np.argsort(ids, kind="stable")
     as_given = np.arange(len(ids), dtype=np.float64)
@@ -66,7 +69,7 @@ def clock_steps(columns: Columns, roles: Roles, ids: Integers, notes: list[Note]
 
 
 def past_midnight(columns: Columns, name: str, moments: Floats, ids: Integers) -> Floats:
-    """Times of day that run on into the next, if that puts every episode's rows in order."""
+    """Return times of day that run on into the next, if that puts every episode's rows in order."""
     if not _is_time_of_day(columns, name):
         return moments
     rows = np.argsort(ids, kind="stable")
@@ -85,7 +88,10 @@ def uneven_gaps(gaps: Floats, name: str) -> list[Note]:
 
 
 def _moves(columns: Columns, name: str, moments: Floats, inner: Flags) -> Floats:
-    """From each row to the next of its episode. A time of day takes the shorter way round."""
+    """Return the time from each row to the next of its episode.
+
+    A time of day takes the shorter way round.
+    """
     moves = np.diff(moments)[inner]
     if not _is_time_of_day(columns, name) or (moves >= 0).all():
         return moves
@@ -103,7 +109,10 @@ def _ranks(moments: Floats) -> Integers:
 
 
 def _flags_show_order(columns: Columns, roles: Roles, ids: Integers) -> bool:
-    """End flags stand on the last row of their id, and on no other. The clock may count down."""
+    """Tell whether end flags stand on the last row of their id, and on no other.
+
+    The clock may count down.
+    """
     if not (roles.episode and roles.end_flags):
         return False
     rows = np.argsort(ids, kind="stable")

@@ -21,7 +21,7 @@ _UNRELATED = 0.1  # as a correlation of a column with its value in the row befor
 
 @dataclass(frozen=True)
 class Excerpt:
-    """What the rows of one piece cannot tell of the whole log.
+    """An excerpt holds what the rows of one piece cannot tell of the whole log.
 
     Attributes:
         lengths: of the log's episodes. To tell whether they vary, three are enough: the shortest
@@ -45,7 +45,7 @@ def terminations(
     last: Flags,
     excerpt: Excerpt | None,
 ) -> Flags:
-    """Among the `last` rows of episodes, those after which nothing more is earned."""
+    """Flag those among the `last` rows of episodes after which nothing more is earned."""
     terminated, truncated, done = (
         columns.flags(name)[order] if name else np.zeros_like(last)
         for name in (roles.terminated, roles.truncated, roles.done)
@@ -113,7 +113,10 @@ def check_one_run(roles: Roles, options: ReadOptions, states: Floats, last: Flag
 def _check_for_time_limit(
     name: str, lengths: Integers, unflagged: Integers, longest: int
 ) -> list[Note]:
-    """A time limit that passes for a termination flags every episode that reaches it."""
+    """Warn of a time limit that passes for a termination.
+
+    A time limit that passes for a termination flags every episode that reaches it.
+    """
     at_limit = int(np.sum(lengths == longest))
     just_short = int(np.sum(lengths >= longest - 3)) - at_limit
     piled_up = at_limit >= 3 + 2 * just_short or at_limit == len(lengths) > 1

@@ -14,7 +14,9 @@ from tdformer.logs.notes import Note
 
 
 def fold_final_rows(columns: Columns, roles: Roles, arriving: bool) -> tuple[Columns, Roles]:
-    """Each such row becomes the next state of the row before, which also gets its end flags.
+    """Fold in the rows that only hold a final state.
+
+    Each becomes the next state of the row before, which also gets its end flags.
 
     They are marked by RLDS's `is_last`, by an empty reward at the end of every episode, or by the
     user's word that rewards are logged on `arriving`.

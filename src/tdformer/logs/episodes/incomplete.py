@@ -14,7 +14,10 @@ _AT_AN_END = ("next state", "duration")
 
 
 def skip_episodes(columns: Columns, roles: Roles, options: ReadOptions) -> Columns:
-    """Whole episodes go, since a gap would pair rows that are not consecutive."""
+    """Leave out the episodes with empty cells.
+
+    Whole ones go, since a gap would pair rows that are not consecutive.
+    """
     episode = _episodes(columns, roles, arriving := options.arriving)
     last: Flags = np.append(changes(episode)[1:], True)
     # Some cells are empty by design: next states at an end, and all but the state in a final row.
@@ -49,7 +52,10 @@ def skip_episodes(columns: Columns, roles: Roles, options: ReadOptions) -> Colum
 def carry_forward(
     states: Floats, logged: Floats | None, last: Flags, notes: list[Note]
 ) -> tuple[Floats, Floats | None]:
-    """The second half of a state flags the empty cells of the first, which hold a usual value."""
+    """Fill empty cells with the last known value.
+
+    The second half of a state flags the empty cells of the first, which hold a usual value.
+    """
     values, flags = np.split(states, 2, axis=1)
     rows, known = np.arange(len(last))[:, None], (flags == 0) | np.roll(last, 1)[:, None]
     values = np.take_along_axis(values, np.maximum.accumulate(rows * known), axis=0)
@@ -62,7 +68,10 @@ def carry_forward(
 
 
 def _episodes(columns: Columns, roles: Roles, arriving: bool) -> Integers:
-    """The rows cannot be sorted yet, since their steps may be among the empty cells."""
+    """Number each row's episode.
+
+    The rows cannot be sorted yet, since their steps may be among the empty cells.
+    """
     ids = row_ids(columns, roles)
     if roles.episode:
         return np.unique(ids, return_inverse=True)[1]

@@ -30,7 +30,10 @@ _NEARLY_ALL, _LEAST = 0.9, 3
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """A log's rows in order, as they were logged. `logged` are the next states, if it has them."""
+    """`Rows` are a log's rows in order, as they were logged.
+
+    `logged` are the next states, if it has them.
+    """
 
     states: Floats
     logged: Floats | None
@@ -61,7 +64,7 @@ class Rows:
         return Rows(*(None if x is None else x[:count] for x in parts))  # type: ignore[arg-type]
 
     def left_out(self, kind: str) -> Flags:
-        """The rows that belong to no episode."""
+        """Return the rows that belong to no episode."""
         if kind == "padding":
             return _after(self.flagged) & self.flagged & _after(self.repeats)
         if kind == "lingering":
@@ -83,7 +86,7 @@ class Rows:
 
     @cached_property
     def goes_on(self) -> Flags:
-        """For all that the log says, the following row's state is where the step led."""
+        """Flag the rows whose step, as far as the log says, led to the following row's state."""
         if self.logged is None:
             return np.ones(len(self.states), bool)
         return ~differ(self.logged, self.following) & np.isfinite(self.logged).all(axis=1)
@@ -96,7 +99,7 @@ class Rows:
 
     @cached_property
     def leaps(self) -> Leaps:
-        """From each row to the following one."""
+        """Return the leaps from each row to the following one."""
         ends = self.flagged | _before(self.new_id)
         usual = ~(ends | _after(ends) | _before(ends)) & self.goes_on
         usual[-1] = False
@@ -106,7 +109,7 @@ class Rows:
 def diagnose(
     rows: Rows, columns: Columns, roles: Roles, limit: int | None, judged: int = JUDGED_ROWS
 ) -> str | Note | None:
-    """The kind of leak, where the log shows it; or else a warning, if there are signs of one."""
+    """Return the kind of leak that the log shows, or a warning if there are signs of one."""
     if roles.one_step or roles.boundary or roles.start or len(rows.states) < 2 * _LEAST:
         return None
     found = _after_terminations(rows, roles)
@@ -118,7 +121,7 @@ def diagnose(
 
 
 def mended(rows: Rows, columns: Columns, roles: Roles, ordering: Ordering) -> tuple[Columns, Roles]:
-    """Without the rows and flags of the `roles.leak`. The rest stay in the source's order."""
+    """Leave out the rows and flags of the `roles.leak`. The rest stay in the source's order."""
     assert roles.leak
     if roles.leak == "stale_flags":
         columns.notes.append(Note(roles.leak, (quoted(roles.truncated),)))
@@ -169,7 +172,7 @@ def _after_terminations(rows: Rows, roles: Roles) -> str | Note | None:
 
 
 def _at_ends(rows: Rows, roles: Roles) -> str | None:
-    """Whether the reset comes in an end's own step, or in a further one."""
+    """Tell whether the reset comes in an end's own step, or in a further one."""
     ends = rows.flagged & ~_before(rows.flagged)
     ends[-2:] = False
     if not _nearly_all(rows.goes_on[ends]):
@@ -199,7 +202,10 @@ def _at_ends(rows: Rows, roles: Roles) -> str | None:
 def _out_of_step(
     rows: Rows, columns: Columns, roles: Roles, limit: int | None
 ) -> str | Note | None:
-    """Without next states, only leaps can show where the resets really are."""
+    """Tell whether the resets are elsewhere than the flags say.
+
+    Without next states, only leaps can show where the resets really are.
+    """
     if rows.logged is not None or not counts_off_time_limits(roles):
         return None
     leaps, ends = rows.leaps, rows.flagged & (np.arange(len(rows.states)) < len(rows.states) - 2)

@@ -18,14 +18,14 @@ _SHORTEST_PERIOD, _SUSPECTS = 10, 12
 
 @dataclass(frozen=True, eq=False)
 class Leaps:
-    """Of the steps from `before` to `after`, judged by those that are `usual`."""
+    """`Leaps` are the steps that look like resets, beside those that are `usual`."""
 
     before: Floats
     after: Floats
     usual: Flags
 
     def mostly_at(self, rows: Flags) -> bool:
-        """And more often than chance explains."""
+        """Tell whether most of those rows leap, and more often than chance explains."""
         count, leaps = int(rows.sum()), int(self.flags[rows].sum())
         chance = max(float(self.flags[self.usual].mean()) if self.usual.any() else 1, 0.01)
         return leaps >= _MOSTLY * count > 0 and bool(bdtrc(leaps - 1, count, chance) < 1e-3)
@@ -34,7 +34,7 @@ class Leaps:
         return bool(rows.any() and self.flags[rows].mean() <= _SELDOM)
 
     def period(self, steps: Floats) -> int | None:
-        """The shortest at which, by those numbers of `steps` taken, the whole state leaps."""
+        """Return the shortest period of those `steps` at which the whole state leaps."""
         if self._errors is None:
             return None
         suspects = np.sort(np.argsort(-self._sizes * self.usual)[:_SUSPECTS])
@@ -70,7 +70,10 @@ class Leaps:
 
     @cached_property
     def _errors(self) -> Floats | None:
-        """Of a linear prediction of each column, in its usual size. None if states are names."""
+        """Return the errors of a linear prediction of each column, in their usual size.
+
+        It is None if states are names.
+        """
         (before, after), usual = self._moving, self.usual
         is_few = usual.sum() < _LEAST_STEPS or not before.shape[1]
         if is_few or len(distinct_hashes(hash_rows(before))) < _RECURRING * len(before):

@@ -20,7 +20,7 @@ from tdformer.logs.notes import Note
 
 @dataclass(frozen=True)
 class Ordering:
-    """Per sorted row: its index in the source, its group, and whether a new id starts there."""
+    """An ordering has each sorted row's source index and group, and where a new id starts."""
 
     rows: Integers
     groups: Integers
@@ -104,7 +104,7 @@ def _ids_across_files(
 def _changes_group(
     columns: Columns, roles: Roles, ids: Integers, groups: Integers, steps: Floats
 ) -> bool:
-    """Whether an id that occurs in several groups is one episode, not numbered afresh in each."""
+    """Tell whether an id in several groups is one episode, and not numbered afresh in each."""
     if roles.step:
         return not _repeats(ids, steps)
     goes_on = (np.diff(ids) == 0) & (np.diff(groups) != 0)
@@ -122,7 +122,10 @@ def _codes(columns: Columns, name: str | None, rows: int) -> Integers:
 def _check_steps(
     columns: Columns, roles: Roles, ordering: Ordering, steps: Floats, decisive: bool
 ) -> list[Note]:
-    """`decisive` says that the steps changed the order of rows, or cut them into episodes."""
+    """Return notes on the steps, or refuse repeated ones.
+
+    `decisive` says that the steps changed the order of rows, or cut them into episodes.
+    """
     inner = np.flatnonzero(~ordering.new_id)
     if not inner.size:
         return []

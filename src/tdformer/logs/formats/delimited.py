@@ -116,7 +116,10 @@ def _parsed(
 
 
 def _may_be_labels(table: pa.Table) -> list[str]:
-    """Floats that recur, or are too large to be exact, may have been spelled in more ways."""
+    """Return the columns that may be labels.
+
+    Floats that recur, or are too large to be exact, may have been spelled in more ways.
+    """
 
     def is_suspect(column: pa.ChunkedArray) -> bool:
         first = column[:_RECURRING_ROWS].to_numpy()
@@ -132,7 +135,7 @@ def _may_be_labels(table: pa.Table) -> list[str]:
 
 
 def _whole(ids: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Ids as integers, where that merges none."""
+    """Return ids as integers, where that merges none."""
     cells = pc.utf8_trim_whitespace(ids)
     if not pc.all(pc.match_substring_regex(cells, r"^(|0|-?[1-9]\d{0,17})(\.0)?$")).as_py():
         return ids
@@ -162,7 +165,7 @@ def _separator(lines: list[bytes]) -> str:
 
 
 def _split(lines: list[bytes], separator: str) -> list[tuple[int, list[str]]]:
-    """Rows, each with the number of lines before it. Long cells are cut short."""
+    """Return rows, each with the number of lines before it. Long cells are cut short."""
     text = (re.sub(r'[^"\r\n,;\t|]{200,}', "0", line.decode(errors="ignore")) for line in lines)
     reader, rows, before = (
         csv.reader(io.StringIO("".join(text), newline=""), delimiter=separator),
@@ -195,7 +198,10 @@ def _is_header(cells: list[str]) -> bool:
 
 
 def _decimal(place: str, rows: list[tuple[int, list[str]]], separator: str) -> str | None:
-    """None if the file does not say, which leaves it to each column."""
+    """Return the decimal mark.
+
+    It is None if the file does not say, which leaves it to each column.
+    """
     cells = (cell.strip() for _, row in rows for cell in row)
     needed, undecided = marks_shown(islice(cells, 20_000))
     if len(needed) == 1:

@@ -16,7 +16,7 @@ _STATES = "observations"
 
 
 def in_order(names: Iterable[str]) -> list[str]:
-    """Sorted, with the parts of a tuple by their numbers."""
+    """Sort the names, with the parts of a tuple by their numbers."""
     return sorted(
         names, key=lambda x: re.sub(r"(?<=[_.])\d+(?=[./]|$)", lambda n: n[0].zfill(9), x)
     )
@@ -29,7 +29,9 @@ def episode_columns(
     read: Callable[[int, str], NDArray[Any]],
     id_name: str = "episode",
 ) -> Columns:
-    """`read` gives one array of one episode. Observations may have T rows, or T + 1.
+    """Make columns from arrays that are stored by episode.
+
+    `read` gives one array of one episode. Observations may have T rows, or T + 1.
 
     A single value is an end flag, and belongs to the episode's last step.
     """

@@ -22,7 +22,7 @@ Opener = Callable[[Path], Columns]
 
 
 def matching(path: Path) -> list[Path]:
-    """What a path that does not exist stands for: a local Minari id, or a glob."""
+    """Return what a path that does not exist stands for: a local Minari id, or a glob."""
     root = Path(os.environ.get("MINARI_DATASETS_PATH") or "~/.minari/datasets").expanduser()
     if (root / path / "data/metadata.json").is_file():
         return [root / path]
@@ -31,7 +31,10 @@ def matching(path: Path) -> list[Path]:
 
 @dataclass(frozen=True)
 class Listing:
-    """A log's files in order, and what to say of the rest. A dataset's folder may be one."""
+    """A listing has a log's files in order, and what to say of the rest.
+
+    A dataset's folder may be one.
+    """
 
     paths: list[Path]
     notes: list[Note]
@@ -75,7 +78,7 @@ def check_alike(first: Columns, other: Columns) -> None:
 
 
 def concatenated(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
-    """As text, if any of them is."""
+    """Join arrays, as text if any of them is."""
     if any(array.dtype.kind == "U" for array in arrays):
         arrays = [np.where(array != array, "", array.astype(str)) for array in arrays]
     return np.concatenate([array for array in arrays if len(array)] or arrays)
@@ -109,7 +112,10 @@ def joined(place: str, parts: Sequence[Columns]) -> Columns:
 
 
 def minari_columns(data: Path, open_file: Opener) -> Columns:
-    """In Arrow and Parquet every column has T + 1 rows, and only the observations need the last."""
+    """Read a Minari dataset.
+
+    In Arrow and Parquet every column has T + 1 rows, and only the observations need the last.
+    """
     episodes = {i: open_file(path) for i, path in sorted(_minari_episodes(data).items())}
     first = next(iter(episodes.values()))
     names = [name for name in first.names if not name.startswith(("infos", "episode_id"))]
@@ -137,7 +143,7 @@ def _without(columns: Columns, images: list[str]) -> Columns:
 
 
 def _in_order(paths: Iterable[Path]) -> list[Path]:
-    """With run-2 before run-10."""
+    """Sort paths so that run-2 comes before run-10."""
     return sorted(
         paths, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(30), str(path))
     )

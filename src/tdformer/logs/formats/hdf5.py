@@ -116,7 +116,10 @@ class _Arrays:
             yield Block(int(rows.sum()), self.of_episodes(episodes.tolist()))
 
     def flat_blocks(self, sizes: Sizes) -> Iterator[Block]:
-        """Arrays of another length than most, such as a policy's weights, cannot be columns."""
+        """Yield blocks of the file's flat arrays.
+
+        Arrays of another length than most, such as a policy's weights, cannot be columns.
+        """
         lengths = Counter(self._shapes[name][0] for name in self.flat_names)
         rows = (*self._shapes.get("rewards", ()), *dict(lengths.most_common(1)), 0)[0]
 
@@ -142,7 +145,10 @@ class _Arrays:
 
 
 def _shapes(file: h5py.File, place: str) -> dict[str, tuple[int, ...]]:
-    """Of the arrays that the file itself holds. Links to other files are not followed."""
+    """Return the shapes of the arrays that the file itself holds.
+
+    Links to other files are not followed.
+    """
     shapes = {}
 
     def visit(name: str, item: object) -> None:
@@ -155,7 +161,7 @@ def _shapes(file: h5py.File, place: str) -> dict[str, tuple[int, ...]]:
 
 
 def _is_image(dataset: h5py.Dataset) -> bool:
-    """Raw frames, or the bytes of JPEG files."""
+    """Tell whether a dataset holds raw frames, or the bytes of JPEG files."""
     if dataset.dtype.kind not in "biuf":
         return bool(h5py.check_vlen_dtype(dataset.dtype) == np.uint8)
     frame = (dataset.shape or ())[1:]

@@ -87,7 +87,7 @@ def _record_columns(place: str, records: Iterator[tuple[int, Any]]) -> Columns:
 
 
 def _of_a_frame(whole: Any) -> list[Any]:
-    """The records of a file that is one object: by columns or by rows, as pandas writes them."""
+    """Return the records of one object, by columns or by rows, as pandas writes them."""
     if not isinstance(whole, dict) or not whole:
         return [whole]
     if isinstance(rows := whole.get("data"), list) and whole.keys() & {"columns", "schema"}:
@@ -103,7 +103,7 @@ def _of_a_frame(whole: Any) -> list[Any]:
 
 
 def _of_one_policy(record: dict[str, Any]) -> Any:
-    """RLlib wraps even one policy's batch."""
+    """Unwrap a record, since RLlib wraps even one policy's batch."""
     batches = record.get("policy_batches")
     return (
         next(iter(batches.values())) if isinstance(batches, dict) and len(batches) == 1 else record
@@ -111,7 +111,7 @@ def _of_one_policy(record: dict[str, Any]) -> Any:
 
 
 def _steps_in(record: Any) -> int:
-    """Of a batch, in which every number is in a list, with an entry for each step. Otherwise 0."""
+    """Count the steps of a batch, in which every number is in a list. Any other record has 0."""
     if not isinstance(record, dict) or not isinstance(record := _of_one_policy(record), dict):
         return 0
     lengths = Counter(len(x) for x in record.values() if isinstance(x, list) and x)

@@ -86,7 +86,7 @@ def episode_of(episode: Any, number: int) -> Columns:
 
 
 def are_steps(records: Sequence[Any]) -> bool:
-    """Whether they are mappings with one reward each, as opposed to whole episodes."""
+    """Tell whether the records are mappings with one reward each, as opposed to whole episodes."""
     if not all(isinstance(record, Mapping) for record in records):
         return False
     cells = dict(flatten(records[0]))
@@ -121,7 +121,7 @@ def pandas_columns(frame: Any, place: str = "the table", first_row: int = 0) -> 
 
 
 def _buffer_columns(buffer: Any) -> Columns:
-    """A ring of (size, environments, ...), read from its oldest step, one environment at a time."""
+    """Read a ring of (size, environments, ...) from its oldest step, one environment at a time."""
     size, compact = len(buffer.dones), getattr(buffer, "optimize_memory_usage", False)
     slots = (buffer.pos + np.arange(compact, size)) % size if buffer.full else np.arange(buffer.pos)
 
@@ -156,7 +156,7 @@ def _buffer_columns(buffer: Any) -> Columns:
 
 
 def _unscaled(actions: NDArray[Any], space: Any) -> NDArray[Any] | None:
-    """In the environment's units. None if they are in those already, as when filled by hand."""
+    """Return actions in the environment's units, or None if they are in those already."""
     if not hasattr(space, "low") or not len(actions):
         return None
     low, high = space.low.ravel(), space.high.ravel()

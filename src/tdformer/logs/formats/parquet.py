@@ -49,7 +49,7 @@ def parquet_blocks(path: Path, stack: ExitStack, sizes: Sizes) -> Iterator[Block
 
 
 class _Layout:
-    """What the footer says. A column's home is the top-level field that holds it."""
+    """A layout is what the footer says. A column's home is the top-level field that holds it."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._budget = path, Budget(path)
@@ -91,7 +91,7 @@ class _Layout:
 
 
 class _Cursor:
-    """Moves forward through one field, and passes over the row groups that are not asked for."""
+    """A cursor moves forward through one field, and skips row groups that are not asked for."""
 
     def __init__(
         self, file: pyarrow.parquet.ParquetFile, field: str, edges: np.ndarray, size: int

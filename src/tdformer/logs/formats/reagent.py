@@ -14,7 +14,10 @@ _NOW, _NEXT = "state_features", "next_state_features"
 
 
 def with_dense_features(columns: Columns) -> Columns:
-    """Features go in the order of their ids, and one that a row lacks is 0, as in ReAgent."""
+    """Turn sparse features into vectors.
+
+    Features go in the order of their ids, and one that a row lacks is 0, as in ReAgent.
+    """
     if library_of(map(canonical, columns.names)) is not LIBRARIES["ReAgent"]:
         return columns
     fields = {part: columns.fields_of(part) for part in (_NOW, _NEXT)}

@@ -44,12 +44,12 @@ _PLAIN = Spelling()
 
 
 def is_named(source: object) -> bool:
-    """Whether `open_columns` takes it, as opposed to a bare array."""
+    """Tell whether `open_columns` takes the source, as opposed to a bare array."""
     return isinstance(source, str | os.PathLike | Mapping) or is_table(source)
 
 
 def list_files(source: Any) -> folders.Listing | None:
-    """None for a log in memory."""
+    """List the source's files, or return None for a log in memory."""
     several = isinstance(source, list | tuple) and source and all(map(_is_path, source))
     if not (several or _is_path(source)):
         return None
@@ -72,7 +72,7 @@ def list_files(source: Any) -> folders.Listing | None:
 
 
 def files_of(source: Any) -> tuple[Path, ...]:
-    """Those that reading it opens, wherever the working folder is later."""
+    """Return the files that reading the source opens, wherever the working folder is later."""
     listing = list_files(source)
     return tuple(path.resolve() for path in listing.paths) if listing else ()
 
@@ -94,7 +94,10 @@ def open_columns(
 
 
 def _in_memory(source: Any, spelling: Spelling) -> Columns:
-    """No episode goes on from one item of a list into the next."""
+    """Return the columns of a log in memory.
+
+    No episode goes on from one item of a list into the next.
+    """
     if spelling.names and getattr(source, "ndim", 0) == 2 and not is_table(source):
         source = {"observations": source}
     if not (isinstance(source, list | tuple) and source):
@@ -120,7 +123,7 @@ def comes_in_blocks(path: Path) -> bool:
 
 
 def can_seek(path: Path) -> bool:
-    """Whether its later rows can be read without the earlier ones."""
+    """Tell whether a file's later rows can be read without the earlier ones."""
     return _ending(path) in (*_PARQUET, *_HDF5)
 
 
@@ -131,7 +134,10 @@ def open_blocks(
     sheet: str | None = None,
     sizes: Sizes = SIZES,
 ) -> Iterator[Block]:
-    """A file that cannot be read in blocks is one. They can be read until the `stack` closes."""
+    """Open a file as blocks, which can be read until the `stack` closes.
+
+    One that cannot be read in blocks is a single one.
+    """
     ending = _ending(path)
     if not comes_in_blocks(path):
         columns = _as_usual(_open_file(path, spelling, sheet, stack))
@@ -150,7 +156,7 @@ def open_blocks(
 
 
 def _length(columns: Columns) -> int:
-    """That of the first column that can be read. The others may not be needed."""
+    """Return the length of the first column that can be read. The others may not be needed."""
     for name in sorted(columns.names, key=lambda name: not name.lower().startswith("rew")):
         with suppress(InputError):
             return len(columns.array(name))
@@ -162,14 +168,17 @@ def _is_path(source: object) -> bool:
 
 
 def _ending(path: Path) -> str:
-    """That of the text inside, if the file is compressed."""
+    """Return a file's ending, or that of the text inside if it is compressed."""
     inner = Path(path.stem).suffix.lower()
     compressed = path.suffix.lower() in COMPRESSED and inner in (*_DELIMITED, *_JSON)
     return inner if compressed else path.suffix.lower()
 
 
 def _likelihood(path: Path) -> int:
-    """Of being a folder's log. Text files are more often notes, and so is JSON beside a table."""
+    """Rank a file's likelihood of being a folder's log.
+
+    Text files are more often notes, and so is JSON beside a table.
+    """
     ending = _ending(path)
     lesser = {".txt": 0, ".npy": 0, ".json": 2} | dict.fromkeys(STATISTICAL, 1)
     return lesser.get(ending, 3 * (ending in _KNOWN))
@@ -202,7 +211,10 @@ def _open_file(path: Path, spelling: Spelling, sheet: str | None, stack: ExitSta
 
 
 def _spelled(columns: Columns, spelling: Spelling) -> Columns:
-    """Any names in the `spelling` replace the columns' own, or split a single matrix."""
+    """Apply a spelling to the columns.
+
+    Any names in the `spelling` replace the columns' own, or split a single matrix.
+    """
     columns.spelling = spelling
     if not (names := spelling.names):
         return columns

@@ -16,7 +16,7 @@ STATISTICAL = (*_READSTAT, *_R)
 
 
 def statistical_columns(path: Path, sheet: str | None) -> Columns:
-    """A labelled number stays its code, and an R factor is its label."""
+    """Read Stata, SPSS, SAS or R. A labelled number stays its code, and a factor is its label."""
     place, ending = printable(path), path.suffix.lower()
     try:
         library = import_module("rdata" if ending in _R else "pyreadstat")

@@ -24,7 +24,7 @@ def read_text(path: Path, by_lines: bool = True) -> bytes:
 
 
 def text_blocks(path: Path, least_bytes: int) -> Generator[bytes]:
-    """Whole lines, about that many bytes at a time. No block ends between quotes."""
+    """Yield whole lines, about that many bytes at a time. No block ends between quotes."""
     pending: list[bytes] = []
     size, quotes = 0, 0
     for part in _contents(path, True, min(least_bytes, _READ_BYTES)):
@@ -39,7 +39,7 @@ def text_blocks(path: Path, least_bytes: int) -> Generator[bytes]:
 
 
 def _last_break(part: bytes, quotes_before: int) -> int:
-    """Where the last line that is not inside quotes ends, or 0."""
+    """Return where the last line that is not inside quotes ends, or 0."""
     mark = b"\n" if b"\n" in part else b"\r"
     end, quotes = len(part), quotes_before + part.count(b'"')
     while (earlier := part.rfind(mark, 0, end)) >= 0:
@@ -50,7 +50,7 @@ def _last_break(part: bytes, quotes_before: int) -> int:
 
 
 def _contents(path: Path, by_lines: bool, size: int = _READ_BYTES) -> Iterator[bytes]:
-    """In parts, of which those of UTF-16 are already UTF-8."""
+    """Yield a file's contents in parts. Those of UTF-16 are already UTF-8."""
     budget, line = Budget(path), 0
     with COMPRESSED.get(path.suffix.lower(), open)(path, "rb") as file:
         head = file.read(size)

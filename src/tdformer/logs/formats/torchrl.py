@@ -20,7 +20,10 @@ from tdformer.logs.notes import Note
 
 
 def from_next(columns: Columns) -> Columns:
-    """The outcomes under `next` answer to their plain names too. Environments come one by one."""
+    """Read TorchRL's layout.
+
+    The outcomes under `next` answer to their plain names too. Environments come one by one.
+    """
     own = {canonical(name): name for name in columns.names}
     homes = {own.get(x, x): own[f"next_{x}"] for x in TORCHRL_OUTCOMES if f"next_{x}" in own}
     has_root_flags = any(x in own and f"next_{x}" in own for x in TORCHRL_OUTCOMES[1:])
@@ -66,12 +69,12 @@ def _unbatched(columns: Columns, batch: tuple[int, ...], mask: str | None) -> Co
 
 
 def memmap_folder(folder: Path) -> Path | None:
-    """That of the arrays, if it is a saved TensorDict or replay buffer."""
+    """Return the folder of the arrays, if it is a saved TensorDict or replay buffer."""
     return next((x for x in (folder, folder / "storage") if (x / "next/meta.json").is_file()), None)
 
 
 def memmap_columns(folder: Path) -> Columns:
-    """Only the arrays and their JSON descriptions are opened."""
+    """Read a saved TensorDict. Only the arrays and their JSON descriptions are opened."""
     readers, filled = dict(_arrays(folder, "")), folder / "storage_metadata.json"
     if not filled.is_file():
         return Columns(printable(folder), list(readers), lambda name: np.array(readers[name]()))

@@ -11,7 +11,10 @@ def is_decision(record: Any) -> bool:
 
 
 def as_steps(place: str, records: Iterable[tuple[int, Any]]) -> list[dict[str, Any]]:
-    """Records of events that were never activated, or that only report an outcome, are no steps."""
+    """Turn Vowpal Wabbit's records into steps.
+
+    Records of events that were never activated, or that only report an outcome, are no steps.
+    """
     steps, offered = [], None
     for number, record in records:
         if not is_decision(record) or record.get("_skipLearn"):

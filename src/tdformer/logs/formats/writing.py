@@ -32,7 +32,10 @@ def log_destination(path: str | os.PathLike[str]) -> Path:
 
 
 def write_log(path: str | os.PathLike[str], arrays: Arrays, origin: Mapping[str, Any]) -> None:
-    """`origin` says how the arrays were made. It is kept with the format's version."""
+    """Write a collected log.
+
+    `origin` says how the arrays were made. It is kept with the format's version.
+    """
     target, file = log_destination(path), io.BytesIO()
     _WRITERS[target.suffix.lower()](file, arrays, json.dumps({"version": _VERSION, **origin}))
     write_atomically(target, file.getvalue())
@@ -46,7 +49,10 @@ def table_destination(path: str | os.PathLike[str]) -> Path:
 
 
 def write_table(path: str | os.PathLike[str], columns: Arrays) -> None:
-    """NaN becomes an empty cell. In CSV, text cannot pass for a formula."""
+    """Write columns as CSV or Parquet.
+
+    NaN becomes an empty cell. In CSV, text cannot pass for a formula.
+    """
     target, file = table_destination(path), io.BytesIO()
     as_csv = target.suffix.lower() == ".csv"
     cells = {
@@ -81,7 +87,7 @@ def _parquet(file: io.BytesIO, arrays: Arrays, about: str) -> None:
 
 
 def _csv(file: io.BytesIO, arrays: Arrays, _: str) -> None:
-    """It has no place for metadata, so the version is a column."""
+    """Write a log as CSV. That has no place for metadata, so the version is a column."""
     columns: dict[str, NDArray[Any]] = {}
     for name, array in arrays.items():
         # The shortest text of a float32 would be read back as another float64.

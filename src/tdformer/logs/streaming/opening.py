@@ -30,7 +30,10 @@ from tdformer.logs.trajectories import Trajectories
 def read_whole(
     log: Any, history: int, keep: Sequence[str] = (), by: str | None = None, sizes: Sizes = SIZES
 ) -> MemoryPieces:
-    """`log` is `Trajectories`, a `Scan` or a source. See `load_for` for `keep` and `by`."""
+    """Read a log into memory.
+
+    `log` is `Trajectories`, a `Scan` or a source. See `load_for` for `keep` and `by`.
+    """
     whole = log if isinstance(log, Trajectories) else load_for(log, keep, by)
     return MemoryPieces(whole, history, sizes)
 
@@ -75,7 +78,7 @@ def _settle(
     history: int,
     sizes: Sizes,
 ) -> Reader | None:
-    """From the first rows. None if there are none."""
+    """Settle from the first rows how the log is read. Return None if there are none."""
     for file in files:
         with closing(FileRows(file, options, sizes)) as rows:
             if block := rows.read(0, JUDGED_ROWS):
@@ -91,7 +94,10 @@ def _settle(
 
 
 def _with_leak(columns: Columns, roles: Roles, schema: StateSchema, options: ReadOptions) -> Roles:
-    """It decides where the log can be cut. A bad cell is reported when its piece is read."""
+    """Add any leak to the roles, since it decides where the log can be cut.
+
+    A bad cell is reported when its piece is read.
+    """
     with suppress(InputError):
         rows = sorted_rows(columns, roles, schema, [])[1]
         found = diagnose(rows, columns, roles, options.time_limit)

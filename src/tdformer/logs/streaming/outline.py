@@ -27,7 +27,7 @@ _BEHIND = 2  # rows that decide whether an episode starts
 
 @dataclass(frozen=True)
 class Reader:
-    """What the log's first rows and the user's options have settled for all of it."""
+    """A reader holds what the first rows and the user's options have settled for the log."""
 
     place: str
     example: Header
@@ -41,7 +41,7 @@ class Reader:
 
 @dataclass
 class Outline:
-    """Rows are counted within the file.
+    """An outline says where one file can be cut. Rows are counted within the file.
 
     Attributes:
         starts: rows at which an episode surely starts: the first and last in each window.
@@ -85,7 +85,10 @@ def outline_file(reader: Reader, file: File) -> Outline:
 
 
 def watched(hashes: Hashes) -> Hashes:
-    """The rows that are lowest in the first column. Equal ones are all kept, or all dropped."""
+    """Return the rows that are lowest in the first column.
+
+    Equal ones are all kept, or all dropped.
+    """
     return hashes[np.argsort(hashes[:, 0], kind="stable")[:_WATCHED]]
 
 
@@ -94,7 +97,10 @@ def has_repeats(hashes: Hashes) -> bool:
 
 
 def _add_window(found: Outline, reader: Reader, columns: Columns, own: slice) -> None:
-    """`own` leaves out the rows that the windows before and after also hold."""
+    """Add a window of rows to the outline.
+
+    `own` leaves out the rows that the windows before and after also hold.
+    """
     roles, offset = reader.roles, found.rows - own.start
     _add_edges(found, reader, columns, own)
     _add_labels(found, reader, columns)
@@ -130,7 +136,10 @@ def _add_window(found: Outline, reader: Reader, columns: Columns, own: slice) ->
 
 
 def _clock_goes_back(columns: Columns, roles: Roles) -> bool:
-    """Without ids, it may move a row anywhere. With them, each piece puts its own in order."""
+    """Tell whether a clock runs backward, in a log without ids.
+
+    Without ids, it may move a row anywhere. With them, each piece puts its own in order.
+    """
     if not roles.clock or roles.episode:
         return False
     return bool((np.diff(columns.moments(roles.clock, needed=False)) < 0).any())

@@ -58,7 +58,10 @@ class Piece:
 
     @classmethod
     def of(cls, log: Trajectories, row: Integers, steps_before: int = 0) -> "Piece":
-        """With `steps_before`, the log is a later part of one long episode."""
+        """Make a piece of a log.
+
+        With `steps_before`, the log is a later part of one long episode.
+        """
         last, groups = log.terminated | log.truncated, log._origin.groups
         within = positions(last)
         own = {ACTIONS: log.actions, LOG_PROPENSITIES: log._log_propensities}
@@ -108,23 +111,23 @@ class Piece:
 
     @property
     def has_outcome(self) -> Flags:
-        """False for the last row of a cut-off episode, if the log has no state after it."""
+        """Flag all rows but the last of each cut-off episode that has no state after it."""
         return self.terminated | ~np.isnan(self.next_states[:, 0])
 
     @property
     def lacks_next_state(self) -> Flags:
-        """The rows whose reward is known, and not the state that followed."""
+        """Return the rows whose reward is known, and not the state that followed."""
         return np.asarray(~self.has_outcome & ~self.columns.get(CENSORED, np.False_))
 
     @property
     def is_followed(self) -> Flags:
-        """The rows whose episode goes on in the piece's next row."""
+        """Return the rows whose episode goes on in the piece's next row."""
         follows = (np.diff(self.episode) == 0) & (np.diff(self.step) == 1)
         return np.asarray(~self.last & np.append(follows, False)[: len(self)])
 
     @property
     def final_states(self) -> Floats:
-        """The next states that are not also the state of a row."""
+        """Return the next states that are not also the state of a row."""
         return self.next_states[(self.last | self.jumps) & self.has_outcome & ~self.terminated]
 
     @cached_property
@@ -150,7 +153,7 @@ class Piece:
         return {each.name: getattr(self, each.name) for each in fields(self)}
 
     def recoded(self, schema: StateSchema) -> "Piece":
-        """With the codes that another schema gives its labels."""
+        """Return the piece with the codes that another schema gives its labels."""
         if schema == self.schema:
             return self
         now, after = (schema.recode(x, self.schema) for x in (self.states, self.next_states))
@@ -159,7 +162,7 @@ class Piece:
 
 @dataclass(frozen=True)
 class Drawn:
-    """The rows with the lowest hashes: a random sample that is the same on every machine."""
+    """`Drawn` has the rows with the lowest hashes, which are the same sample on any machine."""
 
     hashes: Hashes
     rows: Piece

@@ -38,7 +38,9 @@ _JUDGED_LATER = 2**13  # rows of each piece but the first; more would double the
 
 @dataclass(frozen=True)
 class MemoryPieces:
-    """`is_part` says that the episodes are a worker's share of a large log.
+    """These are the pieces of a log in memory.
+
+    `is_part` says that the episodes are a worker's share of a large log.
 
     The `added` fields are spare text columns, which `for_policies` puts in the state.
     """
@@ -60,7 +62,7 @@ class MemoryPieces:
 
     @property
     def roles(self) -> dict[str, str]:
-        """Each column's role, in the order of the source."""
+        """Return each column's role, in the order of the source."""
         return self.origin.roles
 
     def for_policies(self) -> "MemoryPieces":
@@ -74,7 +76,7 @@ class MemoryPieces:
 
     @property
     def notes(self) -> tuple[Note, ...]:
-        """Those on the whole log. Each piece may have more."""
+        """Return the notes on the whole log. Each piece may have more."""
         return self.log._notes
 
     @property
@@ -91,7 +93,7 @@ class MemoryPieces:
 
     @property
     def groups(self) -> Integers:
-        """Each row's independent unit, numbered from 0."""
+        """Return each row's independent unit, numbered from 0."""
         return self.log._groups
 
     @property
@@ -103,11 +105,11 @@ class MemoryPieces:
         return self
 
     def among(self, episodes: Flags | slice) -> "MemoryPieces":
-        """Given the rows of some whole episodes."""
+        """Return the pieces of some whole episodes, given their rows."""
         return replace(self, log=self.log._rows(episodes))
 
     def halves(self, rng: np.random.Generator) -> list["MemoryPieces"]:
-        """At random, with each independent unit in one of them."""
+        """Split the log at random, with each independent unit in one half."""
         first = rng.permutation(int(self.groups.max()) + 1)[self.groups] % 2 == 0
         return [self.among(rows) for rows in (first, ~first)]
 
@@ -115,7 +117,7 @@ class MemoryPieces:
         return self._piece(self.log)
 
     def split(self, count: int) -> list["MemoryPieces"]:
-        """Into about equal parts, which have the same pieces between them."""
+        """Split the log into about equal parts, which have the same pieces between them."""
         if self.is_one_piece:
             return [self]
         edges = self._edges()
@@ -190,7 +192,7 @@ class FilePieces:
         return replace(self, is_checked=True)
 
     def split(self, count: int) -> list["FilePieces"]:
-        """Into about equal parts. A file that cannot seek is not shared out."""
+        """Split the log into about equal parts. A file that cannot seek is not shared out."""
         starts = np.array([span.start for span in self.spans])
         files = np.searchsorted(self.plan.edges, starts, side="right") - 1
         seeks = np.array([can_seek(file.path) for file in self.plan.files])[files]
@@ -258,7 +260,7 @@ Pieces = OpenedPieces | ChangedPieces
 def one_pass(
     title: str, work: Callable[[Iterable[Piece]], _Sum], pieces: Pieces, progress: bool
 ) -> _Sum:
-    """Here, or shared out over the cluster that is in use, with the workers' results added."""
+    """Make one pass, here or on the cluster in use, where the workers' results are added."""
     if threads := cluster_threads():
         parts: list[Pieces] = [*pieces.split(_JOBS_PER_THREAD * threads)]
         return added(each_job(title, work, parts, progress))

@@ -26,7 +26,10 @@ STRETCH = 1024
 
 @dataclass(frozen=True)
 class Span:
-    """Rows, counted through all files. Either whole episodes, or a part of one that is long."""
+    """A span is rows, counted through all files.
+
+    They are whole episodes, or a part of a long one.
+    """
 
     start: int
     stop: int
@@ -36,7 +39,10 @@ class Span:
 
 @dataclass(frozen=True)
 class Plan:
-    """File i has the rows `edges[i]:edges[i + 1]`. No episode leaves a run of files."""
+    """A plan says how a log's files are read.
+
+    File i has the rows `edges[i]:edges[i + 1]`. No episode leaves a run of files.
+    """
 
     reader: Reader
     files: list[File]
@@ -50,7 +56,7 @@ class Plan:
 def make_plan(
     reader: Reader, files: list[File], outlines: list[Outline]
 ) -> tuple[Plan, list[Span]] | None:
-    """None if the log cannot be cut, because an episode's rows are apart or out of order."""
+    """Plan where to cut a log. Return None if an episode's rows are apart or out of order."""
     files = [file for file, outline in zip(files, outlines, strict=True) if outline.rows]
     outlines = [outline for outline in outlines if outline.rows]
     if any(_is_disordered(outline, reader) for outline in outlines):
@@ -89,7 +95,10 @@ def _is_disordered(outline: Outline, reader: Reader) -> bool:
 
 
 def _crossings(reader: Reader, outlines: list[Outline], notes: list[Note]) -> Flags | None:
-    """Whether an episode goes on from each file into the next. None if some are scattered."""
+    """Flag the files from which an episode goes on into the next.
+
+    Return None if some are scattered.
+    """
     roles, ends = reader.roles, np.arange(1, 2 * len(outlines) - 1, 2)
     arrays = {
         name: concatenated([each.edges[name] for each in outlines]) for name in outlines[0].edges
@@ -127,7 +136,7 @@ def _crossings(reader: Reader, outlines: list[Outline], notes: list[Note]) -> Fl
 
 
 def _spans(reader: Reader, starts: Integers, edges: Integers) -> list[Span]:
-    """`starts` ends with the number of rows."""
+    """Cut the log into spans. `starts` ends with the number of rows."""
     size, file_ends = WINDOWS_IN_A_PIECE * reader.window, set(edges.tolist())
     spans: list[Span] = []
     begin = 0
@@ -146,7 +155,7 @@ def _spans(reader: Reader, starts: Integers, edges: Integers) -> list[Span]:
 
 
 def _parts_of_a_gap(reader: Reader, start: int, stop: int, size: int) -> list[Span]:
-    """Nothing in the log marks a start between these rows."""
+    """Cut up rows between which nothing in the log marks a start."""
     roles, limit = reader.roles, reader.options.time_limit
     ends_by_limit = limit and counts_off_time_limits(roles) and not reader.options.arriving
     unit = limit if limit and ends_by_limit else STRETCH

@@ -23,7 +23,7 @@ Header = tuple[str, Sequence[str]]  # a file's place and columns
 
 @dataclass(frozen=True)
 class File:
-    """A file as it was first seen. It is read several times, perhaps by other machines."""
+    """A file is known as it was first seen, since it is read again, perhaps elsewhere."""
 
     path: Path
     stamp: tuple[int, int]
@@ -47,7 +47,7 @@ class File:
 
 
 class FileRows:
-    """Holds only the blocks from the start of the latest range on."""
+    """`FileRows` read one file, and hold only the blocks from the start of the latest range on."""
 
     def __init__(
         self, file: File, options: ReadOptions, sizes: Sizes, example: Header | None = None
@@ -64,7 +64,7 @@ class FileRows:
         self.notes: list[Note] = []
 
     def read(self, start: int, stop: int) -> Block | None:
-        """Fewer rows at the end of the file, and None beyond it."""
+        """Read a range of rows. There are fewer at the end of the file, and None beyond it."""
         self._held = [(first, block) for first, block in self._held if first + block.rows > start]
         while self._reached < stop and (block := next(self._blocks, None)):
             if block.rows and self._reached + block.rows > start:
@@ -89,7 +89,7 @@ class FileRows:
 
 
 def stitched(ranges: Sequence[tuple[Columns, range]], place: str | None = None) -> Block:
-    """Those rows, one range after another. With a `place`, each range is of another file."""
+    """Join those rows, one range after another. With a `place`, each range is of another file."""
     first, edges = ranges[0][0], np.cumsum([0, *(len(rows) for _, rows in ranges)])
     # If `fetch` held the columns themselves, their arrays would wait for the garbage collector.
     kinds = Columns(place or first.place, first.names, first.fetch, aliases=first.aliases)

@@ -20,7 +20,9 @@ _MOST_LABELS = 50
 
 @dataclass(frozen=True)
 class Segments:
-    """`episodes` are in sorted order, and `members` flags those of each segment.
+    """Segments are parts of a log's episodes.
+
+    `episodes` are in sorted order, and `members` flags those of each segment.
 
     `titles` has each segment's name, and what is shown for it.
     """
@@ -75,7 +77,7 @@ def weights_of(pieces: Pieces, progress: bool) -> tuple[Integers, Floats]:
 
 
 def table_of(rows: Piece) -> dict[str, NDArray[Any]]:
-    """The latest observation and the kept columns, by name."""
+    """Return the latest observation and the kept columns, by name."""
     latest = replace(rows.schema, history=1).table(rows.states)
     kept = {k: x for k, x in rows.columns.items() if not k.startswith("\0")}
     kept = {k: x if x.dtype.kind == "U" else 1.0 * x for k, x in kept.items() if x.ndim < 2}

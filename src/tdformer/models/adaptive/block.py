@@ -21,7 +21,7 @@ BLOCK_FEATURES, HEAD_FEATURES = 8, 4
 
 
 class Findings(NamedTuple):
-    """Logarithms and correlations, none of which depends on a unit.
+    """Findings are logarithms and correlations, none of which depends on a unit.
 
     Attributes:
         overall: (BLOCK_FEATURES,), and `by_head`, (heads, HEAD_FEATURES).
@@ -50,7 +50,10 @@ class Block:
     decay: Tensor
 
     def fixed_point(self) -> Tensor:
-        """Its gradient is that of the implicit function, so no product of matrices is retraced."""
+        """Return the weights at which the layers rest.
+
+        Their gradient is that of the implicit function, so no product of matrices is retraced.
+        """
         weights, context = self._weights, self.context
         if not self._features.requires_grad:
             return weights
@@ -62,7 +65,7 @@ class Block:
         return weights + _solved(self._factors, update - update.detach())
 
     def layers(self, count: int) -> Iterator[Tensor]:
-        """The weights after 0, 1, …, `count` layers."""
+        """Yield the weights after 0, 1, …, `count` layers."""
         factors = _factorised(self._gram + self._penalty.detach())
         yield (weights := torch.zeros_like(self._weights))
         for _ in range(count):
@@ -149,7 +152,7 @@ class Block:
 
     @cached_property
     def _sums(self) -> tuple[Tensor, Tensor]:
-        """Σ z (φ − γφ')ᵀ and Σ z r, of each fold."""
+        """Return σ z (φ − γφ')ᵀ and Σ z r, of each fold."""
         context, scores, traces = self.context, self._scores, self._traces
         changes = scores * context.is_source[:, None]
         changes[:-1].addcmul_(context.discounts[:-1, None], scores[1:], value=-1)
@@ -180,5 +183,5 @@ def _solved(factors: tuple[Tensor, Tensor], right: Tensor) -> Tensor:
 
 
 def _log(ratios: Tensor) -> Tensor:
-    """On the scale of a network's inputs."""
+    """Return logarithms on the scale of a network's inputs."""
     return ratios.clamp(1e-5, 1e5).log() / 3

@@ -23,7 +23,7 @@ DIRECTIONS, ENERGY = slice(1, 3), COLUMN_FEATURES - _SLOPES + 1
 
 
 class Columns(NamedTuple):
-    """`directions`, (d, columns), each give a variance of 1. `features` has a row for each."""
+    """`Columns` have `directions` of variance 1, (d, columns), each with a row of `features`."""
 
     directions: Tensor
     features: Tensor
@@ -31,7 +31,7 @@ class Columns(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Stream:
-    """What every block reads of a context.
+    """A stream is what every block reads of a context.
 
     Attributes:
         targets: the rewards, returns and discounts of its sources, as unit vectors.
@@ -64,7 +64,7 @@ class Stream:
         return replace(blank, base=blank._described([own, principal, slopes], 0))
 
     def columns(self, last: tuple[Tensor, Tensor] | None) -> Columns:
-        """Given the last block's metric, and the gradients in it of its `Findings`."""
+        """Return the columns, given the last block's metric and its `Findings`' gradients."""
         directions, features = self.base
         if last is None:
             return Columns(directions, torch.nn.functional.pad(features, (0, _SLOPES)))
@@ -128,14 +128,14 @@ class Stream:
 
 
 def _unit(columns: Tensor) -> Tensor:
-    """Centred and of length 1, or else 0."""
+    """Centre each column and give it a length of 1, or else 0."""
     centred = columns - columns.mean(dim=0)
     lengths: Tensor = centred.norm(dim=0)
     return centred / lengths.where(lengths > 1e-9 * columns.norm(dim=0), torch.inf)
 
 
 def _leading(gradients: Tensor, covariance: Tensor, count: int) -> Tensor:
-    """The uncorrelated directions along which a function changes most, from Σ ∇f ∇fᵀ."""
+    """Return the uncorrelated directions along which a function changes most, from Σ ∇f ∇fᵀ."""
     energies, axes = torch.linalg.eigh(gradients.T @ gradients)
     root = axes * (energies / energies[-1]).nan_to_num(0).clamp(min=0).sqrt()
     shares, turns = torch.linalg.eigh(root.T @ covariance @ root)

@@ -16,7 +16,10 @@ _WIDEST, _STRONGEST = 2.5, 9.5
 
 
 class Setting(NamedTuple):
-    """`metric` and `scales` are as in `Heads`. The `summary` is what the next block is told."""
+    """A setting is what the controller chooses for one block.
+
+    `metric` and `scales` are as in `Heads`. The `summary` is what the next block is told.
+    """
 
     metric: Tensor
     scales: Tensor
@@ -26,7 +29,9 @@ class Setting(NamedTuple):
 
 
 class Controller(nn.Module):
-    """Each head attends over the columns, and its key holds each in proportion to that attention.
+    """The controller sets each block.
+
+    Each head attends over the columns, and its key holds each in proportion to that attention.
 
     The networks start at 0, beside linear paths that start as a rule: favour the columns along
     which the last values changed most, and decay by the size of their held-out errors.
@@ -96,7 +101,7 @@ def _network(inputs: int, outputs: int) -> nn.Sequential:
 
 
 def _of_log(stream: Stream, keys: int, place: list[bool]) -> Tensor:
-    """Its sizes, each against a usual one, as logarithms within the range of the prior's."""
+    """Return the log's sizes over usual ones, as logarithms within the prior's range."""
     context, covariance = stream.context, stream.covariance
     discounts = context.discounts[context.is_source]
     n, terminations = len(discounts), int((discounts == 0).sum())

@@ -25,7 +25,7 @@ _LN2 = math.log(2)
 
 @dataclass(frozen=True, eq=False)
 class Heads:
-    """φ(s) = [κ(|(s − c) M diag(scales_h)|) for each head h and each of its centres c; 1].
+    """Heads give φ(s) = [κ(|(s − c) M diag(scales_h)|) for each head h and centre c; 1].
 
     κ is the Matérn 3/2 kernel, (1 + r) e⁻ʳ. Head h has the first `sizes[h]` of the `centres`.
 
@@ -65,7 +65,7 @@ class Heads:
         return scores
 
     def penalty(self) -> Tensor:
-        """K, with a row and a column of zeros, since the constant is free."""
+        """Return K, with a row and a column of zeros, since the constant is free."""
         scores = self.scores(self.centres)[:, :-1].split(list(self.sizes), dim=1)
         jitter = _JITTER * torch.eye(
             len(self.centres), dtype=torch.float64, device=scores[0].device
@@ -141,15 +141,15 @@ class _Matern(torch.autograd.Function):
 
 
 def spread_out(points: Tensor, count: int, rng: np.random.Generator) -> Tensor:
-    """Indices drawn in proportion to their squared distance from those drawn before (k-means++).
+    """Draw indices in proportion to their squared distance from those before (k-means++).
 
     Uniform draws crowd where a policy lingers, and miss the rare states where values change.
     """
-    luck = torch.from_numpy(rng.exponential(size=len(points))).to(points)
+    draws = torch.from_numpy(rng.exponential(size=len(points))).to(points)
     norms = points.square().sum(dim=1)
     closest, drawn = torch.full_like(norms, float(norms.max()) * 4 + 1), []
     for first in range(0, count := min(count, len(points)), _AT_ONCE):
-        odds = closest / luck.roll(int(rng.integers(len(luck))))
+        odds = closest / draws.roll(int(rng.integers(len(draws))))
         new = odds.topk(min(_AT_ONCE, count - first)).indices
         squared = torch.addmm(norms[new, None], points[new], points.T, alpha=-2).amin(dim=0) + norms
         closest = torch.minimum(closest, squared.clamp_(min=0))

@@ -27,7 +27,7 @@ _FOLDS = 5
 
 
 class AdaptiveTDTransformer(nn.Module):
-    """Kernel-attention TD whose keys, bandwidths, decays and trace are set in context.
+    """This is kernel-attention TD whose keys, bandwidths, decays and trace are set in context.
 
     It takes raw states of any width, and depends on neither the order nor the units of their
     columns. `pretrained()` gives it with the shipped weights. As built, it follows a plain rule.
@@ -50,7 +50,7 @@ class AdaptiveTDTransformer(nn.Module):
         self.controller = Controller().to(dtype)
 
     def forward(self, context: Transitions, queries: Any, *, every_layer: bool = False) -> Tensor:
-        """Values at the queries, (..., q): those at which the last block's layers come to rest.
+        """Return the values, (..., q), at which the last block's layers come to rest.
 
         Args:
             context: its leading dimensions are a batch of tasks. A transition whose state is the
@@ -81,12 +81,12 @@ class AdaptiveTDTransformer(nn.Module):
         return {"layers": self.layers, "blocks": self.blocks}
 
     def _by_block(self, task: Transitions, queries: Tensor) -> Tensor:
-        """The values that each block gives, (blocks, q)."""
+        """Return the values that each block gives, (blocks, q)."""
         blocks = self._on_raw(task.to(torch.float64), queries.double())
         return torch.stack([block.heads.scores(x) @ block.fixed_point() for block, x in blocks])
 
     def _on_raw(self, task: Transitions, queries: Tensor) -> Iterator[tuple[Block, Tensor]]:
-        """Each block, with the queries as it reads them."""
+        """Yield each block, with the queries as it reads them."""
         finite = all(bool(x.isfinite().all()) for x in vars(task).values())
         if not (finite and (task.counts >= 0).all() and task.counts.any()):
             raise InputError("Give every task finite numbers, and some count above 0.")
@@ -103,7 +103,9 @@ class AdaptiveTDTransformer(nn.Module):
     def _blocks(
         self, context: Context, counts: Tensor, pool: Tensor, keys: int, rng: np.random.Generator
     ) -> Iterator[Block]:
-        """On states of about one scale. The last has that many `keys`, from the `pool`.
+        """Yield the blocks, on states of about one scale.
+
+        The last has that many `keys`, from the `pool`.
 
         No gradient goes from one block to the next, so each is trained on its own values.
         """
@@ -118,7 +120,10 @@ class AdaptiveTDTransformer(nn.Module):
 
 
 def keys_for(transitions: int) -> int:
-    """Errors fall little beyond that many, and the time grows with their square."""
+    """Return the number of keys.
+
+    Errors fall little beyond it, and the time grows with its square.
+    """
     return min(round(60 * float(transitions**0.29)), _MOST_KEYS)
 
 
