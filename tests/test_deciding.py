@@ -107,6 +107,7 @@ def test_the_improved_policy_earns_more_in_simulation_with_logged_actions(discre
     policy, states = tdformer.load_policy(tmp_path / "policy"), np.linspace(-2, 2, 9)[:, None]
     assert np.array_equal(policy(states), found.policy(states))
     assert log["action"].min() <= policy(states).min() < policy(states).max() <= log["action"].max()
+    assert not discrete or np.isin(policy(states), log["action"]).all()
     before = steered_value(lambda x: rng.choice(log["action"], len(x)), starts, 30)
     assert found.better
     assert steered_value(policy, starts, 30) > 0.6 * before

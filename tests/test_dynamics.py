@@ -65,7 +65,7 @@ def test_noise_that_depends_on_the_action_is_modelled():
     found = QUICK.compare(log, GAMMA, policies, estimator="model").results
     for name, deviation in (("calm", 0.3), ("wild", 1)):
         truth = -(deviation**2) * GAMMA / (1 - GAMMA) / (1 - 0.36 * GAMMA)
-        assert found[name].value == pytest.approx(truth, rel=0.15)
+        assert found[name].value == pytest.approx(truth, rel=0.1)
         assert holds(found[name], truth)
 
 
@@ -191,7 +191,8 @@ def test_segments_have_their_own_rollouts():
 def test_a_tiny_log_gives_no_confident_wrong_answer(episodes, steps):
     log = steering(False, episodes, steps)
     result = tdformer.evaluate(log, GAMMA, policy=damping)
-    assert result.warnings or holds(result, steered_value(damping, log["state"][::steps]))
+    assert result.status == "doubtful"
+    assert holds(result, steered_value(damping, log["state"][::steps]))
 
 
 def test_a_policy_that_leaves_the_log_is_doubtful_and_is_not_picked():

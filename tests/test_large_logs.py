@@ -38,6 +38,7 @@ def frame_of(log):
 
 
 def assert_same(result, other, states, tolerance=1e-5):
+    """Keys are nearly collinear, so the order of the sums alone moves state values by 3e-5."""
     assert result.value == pytest.approx(other.value, rel=tolerance)
     assert result.logged_return == pytest.approx(other.logged_return, rel=1e-12)
     assert (result.episodes, result.transitions) == (other.episodes, other.transitions)
@@ -88,7 +89,7 @@ def test_neither_the_format_nor_the_size_of_pieces_matters(episodes, steps, hist
     longer = large(most_layers=layers, sizes=in_pieces_of(2048))
     for other in (*others, longer.evaluate("parts", 0.8, history=history)):
         assert_same(other, first, STATES.repeat(history, axis=0).reshape(-1, 2 * history))
-        assert other.interval == pytest.approx(first.interval, rel=1e-4)
+        assert other.interval == pytest.approx(first.interval, abs=1e-5 * np.ptp(first.interval))
 
 
 def test_a_transition_outside_the_sample_still_counts():

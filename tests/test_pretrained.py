@@ -16,7 +16,7 @@ from tdformer.models.adaptive.heads import Heads
 from tdformer.pretraining import Recipe, pretrain, streams
 from tdformer.tasks import BoyanChains, LoggedTasks, SyntheticProcesses
 from tdformer.td.context import Context
-from tests.decisions import steering
+from tests.decisions import steered_value, steering
 from tests.stored_results import sign
 
 GAMMA, PULL = 0.9, 0.8
@@ -46,7 +46,8 @@ def error(values, truth):
 def test_it_finds_the_values_and_is_what_evaluate_runs():
     log, context, queries, truth = process(60)
     values = MODEL(context, queries).numpy()
-    assert error(values, truth) < 0.3  # most of which is the luck of the log's mean reward
+    # Over six logs these are 0.24 ± 0.035, 0.20 ± 0.035 and 0.06 ± 0.02, as mean ± deviation.
+    assert error(values, truth) < 0.3
     assert np.std(values - truth) < 0.2 * truth.std()
     assert error(tdformer.evaluate(log, GAMMA).predict(queries), values) < 0.1
 
@@ -175,7 +176,9 @@ def test_the_command_resumes_to_the_same_weights_and_evaluate_takes_them(run, mo
     own, usual = (tdformer.evaluate(log, GAMMA, weights=x) for x in ("whole", None))
     assert (own.method, own.status) == ("auto", "ok")
     assert 1e-3 < error(own.predict(queries), usual.predict(queries)) < 0.5
-    assert tdformer.evaluate(steering(True, 10, 4), GAMMA, policy=sign, weights=whole).value
+    log = steering(True, 10, 4)
+    low, high = tdformer.evaluate(log, GAMMA, policy=sign, weights=whole).interval
+    assert low < steered_value(sign, log["state"][::4]) < high
 
 
 def test_logged_tasks_hold_out_returns_from_other_episodes():

@@ -95,5 +95,5 @@ def test_stored_results_open_predict_the_same_and_take_new_episodes(name, saved_
     assert found.keys() == expected["measured"].keys()
     for key, numbers in expected["measured"].items():
         # An update's interval rests on the folds and on allowances, which are free to change.
-        tolerance = 0.5 if key == "updated width" else 1e-7
+        tolerance = 0.3 if key == "updated width" else 1e-7
         np.testing.assert_allclose(found[key], numbers, rtol=tolerance, err_msg=key)

@@ -56,7 +56,7 @@ def test_copies_of_an_episode_in_one_group_do_not_narrow_the_interval():
     copies["patient"] = copies["episode"].copy()
     copies["episode"] = copies["episode"] + np.repeat(np.arange(4), len(log["step"])) * 100
     grouped = tdformer.evaluate(tdformer.load(copies, group="patient"), 1)
-    assert grouped.interval == pytest.approx(tdformer.evaluate(log, 1).interval, rel=0.01)
+    assert grouped.interval == pytest.approx(tdformer.evaluate(log, 1).interval)
     assert width(tdformer.evaluate(copies, 1)) < 0.55 * width(grouped)
 
 
@@ -113,7 +113,10 @@ def test_rewards_that_say_nothing_are_flagged():
     assert (zeros.value, codes(zeros)) == (0, ["zero_rewards"])
     ones = tdformer.evaluate(log | {"rewards": np.ones(600)}, 0.9)
     assert (ones.value, codes(ones)) == (pytest.approx(10), ["constant_rewards"])
-    assert ones.interval == pytest.approx((ones.logged_return, 10), rel=0.03)
+    # By the rule of three, 3 steps in 600 might terminate, which would take this much off.
+    unseen = 10 - 1 / (1 - 0.9 * (1 - 3 / 600))
+    assert ones.logged_return - unseen < ones.interval[0] <= ones.logged_return
+    assert ones.interval[1] == pytest.approx(10)
 
 
 def test_values_that_only_memorise_are_flagged():
