@@ -5,10 +5,13 @@ learning, without those episodes.
 """
 
 import argparse
+import resource
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -17,7 +20,11 @@ import torch
 import tdformer
 from benchmarks.cache import Arrays, cached
 from benchmarks.tables import print_header, print_row
+from tdformer.agent import planning
+from tdformer.models import pretrained
 from tdformer.tasks.collecting import made
+from tdformer.td import Transitions
+from tdformer.td.context import Context
 
 EPISODES = 20
 
@@ -99,6 +106,41 @@ def by_agent(name: str, seed: int, marks: list[float]) -> Arrays:
     return {"curve": np.array(rows), "acting": np.array((time.process_time() - start) / 200)}
 
 
+@contextmanager
+def pretrained_kernel() -> Iterator[None]:
+    """Let the pretrained model set V's metric from the imagined tokens, in place of V's slopes."""
+    roll_out, heads_over, model, latest = planning._roll_out, planning.heads_over, pretrained(), []
+
+    def recorded(plan: Any, *rest: Any) -> Any:
+        latest[:] = plan, roll_out(plan, *rest)
+        return latest[1]
+
+    def set_in_context(states: torch.Tensor, _: torch.Tensor, *rest: Any) -> Any:
+        plan, (tokens, _) = latest
+        rewards = tokens.rewards @ plan.values.mixture
+        task = Transitions(states, rewards, tokens.next_states, tokens.discounts)
+        context, counts = Context.of(task.to(torch.float64), folds=5)
+        with torch.no_grad():
+            *_, last = model._blocks(context, counts, context.states, 100, rest[-1])
+        return heads_over(states, last.heads.metric, *rest)
+
+    with mock.patch.multiple(planning, _roll_out=recorded, heads_over=set_in_context):
+        yield
+
+
+def long_run(name: str) -> None:
+    """Print the time of a step, planning included, and the peak memory, as the context grows."""
+    env = made(name)
+    agent = tdformer.Agent(env.observation_space, env.action_space)
+    print_header("Steps", "A step (ms)", "Peak (GB)", "Score")
+    for done in range(20_000, 100_001, 20_000):
+        start = time.process_time()
+        agent.learn(env, 20_000)
+        seconds, peak = time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF)
+        figures = f"{seconds / 20:.2f}", f"{peak.ru_maxrss * 1024 / 1e9:.2f}"
+        print_row(f"{done:,}", *figures, f"{score(name, agent):.4g}")
+
+
 def by_peer(name: str, seed: int) -> Arrays:
     """It is scored 40 times over the zoo's budget, and stops when it first reaches the goal."""
     import stable_baselines3 as baselines
@@ -123,20 +165,24 @@ def by_peer(name: str, seed: int) -> Arrays:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("learner", choices=["agent", "peer"])
+    parser.add_argument("learner", choices=["agent", "pretrained-kernel", "peer", "long-run"])
     parser.add_argument("--only", nargs="+", choices=TASKS)
     parser.add_argument("--seeds", type=int, nargs="+", default=[10, 11, 12, 13, 14])
     parser.add_argument("--marks", type=float, nargs="+", default=[0.5, 1, 2])
     parser.add_argument("--run", help="a name under which to cache answers, and to resume")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    is_agent = arguments.learner == "agent"
+    if arguments.learner == "long-run":
+        long_run((arguments.only or ["Pendulum-v1"])[0])
+        return
+    is_agent = arguments.learner != "peer"
     print_header("Task", "Goal", "Seed", "Score, by steps", "Seconds", "Acting (ms)")
     for name in arguments.only or (TASKS if is_agent else TUNED):
         for seed in arguments.seeds:
             work = partial(by_agent, marks=arguments.marks) if is_agent else by_peer
             work, key = partial(work, name, seed), f"learning-{arguments.learner}-{name}-{seed}"
-            found = cached(f"{key}-{arguments.run}", work) if arguments.run else work()
+            with pretrained_kernel() if arguments.learner == "pretrained-kernel" else nullcontext():
+                found = cached(f"{key}-{arguments.run}", work) if arguments.run else work()
             curve = found["curve"][0 if is_agent else -1 :]
             scores = ", ".join(f"{steps:.0f}: {x:.4g}" for steps, x, _ in curve)
             seconds = ", ".join(f"{x:.0f}" for x in curve[:, 2])

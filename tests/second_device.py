@@ -36,7 +36,7 @@ class SecondDevice(TorchDispatchMode):
         kwargs = kwargs or {}
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         there, target = any(isinstance(x, Elsewhere) for x in tensors), kwargs.get("device")
-        if function is aten.linalg_lu_factor_ex.default:
+        if function.overloadpacket is aten.linalg_lu_factor_ex:
             self.solved.append((args[0].shape[-1], args[0].device))
         if function is aten._to_copy.default and target not in (None, args[0].device):
             (self.left if there else self.arrived).append((args[0].shape, args[0].dtype))
@@ -56,6 +56,7 @@ class SecondDevice(TorchDispatchMode):
         if target not in (None, DEVICE):
             return found
         if function._schema.is_mutable:
-            return kwargs.get("out", args[0])
+            outs = [kwargs[x.name] for x in function._schema.arguments if x.is_out] or args[:1]
+            return tuple(outs) if len(outs) > 1 else outs[0]
         found = tree_map_only(torch.Tensor, Elsewhere, found)
         return return_and_correct_aliasing(function, args, kwargs, found)
