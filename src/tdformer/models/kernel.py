@@ -83,9 +83,10 @@ class KernelTDTransformer(TDTransformer):
         gate = pad(context.discounts, (0, points.shape[-2]), value=query_discount)[..., None]
         built = _constructed(self.state_dim, prompt).items()
         is_plain = self.masked and all((getattr(self, x) == pair).all() for x, pair in built)
-        run = self._update_last_row if is_plain else self._update_prompt
-        n = context.rewards.shape[-1]
-        rows = run(prompt, gate, shares(context)[..., None])
+        n, share = context.rewards.shape[-1], shares(context)[..., None]
+        if is_plain:
+            return self._as_constructed(prompt, gate, share, every_layer)
+        rows = self._update_prompt(prompt, gate, share)
         return -collect((last_row[..., n:, 0] for last_row in rows), every_layer)
 
     def _update_prompt(self, prompt: Tensor, gate: Tensor, share: Tensor) -> Iterator[Tensor]:
@@ -100,15 +101,26 @@ class KernelTDTransformer(TDTransformer):
             prompt = prompt + scaled(size, first + gate * second)
             yield prompt[..., -1:]
 
-    def _update_last_row(self, prompt: Tensor, gate: Tensor, share: Tensor) -> Iterator[Tensor]:
-        """The same layers where K, Q and V are as constructed, so that the scores never change."""
-        n, row = share.shape[-2], prompt[..., -1:]
+    def _as_constructed(
+        self, prompt: Tensor, gate: Tensor, share: Tensor, every_layer: bool
+    ) -> Tensor:
+        """This gives the same values faster, where K, Q and V are as constructed.
+
+        The scores then never change, so the queries can read the sum of all layers' steps at once.
+        """
+        n = share.shape[-2]
         first, second = self._scores(prompt, n, layer=0)
         both = (gate * second - first).mT
-        yield row
+        to_sources, to_queries = both[..., :n].contiguous(), both[..., n:]
+        errors, share = prompt[..., :n, -1:].mT, share.mT
+        totals = [torch.zeros_like(errors)]
         for size in self._by_layer("step_sizes", dims=0):
-            row = row + scaled(size, (share * row[..., :n, :]).mT @ both).mT
-            yield row
+            step = scaled(size, share * errors)
+            errors = errors + step @ to_sources
+            totals.append(totals[-1] + step)
+        if every_layer:
+            return -(torch.cat(totals, dim=-2) @ to_queries).movedim(-2, 0)
+        return -(totals[-1] @ to_queries)[..., 0, :]
 
     def _scores(self, prompt: Tensor, sources: int, layer: int) -> Iterator[Tensor]:
         """For each head, from every token to every source."""
