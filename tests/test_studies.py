@@ -9,9 +9,11 @@ import joblib
 import pytest
 import torch
 
+from tdformer.models import KernelTDTransformer, kernel
 from tdformer.studies.claims import Claim, line_fit, verdicts
-from tdformer.studies.cross_domain import domains
+from tdformer.studies.cross_domain import domains, synthetic, walk
 from tdformer.studies.experiments import Setup
+from tdformer.td import GaussianKernel, Transitions
 
 CLAIM_KEYS = {"claim", "source", "measure", "measured", "spread", "threshold", "holds", "by_seed"}
 
@@ -93,6 +95,48 @@ def test_a_quick_study_writes_its_claims_numbers_and_figures(run, name, must_hol
     page = (Path(__file__).parents[1] / f"docs/{name}.md").read_text(encoding="utf-8")
     rows = (f"| {claim['claim']} | {claim['measure']} |" for claim in summary["claims"])
     assert [row for row in rows if row not in page] == []
+
+
+def random_steps():
+    generator = torch.Generator().manual_seed(0)
+    draws = torch.rand(40, 5, dtype=torch.float64, generator=generator)
+    return Transitions(draws[:, :2], draws[:, 2], draws[:, 3:], walk.GAMMA)
+
+
+def test_the_comparison_with_kernel_td_notices_a_wrong_layer(monkeypatch):
+    context = random_steps()
+    arguments = (context, context.next_states, GaussianKernel(0.5), 1.0)
+    with torch.no_grad():
+        assert synthetic._departure(*arguments) < 1e-10
+        right = kernel._constructed
+        monkeypatch.setattr(kernel, "_constructed", lambda *x: right(*x) | {"Q": right(*x)["K"]})
+        assert synthetic._departure(*arguments) > 0.01
+
+
+def test_a_centred_read_out_has_no_mean_td_error_on_its_context():
+    context, model = random_steps(), KernelTDTransformer(2, 5, kernel=GaussianKernel(0.5))
+    with torch.no_grad():
+        constant = synthetic._centring(model, context)[-1]
+        now, after = (
+            model(context, states, query_discount=walk.GAMMA) + constant
+            for states in (context.states, context.next_states)
+        )
+    assert abs(constant) > 1
+    assert (context.rewards + walk.GAMMA * after - now).mean() == pytest.approx(0, abs=1e-12)
+
+
+def test_a_greedy_step_gains_by_its_values_and_an_offset_matters_only_if_the_walk_may_stop():
+    def value(states):
+        return states[..., 0] + states[..., 1] ** 3 / 3 + 0.01  # never 0, where stopping would tie
+
+    truth = value(walk.grid())
+    rewards = truth - walk.GAMMA * value(walk.successors(walk.grid())).mean(dim=-1)
+    assert walk.share_of_gain(truth, rewards) == pytest.approx(1)
+    assert walk.share_of_gain(truth, rewards, may_stop=True) == pytest.approx(1)
+    assert walk.share_of_gain(-truth, rewards) < 0
+    assert walk.share_of_gain(truth - 5, rewards) == pytest.approx(1)
+    # Every value then looks negative, so the walk stops at once and forgoes a mean value of 0.01.
+    assert walk.share_of_gain(truth - 5, rewards, may_stop=True) < 0
 
 
 def test_rollouts_are_collected_once_and_an_interrupted_one_again(tmp_path, monkeypatch):

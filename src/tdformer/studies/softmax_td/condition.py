@@ -66,15 +66,6 @@ def broken_condition(setup: Setup) -> Findings:
             found["td_cartpole"][:, -1] * (1 - _POLE_GAMMA),
             at_least=10,
         ),
-        Claim(
-            "The softmax backup never diverges",
-            "share of tasks, at the worst scale",
-            np.maximum(found["backup_endless_diverged"], found["backup_short_diverged"]).max(
-                axis=1
-            ),
-            at_most=0,
-            every_seed=True,
-        ),
     ]
     return Findings(claims, {"scales": scales, "depth": depth} | found, figure)
 

@@ -21,25 +21,50 @@ _DEPTHS = [1, 2, 3, 6, 12, 30, 60, 120, 300]
 _EMERGES = (
     "Pretraining gives value weights (+, +, −), A near a multiple of I, and sharper attention"
 )
+_MEETS = "The pretrained attention meets the diagonality condition"
+_AS_IN_THE_PAPER = "3 layers"
+
+
+@dataclass(frozen=True, kw_only=True)
+class _SharpChains(BoyanChains):
+    """These chains have stretched features, which multiply every score by `score_scale`."""
+
+    score_scale: float
+
+    def draw(self, count: int, rng: np.random.Generator) -> MRPs:
+        tasks = super().draw(count, rng)
+        features = self.score_scale**0.5 * tasks.features
+        return MRPs(features, tasks.rewards, tasks.moves, tasks.start, tasks.gamma)
 
 
 @dataclass(frozen=True)
 class _Setting:
+    """A setting is one way to pretrain. `change` marks those offered to meet the condition."""
+
     layers: int = 3
     masked: bool = True
     chains: BoyanChains = _USUAL
     recipe: Recipe = Recipe(steps=1500, tasks=32, learning_rate=1e-2)  # noqa: RUF009
+    change: str | None = None
 
 
 _BRIEF = Recipe(steps=600, tasks=8, held_out=32, learning_rate=2e-2, half_life=300)
+# From a larger start, sharp scores can lock into attending to unlike states.
+_GENTLE = replace(_BRIEF, learning_rate=1e-2, start_scale=3e-3)
+_SHARP = _SharpChains(features=32, unit_features=True, score_scale=128)
+_WIDER_AND_SHARPER = "more features than states, of equal length, and much sharper scores"
 _SETTINGS = {
-    "3 layers": _Setting(),
+    _AS_IN_THE_PAPER: _Setting(),
     "no masks": _Setting(masked=False),
     "120 layers": _Setting(120, recipe=_BRIEF),
-    # The kindest case for the condition: a lower bar, distinct states, and little noise to smooth.
+    # The condition's bar is lower here, and a long context leaves little noise to smooth.
     "γ = 0.5": _Setting(
         6, chains=replace(CHAINS, gamma=0.5), recipe=replace(_BRIEF, context=200, learning_rate=0.1)
     ),
+    "wide": _Setting(chains=replace(_SHARP, score_scale=1), recipe=_GENTLE),
+    "sharp": _Setting(chains=replace(_SHARP, features=8), recipe=_GENTLE),
+    "wide and sharp": _Setting(chains=_SHARP, recipe=_GENTLE, change=_WIDER_AND_SHARPER),
+    "wide, sharp and deep": _Setting(120, chains=_SHARP, recipe=_GENTLE, change=_WIDER_AND_SHARPER),
 }
 
 
@@ -88,6 +113,8 @@ def _train(setup: Setup, setting: _Setting) -> Arrays:
     curves = {name: np.c_[start, run.metrics[name].T] for name, start in starts.items()}
     curves["discount"] = -chains.gamma * curves["target"] / curves["value"]
     curves["step"] = np.r_[0, run.metrics["step"][:, 0]]
+    untrained = (model.randomise(recipe.start_scale or 0, s).double() for s in setup.seeds)
+    curves["meets_at_start"] = np.array([_meeting(start, tasks) for start in untrained])
     return curves | stacked(list(map(outcome, run.models.values())))
 
 
@@ -125,7 +152,8 @@ def _likeness(name: str, run: Arrays) -> list[Claim]:
 
 
 def _convergence(name: str, run: Arrays) -> list[Claim]:
-    trained, gamma = _DEPTHS.index(_SETTINGS[name].layers), _SETTINGS[name].chains.gamma
+    setting = _SETTINGS[name]
+    trained, gamma = _DEPTHS.index(setting.layers), setting.chains.gamma
     return [
         Claim(
             f"The trained weights imply the task's discount, {name}",
@@ -145,6 +173,8 @@ def _convergence(name: str, run: Arrays) -> list[Claim]:
             "share of tasks",
             run["meets"],
             at_least=0.5,
+            tests=_MEETS if name == _AS_IN_THE_PAPER or setting.change else None,
+            change=setting.change,
         ),
     ]
 
