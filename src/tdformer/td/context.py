@@ -61,13 +61,12 @@ class Context:
         value: _Value = self._memo[key]
         return value
 
-    @property
-    def is_reread(self) -> bool:
-        """Whether large tensors are worth remembering too. `keep_for_rereading` makes it so."""
-        return _IS_REREAD in self._memo
+    def is_reread(self, key: Hashable) -> bool:
+        """Tell whether that large tensor is worth remembering, as `keep_for_rereading` says."""
+        return (_IS_REREAD, key) in self._memo
 
-    def keep_for_rereading(self) -> None:
-        self._memo[_IS_REREAD] = True
+    def keep_for_rereading(self, key: Hashable) -> None:
+        self._memo[_IS_REREAD, key] = True
 
     def forget(self, key: Hashable) -> None:
         self._memo.pop(key, None)

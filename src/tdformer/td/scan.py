@@ -1,5 +1,7 @@
 """Discounted running sums, from which returns and eligibility traces are both made."""
 
+from typing import Any
+
 import torch
 from scipy.linalg import get_lapack_funcs
 from torch import Tensor
@@ -15,7 +17,7 @@ def accumulate(terms: Tensor, decays: Tensor, out: Tensor | None = None) -> Tens
     is_plain = terms.is_cpu and not (terms.requires_grad or decays.requires_grad)
     if is_plain and n and 0 < columns <= _FEW_COLUMNS:  # it is a bidiagonal system
         right, band = terms.numpy(), decays.roll(-1).neg().numpy()[:, None].repeat(2, axis=1).T
-        (solve,) = get_lapack_funcs(["tbtrs"], [right])
+        solve: Any = get_lapack_funcs("tbtrs", [right])
         sums = torch.from_numpy(solve(band, right, uplo="L", diag="U")[0])
         return sums.contiguous() if out is None else out.copy_(sums)
     block = _BLOCK if n > 2 * _BLOCK else max(n, 1)

@@ -79,8 +79,8 @@ def weigh(design: Design, each: list[Asked], layout: Layout, batches: Iterable[B
             RunningProducts(design, x.layer, batch, policy, x.target.on_policy) if x.layer else None
             for x, policy in zip(each, policies, strict=True)
         ]
-        # Each target has features of its own, beside the scores that they share.
-        for fold, rows in batch.runs(2 * design.chunk_rows // (1 + len(each))):
+        # Another policy has features of its own, which share the cache with the scores.
+        for fold, rows in batch.runs(design.chunk_rows // (1 if each[0].target.on_policy else 2)):
             chunks = design.chunks(batch.on(design.device), rows, policies)
             for asked, own, more, chunk in zip(each, errors, products, chunks, strict=True):
                 taken, values = chunk.read(asked.columns[fold])

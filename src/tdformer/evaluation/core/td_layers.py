@@ -28,9 +28,10 @@ from tdformer.evaluation.core.sums import DenseSolution, Sums
 from tdformer.td.scan import accumulate
 
 _LEAST_NEW = 1e-4  # of a direction's length; a smaller new part is mostly rounding
-_ROUNDING = 1e-4  # of the values, whose kernel scores are taken in float32
+_NEGLIGIBLE = 1e-4  # of the values, for a log that has no noise
 _ROWS_IN_A_CENTRE = 3  # a run that passes by leaves about as many; ten slow the layers down
 _SKETCH = 128  # directions, which is more than those in which a sample is off by a factor of 2
+_MOST_ROUNDING = 0.3  # of unit directions, all together; twice that leaves noise in the weights
 _STAGES = 8  # of a horizon, at growing intervals; the weights of the others lie near their span
 
 
@@ -137,6 +138,19 @@ class Whitening:
         new = self._new(torch.cat(right, dim=1), self._right), self._new(left, self._left)
         return Layer(whole[..., -1].nan_to_num(0, 0, 0), *new, solution.horizon)
 
+    def precision(self, layer: Layer, solution: DenseSolution, share: float) -> torch.dtype:
+        """Return float32 unless its rounding would matter. The solution is of that share of a log.
+
+        It matters where keys are so collinear that huge weights cancel, as with very few columns.
+        """
+        directions, weights = (
+            torch.finfo(torch.float32).eps * x.norm(dim=0)
+            for x in (torch.cat([layer.right, layer.left], dim=1), layer.weights)
+        )
+        errors = self._standard_errors(solution) * share**0.5
+        is_fine = directions.norm() <= _MOST_ROUNDING and (weights <= errors / 2).all()
+        return torch.float32 if is_fine else torch.float64
+
     def after(self, layer: Layer, found: Products) -> Sums:
         """Take the layer's products in, and return the sums that they leave, changed in place."""
         sums = self._sums or self._scaled_up(found.counts)
@@ -144,11 +158,12 @@ class Whitening:
         right, left = self._metric(layer.right), self._metric(layer.left)
 
         def mend(matrices: Tensor, of_right: Tensor, of_left: Tensor) -> Tensor:
-            missed = of_right - matrices @ layer.right
-            for matrix, aw, au in zip(matrices, missed, of_left, strict=True):
-                matrix.addmm_(aw, right.T)
+            missed = (of_right - matrices @ layer.right).sum(dim=0)
+            for matrix, aw, au in zip(matrices, of_right, of_left, strict=True):
+                # Rounding sets the two a little at odds. W goes last, as the values rest on it.
                 matrix.addmm_(left, au.T - layer.left.T @ matrix)
-            return missed.sum(dim=0)
+                matrix.addmm_(aw - matrix @ layer.right, right.T)
+            return missed
 
         aw, au = found.right[:, 0], found.left[:, 0]
         if layer.horizon:
@@ -173,12 +188,16 @@ class Whitening:
         """
         step = self._lengths(solution.by_amount[..., -1] - layer.weights)
         shares = self._lengths(solution.moved_by(self._missed)) / self._lengths(layer.right)
+        left = step * shares.square().mean().sqrt() if len(shares) else 0 * step
+        return float((left / self._standard_errors(solution)).max())
+
+    def _standard_errors(self, solution: DenseSolution) -> Tensor:
+        """Return the jackknife's for each amount's values, or a small share of those if none."""
         folds = torch.stack([x[..., -1] for x in solution.held_out_by_amount], dim=2)
         apart = self._lengths((folds - folds.mean(dim=2, keepdim=True)).flatten(1))
-        jackknife = apart.view(len(step), -1).square().mean(dim=1) * (folds.shape[2] - 1)
-        rounding = _ROUNDING * self._lengths(layer.weights)
-        left = step * shares.square().mean().sqrt() if len(shares) else 0 * step
-        return float((left / (jackknife.sqrt() + rounding).clamp(min=1e-300)).max())
+        variances = apart.view(folds.shape[1:]).square().mean(dim=1) * (folds.shape[2] - 1)
+        least = _NEGLIGIBLE * self._lengths(solution.by_amount[..., -1])
+        return (variances.sqrt() + least).clamp(min=1e-300)
 
     def growth(self, before: Tensor, after: Tensor) -> float:
         """Return the factor by which a layer has changed the size of the adjoints."""

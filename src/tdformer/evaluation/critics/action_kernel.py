@@ -72,7 +72,7 @@ class ActionKernel(Features):
     ) -> list[Solved]:
         log, settings, own, found = fit.log, fit.settings, fit.pair_kernel, list[Solved]()
         assert own.landmarks
-        passes.sample.on(settings.device).keep_for_rereading()
+        passes.sample.on(settings.device).keep_for_rereading(own.scores_key)
         kernel, bare = moved(own, settings.device), replace(own, landmarks=None)
         work = partial(dense_sums, kernel, targets, settings, amounts=log.amounts)
         work = partial(work, regressands=[fit.backups])

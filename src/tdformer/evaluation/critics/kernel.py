@@ -62,7 +62,7 @@ class Kernel(Features):
         own = replace(own, trace=0.0) if horizon else own
         kernel = moved(own, settings.device)
         if len(log.sample.sources) == log.survey.totals.transitions:
-            log.sample.on(settings.device).keep_for_rereading()
+            log.sample.on(settings.device).keep_for_rereading(own.scores_key)
         sums = passes.run(
             SUMMING, partial(dense_sums, kernel, targets, settings, amounts=log.amounts)
         )

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tdformer._devices import moved
+from tdformer._parallel import Each
 from tdformer.evaluation.core.batch import Returns
 from tdformer.evaluation.core.errors import EPISODES, RETURNS, THROUGH_FIT, Asked, Errors, weigh
 from tdformer.evaluation.core.log import Passes, spaced
@@ -103,13 +104,17 @@ def _by_layers(every: list[Solved], passes: Passes) -> dict[Target, Solved]:
     stops once its weights are near LSTD's and its adjoints have kept their size.
     """
     tuning, done = every[0].fit.settings.tuning, {}
-    design = replace(cast(Nystrom, every[0].solution.design), precision=torch.float32)
+    design = cast(Nystrom, every[0].solution.design)
     between = replace(passes, kept=None, share=every[0].passes.share ** 0.5)
     running = {x.target: (x, _whitening(x)) for x in every}
     every.clear()  # their sums go as soon as they are scaled up
     for depth, over in enumerate([between, *[passes] * tuning.most_layers], 1):
-        asked = [_with_layer(*x) for x in running.values()]
-        found = over.run(f"TD layer {depth}", partial(weigh, design, asked, passes.layout))
+        asked, found = list[Asked](), list[Each]()
+        planned = [_with_layer(*x) for x in running.values()]
+        for precision in dict.fromkeys(x for _, x in planned):
+            alike = [own for own, x in planned if x == precision]
+            work = partial(weigh, replace(design, precision=precision), alike, passes.layout)
+            asked, found = asked + alike, [*found, *over.run(f"TD layer {depth}", work)]
         for own, (errors, products) in zip(asked, found, strict=True):
             (solved, whitening), layer = running.pop(own.target), cast(Layer, own.layer)
             solved = solved.with_sums(whitening.after(layer, products), over)
@@ -128,10 +133,10 @@ def _by_layers(every: list[Solved], passes: Passes) -> dict[Target, Solved]:
     return done
 
 
-def _with_layer(solved: Solved, whitening: Whitening) -> Asked:
+def _with_layer(solved: Solved, whitening: Whitening) -> tuple[Asked, torch.dtype]:
     asked, solution = _asked(solved, _means(solved)), cast(DenseSolution, solved.solution)
     layer = whitening.layer(solution, asked.adjoints, solved.fit.settings.rng(21))
-    return replace(asked, layer=layer)
+    return replace(asked, layer=layer), whitening.precision(layer, solution, solved.passes.share)
 
 
 def _adjoints(means: list[Mean]) -> Tensor:

@@ -87,7 +87,7 @@ class Nystrom(Design):
         return self.heads.scores(self.scaler(states.to(self.device)), self.precision)
 
     def of_tokens(self, context: Context, rows: slice) -> Tensor:
-        if not context.is_reread:
+        if not context.is_reread(self.scores_key):
             return self.of_states(and_one_more(context.states, rows))
 
         def every() -> Tensor:
