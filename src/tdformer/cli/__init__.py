@@ -33,7 +33,8 @@ for command in (
     pretrain,
     study,
 ):
-    app.command()(command)
+    # Left to itself, the list of commands cuts each summary off at the end of a line.
+    app.command(short_help=str(command.__doc__).partition("\n")[0])(command)
 
 
 def _print_version(asked: bool) -> None:
