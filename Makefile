@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-peers/bin/python
+RESULTS := benchmarks/results
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
 .PHONY: demo test test-lowest test-peers package benchmarks
@@ -29,17 +30,17 @@ package:
 benchmarks: .venv/installed test-peers
 	$(INSTALL) '.[benchmarks]'
 	$(BIN)/python -m benchmarks.accuracy
-	$(BIN)/python -m benchmarks.pretrained
-	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.pretrained > $(RESULTS)/pretrained.md
+	$(BIN)/python -m benchmarks.speed > $(RESULTS)/speed.md
 	$(BIN)/python -m benchmarks.coverage
 	$(BIN)/python -m benchmarks.coverage --updates 2 --only frozenlake taxi wobbly-cartpole
-	$(BIN)/python -m benchmarks.off_policy accuracy --d3rlpy $(PEERS)
+	$(BIN)/python -m benchmarks.off_policy accuracy --seeds 2 --d3rlpy $(PEERS) > $(RESULTS)/off_policy.md
 	$(BIN)/python -m benchmarks.off_policy improvement --seeds 2
-	$(BIN)/python -m benchmarks.selection accuracy
+	$(BIN)/python -m benchmarks.selection accuracy --seeds 1 2 > $(RESULTS)/selection.md
 	$(BIN)/python -m benchmarks.selection speed --only halfcheetah-mixed --d3rlpy $(PEERS) --fqe-steps 2000
 	$(BIN)/python -m benchmarks.kept_fits kept quick horizon
 	$(BIN)/python -m benchmarks.generated --ablate
-	$(BIN)/python -m benchmarks.trust coverage --ablate
+	$(BIN)/python -m benchmarks.trust coverage --ablate > $(RESULTS)/trust.md
 	$(BIN)/python -m benchmarks.trust trials
 	$(BIN)/python -m benchmarks.trust no-effect --logs 300
 	$(BIN)/python -m benchmarks.outcomes generated --timed 20
@@ -47,11 +48,13 @@ benchmarks: .venv/installed test-peers
 	$(BIN)/python -m benchmarks.outcomes crashes
 	$(BIN)/python -m benchmarks.outcomes more-data
 	$(BIN)/python -m benchmarks.outcomes memory
-	$(BIN)/python -m benchmarks.improving mixed
+	$(BIN)/python -m benchmarks.improving mixed --seeds 0 2 --d3rlpy $(PEERS)
 	$(BIN)/python -m benchmarks.improving no-effect
-	$(BIN)/python -m benchmarks.learning agent --marks 1 2
+	$(BIN)/python -m benchmarks.learning agent --marks 1 2 > $(RESULTS)/learning.md
+	$(BIN)/python -m benchmarks.learning pretrained-kernel --marks 1
+	$(BIN)/python -m benchmarks.learning long-run
 	$(BIN)/python -m benchmarks.learning peer
-	$(BIN)/python -m benchmarks.advantages
+	$(BIN)/python -m benchmarks.advantages > $(RESULTS)/advantages.md
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.pretraining
 	$(BIN)/python -m benchmarks.parity
