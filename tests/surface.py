@@ -73,12 +73,12 @@ def flags():
     }
 
 
-def json_keys(run):
+def json_keys(run, names=COMMANDS):
     log = table_log(episodes=8, steps=10)
     pd.DataFrame(log | {"new": log["state"] % 3}).to_csv(Path("log.csv"), index=False)
     return {
-        name: sorted(paths(json.loads(run(*line.split(), "--json").out)))
-        for name, line in COMMANDS.items()
+        name: sorted(paths(json.loads(run(*COMMANDS[name].split(), "--json").out)))
+        for name in names
     }
 
 

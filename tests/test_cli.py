@@ -9,6 +9,8 @@ import pytest
 
 import tdformer
 from tests.processes import SHARED_LOGS, needs_shared_logs, walk
+from tests.surface import paths
+from tests.test_released import lost_keys
 
 
 @pytest.fixture(autouse=True)
@@ -97,6 +99,7 @@ def test_help_does_not_import_torch():
 
 def test_the_demo_brackets_the_simulated_truth(run):
     answer = json.loads(run("demo", "--json").out)
+    assert lost_keys("demo", paths(answer)) == set()
     assert answer["status"] == "ok"
     assert answer["interval"][0] < answer["truth"] < answer["interval"][1]
     assert answer["comparison"]["best"] == max(answer["truths"], key=answer["truths"].get)

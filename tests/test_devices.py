@@ -14,7 +14,7 @@ from tests.decisions import steering
 from tests.processes import autoregression
 from tests.second_device import DEVICE, SecondDevice
 from tests.test_pretraining import SMALL, assert_equal, episodic, every_model, weights
-from tests.tuned import FEW_CENTRES, Tuned, in_pieces_of
+from tests.tuned import BRIEF_TRAINING, FEW_CENTRES, Tuned, in_pieces_of
 
 LOG = autoregression(40, 10) | {"actions": np.arange(400) % 3 % 2}
 STATES = LOG["observations"][:50]
@@ -73,7 +73,7 @@ def test_the_model_gives_nearly_the_same_answer(on_device):
     log = steering(discrete=True, episodes=30)
     log["terminated"] = log["truncated"] & (log["next_state"] > 0)
     log["truncated"] &= ~log["terminated"]
-    tuned = Tuned(**FEW_CENTRES, training=(250, 250), short_training=250, rollout_work=0)
+    tuned = Tuned(**FEW_CENTRES, **BRIEF_TRAINING)
     work = partial(
         tuned.evaluate, log, 0.7, policy=lambda x: 1 - 2 * (x[:, 0] > 0), estimator="model"
     )

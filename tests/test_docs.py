@@ -96,7 +96,7 @@ def test_python_snippets_compute_what_they_say(page):
 
 
 def test_command_lines_run(run):
-    lines = [line for code in snippets("sh") for line in code.splitlines()]
+    lines = dict.fromkeys(line for code in snippets("sh") for line in code.splitlines())
     commands = [shlex.split(line)[1:] for line in lines if line.startswith("tdformer ")]
     assert len(commands) > 3
     assert [command for command in commands if run(*command).status] == []

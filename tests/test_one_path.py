@@ -25,7 +25,7 @@ from tdformer.evaluation.scores import Score
 from tdformer.logs.streaming.opening import read_whole
 from tests.decisions import GAMMA, exact_q, lookup, steered_value, steering, table_log
 from tests.processes import autoregression
-from tests.tuned import FEW_CENTRES, Tuned, in_pieces_of
+from tests.tuned import BRIEF_TRAINING, FEW_CENTRES, Tuned, in_pieces_of
 
 WHOLE = Tuned(**FEW_CENTRES)
 IN_PIECES = Tuned(**FEW_CENTRES, sizes=in_pieces_of(1024), sample_rows=1500)
@@ -52,6 +52,7 @@ def written(log, folder):
 def test_compare_gives_exactly_what_evaluate_gives(tuned, log, policy, random, tmp_path):
     path = written(log | {"half": np.arange(len(log["state"])) // 1200}, tmp_path)
     source = tdformer.load(path, keep=["half", "action"]) if tuned is WHOLE else path
+    tuned = Tuned(**vars(tuned.tuning) | BRIEF_TRAINING)
     policies = {"rule": policy, "random": random, "again": "action"}
     compared = tuned.compare(source, GAMMA, policies, by="half").results
     for name, each in (policies | {"logged": None}).items():

@@ -61,11 +61,16 @@ def test_a_lost_moved_changed_or_newly_required_argument_is_a_break(current):
     assert not breaks(["a", "b", "*c=1"], ["a", "b", "*d=0", "*c=1"])
 
 
+def lost_keys(name, current):
+    released = (pinned(f"surface-{x}")["json"][name] for x in RELEASES)
+    return set().union(*released) - set(current)
+
+
 def test_every_released_json_key_is_kept(run):
-    current = surface.json_keys(run)
-    for release in RELEASES:
-        for name, keys in pinned(f"surface-{release}")["json"].items():
-            assert set(keys) - set(current[name]) == set(), name
+    """The demo is slow, so its own test checks its keys."""
+    current = surface.json_keys(run, [name for name in surface.COMMANDS if name != "demo"])
+    lost = {name: lost_keys(name, keys) for name, keys in current.items()}
+    assert lost == {name: set() for name in current}
 
 
 def test_a_file_goes_through_just_the_migrations_after_its_version(tmp_path):

@@ -11,6 +11,8 @@ from tdformer.evaluation.core.tuning import Tuning
 from tdformer.logs.limits import Sizes
 
 FEW_CENTRES = {"centres": 300, "action_centres": 200}
+# For a test that two paths give the same answer, however good that is.
+BRIEF_TRAINING = {"training": (250, 250), "short_training": 250, "rollout_work": 0}
 
 
 def in_pieces_of(rows, **more):
@@ -30,6 +32,9 @@ class Tuned:
 
     def fit(self, log, gamma, **options):
         return Evaluator._of(log, self._settings(gamma, options), **options)._prepared()
+
+    def improve(self, log, gamma):
+        return Evaluator._of(log, self._settings(gamma, {})).improve()
 
     def _settings(self, gamma, options):
         """It takes those that are settings out of the options."""

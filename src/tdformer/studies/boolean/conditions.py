@@ -78,7 +78,7 @@ def _run(setup: Setup, job: tuple[Condition, int]) -> dict[str, Any]:
         task,
         condition.learner,
         updates=condition.updates,
-        samples=condition.samples and condition.samples // setup.pick(1, 2),
+        samples=condition.samples and condition.samples // setup.pick(1, 4),
         rule=condition.rule,
         freeze=condition.freeze,
         seed=seed,

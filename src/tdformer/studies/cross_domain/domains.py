@@ -105,7 +105,7 @@ def training_source(setup: Setup, domain: str, seed: int) -> Source:
 
 def recipe(setup: Setup) -> Recipe:
     return Recipe(
-        steps=setup.pick(200, 40),
+        steps=setup.pick(200, 20),
         context=2 * EPISODE,
         held_out=EPISODE,
         tasks=setup.pick(2, 1),
@@ -118,7 +118,7 @@ def test_tasks(setup: Setup, domain: str, seed: int) -> list[Task]:
     """One for each level of test noise, with goals that training never has."""
     options = {
         "episodes": context_lengths(setup)[-1] // EPISODE * 3 // 2,
-        "true_values": setup.pick(40, 8),
+        "true_values": setup.pick(40, 5),
         "gamma": GAMMA,
         "rollouts": setup.pick(4, 2),
     }

@@ -79,8 +79,9 @@ def emergence(setup: Setup) -> Findings:
 def _train(setup: Setup, setting: _Setting) -> Arrays:
     """Curves are (seeds, reports), and start before the first step."""
     chains, recipe, rng = setting.chains, setting.recipe, np.random.default_rng(2**32)
-    recipe = replace(recipe, steps=setup.pick(recipe.steps, recipe.steps // 8))
-    tasks = chains.draw(256, rng)
+    few = recipe.steps // 8 if setting.layers < 10 else 15
+    recipe = replace(recipe, steps=setup.pick(recipe.steps, few))
+    tasks = chains.draw(setup.pick(256, 32), rng)
     path = tasks.paths(recipe.context, rng)
     context = tasks.along(path)
     same_state = torch.arange(chains.states)[:, None] == path[:, None, :-1]
