@@ -281,8 +281,11 @@ def test_a_bias_that_stays_is_not_cured_by_more_episodes():
     prospects = found._planning.prospects
     biased = replace(prospects["bold"].estimates[0], bias={"model's weights": np.ones(1)})
     prospects["bold"] = replace(prospects["bold"], estimates=[biased])
-    with pytest.warns(UserWarning, match="its bias is larger than it. Log episodes of 'bold'"):
+    with pytest.warns(UserWarning, match="its bias is too large beside it. Log episodes of 'bold'"):
         assert found.episodes_needed("bold") is None
+    # A bias within ±1 may also lower the estimate, so four in five need 1 + 0.84 / 1.96 = 1.43.
+    with pytest.warns(UserWarning, match="its bias is too large beside it"):
+        assert found.episodes_needed("bold", difference=1.4) is None
     assert found.episodes_needed("bold", difference=1.5) < 2000
 
 

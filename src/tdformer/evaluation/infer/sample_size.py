@@ -2,7 +2,7 @@
 
 With n episodes in place of n₀, sampling errors and the biases that fade go as √(n₀ / n), and the
 rule of three as n₀ / n. The other biases stay. The answer is the least n at which the difference,
-less 0.84 standard errors, still passes the interval's side.
+less 0.84 standard deviations of its estimate, still passes the interval's side.
 """
 
 import math
@@ -88,27 +88,31 @@ def _need(
     least = math.ceil(facts.tuning.few_groups * facts.episodes / facts.groups)
     counts = range(least, _MOST_TIMES * facts.episodes)
 
-    def is_enough(count: int) -> bool:
+    def is_enough(count: float) -> bool:
         scaled = (_with_more(gap, count / facts.episodes) for gap in gaps)
         return any(
-            abs(difference) - ndtri(_POWER) * np.linalg.norm(x.errors)
-            > x.sides(facts.confidence, stretch)[0]
+            abs(difference) - ndtri(_POWER) * _deviation(x) > x.sides(facts.confidence, stretch)[0]
             for x in scaled
         )
 
     if (index := bisect_left(counts, True, key=is_enough)) < len(counts):
         return Need(counts[index])
     floors = {k: max(_with_more(x.estimates[0], math.inf).sides(0.5)) for k, x in pair.items()}
-    if _with_more(gaps[0], math.inf).sides(0.5)[0] < abs(difference):
+    if is_enough(math.inf):
         return Need(None, f"The difference is too small to show in {counts.stop:,} episodes.")
     most = facts.tuning.matters * max(floors.values())
     names = [name for name, x in floors.items() if x >= most and pair[name] is not logged]
-    return _instead("the bound on its bias is larger than it", names or list(pair))
+    return _instead("the bound on its bias is too large beside it", names or list(pair))
 
 
 def _instead(cause: str, names: Sequence[str]) -> Need:
     advice = _NO_HELP.format(cause, f"Log episodes of {' and '.join(map(quoted, names))} instead")
     return Need(None, advice, tuple(names))
+
+
+def _deviation(estimate: Estimate) -> float:
+    """Return how far a new log's estimate may stray. A bias moves it as well as widening it."""
+    return math.hypot(float(np.linalg.norm(estimate.errors)), estimate.bound / ndtri(0.975))
 
 
 def _with_more(estimate: Estimate, times: float) -> Estimate:
