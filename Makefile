@@ -48,7 +48,7 @@ benchmarks: .venv/installed test-peers
 	$(BIN)/python -m benchmarks.outcomes crashes
 	$(BIN)/python -m benchmarks.outcomes more-data
 	$(BIN)/python -m benchmarks.outcomes memory
-	$(BIN)/python -m benchmarks.improving mixed --seeds 0 2 --d3rlpy $(PEERS)
+	$(BIN)/python -m benchmarks.improving mixed --seeds 2 --d3rlpy $(PEERS)
 	$(BIN)/python -m benchmarks.improving no-effect
 	$(BIN)/python -m benchmarks.learning agent --marks 1 2 > $(RESULTS)/learning.md
 	$(BIN)/python -m benchmarks.learning pretrained-kernel --marks 1
