@@ -37,10 +37,10 @@ def iql(log: Arrays, env: str, python: str, marks: list[float]) -> list[str]:
     return [f"{x:.0f} ({count:,} steps)" for x, count in zip(found, steps, strict=True)]
 
 
-def mixed(names: list[str], seeds: list[int], python: str | None, factors: list[float]) -> None:
+def mixed(names: list[str], seeds: list[int], python: str | None) -> None:
     """A logger's return is the mean of its episodes in the log, of which each has a fifth."""
     titles = ("The log's return", "Its best logger's", "Improved", "Method", "Claimed")
-    peers = [f"IQL, in {x:g} × the time" for x in factors] if python else []
+    peers = ("IQL, in equal time", "In ten times that") if python else ()
     print_header("Log", "Seed", *titles, "CPU seconds", "One state (ms)", *peers)
     for name in names:
         for seed in seeds:
@@ -57,7 +57,7 @@ def mixed(names: list[str], seeds: list[int], python: str | None, factors: list[
             figures = (f"{x:.0f}" for x in (returns.mean(), best, score(TASKS[name], found.policy)))
             claimed, theirs = "yes" if found.better else "no", [""] * len(peers)
             if python and log["actions"].ndim > 1:  # IQL takes no discrete actions
-                theirs = iql(log, TASKS[name], python, [x * seconds for x in factors])
+                theirs = iql(log, TASKS[name], python, [seconds, 10 * seconds])
             print_row(name, seed, *figures, found._method, claimed, *times, *theirs)
 
 
@@ -78,10 +78,9 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--logs", type=int, default=40)
     parser.add_argument("--d3rlpy", metavar="PYTHON", help="an interpreter that has d3rlpy")
-    parser.add_argument("--times", type=float, nargs="+", default=[1, 10], help="IQL's, over ours")
     arguments = parser.parse_args()
     if arguments.part == "mixed":
-        mixed(arguments.only, arguments.seeds, arguments.d3rlpy, arguments.times)
+        mixed(arguments.only, arguments.seeds, arguments.d3rlpy)
     else:
         no_effect(arguments.logs)
 

@@ -18,10 +18,6 @@ SMALL = Tuned(**FEW_CENTRES)
 LARGE = Tuned(**FEW_CENTRES, sizes=in_pieces_of(1024), sample_rows=1500)
 
 
-def large(**changes):
-    return Tuned(**vars(LARGE.tuning) | changes)
-
-
 @pytest.fixture(autouse=True)
 def in_empty_folder(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
@@ -79,14 +75,14 @@ def test_pieces_give_about_the_interval_of_one_piece(log):
 )
 def test_neither_the_format_nor_the_size_of_pieces_matters(episodes, steps, history, layers):
     """Where pieces cut episodes, layers agree only as far as they have converged."""
-    tuned = large(most_layers=layers)
+    tuned = LARGE.but(most_layers=layers)
     frame = frame_of(autoregression(episodes, steps))
     frame.to_parquet("log.parquet")
     Path("parts").mkdir()
     for i, start in enumerate(range(0, len(frame), 2310)):
         frame[start : start + 2310].to_csv(f"parts/{i}.csv", index=False)
     first, *others = (tuned.evaluate(x, 0.8, history=history) for x in (frame, "log.parquet"))
-    longer = large(most_layers=layers, sizes=in_pieces_of(2048))
+    longer = LARGE.but(most_layers=layers, sizes=in_pieces_of(2048))
     for other in (*others, longer.evaluate("parts", 0.8, history=history)):
         assert_same(other, first, STATES.repeat(history, axis=0).reshape(-1, 2 * history))
         assert other.interval == pytest.approx(first.interval, abs=1e-5 * np.ptp(first.interval))
@@ -124,9 +120,9 @@ def test_layers_reach_the_answer_of_exact_sums(passes, horizon, policy):
     log = steering(discrete=False, episodes=1200)
     options = {"horizon": horizon, "policy": policy, "estimator": "td"}
     decays = {"final_decays": (1.0,), "decays": (0.1,)}  # layers would choose them on the sample
-    layered = large(**decays).evaluate(log, 0.9, **options)
+    layered = LARGE.but(**decays).evaluate(log, 0.9, **options)
     assert max(summed_rows(passes)) < 0.25
-    exact = large(**decays, most_layers=0).evaluate(log, 0.9, **options)
+    exact = LARGE.but(**decays, most_layers=0).evaluate(log, 0.9, **options)
     assert max(summed_rows(passes)) == 1
     width, states = np.ptp(exact.interval), log["state"][::50]
     assert layered.value == pytest.approx(exact.value, abs=0.1 * width)
@@ -136,7 +132,7 @@ def test_layers_reach_the_answer_of_exact_sums(passes, horizon, policy):
 
 
 def test_the_sample_grows_until_the_layers_converge(passes):
-    strict = large(sample_rows=500, layer_error=0, most_layers=1)
+    strict = LARGE.but(sample_rows=500, layer_error=0, most_layers=1)
     strict.evaluate(autoregression(600, 20), 0.9)
     first, second, last = summed_rows(passes)
     assert (second, last) == (4 * first, 1)
@@ -148,7 +144,7 @@ def test_a_rare_region_keeps_its_value_though_the_sample_has_little_of_it():
     rare = (np.arange(12_000) // 20 % 100 == 7)[:, None]
     log |= {name: log[name] + 12 * rare for name in ("observations", "next_observations")}
     log["rewards"] = np.where(rare[:, 0], 10, log["rewards"])
-    exact = large(most_layers=0)
+    exact = LARGE.but(most_layers=0)
     ours, theirs = (x.evaluate(log, 0.5).predict([[12, 12]])[0] for x in (LARGE, exact))
     assert theirs == pytest.approx(10 / (1 - 0.5), rel=0.1)
     assert ours == pytest.approx(theirs, rel=0.05)
@@ -157,7 +153,7 @@ def test_a_rare_region_keeps_its_value_though_the_sample_has_little_of_it():
 def test_a_result_from_layers_takes_an_update_by_layers():
     logs = [autoregression(600, 20, seed) for seed in range(2)]
     (first := LARGE.evaluate(logs[0], 0.9)).save("critic.safetensors")
-    exact = large(most_layers=0)
+    exact = LARGE.but(most_layers=0)
     whole = exact.evaluate(joined(*logs), 0.9, kernel=first)
     for result in (
         first.update(logs[1]),

@@ -52,7 +52,7 @@ def written(log, folder):
 def test_compare_gives_exactly_what_evaluate_gives(tuned, log, policy, random, tmp_path):
     path = written(log | {"half": np.arange(len(log["state"])) // 1200}, tmp_path)
     source = tdformer.load(path, keep=["half", "action"]) if tuned is WHOLE else path
-    tuned = Tuned(**vars(tuned.tuning) | BRIEF_TRAINING)
+    tuned = tuned.but(**BRIEF_TRAINING)
     policies = {"rule": policy, "random": random, "again": "action"}
     compared = tuned.compare(source, GAMMA, policies, by="half").results
     for name, each in (policies | {"logged": None}).items():

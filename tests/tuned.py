@@ -24,6 +24,9 @@ class Tuned:
     def __init__(self, **constants):
         self.tuning = Tuning(**constants)
 
+    def but(self, **changes):
+        return Tuned(**vars(self.tuning) | changes)
+
     def evaluate(self, log, gamma, **options):
         return evaluate_with(self._settings(gamma, options), log, **options)
 

@@ -109,13 +109,13 @@ def _by_layers(every: list[Solved], passes: Passes) -> dict[Target, Solved]:
     running = {x.target: (x, _whitening(x)) for x in every}
     every.clear()  # their sums go as soon as they are scaled up
     for depth, over in enumerate([between, *[passes] * tuning.most_layers], 1):
-        asked, found = list[Asked](), list[Each]()
+        found = list[tuple[Asked, Each]]()
         planned = [_with_layer(*x) for x in running.values()]
         for precision in dict.fromkeys(x for _, x in planned):
             alike = [own for own, x in planned if x == precision]
             work = partial(weigh, replace(design, precision=precision), alike, passes.layout)
-            asked, found = asked + alike, [*found, *over.run(f"TD layer {depth}", work)]
-        for own, (errors, products) in zip(asked, found, strict=True):
+            found += zip(alike, over.run(f"TD layer {depth}", work), strict=True)
+        for own, (errors, products) in found:
             (solved, whitening), layer = running.pop(own.target), cast(Layer, own.layer)
             solved = solved.with_sums(whitening.after(layer, products), over)
             solution = cast(DenseSolution, solved.solution)

@@ -18,6 +18,7 @@ from tdformer.evaluation.scores import Bias, Score, Terms, t_half_width
 from tdformer.logs.columns import Floats, Integers
 
 _DRAWS = 20_000  # put a critical value within about 0.01
+_BOUND_LEVEL = 0.95  # where a bias counts as noise, its bound is a limit at this level
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,12 @@ class Estimate:
         """Return the bound on the estimate's bias."""
         return math.hypot(*(float(np.linalg.norm(x)) for x in self.bias.values()))
 
+    @property
+    def deviation(self) -> float:
+        """Return how far a new log's estimate may stray. A bias moves it as well as widening it."""
+        bias = self.bound / _normal_quantile(_BOUND_LEVEL)
+        return math.hypot(float(np.linalg.norm(self.errors)), bias)
+
     def sides(self, confidence: float, stretch: float = 1) -> tuple[float, float]:
         """Return how far the interval reaches below and above. One of many has a `stretch`."""
         sampled, z = t_half_width(self.errors, confidence), _normal_quantile(confidence)
@@ -104,7 +111,8 @@ def stretches(estimates: Sequence[Estimate], confidence: float) -> tuple[float, 
     """
     units, z = np.unique(np.concatenate([x.units for x in estimates])), _normal_quantile(confidence)
     errors = [np.bincount(units.searchsorted(x.units), x.errors, len(units)) for x in estimates]
-    bias = [x / _normal_quantile(0.95) for x in _aligned([x.bias for x in estimates]).values()]
+    bounds = _aligned([x.bias for x in estimates]).values()
+    bias = [x / _normal_quantile(_BOUND_LEVEL) for x in bounds]
     loadings = np.nan_to_num(np.hstack([np.stack(errors), *bias]), posinf=0, neginf=0)
     loadings -= loadings.mean(axis=0)  # what all share does not count, and would drown the rest
     variances, directions = np.linalg.eigh(loadings @ loadings.T)

@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import NamedTuple
 
-import numpy as np
 from scipy.special import ndtri
 
 from tdformer._messages import quoted
@@ -91,15 +90,15 @@ def _need(
     def is_enough(count: float) -> bool:
         scaled = (_with_more(gap, count / facts.episodes) for gap in gaps)
         return any(
-            abs(difference) - ndtri(_POWER) * _deviation(x) > x.sides(facts.confidence, stretch)[0]
+            abs(difference) - ndtri(_POWER) * x.deviation > x.sides(facts.confidence, stretch)[0]
             for x in scaled
         )
 
     if (index := bisect_left(counts, True, key=is_enough)) < len(counts):
         return Need(counts[index])
-    floors = {k: max(_with_more(x.estimates[0], math.inf).sides(0.5)) for k, x in pair.items()}
     if is_enough(math.inf):
         return Need(None, f"The difference is too small to show in {counts.stop:,} episodes.")
+    floors = {k: max(_with_more(x.estimates[0], math.inf).sides(0.5)) for k, x in pair.items()}
     most = facts.tuning.matters * max(floors.values())
     names = [name for name, x in floors.items() if x >= most and pair[name] is not logged]
     return _instead("the bound on its bias is too large beside it", names or list(pair))
@@ -108,11 +107,6 @@ def _need(
 def _instead(cause: str, names: Sequence[str]) -> Need:
     advice = _NO_HELP.format(cause, f"Log episodes of {' and '.join(map(quoted, names))} instead")
     return Need(None, advice, tuple(names))
-
-
-def _deviation(estimate: Estimate) -> float:
-    """Return how far a new log's estimate may stray. A bias moves it as well as widening it."""
-    return math.hypot(float(np.linalg.norm(estimate.errors)), estimate.bound / ndtri(0.975))
 
 
 def _with_more(estimate: Estimate, times: float) -> Estimate:

@@ -70,7 +70,7 @@ _SETTINGS = {
 
 def emergence(setup: Setup) -> Findings:
     runs = {name: _train(setup, setting) for name, setting in _SETTINGS.items()}
-    claims = [claim for name in ("3 layers", "no masks") for claim in _likeness(name, runs[name])]
+    claims = [x for name in (_AS_IN_THE_PAPER, "no masks") for x in _likeness(name, runs[name])]
     claims += [claim for name, run in runs.items() for claim in _convergence(name, run)]
     settings = {name: asdict(setting) for name, setting in _SETTINGS.items()}
     return Findings(claims, {"settings": settings, "depths": _DEPTHS} | runs, _figure(runs))
