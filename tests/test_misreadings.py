@@ -18,7 +18,7 @@ from torch import distributions as D
 
 import tdformer
 from tdformer import InputError
-from tdformer._policies import UserPolicy
+from tdformer.policies.calling import UserPolicy
 from tests.decisions import steering, table_log
 from tests.test_objects import Paid, guesses
 from tests.test_other_policies import holds

@@ -157,7 +157,7 @@ def _as_onnx(policy: "tdformer.Policy") -> bytes:
     """Its inputs are `states` and any `allowed`, for any number of rows, and it gives `actions`."""
     import torch
 
-    from tdformer._onnx import with_labels
+    from tdformer.policies.onnx import with_labels
 
     schema, actions = policy._schema, policy._critic.actions
     given = {"states": torch.zeros(2, *(schema.history, schema.width)[schema.history == 1 :])}

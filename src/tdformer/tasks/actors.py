@@ -8,10 +8,10 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from tdformer._checks import require
-from tdformer._memory import Memory
 from tdformer._messages import InputError, option
-from tdformer._onnx import is_onnx
-from tdformer._policies import UserPolicy, as_numbers, as_probabilities, wrong_shape
+from tdformer.policies.calling import UserPolicy, as_numbers, as_probabilities, wrong_shape
+from tdformer.policies.memory import Memory
+from tdformer.policies.onnx import is_onnx
 from tdformer.tasks.simulators import Observation, Simulator
 
 Policy = Callable[..., Any] | str | None

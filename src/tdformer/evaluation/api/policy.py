@@ -15,7 +15,6 @@ from torch import Tensor
 from tdformer._cluster import sendable
 from tdformer._devices import full_precision
 from tdformer._messages import InputError, listed, option, printable
-from tdformer._policies import Observations
 from tdformer.evaluation.api.actor import Actor, Lookup, Network, PolicyModule
 from tdformer.evaluation.api.result import warn_of_unseen
 from tdformer.evaluation.api.stored import POLICY, restore_critic, store_critic
@@ -28,6 +27,7 @@ from tdformer.evaluation.critics.base import Critic
 from tdformer.evaluation.critics.table import Table
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.logs.columns.states import StateSchema
+from tdformer.policies.calling import Observations
 
 MaskFunction = Callable[[NDArray[Any]], Any]
 _WORK_OF_A_KEY = 20  # in multiplications, as a policy looks for a state's neighbours among them

@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tdformer._messages import InputError, listed, option, quoted
-from tdformer._policies import as_numbers, as_probabilities, wrong_shape
 from tdformer._rows import distinct
 from tdformer.evaluation.core.settings import Settings
 from tdformer.evaluation.core.tuning import Tuning
 from tdformer.logs.columns.actions import is_one_hot, sorted_labels
 from tdformer.logs.streaming.piece import ACTIONS, Piece
+from tdformer.policies.calling import as_numbers, as_probabilities, wrong_shape
 from tdformer.td.kernels import GaussianKernel
 
 _MOST_LABELS = 2000

@@ -12,16 +12,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tdformer._cluster import sendable
-from tdformer._distributions import log_density
-from tdformer._memory import Memory
 from tdformer._messages import InputError, listed, option, quoted
-from tdformer._onnx import is_onnx
-from tdformer._policies import UserPolicy, one_blas_thread, wrong_shape
 from tdformer._rows import distinct
 from tdformer.evaluation.core.actions import ActionSpace, Decisions
 from tdformer.evaluation.core.batch import Batch
 from tdformer.evaluation.core.log import Log, spaced
 from tdformer.evaluation.core.settings import Settings
+from tdformer.policies.calling import UserPolicy, one_blas_thread, wrong_shape
+from tdformer.policies.distributions import log_density
+from tdformer.policies.memory import Memory
+from tdformer.policies.onnx import is_onnx
 from tdformer.td.context import slices
 
 _OBSERVATIONS_IN_A_CALL = 4096  # a network's hidden layers then stay in the cache

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from tdformer._messages import InputError, option
-from tdformer._policies import one_blas_thread
 from tdformer.evaluation.core.log import Log
 from tdformer.evaluation.core.settings import Settings
 from tdformer.evaluation.core.survey import episode_worth, steps_worth
@@ -19,6 +18,7 @@ from tdformer.evaluation.core.targets import Target
 from tdformer.evaluation.dynamics.model import Model
 from tdformer.evaluation.scores import beyond_chance
 from tdformer.logs.columns import Flags, Floats, Integers
+from tdformer.policies.calling import one_blas_thread
 from tdformer.td.context import Context
 
 

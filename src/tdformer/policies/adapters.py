@@ -16,8 +16,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tdformer._memory import takes_memory, with_memory
 from tdformer._messages import InputError, listed, option
+from tdformer.policies.memory import takes_memory, with_memory
 
 _PLACE = re.compile(r"_?\[?(\d+)\]?$")
 _COMPARED_STATES = 1000

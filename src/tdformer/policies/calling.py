@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
 from torch.distributions import Categorical, Distribution, OneHotCategorical
 
-from tdformer._adapters import adapted
-from tdformer._distributions import global_state, log_density, seeded
-from tdformer._memory import Memory, takes_memory, with_memory
 from tdformer._messages import InputError, listed, option, quoted
-from tdformer._onnx import OnnxPolicy, is_onnx
+from tdformer.policies.adapters import adapted
+from tdformer.policies.distributions import global_state, log_density, seeded
+from tdformer.policies.memory import Memory, takes_memory, with_memory
+from tdformer.policies.onnx import OnnxPolicy, is_onnx
 
 
 class Observations(np.ndarray[Any, Any]):
