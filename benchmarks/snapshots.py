@@ -205,6 +205,8 @@ def dqn(seed: int) -> Problem:
 _DEEP_OPE = {
     "hopper": ("Hopper-v5", SquashedGaussian, 100_000, None),
     "halfcheetah": ("HalfCheetah-v5", SquashedGaussian, 100_000, None),
+    "walker2d": ("Walker2d-v5", SquashedGaussian, 100_000, None),
+    "relocate": ("AdroitHandRelocate-v1", ClippedGaussian, 50_000, 200),
     "door": ("AdroitHandDoor-v1", ClippedGaussian, 50_000, 200),
 }
 _LOGGERS = {"mixed": (0, 2, 4, 6, 8), "single": (3,)}

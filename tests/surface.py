@@ -21,6 +21,8 @@ COMMANDS = {
     "compare": "compare log.csv --gamma 0.9 --policy-columns new --by state",
     "improve": "improve log.csv --gamma 0.9 --state state --save policy",
     "predict actions": "predict policy log.csv",
+    "fit": "fit log.csv --gamma 0.9 --state state --save fit",
+    "learn": "learn FrozenLake-v1 --steps 20",
     "demo": "demo",
     "collect": "collect CartPole-v1 --episodes 2 --true-values 2 --gamma 0 --workers 1 --out a.npz",
     "pretrain": "pretrain softmax --steps 2",

@@ -7,6 +7,7 @@ names for their version.
 import json
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 
@@ -14,11 +15,12 @@ import tdformer
 from tdformer._storage import Format
 from tests import surface
 from tests.decisions import steering
+from tests.stored_objects import AGENTS, EVALUATORS, POLICIES
 from tests.stored_results import measured, sign
 from tests.test_other_policies import holds
 
 STORED = Path(__file__).parent / "stored"
-RELEASES = ("v1", "68508d1")
+RELEASES = ("v1", "68508d1", "a74a473")
 
 
 def pinned(name):
@@ -27,9 +29,10 @@ def pinned(name):
 
 FILES = {
     f"{name}-{version}": expected
-    for version in ("v1", "v2", "v3", "v4", "v5", "68508d1")
+    for version in ("v1", "v2", "v3", "v4", "v5", "68508d1", "a74a473")
     for name, expected in pinned(f"results-{version}").items()
 }
+OBJECTS = pinned("objects-a74a473")
 
 
 def breaks(released, current):
@@ -62,7 +65,7 @@ def test_a_lost_moved_changed_or_newly_required_argument_is_a_break(current):
 
 
 def lost_keys(name, current):
-    released = (pinned(f"surface-{x}")["json"][name] for x in RELEASES)
+    released = (pinned(f"surface-{x}")["json"].get(name, ()) for x in RELEASES)
     return set().union(*released) - set(current)
 
 
@@ -102,3 +105,45 @@ def test_stored_results_open_predict_the_same_and_take_new_episodes(name, saved_
         # An update's interval rests on the folds and on allowances, which are free to change.
         tolerance = 0.3 if key == "updated width" else 1e-7
         np.testing.assert_allclose(found[key], numbers, rtol=tolerance, err_msg=key)
+
+
+def opened(load, name, saved_again, folder):
+    stored = load(STORED / f"{name}-a74a473.safetensors")
+    if not saved_again:
+        return stored
+    stored.save(folder / "again")
+    return load(folder / "again")
+
+
+@pytest.mark.parametrize("saved_again", [False, True])
+@pytest.mark.parametrize("name", EVALUATORS)
+def test_stored_evaluators_answer_as_they_did(name, saved_again, tmp_path):
+    fitted, expected = opened(tdformer.load_evaluator, name, saved_again, tmp_path), OBJECTS[name]
+    log, _, policy = EVALUATORS[name]
+    result = fitted.evaluate(policy)
+    # Rollouts may meet other noise, which moves a value by a small part of its interval.
+    noise = 0.1 * np.ptp(expected["interval"])
+    assert result.value == pytest.approx(expected["value"], abs=noise)
+    assert list(result.outcomes) == list(expected["outcomes"])
+    assert result.episodes == expected["episodes"]
+    if not saved_again:
+        assert fitted.update(log(1)).evaluate().episodes == 2 * expected["episodes"]
+
+
+@pytest.mark.parametrize("saved_again", [False, True])
+@pytest.mark.parametrize("name", POLICIES)
+def test_stored_policies_act_as_they_did(name, saved_again, tmp_path):
+    policy, expected = opened(tdformer.load_policy, name, saved_again, tmp_path), OBJECTS[name]
+    states = np.reshape(POLICIES[name][1], (-1, 1))
+    np.testing.assert_allclose(policy(states), expected["actions"], rtol=1e-5)
+    assert repr(policy) == expected["rule"]
+
+
+@pytest.mark.parametrize("saved_again", [False, True])
+@pytest.mark.parametrize("name", AGENTS)
+def test_stored_agents_act_as_they_did_and_learn_on(name, saved_again, tmp_path):
+    agent, expected = opened(tdformer.load_agent, name, saved_again, tmp_path), OBJECTS[name]
+    task, steps, states = AGENTS[name]
+    np.testing.assert_allclose(agent(states), expected["actions"], atol=1e-3)
+    agent.learn(gym.make(task), 3)
+    assert len(agent.log) == steps + 3
