@@ -25,6 +25,7 @@ class Context:
     A termination is a discount of 0. Where a run of transitions stops without one, its final state
     follows as a token that is no source, with reward and discount 0. Fold k is
     `fold_edges[k]:fold_edges[k + 1]`. `actions` are 0 unless another policy is to be valued.
+    `weighting` is None where all tokens count alike. Read it through `sample_weights`.
     """
 
     states: Tensor
@@ -33,6 +34,7 @@ class Context:
     discounts: Tensor
     is_source: Tensor
     fold_edges: tuple[int, ...]
+    weighting: Tensor | None = field(default=None, kw_only=True)
     _memo: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
     @staticmethod
@@ -80,6 +82,14 @@ class Context:
     def sources(self) -> Tensor:
         return self.is_source.nonzero()[:, 0]
 
+    @property
+    def sample_weights(self) -> Tensor:
+        """How much each token counts, (tokens,). It is the same throughout an episode.
+
+        The weights of a whole log's episodes average 1, and without any each is 1.
+        """
+        return torch.ones_like(self.rewards) if self.weighting is None else self.weighting
+
     def fold_of(self, tokens: Tensor) -> Tensor:
         return torch.bucketize(tokens.contiguous(), torch.tensor(self.fold_edges[1:]), right=True)
 
@@ -126,7 +136,8 @@ class Context:
         is_source = self.is_source[tokens] & keeps_successor
         rewards, discounts = (x[tokens] * is_source for x in (self.rewards, self.discounts))
         states, actions = self.states[tokens], self.actions[tokens]
-        return Context(states, actions, rewards, discounts, is_source, tuple(edges))
+        parts = states, actions, rewards, discounts, is_source, tuple(edges)
+        return Context(*parts, weighting=self._weighting_of(tokens))
 
     def of_folds(self, folds: Sequence[int]) -> "Context":
         """The tokens of those folds alone, dealt into as many folds as there were."""
@@ -135,9 +146,11 @@ class Context:
             x[tokens] for x in (self.rewards, self.discounts, self.is_source)
         )
         edges = _even_edges(discounts, len(self.fold_edges) - 1)
-        return Context(
-            self.states[tokens], self.actions[tokens], rewards, discounts, is_source, edges
-        )
+        parts = self.states[tokens], self.actions[tokens], rewards, discounts, is_source, edges
+        return Context(*parts, weighting=self._weighting_of(tokens))
+
+    def _weighting_of(self, tokens: Tensor) -> Tensor | None:
+        return None if self.weighting is None else self.weighting[tokens]
 
     def looking_ahead(self, steps: int | None) -> Self:
         """The discounted problem that looks about that far ahead."""

@@ -13,9 +13,9 @@ from tdformer._hashing import Hashes, remainder, scramble
 from tdformer.evaluation.core.actions import ActionSpace
 from tdformer.evaluation.core.batch import Batch, Episodes, Returns, UnitSums
 from tdformer.evaluation.core.settings import Settings
-from tdformer.logs.columns import Integers
+from tdformer.logs.columns import Floats, Integers
 from tdformer.logs.columns.states import StateSchema
-from tdformer.logs.streaming.piece import ACTIONS, Piece
+from tdformer.logs.streaming.piece import ACTIONS, WEIGHTS, Piece
 
 UNPOOLED = 2**52  # a unit is then still exact as a float
 
@@ -33,6 +33,7 @@ class Layout:
         modulus: a unit is a hash modulo this. A small one pools many groups.
         dealt: the fold of each hash, modulo this array's length.
         by_episode: sums are kept for each episode, and not only for each unit.
+        weight_unit: the sample weight that counts as 1, which is the mean over the episodes.
     """
 
     settings: Settings
@@ -44,6 +45,12 @@ class Layout:
     dealt: NDArray[np.int8] | None = None
     actions: ActionSpace | None = None
     by_episode: bool = True
+    weight_unit: float = 1.0
+
+    def sample_weights(self, piece: Piece) -> Floats:
+        """Return how much each row counts."""
+        weights: Floats = piece.columns.get(WEIGHTS, np.ones(len(piece))) / self.weight_unit
+        return weights
 
     def hashed(self, rows: Integers, stream: int = 0) -> Hashes:
         return scramble(rows + self.rows_before, self.settings.seed + stream)
@@ -83,6 +90,7 @@ class Layout:
         no_actions = torch.zeros(len(row), dtype=torch.int64)
         whole = whole_returns(piece, settings)
         first, last = token[whole.first], token[whole.token] + torch.tensor(has_next)[whole.token]
+        weights = torch.from_numpy(self.sample_weights(piece)[row])
         return Batch(
             torch.from_numpy(by_token(piece.states, piece.next_states)),
             self.actions.read(columns[ACTIONS], len(row)) if self.actions else no_actions,
@@ -101,6 +109,7 @@ class Layout:
             ~(is_final & (piece.last | piece.jumps)[row]),
             Returns.from_start(first, settings.stages),
             replace(whole, token=last, first=first),
+            weighting=weights if WEIGHTS in piece.columns else None,
         )
 
     def summed(self, batch: Batch, by_token: Tensor) -> UnitSums:

@@ -31,6 +31,7 @@ from tdformer.logs.notes import Note
 from tdformer.logs.streaming.piece import WEIGHTS, Piece
 from tdformer.logs.streaming.pieces import Pieces, one_pass
 from tdformer.logs.streaming.plan import STRETCH
+from tdformer.logs.streaming.segments import mean_weight
 
 _Sum = TypeVar("_Sum")
 
@@ -170,7 +171,8 @@ def surveyed(
     before = earlier.rows if earlier else 0
     # A power of 2, so that it divides the lengths at which long episodes are cut into pieces.
     short = 2 ** int(math.log2(max((before + pieces.rows) // tuning.blocks, 1)))
-    layout = Layout(settings, schema, before, min(short, request.stretch))
+    weight_unit = mean_weight(pieces, settings.progress)
+    layout = Layout(settings, schema, before, min(short, request.stretch), weight_unit=weight_unit)
     work = partial(survey, layout, pieces.rows, request.with_actions)
     found = one_pass("Sampling the log", work, pieces, settings.progress)
     if not found.totals.transitions:

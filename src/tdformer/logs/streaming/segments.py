@@ -76,6 +76,17 @@ def weights_of(pieces: Pieces, progress: bool) -> tuple[Integers, Floats]:
     return np.sort(episodes), weights[np.argsort(episodes)] / weights.mean()
 
 
+def mean_weight(pieces: Pieces, progress: bool) -> float:
+    """Return the mean of the episodes' sample weights, which is 1 if the log has none."""
+    if "weight" not in pieces.roles.values():
+        return 1.0
+    found = one_pass("Reading the weights", partial(_first_values, WEIGHTS), pieces, progress)
+    weights = np.concatenate([weights for _, weights in found])
+    if not weights.any():
+        raise InputError(f"Every episode's weight is 0. Check {option('weight')}.")
+    return float(weights.mean())
+
+
 def table_of(rows: Piece) -> dict[str, NDArray[Any]]:
     """Return the latest observation and the kept columns, by name."""
     latest = replace(rows.schema, history=1).table(rows.states)
