@@ -2,15 +2,18 @@
 
 import os
 import secrets
-import signal
-import threading
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 
+import safetensors
+
 from tdformer._messages import InputError, printable
+from tdformer._signals import signals_deferred
 
 Inputs = Iterable[str | os.PathLike[str]]
+
+# These hold a log or hours of training, which may exist nowhere else.
+_COSTLY_KINDS = ("evaluator", "agent", "checkpoint")
 
 
 def _as_path(path: object) -> Path:
@@ -28,8 +31,34 @@ def existing_file(path: str | os.PathLike[str]) -> Path:
     return found
 
 
-def writable_file(path: str | os.PathLike[str], inputs: Inputs = ()) -> Path:
-    """It must be none of the `inputs`, under any name, nor a file within a folder among them."""
+def stored_metadata(path: str | os.PathLike[str]) -> dict[str, str]:
+    """Return the header's metadata, which is empty unless this is a sound safetensors file."""
+    file = _as_path(path)
+    if not file.is_file():
+        return {}
+    try:
+        with safetensors.safe_open(file, framework="numpy") as stored:
+            return stored.metadata() or {}
+    except (safetensors.SafetensorError, OSError):
+        return {}
+
+
+def stored_kind(path: str | os.PathLike[str]) -> str | None:
+    """Return what tdformer saved there, such as "result" or "agent", or None."""
+    owner, _, kind = stored_metadata(path).get("format", "").partition("-")
+    return kind if owner == "tdformer" else None
+
+
+def writable_file(
+    path: str | os.PathLike[str], inputs: Inputs = (), kind: str | None = None
+) -> Path:
+    """Return the path, if writing there loses nothing.
+
+    Args:
+        inputs: it must be none of these, under any name, nor a file within a folder among them.
+        kind: what is to be saved, as `stored_kind` names it. None for a page, a table or a chart,
+            which replace nothing that was saved.
+    """
     target = _as_path(path).resolve()
     for other in (_as_path(each).resolve() for each in inputs):
         both_exist = target.exists() and other.exists()
@@ -44,31 +73,22 @@ def writable_file(path: str | os.PathLike[str], inputs: Inputs = ()) -> Path:
         raise InputError(
             f"Cannot write to {printable(path)}: its folder does not exist. Create the folder."
         )
+    present = stored_kind(target)
+    if present not in (None, kind) and (kind is None or present in _COSTLY_KINDS):
+        raise InputError(
+            f"Writing {printable(path)} would overwrite the {printable(present)} that is saved "
+            "there. Give another name, or delete that file."
+        )
     return target
 
 
-def write_atomically(path: str | os.PathLike[str], content: bytes, inputs: Inputs = ()) -> None:
+def write_atomically(
+    path: str | os.PathLike[str], content: bytes, inputs: Inputs = (), kind: str | None = None
+) -> None:
     """Afterwards the file holds either all of `content` or what it held before."""
-    target = writable_file(path, inputs)
-    with _termination_deferred():
+    target = writable_file(path, inputs, kind)
+    with signals_deferred():  # or else the partial file would be left behind
         _replace(target, content)
-
-
-@contextmanager
-def _termination_deferred() -> Iterator[None]:
-    """By default SIGTERM ends a process at once, which would leave the partial file behind."""
-    is_main = threading.current_thread() is threading.main_thread()
-    if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
-        yield
-        return
-    received: list[int] = []
-    signal.signal(signal.SIGTERM, lambda number, _: received.append(number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        if received:
-            signal.raise_signal(signal.SIGTERM)
 
 
 def _replace(target: Path, content: bytes) -> None:

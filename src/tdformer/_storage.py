@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import safetensors
@@ -12,13 +13,15 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from tdformer._files import Inputs, existing_file, write_atomically
+from tdformer._files import Inputs, existing_file, stored_kind, write_atomically
 from tdformer._messages import InputError, printable, quoted
 
 Description = dict[str, Any]
 Tensors = dict[str, Tensor]
 # Rewrites a description and its tensors, in place, from one version's layout to the next one's.
 Migration = Callable[[Description, Tensors], None]
+
+_HEADER_START = b'{"__metadata__"'
 
 
 @dataclass(frozen=True)
@@ -54,14 +57,10 @@ class Format:
             "description": text,
             "sha256": checksum(text, tensors),
         }
-        write_atomically(path, safetensors.torch.save(tensors, metadata), inputs)
+        write_atomically(path, safetensors.torch.save(tensors, metadata), inputs, self.noun)
 
     def holds(self, path: str | os.PathLike[str]) -> bool:
-        try:
-            with safetensors.safe_open(existing_file(path), framework="pt") as stored:
-                return (stored.metadata() or {}).get("format") == f"tdformer-{self.noun}"
-        except (safetensors.SafetensorError, OSError):
-            return False
+        return kind_of(path) == self.noun
 
     def read(self, path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:
         file = existing_file(path)
@@ -90,6 +89,23 @@ class Format:
         for migrate in self.migrations[int(version) - 1 :]:
             migrate(description, tensors)
         return description, tensors
+
+
+def kind_of(path: str | os.PathLike[str]) -> str | None:
+    """Return what tdformer saved in a file, if anything. One that was cut short is refused."""
+    file = existing_file(path)
+    kind = stored_kind(file)
+    if kind is None and _starts_as_stored(file):
+        raise InputError(
+            f"{printable(file)} is damaged, or was not saved by tdformer. Copy or save it again."
+        )
+    return kind
+
+
+def _starts_as_stored(file: Path) -> bool:
+    with file.open("rb") as opened:
+        opened.seek(8)  # past the length of the header
+        return opened.read(len(_HEADER_START)) == _HEADER_START
 
 
 def prefixed(prefix: str, tensors: Tensors) -> Tensors:

@@ -22,6 +22,7 @@ _DEMO_GAMMA, _DEMO_EPISODES = 0.99, 100
 
 @reads_a_log
 def compare(
+    invocation: typer.Context,
     log: LogFile,
     gamma: flags.Gamma = None,
     policy: Annotated[
@@ -70,7 +71,7 @@ def compare(
     columns = [name for given in policies.values() if isinstance(given, list) for name in given]
     # The report shows rows of the log, so it is then held in memory.
     most, keep = flags.limits(limits), columns if report else None
-    trajectories, gamma = log.opened(gamma, device, scheduler, keep, by, list(most))
+    trajectories, gamma = log.opened(invocation, gamma, device, scheduler, keep, by, list(most))
     comparison = tdformer.compare(
         trajectories,
         gamma,
@@ -98,6 +99,7 @@ def compare(
 
 @reads_a_log
 def improve(
+    invocation: typer.Context,
     log: LogFile,
     gamma: flags.Gamma = None,
     save: Annotated[
@@ -120,7 +122,7 @@ def improve(
     as_json: flags.Json = False,
 ) -> None:
     """Derive a better policy from half of the episodes, and estimate its gain on the others."""
-    flags.check_destinations([save, onnx], log.path)
+    flags.check_destinations([onnx], log.path, save=save, kind="policy")
     if onnx and not find_spec("onnxscript"):
         raise InputError(
             "--onnx needs onnx and onnxscript. Install them with `pip install '.[onnx]'` in "
@@ -130,7 +132,7 @@ def improve(
     columns = flags.names(allowed_columns)
     mask = flags.imported("--allowed", allowed) if allowed else columns
     found = tdformer.improve(
-        *log.opened(gamma, device, keep=columns or ()),
+        *log.opened(invocation, gamma, device, keep=columns or ()),
         allowed=mask,
         horizon=horizon,
         history=history,

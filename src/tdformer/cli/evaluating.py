@@ -38,7 +38,7 @@ def fit(
     as_json: Json = False,
 ) -> None:
     """Fit a log once. `evaluate`, `compare`, `improve` and `update` then take the file."""
-    flags.check_destinations([save], log.path, [start_states])
+    flags.check_destinations([], log.path, [start_states], save=save, kind="evaluator")
     fitted = tdformer.fit(
         log.load(flags.names(keep) or ()),
         gamma,
@@ -72,6 +72,7 @@ def _keep(fitted: "Evaluator", path: Path, as_json: bool) -> None:
 
 @reads_a_log
 def evaluate(
+    invocation: typer.Context,
     log: LogFile,
     gamma: flags.Gamma = None,
     policy: Annotated[
@@ -117,7 +118,8 @@ def evaluate(
     from tdformer.logs.formats.writing import table_destination, write_table
 
     inputs = [start_states, weights, policy, kernel]
-    flags.check_destinations([save, report, values, episode_values], log.path, inputs)
+    outputs = [report, values, episode_values]
+    flags.check_destinations(outputs, log.path, inputs, save=save, kind="result")
     tables = {values: tdformer.row_values, episode_values: tdformer.episode_values}
     tables_asked = {table_destination(path): make for path, make in tables.items() if path}
     flags.at_most_one(policy=policy, policy_columns=policy_columns)
@@ -125,7 +127,7 @@ def evaluate(
     other = flags.policy(policy) if policy else columns
     # These show rows of the log, so it is then held in memory.
     keep = (columns or []) if report or tables_asked else None
-    trajectories, gamma = log.opened(gamma, device, scheduler, keep)
+    trajectories, gamma = log.opened(invocation, gamma, device, scheduler, keep)
     result = tdformer.evaluate(
         trajectories,
         gamma,
@@ -170,17 +172,19 @@ def update(
     as_json: Json = False,
 ) -> None:
     """Add new episodes to a saved result or fit. By default they are read as its first log was."""
-    from tdformer.evaluation.api.stored import EVALUATOR
+    from tdformer.evaluation.api.stored import EVALUATOR, sources_of
 
-    flags.check_destinations([save], log.path)
-    if EVALUATOR.holds(model):
+    is_fit = EVALUATOR.holds(model)
+    inputs, kind = (sources_of(model), "evaluator") if is_fit else ((), "result")
+    flags.check_destinations([], log.path, inputs, save=save, kind=kind)
+    if is_fit:
         if save is None:
             raise InputError("The new fit would be lost. Give --save, which may be the same file.")
         fitted = tdformer.load_evaluator(model, device=device, scheduler=scheduler, progress=True)
-        _keep(fitted.update(log.scan()), save, as_json)
+        _keep(fitted.update(log.unread()), save, as_json)
         return
     earlier = tdformer.load_result(model)
-    result = earlier.update(log.scan(), device=device, scheduler=scheduler, progress=True)
+    result = earlier.update(log.unread(), device=device, scheduler=scheduler, progress=True)
     printing.result(result, as_json)
     if result.status == "failed":
         raise typer.Exit(1)

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import tdformer
-from tdformer._files import writable_file
+from tdformer._files import stored_kind, writable_file
 from tdformer._messages import InputError, printable, quoted
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
@@ -78,13 +78,35 @@ def at_most_one(**given: object) -> None:
         raise InputError(f"{both} do not go together. Give one of them.")
 
 
+def typed(invocation: typer.Context, *names: str) -> dict[str, Any]:
+    """Return those of the flags that were given, even if their values are the defaults."""
+    sources = {name: invocation.get_parameter_source(name) for name in names}
+    given = [name for name, source in sources.items() if source and source.name != "DEFAULT"]
+    return {name: invocation.params[name] for name in given}
+
+
 def check_destinations(
-    outputs: Sequence[Path | None], log: Path, inputs: Sequence[Path | str | None] = ()
+    outputs: Sequence[Path | None],
+    log: Path,
+    inputs: Sequence[Path | str | None] = (),
+    *,
+    save: Path | None = None,
+    kind: str | None = None,
 ) -> None:
-    """Before the work, so that none is lost. Each must differ from the inputs and the others."""
+    """Before the work, so that none is lost. Each must differ from the inputs and the others.
+
+    Args:
+        outputs: pages, tables and other files that tdformer does not read back as its own.
+        save, kind: a further output, and what is to be saved there, such as "result".
+    """
+    from tdformer.evaluation.api.stored import EVALUATOR, sources_of
     from tdformer.logs.formats.sources import files_of
 
     taken = [*files_of(log), *filter(None, inputs)]
+    if stored_kind(log) == EVALUATOR.noun:
+        taken += sources_of(log)
+    if save:
+        taken.append(writable_file(save, taken, kind))
     for path in filter(None, outputs):
         taken.append(writable_file(path, taken))
 

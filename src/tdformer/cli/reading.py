@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import tdformer
-from tdformer._messages import InputError, option
-from tdformer.cli.flags import names
+from tdformer._messages import InputError, option, printable
+from tdformer.cli.flags import names, typed
 
 if TYPE_CHECKING:
+    from tdformer.evaluation.api.evaluator import Evaluator
     from tdformer.logs.loading import Scan
     from tdformer.logs.trajectories import Trajectories
 
@@ -59,10 +60,13 @@ class LogFile:
     def load(self, keep: Sequence[str] = ()) -> "Trajectories":
         from tdformer.logs.loading import load_for
 
+        if self._holds_a_fit():
+            return self._fit()._whole().log
         return load_for(self.scan(), keep, None)
 
     def opened(
         self,
+        invocation: typer.Context,
         gamma: float | None,
         device: str,
         scheduler: str | None = None,
@@ -71,25 +75,41 @@ class LogFile:
         outcomes: Sequence[str] = (),
     ) -> tuple[Any, float]:
         """The log or the evaluator that the file holds, and its gamma. With `keep` it is loaded."""
-        from tdformer.evaluation.api.stored import EVALUATOR
         from tdformer.logs.loading import load_for, with_outcomes
 
-        if not (self.path.is_file() and EVALUATOR.holds(self.path)):
+        if not self._holds_a_fit():
             if gamma is None:
                 raise InputError("Missing option '--gamma'. Give a discount, such as 0.99.")
             log = with_outcomes(self.scan(), outcomes)
             return log if keep is None else load_for(log, keep, by), gamma
+        found = self._fit(device, scheduler)
+        found = found._told(**typed(invocation, "confidence", "history", "seed"))
+        return found, found._settings.gamma if gamma is None else gamma
+
+    def unread(self) -> "Scan | Trajectories":
+        """The log, for a caller that reads it with options of its own. A fit's is read already."""
+        return self.load() if self._holds_a_fit() else self.scan()
+
+    def scan(self) -> "Scan":
+        return tdformer.scan(self.path, **self.options)
+
+    def _holds_a_fit(self) -> bool:
+        from tdformer._storage import kind_of
+
+        kind = kind_of(self.path) if self.path.expanduser().is_file() else None
+        if kind not in (None, "evaluator"):
+            raise InputError(
+                f"{printable(self.path)} is a saved {printable(kind)}. Give a log, or a file from "
+                "`tdformer fit`."
+            )
+        return kind is not None
+
+    def _fit(self, device: str = "cpu", scheduler: str | None = None) -> "Evaluator":
         for name in self.options:
             raise InputError(
                 f"An evaluator has read its log already. Leave out {option(name)}, or fit again."
             )
-        found = tdformer.load_evaluator(
-            self.path, device=device, scheduler=scheduler, progress=True
-        )
-        return found, found._settings.gamma if gamma is None else gamma
-
-    def scan(self) -> "Scan":
-        return tdformer.scan(self.path, **self.options)
+        return tdformer.load_evaluator(self.path, device=device, scheduler=scheduler, progress=True)
 
 
 def _from_json(flag: str, text: str | None) -> Any:

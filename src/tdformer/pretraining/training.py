@@ -88,7 +88,8 @@ def pretrain(
     if not any(weight.requires_grad for weight in model.parameters()):
         raise InputError("Every parameter of the model is frozen. Let one require gradients.")
     seeds = _checked_seeds(seeds)
-    saved, table = (None if path is None else writable_file(path) for path in (checkpoint, metrics))
+    saved = None if checkpoint is None else writable_file(checkpoint, kind="checkpoint")
+    table = None if metrics is None else writable_file(metrics)
     _check_metrics_file(table, saved)
     # The adaptive model sums and solves in float64, whatever its weights are.
     needed = torch.float64 if isinstance(model, AdaptiveTDTransformer) else dtype

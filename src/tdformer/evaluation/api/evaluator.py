@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tdformer._cluster import spread_over
 from tdformer._devices import CPU, full_precision, moved, usable_device
+from tdformer._files import writable_file
 from tdformer._messages import InputError, option
 from tdformer._storage import prefixed, under
 from tdformer.evaluation.api.comparison import (
@@ -25,8 +26,9 @@ from tdformer.evaluation.api.comparison import (
 from tdformer.evaluation.api.improvement import Improvement, improved
 from tdformer.evaluation.api.layers import by_layers, check_width, default_depth
 from tdformer.evaluation.api.policy import target_of
+from tdformer.evaluation.api.repeats import repeat_notes
 from tdformer.evaluation.api.result import Result, as_result, facts_of, only_result, read_starts
-from tdformer.evaluation.api.stored import EVALUATOR
+from tdformer.evaluation.api.stored import EVALUATOR, sources_of, store_sources
 from tdformer.evaluation.core.log import Request
 from tdformer.evaluation.core.settings import Settings
 from tdformer.evaluation.core.targets import LoggingPolicy, Target, column_names
@@ -115,7 +117,8 @@ class Evaluator:
     def update(self, log: Any) -> "Evaluator":
         """Return a new evaluator with further episodes.
 
-        Its networks train on from this one's weights.
+        Its networks train on from this one's weights. If it has some of the episodes already, its
+        answers get the warning `repeated_episodes`.
 
         Args:
             log: as for `evaluate`. Its columns are matched to the first log's by name.
@@ -123,7 +126,10 @@ class Evaluator:
         with self._working():
             old, fit = self._whole(), self._fit(self._pieces.has_actions, self._settings)
             pieces = replace(old, log=keeping.extended(old, log))
-            pieces, networks = pieces.for_policies() if old.added else pieces, self._networks()
+            pieces = pieces.for_policies() if old.added else pieces
+            notes = pieces.notes + repeat_notes(pieces, old.rows, self._settings)
+            pieces = replace(pieces, log=replace(pieces.log, _notes=notes))
+            networks = self._networks()
         given = self._given
         if given is not None:
             given = torch.from_numpy(pieces.schema.recode(given.numpy(), old.schema))
@@ -150,6 +156,7 @@ class Evaluator:
             "with_labels": bool(whole.added),
             "networks": {k: (len(x.network.layers), x.loss) for k, x in networks.items()},
         }
+        description |= store_sources(whole.files, writable_file(path, kind=EVALUATOR.noun))
         tensors = prefixed("log.", rows) | ({} if self._given is None else {"given": self._given})
         for name, (network, _) in networks.items():
             tensors |= {f"networks.{name}.{i}": x for i, x in enumerate(network.layers)}
@@ -194,17 +201,28 @@ class Evaluator:
         """
         own, usual = self._settings, Settings(gamma=self._settings.gamma)
         for name in (*_OF_THE_FIT, "model", "tuning"):
-            if getattr(settings, name) not in (getattr(own, name), getattr(usual, name)):
-                named = option({"model": "weights", "tuning": "quick"}.get(name, name))
-                raise InputError(
-                    f"The evaluator was fitted with another {named}. Leave that out, or fit again."
-                )
+            if getattr(settings, name) != getattr(usual, name):
+                self._require_fitted_with(name, getattr(settings, name))
         given = read_starts(start_states, self._pieces.schema)
         asked = {x: getattr(settings, x) for x in ("estimator", "method", "depth", "has_weights")}
         if settings.confidence != usual.confidence:
             asked["confidence"] = settings.confidence
         own = replace(own, **asked)
         return replace(self, _settings=own, _given=self._given if given is None else given)
+
+    def _told(self, **options: Any) -> "Evaluator":
+        """Return the evaluator for options that the user gave, even if they equal the defaults."""
+        confidence = options.pop("confidence", None)
+        for name, value in options.items():
+            self._require_fitted_with(name, value)
+        return replace(self, _settings=self._asking(self._settings.estimator, confidence))
+
+    def _require_fitted_with(self, name: str, value: Any) -> None:
+        if value != getattr(self._settings, name):
+            named = option({"model": "weights", "tuning": "quick"}.get(name, name))
+            raise InputError(
+                f"The evaluator was fitted with another {named}. Leave that out, or fit again."
+            )
 
     def _prepared(self) -> "Evaluator":
         with self._working():
@@ -289,6 +307,7 @@ def load_evaluator(
     tuning, usable = QUICK if description["quick"] else TUNING, usable_device(device, torch.float64)
     settings = Settings(**description["settings"], device=usable, progress=progress, tuning=tuning)
     log = keeping.restored(description["log"], under("log.", tensors))
+    log = replace(log, _origin=replace(log._origin, files=sources_of(path)))
     networks = {
         name: Trained(Ensemble(tuple(tensors[f"networks.{name}.{i}"] for i in range(depth))), loss)
         for name, (depth, loss) in description["networks"].items()

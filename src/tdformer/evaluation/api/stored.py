@@ -1,12 +1,16 @@
 """The layouts of saved files, and the way from each released one to the next."""
 
+import json
+import os
 from dataclasses import asdict, astuple
+from pathlib import Path
 from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tdformer._files import existing_file, stored_metadata
 from tdformer._hashing import Sketch
 from tdformer._messages import Caveat
 from tdformer._parallel import Each
@@ -108,6 +112,21 @@ def restore_evidence(description: Description, tensors: Tensors) -> list[Evidenc
         own["caveats"] = [Caveat(**x) for x in own["caveats"]]
         found.append(Evidence(Distribution(**arrays, is_imagined=own.pop("is_imagined")), **own))
     return found
+
+
+def store_sources(files: tuple[Path, ...], target: Path) -> Description:
+    """Name a fit's logs from its own folder, so that the names hold when both are moved."""
+    folder = target.parent
+    on_this_drive = dict.fromkeys(file for file in files if file.anchor == folder.anchor)
+    return {"sources": [os.path.relpath(file, folder) for file in on_this_drive]}
+
+
+def sources_of(path: str | os.PathLike[str]) -> tuple[Path, ...]:
+    """Return the logs that a saved fit was made from, if they are still there."""
+    file = existing_file(path).resolve()
+    names = json.loads(stored_metadata(file)["description"]).get("sources", ())
+    places = [(file.parent / name).resolve() for name in names]
+    return tuple(place for place in places if place.exists())
 
 
 def _from_version_1(description: Description, tensors: Tensors) -> None:

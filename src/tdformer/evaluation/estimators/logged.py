@@ -77,7 +77,8 @@ def of_logging_policy(
         checks = checks.after(added_to.checks, log)
         if is_table:  # its shares come from its sums, and hold for all its logs
             checks = replace(checks, unsupported=own.unsupported, unfamiliar=own.unfamiliar)
-        caveats += _repeated_episodes(added_to.totals, log.survey.totals, settings.tuning)
+        if _seems_repeated(added_to.totals, log.survey.totals, settings.tuning):
+            caveats += [REPEATED_EPISODES]
 
     kept_share = earlier.share if earlier and not is_table else None
     errors, *others = every
@@ -211,19 +212,25 @@ def _share_of_gap(
     return (share if kept is None else kept) * (not disagrees), disagrees
 
 
-def _repeated_episodes(earlier: Totals, new: Totals, tuning: Tuning) -> list[Caveat]:
-    """Warn if added episodes were there already.
+REPEATED_EPISODES = Caveat(
+    "repeated_episodes",
+    "Some of the added episodes seem to have been there already. They count twice, which makes "
+    "the interval too narrow. Update the earlier result or fit with new episodes only.",
+)
 
-    Short episodes of discrete states recur by chance, and then only a whole log can tell.
-    """
+
+def share_stretches(earlier: Totals, new: Totals, tuning: Tuning) -> bool:
+    """Tell whether two logs have stretches in common that are too varied to recur by chance."""
     smaller, larger = sorted((earlier, new), key=lambda totals: totals.stretches)
-    same = earlier.rows == new.rows > tuning.unique_rows
-    shared = smaller.contents.share_also_in(larger.contents)
-    distinct = len(larger.contents) >= tuning.mostly_distinct * larger.stretches
-    if not ((distinct and shared > tuning.unsupported) or (same and shared == 1)):
-        return []
-    message = (
-        "Some of the added episodes seem to have been in the result already. They count twice, "
-        "which makes the interval too narrow. Update the earlier result with new episodes only."
+    is_varied = len(larger.contents) >= tuning.mostly_distinct * larger.stretches
+    return is_varied and smaller.contents.share_also_in(larger.contents) > tuning.unsupported
+
+
+def _seems_repeated(earlier: Totals, new: Totals, tuning: Tuning) -> bool:
+    """Short episodes of discrete states recur by chance, and then only a whole log can tell."""
+    is_same_log = (
+        earlier.rows == new.rows > tuning.unique_rows
+        and math.isclose(earlier.returns, new.returns)
+        and earlier.contents.share_also_in(new.contents) == 1
     )
-    return [Caveat("repeated_episodes", message)]
+    return is_same_log or share_stretches(earlier, new, tuning)
