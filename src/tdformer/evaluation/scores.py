@@ -26,7 +26,8 @@ FADING = ("decay", "shrinkage", "empty cells", "rare pairs", "few weights", "mem
 class Terms:
     """An estimate is Σ sums / Σ counts. Each row is a part of one episode, in an independent unit.
 
-    `counts` are the episodes that start in a row. Where units are pooled, `episodes` are −1.
+    `counts` are the episodes that start in a row, each by its sample weight. Where units are
+    pooled, `episodes` are −1.
     """
 
     units: Integers
@@ -39,10 +40,16 @@ class Terms:
         mean = float(self.sums.sum() / self.counts.sum()) if self.counts.any() else math.nan
         return mean if math.isfinite(mean) else math.nan
 
+    @property
+    def typical_share(self) -> float:
+        """Return a typical row's share of the counts, Σ c² / (Σ c)². For n equal ones it is 1/n."""
+        total = float(self.counts.sum())
+        return float(self.counts @ self.counts) / total**2 if total else 1.0
+
     def errors(self) -> tuple[Integers, Floats]:
         """Return the distinct units, and how far each moves the mean."""
         units, unit = np.unique(self.units, return_inverse=True)
-        moves = (self.sums - self.mean * self.counts) / max(self.counts.sum(), 1)
+        moves = (self.sums - self.mean * self.counts) / (self.counts.sum() or 1)
         return units, np.bincount(unit, moves).astype(float)
 
     def half_width(self, confidence: float) -> float:
@@ -67,11 +74,6 @@ class Terms:
     def among(self, episodes: Integers) -> "Terms":
         rows = np.isin(self.episodes, episodes)
         return Terms(*(column[rows] for column in vars(self).values()))
-
-    def weighted(self, episodes: Integers, weights: Floats) -> "Terms":
-        """Each of the sorted `episodes` counts as much as its weight."""
-        own = weights[episodes.searchsorted(self.episodes)]
-        return replace(self, counts=own * self.counts, sums=own * self.sums)
 
 
 @dataclass(frozen=True)
@@ -103,18 +105,15 @@ class Distribution:
         rows = np.isin(self.episodes, episodes)
         return replace(self, **{name: x[rows] for name, x in self.arrays().items()})
 
-    def weighted(self, episodes: Integers, weights: Floats) -> "Distribution":
-        return replace(self, weights=self.weights * weights[episodes.searchsorted(self.episodes)])
-
 
 # Rollouts take a moment, so a distribution is made only if it is asked for.
 MakeDistribution = Callable[[], Distribution]
 
 
-def _changed(
-    make: MakeDistribution, change: Callable[..., Distribution], *given: object
-) -> Distribution:
-    return change(make(), *given)
+def _of_segment(make: MakeDistribution, episodes: Integers, mean_weight: float) -> Distribution:
+    """Return a segment's returns, with sample weights that average 1 within it."""
+    own = make().among(episodes)
+    return replace(own, weights=own.weights / mean_weight)
 
 
 class Shift(NamedTuple):
@@ -208,33 +207,20 @@ class Score:
 
         A surprise weighs more there, as each of its episodes does.
         """
-        rise = self.terms.counts.sum() / max(self.terms.among(episodes).counts.sum(), 1)
-        return self._for(Terms.among, Distribution.among, float(rise), episodes)
-
-    def weighted(self, episodes: Integers, weights: Floats) -> "Score":
-        """Return the score under weights of the episodes.
-
-        The weights average 1. A surprise then falls on an episode of a typical weight.
-        """
-        rise = float(np.mean(weights**2))
-        return self._for(Terms.weighted, Distribution.weighted, rise, episodes, weights)
-
-    def _for(
-        self,
-        of_terms: Callable[..., Terms],
-        of_returns: Callable[..., Distribution],
-        rise: float,
-        *given: object,
-    ) -> "Score":
-        make = self.distribution
+        terms = self.terms.among(episodes)
+        rise = terms.typical_share / self.terms.typical_share
+        distribution = None
+        if self.distribution and terms.counts.any():
+            mean_weight = float(terms.counts.sum()) / len(episodes)
+            distribution = partial(_of_segment, self.distribution, episodes, mean_weight)
         return replace(
             self,
-            terms=of_terms(self.terms, *given),
+            terms=terms,
             unseen=(rise * self.unseen[0], rise * self.unseen[1]),
-            checks={code: of_terms(x, *given) for code, x in self.checks.items()},
+            checks={code: x.among(episodes) for code, x in self.checks.items()},
             exact=None,
-            outcomes=tuple(x._for(of_terms, of_returns, rise, *given) for x in self.outcomes),
-            distribution=partial(_changed, make, of_returns, *given) if make else None,
+            outcomes=tuple(x.among(episodes) for x in self.outcomes),
+            distribution=distribution,
         )
 
 

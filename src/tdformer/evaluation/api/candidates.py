@@ -16,6 +16,7 @@ from torch import Tensor
 from tdformer.evaluation.api.actor import Actor
 from tdformer.evaluation.api.policy import Greedy, Policy, target_of
 from tdformer.evaluation.api.result import facts_of
+from tdformer.evaluation.core import weighted
 from tdformer.evaluation.core.batch import Batch
 from tdformer.evaluation.critics.action_kernel import ActionKernel
 from tdformer.evaluation.critics.base import Critic
@@ -44,15 +45,16 @@ def candidates(fit: Fit, allowed: Any, columns: list[str]) -> dict[str, Policy]:
     batch = fit.passes.layout.batch(fit.drawn())
     rows, chosen = batch.sources, Greedy(greedy, fit.log, columns).decide(batch)
     wanted = chosen.mean.argmax(dim=1) if chosen.draws is None else chosen.draws[chosen.index]
-    values, alike = fit.held_out_values(batch).nan_to_num(0), torch.ones(len(rows))
-    of_step = _standardised(batch.lambda_errors(values, _TRACE)[rows])
-    of_episode = _standardised(_episode_advantages(batch, values))
-    is_best = of_episode >= of_episode.quantile(1 - _BEST_SHARE)
+    values, counts = fit.held_out_values(batch).nan_to_num(0), batch.sample_weights[rows]
+    of_step = _standardised(batch.lambda_errors(values, _TRACE)[rows], counts)
+    of_episode = _standardised(_episode_advantages(batch, values), counts)
+    typical = torch.searchsorted(rows, weighted.in_proportion(batch, rows, len(rows)))
+    is_best = of_episode >= of_episode[typical].quantile(1 - _BEST_SHARE)
     lessons = {
-        "policy iteration": (wanted, alike),
-        CLONE: (batch.actions, alike),
-        "cloning its best episodes": (batch.actions, is_best * _weights(of_step)),
-        "advantage-weighted cloning": (batch.actions, _weights(of_step + of_episode)),
+        "policy iteration": (wanted, counts),
+        CLONE: (batch.actions, counts),
+        "cloning its best episodes": (batch.actions, counts * is_best * _weights(of_step)),
+        "advantage-weighted cloning": (batch.actions, counts * _weights(of_step + of_episode)),
     }
     return {
         method: replace(greedy, _critic=_imitating(fit, batch, *lesson), _support=torch.zeros(0))
@@ -68,12 +70,14 @@ def _episode_advantages(batch: Batch, values: Tensor) -> Tensor:
     rows = batch.sources
     _, firsts, episode = np.unique(batch.episode[rows], return_index=True, return_inverse=True)
     earned = torch.bincount(torch.from_numpy(episode), batch.rewards[rows])
-    start = _standardised(values[rows[firsts]])
-    return (earned - start * (start @ earned) / len(start))[episode]
+    counts = batch.sample_weights[rows[firsts]]
+    start = _standardised(values[rows[firsts]], counts)
+    return (earned - start * weighted.mean(start * earned, counts))[episode]
 
 
-def _standardised(numbers: Tensor) -> Tensor:
-    return ((numbers - numbers.mean()) / numbers.std(correction=0)).nan_to_num(0, 0, 0)
+def _standardised(numbers: Tensor, counts: Tensor) -> Tensor:
+    centred = numbers - weighted.mean(numbers, counts)
+    return (centred / weighted.variance(numbers, counts).sqrt()).nan_to_num(0, 0, 0)
 
 
 def _weights(advantages: Tensor) -> Tensor:

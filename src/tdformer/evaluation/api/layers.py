@@ -37,23 +37,38 @@ from tdformer.td.algorithms import kernel_attention, softmax_attention, summed_e
 from tdformer.td.context import Context
 from tdformer.td.convergence import diagonality
 from tdformer.td.kernels import GaussianScore, MaternKernel
-from tdformer.td.transitions import Transitions
+from tdformer.td.kernels import Kernel as Score
+from tdformer.td.transitions import Transitions, shares
 
 _QUERIES_AT_ONCE = 1024
 
 
 @dataclass(frozen=True, eq=False)
 class SoftmaxCritic(Kernel):
-    """This critic is a softmax read-out of the centres' `weights`, at a bandwidth of 1."""
+    """This critic is a softmax read-out of the centres' `weights`, at a bandwidth of 1.
+
+    `counts` are the centres' sample weights, or a single 1 if they count alike.
+    """
 
     name: ClassVar[str] = "softmax"
+    counts: Tensor = torch.ones(1, dtype=torch.float64)  # noqa: RUF009
 
     def __call__(self, states: Tensor) -> Tensor:
         keys = self.kernel.keys
         queries = (
             self.kernel.place(x).clamp(-1e100, 1e100) for x in states.split(_QUERIES_AT_ONCE)
         )
-        return torch.cat([self.weights @ GaussianScore()(keys, q).softmax(dim=0) for q in queries])
+        scores = (GaussianScore()(keys, q) + self.counts.log().to(q)[:, None] for q in queries)
+        return torch.cat([self.weights @ x.softmax(dim=0) for x in scores])
+
+    def stored(self) -> tuple[Description, Tensors]:
+        description, tensors = super().stored()
+        return description, tensors | {"counts": self.counts}
+
+    @classmethod
+    def restored(cls, description: Description, tensors: Tensors) -> Self:
+        critic = super().restored(description, tensors)
+        return replace(critic, counts=tensors.get("counts", critic.counts))
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,7 +134,7 @@ def by_layers(
         total = fit.passes.run(
             "Reading the start states", partial(_summed_at_starts, layers.critic)
         )
-        value = total / log.totals.episodes
+        value = total / log.totals.weights.episodes
     else:
         value = float(layers.critic(log.given).mean())
     sampled = f"The layers read a sample of {layers.transitions:,} transitions."
@@ -151,15 +166,17 @@ def _construct(method: str, depth: int, default: Critic, fit: Fit) -> Layers:
         # The largest step at which no state's value overshoots its target.
         size = 1 / float(attention(context.states).sum(dim=1).max())
         steps = summed_errors(context, attention, [size] * depth)
-        return _after(depth, (Kernel(kernel, pad(sums / count, (0, 1))) for sums in steps), count)
+        critics = (Kernel(kernel, pad(sums * shares(context), (0, 1))) for sums in steps)
+        return _after(depth, critics, count)
 
     attention, margin = softmax_attention(context, GaussianScore()), None
     if method == "softmax":
         steps = summed_errors(context, attention, [1.0] * depth)
-        margin = float(diagonality(context.states, gamma, score=GaussianScore()).margin)
+        margin = _margin(context, gamma, GaussianScore())
     else:
         steps = targets(context, attention, depth)
-    return _after(depth, (SoftmaxCritic(kernel, values) for values in steps), count, margin)
+    read_outs = (SoftmaxCritic(kernel, x, counts=context.counts.contiguous()) for x in steps)
+    return _after(depth, read_outs, count, margin)
 
 
 def default_depth(fit: Fit) -> int:
@@ -184,11 +201,14 @@ def _run_model(model: TDTransformer, fit: Fit) -> Layers:
     spare = model.state_dim - sample.states.shape[1]
     context = _transitions(sample, pad(sample.states, (0, spare)))
     if isinstance(model, SoftmaxTDTransformer) and model.masked:
-        margin = min(
-            float(diagonality(context.states, fit.settings.gamma, score=score).margin)
-            for score in model._state_scores()
-        )
+        margin = min(_margin(context, fit.settings.gamma, x) for x in model._state_scores())
     return Layers(ModelCritic(model, context), None, len(context.rewards), margin)
+
+
+def _margin(context: Transitions, gamma: float, score: Score) -> float:
+    states, kind = context.states.unique(dim=0, return_inverse=True)
+    visits = torch.bincount(kind, context.counts)
+    return float(diagonality(states, gamma, distribution=visits, score=score).margin)
 
 
 def _chain_of_thought(kernel: Nystrom, depth: int, fit: Fit) -> Layers:
@@ -201,7 +221,8 @@ def _chain_of_thought(kernel: Nystrom, depth: int, fit: Fit) -> Layers:
     basis = Nystrom(kernel.scaler, Heads.single(metric, centres))
     features = basis.of_states(sample.states)
     visited = features[sample.is_source]
-    variances, directions = torch.linalg.eigh(visited.T @ visited / len(visited))
+    weights = sample.sample_weights[sample.is_source]
+    variances, directions = torch.linalg.eigh(weights * visited.T @ visited / weights.sum())
     kept = variances > 1e-10 * variances[-1]
     whitening = directions[:, kept] / variances[kept].sqrt()
     with torch.no_grad():
@@ -211,14 +232,15 @@ def _chain_of_thought(kernel: Nystrom, depth: int, fit: Fit) -> Layers:
 
 
 def _attended(fit: Fit) -> Context:
-    return fit.log.sample.thinned(
-        fit.settings.tuning.attended_tokens, fit.settings.tuning.window, fit.settings.rng()
-    )
+    tuning = fit.settings.tuning
+    sample = fit.log.sample.thinned(tuning.attended_tokens, tuning.window, fit.settings.rng())
+    return replace(sample, is_source=sample.is_source & (sample.sample_weights > 0))
 
 
 def _transitions(context: Context, states: Tensor) -> Transitions:
     after = states.roll(-1, dims=0)
-    return Transitions(states, context.rewards, after, context.discounts)[context.is_source]
+    every = Transitions(states, context.rewards, after, context.discounts, context.sample_weights)
+    return every[context.is_source]
 
 
 def _after(depth: int, steps: Iterator[Critic], read: int, margin: float | None = None) -> Layers:
@@ -227,7 +249,11 @@ def _after(depth: int, steps: Iterator[Critic], read: int, margin: float | None 
 
 
 def _summed_at_starts(critic: Critic, batches: Iterable[Batch]) -> float:
-    return sum(float(critic(batch.states[batch.starts.token]).sum()) for batch in batches)
+    total = 0.0
+    for batch in batches:
+        first = batch.starts.token
+        total += float((batch.sample_weights[first] * critic(batch.states[first])).sum())
+    return total
 
 
 def _judge(

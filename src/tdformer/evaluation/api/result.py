@@ -216,8 +216,12 @@ class Result:
         if isinstance(acted, Piece) and isinstance(self._acted, Piece):
             acted = steps_to_keep([acted, self._acted.recoded(acted.schema)])
         inputs = self._inputs + updated._inputs
-        added = updated.episodes - self.episodes
-        evidence = pooled(self._known, self.episodes, updated._known, added)
+        earlier, every = (
+            self._require_statistics(),
+            updated._statistics or self._require_statistics(),
+        )
+        share = earlier.totals.weights.episodes / every.totals.weights.episodes
+        evidence = pooled(self._known, updated._known, share, updated.episodes)
         own: dict[str, Any] = {"_evidence": evidence.copy, "_options": self._options}
         return replace(updated, _acted=acted, _inputs=inputs, **own)
 
@@ -306,7 +310,7 @@ class Result:
         if self._statistics is None:
             raise InputError(
                 "This result keeps no sums or kernel to build on. Only one for the logging policy "
-                "and the default method does, without weights. Evaluate the whole log."
+                "and the default method does. Evaluate the whole log."
             )
         return self._statistics
 
@@ -324,10 +328,11 @@ class Result:
     ) -> "Result":
         """Return the result of another log with these features, alone or `added` to this one."""
         kept, own = self._require_statistics(), self._require_function().schema
-        if added and "weight" in pieces.roles.values():
+        is_weighted = "weight" in pieces.roles.values()
+        if added and is_weighted != (kept.weight_unit is not None):
             raise InputError(
-                f"Sums that were kept without {option('weight')} cannot take weighted episodes. "
-                "Evaluate the logs together."
+                f"Only {'this' if is_weighted else 'the first'} log has a {option('weight')}, so "
+                "the two are on no common scale. Give both one, or evaluate the logs together."
             )
         if added and self.lower_is_better != ("cost" in pieces.roles.values()):
             role = "cost" if self.lower_is_better else "reward"
@@ -341,6 +346,7 @@ class Result:
             given = torch.from_numpy(schema.recode(kept.given.numpy(), own))
         earlier = kept.totals if added else None
         request = Request(given=given, earlier=earlier, schema=schema, stretch=kept.stretch)
+        request = replace(request, weight_unit=kept.weight_unit if added else None)
         kept = replace(kept, features=kept.features.recoded(schema, own))
         fit = Fit.of(pieces, settings, request)
         return only_result(
@@ -404,8 +410,10 @@ def facts_of(fit: Fit, segment: Totals | None = None, amount: int = 0) -> Facts:
         own_range=fit.own_range(amount),
         confidence=settings.confidence,
         noise=log.noise,
-        tail_share=segment.tail_weight / segment.episodes if segment else fit.tail_share,
-        tail_steps=steps / log.totals.transitions if never_terminates else 0.0,
+        tail_share=segment.tail_share if segment else fit.tail_share,
+        tail_steps=steps * log.totals.design_effect / log.totals.transitions
+        if never_terminates
+        else 0.0,
         is_constant=never_terminates and bool(ongoing.low == ongoing.high),
         propensities=log.propensities,
         is_segment=segment is not None,

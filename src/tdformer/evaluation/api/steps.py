@@ -41,6 +41,7 @@ class SampledSteps:
         rows = rows[order[rows.row[order].searchsorted(batch.row[batch.sources].numpy())]]
         weights = settings.gamma**rows.elapsed * (rows.step < (settings.horizon or torch.inf))
         weights *= log.totals.transitions / len(rows) / log.totals.episodes
+        weights *= batch.sample_weights[batch.sources].numpy()
         steps = batch.states[batch.sources], batch.actions[batch.sources], torch.tensor(weights)
         decisions = {
             k: x.decide(batch)[batch.sources]

@@ -19,7 +19,7 @@ from tdformer.evaluation.api.actor import Actor
 from tdformer.evaluation.api.layers import ModelCritic, SoftmaxCritic
 from tdformer.evaluation.checks.held_out import SampleChecks
 from tdformer.evaluation.core.batch import UnitSums
-from tdformer.evaluation.core.survey import Paid, Range, Totals
+from tdformer.evaluation.core.survey import Paid, Range, Totals, WeightSums
 from tdformer.evaluation.critics import KINDS
 from tdformer.evaluation.critics.base import Critic, Features
 from tdformer.evaluation.estimators.logged import Statistics
@@ -49,6 +49,7 @@ def store_statistics(kept: Statistics) -> tuple[Description, Tensors]:
     totals = vars(kept.totals)
     description = {name: totals[name] for name in _COUNTS}
     description |= {"share": kept.share, "stretch": kept.stretch}
+    description |= {"weights": astuple(kept.totals.weights), "weight_unit": kept.weight_unit}
     description |= {"notes": [note.describe() for note in joined(kept.totals.notes)]}
     tensors = {name: torch.from_numpy(totals[name].lowest.view(np.int64)) for name in _SKETCHES}
     tensors |= {name: _ends(totals[name]) for name in _RANGES}
@@ -78,6 +79,8 @@ def restore_statistics(stored: Description, tensors: Tensors, critic: Critic) ->
     parts = {name: stored[name] for name in _COUNTS}
     parts |= {name: Sketch(tensors[name].numpy().view(np.uint64)) for name in _SKETCHES}
     parts |= {name: Range(*tensors[name]) for name in _RANGES}
+    counts = stored["episodes"], stored["episodes"], stored["transitions"]
+    parts["weights"] = WeightSums(*stored.get("weights", counts))
     paid = Each(
         Paid(returns, earned, *(Range(*x) for x in tensors[f"{_of_amount(amount)}paid"]))
         for amount, (returns, earned) in enumerate(stored.get("paid", ()))
@@ -88,7 +91,8 @@ def restore_statistics(stored: Description, tensors: Tensors, critic: Critic) ->
     features, checks = cast(Features, critic), SampleChecks(*tensors["checks"].tolist())
     choices = stored["share"], stored["stretch"]
     surprises = [Range(*x["surprises"]) for x in each]
-    return Statistics(features, *choices, totals, errors, checks, surprises, tensors.get("given"))
+    optional = tensors.get("given"), stored.get("weight_unit")
+    return Statistics(features, *choices, totals, errors, checks, surprises, *optional)
 
 
 def store_evidence(every: list[Evidence]) -> tuple[Description, Tensors]:

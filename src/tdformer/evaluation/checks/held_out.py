@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tdformer._hashing import hash_rows, remainder
+from tdformer.evaluation.core import weighted
 from tdformer.evaluation.core.errors import SURPRISES_SHOWN
 from tdformer.evaluation.core.log import Log
 from tdformer.evaluation.core.lstd import Solution, Trace
@@ -38,7 +39,7 @@ class SampleChecks:
     unfamiliar: float = 0.0
 
     def after(self, earlier: "SampleChecks", log: Log) -> "SampleChecks":
-        new, every = log.survey.totals, log.totals
+        new, every = log.survey.totals.weights, log.totals.weights
         shares = [new.transitions / every.transitions] * 4 + [new.episodes / every.episodes]
         parts = zip(shares, astuple(self), astuple(earlier), strict=False)
         mixed = SampleChecks(*(share * now + (1 - share) * old for share, now, old in parts))
@@ -77,8 +78,15 @@ def measured(
     predicted, realised = values[context.is_source], returns_from(context, values, horizon)
     if not len(realised):
         return SampleChecks(), torch.zeros(2, 0)
-    moments = realised.mean(), realised.var(correction=0), (realised - predicted).square().mean()
-    shown = settings.rng().permutation(len(realised))[:_CHARTED_RETURNS]
+    weights = context.sample_weights[context.is_source]
+    moments = (
+        weighted.mean(realised, weights),
+        weighted.variance(realised, weights),
+        weighted.mean((realised - predicted).square(), weights),
+    )
+    drawn = weighted.in_proportion(context, context.sources, len(realised))
+    shown = torch.searchsorted(context.sources, drawn)
+    shown = shown[settings.rng().permutation(len(shown))[:_CHARTED_RETURNS]]
     returns = torch.stack([predicted[shown], realised[shown]]).nan_to_num(0).float()
     return SampleChecks(*map(float, moments)), returns
 
@@ -108,7 +116,8 @@ def attended(log: Log, solution: Solution, parts: list[Tensor]) -> Tensor:
     chunks = (design.of_transitions(there, x, ())[0] for _, x in sample.chunks(design.chunk_rows))
     ratios = torch.cat([features @ adjoint for features in chunks]).cpu()
     weights = Trace(design.trace, sample.discounts)(ratios, slice(0, len(sample))).T
-    weights = weights.nan_to_num(0) * (sample.is_source & (sample.unit != largest[:, 3:4].long()))
+    weights = weights.nan_to_num(0) * sample.sample_weights
+    weights *= sample.is_source & (sample.unit != largest[:, 3:4].long())
     weight, token = weights.topk(min(_ATTENDED, len(sample)))
     prints = row_print(sample.states[token], sample.rewards[token])
     largest[:, 2] = row_print(largest[:, 4:], largest[:, 2])
@@ -141,16 +150,18 @@ def history_gain(
         return 0.0
     if not (surprises := context.lambda_errors(values, tuning.trace)).isfinite().all():
         return 0.0
-    variance = float((values + surprises)[tokens].var())
+    weights = context.sample_weights[tokens]
+    variance = float(weighted.variance((values + surprises)[tokens], weights))
+    variance *= len(tokens) / (len(tokens) - 1)
     if errors is not None:
         surprises = discounted_returns(errors, tuning.trace * context.discounts)
     errors, explain = surprises[tokens], _by_pair if encoded.ndim == 1 else _by_move
-    errors, fold = errors - errors.mean(), context.fold_of(tokens)
-    explained = explain(encoded[tokens], encoded[tokens - 1], errors, fold, tuning)
+    errors, fold = errors - weighted.mean(errors, weights), context.fold_of(tokens)
+    explained = explain(encoded[tokens], encoded[tokens - 1], errors, weights, fold, tuning)
     gains = errors.square() - (errors - explained).square()
     varies = variance > 1e-12 * float(values.square().mean())
-    sure = is_clear_gain(gains, tuning)
-    return float(gains.mean()) / variance if varies and sure else 0.0
+    sure = is_clear_gain(weights * gains, tuning)
+    return float(weighted.mean(gains, weights)) / variance if varies and sure else 0.0
 
 
 def is_clear_gain(gains: Tensor, tuning: Tuning) -> bool:
@@ -163,15 +174,22 @@ def is_clear_gain(gains: Tensor, tuning: Tuning) -> bool:
     return bool(blocks.mean() > tuning.sure_errors * blocks.std() / tuning.blocks**0.5)
 
 
-def _by_pair(now: Tensor, before: Tensor, errors: Tensor, fold: Tensor, tuning: Tuning) -> Tensor:
+def _by_pair(
+    now: Tensor, before: Tensor, errors: Tensor, weights: Tensor, fold: Tensor, tuning: Tuning
+) -> Tensor:
     """Return the mean error of the same two states in the other folds."""
     pair = (now * (int(before.max()) + 1) + before).unique(return_inverse=True)[1]
     cell = pair * (int(fold.max()) + 1) + fold
-    sums = torch.bincount(pair, errors)[pair] - torch.bincount(cell, errors)[cell]
-    return sums / (torch.bincount(pair)[pair] - torch.bincount(cell)[cell] + tuning.few_groups)
+    sums, counts = (
+        torch.bincount(pair, x)[pair] - torch.bincount(cell, x)[cell]
+        for x in (weights * errors, weights)
+    )
+    return sums / (counts + tuning.few_groups)
 
 
-def _by_move(now: Tensor, before: Tensor, errors: Tensor, fold: Tensor, tuning: Tuning) -> Tensor:
+def _by_move(
+    now: Tensor, before: Tensor, errors: Tensor, weights: Tensor, fold: Tensor, tuning: Tuning
+) -> Tensor:
     """Explain the errors by a ridge regression on the last move, times the state."""
     moves, places = (
         _principal_components(x, count).clamp(-tuning.sure_errors, tuning.sure_errors)
@@ -179,11 +197,12 @@ def _by_move(now: Tensor, before: Tensor, errors: Tensor, fold: Tensor, tuning: 
     )
     places = torch.nn.functional.pad(places, (0, 1), value=1)
     features = (moves[:, :, None] * places[:, None]).flatten(1)
-    system = features.T @ features + tuning.least_error * len(now) * torch.eye(features.shape[1])
-    right, explained = features.T @ errors, torch.zeros_like(errors)
+    counted = weights[:, None] * features
+    system = counted.T @ features + tuning.least_error * len(now) * torch.eye(features.shape[1])
+    right, explained = counted.T @ errors, torch.zeros_like(errors)
     for inside in (fold == k for k in fold.unique()):
-        own = features[inside]
-        slopes = torch.linalg.solve(system - own.T @ own, right - own.T @ errors[inside])
+        own, left = features[inside], counted[inside].T
+        slopes = torch.linalg.solve(system - left @ own, right - left @ errors[inside])
         explained[inside] = own @ slopes
     return explained
 

@@ -16,6 +16,7 @@ from tdformer.evaluation.core.log import Log
 from tdformer.evaluation.core.neighbours import gaps, nearest
 from tdformer.evaluation.core.settings import Settings
 from tdformer.evaluation.core.survey import steps_worth
+from tdformer.logs.streaming.piece import WEIGHTS
 from tdformer.td.context import Context
 
 
@@ -30,6 +31,8 @@ def shares_unknown(
     sample = log.sample.thinned(tuning.context_tokens, tuning.window, settings.rng(2))
     sample, last = replace(sample, states=scale(sample.states)), ends[ends.last]
     (weight, stage), unfamiliar = tails(last, settings), 0.0
+    if WEIGHTS in last.columns and (shares := last.columns[WEIGHTS]).any():
+        weight = weight * torch.from_numpy(shares / shares.mean())
     states = torch.from_numpy(np.where(last.has_outcome[:, None], last.next_states, last.states))
     if given is not None:
         given = given[settings.rng(2).permutation(len(given))[: tuning.probes]]
@@ -65,6 +68,7 @@ def _share_beyond(
     or spreading, it piles up on the cut-offs at the edge of some column.
     """
     tuning, ends, sources = settings.tuning, (~context.is_source).nonzero()[:, 0], context.sources
+    sources = sources[context.sample_weights[sources] > 0]
     if not (weight.any() and len(ends) and len(sources)):
         return 0.0
     if horizon := settings.stages:  # only as much of the future counts as the horizon leaves
@@ -79,7 +83,8 @@ def _share_beyond(
     near = nearest(nodes / stride, context.states[sources] / stride, tuning.stitch_neighbours)
     near, count = sources[near], near.shape[1]
     stop = context.stops(near)
-    chance = context.discount(near, stop).clamp(max=1 - 1e-6) * ~context.is_source[stop] / count
+    chance = context.discount(near, stop).clamp(max=1 - 1e-6) * ~context.is_source[stop]
+    chance *= context.sample_weights[near] / context.sample_weights[near].sum(dim=1, keepdim=True)
     cells = (torch.searchsorted(ends, stop).numpy().ravel(), np.arange(len(nodes)).repeat(count))
     onward = csr_array((chance.numpy().ravel(), cells), (len(nodes), len(nodes)))
     visits = first = np.r_[np.zeros(len(ends)), weight[weight > 0].numpy() / len(weight)]

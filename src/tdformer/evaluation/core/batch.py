@@ -72,7 +72,7 @@ class Episodes:
     """`Episodes` hold whole episodes' returns. Those with the lowest `lots` stand for a large log.
 
     Attributes:
-        weights: their importance weights.
+        weights: their sample weights, times any importance weights.
         left: the discount at which each was cut off. Its return has the mean of what follows.
     """
 

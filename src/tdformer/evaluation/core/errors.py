@@ -22,6 +22,7 @@ from tdformer.evaluation.core.targets import Target
 from tdformer.evaluation.core.td_layers import Layer, RunningProducts
 
 # What is summed for an estimate: z_jᵀu δ_j, the episodes' own returns, and their number.
+# Each counts by its sample weight.
 THROUGH_FIT, RETURNS, EPISODES = _KINDS = range(3)
 SURPRISES_SHOWN = 5  # in the report: a list that gets read
 
@@ -134,10 +135,12 @@ class _RunningErrors:
             earned = returns.earned.expand(-1, batch.amounts.shape[1])[:, amount]
             sums[returns.first, RETURNS, i] = longest = earned + returns.weight * values
             sums[returns.first, EPISODES, i] = 1
+        weights = batch.sample_weights
+        sums *= weights[:, None, None]
         errors, most = by_token[:, 2].nan_to_num(0), min(SURPRISES_SHOWN, len(batch.sources))
         top = batch.sources[errors[batch.sources].abs().topk(most).indices]
         largest = [x[top] for x in (errors, batch.row, batch.rewards, batch.unit, batch.states)]
-        episodes = layout.episodes(batch, longest, torch.ones_like(longest), returns.weight)
+        episodes = layout.episodes(batch, longest, weights[returns.first], returns.weight)
         surprises = Range.of(errors.numpy())
         return Errors(
             layout.summed(batch, sums), surprises, [torch.column_stack(largest)], episodes

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tdformer._cluster import cluster_threads
 from tdformer._messages import InputError, option
+from tdformer.evaluation.core import weighted
 from tdformer.evaluation.core.actions import ActionSpace, action_space
 from tdformer.evaluation.core.batch import Batch
 from tdformer.evaluation.core.layout import UNPOOLED, Layout
@@ -28,7 +29,7 @@ from tdformer.evaluation.core.tuning import Tuning
 from tdformer.logs.columns.states import StateSchema
 from tdformer.logs.loading import NO_TRANSITIONS
 from tdformer.logs.notes import Note
-from tdformer.logs.streaming.piece import WEIGHTS, Piece
+from tdformer.logs.streaming.piece import Piece
 from tdformer.logs.streaming.pieces import Pieces, one_pass
 from tdformer.logs.streaming.plan import STRETCH
 from tdformer.logs.streaming.segments import mean_weight
@@ -46,6 +47,7 @@ class Request:
         dealt: as in the layout of a fit to this log's first groups, which then keep their folds.
         schema, stretch: those of an earlier result whose features are used. The schema admits
             this log's labels too.
+        weight_unit: that of the earlier logs, so that all sample weights are on one scale.
         for_memory: policies with memory are to be valued, which only a learned model rolls out.
     """
 
@@ -55,6 +57,7 @@ class Request:
     dealt: tuple[int, ...] = ()
     schema: StateSchema | None = None
     stretch: int = STRETCH
+    weight_unit: float | None = None
     for_memory: bool = False
 
 
@@ -105,6 +108,11 @@ class Log:
         scales = _scales(totals, self.discount, settings)
         return replace(self, survey=survey, totals=totals, sample=sample, **scales)
 
+    def start_tokens(self) -> Tensor:
+        """Return tokens of `firsts` to play episodes out from, each of which counts alike."""
+        tokens = self.firsts.starts.token
+        return weighted.in_proportion(self.firsts, tokens, len(tokens))
+
     def never_shows(self, amount: int) -> bool:
         """Tell whether the amount is a further outcome that is 0 throughout."""
         return bool(amount) and not self.totals.of_outcome(amount).largest_reward
@@ -137,13 +145,14 @@ class Passes:
     """Passes go over the stretches that make up that `share` of the pieces.
 
     A batch that is `kept` has all of those. What is solved on them is checked on the `sample`.
+    `episodes` is the sum of the sample weights of those that start in them.
     """
 
     pieces: Pieces
     layout: Layout
     kept: Batch | None
     sample: Batch
-    episodes: int
+    episodes: float
     share: float = 1.0
 
     def run(self, title: str, work: Callable[[Iterable[Batch]], _Sum]) -> _Sum:
@@ -171,7 +180,7 @@ def surveyed(
     before = earlier.rows if earlier else 0
     # A power of 2, so that it divides the lengths at which long episodes are cut into pieces.
     short = 2 ** int(math.log2(max((before + pieces.rows) // tuning.blocks, 1)))
-    weight_unit = mean_weight(pieces, settings.progress)
+    weight_unit = request.weight_unit or mean_weight(pieces, settings.progress)
     layout = Layout(settings, schema, before, min(short, request.stretch), weight_unit=weight_unit)
     work = partial(survey, layout, pieces.rows, request.with_actions)
     found = one_pass("Sampling the log", work, pieces, settings.progress)
@@ -193,7 +202,7 @@ def surveyed(
         modulus=UNPOOLED if units <= tuning.most_units else tuning.most_units,
         dealt=dealt,
         actions=action_space(found.action_labels, found.pool, settings),
-        by_episode=own.episodes <= tuning.most_units or WEIGHTS in found.pool[0].columns,
+        by_episode=own.episodes <= tuning.most_units,
     )
     if request.dealt and by_group:
         layout = replace(layout, dealt=(dealt := np.array(request.dealt, np.int8)))
@@ -222,7 +231,7 @@ def surveyed(
         outcomes=tuple(found.pool[0].outcomes),
         **_scales(totals, discount, settings),
     )
-    return log, Passes(pieces.checked(), layout, kept, sample, totals.episodes)
+    return log, Passes(pieces.checked(), layout, kept, sample, totals.weights.episodes)
 
 
 def spaced(count: int, settings: Settings) -> Tensor:

@@ -8,12 +8,13 @@ the target policy's expected features φ'_j after them, and traces z_j = φ_j + 
 ρK is the weight decay. On features of (s, a), with λ = 0, this is LSTDQ (Lagoudakis and Parr,
 2003). With a horizon it is fitted value iteration: C w_h = b + B w_{h−1}, for h = 1 … H. Weights
 have one column for each such *stage*, or a single one. Each further outcome only adds a column to
-b, so all *amounts*, the reward first, share the factors of the equations.
+b, so all *amounts*, the reward first, share the factors of the equations. A transition's sample
+weight multiplies its z_j, and so its term in every sum.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -177,7 +178,8 @@ class Design(ABC):
         self, batch: Batch, policy: Decisions, on_policy: bool, horizon: int | None
     ) -> Tensor:
         """Return the functional of each of the batch's `returns`, (m, returns, stages)."""
-        states, every = batch.on(self.device).states, batch.returns(on_policy)
+        states, weights = batch.on(self.device).states, batch.sample_weights
+        every = (replace(x, weight=x.weight * weights[x.first]) for x in batch.returns(on_policy))
         return torch.stack([self.functional(states, policy, x, horizon) for x in every], dim=1)
 
 

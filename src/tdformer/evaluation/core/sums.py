@@ -93,6 +93,8 @@ class Sums:
                 else:
                     torch.addcmul(now, discount, next(expected)[1:], value=-1, out=own)
                 trace(now, rows, out=left[part])
+            if context.weighting is not None:
+                left[:count] *= context.weighting[chunk, None]
             right[:count, m:] = regressands[chunk]
             right[(~tokens.is_source[chunk]).nonzero()[:, 0]] = 0
             torch.mm(left[:count].T, right[:count], out=products)

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from tdformer._hashing import Sketch, below, hash_rows, remainder, scramble
 from tdformer._parallel import Additive, Each, added, in_threads
-from tdformer.evaluation.core.batch import Returns
 from tdformer.evaluation.core.copies import Copies
 from tdformer.evaluation.core.layout import Layout, whole_returns
 from tdformer.evaluation.core.settings import Settings
@@ -56,14 +55,28 @@ class Paid(Additive):
     known: Range
 
     @classmethod
-    def of(cls, piece: Piece, whole: Returns, settings: Settings) -> Each:
-        """Return that of each amount."""
+    def of(cls, piece: Piece, earnings: Tensor, settings: Settings) -> Each:
+        """Return that of each amount, given the episodes' weighted `earnings`."""
         kinds = ~piece.terminated, piece.terminated, piece.has_outcome
         returns = piece.discounted(settings.gamma, settings.horizon)
         return Each(
             cls(float(own.sum()), float(earned.sum()), *(Range.of(cells[x]) for x in kinds))
-            for own, earned, cells in zip(returns.T, whole.earned.T, piece.amounts.T, strict=True)
+            for own, earned, cells in zip(returns.T, earnings.T, piece.amounts.T, strict=True)
         )
+
+
+@dataclass(frozen=True)
+class WeightSums(Additive):
+    """These are sums of sample weights. In a log without any, they are plain counts.
+
+    Attributes:
+        episodes, squares: the sums over the episodes of their weights, and of the squares.
+        transitions: the sum over the transitions.
+    """
+
+    episodes: float
+    squares: float
+    transitions: float
 
 
 @dataclass(frozen=True)
@@ -71,8 +84,9 @@ class Totals(Additive):
     """Totals sum up a log or a segment. A result keeps them for later updates.
 
     Attributes:
-        returns: the sum of the logged returns.
-        earned, tail_weight: the sums of those parts of the episodes' longest `Returns`.
+        returns: the plain sum of the logged returns.
+        earned, tail_weight: the weighted sums of those parts of the episodes' longest `Returns`.
+        groups: the independent units that have some weight.
         contents: hashes of the episodes' `stretches`, to notice one that is added twice.
         durations, time: the range and the sum of those of the rows that go on, `timed` in number.
         ongoing, final: the rewards of rows that go on, and of those that terminate.
@@ -95,6 +109,7 @@ class Totals(Additive):
     states: Range
     durations: Range
     notes: tuple[Note, ...]
+    weights: WeightSums
     paid: Each = field(default_factory=Each)
 
     @classmethod
@@ -103,7 +118,9 @@ class Totals(Additive):
         firsts = np.flatnonzero(piece.step % STRETCH == 0)
         contents = scramble(piece.state_hashes + scramble(hash_rows(piece.rewards)))
         durations = piece.duration[piece.has_outcome & ~piece.terminated]
-        paid = Paid.of(piece, whole, settings)
+        weights = layout.sample_weights(piece)
+        of_episodes = torch.from_numpy(weights)[whole.first]
+        paid = Paid.of(piece, of_episodes[:, None] * whole.earned, settings)
         return cls(
             len(piece),
             int(piece.has_outcome.sum()),
@@ -111,16 +128,21 @@ class Totals(Additive):
             len(firsts),
             paid[0].returns,
             paid[0].earned,
-            float(whole.weight.sum()),
+            float((of_episodes * whole.weight).sum()),
             float(durations.sum()),
             len(durations),
-            Sketch().including(layout.groups(piece)),
+            Sketch().including(layout.groups(piece)[weights > 0]),
             Sketch().including(scramble(np.add.reduceat(contents, firsts))),
             paid[0].ongoing,
             paid[0].final,
             Range.of(piece.states) + Range.of(piece.final_states),
             Range.of(durations),
             piece.notes,
+            WeightSums(
+                episodes=float(of_episodes.sum()),
+                squares=float(of_episodes.square().sum()),
+                transitions=float(weights[piece.has_outcome].sum()),
+            ),
             paid,
         )
 
@@ -129,6 +151,17 @@ class Totals(Additive):
         paid = self.paid[amount]
         own = {name: getattr(paid, name) for name in ("returns", "earned", "ongoing", "final")}
         return replace(self, **own, paid=Each([paid]))
+
+    @property
+    def tail_share(self) -> float:
+        """Return the mean discount at which episodes were cut off."""
+        return self.tail_weight / (self.weights.episodes or 1)
+
+    @property
+    def design_effect(self) -> float:
+        """Return Kish's factor, by which uneven sample weights raise the variance of a mean."""
+        weights = self.weights
+        return self.episodes * weights.squares / weights.episodes**2 if weights.episodes else 1.0
 
     @property
     def terminates(self) -> bool:

@@ -91,6 +91,8 @@ class RunningProducts:
             decays = self._trace * discounts[:, 0]
             ahead = accumulate(ahead.flip(0), decays.flip(0)).flip(0)
             ratios = accumulate(ratios, decays.roll(1)) * source
+        if tokens.weighting is not None:
+            ahead, ratios = (tokens.weighting[rows, None] * x for x in (ahead, ratios))
         following = pad(discounts * ratios, (0, 0, 1, 0))
         if layer.horizon:
             own, following = torch.cat([ahead, ratios, 0 * ratios], dim=1), following

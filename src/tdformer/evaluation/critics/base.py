@@ -131,6 +131,15 @@ class Solved:
         return self.passes.sample
 
     @property
+    def multiplicities(self) -> Tensor:
+        """Return how many of the summed transitions each token of the sample stands for.
+
+        That times a fitted visit ratio is the token's weight in an estimate.
+        """
+        sample, summed = self.sample, self.passes.share * self.fit.log.totals.transitions
+        return summed / max(len(sample.sources), 1) * sample.sample_weights * sample.is_source
+
+    @property
     def decisions(self) -> Decisions:
         """Return the policy's decisions at the tokens of the sample."""
         return self.solution.design.decisions(self.sample, self.target)

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from tdformer._storage import Description, Tensors
+from tdformer.evaluation.core import weighted
 from tdformer.evaluation.core.actions import ActionSpace, best_allowed, ranks, stored_actions
 from tdformer.evaluation.core.log import Passes
 from tdformer.evaluation.core.targets import LoggingPolicy, Target
@@ -104,6 +105,7 @@ class Table(Features):
     def restored(cls, description: Description, tensors: Tensors) -> Self:
         table, sums = StateTable(tensors["rows"], tensors["scale"]), None
         if "sums.functionals" in tensors:
+            tensors = {"sums.moves.squares": tensors["sums.moves.counts"]} | tensors  # unweighted
             moves = Moves._make(tensors[f"sums.moves.{name}"].numpy() for name in Moves._fields)
             moves = moves._replace(rewards=moves.rewards.reshape(len(moves.here), -1))
             sums = TableSums(table.rows, moves, unpack(tensors), torch.zeros(table.size, 0, 1))
@@ -119,15 +121,14 @@ class SolvedTable(Solved):
         """Return the standard deviation of the TD errors within a pair."""
         log = self.fit.log
         freedom = max(1 - len(self.solution.design.pairs) / log.totals.transitions, 1e-9)
-        count = max(freedom * len(log.sample.sources), 1)
-        return float(self.td_errors[:, amount].norm() / count**0.5)
+        sources = log.sample.sources
+        squares = self.td_errors[sources, amount].square()
+        variance = float(weighted.mean(squares, log.sample.sample_weights[sources]))
+        return float((variance * len(sources) / max(freedom * len(sources), 1)) ** 0.5)
 
     def greedy_support(self) -> Tensor:
         """Return each action's rank in each state, by a lower bound on its value."""
-        tuning, counts = (
-            self.fit.settings.tuning,
-            self.solution.by_state(self.solution.whole.counts),
-        )
+        tuning, counts = self.fit.settings.tuning, self.solution.effective_counts
         doubt = tuning.caution * self.usual_error() / counts.clamp(min=1).sqrt()
         # Where nothing was taken, the log's most common action ranks first.
         popularity = counts + counts.sum(dim=0) / (1 + counts.sum())

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from tdformer.evaluation.core import weighted
 from tdformer.evaluation.core.actions import ActionSpace
 from tdformer.evaluation.core.batch import Batch
 from tdformer.evaluation.core.log import Log
@@ -193,6 +194,8 @@ class Model:
 
         settings, train = trainer.settings, partial(trainer, members=members)
         tuning, sources, width = settings.tuning, batch.sources, log.schema.width
+        count = max(len(sources), min(8 * len(sources), tuning.sample_rows))
+        sources = weighted.in_proportion(batch, sources, count)
         states, ends = batch.states[sources], batch.discounts[sources] == 0
         read = inputs(states, batch.actions[sources], inputs.last_actions(batch, sources))
         warp = inputs.scaler.warp.among_first(width)
@@ -226,7 +229,7 @@ class Model:
         known = Range(low - margin, high + margin)
         pays = bool(rewards[0].mean < 0 if log.is_cost else rewards[0].mean > 0)
         parts = log.schema, inputs, moves, endings, [rewards], scatter, known
-        return cls(*parts, log.totals.terminates and pays, len(sources)), lessons
+        return cls(*parts, log.totals.terminates and pays, len(batch.sources)), lessons
 
     def _with_outcomes(self, lessons: _Lessons, trainer: Trainer) -> "Model":
         if lessons[0][1].shape[1] == 1:

@@ -23,7 +23,7 @@ from tdformer.evaluation.critics.table import Table
 from tdformer.evaluation.features.counts import StateTable
 from tdformer.evaluation.features.nystrom import Nystrom, with_bandwidth
 from tdformer.evaluation.features.scaling import Scaler
-from tdformer.logs.streaming.piece import ACTIONS, Piece
+from tdformer.logs.streaming.piece import ACTIONS, WEIGHTS, Piece
 from tdformer.models.adaptive.heads import Heads
 from tdformer.td.context import reach, slices
 from tdformer.td.scan import discounted_returns
@@ -69,6 +69,8 @@ class Advantages:
         actions = action_space([rows.action_labels], [rows], settings)
         assert actions
         rows, tuning = rows[rows.has_outcome], settings.tuning
+        weights = torch.tensor(rows.columns.get(WEIGHTS, np.ones(len(rows))))
+        weights = (weights / weights.mean()).nan_to_num(1)
         states, taken = (
             torch.from_numpy(rows.states),
             actions.read(rows.columns[ACTIONS], len(rows)),
@@ -80,15 +82,17 @@ class Advantages:
         if isinstance(critic, Table) and actions.labels:
             table = StateTable.of(pairs := torch.column_stack([states, taken]))
             entry = critic.table.locate(states)
-            slopes = pad(_means(table.locate(pairs), errors - _means(entry, errors)[entry]), (0, 1))
+            errors -= _means(entry, errors, weights)[entry]
+            slopes = pad(_means(table.locate(pairs), errors, weights), (0, 1))
             return cls(actions, table, slopes, slopes[:0].clone())
 
         goes_on = torch.from_numpy(rows.is_followed & ~rows.jumps)
         errors = discounted_returns(errors, tuning.advantage_trace * discounts * goes_on)
         kernel = _small_kernel(critic.kernel, states, settings)
         scores, penalty = kernel.of_states(states), kernel.penalty()
-        usual = _ridge(scores, penalty, own := actions.standardised(taken), tuning)
-        usual = usual if actions.labels else _with_median(usual, scores, penalty, own, tuning)
+        usual = _ridge(scores, penalty, own := actions.standardised(taken), weights, tuning)
+        if not actions.labels:
+            usual = _with_median(usual, scores, penalty, own, weights, tuning)
         departures = _departures(actions, taken, scores @ usual)
         count = min(tuning.advantage_features // departures.shape[1] + 1, kernel.size)
         penalty = _leading(_leading(penalty, count).T, count).contiguous()
@@ -97,7 +101,7 @@ class Advantages:
         stiffness[-1] = 1 if actions.labels else tuning.advantage_stiffness
         penalty = torch.kron(penalty, stiffness.diag())
         penalty.diagonal()[-len(stiffness) :] = 1 / tuning.advantage_decays[-1]  # shared slopes
-        slopes = _ridge(features, penalty, errors[:, None], tuning, cautious=True)
+        slopes = _ridge(features, penalty, errors[:, None], weights, tuning, cautious=True)
         return cls(actions, kernel, slopes.reshape(count, -1), usual)
 
     def stored(self) -> tuple[Description, Tensors]:
@@ -119,14 +123,15 @@ def steps_to_keep(parts: list[Piece]) -> Piece | None:
     if not all(ACTIONS in part.columns for part in parts):
         return None
     labels = [part.action_labels for part in parts]
-    slim = (replace(x, columns={ACTIONS: x.columns[ACTIONS]}, next_columns={}) for x in parts)
+    kept = [name for name in (ACTIONS, WEIGHTS) if name in parts[0].columns]
+    slim = (replace(x, columns={k: x.columns[k] for k in kept}, next_columns={}) for x in parts)
     rows = Piece.concatenate([x for x in slim if len(x)])
     rows = rows[np.arange(min(len(rows), _MOST_CELLS // len(rows.schema.names)))]
     return replace(rows, action_labels=all_labels(labels))
 
 
-def _means(entry: Tensor, errors: Tensor) -> Tensor:
-    return torch.bincount(entry, errors) / torch.bincount(entry)
+def _means(entry: Tensor, errors: Tensor, weights: Tensor) -> Tensor:
+    return (torch.bincount(entry, weights * errors) / torch.bincount(entry, weights)).nan_to_num(0)
 
 
 def _small_kernel(own: Nystrom | None, states: Tensor, settings: Settings) -> Nystrom:
@@ -151,7 +156,7 @@ def _departures(space: ActionSpace, actions: Tensor, usual: Tensor) -> Tensor:
 
 
 def _with_median(
-    mean: Tensor, scores: Tensor, penalty: Tensor, actions: Tensor, tuning: Tuning
+    mean: Tensor, scores: Tensor, penalty: Tensor, actions: Tensor, weights: Tensor, tuning: Tuning
 ) -> Tensor:
     """Move the usual action from the mean toward the median, by Weiszfeld's reweighting.
 
@@ -160,11 +165,10 @@ def _with_median(
     median = mean
     for _ in range(tuning.median_steps):
         distances = (actions - scores @ median).norm(dim=1, keepdim=True)
-        roots = (distances + tuning.least_gap).rsqrt()
-        roots /= roots.square().mean().sqrt()
-        median = _ridge(roots * scores, penalty, roots * actions, tuning)
+        nearness = weights / (distances[:, 0] + tuning.least_gap)
+        median = _ridge(scores, penalty, actions, nearness / nearness.mean(), tuning)
     distances = (actions - scores @ median).norm(dim=1, keepdim=True)
-    return torch.cat([mean, median, _ridge(scores, penalty, distances, tuning)], dim=1)
+    return torch.cat([mean, median, _ridge(scores, penalty, distances, weights, tuning)], dim=1)
 
 
 def _leading(scores: Tensor, count: int) -> Tensor:
@@ -173,12 +177,18 @@ def _leading(scores: Tensor, count: int) -> Tensor:
 
 
 def _ridge(
-    features: Tensor, penalty: Tensor, targets: Tensor, tuning: Tuning, cautious: bool = False
+    features: Tensor,
+    penalty: Tensor,
+    targets: Tensor,
+    row_weights: Tensor,
+    tuning: Tuning,
+    cautious: bool = False,
 ) -> Tensor:
-    """Solve a ridge regression, at the decay that does best on held-out stretches.
+    """Solve a weighted ridge regression, at the decay that does best on held-out stretches.
 
     Or `cautious`, at the largest that is not clearly worse: returns share their noise with V.
     """
+    features, targets = (row_weights[:, None].sqrt() * x for x in (features, targets))
     folds = list(zip(*(x.tensor_split(tuning.folds) for x in (features, targets)), strict=True))
     grams, rights = (
         torch.stack([x.T @ x for x, _ in folds]),

@@ -33,9 +33,10 @@ def of_counts(solved: SolvedTable) -> MakeDistribution:
     """A table's policy is played out on the logged transitions themselves."""
     log, sample, solution = solved.fit.log, solved.sample, solved.solution
     assert solution.policy is not None
-    starts = log.firsts.states[log.firsts.starts.token] if log.given is None else log.given
+    starts = log.firsts.states[log.start_tokens()] if log.given is None else log.given
     parts = sample.states, sample.actions, sample.rewards, sample.discounts, sample.is_source
-    counted = Context(*parts, sample.fold_edges), solution.design.table, solution.policy, starts
+    logged = Context(*parts, sample.fold_edges, weighting=sample.weighting)
+    counted = logged, solution.design.table, solution.policy, starts
     return partial(_played_on_counts, *counted, _Setting.of(solved, solved.td_errors[:, 0]))
 
 
@@ -61,7 +62,7 @@ class _Setting:
     @classmethod
     def of(cls, solved: Solved, errors: Tensor) -> "_Setting":
         log = solved.fit.log
-        episodes = log.firsts.episode[log.firsts.starts.token].numpy()
+        episodes = log.firsts.episode[log.start_tokens()].numpy()
         episodes = episodes if log.given is None else np.full(len(log.given), -1)
         return cls(solved.fit.settings, episodes, _shared_variance(solved, errors))
 
@@ -88,13 +89,14 @@ def _shared_variance(solved: Solved, errors: Tensor) -> float:
     fit, sample = solved.fit, solved.sample
     counted = sample.step < (fit.settings.stages or torch.inf)
     discounted = fit.log.discount ** sample.step.double() * errors.nan_to_num(0, 0, 0) * counted
+    discounted *= sample.sample_weights.sqrt()  # the products below then have the whole weight
     episode = sample.episode.unique(return_inverse=True)[1]
     excess = torch.bincount(episode, discounted) ** 2 - torch.bincount(episode, discounted**2)
-    excess /= max(len(sample.starts.token), 1)
+    excess /= float(sample.sample_weights[sample.starts.token].sum()) or 1
     if not excess.sum() > t_half_width(excess.numpy(), fit.settings.tuning.suspect):
         return 0.0
     # The trait goes on after a cut-off.
-    left = min(fit.log.totals.tail_weight / fit.log.totals.episodes, fit.settings.tuning.matters)
+    left = min(fit.log.totals.tail_share, fit.settings.tuning.matters)
     return float(excess.sum()) / (1 - left) ** 2
 
 
@@ -108,8 +110,10 @@ def _played_on_counts(
         logged.sources.numpy(),
         len(policy.T),
     )
+    tokens = tokens[logged.sample_weights.numpy()[tokens] > 0]
     pairs = states[tokens] * width + logged.actions.numpy()[tokens]
     tokens, edges = tokens[pairs.argsort()], np.sort(pairs).searchsorted(np.arange(policy.size + 1))
+    reach = np.append(0, logged.sample_weights.numpy()[tokens].cumsum())
     origins = np.resize(rng.permutation(len(starts)), tuning.most_units)
     (returns, lengths), rows = np.zeros((2, len(origins))), np.arange(len(origins))
     state, left = table.locate(starts).numpy()[origins], np.ones(len(origins))
@@ -125,7 +129,11 @@ def _played_on_counts(
             first, stop = [
                 np.where(first < stop, *x) for x in zip((first, stop), wider, strict=True)
             ]
-        token = tokens[rng.integers(first, stop)]
+        if logged.weighting is None:
+            token = tokens[rng.integers(first, stop)]
+        else:
+            marks = rng.uniform(reach[first], reach[stop])
+            token = tokens[(reach.searchsorted(marks, side="right") - 1).clip(first, stop - 1)]
         returns[rows] += left * rewards[token]
         lengths[rows] += left
         left = left * discounts[token]

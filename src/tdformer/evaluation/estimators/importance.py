@@ -1,7 +1,7 @@
 """Self-normalised per-decision importance weights, in two passes over a log.
 
-With W_it the product of π/μ over episode i's steps up to t, which stays as it is once the episode
-has ended, an estimate is
+With W_it episode i's sample weight times the product of π/μ over its steps up to t, which stays as
+it is once the episode has ended, an estimate is
 
     base + Σ_t γᵗ Σ_i W_it x_it / Σ_i W_it.
 
@@ -139,6 +139,7 @@ class _Steps(NamedTuple):
     """`_Steps` are each episode's transitions up to its first cut, with its first and last.
 
     Attributes:
+        sample_weights: those of the episodes.
         ratios, weights: π/μ of the step, and W.
         terms: (steps, amounts, 2), the x of importance weighting and of the doubly robust estimate.
         pace: the discount to the step, over what it would be if all had the mean duration.
@@ -146,6 +147,7 @@ class _Steps(NamedTuple):
         first_values, tails: V of each start, and the discount that is left where it is cut off.
     """
 
+    sample_weights: Tensor
     episode: Tensor
     step: Tensor
     ratios: Tensor
@@ -161,14 +163,15 @@ class _Steps(NamedTuple):
 
 @dataclass(frozen=True)
 class _StepSums(Additive):
-    """`_StepSums` are the sums of the first pass.
+    """`_StepSums` are the sums of the first pass, all under the sample weights.
 
     Attributes:
         surprises: the range of the held-out TD errors.
         weights, squares, terms, steps: for each t, Σ W, Σ W², Σ W x and the episodes that take it.
         of_episodes: their number, and the sums of their `tails` and `first_values`.
         ratios: the sums of the `ratios`, and of them times the TD errors.
-        moments: the first three of the ratios, at steps that the policy could have come to.
+        moments: the first three of the ratios, at steps that the policy could have come to. A
+            second row has them under the squares of the sample weights.
         episodes: their returns and their last weights.
     """
 
@@ -191,9 +194,11 @@ class _StepSums(Additive):
 
         True ratios average 1 if the log covers the policy.
         """
-        (count, total, squares), tuning = self.moments.tolist(), fit.settings.tuning
-        mean, count = total / max(count, 1), max(count, 1)
-        chance = tuning.sure_errors * math.sqrt(max(squares / count - mean**2, 0) / count)
+        (count, total, _), squared = self.moments.tolist()
+        tuning, count = fit.settings.tuning, count or 1
+        mean = total / count
+        scatter = squared[2] - 2 * mean * squared[1] + mean**2 * squared[0]  # Σ w² (ratio − mean)²
+        chance = tuning.sure_errors * math.sqrt(max(scatter, 0)) / count
         return None if abs(mean - 1) <= max(chance, tuning.notable) else float(mean)
 
 
@@ -215,7 +220,7 @@ class _Weighting:
         return added(map(self._sums, batches))
 
     def errors(self, sums: _StepSums, counted: Tensor, batches: Iterable[Batch]) -> UnitSums:
-        """Return how far each episode moves the two estimates and the pooled error, and a 1.
+        """Return how far each episode moves the two estimates and the pooled error, and its weight.
 
         Step t counts `counted[t, k]` in estimate k.
         """
@@ -233,15 +238,17 @@ class _Weighting:
             for k in (1, 2)
         ]
         terms = by_step(found.step, (weights * found.pace)[:, None, None] * found.terms)
-        steps = by_step(found.step, torch.ones_like(weights))
+        counts = found.sample_weights[found.episode]
+        steps = by_step(found.step, counts)
         by_t = powers[0][:-1], powers[1][:-1], terms[:-1], steps[:-1]
         each = torch.column_stack([torch.ones_like(found.tails), found.tails, found.first_values])
-        pooled = torch.cat([ratios.sum()[None], ratios @ found.terms[..., 1]])
-        possible = ratios[(found.step == 0) | (weights.roll(1) > 0)]
-        moments = torch.stack([(possible**k).sum() for k in range(3)])
+        pooled = torch.cat([(counts @ ratios)[None], (counts * ratios) @ found.terms[..., 1]])
+        is_possible = (found.step == 0) | (weights.roll(1) > 0)
+        possible = ratios[is_possible, None] ** torch.arange(3)
+        moments = torch.stack([counts[is_possible] ** k @ possible for k in (1, 2)])
         surprises = Range.of(found.terms[..., 1].numpy())
         episodes = self.layout.episodes(batch, found.returns, last, found.tails)
-        return _StepSums(surprises, *by_t, each.sum(dim=0), pooled, moments, episodes)
+        return _StepSums(surprises, *by_t, found.sample_weights @ each, pooled, moments, episodes)
 
     def _errors(self, sums: _StepSums, counted: Tensor, batch: Batch) -> UnitSums:
         found, inverse = self._steps(batch), (1 / sums.weights).nan_to_num(posinf=0)
@@ -254,10 +261,13 @@ class _Weighting:
         later = torch.cat([later, torch.zeros_like(later[:1])])
         errors = -found.last_weights[:, None, None] * later[found.last_step + 1]
         count, total = sums.of_episodes[0], sums.of_episodes[2:]
-        errors[..., 1] += (found.first_values - total / count) / count
-        pooled = found.ratios[:, None] * (found.terms[..., 1] - sums.pooled_error) / sums.ratios[0]
+        sample_weights = found.sample_weights[:, None]
+        errors[..., 1] += sample_weights * (found.first_values - total / count) / count
+        ratios = sample_weights[found.episode] * found.ratios[:, None]
+        pooled = ratios * (found.terms[..., 1] - sums.pooled_error) / sums.ratios[0]
         own = torch.cat([own, pooled.nan_to_num(0)[..., None]], dim=2)
-        errors = pad(pad(errors, (0, 1)).index_add_(0, found.episode, own), (0, 1), value=1)
+        errors = pad(pad(errors, (0, 1)).index_add_(0, found.episode, own), (0, 1))
+        errors[..., -1] = sample_weights
         by_token = errors.new_zeros(len(batch), *errors.shape[1:])
         by_token[batch.starts.token] = errors
         return self.layout.summed(batch, by_token)
@@ -288,16 +298,17 @@ class _Weighting:
             logged = torch.from_numpy(batch.columns[LOG_PROPENSITIES])[token]
         log_ratios = (log_chances[token] - logged).nan_to_num(-1e4).clamp(-1e4, _LOG_LIMIT)
         log_weights = accumulate(log_ratios[:, None], (step > 0).double())[:, 0]
-        weights = log_weights.clamp(max=_LOG_LIMIT).exp()
-        # An episode with no transition keeps a weight of 1, and is cut off at once.
-        last_weights, tails = (torch.ones(len(first), dtype=torch.float64) for _ in range(2))
+        sample_weights = batch.sample_weights[first]
+        weights = sample_weights[episode] * log_weights.clamp(max=_LOG_LIMIT).exp()
+        # An episode with no transition keeps its sample weight, and is cut off at once.
+        last_weights, tails = sample_weights.clone(), torch.ones_like(sample_weights)
         last_weights[episode[is_last]] = weights[is_last]
         discount = batch.discount(first[episode], token)
         tails[episode[is_last]] = (discount * goes_on)[is_last]
         pace = (discount / self.discount ** step.double()).nan_to_num(1, 1)
         returns = (v[first, 0] * (lengths == 0)).index_add_(0, episode, discount * terms[:, 0, 0])
         ends = returns, v[first], lengths - 1, last_weights, tails
-        return _Steps(episode, step, log_ratios.exp(), weights, terms, pace, *ends)
+        return _Steps(sample_weights, episode, step, log_ratios.exp(), weights, terms, pace, *ends)
 
     def _read(self, batch: Batch, stage: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return each token's held-out Q and V at its stage, and log π of its action."""

@@ -39,6 +39,7 @@ class Statistics:
         stretch: the step at multiples of which traces were cut.
         errors, surprises: for each amount, the sums and the range of the held-out TD errors.
         given: the user's start states.
+        weight_unit: the sample weight that counts as 1 in these sums. None if the log had none.
     """
 
     features: Features
@@ -49,6 +50,7 @@ class Statistics:
     checks: SampleChecks
     surprises: list[Range]
     given: Tensor | None
+    weight_unit: float | None = None
 
 
 class Logged(NamedTuple):
@@ -99,6 +101,7 @@ def of_logging_policy(
         checks,
         [x.surprises for x in every],
         log.given,
+        None if log.sample.weighting is None else fit.passes.layout.weight_unit,
     )
     explained = None
     if not added_to and charted.numel():
@@ -122,7 +125,8 @@ def _scored(
     gap, noise = replace(returns, sums=returns.sums - td.sums), fit.paying(amount).noise
     share, disagrees = _share_of_gap(returns, gap, kept_share, noise, fit)
     steps, totals = steps_worth(log.discount, settings.stages), log.totals
-    weight = 1 / max(totals.transitions / steps, totals.episodes - totals.tail_weight, 1)
+    completed = totals.episodes * (1 - totals.tail_share)
+    weight = totals.design_effect / max(totals.transitions / steps, completed, 1)
     diagnostics = Diagnostics(
         unsupported=checks.unsupported,
         unfamiliar=checks.unfamiliar,
@@ -185,7 +189,7 @@ def _after(errors: Errors, earlier: Statistics, totals: Totals, amount: int) -> 
     A transition's weight in an estimate falls in step with its share of all transitions.
     """
     sums = earlier.errors[amount].sums.clone()
-    sums[:, THROUGH_FIT] *= earlier.totals.transitions / totals.transitions
+    sums[:, THROUGH_FIT] *= earlier.totals.weights.transitions / totals.weights.transitions
     by_unit = errors.by_unit + replace(earlier.errors[amount], sums=sums)
     return replace(errors, by_unit=by_unit, surprises=errors.surprises + earlier.surprises[amount])
 

@@ -42,7 +42,7 @@ def _score(solved: Solved, td: Score) -> list[Scored]:
         return []
     fit, target, log, settings = solved.fit, solved.target, solved.fit.log, solved.fit.settings
     sample, steps, tuning = solved.sample, fit.model_steps, settings.tuning
-    starts = log.firsts.states[log.firsts.starts.token] if log.given is None else log.given
+    starts = log.firsts.states[log.start_tokens()] if log.given is None else log.given
     with working("Rolling the policy out", settings.progress):
         rollouts = roll_out(fit.model, target, starts, log, settings)
     joined = _joined(solved, rollouts)
@@ -59,8 +59,7 @@ def _score(solved: Solved, td: Score) -> list[Scored]:
     imagined = steps.amounts + settings.gamma * (1 - steps.ending[:, None]) * later
     real = sample.amounts + sample.discounts[:, None] * values.roll(-1, 0)
     errors = (real - imagined.view(-1, *real.shape).mean(dim=0)) * sample.is_source[:, None]
-    scale = solved.passes.share * log.totals.transitions / max(len(sample.sources), 1)
-    weights = scale * read[:, -1] * sample.is_source
+    weights = read[:, -1] * solved.multiplicities
 
     # The model has learned from rows that the sample lacks, and its own draws add noise to e, so
     # only this share of the correction is news. That share of its variance is the estimate's.
@@ -132,16 +131,20 @@ def _imagined_terms(joined: Solved, rollouts: Rollouts, starts: Tensor) -> list[
         firsts.starts.token,
         firsts.rewards.new_zeros(len(firsts), 1 + fit.log.amounts),
     )
+    weights = firsts.sample_weights[token, None]
     values = rollouts.returns.mean(dim=0).expand(len(token), -1)
     if fit.log.given is None:
         policy = joined.target.remembered(firsts)[token]
-        values = solution.design.read(starts, solution.by_amount[..., -1], policy)
+        values = solution.design.read(firsts.states[token], solution.by_amount[..., -1], policy)
         bounds = values.new_tensor([fit.paying(k).bounds for k in range(fit.log.amounts)])
         values = values.nan_to_num(0).clamp(*bounds.T)
+        drawn = fit.log.start_tokens()
+        at_drawn = torch.zeros_like(by_token[:, 1:]).index_copy_(0, token, values)[drawn]
         counts = torch.bincount(rollouts.origins, minlength=len(starts))[:, None]
         means = torch.zeros_like(values).index_add_(0, rollouts.origins, rollouts.returns) / counts
-        values += (means - values).where(counts > 0, 0) * len(starts) / (counts > 0).sum()
-    by_token[token] = pad(values, (0, 1), value=1)
+        gaps = (means - at_drawn).where(counts > 0, 0) * weights.sum() / (counts > 0).sum()
+        by_token.index_add_(0, drawn, pad(gaps, (0, 1)))
+    by_token[token] += weights * pad(values, (0, 1), value=1)
     found = fit.passes.layout.summed(firsts, by_token)
     return [as_terms(found, sums, found.sums[:, -1]) for sums in found.sums.T[:-1]]
 

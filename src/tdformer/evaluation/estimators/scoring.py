@@ -25,7 +25,6 @@ from tdformer.evaluation.scores import MARKOV, PROPENSITIES, Score, Shift
 from tdformer.logs.columns.states import STEP
 from tdformer.logs.notes import Note
 from tdformer.logs.streaming.piece import Piece
-from tdformer.logs.streaming.segments import weights_of
 
 ESTIMATORS = (MODEL, WEIGHTED)
 _POLICIES_AT_ONCE = 6  # share a pass; each adds about 70 MB
@@ -76,19 +75,7 @@ def valued(
             finally:
                 for target, each in product(group, (own, own.clocked(False))):
                     each.forget(target)
-    return [_weighted(found[target], fit) for target in targets]
-
-
-def _weighted(valuation: Valuation, fit: Fit) -> Valuation:
-    """Apply the log's sample weights.
-
-    Weights say whom the value is for, and change no fit. Given states have none.
-    """
-    if "weight" not in fit.passes.pieces.roles.values() or fit.log.given is not None:
-        return valuation
-    weights = fit.kept("weights", partial(weights_of, fit.passes.pieces, fit.settings.progress))
-    scores = [score.weighted(*weights) for score in valuation.scores]
-    return replace(valuation, scores=scores, statistics=None)
+    return [found[target] for target in targets]
 
 
 def _kept_own(fit: Fit) -> Valuation:
@@ -186,7 +173,7 @@ def _with_late_steps(score: Score, fit: Fit, on_policy: bool) -> Score:
     effects, totals = fit.step_effects(on_policy), fit.log.totals
 
     def with_share(own: Score, amount: int) -> Score:
-        late = (effects[amount] == StepEffect.LASTING) * totals.tail_weight / totals.episodes
+        late = (effects[amount] == StepEffect.LASTING) * totals.tail_share
         return own.diagnosed(unsupported=max(own.diagnostics.unsupported, late))
 
     return score.each(with_share)

@@ -86,7 +86,8 @@ def smoothed(
         return score
     policy, logger = solved.decisions, cast(FittedLogger, fit.logger)
     visits = (sizes * sample.discounts).roll(1)
-    visits[sample.starts.token] += 1 / max(len(sample.starts.token), 1)
+    of_starts = sample.sample_weights[sample.starts.token]
+    visits[sample.starts.token] += of_starts / (of_starts.sum() or 1)
     thin, distance = logger.support(sample, policy, solved.target, visits, fit.settings)
     change = (_calibration if logger.actions.labels else _toward_policy)(solved, weights)
     # What TD misses is a product of two fits' errors, so it falls like 1/√n in a large log.
@@ -120,7 +121,7 @@ def smoothed(
         bound = usual * missed * weights.sign() * (sizes * sizes.sum()).sqrt()
         bias = own.bias | {f"{own.estimator}'s weights": bound.numpy()}
         # Errors that persist show hidden state, and then the fit says little away from the logger.
-        hidden = distance and _persistence(sample, sample.is_source.double(), misses)
+        hidden = distance and _persistence(sample, sample.is_source * sample.sample_weights, misses)
         hidden = min(tuning.persistent * hidden * max(distance, distance**2), 1)
         uncovered = max(own.diagnostics.uncovered or 0, thin, hidden)
         diagnostics = replace(own.diagnostics, uncovered=uncovered)

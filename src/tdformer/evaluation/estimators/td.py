@@ -164,7 +164,7 @@ def _means(solved: Solved) -> list[Mean]:
     log, solution, design = solved.fit.log, solved.solution, solved.solution.design
     functionals = list((solved.functionals / solved.passes.episodes).unbind(dim=1))
     amounts, none = range(log.amounts), [0.0] * log.amounts
-    logged = [solved.fit.paying(k).totals.earned / log.totals.episodes for k in amounts]
+    logged = [solved.fit.paying(k).totals.earned / log.totals.weights.episodes for k in amounts]
     earned = [none, logged][: len(functionals)]
     if (given := log.given) is not None:
         policy, stages = moved(solved.target.at(given), design.device), solution.horizon
@@ -181,11 +181,11 @@ def _means(solved: Solved) -> list[Mean]:
 def of_another(solved: Solved, means: list[Mean], errors: list[Errors]) -> Score:
     """Return TD's score of another policy than the logging one."""
     fit, mean, sample = solved.fit, means[-1], solved.sample
-    scale = solved.passes.share * fit.log.totals.transitions / max(len(sample.sources), 1)
     design, adjoint = solved.solution.design, mean.adjoint.sum(dim=1, keepdim=True)
     read = design.read_transitions(sample, adjoint, solved.decisions)[0]
-    weights = read[:, 0] * sample.is_source
-    typical, scores = float(weights @ weights / weights.abs().sum()), []
+    weights = read[:, 0] * solved.multiplicities
+    in_log = read[:, 0] * sample.sample_weights * sample.is_source
+    typical, scores = float(in_log @ in_log / in_log.abs().sum()), []
     for amount, own in enumerate(errors):
         terms, rare = (
             mean.terms(own, len(means) - 1, amount),
@@ -197,7 +197,7 @@ def of_another(solved: Solved, means: list[Mean], errors: list[Errors]) -> Score
         scores.append(Score("td", terms, diagnostics, unseen=rare, assumes=MARKOV))
     if isinstance(solved, SolvedTable):
         score = Score.of_amounts(scores, of_counts(solved)).each(partial(_of_table, solved, mean))
-        return with_markov_checks(score, solved, scale * weights, solved.td_errors)
+        return with_markov_checks(score, solved, weights, solved.td_errors)
     assert isinstance(solved, SolvedPairs)
     unsupported, unfamiliar = fit.shares_unknown
     stiffer = with_more_decay(solved.solution, 10).by_amount - solved.solution.by_amount
@@ -209,7 +209,7 @@ def of_another(solved: Solved, means: list[Mean], errors: list[Errors]) -> Score
         return replace(score, diagnostics=diagnostics, bias={"decay": np.array(pulls)})
 
     score = Score.of_amounts(scores).each(with_decay)
-    return smoothed(score, solved, scale * weights, solved.td_errors)
+    return smoothed(score, solved, weights, solved.td_errors)
 
 
 def _of_table(solved: SolvedTable, mean: Mean, score: Score, amount: int) -> Score:
@@ -217,6 +217,7 @@ def _of_table(solved: SolvedTable, mean: Mean, score: Score, amount: int) -> Sco
     fit, solution, table = solved.fit, solved.solution, solved.solution.design.table
     assert solution.policy is not None
     visits, weights = mean.adjoint.sum(dim=1).tensor_split([table.size])
+    weights = weights * torch.from_numpy(solution.whole.typical_weights)
     policy, q, counts = (
         torch.from_numpy(solution.policy),
         solution.q(amount),

@@ -102,9 +102,9 @@ class StateTable:
 class Moves(NamedTuple):
     """`Moves` are the transitions between a table's states.
 
-    The last three fields are sums over those that are alike.
+    The last four fields are sums over those that are alike, each under its sample weight.
 
-    `rewards` has a column for each amount.
+    `rewards` has a column for each amount. `squares` sums the squares of the weights.
     """
 
     fold: Integers
@@ -114,6 +114,7 @@ class Moves(NamedTuple):
     counts: Floats
     discounts: Floats
     rewards: Floats
+    squares: Floats
 
     def among(self, chosen: Flags) -> "Moves":
         return Moves._make(column[chosen] for column in self)
@@ -182,7 +183,9 @@ def _counted(targets: Sequence[Target], horizon: int | None, batch: Batch) -> Ta
     index, design = table.locate(batch.states), PairDesign(table, np.zeros(0, np.int64), 1, horizon)
     there = index.roll(-1).where(batch.discounts > 0, index)
     actions = torch.zeros_like(index) if on_policy else batch.actions
-    columns = (index, actions, there, torch.ones(len(batch)), batch.discounts, batch.amounts)
+    weights = batch.sample_weights
+    summed = weights, weights * batch.discounts, weights[:, None] * batch.amounts, weights.square()
+    columns = (index, actions, there, *summed)
     moves = Moves._make([batch.fold_of(sources).numpy(), *(x[sources].numpy() for x in columns)])
 
     policies = [design.decisions(batch, target) for target in targets]
@@ -190,7 +193,7 @@ def _counted(targets: Sequence[Target], horizon: int | None, batch: Batch) -> Ta
     chances = torch.zeros(shape, dtype=torch.float64)
     for policy, total in zip(policies, chances.unbind(dim=1), strict=False):
         cells = (moves.here, policy.index[sources].numpy())
-        visits = csr_array((np.ones(len(sources)), cells), (table.size, len(policy.means)))
+        visits = csr_array((weights[sources].numpy(), cells), (table.size, len(policy.means)))
         total.copy_(torch.from_numpy(visits @ policy.means.numpy()))
     functionals = design.functionals(batch, policies[0], on_policy, horizon)
     return TableSums(table.rows, moves.merged(), functionals, chances)
@@ -273,7 +276,8 @@ class TableEquations:
     """A table's equations eliminate Q, which leaves a sparse system in V alone.
 
     Attributes:
-        counts: of each pair.
+        counts: of each pair, under the sample weights.
+        typical_weights: the sample weight of a typical visit to each pair, Σ w² / Σ w.
         untaken: in each state, the policy's chance of an action that the log never took there.
     """
 
@@ -285,9 +289,10 @@ class TableEquations:
         visits = np.bincount(state, counts, size)
         chances = (counts > 0) * (1.0 if policy is None else policy[state, action])
         self.untaken = ((visits > 0) - np.bincount(state, chances, size)).clip(min=0).round(12)
-        chances += self.untaken[state] * counts / visits[state].clip(min=1)
+        chances += self.untaken[state] * counts / _or_one(visits[state])
+        self.typical_weights = _or_one(np.bincount(pair, moves.squares, count) / _or_one(counts))
 
-        self._size, self._per_visit = size, 1 / counts.clip(min=1)[:, None]
+        self._size, self._per_visit = size, 1 / _or_one(counts)[:, None]
         self._policy = csr_array((chances, (state, np.arange(count))), (size, count))
         self._lookahead = csr_array((moves.discounts, (pair, moves.there)), (count, size))
         # What Q takes from V of its own stage. A pair that was held out has its state's value.
@@ -298,7 +303,7 @@ class TableEquations:
 
         never_left, mean = np.flatnonzero(visits[:-1] == 0), np.full(size, size - 1)
         cells = (np.r_[never_left, mean], np.r_[mean[never_left], np.arange(size)])
-        shares = np.r_[np.ones(len(never_left)), visits / max(visits.sum(), 1)]
+        shares = np.r_[np.ones(len(never_left)), visits / (visits.sum() or 1)]
         borrowed = csr_array((shares, cells), (size, size))
         self._system = csr_array(eye_array(size) - borrowed - self._policy @ self._from_states)
         self.rewards = torch.from_numpy(_summed(size + pair, moves.rewards, size + count))
@@ -367,7 +372,7 @@ class TableSolution(Solution):
         return cls(design, horizon, can_hold_out, moves, policy)
 
     def equations(self, without_fold: int | None) -> TableEquations:
-        moves = self.moves.among(self.moves.fold != without_fold)
+        moves = self.moves.among((self.moves.fold != without_fold) & (self.moves.counts > 0))
         if self.horizon is None and self.policy is None:
             # The logging policy did leave its loops, and the log was only cut off before then.
             moves = moves.among(_can_escape(moves, self.design.table.size)[moves.here])
@@ -384,11 +389,20 @@ class TableSolution(Solution):
         cells = np.bincount(self.design.pairs, by_pair, self.design.table.size * self.design.width)
         return torch.from_numpy(cells).view(-1, self.design.width)
 
+    @property
+    def effective_counts(self) -> Tensor:
+        """Return how many visits of equal weight each pair's are worth, (states, actions)."""
+        return self.by_state(self.whole.counts / self.whole.typical_weights)
+
     def q(self, amount: int = 0) -> Tensor:
         counts, weights = self.by_state(self.whole.counts), self.by_amount[:, amount, -1]
         q, visits = self.by_state(weights[len(counts) :].numpy()), counts.sum(dim=1)
         usual = ((q * counts).sum(dim=1) / visits).where(visits > 0, weights[: len(counts)])
         return q.where(counts > 0, usual[:, None])
+
+
+def _or_one(sums: Floats) -> Floats:
+    return np.where(sums > 0, sums, 1.0)
 
 
 def _can_escape(moves: Moves, size: int) -> Flags:

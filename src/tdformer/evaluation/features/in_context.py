@@ -31,7 +31,8 @@ def set_in_context(
 
     Its keys are raw states from the `pool`.
     """
-    scaled, counts = replace(context, states=scaler(context.states)), context.is_source.double()
+    scaled = replace(context, states=scaler(context.states))
+    counts = context.is_source * context.sample_weights
     model, rng = settings.model or shipped(), settings.rng(15)
     with working("Reading the context", settings.progress):
         last = deque(model._blocks(scaled, counts, scaler(pool), keys, rng), maxlen=1)[0]
@@ -78,10 +79,12 @@ def at_best_decay(
     for _ in range(tuning.tail_rounds):
         tail = tail.nan_to_num(0, 0, 0)  # all are judged by the same returns
         returns = tail + context.lambda_errors(tail, tuning.trace)
-        losses = (both - returns)[..., context.is_source].square().nan_to_num(_FAILED, _FAILED)
+        losses = (context.sample_weights * (both - returns).square())[..., context.is_source]
+        losses = losses.nan_to_num(_FAILED, _FAILED)
         # The fit to all folds can be near singular although no held-out one is.
         losses = losses[losses.sum(dim=2).argmax(dim=0), every]
         tail = both[1, leader := int(losses.sum(dim=1).argmin())]
     # Taken as they are, a wild fit's few huge errors would never make a clear loss.
     gains = losses[0].sqrt() - losses[leader].sqrt()
+    gains *= context.sample_weights[context.is_source].sqrt()  # the losses' roots had half of it
     return solutions[leader if is_clear_gain(gains, tuning) else 0]

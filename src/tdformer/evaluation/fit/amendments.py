@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tdformer._hashing import remainder, scramble
+from tdformer.evaluation.core import weighted
 from tdformer.evaluation.core.log import Log, spaced
 from tdformer.evaluation.core.lstd import Design
 from tdformer.evaluation.core.neighbours import nearest
@@ -104,15 +105,16 @@ def step_effects(
     outcomes = [sample.amounts[tokens], sample.discounts[tokens] == 0]
     last = log.survey.steps.high
     late = (step - 2 * last / 3) * (step > last / 3)  # a trend that leaves out the first third
-    late -= (step > last / 3) * late.sum() / (step > last / 3).sum().clamp(min=1)
+    weights = sample.sample_weights[tokens]
+    late -= (step > last / 3) * weighted.mean(late, weights * (step > last / 3))
     columns = torch.column_stack([step, step == 0, step == last, late, *outcomes])
     if len(tokens) < 2 or not settings.gamma:
         return none
-    columns -= columns.mean(dim=0)
+    columns -= weighted.mean(columns, weights)
     unit = sample.unit[tokens].unique(return_inverse=True)[1]
 
     def covariances(of: Tensor) -> tuple[Tensor, Tensor]:
-        products = (of[:, :4, None] * of[:, None, 4:]).flatten(1)
+        products = weights[:, None] * (of[:, :4, None] * of[:, None, 4:]).flatten(1)
         by_unit = products.new_zeros(int(unit.max()) + 1, products.shape[1])
         by_unit.index_add_(0, unit, products)
         chance = [t_half_width(x.numpy(), tuning.reject) for x in by_unit.T]
@@ -125,7 +127,8 @@ def step_effects(
     taken = step.new_zeros(len(tokens), 0)
     if by_action and log.actions:
         taken = log.actions.embed(sample.actions[tokens])
-    left, is_left = covariances(columns - _explained(sample.states[tokens], taken, columns, design))
+    explained = _explained(sample.states[tokens], taken, columns, weights, design)
+    left, is_left = covariances(columns - explained)
     # An imperfect fit leaves a little of any trend that the state carries.
     found = (is_related & is_left & (left / plain > tuning.unexplained_trend)).view(4, -1)
     # Terminations are too few to show that their trend has stopped.
@@ -136,21 +139,24 @@ def step_effects(
     ]
 
 
-def _explained(states: Tensor, taken: Tensor, columns: Tensor, design: Design | None) -> Tensor:
+def _explained(
+    states: Tensor, taken: Tensor, columns: Tensor, weights: Tensor, design: Design | None
+) -> Tensor:
     if design is None:
         is_named = bool((taken == taken.round()).all())
         entry = torch.cat([states, taken * is_named], dim=1).unique(dim=0, return_inverse=True)[1]
 
         def means(of: Tensor) -> Tensor:
-            sums = of.new_zeros(len(of), of.shape[1]).index_add_(0, entry, of)
-            return sums[entry] / torch.bincount(entry)[entry, None]
+            sums = of.new_zeros(len(of), of.shape[1]).index_add_(0, entry, weights[:, None] * of)
+            return (sums[entry] / torch.bincount(entry, weights)[entry, None]).nan_to_num(0)
 
         known, features = means(columns), taken - means(taken)
     else:
         rows = slices(0, len(states), _ROWS_AT_ONCE)
         scores = torch.cat([design.of_states(states[x]).cpu() for x in rows])
         known, features = torch.zeros_like(columns), torch.cat([scores, taken], dim=1)
-    gram = features.T @ features
+    counted = weights[:, None] * features
+    gram = counted.T @ features
     gram.diagonal().mul_(1 + 1e-9).add_(1e-9)
-    fitted: Tensor = known + features @ torch.linalg.solve(gram, features.T @ columns)
+    fitted: Tensor = known + features @ torch.linalg.solve(gram, counted.T @ columns)
     return fitted

@@ -13,6 +13,7 @@ from tdformer._devices import CPU, moved
 from tdformer._hashing import below
 from tdformer.evaluation.checks import held_out
 from tdformer.evaluation.checks.support import shares_unknown
+from tdformer.evaluation.core import weighted
 from tdformer.evaluation.core.batch import Batch
 from tdformer.evaluation.core.log import Log, Passes, Request, surveyed
 from tdformer.evaluation.core.lstd import Design, Solution
@@ -117,8 +118,7 @@ class Fit:
 
         From given states, all is unseen.
         """
-        totals = self.log.totals
-        return totals.tail_weight / totals.episodes if self.log.given is None else 1.0
+        return self.log.totals.tail_share if self.log.given is None else 1.0
 
     def is_table(self, on_policy: bool) -> bool:
         may_count = on_policy or not self.request.for_memory
@@ -202,9 +202,11 @@ class Fit:
         Where the model leads, they go over its sample alone.
         """
         sample, tuning, rows = self.model_sample, self.settings.tuning, self.log.totals.transitions
-        passes, episodes = replace(self.passes, sample=sample), len(sample.starts.token)
-        if sample is self.log.sample or episodes < tuning.least_examples or not self.model_leads:
+        passes, weights = replace(self.passes, sample=sample), sample.sample_weights
+        has_few = weights[sample.starts.token].count_nonzero() < tuning.least_examples
+        if sample is self.log.sample or has_few or not self.model_leads:
             return passes
+        episodes = float(weights[sample.starts.token].sum())
         return replace(passes, kept=sample, episodes=episodes, share=len(sample.sources) / rows)
 
     def drawn(self) -> Piece:
@@ -266,7 +268,8 @@ class Fit:
             if not len(sources := (sample := log.sample).sources):
                 return log.bounds
             steps = steps_worth(float(sample.discounts[sources].mean()), horizon)
-            level = (sample.rewards[sources].mean() * steps).nan_to_num(0, 0, 0)
+            level = weighted.mean(sample.rewards[sources], sample.sample_weights[sources]) * steps
+            level = level.nan_to_num(0, 0, 0)
             returns = held_out.returns_from(sample, level.expand(len(sample)), horizon)
             return float(returns.min()), float(returns.max())
 

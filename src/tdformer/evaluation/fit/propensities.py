@@ -46,18 +46,21 @@ class CountedLogger:
     def fit(cls, batch: Batch, width: int, settings: Settings) -> "CountedLogger":
         tokens, folds = batch.sources, settings.tuning.folds
         taken, fold = batch.actions[tokens], batch.fold_of(tokens)
-        found = cls(StateTable.of(batch.states), _frequencies(taken, width), [], [], [])
+        weights = batch.sample_weights[tokens]
+        found = cls(StateTable.of(batch.states), _frequencies(taken, weights, width), [], [], [])
         chances = found.usual[taken, None]
         for kind, cell in enumerate(found._cells(batch, tokens)):
             keys, key = torch.cat([cell + taken, cell + width]).unique(return_inverse=True)
-            inside = torch.bincount(key * folds + fold.repeat(2), minlength=len(keys) * folds)
+            inside = torch.bincount(
+                key * folds + fold.repeat(2), weights.repeat(2), minlength=len(keys) * folds
+            )
             found.keys.append(keys)
             found.counts.append(inside.view(-1, folds).sum(1, True) - inside.view(-1, folds))
             own, total = (
                 found._counted(kind, cell[:, None] + x, fold) for x in (taken[:, None], width)
             )
             tried = (own + _PRIOR_COUNTS * chances) / (total + _PRIOR_COUNTS)
-            best = int(tried.log().sum(dim=0).argmax())
+            best = int((weights @ tried.log()).argmax())
             found.priors.append(float(_PRIOR_COUNTS[best]))
             chances = tried[:, best, None]
         return found
@@ -110,13 +113,16 @@ class FittedLogger:
             batch.actions[tokens],
             _inputs(batch, tokens, scaler, actions, tokens % 3 > 0),
         )
+        weights = batch.sample_weights[tokens]
+        shares = (weights / weights.mean()).nan_to_num(1).float().to(settings.device)
         if actions.labels:
-            usual, width = _frequencies(taken, len(actions.labels)), len(actions.labels)
-            given = usual.log().float().to(settings.device), taken.to(settings.device)
+            usual, width = _frequencies(taken, weights, len(actions.labels)), len(actions.labels)
+            given = usual.log().float().to(settings.device), taken.to(settings.device), shares
             loss = partial(_surprise, *given)
         else:
             usual, width, taken = none, taken.shape[1], actions.standardised(taken)
-            loss = partial(_log_variance, taken.float().to(settings.device), tuning.least_error**2)
+            targets = taken.float().to(settings.device)
+            loss = partial(_log_variance, targets, shares, tuning.least_error**2)
         sizes, fold = [tuning.network_width] * 2 + [width], batch.fold_of(tokens)
         problem = inputs.to(settings.device), fold, sizes, loss, tuning.short_training
         network = trainer(Problem("logging policy", *problem), tuning.folds)
@@ -124,6 +130,7 @@ class FittedLogger:
         if actions.labels:
             return found
         departures = taken - found._outputs(batch, tokens)
+        departures *= shares.cpu().sqrt()[:, None]
         variances, directions = torch.linalg.eigh(departures.T @ departures / len(tokens))
         whitening = directions / variances.clamp(min=tuning.least_gap**2).sqrt()
         return replace(found, whitening=whitening)
@@ -194,9 +201,9 @@ def _likest(gains: Tensor, episodes: Tensor, tuning: Tuning) -> float:
     return float(means.flip(1).gather(0, best).mean())
 
 
-def _frequencies(taken: Tensor, width: int) -> Tensor:
+def _frequencies(taken: Tensor, weights: Tensor, width: int) -> Tensor:
     """Return each action's frequency. One that a sample lacks has half a count."""
-    counts = torch.bincount(taken, minlength=width).double().clamp(min=0.5)
+    counts = torch.bincount(taken, weights, minlength=width).double().clamp(min=0.5)
     return counts / counts.sum()
 
 
@@ -211,11 +218,15 @@ def _inputs(
     return inputs.float()
 
 
-def _surprise(usual: Tensor, taken: Tensor, outputs: Tensor, rows: Tensor) -> Tensor:
+def _surprise(
+    usual: Tensor, taken: Tensor, weights: Tensor, outputs: Tensor, rows: Tensor
+) -> Tensor:
     chosen = (usual + outputs).log_softmax(dim=2).gather(2, taken[rows][..., None])
-    return -chosen.mean(dim=(1, 2))
+    return -(weights[rows, None] * chosen).mean(dim=(1, 2))
 
 
-def _log_variance(taken: Tensor, least: float, outputs: Tensor, rows: Tensor) -> Tensor:
-    variances = (outputs - taken[rows]).square().mean(dim=1) + least
+def _log_variance(
+    taken: Tensor, weights: Tensor, least: float, outputs: Tensor, rows: Tensor
+) -> Tensor:
+    variances = (weights[rows, None] * (outputs - taken[rows]).square()).mean(dim=1) + least
     return variances.log().sum(dim=1).div(2 * taken.shape[1] ** 0.5)

@@ -101,14 +101,17 @@ def evidence_of(
 
 
 def pooled(
-    earlier: list[Evidence], episodes: int, later: list[Evidence], added: int
+    earlier: list[Evidence], later: list[Evidence], share: float, episodes: int
 ) -> list[Evidence]:
-    """Join the logged returns of an update to the earlier ones. Either may be a sample."""
+    """Join the logged returns of an update to the earlier ones. Either may be a sample.
+
+    The earlier ones have that `share` of the sample weight of all the `episodes`.
+    """
     if not (earlier and later):
         return []
     parts = [earlier[0].distribution.arrays(), later[0].distribution.arrays()]
-    for own, count in zip(parts, (episodes, added), strict=True):
-        own["weights"] = own["weights"] * count / own["weights"].sum()
+    for own, part in zip(parts, (share, 1 - share), strict=True):
+        own["weights"] = own["weights"] * part * episodes / own["weights"].sum()
     both: dict[str, Any] = {name: np.concatenate([x[name] for x in parts]) for name in parts[0]}
     return [replace(later[0], distribution=Distribution(**both))]
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tdformer._messages import InputError, listed, option, quoted
-from tdformer.logs.columns import Flags, Floats, Integers
+from tdformer.logs.columns import Flags, Integers
 from tdformer.logs.columns.conversion import SECONDS, as_date
 from tdformer.logs.streaming.piece import WEIGHTS, Piece
 from tdformer.logs.streaming.pieces import MemoryPieces, Pieces, one_pass
@@ -65,15 +65,6 @@ class Segments:
 
     def masks(self, episodes: Integers) -> list[Flags]:
         return list(self.members[:, self.episodes.searchsorted(episodes)])
-
-
-def weights_of(pieces: Pieces, progress: bool) -> tuple[Integers, Floats]:
-    """Return the episodes in sorted order, and their weights, scaled to a mean of 1."""
-    found = one_pass("Reading the weights", partial(_first_values, WEIGHTS), pieces, progress)
-    episodes, weights = map(np.concatenate, zip(*found, strict=True))
-    if not weights.any():
-        raise InputError(f"Every episode's weight is 0. Check {option('weight')}.")
-    return np.sort(episodes), weights[np.argsort(episodes)] / weights.mean()
 
 
 def mean_weight(pieces: Pieces, progress: bool) -> float:
