@@ -9,7 +9,7 @@ from tdformer.td.context import Context
 
 def mean(values: Tensor, weights: Tensor) -> Tensor:
     """Return the weighted mean of the rows of `values`, (N, ...). It is 0 if none has weight."""
-    total = torch.tensordot(weights, values, dims=1)
+    total: Tensor = torch.tensordot(weights, values, dims=1)
     return total / weights.sum() if weights.any() else total
 
 

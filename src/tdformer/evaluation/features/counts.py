@@ -286,7 +286,7 @@ class TableEquations:
         state, action = np.divmod(design.pairs, design.width)
         pair = design.pairs.searchsorted(moves.here * design.width + moves.action)
         self.counts = counts = np.bincount(pair, moves.counts, count).astype(float)
-        visits = np.bincount(state, counts, size)
+        visits = np.bincount(state, counts, size).astype(float)
         chances = (counts > 0) * (1.0 if policy is None else policy[state, action])
         self.untaken = ((visits > 0) - np.bincount(state, chances, size)).clip(min=0).round(12)
         chances += self.untaken[state] * counts / _or_one(visits[state])
@@ -299,7 +299,8 @@ class TableEquations:
         absent = (1.0 * (counts == 0), (np.arange(count), state))
         self._from_states = csr_array(absent, (count, size))
         if design.horizon is None:
-            self._from_states += diags_array(self._per_visit[:, 0]) @ self._lookahead
+            onward = diags_array(self._per_visit[:, 0]) @ self._lookahead
+            self._from_states = csr_array(self._from_states + onward)
 
         never_left, mean = np.flatnonzero(visits[:-1] == 0), np.full(size, size - 1)
         cells = (np.r_[never_left, mean], np.r_[mean[never_left], np.arange(size)])
