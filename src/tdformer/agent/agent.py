@@ -2,18 +2,22 @@
 
 import math
 import os
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 import torch
+from gymnasium.vector import VectorEnv
 from numpy.typing import NDArray
 
 from tdformer._checks import real, require, require_whole
+from tdformer._files import writable_file
 from tdformer._messages import InputError, option
 from tdformer._progress import progress_bar
 from tdformer._storage import Format, prefixed, under
 from tdformer.agent.experience import Experience
 from tdformer.agent.learners import KernelLearner, Learner
+from tdformer.agent.names import Names, as_rows
 from tdformer.agent.spaces import Actions, checked, columns_of, described, flat, restored, shaped
 from tdformer.agent.table import TableLearner
 from tdformer.logs.loading import as_scan, load
@@ -27,6 +31,7 @@ class Agent:
     """An agent learns a task from its own steps, which are its context. It takes no gradient step.
 
     Called on observations (N, d), it gives its best actions, so `compare` takes it as a policy.
+    If it knows its columns' names, from a log or a Dict space, a table's are matched to those.
 
     Args:
         observation_space, action_space: Gymnasium's. Boxes of actions must be bounded.
@@ -54,6 +59,9 @@ class Agent:
         self._learner: Learner = kind(self._experience, float(gamma), self._seed)
         self._rng = np.random.default_rng(seed)
         self._inputs: tuple[Any, ...] = ()
+        self._names = Names.of_space(observation_space)
+        # What `act` was last given, and a copy of its columns at that time.
+        self._acted_on: tuple[Any, NDArray[np.float64]] | None = None
         if log is not None:
             self._start_from(log if isinstance(log, Trajectories) else as_scan(log).load())
 
@@ -63,7 +71,9 @@ class Agent:
         Without exploring it is deterministic. The first such call after new steps plans for a few
         seconds.
         """
-        rows = torch.from_numpy(checked(flat(observation)[None], self._columns, "observation"))
+        cells = flat(observation)
+        rows = torch.from_numpy(checked(cells[None], self._columns, "observation"))
+        self._acted_on = observation, cells
         chosen = self._learner.explore(rows, self._rng) if explore else self._learner.exploit(rows)
         return shaped(self._spaces[1], iter(self._actions.decoded(chosen)[0].tolist()))
 
@@ -83,9 +93,13 @@ class Agent:
             checked(flat(x)[None], self._columns, "observation")[0]
             for x in (observation, next_observation)
         )
+        # A task that changes its observation in place has by now made it the next one.
+        if self._acted_on and self._acted_on[0] is observation and np.array_equal(now, after):
+            now = self._acted_on[1]
         taken = checked(flat(action)[None], self._actions.columns, "action")[0]
         flags = bool(terminated), bool(truncated)
         self._experience.extend(np.concatenate([now, taken, paid, after, flags])[None])
+        self._acted_on = None
         self._learner.update()
 
     def learn(self, env: Any, steps: int, *, progress: bool = False) -> list[float]:
@@ -95,23 +109,16 @@ class Agent:
             The undiscounted return of each episode that ended, exploration included.
         """
         require_whole(option("steps"), steps)
-        own = (
-            columns_of(env.observation_space, "observation"),
-            columns_of(env.action_space, "action"),
-        )
-        if own != (self._columns, self._actions.columns):
-            raise InputError(
-                "The task's spaces are not those that the agent was made for. Make an agent from "
-                "env.observation_space and env.action_space."
-            )
+        self._check_task(env)
         returns, total = list[float](), 0.0
         observation = env.reset(seed=int(self._rng.integers(2**31)))[0]
         with progress_bar("Learning", steps, progress) as advance:
             for _ in range(steps):
-                before, action = flat(observation), self.act(observation)  # some tasks reuse arrays
+                action = self.act(observation)
+                before, taken = flat(observation), flat(action)  # a task may change both in place
                 observation, reward, terminated, truncated, _ = env.step(action)
-                self.observe(before, action, reward, observation, terminated, truncated)
-                total += float(reward)
+                self.observe(before, taken, reward, observation, terminated, truncated)
+                total += float(flat(reward)[0])
                 advance(1)
                 if terminated or truncated:
                     returns.append(total)
@@ -123,13 +130,28 @@ class Agent:
         """The log has every step of the context. An unfinished episode counts as cut off."""
         if not len(self._experience):
             raise InputError("The agent has seen no step yet. Call learn or observe first.")
-        arrays, kind = self._experience.arrays(), "continuous"
-        if self._has_one_label:
-            arrays["actions"], kind = arrays["actions"][:, 0].astype(int), "discrete"
-        return load(arrays, action_type=kind)  # type: ignore[arg-type]
+        return load(self._arrays(), action_type="discrete" if self._has_one_label else "continuous")
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file, atomically. It contains every step seen, and no code."""
+        writable_file(path, self._inputs, AGENT.noun)
+        try:
+            self._learner.settle()  # so that a loaded agent acts at once
+        finally:
+            self._write(path)
+
+    def __call__(self, observations: Any) -> NDArray[Any]:
+        """The best actions as its log holds them: (N,) for one label, and otherwise (N, k)."""
+        rows = checked(as_rows(observations, self._names), self._columns, "observation")
+        parts = torch.from_numpy(rows).split(_STATES_AT_ONCE)
+        found = self._actions.decoded(torch.cat([self._learner.exploit(x) for x in parts])).numpy()
+        return found[:, 0].astype(int) if self._has_one_label else found
+
+    def __repr__(self) -> str:
+        return f"Agent(steps={len(self._experience)}, gamma={self._gamma})"
+
+    def _write(self, path: str | os.PathLike[str]) -> None:
+        """Save it as it is, with no more planning."""
         learner, tensors = self._learner.stored()
         description = {
             "spaces": [described(space) for space in self._spaces],
@@ -137,19 +159,36 @@ class Agent:
             "seed": self._seed,
             "generator": self._rng.bit_generator.state,
             "learner": learner,
+            "names": self._names and asdict(self._names),
         }
         steps = {"steps": torch.from_numpy(self._experience.table)}
         AGENT.write(path, description, steps | prefixed("learner.", tensors), self._inputs)
 
-    def __call__(self, observations: Any) -> NDArray[Any]:
-        """The best actions as its log holds them: (N,) for one label, and otherwise (N, k)."""
-        rows = np.array(observations, dtype=np.float64).reshape(len(observations), -1)
-        parts = torch.from_numpy(checked(rows, self._columns, "observation")).split(_STATES_AT_ONCE)
-        found = self._actions.decoded(torch.cat([self._learner.exploit(x) for x in parts])).numpy()
-        return found[:, 0].astype(int) if self._has_one_label else found
+    def _arrays(self) -> dict[str, NDArray[Any]]:
+        """Return its steps in the D4RL layout."""
+        arrays = self._experience.arrays()
+        if self._has_one_label:
+            arrays["actions"] = arrays["actions"][:, 0].astype(int)
+        return arrays
 
-    def __repr__(self) -> str:
-        return f"Agent(steps={len(self._experience)}, gamma={self._gamma})"
+    def _check_task(self, env: Any) -> None:
+        if isinstance(env, VectorEnv) or hasattr(env, "step_async"):  # as Stable-Baselines3's have
+            raise InputError(
+                "The task is a vector environment, and the agent takes one step at a time. Give a "
+                "single one, as from gymnasium.make, and make the agent from its spaces."
+            )
+        if not all(hasattr(env, x) for x in ("observation_space", "action_space", "reset", "step")):
+            raise InputError(
+                f"A {type(env).__name__} is no Gymnasium environment. Give one, such as "
+                "gymnasium.make('CartPole-v1')."
+            )
+        observed = columns_of(env.observation_space, "observation")
+        acted = columns_of(env.action_space, "action")
+        if (observed, acted) != (self._columns, self._actions.columns):
+            raise InputError(
+                "The task's spaces are not those that the agent was made for. Make an agent from "
+                "env.observation_space and env.action_space."
+            )
 
     @property
     def _has_one_label(self) -> bool:
@@ -162,15 +201,19 @@ class Agent:
                 "The log has no actions as numbers. Give those of the action space, and name their "
                 f"columns with {option('action')}."
             )
-        states = checked(log.observations, self._columns, "log's observation")
+        order = list(range(len(log.state_names)))
+        if self._names and len(order) == len(self._columns):
+            order = self._names.places_in(log.state_names) or order
+        states = checked(log.observations[:, order], self._columns, "log's observation")
         taken = checked(log.actions.reshape(len(log), -1), self._actions.columns, "log's action")
-        after, ends = log.next_observations, log.terminated
+        after, ends = log.next_observations[:, order], log.terminated
         is_known = ~np.isnan(after).any(axis=1)
         checked(after[is_known], self._columns, "log's next observation")
         cuts = log.truncated | np.roll(~(is_known | ends), -1)
         rows = np.column_stack([states, taken, log._to_maximise().rewards, after, ends, cuts])
         self._experience.extend(rows[is_known | ends])
         self._inputs = log._origin.files
+        self._names = Names.of_log(log, order)
         self._learner.update()
 
 
@@ -179,6 +222,8 @@ def load_agent(path: str | os.PathLike[str]) -> Agent:
     stored, tensors = AGENT.read(path)
     agent = Agent(*map(restored, stored["spaces"]), gamma=stored["gamma"], seed=stored["seed"])
     agent._rng.bit_generator.state = stored["generator"]
+    if names := stored.get("names"):
+        agent._names = Names(**names)
     agent._experience.extend(tensors["steps"].numpy())
     agent._learner.restore(stored["learner"], under("learner.", tensors))
     return agent

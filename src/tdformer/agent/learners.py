@@ -25,6 +25,9 @@ class Learner(Protocol):
     def explore(self, observations: Tensor, rng: np.random.Generator) -> Tensor:
         """Encoded actions that seek what is still unknown."""
 
+    def settle(self) -> None:
+        """Bring the plan that `exploit` follows up to date."""
+
     def exploit(self, observations: Tensor) -> Tensor:
         """Encoded actions that keep to what is known to work."""
 
@@ -64,14 +67,13 @@ class KernelLearner:
         return best.where(actions.labels > 0, (best + TUNING.wobble * noise).clamp(-1, 1))
 
     def exploit(self, observations: Tensor) -> Tensor:
-        self._settle()
+        self.settle()
         actions, plan = self._experience.actions, self._plans.get("cautious")
         if plan is None:
             return observations.new_zeros(len(observations), len(actions.columns))
         return plan.act(as_points(self._experience.columns, observations), actions)
 
     def stored(self) -> tuple[Description, Tensors]:
-        self._settle()
         parts = (prefixed(f"{name}.", plan.tensors()) for name, plan in self._plans.items())
         return {"read": self._read}, {k: x for part in parts for k, x in part.items()}
 
@@ -80,10 +82,10 @@ class KernelLearner:
         for name in filter(self._read.get, self._read):
             self._plans[name] = Plan.restored(under(f"{name}.", tensors), self._gamma)
 
-    def _settle(self) -> None:
+    def settle(self) -> None:
         """The cautious plan is made when it is needed. It stays until one beats it in the model."""
         count, read, plan = len(self._experience), self._read["cautious"], self._plans.get("bold")
-        if plan is None or count < read + max(TUNING.least_steps, TUNING.growth / 2 * read):
+        if count < read + max(1, TUNING.growth / 2 * read):
             return
         rng, steps = np.random.default_rng([self._seed, count, 1]), self._experience.longest_episode
         finalists = [self._plans["cautious"]] if read else []

@@ -20,6 +20,7 @@ from tdformer.agent.tuning import TUNING
 from tdformer.models.adaptive.heads import Heads
 
 _FREE = 10.0  # the prior size of the constant, beside that of the kernel and the linear part
+_ROUNDING = 1e-14  # of a column's size in float64; one that varies by less is constant
 _ARRAYS = ("mean", "spread", "weights", "low", "high")
 
 
@@ -94,7 +95,7 @@ def fitted(
     steps = steps._replace(next_states=steps.next_states.where(is_known, steps.states))
     seen = torch.cat([steps.states, steps.next_states])
     spread, mean = torch.std_mean(seen, dim=0, correction=0)
-    spread = spread.where(spread > 1e-7 * mean.abs(), torch.inf)
+    spread = spread.where(spread > _ROUNDING * mean.abs(), torch.inf)
     states, after = (((x - mean) / spread).float() for x in (steps.states, steps.next_states))
     basis, metric = actions.basis(steps.actions), torch.eye(len(mean), dtype=torch.float64)
     weights = torch.ones(len(states), dtype=torch.float64)

@@ -1,5 +1,6 @@
 """Gymnasium's spaces become columns, each of which is a number or one of several labels."""
 
+import json
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -13,10 +14,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tdformer._messages import InputError, printable
+from tdformer._messages import InputError, listed, printable
 
 _MOST_COLUMNS = {"observation": 500, "action": 40}
 MOST_ACTIONS = 200  # labels, in all columns
+_SIMPLE_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 _CURVATURE = 0.3  # the prior size of a continuous action's square, beside that of the action
 
 
@@ -31,9 +33,15 @@ class Column(NamedTuple):
 
 def columns_of(space: Any, role: str) -> tuple[Column, ...]:
     """The columns of an "observation" or an "action". A dict's parts go by their sorted keys."""
-    columns = tuple(_columns(space, role, role))
-    check_width(len(columns), role)
-    return columns
+    _check_readable(space, role)
+    check_width(width_of(space), role)
+    return tuple(_columns(space, role, role))
+
+
+def width_of(space: Any) -> int:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return sum(width_of(part) for _, part in parts_of(space))
+    return math.prod(space.shape)
 
 
 def check_width(count: int, role: str) -> None:
@@ -44,29 +52,35 @@ def check_width(count: int, role: str) -> None:
         )
 
 
-def _columns(space: Any, name: str, role: str) -> Iterator[Column]:
+def _check_readable(space: Any, role: str) -> None:
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        for key, part in _parts(space):
-            yield from _columns(part, f"{name}.{key}", role)
-        return
-    if isinstance(space, spaces.Box) and len(space.shape) > 1 and space.dtype == np.uint8:
+        for _, part in parts_of(space):
+            _check_readable(part, role)
+    elif isinstance(space, spaces.Box) and len(space.shape) > 1 and space.dtype == np.uint8:
         raise InputError(
             f"The {role} is an image, and the agent reads only a few numbers. Wrap the task so "
             "that it shows positions and speeds, or a short embedding."
         )
-    if isinstance(space, spaces.Box):
-        low, high = space.low, space.high
-    elif isinstance(space, spaces.Discrete):
-        low, high = np.asarray(space.start), np.asarray(space.start + space.n - 1)
-    elif isinstance(space, spaces.MultiDiscrete):
-        low, high = space.start, space.start + space.nvec - 1
-    elif isinstance(space, spaces.MultiBinary):
-        low, high = np.zeros(space.shape, int), np.ones(space.shape, int)
-    else:
+    elif not isinstance(space, _SIMPLE_SPACES):
         raise InputError(
             f"The agent cannot read an {role} space of type {type(space).__name__}. Give Box, "
             "Discrete, MultiDiscrete or MultiBinary, or a Tuple or Dict of those."
         )
+
+
+def _columns(space: Any, name: str, role: str) -> Iterator[Column]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for key, part in parts_of(space):
+            yield from _columns(part, f"{name}.{key}", role)
+        return
+    if isinstance(space, spaces.Box):
+        low, high = space.low, space.high
+    elif isinstance(space, spaces.MultiBinary):
+        low, high = np.zeros(space.shape, int), np.ones(space.shape, int)
+    else:
+        counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
+        low = np.asarray(space.start, np.int64)  # the space's own type may overflow
+        high = np.asarray(low + np.asarray(counts, np.int64) - 1)
     # A box of whole observations holds counts or places, whose order matters.
     is_label = not isinstance(space, spaces.Box) or (role == "action" and low.dtype.kind != "f")
     for i, ends in enumerate(zip(low.ravel().tolist(), high.ravel().tolist(), strict=True)):
@@ -74,17 +88,29 @@ def _columns(space: Any, name: str, role: str) -> Iterator[Column]:
         yield Column(f"{name}[{i}]" if low.ndim else name, float(ends[0]), float(ends[1]), labels)
 
 
-def _parts(space: Any) -> list[tuple[Any, Any]]:
-    if isinstance(space, spaces.Dict):
+def parts_of(space: Any) -> list[tuple[Any, Any]]:
+    """The keys and the parts of a Dict or a Tuple, in the order of their columns."""
+    if not isinstance(space, spaces.Dict):
+        return list(enumerate(space.spaces))
+    try:
+        json.dumps([_plain(key) for key in space.spaces])  # or else it could not be saved
         return sorted(space.spaces.items())
-    return list(enumerate(space.spaces))
+    except TypeError as error:
+        raise InputError(
+            f"The agent cannot sort and save the keys {listed(space.spaces)} of a Dict. Give keys "
+            "that are all text."
+        ) from error
+
+
+def _plain(key: Any) -> Any:
+    return key.item() if isinstance(key, np.generic) else key
 
 
 def flat(value: Any) -> NDArray[np.float64]:
-    """The columns of one observation or action."""
+    """The columns of one observation or action, as a new array."""
     if isinstance(value, Mapping) and value:
         value = tuple(value[key] for key in sorted(value))
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | list) and value:
         return np.concatenate([flat(part) for part in value])
     try:
         return np.array(value, dtype=np.float64).ravel()
@@ -117,7 +143,7 @@ def checked(rows: NDArray[Any], columns: tuple[Column, ...], role: str) -> NDArr
 def shaped(space: Any, cells: Iterator[float]) -> Any:
     """The member of a space that has those columns."""
     if isinstance(space, spaces.Dict):
-        return {key: shaped(part, cells) for key, part in _parts(space)}
+        return {key: shaped(part, cells) for key, part in parts_of(space)}
     if isinstance(space, spaces.Tuple):
         return tuple(shaped(part, cells) for part in space.spaces)
     if isinstance(space, spaces.Discrete):
@@ -127,33 +153,55 @@ def shaped(space: Any, cells: Iterator[float]) -> Any:
 
 
 def described(space: Any) -> Any:
-    """A space as JSON. Infinite bounds are written as text."""
+    """A space as JSON. Bounds are written as text, since they may be infinite."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        return [type(space).__name__, [[key, described(part)] for key, part in _parts(space)]]
+        parts = [[_plain(key), described(part)] for key, part in parts_of(space)]
+        return ["Dict" if isinstance(space, spaces.Dict) else "Tuple", parts]
     if isinstance(space, spaces.Box):
         bounds = (x.astype(np.float64).astype(str).tolist() for x in (space.low, space.high))
         return ["Box", *bounds, str(space.dtype)]
     if isinstance(space, spaces.Discrete):
         return ["Discrete", int(space.n), int(space.start)]
     if isinstance(space, spaces.MultiDiscrete):
-        return ["MultiDiscrete", space.nvec.tolist(), space.start.tolist()]
+        return ["MultiDiscrete", space.nvec.tolist(), space.start.tolist(), str(space.dtype)]
     return ["MultiBinary", list(space.shape)]
 
 
 def restored(description: Any) -> spaces.Space[Any]:
     match description:
         case ["Dict", parts]:
-            return spaces.Dict({key: restored(part) for key, part in parts})
+            return spaces.Dict({_as_key(key): restored(part) for key, part in parts})
         case ["Tuple", parts]:
             return spaces.Tuple(restored(part) for _, part in parts)
         case ["Box", low, high, dtype]:
-            bounds = [np.array(x, np.float64).astype(dtype) for x in (low, high)]
-            return spaces.Box(bounds[0], bounds[1], dtype=dtype)
+            return spaces.Box(_as_bounds(low, dtype), _as_bounds(high, dtype), dtype=dtype)
         case ["Discrete", n, start]:
             return spaces.Discrete(n, start=start)
         case ["MultiDiscrete", counts, start]:
             return spaces.MultiDiscrete(counts, start=start)
-    return spaces.MultiBinary(description[1])
+        case ["MultiDiscrete", counts, start, dtype]:
+            return spaces.MultiDiscrete(counts, dtype=dtype, start=start)
+        case ["MultiBinary", shape]:
+            return spaces.MultiBinary(shape)
+    # A Tuple or a Dict may be stored under the name of a subclass. Only a Tuple counts its parts.
+    parts = description[1]
+    is_tuple = [key for key, _ in parts] == list(range(len(parts)))
+    return restored(["Tuple" if is_tuple else "Dict", parts])
+
+
+def _as_key(key: Any) -> Any:
+    """JSON makes a list of a tuple."""
+    return tuple(map(_as_key, key)) if isinstance(key, list) else key
+
+
+def _as_bounds(texts: Any, dtype: str) -> NDArray[Any]:
+    bounds = np.array(texts, np.float64)
+    if np.dtype(dtype).kind not in "iu":
+        return bounds.astype(dtype)
+    # As a float, the largest 64-bit integer is rounded up to one that its type cannot hold.
+    largest = np.iinfo(dtype).max
+    whole = [min(int(bound), largest) for bound in bounds.ravel().tolist()]
+    return np.array(whole, dtype).reshape(bounds.shape)
 
 
 def as_points(columns: tuple[Column, ...], rows: Tensor) -> Tensor:

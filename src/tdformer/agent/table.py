@@ -55,10 +55,13 @@ class TableLearner:
         is_best = worth == worth.max(axis=1, keepdims=True)
         return self._encoded((is_best + rng.random(worth.shape)).argmax(axis=1))
 
-    def exploit(self, observations: Tensor) -> Tensor:
-        if self._settled < self._planned:
+    def settle(self) -> None:
+        if self._settled < self._read:
             self._cautious = self._backed_up(self._bold[:0], TUNING.final_layers, False)
-            self._settled = self._planned
+            self._settled = self._read
+
+    def exploit(self, observations: Tensor) -> Tensor:
+        self.settle()
         return self._encoded(self._rows(self._cautious, observations).argmax(axis=1))
 
     def stored(self) -> tuple[Description, Tensors]:

@@ -1,15 +1,17 @@
 """`tdformer learn`."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import tdformer
-from tdformer._files import writable_file, write_atomically
-from tdformer._messages import InputError
+from tdformer._files import existing_file, stored_kind, writable_file, write_atomically
+from tdformer._messages import InputError, printable
 from tdformer._progress import working
+from tdformer._signals import run_and_finish
 from tdformer.cli import flags, printing
 
 if TYPE_CHECKING:
@@ -35,22 +37,19 @@ def learn(
         int, typer.Option(min=0, help="Fresh ones at the end, without exploration.")
     ] = 10,
     seed: flags.Seed = 0,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace another agent that is at --save.")
+    ] = False,
     as_json: flags.Json = False,
 ) -> None:
     """Learn a Gymnasium or MetaWorld task in context, from a few thousand steps."""
     import numpy as np
 
-    from tdformer.logs.formats.writing import log_destination, write_log
     from tdformer.tasks.collecting import made
 
     flags.at_most_one(log=log, resume=resume)
     flags.at_most_one(gamma=gamma, resume=resume)
-    taken = [log] if log else []
-    for path in filter(None, (save, out and log_destination(out), plot)):
-        # An agent may be saved over the file that it was resumed from, since it holds all of that.
-        taken.append(writable_file(path, [*taken, resume] if resume and path != save else taken))
-    if plot and plot.suffix.lower() != ".png":
-        raise InputError("The learning curve is a PNG. Give --plot a name that ends in .png.")
+    _check_outputs(log=log, resume=resume, save=save, out=out, plot=plot, overwrite=overwrite)
     flags.search_this_folder()
     with made(env) as task:
         given: dict[str, Any] = {"log": log, "seed": seed} | (
@@ -60,13 +59,11 @@ def learn(
         with working("Reading what the agent starts from"):
             agent = tdformer.load_agent(resume) if resume else tdformer.Agent(*spaces, **given)
         earlier = len(agent._experience)
-        try:
-            returns = agent.learn(task, steps, progress=True)
-        finally:  # steps may be costly, so even an interrupted run is kept
-            if out and len(agent._experience):
-                write_log(out, _as_logged(agent), {"env": env, "policy": "agent", "seed": seed})
-            if save and len(agent._experience) > earlier:
-                agent.save(save)
+        origin = {"env": env, "policy": "agent", "seed": seed}
+        returns = run_and_finish(
+            work=partial(_explore, agent, task, steps, will_act=bool(save or test_episodes)),
+            finish=partial(_keep, agent, earlier, save=save, out=out, origin=origin),
+        )
         with working("Testing without exploration"):
             tests = [
                 _episode(agent, task, seed=10_000 * (seed + 1) + i) for i in range(test_episodes)
@@ -87,15 +84,65 @@ def learn(
     printing.table(rows)
 
 
-def _as_logged(agent: "Agent") -> dict[str, Any]:
-    return agent._experience.arrays() | {"actions": agent.log.actions}
+def _check_outputs(
+    *,
+    log: Path | None,
+    resume: Path | None,
+    save: Path | None,
+    out: Path | None,
+    plot: Path | None,
+    overwrite: bool,
+) -> None:
+    """Before the first step, so that none is lost."""
+    from tdformer.logs.formats.sources import files_of
+    from tdformer.logs.formats.writing import log_destination
+
+    taken = list(files_of(log)) if log else []
+    if save:
+        target = writable_file(save, taken, kind="agent")
+        goes_on = resume and existing_file(resume).resolve() == target
+        if stored_kind(target) and not (goes_on or overwrite):
+            raise InputError(
+                f"{printable(save)} holds an agent, whose steps would be lost. Go on with it by "
+                "giving it as --resume too, or give another --save, or --overwrite."
+            )
+        taken.append(target)
+    for path in filter(None, (out and log_destination(out), plot)):
+        taken.append(writable_file(path, taken))
+    if plot and plot.suffix.lower() != ".png":
+        raise InputError("The learning curve is a PNG. Give --plot a name that ends in .png.")
+
+
+def _explore(agent: "Agent", task: Any, steps: int, will_act: bool) -> list[float]:
+    returns = agent.learn(task, steps, progress=True)
+    if will_act:
+        with working("Planning"):
+            agent._learner.settle()
+    return returns
+
+
+def _keep(
+    agent: "Agent", earlier: int, *, save: Path | None, out: Path | None, origin: dict[str, Any]
+) -> None:
+    """Write each file even if the other fails. It plans no more, since time may be short."""
+    from tdformer.logs.formats.writing import write_log
+
+    steps = len(agent._experience)
+    try:
+        if save and steps > earlier:
+            agent._write(save)
+    finally:
+        if out and steps:
+            write_log(out, agent._arrays(), origin)
 
 
 def _episode(agent: "Agent", task: Any, seed: int) -> float:
+    import numpy as np
+
     observation, total, is_over = task.reset(seed=seed)[0], 0.0, False
     while not is_over:
         observation, reward, *flags, _ = task.step(agent.act(observation, explore=False))
-        total, is_over = total + float(reward), any(flags)
+        total, is_over = total + np.asarray(reward).item(), any(flags)
     return total
 
 
