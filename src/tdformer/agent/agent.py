@@ -20,6 +20,7 @@ from tdformer.agent.learners import KernelLearner, Learner
 from tdformer.agent.names import Names, as_rows
 from tdformer.agent.spaces import Actions, checked, columns_of, described, flat, restored, shaped
 from tdformer.agent.table import TableLearner
+from tdformer.agent.tuning import TUNING
 from tdformer.logs.loading import as_scan, load
 from tdformer.logs.trajectories import Trajectories
 
@@ -136,7 +137,8 @@ class Agent:
         """Write a safetensors file, atomically. It contains every step seen, and no code."""
         writable_file(path, self._inputs, AGENT.noun)
         try:
-            self._learner.settle()  # so that a loaded agent acts at once
+            # A loaded agent then seldom has to plan, and saving after every step stays quick.
+            self._learner.settle(least_new=TUNING.least_steps)
         finally:
             self._write(path)
 

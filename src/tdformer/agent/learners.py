@@ -25,8 +25,8 @@ class Learner(Protocol):
     def explore(self, observations: Tensor, rng: np.random.Generator) -> Tensor:
         """Encoded actions that seek what is still unknown."""
 
-    def settle(self) -> None:
-        """Bring the plan that `exploit` follows up to date."""
+    def settle(self, least_new: int = 1) -> None:
+        """Bring the plan that `exploit` follows up to date, if it lacks that many steps."""
 
     def exploit(self, observations: Tensor) -> Tensor:
         """Encoded actions that keep to what is known to work."""
@@ -82,10 +82,10 @@ class KernelLearner:
         for name in filter(self._read.get, self._read):
             self._plans[name] = Plan.restored(under(f"{name}.", tensors), self._gamma)
 
-    def settle(self) -> None:
+    def settle(self, least_new: int = 1) -> None:
         """The cautious plan is made when it is needed. It stays until one beats it in the model."""
         count, read, plan = len(self._experience), self._read["cautious"], self._plans.get("bold")
-        if count < read + max(1, TUNING.growth / 2 * read):
+        if count < read + max(least_new, TUNING.growth / 2 * read):
             return
         rng, steps = np.random.default_rng([self._seed, count, 1]), self._experience.longest_episode
         finalists = [self._plans["cautious"]] if read else []

@@ -99,7 +99,7 @@ def _as_table(observations: Any) -> Table | None:
         return {name: observations[name] for name in observations._names}
     if not is_named(observations):
         return None
-    table = {}
+    table: Table = {}
     with open_columns(observations) as columns:
         for name in columns.names:
             array = columns.array(name)

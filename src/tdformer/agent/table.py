@@ -55,8 +55,8 @@ class TableLearner:
         is_best = worth == worth.max(axis=1, keepdims=True)
         return self._encoded((is_best + rng.random(worth.shape)).argmax(axis=1))
 
-    def settle(self) -> None:
-        if self._settled < self._read:
+    def settle(self, least_new: int = 1) -> None:
+        if self._read >= self._settled + least_new:
             self._cautious = self._backed_up(self._bold[:0], TUNING.final_layers, False)
             self._settled = self._read
 

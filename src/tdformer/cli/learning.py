@@ -1,6 +1,7 @@
 """`tdformer learn`."""
 
 import json
+import os
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -109,6 +110,9 @@ def _check_outputs(
         taken.append(target)
     for path in filter(None, (out and log_destination(out), plot)):
         taken.append(writable_file(path, taken))
+    for path in filter(None, (save, out)):
+        if not os.access(path.expanduser().resolve().parent, os.W_OK):
+            raise InputError(f"Cannot write to the folder of {printable(path)}. Give another.")
     if plot and plot.suffix.lower() != ".png":
         raise InputError("The learning curve is a PNG. Give --plot a name that ends in .png.")
 
