@@ -66,9 +66,6 @@ class Findings:
     figure: Figure | None = field(default=None, repr=False)
 
 
-Experiment = Callable[[Setup], Findings]
-
-
 def stacked(rows: Sequence[Mapping[str, Any]]) -> Arrays:
     def plain(value: Any) -> np.ndarray:
         if isinstance(value, list):

@@ -31,8 +31,9 @@ def broken_condition(setup: Setup) -> Findings:
                     run(context, tasks.features, depth, score=DotProductScore(s)) for s in scales
                 )
                 errors = torch.stack([worst_error(values[-1], tasks) for values in outputs])
-                found[f"{label}_{length}_diverged"] = 1 - (errors <= limit).double().mean(dim=1)
                 found[f"{label}_{length}_error"] = errors.nan_to_num(torch.inf).median(dim=1).values
+                if run is softmax_td:  # the backup is a convex average, which cannot diverge
+                    found[f"td_{length}_diverged"] = 1 - (errors <= limit).double().mean(dim=1)
         return found | _largest_pole_values(depth, rng)
 
     found, usual = setup.each_seed(measure), scales.index(1.0)
