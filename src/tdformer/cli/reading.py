@@ -48,7 +48,7 @@ _FLAGS: dict[str, tuple[type, str, str]] = {
     "skip_incomplete": (bool, "", "Leave out the episodes that have an empty cell."),
     "decimal": (str, "MARK", "The decimal mark: . or ,"),
     "date_order": (str, "ORDER", "dmy or mdy."),
-    "sheet": (str, "NAME", "The workbook's sheet, or the R file's data frame."),
+    "sheet": (str, "NAME", "The sheet, R data frame or MATLAB variable."),
 }
 
 

@@ -92,7 +92,7 @@ def load(
             flag for each state column that says so.
         skip_incomplete: leave out the episodes that have an empty cell, with a warning.
         decimal, date_order: for numbers such as 1,234 and dates such as 01/02/2024.
-        sheet: of a workbook that has several, or the data frame of an R file that has.
+        sheet: picks among a workbook's sheets, an R file's frames or a MATLAB file's variables.
 
     Raises:
         InputError: the log cannot be read. The message names the place and the remedy.

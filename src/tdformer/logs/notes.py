@@ -9,8 +9,11 @@ from tdformer._messages import Caveat, option
 _ASSUMPTIONS = {
     "sentence": "{0}",
     "other_files": "Not read as part of the log: {0}.",
-    "title": "What stands above the header was passed over: {0}.",
+    "title": "What stands above the table was passed over: {0}.",
     "empty_rows": "{rows:,} empty rows were passed over.",
+    "no_decisions": (
+        "{rows:,} records were passed over, as they only report an outcome or were never activated."
+    ),
     "images": "Left out, as images: {0}.",
     "objects": "Left out, as objects or lists of them: {0}.",
     "free_text": "Left out, as free text: {0}.",
@@ -23,6 +26,34 @@ _ASSUMPTIONS = {
     "censored": (
         "By {0}, {episodes:,} episodes are censored. They are taken to go on as others do from "
         "the same state. Ends that nothing marks as a cut-off are terminations."
+    ),
+    "lost_between_stages": (
+        "{episodes:,} censored episodes have a reading after their last action. Those with the "
+        "same history stand in for them, weighted by the inverse of their chance of follow-up."
+    ),
+    "no_last_action": (
+        "The last row of {episodes:,} cut-off episode{s} has no action. It needs none, and repeats "
+        "the one before."
+    ),
+    "no_last_reading": (
+        "The last row of {episodes:,} cut-off episode{s} lacks the action and part of the state, "
+        "and was left out."
+    ),
+    "no_final_action": (
+        "The last row of {episodes:,} terminated episode{s} has no action, so it is the final "
+        "state. What it pays goes to the step that led there."
+    ),
+    "final_amounts": (
+        "What {0} has in the final state of {episodes:,} episode{s} goes to the step that led "
+        "there."
+    ),
+    "amounts_after_cut_off": (
+        "What {0} has in the last state of {episodes:,} cut-off episode{s} counts in the value of "
+        "that state, and not in the logged return."
+    ),
+    "first_rewards": (
+        "{0} on the first row of {episodes:,} episode{s} was earned before any step, and is left "
+        "out."
     ),
     "weights": "Episodes are weighted by {0}, in every value but the logged return.",
     "unavailable": "Where {0} is {1}, the action is never {2}, so its chance there is taken as 0.",
@@ -138,6 +169,19 @@ WARNINGS = {
         "state, missing='carry' (--missing carry) keeps them, and for outcomes that were never "
         f"seen, {option('censored')}."
     ),
+    "skipped_episodes/no_step": (
+        "{episodes:,} episodes have ended in their first row, first {example}. They have no step "
+        "and were left out, so values are those of the episodes that got under way."
+    ),
+    "uneven_censoring/unexplained": (
+        "{episodes:,} censored episodes have no {0}, first {example}, and were taken to have "
+        "dropped out before it. If they needed none, as others did, the answer is biased. Put a "
+        "column that tells them apart, such as the response, in that stage's state."
+    ),
+    "uneven_censoring/no_peers": (
+        "{episodes:,} episodes were censored before {0}, first {example}, and hardly any with "
+        "their history was followed up. The values do not hold for such episodes."
+    ),
     "repeated_outcome": (
         "{0} is the same on every row of an episode, and was added up over them. If it is the "
         "episode's one outcome, give reward_on='episode' (--reward-on episode); if each step earns "
@@ -228,6 +272,11 @@ WARNINGS = {
         "The rewards on the last rows of cut-off episodes are unlike the others, and state values "
         "leave them out because those rows have no next state. If they are a final score, give "
         "ends='terminated' (--ends terminated) and put the step in the state."
+    ),
+    "unused_final_rewards/outcome": (
+        "The outcome {0} is unusual on the last rows of cut-off episodes, and its value leaves "
+        "those out because they have no next state. If it ends the episode, as a crash does, flag "
+        "such rows as terminated."
     ),
     "unused_final_rewards/final_rows": (
         "The {0} rows only hold a final state, so their rewards were left out. If a row has the "

@@ -162,8 +162,10 @@ def _as_text(array: pa.Array) -> pa.Array:
 
 
 def _spelled(cell: bytes) -> str:
-    text = cell.decode(errors="replace")
-    return text if text.isprintable() and "\ufffd" not in text else cell.hex()
+    with suppress(UnicodeDecodeError):
+        if (text := cell.decode()).isprintable():
+            return text
+    return cell.hex()
 
 
 def _from_map(array: pa.Array) -> NDArray[Any]:

@@ -334,10 +334,11 @@ def _refuse_data_as_header(columns: Columns) -> None:
 
     Numbers that count the columns are a header, as pandas writes it.
     """
-    numbers = [parse_number(name.replace(",", "."), ".") for name in columns.names]
+    names = [name for name in columns.names if name]
+    numbers = [parse_number(name.replace(",", "."), ".") for name in names]
     if len(numbers) > 1 and not np.isnan(numbers).any() and set(np.diff(numbers)) != {1}:
         columns.refuse(
-            "the first row holds numbers, so there seems to be no header",
+            "the table's first row holds numbers, so there seems to be no header",
             f"Give the {len(numbers)} columns' names with {option('names')}",
         )
 

@@ -116,6 +116,7 @@ class Columns:
     aliases: dict[str, str] = field(default_factory=dict)  # further names that a user may give
     date_units: dict[str, str | None] = field(default_factory=dict)  # of those that were read
     images: set[str] = field(default_factory=set)  # likewise
+    offered: str | None = None  # the list of actions, if an action's number is its place in one
     _arrays: dict[str, NDArray[Any]] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:

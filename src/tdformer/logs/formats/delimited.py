@@ -1,7 +1,5 @@
-"""CSV files, with the separator, the header's place and the decimal mark taken from the file."""
+"""Tables in text, such as CSV files, with the layout and the decimal mark taken from the file."""
 
-import csv
-import io
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -9,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from itertools import islice
 
-import clevercsv
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -17,16 +14,13 @@ import pyarrow.csv
 
 from tdformer._messages import InputError, option, quoted
 from tdformer.logs.columns.spelling import are_labels, marks_shown
-from tdformer.logs.columns.table import Block, Columns, Spelling, canonical, check_names
+from tdformer.logs.columns.table import Block, Columns, Spelling, canonical
+from tdformer.logs.formats.layout import Layout, find_layout
 from tdformer.logs.formats.tables import table_columns
-from tdformer.logs.limits import LONGEST_LINE, check_columns
+from tdformer.logs.limits import LONGEST_LINE
 from tdformer.logs.notes import Note
 
-_SEPARATORS = ",;\t|"
-_HEAD_BYTES, _HEAD_LINES, _SNIFFED_BYTES = 2**21, 200, 2**15
 _RECURRING_ROWS = 3000
-_QUOTED = re.compile(rb'"[^"]*"')
-_NUMERIC = re.compile(r"[\[(+\-−]*[.,]?\d[^A-DF-Za-df-z]*|true|false", re.IGNORECASE)
 
 
 def delimited_columns(
@@ -42,27 +36,13 @@ def delimited_blocks(
     content = next(contents, b"").lstrip(b"\r\n")
     if hint := re.match(rb'"?sep=(.)"?\r?\n', content):  # Excel's own first line
         separator, content = hint[1].decode(), content[hint.end() :]
-    lines = content[:_HEAD_BYTES].splitlines(keepends=True)[:_HEAD_LINES]
-    if not lines:
-        raise InputError(f"{place} is empty. Give a file with a header and one row per step.")
-    separator = separator or _separator(lines)
-    if spelling.names:
-        given = _header(place, spelling.names, _split(lines[:1], separator)[0][1], separator)
-        content, lines = given + content, [given, *lines]
-    check_columns(
-        place, max(_QUOTED.sub(b"", line).count(separator.encode()) for line in lines[:1]) + 1
-    )
-    rows = _split(lines, separator)
-    skipped = _lines_above_header(rows)
-    check_columns(place, len(rows[skipped][1]))
-    spelling = replace(
-        spelling, decimal=spelling.decimal or _decimal(place, rows[skipped + 1 :], separator)
-    )
+    layout = find_layout(place, content, spelling.names, separator)
+    spelling = replace(spelling, decimal=spelling.decimal or _decimal(place, layout))
 
-    start = sum(map(len, lines[: rows[skipped][0]]))
-    parse = partial(_parsed, separator=separator, spelling=spelling)
-    texts = [name for name in rows[skipped][1] if canonical(name) in spelling.ids]
-    table = parse(body := pa.py_buffer(content)[start:], texts=texts)
+    parse = partial(_parsed, layout=layout, spelling=spelling)
+    texts = [name for name in layout.names if canonical(name) in spelling.ids]
+    body = layout.delimited(content[layout.start :])
+    table = parse(body, texts=texts)
     if suspects := _may_be_labels(table):
         spelled = parse(body, texts=suspects, only=suspects)
         labels = [
@@ -70,41 +50,33 @@ def delimited_blocks(
         ]
         table = parse(body, texts=texts + labels) if labels else table
     # Text stays text, although later cells may look like numbers.
-    texts, header = [x.name for x in table.schema if pa.types.is_string(x.type)], table.column_names
+    texts = [x.name for x in table.schema if pa.types.is_string(x.type)]
     block, before = _block(place, table, spelling, 0), len(table)
-    if title := next((cell for _, row in rows[:skipped] for cell in row if cell.strip()), None):
-        block.columns.notes.insert(0, Note("title", (quoted(title),)))
+    block.columns.aliases = layout.aliases
+    if layout.title:
+        block.columns.notes.insert(0, Note("title", (quoted(layout.title),)))
     yield block
     for content in filter(bytes.strip, contents):
-        table = parse(pa.py_buffer(content), texts=texts, header=header)
+        table = parse(layout.delimited(content), texts=texts)
         yield _block(place, table, spelling, before)
         before += len(table)
 
 
-def _header(place: str, names: tuple[str, ...], first: list[str], separator: str) -> bytes:
-    if not any(spare := first[len(names) :]):  # each line ends with a separator
-        names = (*names, *spare)
-    check_names(place, names, len(first))
-    csv.writer(line := io.StringIO(), delimiter=separator).writerow(names)
-    return line.getvalue().encode()
-
-
 def _parsed(
-    content: pa.Buffer,
-    separator: str,
+    content: bytes,
+    layout: Layout,
     spelling: Spelling,
     texts: list[str],
-    header: list[str] | None = None,
     only: list[str] | None = None,
 ) -> pa.Table:
     return pyarrow.csv.read_csv(
-        pa.BufferReader(content),
-        pyarrow.csv.ReadOptions(block_size=2 * LONGEST_LINE, column_names=header),
+        pa.BufferReader(content or b"\n"),
+        pyarrow.csv.ReadOptions(block_size=2 * LONGEST_LINE, column_names=layout.names),
         pyarrow.csv.ParseOptions(
-            delimiter=separator,
+            delimiter=layout.delimiter,
             newlines_in_values=True,
             invalid_row_handler=lambda row: (
-                "error" if row.text.strip(" \t" + separator) else "skip"
+                "error" if row.text.strip(" \t" + layout.delimiter) else "skip"
             ),
         ),
         pyarrow.csv.ConvertOptions(
@@ -157,56 +129,16 @@ def _block(place: str, table: pa.Table, spelling: Spelling, before: int) -> Bloc
     return Block(len(filled), columns)
 
 
-def _separator(lines: list[bytes]) -> str:
-    head = b"".join(lines)[:_SNIFFED_BYTES].decode(errors="ignore")
-    dialect = clevercsv.Detector().detect(head, delimiters=list(_SEPARATORS))
-    # With one column, a comma can only be a decimal mark.
-    return str((dialect and dialect.delimiter) or ";")
-
-
-def _split(lines: list[bytes], separator: str) -> list[tuple[int, list[str]]]:
-    """Return rows, each with the number of lines before it. Long cells are cut short."""
-    text = (re.sub(r'[^"\r\n,;\t|]{200,}', "0", line.decode(errors="ignore")) for line in lines)
-    reader, rows, before = (
-        csv.reader(io.StringIO("".join(text), newline=""), delimiter=separator),
-        [],
-        0,
-    )
-    try:
-        for row in islice(reader, _HEAD_LINES):
-            rows.append((before, row))
-            before = reader.line_num
-    except csv.Error:  # a cell beyond the csv module's limit, which Arrow can still read
-        pass
-    return rows or [(0, [])]
-
-
-def _lines_above_header(rows: list[tuple[int, list[str]]]) -> int:
-    """A title has fewer cells than the rows of data, and no numbers."""
-    widths = [len(row) for _, row in rows if any(cell.strip() for cell in row)]
-    usual = Counter(widths[::-1]).most_common(1)[0][0] if widths else 0
-    fullest = max(sum(bool(cell.strip()) for cell in row) for _, row in rows)
-    for i, (_, row) in enumerate(rows):
-        if len(row) == usual and 2 * sum(bool(cell.strip()) for cell in row) > min(fullest, usual):
-            return i if _is_header(row) else 0
-    return 0
-
-
-def _is_header(cells: list[str]) -> bool:
-    words = [cell for cell in cells if cell.strip() and not _NUMERIC.fullmatch(cell.strip())]
-    return 2 * len(words) > sum(bool(cell.strip()) for cell in cells)
-
-
-def _decimal(place: str, rows: list[tuple[int, list[str]]], separator: str) -> str | None:
+def _decimal(place: str, layout: Layout) -> str | None:
     """Return the decimal mark.
 
     It is None if the file does not say, which leaves it to each column.
     """
-    cells = (cell.strip() for _, row in rows for cell in row)
+    cells = (cell.strip() for row in layout.rows for cell in row)
     needed, undecided = marks_shown(islice(cells, 20_000))
     if len(needed) == 1:
         return needed.pop()
-    if not needed and undecided and separator == ";" and len(rows[0][1]) > 1:
+    if not needed and undecided and layout.separator == ";" and len(layout.names) > 1:
         if "," in undecided:
             return ","
         raise InputError(

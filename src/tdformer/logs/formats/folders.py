@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from tdformer._messages import InputError, listed, printable, quoted
 from tdformer.logs import notes
 from tdformer.logs.columns.table import Columns, canonical
+from tdformer.logs.formats import vowpal
 from tdformer.logs.formats.episodic import episode_columns, in_order
 from tdformer.logs.formats.torchrl import memmap_folder
 from tdformer.logs.notes import Note
@@ -70,6 +71,11 @@ def list_folder(folder: Path, likelihood: Callable[[Path], int]) -> Listing:
 
 
 def check_alike(first: Columns, other: Columns) -> None:
+    if first.offered and other.offered and first.offered != other.offered:
+        raise InputError(
+            f"{other.place} offers other actions than {first.place}, or in another order, so an "
+            "action's number has no fixed meaning. Give files with one fixed set."
+        )
     if odd := set(map(canonical, other.names)) ^ set(map(canonical, first.names)):
         raise InputError(
             f"{first.place} and {other.place} differ in the columns {listed(sorted(odd))}. Give "
@@ -88,6 +94,9 @@ def joined(place: str, parts: Sequence[Columns]) -> Columns:
     first = parts[0]
     if len(parts) == 1:
         return first
+    if all(part.offered for part in parts):
+        parts = vowpal.with_same_columns(parts)
+        first = parts[0]
     for part in parts:
         check_alike(first, part)
     lengths: list[int] = []

@@ -94,7 +94,10 @@ class _Arrays:
 
     def of_rings(self) -> Columns:
         file, names = self._file, tianshou.COUNTERS
-        counters = {x: self.read(x) for x in names if x in self._shapes}
+        counters: dict[str, Any] = {x: self.read(x) for x in names if x in self._shapes}
+        for name, cells in counters.items():
+            if file[name].attrs.get("__data_type__") == "int64":
+                counters[name] = tianshou.saved_counter(cells.tobytes())
         counters |= {x: file.attrs[x] for x in names if x in file.attrs}
         own = [x for x in self.flat_names if x.startswith("_meta/")]
         plain = [x for x in own if file[x].attrs.get("__data_type__") in ("ndarray", "Tensor")]

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import chain, islice
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -27,19 +27,18 @@ def json_columns(path: Path, by_lines: bool) -> Columns:
     place, content = printable(path), read_text(path, by_lines)
     if _depth(content) > DEEPEST_NESTING:
         check_nesting(place, _depth(re.sub(rb'"(?:[^"\\]++|\\.)*+"', b"", content)))
+    has_decisions = vowpal.may_hold_decisions(content)
+    columns_of = _decision_columns if has_decisions else _record_columns
     if content.lstrip().startswith(b"["):
-        return _record_columns(place, enumerate(json.loads(content), start=1))
+        return columns_of(place, enumerate(json.loads(content), start=1))
     with suppress(json.JSONDecodeError):  # its line is named below
         first, end = json.JSONDecoder().raw_decode(text := content.decode().strip())
         is_all, text = end == len(text), ""
         if is_all:
-            return _record_columns(place, enumerate(_of_a_frame(first), start=1))
-        if (
-            _steps_in(first)
-            or vowpal.is_decision(first)
-            or re.search(rb"[:\[,]\s*-?\d{19,}", content)
-        ):  # Arrow would round those
-            return _record_columns(place, _parsed_lines(place, content))
+            return columns_of(place, enumerate(_of_a_frame(first), start=1))
+        would_be_rounded = re.search(rb"[:\[,]\s*-?\d{19,}", content)  # by Arrow
+        if has_decisions or would_be_rounded or _steps_in(first):
+            return columns_of(place, _parsed_lines(place, content))
     # Arrow pads every field to every row, so that ever new names would take quadratic memory.
     keys = set(re.findall(rb'"([^"]{0,200})"\s*:', content))
     check_columns(place, len(keys))
@@ -48,7 +47,7 @@ def json_columns(path: Path, by_lines: bool) -> Columns:
     try:
         return table_columns(place, pyarrow.json.read_json(pa.BufferReader(content), options))
     except pa.ArrowInvalid:  # Python's parser is slower, but takes NaN and mixed types
-        return _record_columns(place, _parsed_lines(place, content))
+        return columns_of(place, _parsed_lines(place, content))
 
 
 def _parsed_lines(place: str, content: bytes) -> Iterator[tuple[int, Any]]:
@@ -62,11 +61,14 @@ def _parsed_lines(place: str, content: bytes) -> Iterator[tuple[int, Any]]:
             ) from error
 
 
+def _decision_columns(place: str, records: Iterator[tuple[int, Any]]) -> Columns:
+    found = vowpal.decisions(place, records)
+    columns = _record_columns(place, enumerate(found.steps, start=1))
+    return replace(columns, notes=found.notes, offered=found.offered)
+
+
 def _record_columns(place: str, records: Iterator[tuple[int, Any]]) -> Columns:
-    rows, head = [], list(islice(records, 1))
-    records = chain(head, records)
-    if head and vowpal.is_decision(head[0][1]):
-        records = enumerate(vowpal.as_steps(place, records), start=1)
+    rows = []
     for number, record in records:
         if not isinstance(record, dict):
             raise InputError(f"Record {number} of {place} is no object. Give one for each step.")

@@ -10,10 +10,11 @@ from typing import Any
 from tdformer._files import existing_file
 from tdformer._messages import InputError, listed, printable
 from tdformer.logs.columns.table import Block, Columns, Spelling, check_names
-from tdformer.logs.formats import arrays, folders, tables
+from tdformer.logs.formats import arrays, folders, tables, vowpal
 from tdformer.logs.formats.delimited import delimited_blocks, delimited_columns
 from tdformer.logs.formats.hdf5 import hdf5_blocks, hdf5_columns
 from tdformer.logs.formats.json_lines import json_columns
+from tdformer.logs.formats.matlab import matlab_columns
 from tdformer.logs.formats.memory import (
     are_steps,
     episode_of,
@@ -30,7 +31,7 @@ from tdformer.logs.formats.torchrl import from_next, memmap_columns, memmap_fold
 from tdformer.logs.limits import SIZES, Sizes
 
 _PICKLES = (".pkl", ".pickle", ".pt", ".pth", ".joblib")
-_DELIMITED, _JSON = (".csv", ".tsv", ".txt"), (".jsonl", ".ndjson", ".json")
+_DELIMITED, _JSON = (".csv", ".tsv", ".txt", ".dat"), (".jsonl", ".ndjson", ".json", ".dsjson")
 _HDF5, _PARQUET = (".h5", ".hdf5", ".hdf"), (".parquet", ".pq")
 _BINARY: dict[str, Callable[[Path], Columns]] = {
     **dict.fromkeys(_PARQUET, parquet_columns),
@@ -39,7 +40,7 @@ _BINARY: dict[str, Callable[[Path], Columns]] = {
     ".npz": arrays.npz_columns,
     ".npy": arrays.npy_columns,
 }
-_KNOWN = (*_DELIMITED, *_JSON, ".xlsx", *_BINARY, *_HDF5, *STATISTICAL)
+_KNOWN = (*_DELIMITED, *_JSON, ".xlsx", ".mat", *_BINARY, *_HDF5, *STATISTICAL)
 _PLAIN = Spelling()
 
 
@@ -62,7 +63,8 @@ def list_files(source: Any) -> folders.Listing | None:
         listings.append(folders.list_folder(path, _likelihood))
         if not listings[-1].paths:
             raise InputError(
-                f"{printable(path)} holds no log. Give a folder of log files, or the path of one."
+                f"{printable(path)} holds no log. Give a folder of log files, or the path of one. "
+                "Files that end in .txt or .npy need a glob, such as 'runs/*.txt'."
             )
     return folders.Listing(
         [path for each in listings for path in each.paths],
@@ -180,8 +182,9 @@ def _likelihood(path: Path) -> int:
     Text files are more often notes, and so is JSON beside a table.
     """
     ending = _ending(path)
-    lesser = {".txt": 0, ".npy": 0, ".json": 2} | dict.fromkeys(STATISTICAL, 1)
-    return lesser.get(ending, 3 * (ending in _KNOWN))
+    lesser = {".txt": 0, ".npy": 0, ".dat": 1, ".dsjson": 1, ".mat": 2, ".json": 4}
+    lesser |= dict.fromkeys(STATISTICAL, 3)
+    return lesser.get(ending, 5 * (ending in _KNOWN))
 
 
 def _open_file(path: Path, spelling: Spelling, sheet: str | None, stack: ExitStack) -> Columns:
@@ -201,6 +204,8 @@ def _open_file(path: Path, spelling: Spelling, sheet: str | None, stack: ExitSta
             return spreadsheet_columns(path, spelling, sheet)
         if ending in _JSON:
             columns = json_columns(path, by_lines=ending != ".json")
+        elif ending == ".mat":
+            columns = matlab_columns(path, sheet)
         elif ending in STATISTICAL:
             columns = statistical_columns(path, sheet)
         elif ending in _HDF5:
@@ -233,6 +238,8 @@ def _reading(path: Path) -> Iterator[None]:
             f"{place} is a pickle, which runs code when opened. Load it yourself if you trust it, "
             "and pass the arrays or the buffer to tdformer.load, or save them with numpy.savez."
         )
+    if ".vw" in (ending, Path(path.stem).suffix.lower()) and ending not in _KNOWN:
+        raise vowpal.text_format_error(place)
     if ending not in _KNOWN:
         raise InputError(
             f"The format of {place} is not known from its ending. Give one of "

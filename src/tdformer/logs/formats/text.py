@@ -1,41 +1,43 @@
-"""The bytes of a text file, decompressed and in UTF-8."""
+"""The contents of a text file, decompressed and in UTF-8."""
 
 import bz2
-import codecs
 import gzip
-import json
 from collections.abc import Callable, Generator, Iterator
-from itertools import chain
+from contextlib import closing
+from itertools import filterfalse, islice
 from pathlib import Path
 from typing import Any
 
 import chardet
 
-from tdformer._messages import InputError
+from tdformer._messages import InputError, printable
 from tdformer.logs.limits import LONGEST_LINE, Budget
 
 COMPRESSED: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open}
-_ENCODINGS = ("utf-8", "utf-8-sig", "cp1252")
-_READ_BYTES = 2**20
+_ENCODINGS = (
+    "ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252",
+)  # fmt: skip
+_READ_SIZE = 2**20
+_SAMPLED_PARTS, _SAMPLED_SIZE = 16, 2**16
 
 
 def read_text(path: Path, by_lines: bool = True) -> bytes:
-    return _as_utf8(b"".join(_contents(path, by_lines)))
+    return b"".join(_contents(path, by_lines))
 
 
 def text_blocks(path: Path, least_bytes: int) -> Generator[bytes]:
     """Yield whole lines, about that many bytes at a time. No block ends between quotes."""
     pending: list[bytes] = []
     size, quotes = 0, 0
-    for part in _contents(path, True, min(least_bytes, _READ_BYTES)):
+    for part in _contents(path, by_lines=True, size=min(least_bytes, _READ_SIZE)):
         end = _last_break(part, quotes) if size >= least_bytes else 0
         if end:
-            yield _as_utf8(b"".join([*pending, part[:end]]))
+            yield b"".join([*pending, part[:end]])
             pending, size, quotes, part = [], 0, 0, part[end:]
         pending.append(part)
         size, quotes = size + len(part), quotes + part.count(b'"')
     if size:
-        yield _as_utf8(b"".join(pending))
+        yield b"".join(pending)
 
 
 def _last_break(part: bytes, quotes_before: int) -> int:
@@ -49,26 +51,52 @@ def _last_break(part: bytes, quotes_before: int) -> int:
     return 0
 
 
-def _contents(path: Path, by_lines: bool, size: int = _READ_BYTES) -> Iterator[bytes]:
-    """Yield a file's contents in parts. Those of UTF-16 are already UTF-8."""
-    budget, line = Budget(path), 0
-    with COMPRESSED.get(path.suffix.lower(), open)(path, "rb") as file:
-        head = file.read(size)
-        parts: Iterator[bytes] = chain([head], iter(lambda: file.read(size), b""))
-        if not (wide := json.detect_encoding(head)).startswith("utf-8"):
-            parts = (text.encode() for text in codecs.iterdecode(parts, wide))
-        for part in parts:
-            budget.spend(len(part))
+def _contents(path: Path, by_lines: bool, size: int = _READ_SIZE) -> Iterator[bytes]:
+    """Yield a file's text in parts of `size` characters, as the UTF-8 that Arrow parses."""
+    line_length = 0
+    try:
+        for text in _parts(path, size, mode="rt", encoding=_encoding(path), newline=""):
+            part = text.encode()
             last_break = max(part.rfind(b"\n"), part.rfind(b"\r"))
-            line = line + len(part) if last_break < 0 else len(part) - last_break
-            if by_lines and line > LONGEST_LINE:
+            line_length = line_length + len(part) if last_break < 0 else len(part) - last_break
+            if by_lines and line_length > LONGEST_LINE:
                 raise InputError(
-                    f"{budget.place} has a line of over {LONGEST_LINE >> 20} MB, which is the "
+                    f"{printable(path)} has a line of over {LONGEST_LINE >> 20} MB, which is the "
                     "limit. Give one line per step."
                 )
             yield part
+    except UnicodeError as error:
+        raise _undecodable(path) from error
 
 
-def _as_utf8(content: bytes) -> bytes:
-    found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS)
-    return content.decode(found["encoding"] or "utf-8-sig", errors="replace").encode()
+def _encoding(path: Path) -> str:
+    """Ask chardet for the whole file's encoding.
+
+    Its sample passes over stretches of ASCII, since a first accent may come after gigabytes.
+    """
+    with closing(_parts(path, _SAMPLED_SIZE, mode="rb")) as parts:
+        sample = [next(parts, b""), *islice(filterfalse(bytes.isascii, parts), _SAMPLED_PARTS)]
+    found = chardet.detect(
+        b"".join([*sample, b"\n"]),  # or a last accent would pass for a cut-off character
+        max_bytes=(_SAMPLED_PARTS - 1) * _SAMPLED_SIZE,
+        include_encodings=_ENCODINGS,
+        no_match_encoding=None,
+    )
+    if found["encoding"] is None:
+        raise _undecodable(path)
+    return found["encoding"]
+
+
+def _parts(path: Path, size: int, **how: str) -> Generator[Any]:
+    budget = Budget(path)
+    with COMPRESSED.get(path.suffix.lower(), open)(path, **how) as file:
+        while part := file.read(size):
+            budget.spend(len(part))
+            yield part
+
+
+def _undecodable(path: Path) -> InputError:
+    return InputError(
+        f"Cannot read {printable(path)} as text: it is not in one encoding throughout, of UTF-8, "
+        "UTF-16 and Windows-1252. Check that it is complete, and save it as UTF-8."
+    )

@@ -23,7 +23,7 @@ from tdformer.logs.options import ReadOptions
 from tdformer.logs.streaming.outline import Reader, outline_file
 from tdformer.logs.streaming.pieces import FilePieces, MemoryPieces, OpenedPieces
 from tdformer.logs.streaming.plan import WINDOWS_IN_A_PIECE, make_plan
-from tdformer.logs.streaming.rows import File, FileRows
+from tdformer.logs.streaming.rows import File, FileRows, Header
 from tdformer.logs.trajectories import Trajectories
 
 
@@ -82,7 +82,7 @@ def _settle(
     for file in files:
         with closing(FileRows(file, options, sizes)) as rows:
             if block := rows.read(0, JUDGED_ROWS):
-                header = block.columns.place, block.columns.names
+                header = Header(block.columns.place, block.columns.names, block.columns.offered)
                 columns = listing.finish(block.columns)
                 roles = assign_roles(columns, options).showing(columns, by)
                 schema = StateSchema.infer(columns, roles.state, roles.next_state, options.carries)

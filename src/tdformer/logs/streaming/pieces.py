@@ -163,7 +163,9 @@ class FilePieces:
 
     @property
     def roles(self) -> dict[str, str]:
-        return dict.fromkeys(self.plan.reader.example[1], "") | self.plan.reader.roles.by_column()
+        return (
+            dict.fromkeys(self.plan.reader.example.names, "") | self.plan.reader.roles.by_column()
+        )
 
     def for_policies(self) -> "FilePieces":
         return replace(self, added=self.plan.added)

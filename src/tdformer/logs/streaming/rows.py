@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +18,13 @@ from tdformer.logs.limits import Sizes
 from tdformer.logs.notes import Note
 from tdformer.logs.options import ReadOptions
 
-Header = tuple[str, Sequence[str]]  # a file's place and columns
+
+class Header(NamedTuple):
+    """A header is what every file of a log must share with the first, which `place` names."""
+
+    place: str
+    names: Sequence[str]
+    offered: str | None
 
 
 @dataclass(frozen=True)
@@ -80,8 +86,9 @@ class FileRows:
             return None
         block = stitched(ranges)
         if self._example:
-            check_alike(Columns(*self._example, block.columns.fetch), block.columns)
-            block = Block(block.rows, replace(block.columns, names=self._example[1]))
+            place, names, offered = self._example
+            check_alike(Columns(place, names, block.columns.fetch, offered=offered), block.columns)
+            block = Block(block.rows, replace(block.columns, names=names))
         return block
 
     def close(self) -> None:
@@ -104,7 +111,7 @@ def stitched(ranges: Sequence[tuple[Columns, range]], place: str | None = None) 
         part, rows = ranges[i]
         return part.row(rows[row - edges[i]]) + (f" of {part.place}" if place else "")
 
-    columns = replace(kinds, fetch=fetch, locate=locate)
+    columns = replace(kinds, fetch=fetch, locate=locate, offered=first.offered)
     if len({part.spelling for part, _ in ranges}) == 1:
         columns.spelling = first.spelling
     return Block(int(edges[-1]), columns)
