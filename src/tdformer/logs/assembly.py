@@ -17,7 +17,7 @@ from tdformer.logs.columns.roles import FOR_POLICIES, Roles
 from tdformer.logs.columns.spelling import lookalikes
 from tdformer.logs.columns.states import StateSchema
 from tdformer.logs.columns.table import Columns
-from tdformer.logs.episodes import leaks
+from tdformer.logs.episodes import last_rows, leaks
 from tdformer.logs.episodes.boundaries import differ, positions, split_episodes
 from tdformer.logs.episodes.endings import (
     Excerpt,
@@ -59,6 +59,7 @@ def assemble(
         columns = skip_episodes(columns, roles, options)
     columns, roles = fold_final_rows(columns, roles, options.arriving)
     require_rewards(columns, roles)
+    columns = last_rows.with_placeholders(columns, roles, options.carries)
     if not len(columns.single(roles.reward, columns.amounts(roles.reward))):
         columns.refuse("no episode has more than its final row", "Log longer episodes")
     schema = schema or StateSchema.infer(columns, roles.state, roles.next_state, options.carries)
@@ -75,6 +76,11 @@ def assemble(
         terminated = terminated & ~columns.flags(roles.censored)[order]
     rewards = paid(columns, roles.reward, options, order, last)
     outcomes = {k: paid(columns, x, options, order, last) for k, x in roles.outcomes.items()}
+    if options.reward_on != "episode":
+        for name, column in roles.outcomes.items():
+            outcomes[name] = last_rows.with_final_amounts(
+                columns, column, outcomes[name], order, last, terminated
+            )
     weights = episode_weights(columns, roles, order, last)
     columns.notes += check_one_run(roles, options, states, last)
     if logged is not None:
@@ -91,19 +97,23 @@ def assemble(
     successors[unknown | unseen | ~np.isfinite(successors).all(axis=1)] = np.nan
 
     unused = last & ~terminated & np.isnan(successors[:, 0])
-    needed = ~unused[np.argsort(order)]
+    columns, no_steps = last_rows.undecided_rows(columns, roles, order, last, terminated, unused)
+    needed = ~(unused | no_steps)[np.argsort(order)]
     unused &= ~unseen
     unused[-1] &= not (excerpt and excerpt.ends_midway)
     if unused.any():
         columns.notes.append(Note("no_last_state", episodes=int(unused.sum())))
         columns.notes += check_unused_rewards(rewards, last, unused)
+        for name, amounts in outcomes.items():
+            if check_unused_rewards(amounts, last, unused):
+                columns.notes.append(Note("unused_final_rewards/outcome", (quoted(name),)))
 
     columns.notes += _check_labels(columns, roles)
     actions, action_labels = read_actions(
         columns, roles.action, options.action_type, had_blanks, excerpt is not None
     )
     propensities = _propensities(columns, roles, options, needed, action_labels is not None)
-    return Trajectories(
+    log = Trajectories(
         observations=states,
         actions=None if actions is None else actions[order],
         action_labels=action_labels,
@@ -132,6 +142,7 @@ def assemble(
             columns.date_units,
         ),
     )
+    return last_rows.without_last_rows(log, columns, order, no_steps)
 
 
 def sorted_rows(

@@ -7,12 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tdformer._messages import option, quoted
-from tdformer.logs.columns import Flags, Floats
+from tdformer.logs.columns import Flags, Floats, Integers
+from tdformer.logs.columns.attrition import follow_up_weights
 from tdformer.logs.columns.table import Columns, canonical
 from tdformer.logs.notes import Note
 from tdformer.logs.options import ReadOptions
 
 _NOT_YET = "(none)"
+_FOLLOW_UP = "weight for follow-up"
 _LEAST_ROWS = 10  # fewer may add up to the next by chance
 
 
@@ -79,8 +81,22 @@ def unfolded(wide: Columns, options: ReadOptions, by: str | None) -> tuple[Colum
     if options.censored:  # the outcome that was never seen is that of the last step
         if (flag := wide.find(options.censored[0], remedy)) in stages[-1].get("reward", ()):
             named["censored"] = own["reward"]
+            censored = _lack_outcome(wide, flag, reached, steps[own["reward"]], episode)
+            steps[own["reward"]] = np.where(
+                censored[episode] & is_last, np.nan, steps[own["reward"]]
+            )
         else:
-            steps[flag] = wide.flags(flag)[episode] & is_last
+            censored = wide.flags(flag)
+            steps[flag] = censored[episode] & is_last
+        weight = wide.find(options.weight[0], remedy) if options.weight else _FOLLOW_UP
+        sampled = (
+            wide.single(weight, wide.numbers(weight)) if options.weight else np.ones(len(censored))
+        )
+        if sampled.min() >= 0:  # a negative weight is refused later
+            factors = follow_up_weights(wide, stages, reached, censored, sampled)
+            if factors is not None:
+                named["weight"] = weight
+                steps[weight] = (sampled * factors)[episode]
 
     # Other columns are repeated if they are asked for, and none is taken for what its name says.
     asked = [x for role, names in options.roles.items() if role != "state" for x in names or ()]
@@ -107,6 +123,19 @@ def refuse_total_row(columns: Columns, reward: str) -> None:
             f"{quoted(reward)} in {columns.row(len(rows))} is the sum of all rows above",
             "Remove the row of totals",
         )
+
+
+def _lack_outcome(
+    wide: Columns, outcome: str, reached: Flags, rewards: Floats, episode: Integers
+) -> Flags:
+    """Flag the episodes that an empty last reward shows to be censored, from each step's `rewards`.
+
+    An episode that stops early, with a reward, needs no last one unless others that do so have it.
+    """
+    empty = wide.missing(outcome)
+    if (~reached[:, -1] & ~empty).any():
+        return empty
+    return empty & (np.bincount(episode, np.isnan(rewards)) > 0)
 
 
 def _once_known(

@@ -5,10 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from tdformer._messages import option, quoted
+from tdformer.logs.columns import Integers
 from tdformer.logs.columns.libraries import NEGATED_FLAGS
 from tdformer.logs.columns.roles import Roles
 from tdformer.logs.columns.table import Columns, canonical
 from tdformer.logs.episodes.boundaries import Marks
+from tdformer.logs.episodes.last_rows import AT_THE_END
 from tdformer.logs.episodes.ordering import order_rows
 from tdformer.logs.notes import Note
 
@@ -16,7 +18,8 @@ from tdformer.logs.notes import Note
 def fold_final_rows(columns: Columns, roles: Roles, arriving: bool) -> tuple[Columns, Roles]:
     """Fold in the rows that only hold a final state.
 
-    Each becomes the next state of the row before, which also gets its end flags.
+    Each becomes the next state of the row before, which also gets its end flags. Its outcomes
+    are kept for `with_final_amounts`.
 
     They are marked by RLDS's `is_last`, by an empty reward at the end of every episode, or by the
     user's word that rewards are logged on `arriving`.
@@ -63,6 +66,21 @@ def fold_final_rows(columns: Columns, roles: Roles, arriving: bool) -> tuple[Col
         later = {name: f"{x} on arriving" for name, x in roles.outcomes.items()}
         changes |= {later[k]: columns.array(x)[order[kept + 1]] for k, x in roles.outcomes.items()}
         roles = replace(roles, outcomes=later)
+        columns.notes += _on_first_rows(columns, roles.reward, order[np.roll(final, 1)])
+    else:
+        for name in roles.outcomes.values():
+            in_final_row = np.isin(np.arange(len(order)), order[kept[ends] + 1])
+            amounts = columns.amounts(name, in_final_row & ~columns.missing(name))
+            changes[AT_THE_END + name] = np.where(
+                ends, columns.single(name, amounts)[order[kept + 1]], 0
+            )
+    if roles.terminated or roles.done:
+        has_ended = raised[roles.terminated or roles.done or ""]
+        if (stepless := final & np.roll(final | last, 1) & has_ended).any():
+            example = columns.row(order[stepless.argmax()])
+            columns.notes.append(
+                Note("skipped_episodes/no_step", episodes=int(stepless.sum()), example=example)
+            )
     if roles.final:  # in RLDS, an end that is not terminal is a cut-off
         changes[roles.final] = ends
         roles = replace(roles, done=roles.final, final=None)
@@ -72,3 +90,9 @@ def fold_final_rows(columns: Columns, roles: Roles, arriving: bool) -> tuple[Col
     folded = columns.select(here, changes)
     folded.notes.append(Note("final_rows", rows=len(order) - len(kept)))
     return folded, replace(roles, next_state=following)
+
+
+def _on_first_rows(columns: Columns, reward: str, firsts: Integers) -> list[Note]:
+    """Say so if a reward stands on an episode's first row, at which no step arrives."""
+    count = np.count_nonzero(np.nan_to_num(columns.amounts(reward, needed=False)[firsts]))
+    return [Note("first_rewards", (quoted(reward),), episodes=int(count))] if count else []

@@ -6,6 +6,7 @@ from tdformer.logs.columns import Flags, Floats, Integers
 from tdformer.logs.columns.roles import Roles
 from tdformer.logs.columns.table import Columns
 from tdformer.logs.episodes.boundaries import Marks, changes, restarts, row_ids
+from tdformer.logs.episodes.last_rows import lacks_action
 from tdformer.logs.notes import Note
 from tdformer.logs.options import ReadOptions
 
@@ -22,6 +23,8 @@ def skip_episodes(columns: Columns, roles: Roles, options: ReadOptions) -> Colum
     last: Flags = np.append(changes(episode)[1:], True)
     # Some cells are empty by design: next states at an end, and all but the state in a final row.
     has_finals = bool(roles.final or arriving or columns.missing(roles.reward)[last].all())
+    no_action = lacks_action(columns, roles)
+    is_one_in_each = (np.bincount(episode, no_action) == 1).all()  # which is then its last row
     empty = np.zeros(len(last), bool)
     for name, role in roles.by_column().items():
         excused = last & (role in _AT_AN_END or (has_finals and role not in _ALWAYS_NEEDED))
@@ -32,6 +35,8 @@ def skip_episodes(columns: Columns, roles: Roles, options: ReadOptions) -> Colum
             continue
         if arriving and (name == roles.reward or role == "outcome"):
             excused = np.roll(last, 1)
+        if role in ("state", "action", "propensity") and is_one_in_each:
+            excused = excused | no_action
         if role in ("propensity", "outcome") and roles.censored:
             excused = excused | columns.flags(roles.censored)
         if role != "propensity" or role in roles.named:

@@ -215,8 +215,10 @@ def _out_of_step(
                 return Note("misplaced_ends/beside", (side,))
     if leaps.mostly_at(rows.cut_off & ends):
         return None
-    steps = positions(rows.terminal) + 1
-    if (period := leaps.period(steps.astype(float))) is None:
+    # A leap from one file to the next is at a known end, and no sign of a hidden one.
+    file_ends = _before(rows.new_id)
+    steps = np.where(file_ends, np.nan, positions(rows.terminal | file_ends) + 1)
+    if (period := leaps.period(steps)) is None:
         return None
     unmarked = (steps % period == 0) & ~rows.flagged
     if 2 * unmarked.sum() <= (steps % period == 0).sum():

@@ -34,7 +34,10 @@ class Leaps:
         return bool(rows.any() and self.flags[rows].mean() <= _SELDOM)
 
     def period(self, steps: Floats) -> int | None:
-        """Return the shortest period of those `steps` at which the whole state leaps."""
+        """Return the shortest period of those `steps` at which the whole state leaps.
+
+        A row whose step is NaN does not count.
+        """
         if self._errors is None:
             return None
         suspects = np.sort(np.argsort(-self._sizes * self.usual)[:_SUSPECTS])
