@@ -89,6 +89,14 @@ def test_a_name_that_starts_like_a_comment_stays(name, tmp_path):
     assert tdformer.load(path, state=name).state_names == (name,)
 
 
+def test_a_spreadsheets_error_is_no_comment(tmp_path):
+    (path := tmp_path / "log.csv").write_text(
+        "#DIV/0!,0,1\n" + FRAME.to_csv(header=False, index=False)
+    )
+    with pytest.raises(InputError, match="'#DIV/0!' in row 1"):
+        tdformer.load(path, names=NAMES)
+
+
 def test_a_spaced_row_that_lacks_a_cell_is_refused(tmp_path):
     (path := tmp_path / "log.txt").write_text("x action reward\n1 0 2\n2   3\n3 1 4\n4 0 1\n")
     with pytest.raises(InputError, match="as many cells as the header"):

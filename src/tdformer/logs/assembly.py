@@ -77,9 +77,9 @@ def assemble(
     rewards = paid(columns, roles.reward, options, order, last)
     outcomes = {k: paid(columns, x, options, order, last) for k, x in roles.outcomes.items()}
     if options.reward_on != "episode":
-        for name, column in roles.outcomes.items():
-            outcomes[name] = last_rows.with_final_amounts(
-                columns, column, outcomes[name], order, last, terminated
+        for outcome, column in roles.outcomes.items():
+            outcomes[outcome] = last_rows.with_final_amounts(
+                columns, column, outcomes[outcome], order, last, terminated
             )
     weights = episode_weights(columns, roles, order, last)
     columns.notes += check_one_run(roles, options, states, last)
@@ -104,9 +104,9 @@ def assemble(
     if unused.any():
         columns.notes.append(Note("no_last_state", episodes=int(unused.sum())))
         columns.notes += check_unused_rewards(rewards, last, unused)
-        for name, amounts in outcomes.items():
+        for outcome, amounts in outcomes.items():
             if check_unused_rewards(amounts, last, unused):
-                columns.notes.append(Note("unused_final_rewards/outcome", (quoted(name),)))
+                columns.notes.append(Note("unused_final_rewards/outcome", (quoted(outcome),)))
 
     columns.notes += _check_labels(columns, roles)
     actions, action_labels = read_actions(

@@ -22,8 +22,9 @@ _HEAD_BYTES, _HEAD_LINES, _SNIFFED_SIZE, _JUDGED_LINES = 2**21, 200, 2**15, 20
 _QUOTED = re.compile(r'"[^"]*"')
 _NUMERIC = re.compile(r"[\[(+\-−]*[.,]?\d[^A-DF-Za-df-z]*|true|false", re.IGNORECASE)
 _PLAIN_NUMBER = re.compile(r"[+-]?\d+(,\d+)?([eE][+-]?\d+)?")
-# NumPy's mark and MATLAB's. Columns called "#", "# of visits" or "% done" are no comments.
-_COMMENT = re.compile(r'"?(#+(?!N/A| of |\d)(?![,;\t|"])|%%|% (?![^,;\t|]*[,;\t|]))')
+# NumPy's mark and MATLAB's. Columns called "#", "# of visits" or "% done" are no comments,
+# nor are a spreadsheet's errors.
+_COMMENT = re.compile(r'"?(#+(?!N/A|[A-Z/0]+[!?]| of |\d)(?![,;\t|"])|%%|% (?![^,;\t|]*[,;\t|]))')
 _SPACED_CELL = re.compile(rb'(?:"[^"]*")+|\S+')
 _LINE = re.compile(rb"[^\r\n]*(\r\n?|\n)|[^\r\n]+")
 
