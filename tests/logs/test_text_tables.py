@@ -73,6 +73,11 @@ def test_spaces_within_cells_do_not_part_them(tmp_path):
         assert log.columns["site"].tolist() == table.site.tolist()
 
 
+def test_a_label_that_ends_in_a_digit_is_no_decimal_number(tmp_path):
+    (path := tmp_path / "log.csv").write_text("state,reward\n" + "room 1,5\nroom 2,0\n" * 3)
+    assert tdformer.load(path).rewards.tolist() == [5, 0] * 3
+
+
 @pytest.mark.parametrize("separator", [" ", "\t", ","])
 @pytest.mark.parametrize("above", ["", "Export\n", "Export of 3 May, rig B, by Ann\n\n", "# raw\n"])
 def test_a_table_without_a_header_asks_for_names_whatever_is_above(separator, above, tmp_path):

@@ -134,12 +134,13 @@ def _separator(lines: list[str]) -> str:
 
 def _are_spaced(lines: list[str]) -> bool:
     """Tell whether most lines have several words, and no other separator between those."""
-    bare = [_QUOTED.sub("text", line) for line in lines]
+    bare = [_QUOTED.sub("0", line) for line in lines]
 
     def is_spaced(line: str) -> bool:
         words = line.split()
-        marked = [word for word in words if re.search("[,;|]", word)]
-        return len(words) > 1 and all(map(_PLAIN_NUMBER.fullmatch, marked))
+        # Among numbers alone, a comma is a decimal mark.
+        is_unmarked = not re.search("[,;|]", line) or all(map(_PLAIN_NUMBER.fullmatch, words))
+        return len(words) > 1 and is_unmarked
 
     # Tabs that only align the cells come in varying numbers, between equally many words.
     tabs = Counter(line.count("\t") for line in bare)
