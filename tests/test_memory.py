@@ -150,7 +150,7 @@ def test_recurrent_ppo_keeps_its_memory_along_the_log_and_in_a_simulator():
         return model.predict(observations, state=memory, deterministic=True)
 
     expected = looped(step, uneven())
-    for form in (model, model.policy, step):
+    for form in (model, step):
         assert decided(form, uneven()) == pytest.approx(expected, rel=1e-3, abs=1e-8)
     log = collect(Line, model, episodes=2, max_steps=4, workers=1).log
     expected = looped(step, {"state": log["observations"][:, 0], "truncated": log["timeouts"]})

@@ -1,6 +1,5 @@
 """Policies and options that could be misread in silence get the right number, or one message."""
 
-import copy
 import random
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -12,15 +11,13 @@ import pandas as pd
 import pytest
 import torch
 from scipy import stats
-from stable_baselines3 import PPO, SAC
-from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from torch import distributions as D
 
 import tdformer
 from tdformer import InputError
 from tdformer.policies.calling import UserPolicy
 from tests.decisions import steering, table_log
-from tests.test_objects import Paid, guesses
+from tests.test_objects import guesses
 from tests.test_other_policies import holds
 from tests.tuned import FEW_CENTRES, Tuned
 from tests.walks import STREAMED, walks
@@ -53,37 +50,6 @@ def test_a_dict_policy_gets_each_column_under_the_key_that_it_is_named_for(names
 def test_columns_that_name_no_key_are_not_dealt_out_by_place():
     with pytest.raises(InputError, match=r"keys 'goal', 'pos'.*'goal_0'"):
         tdformer.evaluate(goals("x", "target"), 1, policy=TowardsGoal())
-
-
-@pytest.mark.parametrize("task", [Paid, lambda: gym.make("Pendulum-v1")], ids=["far", "pendulum"])
-@pytest.mark.parametrize("normalised", [False, True])
-def test_an_off_policy_model_is_refused_just_if_it_lost_its_normalisation(
-    task, normalised, tmp_path
-):
-    env = VecNormalize(DummyVecEnv([task])) if normalised else task()
-    options = {"policy_kwargs": {"net_arch": [8]}, "buffer_size": 1000, "seed": 0}
-    model = SAC("MlpPolicy", env, learning_starts=1000, **options).learn(750)
-    model.save(tmp_path / "model")
-    loaded, seen = SAC.load(tmp_path / "model"), model.replay_buffer.observations[:750, 0]
-    if normalised:
-        with pytest.raises(InputError, match=r"VecNormalize\.load"):
-            UserPolicy(loaded, logged=seen)
-    else:
-        expected = model.predict(seen, deterministic=True)[0]
-        assert UserPolicy(loaded, logged=seen)(seen, np.random.default_rng(0)) == pytest.approx(
-            expected
-        )
-
-
-@pytest.mark.parametrize("form", [lambda x: x, copy.deepcopy], ids=["itself", "a copy"])
-def test_a_bare_policy_is_refused_just_if_its_model_normalises(form):
-    seen = np.full((1, 2), 50.0)
-    model = PPO("MlpPolicy", VecNormalize(DummyVecEnv([Paid])), device="cpu")
-    with pytest.raises(InputError, match="Give the model itself"):
-        UserPolicy(form(model.policy))
-    model = PPO("MlpPolicy", Paid(), device="cpu")
-    found = UserPolicy(form(model.policy))(seen, np.random.default_rng(0))
-    assert found == model.predict(seen, deterministic=True)[0]
 
 
 class Masked(TowardsGoal):

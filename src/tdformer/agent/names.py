@@ -14,7 +14,7 @@ from tdformer.agent.spaces import parts_of, width_of
 from tdformer.logs.columns.table import canonical
 from tdformer.logs.formats.sources import is_named, open_columns
 from tdformer.logs.trajectories import Trajectories
-from tdformer.policies.calling import Observations
+from tdformer.policies.observations import Observations
 
 Table = dict[str, NDArray[Any]]
 

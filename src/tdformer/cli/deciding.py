@@ -1,9 +1,6 @@
 """`tdformer compare`, `improve` and `demo`."""
 
 import json
-import logging
-import warnings
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -123,11 +120,10 @@ def improve(
 ) -> None:
     """Derive a better policy from half of the episodes, and estimate its gain on the others."""
     flags.check_destinations([onnx], log.path, save=save, kind="policy")
-    if onnx and not find_spec("onnxscript"):
-        raise InputError(
-            "--onnx needs onnx and onnxscript. Install them with `pip install '.[onnx]'` in "
-            "tdformer's folder."
-        )
+    if onnx is not None:
+        from tdformer.policies.onnx.files import require_libraries
+
+        require_libraries("--onnx", "onnx", "onnxscript")
     flags.at_most_one(allowed=allowed, allowed_columns=allowed_columns)
     columns = flags.names(allowed_columns)
     mask = flags.imported("--allowed", allowed) if allowed else columns
@@ -156,27 +152,10 @@ def improve(
 
 
 def _as_onnx(policy: "tdformer.Policy") -> bytes:
-    """Its inputs are `states` and any `allowed`, for any number of rows, and it gives `actions`."""
-    import torch
+    from tdformer.policies.onnx import files
 
-    from tdformer.policies.onnx import with_labels
-
-    schema, actions = policy._schema, policy._critic.actions
-    given = {"states": torch.zeros(2, *(schema.history, schema.width)[schema.history == 1 :])}
-    if actions and actions.labels and (policy._allowed is True or callable(policy._allowed)):
-        given["allowed"] = torch.ones(2, len(actions.labels), dtype=torch.bool)
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it tells of libraries that it lacks
-    with warnings.catch_warnings(action="ignore"):
-        program = torch.onnx.export(
-            policy.as_module(),
-            tuple(given.values()),
-            input_names=list(given),
-            output_names=["actions"],
-            dynamic_shapes=[{0: torch.export.Dim("rows")}] * len(given),
-            verbose=False,
-        )
-    assert program
-    return with_labels(program.model_proto, schema._categories, actions.labels if actions else None)
+    module = policy.as_module()
+    return files.as_bytes(module, module.examples(), module.interface)
 
 
 def demo(seed: flags.Seed = 0, report: flags.Report = None, as_json: flags.Json = False) -> None:

@@ -65,6 +65,11 @@ def limits(text: str | None) -> dict[str, float]:
 def policy(text: str) -> Any:
     if text.lower().endswith(".onnx"):
         return Path(text)
+    if text.lower().endswith((".pt", ".pt2", ".pth", ".zip")):
+        raise InputError(
+            f"--policy is {quoted(text)}, and such a file could run code when it is opened. Load "
+            "it in a module of your own and give module:name, or export it as ONNX."
+        )
     if Path(text).expanduser().is_file() or text.endswith(".safetensors"):
         from tdformer.agent.agent import AGENT
 

@@ -1,9 +1,9 @@
 """Call a user's policy, and check what it returns."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,53 +12,28 @@ from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
 from torch.distributions import Categorical, Distribution, OneHotCategorical
 
-from tdformer._messages import InputError, listed, option, quoted
+from tdformer._messages import InputError, option
 from tdformer.policies.adapters import adapted
 from tdformer.policies.distributions import global_state, log_density, seeded
 from tdformer.policies.memory import Memory, takes_memory, with_memory
-from tdformer.policies.onnx import OnnxPolicy, is_onnx
+from tdformer.policies.observations import Floats, Observations, Setting, without_last
 
-
-class Observations(np.ndarray[Any, Any]):
-    """An array (N, d) whose columns can also be read by name. All that it gives is plain."""
-
-    _names: tuple[str, ...] = ()
-    _every: NDArray[Any]
-
-    @classmethod
-    def of(
-        cls, array: NDArray[Any], names: Sequence[str], every: NDArray[Any] | None = None
-    ) -> "Observations":
-        """The `names` are those of `every` column, of which the array may have only the first."""
-        named = array.view(cls)
-        named._names, named._every = tuple(names), array if every is None else every
-        return named
-
-    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
-        return np.asarray(array)[()] if return_scalar else np.asarray(array)
-
-    def __getitem__(self, key: Any) -> Any:
-        if not isinstance(key, str):
-            return np.asarray(self)[key]
-        entries = [i for i, name in enumerate(self._names) if name.startswith(f"{key}[")]
-        if not (entries or key in self._names):
-            raise InputError(
-                f"The policy asked for {quoted(key)}, which is not in the state "
-                f"({listed(self._names)}). Add it with {option('state')}."
-            )
-        place = entries or self._names.index(key)
-        cells = (np.asarray(self) if np.max(place) < self.shape[1] else self._every)[:, place]
-        return np.array(cells.tolist()) if cells.dtype == object else cells
+_SUM_TOLERANCE = 1e-3
 
 
 class UserPolicy:
     """A function of raw observations (N, d), or a model. If it takes `rng`, it is given one.
 
-    One that draws from a global generator has that seeded from `rng` for each call. The `names`
-    are those of the columns, and `logged` holds some of the log's observations. The last
-    `by_name` columns are text beside numbers, which it sees only if it asks for them by name.
+    One that draws from a global generator has that seeded from `rng` for each call. One that
+    `has_memory` is at the start of an episode in every method but `step`. One that `asks_by_row`
+    is slow, since it takes a single row at a time.
 
-    One that `has_memory` is at the start of an episode in every method but `step`.
+    Args:
+        names: of the d columns.
+        logged: some of the log's observations.
+        by_name: how many of the last columns are text that it sees only by asking for them.
+        actions: some of the log's actions (M, k), if they are continuous.
+        bounds: a simulator's lowest and highest action, if they are continuous.
     """
 
     def __init__(
@@ -67,30 +42,31 @@ class UserPolicy:
         names: Sequence[str] = (),
         logged: NDArray[Any] | None = None,
         by_name: int = 0,
+        *,
+        actions: Floats | None = None,
+        bounds: tuple[Floats, Floats] | None = None,
     ) -> None:
-        self._by_name, own = by_name, names[: len(names) - by_name]
-        given, self.asks_by_row = function, False
-        if is_onnx(given):
-            network = OnnxPolicy(given)
-            function, self.asks_by_row = network.function, network.asks_by_row
-        else:
-            function = adapted(given, own, self._by_place(logged))
-        self._names = names if function is given else None
-        if not callable(function):
+        setting = Setting(
+            names=tuple(names), added=by_name, observations=logged, actions=actions, bounds=bounds
+        )
+        adapter = adapted(function, setting)
+        if not callable(adapter.function):
             raise InputError(
                 f"{option('policy')} is a {type(function).__name__}. Give a function from "
                 "observations (N, d) to actions."
             )
-        self._function, self.has_memory = function, takes_memory(function)
-        self._axes: tuple[int, ...] | None = None  # of its memory
+        self.asks_by_row = adapter.asks_by_row
+        self.has_memory = takes_memory(adapter.function)
+        self.takes_rng = _takes_rng(adapter.function)
+        self._function = adapter.function
+        self._names = setting.names if adapter.function is function else None
+        self._hidden_columns = 0 if adapter.finds_its_columns else by_name
+        self._memory_axes: tuple[int, ...] | None = None
         self._draws_globally: bool | None = None  # its first call shows that
-        try:
-            self.takes_rng = "rng" in inspect.signature(function).parameters
-        except (TypeError, ValueError):  # some built-in functions have no signature
-            self.takes_rng = False
 
     def __call__(self, observations: NDArray[Any], rng: np.random.Generator) -> NDArray[Any]:
-        return self.as_array(self.step(observations, None, rng)[0], rng)
+        output, _ = self.step(observations, None, rng)
+        return self.as_array(output, rng)
 
     def step(
         self, observations: NDArray[Any], memory: Memory | None, rng: np.random.Generator
@@ -98,24 +74,25 @@ class UserPolicy:
         """Return its output as it is, and what it then remembers."""
         if not self.has_memory:
             return self._output(observations, rng), None
-        if self._axes is None:
-            spare = np.random.default_rng(0)
-            tried = (self._output(observations[[0] * n], spare, None) for n in (2, 3))
-            self._axes = Memory.axes_of(*(with_memory(x)[1] for x in tried))
+        if self._memory_axes is None:
+            self._memory_axes = self._find_memory_axes(observations[:1])
+        remembered = None if memory is None else memory.value
         with torch.no_grad():  # a graph through all the steps would fill the memory
-            output, value = with_memory(self._output(observations, rng, memory and memory.value))
-        return output, Memory(value, self._axes, len(observations))
+            output, remembered = with_memory(self._output(observations, rng, remembered))
+        return output, Memory(remembered, self._memory_axes, len(observations))
 
     @staticmethod
     def as_array(output: Any, rng: np.random.Generator) -> NDArray[Any]:
         """Return the actions or the probabilities that an output stands for."""
+        if type(output) is np.ndarray:
+            return output
         if isinstance(output, Categorical | OneHotCategorical):
             output = output.probs
         elif isinstance(output, Distribution):
             with seeded(int(rng.integers(2**63))):
                 output = output.sample()
         if isinstance(output, torch.Tensor):
-            output = _from_torch(output)
+            return _from_torch(output)
         try:
             return np.asarray(output)
         except ValueError as error:
@@ -125,42 +102,64 @@ class UserPolicy:
             ) from error
 
     def has_density(self, observations: NDArray[Any], rng: np.random.Generator) -> bool:
-        return isinstance(self.step(observations, None, rng)[0], Distribution)
+        output, _ = self.step(observations, None, rng)
+        return isinstance(output, Distribution)
 
     @torch.no_grad()
     def log_density(
         self, observations: NDArray[Any], actions: NDArray[Any], rng: np.random.Generator
-    ) -> NDArray[np.float64]:
+    ) -> Floats:
         return log_density(self._output(observations, rng), actions)
 
+    def _find_memory_axes(self, observation: NDArray[Any]) -> tuple[int, ...]:
+        spare_rng = np.random.default_rng(0)
+        _, of_two = with_memory(self._output(observation.repeat(2, axis=0), spare_rng, None))
+        _, of_three = with_memory(self._output(observation.repeat(3, axis=0), spare_rng, None))
+        return Memory.axes_of(of_two, of_three)
+
     def _output(self, observations: NDArray[Any], rng: np.random.Generator, *memory: Any) -> Any:
-        """It gets a copy, since some policies write into their input."""
-        own = self._by_place(observations).copy()
-        own = own if self._names is None else Observations.of(own, self._names, observations)
-        call = partial(self._function, own, *memory, **({"rng": rng} if self.takes_rng else {}))
+        """Call it, with the global generators seeded unless it is known not to use them."""
         if self._draws_globally is False:
-            return call()
-        with seeded(int(rng.spawn(1)[0].integers(2**63))):  # which takes no draw from `rng`
+            return self._call(observations, rng, memory)
+        seed = int(rng.spawn(1)[0].integers(2**63))  # which takes no draw from `rng`
+        with seeded(seed):
             if self._draws_globally:
-                return call()
-            before, output = global_state(), call()
+                return self._call(observations, rng, memory)
+            before = global_state()
+            output = self._call(observations, rng, memory)
             self._draws_globally = global_state() != before
         return output
 
-    def _by_place(self, observations: Any) -> Any:
-        if observations is None or not self._by_name:
-            return observations
-        return np.array(observations[:, : -self._by_name].tolist())
+    def _call(
+        self, observations: NDArray[Any], rng: np.random.Generator, memory: tuple[Any, ...]
+    ) -> Any:
+        # It gets a copy, since some policies write into their input.
+        shown = without_last(observations, self._hidden_columns)
+        if self._names is not None:
+            shown = Observations.of(shown, self._names, every=observations)
+        if self.takes_rng:
+            return self._function(shown, *memory, rng=rng)
+        return self._function(shown, *memory)
 
 
-def _from_torch(output: torch.Tensor) -> Any:
+def _takes_rng(function: Callable[..., Any]) -> bool:
+    try:
+        return "rng" in inspect.signature(function).parameters
+    except (TypeError, ValueError):  # some built-in functions have no signature
+        return False
+
+
+def _from_torch(output: torch.Tensor) -> NDArray[Any]:
     """NumPy has no bfloat16, and in 16 bits probabilities only roughly sum to 1."""
     output = output.detach().cpu()
-    if output.dtype in (torch.bfloat16, torch.float16):
-        slack, output = torch.finfo(output.dtype).eps, output.float()
-        if output.ndim == 2 and output.shape[1] > 1 and (output >= 0).all():
-            totals = output.sum(dim=1, keepdim=True)
-            output = output / totals if ((totals - 1).abs() <= slack).all() else output
+    if output.dtype not in (torch.bfloat16, torch.float16):
+        return output.numpy()
+    rounding = torch.finfo(output.dtype).eps
+    output = output.float()
+    if output.ndim == 2 and output.shape[1] > 1 and (output >= 0).all():
+        totals = output.sum(dim=1, keepdim=True)
+        if ((totals - 1).abs() <= rounding).all():
+            output = output / totals
     return output.numpy()
 
 
@@ -175,21 +174,23 @@ def _thread_pools() -> ThreadpoolController:
     return ThreadpoolController()
 
 
-def as_numbers(output: NDArray[Any]) -> NDArray[np.float64]:
+def as_numbers(output: NDArray[Any]) -> Floats:
     if output.dtype.kind not in "biuf" or not np.isfinite(output).all():
         raise InputError("The policy returned NaN, infinity or no numbers. Return finite numbers.")
     return output.astype(np.float64)
 
 
-def as_probabilities(output: NDArray[Any]) -> NDArray[np.float64]:
+def as_probabilities(output: NDArray[Any]) -> Floats:
+    """Return rows (N, A) that sum to exactly 1."""
     chances = as_numbers(output)
     totals = chances.sum(axis=1, keepdims=True)
-    if (chances < 0).any() or np.abs(totals - 1).max() > 1e-3:
+    errors = np.abs(totals - 1)
+    if (chances < 0).any() or errors.max() > _SUM_TOLERANCE:
         raise InputError(
             "The policy returned probabilities that are negative or do not sum to 1 (one row sums "
-            f"to {totals[np.abs(totals - 1).argmax(), 0]:.4g}). Pass logits through a softmax."
+            f"to {totals[errors.argmax(), 0]:.4g}). Pass logits through a softmax."
         )
-    normalised: NDArray[np.float64] = chances / totals
+    normalised: Floats = chances / totals
     return normalised
 
 

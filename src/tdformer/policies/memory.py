@@ -18,18 +18,21 @@ _BY_ROW = (
 
 
 def takes_memory(function: Callable[..., Any]) -> bool:
-    """Whether its second argument, but for `rng`, is required, or is `memory=None`."""
+    """Tell whether its second argument, but for `rng`, is required, or is `memory=None`."""
     try:
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):  # some built-in functions have no signature
         return False
     placed = [x for x in parameters if x.kind <= x.POSITIONAL_OR_KEYWORD and x.name != "rng"]
-    return any(
-        x.default is x.empty or (x.name, x.default is None) == ("memory", True) for x in placed[1:2]
-    )
+    if len(placed) < 2:
+        return False
+    second = placed[1]
+    is_required = second.default is second.empty
+    return is_required or (second.name == "memory" and second.default is None)
 
 
 def with_memory(output: Any) -> tuple[Any, Any]:
+    """Return the pair (actions, memory), which the output must be."""
     if not (isinstance(output, tuple) and len(output) == 2):
         raise InputError(
             "The policy takes a second argument, which is its memory, so it must return the pair "
@@ -54,21 +57,35 @@ class Memory:
     def axes_of(of_two: Any, of_three: Any) -> tuple[int, ...]:
         """Find them from the memories of two and of three observations."""
         fewer, more = tree_leaves(of_two), tree_leaves(of_three)
-        pairs = zip(fewer, more, strict=False)
-        sizes = [list(zip(np.shape(a), np.shape(b), strict=False)) or [(2, 3)] for a, b in pairs]
-        if len(fewer) != len(more) or any((2, 3) not in x for x in sizes):
+        if len(fewer) != len(more):
             raise InputError(_BY_ROW)
-        return tuple(x.index((2, 3)) for x in sizes)
+        return tuple(map(_growing_axis, fewer, more))
 
     def __getitem__(self, rows: NDArray[np.int64]) -> "Memory":
         """Return a copy with those episodes only."""
-        leaves, tree = tree_flatten(self.value)
-        # A list of the observations so far grows, and its new entries are like its last.
-        axes = (*self.axes, *[(0, *self.axes)[-1]] * len(leaves))
-        for i, (leaf, axis) in enumerate(zip(leaves, axes, strict=False)):
-            if not np.shape(leaf):
-                continue
-            if np.shape(leaf)[axis : axis + 1] != (self.rows,):
-                raise InputError(_BY_ROW)
-            leaves[i] = leaf[(*[slice(None)] * axis, rows)]
-        return Memory(tree_unflatten(leaves, tree), self.axes, len(rows))
+        leaves, structure = tree_flatten(self.value)
+        kept = [self._rows_of(leaf, self._axis(i), rows) for i, leaf in enumerate(leaves)]
+        return Memory(tree_unflatten(kept, structure), self.axes, len(rows))
+
+    def _axis(self, leaf: int) -> int:
+        """A list of the observations so far grows, and its new entries are like its last."""
+        return self.axes[min(leaf, len(self.axes) - 1)] if self.axes else 0
+
+    def _rows_of(self, leaf: Any, axis: int, rows: NDArray[np.int64]) -> Any:
+        shape = np.shape(leaf)
+        if not shape:
+            return leaf
+        if axis >= len(shape) or shape[axis] != self.rows:
+            raise InputError(_BY_ROW)
+        whole_axes = (slice(None),) * axis
+        return leaf[(*whole_axes, rows)]
+
+
+def _growing_axis(of_two: Any, of_three: Any) -> int:
+    """Return the axis whose size is the number of observations, or 0 for a single number."""
+    sizes = list(zip(np.shape(of_two), np.shape(of_three), strict=False))
+    if not sizes:
+        return 0
+    if (2, 3) not in sizes:
+        raise InputError(_BY_ROW)
+    return sizes.index((2, 3))

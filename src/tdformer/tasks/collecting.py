@@ -13,6 +13,7 @@ from tdformer._checks import real, require, require_whole
 from tdformer._cluster import sendable, spread_over
 from tdformer._messages import InputError, option, printable, quoted
 from tdformer._parallel import in_parallel
+from tdformer.policies.adapters.compiled import portable
 from tdformer.tasks.actors import Policy
 from tdformer.tasks.metaworld import MetaWorld, WithGoals, domain_name
 from tdformer.tasks.rollouts import Rollouts
@@ -80,7 +81,7 @@ def collect(
     require(option("noise"), noise, 0 <= real(noise) < np.inf, "a number that is not negative")
     if true_values:
         require(option("gamma"), gamma, 0 <= real(gamma) < 1, "the true values' discount, below 1")
-    source = Rollouts(_maker(env, goal), policy, noise, max_steps)
+    source = Rollouts(_maker(env, goal), portable(policy), noise, max_steps)
     # A fault of the task or the policy shows here, before any process starts.
     with source.opened() as (simulator, actor):
         actor(simulator.reset(0))
@@ -88,6 +89,7 @@ def collect(
     def run(
         title: str, job: Callable[[list[int]], list[Any]], count: int, stream: int
     ) -> list[Any]:
+        """Do the job for that many seeds, a few at a time, and return what it gives for each."""
         seeds = np.random.default_rng([seed, stream]).choice(2**31, count, replace=False)
         parts = np.array_split(seeds, min(_MOST_JOBS, max(1, count // _LEAST_IN_A_JOB)))
         job = sendable(job, "The task or the policy")
@@ -95,11 +97,13 @@ def collect(
         return [item for part in done for item in part]
 
     with spread_over(scheduler):
-        log = _columns([s for e in run("Collecting", source.episodes, episodes, 0) for s in e])
+        played = run("Collecting", source.episodes, episodes, stream=0)
+        log = _columns([step for episode in played for step in episode])
         if not true_values:
             return Collected(log, None)
         value = partial(source.true_values, gamma=real(gamma), rollouts=rollouts)
-        return Collected(log, _columns(run("Simulating true values", value, true_values, 1)))
+        truths = run("Simulating true values", value, true_values, stream=1)
+        return Collected(log, _columns(truths))
 
 
 def made(name: str) -> gym.Env[Any, Any]:
@@ -110,7 +114,8 @@ def made(name: str) -> gym.Env[Any, Any]:
 
 
 def _columns(rows: Sequence[Any]) -> Arrays:
-    return dict(zip(rows[0]._fields, map(np.array, zip(*rows, strict=True)), strict=True))
+    """Turn named tuples into an array for each field."""
+    return {name: np.array([getattr(row, name) for row in rows]) for name in rows[0]._fields}
 
 
 def _maker(env: str | Callable[[], gym.Env[Any, Any]], goal: int | None) -> Callable[[], Simulator]:

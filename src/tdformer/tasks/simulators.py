@@ -1,7 +1,8 @@
 """A Gymnasium task with flat observations, no time limit, and a way back to an earlier state."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import gymnasium as gym
@@ -32,12 +33,22 @@ class Simulator:
             env = env.env
         self.time_limit: int = min(limits, default=_DEFAULT_TIME_LIMIT)
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Return the names of an observation's columns. Only those of a Dict have any."""
+        is_named = isinstance(self._space, gym.spaces.Dict)
+        return tuple(_names(self._space)) if is_named else ()
+
+    @cached_property
+    def _space(self) -> Any:
+        return getattr(self.env, "observation_space", None)
+
     def reset(self, seed: int) -> Observation:
-        return _flat(self.env.reset(seed=seed)[0])
+        return _flat(self.env.reset(seed=seed)[0], self._space)
 
     def step(self, action: Any) -> tuple[Observation, float, bool, bool]:
         observation, reward, terminated, truncated, _ = self.env.step(action)
-        return _flat(observation), float(reward), bool(terminated), bool(truncated)
+        return _flat(observation, self._space), float(reward), bool(terminated), bool(truncated)
 
     def way_back(
         self, seed: int, actions: Sequence[Any], observation: Observation
@@ -61,12 +72,36 @@ class Simulator:
         return replay
 
 
-def _flat(observation: Any) -> Observation:
-    """A discrete part stays an id, and does not become one-hot."""
-    if isinstance(observation, Mapping):
-        observation = tuple(observation[key] for key in sorted(observation))
+def _names(space: gym.spaces.Dict, above: str = "") -> Iterator[str]:
+    """Yield names such as `goal`, `pos[0]` and `arm.angle`."""
+    for key, part in space.spaces.items():
+        if isinstance(part, gym.spaces.Dict):
+            yield from _names(part, f"{above}{key}.")
+        elif (width := _width(part)) == 1:
+            yield f"{above}{key}"
+        else:
+            yield from (f"{above}{key}[{i}]" for i in range(width))
+
+
+def _width(space: Any) -> int:
+    parts = _parts(space)
+    return sum(map(_width, parts.values())) if parts else math.prod(space.shape or ())
+
+
+def _parts(space: Any) -> Mapping[Any, Any]:
+    """Return the parts of a Dict or a Tuple by their keys, in the space's own order."""
+    parts = getattr(space, "spaces", {})
+    return parts if isinstance(parts, Mapping) else dict(enumerate(parts))
+
+
+def _flat(observation: Any, space: Any) -> Observation:
+    """The parts are in Gymnasium's order. A discrete one stays an id, and is not made one-hot."""
     if isinstance(observation, tuple):
-        return np.concatenate([_flat(part) for part in observation])
+        observation = dict(enumerate(observation))
+    if isinstance(observation, Mapping):
+        parts = _parts(space)
+        keys = parts if parts.keys() == observation.keys() else sorted(observation)
+        return np.concatenate([_flat(observation[key], parts.get(key)) for key in keys])
     flat = np.array(observation).ravel()
     if flat.dtype.kind not in "biuf":
         raise InputError(

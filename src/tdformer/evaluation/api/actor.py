@@ -5,7 +5,7 @@ Both are plain tensor operations, which `torch.export` and ONNX accept.
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -18,6 +18,12 @@ from tdformer.evaluation.core.actions import ActionSpace, stored_actions
 from tdformer.evaluation.core.tuning import Tuning
 from tdformer.evaluation.features.counts import StateTable
 from tdformer.logs.columns.states import UNKNOWN_CATEGORY, StateSchema
+from tdformer.policies.exported import Interface
+
+_EXACT_IN_FLOAT32 = 2**24  # whole numbers below it
+_FLOAT32_STEP = torch.finfo(torch.float32).eps
+_BLUR = 0.01  # of a change's usual size
+_NEEDS_FLOAT64 = "The policy's states differ by less than float32 can hold, as large ids do."
 
 
 class Network(nn.Module):
@@ -48,8 +54,18 @@ class Network(nn.Module):
             return scaled
         return torch.where(self.label < 0, scaled, (cells == self.label).to(scaled.dtype))
 
+    def needs_float64(self, width: int) -> bool:
+        """Tell whether float32 would blur the changes from one observation (d,) to the next."""
+        is_number = self.label < 0
+        is_latest = self.column < width
+        levels = self.centre.new_zeros(width)
+        levels[self.column[is_number & is_latest]] = self.centre[is_number & is_latest].abs()
+        is_change = is_number & ~is_latest
+        rounding = _FLOAT32_STEP * levels[self.column[is_change] % width]
+        return bool((rounding > _BLUR * self.spread[is_change]).any())
+
     def forward(self, states: Tensor) -> Tensor:
-        hidden, own = self.inputs(states), self._buffers
+        hidden, own = self.inputs(states.float()), self._buffers
         for i in range(self._depth):
             hidden = torch.addmm(own[f"bias{i}"], hidden.relu() if i else hidden, own[f"weight{i}"])  # type: ignore[arg-type]
         return torch.maximum(torch.minimum(hidden, self.high), self.low)
@@ -65,45 +81,101 @@ class Lookup(nn.Module):
     def __init__(self, table: StateTable, ranks: Tensor) -> None:
         super().__init__()
         self._are_ids = not len(table.scale)
+        has_large_ids = self._are_ids and table.rows.abs().max() >= _EXACT_IN_FLOAT32
+        self._is_fine = bool(has_large_ids) or any(map(_is_too_fine, table.rows.T))
+        dtype = torch.float64 if self._is_fine else torch.float32
         scale = torch.ones(table.rows.shape[1]) if self._are_ids else table.scale
-        for name, tensor in {"rows": table.rows, "scale": scale, "ranks": ranks}.items():
-            self.register_buffer(name, tensor.float().clone())
+        self.register_buffer("rows", table.rows.to(dtype, copy=True))
+        self.register_buffer("scale", scale.to(dtype, copy=True))
+        self.register_buffer("ranks", ranks.to(torch.float32, copy=True))
+
+    def needs_float64(self, width: int) -> bool:
+        return self._is_fine
 
     def forward(self, states: Tensor) -> Tensor:
-        gaps, index = ((states[:, None] - self.rows) * self.scale).square().sum(dim=2).min(dim=1)
+        if self._is_fine and self.rows.dtype != torch.float64:
+            raise InputError(f"{_NEEDS_FLOAT64} Call as_module() again, and keep its type.")
+        offsets = (states.to(self.rows.dtype)[:, None] - self.rows) * self.scale
+        distances, index = offsets.square().sum(dim=2).min(dim=1)
         if self._are_ids:
-            index = torch.where(gaps > 0, len(self.rows), index)
+            index = torch.where(distances > 0, len(self.rows), index)
         return self.ranks.index_select(0, index)
+
+
+def _is_too_fine(column: Tensor) -> bool:
+    """Tell whether float32 could take one of a column's values for another."""
+    values = column.unique()
+    if (values.float() == values).all():
+        return False
+    size = values.abs().max()
+    gaps = values.diff()
+    is_real = gaps > 2 * torch.finfo(torch.float64).eps * size  # unlike that of 0.3 and 0.1 + 0.2
+    return bool((is_real & (gaps < 4 * _FLOAT32_STEP * size)).any())
 
 
 class PolicyModule(nn.Module):
     """A policy's module maps states (N, d), or (N, history, d), to actions.
 
     If its mask comes from outside, it takes that as a second argument, (N, A).
+
+    Attributes:
+        interface: the names of its columns, and the text that its numbers stand for.
+        input_type: float32, or float64 if the states need that to be told apart.
     """
 
     labels: Tensor | None
     mask: Tensor | None
 
     def __init__(
-        self, schema: StateSchema, body: nn.Module, actions: ActionSpace, mask: Tensor | bool
+        self, schema: StateSchema, body: Network | Lookup, actions: ActionSpace, mask: Tensor | bool
     ) -> None:
         super().__init__()
-        self._schema, self.body, self._needs_mask, labels = schema, body, mask is True, None
-        if actions.labels:  # a tensor holds no text, so those go by their place
-            own = np.array(actions.labels)
-            labels = torch.from_numpy(own if own.dtype.kind in "biuf" else np.arange(len(own)))
-            labels = labels.float() if labels.is_floating_point() else labels.long()
-        self.register_buffer("labels", labels)
+        self._schema = schema
+        self.body = body
+        self.needs_mask = mask is True
+        self.input_type = torch.float64 if body.needs_float64(schema.width) else torch.float32
+        is_text = np.array(actions.labels or ()).dtype.kind == "U"
+        self.interface = Interface(
+            names=schema.names[: schema.width],
+            labels=[field.categories for field in schema.fields for _ in range(field.width)],
+            actions=actions.labels if is_text else None,
+            history=schema.history,
+        )
+        self.register_buffer("labels", _as_tensor(actions.labels) if actions.labels else None)
         self.register_buffer("mask", mask.clone() if isinstance(mask, Tensor) else None)
 
     def forward(self, states: Tensor, allowed: Tensor | None = None) -> Tensor:
-        if (mask := self.mask if allowed is None else allowed) is None and self._needs_mask:
+        mask = self.mask if allowed is None else allowed
+        if mask is None and self.needs_mask:
             raise InputError("The policy was made with a mask. Give it too, as flags (N, A).")
-        outputs: Tensor = self.body(stacked(states, self._schema, torch.float32))
+        rows = stacked(states, self._schema, self.input_type)
+        is_rounded = states.is_floating_point() and states.dtype != torch.float64
+        if is_rounded and self.input_type == torch.float64:
+            raise InputError(f"{_NEEDS_FLOAT64} Give them as float64, or as integers.")
+        outputs: Tensor = self.body(rows)
         if self.labels is None:
             return outputs
         return self.labels.index_select(0, _best(outputs, mask))
+
+    def examples(self) -> dict[str, Tensor]:
+        """Return arguments for two rows, by their names, to export it with."""
+        history, width = self._schema.history, self._schema.width
+        shape = (2, width) if history == 1 else (2, history, width)
+        found = {"states": torch.zeros(shape, dtype=self.input_type)}
+        if self.needs_mask and self.labels is not None:
+            found["allowed"] = torch.ones(2, len(self.labels), dtype=torch.bool)
+        return found
+
+
+def _as_tensor(labels: tuple[Any, ...]) -> Tensor:
+    """Return the actions exactly. A tensor holds no text, so that goes by its place."""
+    array = np.array(labels)
+    if array.dtype.kind not in "biuf":
+        return torch.arange(len(array))
+    exact = torch.from_numpy(array)
+    if not exact.is_floating_point():
+        return exact.long()
+    return exact.float() if (exact.float() == exact).all() else exact
 
 
 @dataclass(frozen=True, eq=False)

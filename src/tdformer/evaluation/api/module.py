@@ -27,7 +27,8 @@ class CriticModule(nn.Module):
 
     def forward(self, states: Tensor) -> Tensor:
         values = self._values(stacked(states, self._schema, torch.float64)).clamp(*self._bounds)
-        values = values.reshape(states.shape[: -1 - (self._schema.history > 1)])
+        state_axes = 1 if self._schema.history == 1 else 2
+        values = values.reshape(states.shape[:-state_axes])
         return values.to(states.dtype) if states.is_floating_point() else values
 
     def _values(self, rows: Tensor) -> Tensor:
@@ -39,15 +40,19 @@ class CriticModule(nn.Module):
 
 
 def stacked(states: Tensor, schema: StateSchema, dtype: torch.dtype) -> Tensor:
-    """Turn observations (..., d), or (..., history, d) with the latest last, into states."""
-    shape = (schema.history, schema.width)[schema.history == 1 :]
+    """Turn observations (..., d), or (..., history, d) with the latest last, into states.
+
+    This is `StateSchema.stack` in torch: the latest observation, and then for each earlier one its
+    labels and the changes of its numbers.
+    """
+    shape = (schema.width,) if schema.history == 1 else (schema.history, schema.width)
     if not isinstance(states, Tensor) or states.shape[-len(shape) :] != shape:
         given = tuple(states.shape) if isinstance(states, Tensor) else type(states).__name__
         wanted = ", ".join(map(str, shape))
         raise InputError(f"The states are {given}. Give a tensor (..., {wanted}).")
     if schema.history == 1:
-        return states.to(dtype).reshape(-1, shape[0])
-    frames = states.to(dtype).reshape(-1, *shape).flip(1)
-    labelled = torch.tensor(schema.category_counts[: schema.width], device=states.device) > 0
-    earlier = frames[:, 1:].where(labelled, frames[:, :-1] - frames[:, 1:])
+        return states.to(dtype).reshape(-1, schema.width)
+    frames = states.to(dtype).reshape(-1, *shape).flip(1)  # the latest first
+    is_label = torch.tensor(schema.category_counts[: schema.width], device=states.device) > 0
+    earlier = frames[:, 1:].where(is_label, frames[:, :-1] - frames[:, 1:])
     return torch.cat([frames[:, :1], earlier], dim=1).flatten(1)

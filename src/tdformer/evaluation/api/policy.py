@@ -27,7 +27,8 @@ from tdformer.evaluation.critics.base import Critic
 from tdformer.evaluation.critics.table import Table
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.logs.columns.states import StateSchema
-from tdformer.policies.calling import Observations
+from tdformer.policies.names import place_of, places_of
+from tdformer.policies.observations import Observations
 
 MaskFunction = Callable[[NDArray[Any]], Any]
 _WORK_OF_A_KEY = 20  # in multiplications, as a policy looks for a state's neighbours among them
@@ -69,30 +70,34 @@ class Policy:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file, atomically. It may contain states and actions from the log."""
-        fixed = (
-            self._allowed.tolist() if isinstance(self._allowed, np.ndarray) else bool(self._allowed)
-        )
+        is_fixed = isinstance(self._allowed, np.ndarray)
+        mask = np.asarray(self._allowed).tolist() if is_fixed else bool(self._allowed)
         description, tensors = store_critic(self._schema, self._critic)
         tensors["support"] = self._support
-        own = {"allowed": fixed, "averaged": self._tuning.averaged_actions, "rule": self._rule}
+        own = {"allowed": mask, "averaged": self._tuning.averaged_actions, "rule": self._rule}
         POLICY.write(path, description | own, tensors, self._inputs)
 
-    def as_module(self) -> torch.nn.Module:
-        """Return a float32 module from states (N, d) to actions, for `torch.export` or ONNX.
+    def as_module(self) -> PolicyModule:
+        """Return a module from states (N, d) to actions, for `torch.export` or ONNX.
 
-        Text, in a state or as an action, goes by its place among the sorted labels. A mask that is
-        a function or columns is a second argument, (N, A).
+        It works in float32, unless its states need float64, as ids above 2**24 do. Text, in a state
+        or as an action, goes by its place among the sorted labels. A mask that is a function or
+        columns is a second argument, (N, A).
         """
-        own, actions = self._critic, self._critic.actions
-        assert actions
-        if not isinstance(own, Actor | Table):
+        critic = self._critic
+        assert critic.actions
+        body: Network | Lookup
+        if isinstance(critic, Actor):
+            body = Network(critic.tensors)
+        elif isinstance(critic, Table):
+            body = Lookup(critic.table, self._support)
+        else:
             raise InputError(
                 "This policy was saved by a release that made no network of it. Run improve again."
             )
-        body = Network(own.tensors) if isinstance(own, Actor) else Lookup(own.table, self._support)
         is_fixed = isinstance(self._allowed, np.ndarray)
         mask = torch.as_tensor(self._allowed) if is_fixed else bool(self._allowed)
-        return PolicyModule(self._schema, body, actions, mask).eval()
+        return PolicyModule(self._schema, body, critic.actions, mask).eval()
 
     @full_precision()
     def _choose(self, states: Tensor, allowed: Any) -> Tensor:
@@ -156,10 +161,11 @@ def target_of(policy: Any, fit: Fit) -> Target:
     Other policies see the latest observation only, and one from `improve` its whole history.
     """
     log = fit.log
-    if not isinstance(policy, Policy) or policy._schema.history == 1:
-        if isinstance(policy, Policy) and len(log.schema.fields) > 1:
-            policy = partial(_by_name, policy, log.schema.names[: log.schema.width])
+    if not isinstance(policy, Policy):
         return as_target(policy, log, fit.settings, fit.is_table(on_policy=False))
+    if policy._schema.history == 1:
+        function = _on_columns_of(log.schema, policy)
+        return as_target(function, log, fit.settings, fit.is_table(on_policy=False))
     if policy._schema.history != log.schema.history:
         raise InputError(
             f"The policy reads the last {policy._schema.history} observations. Give that as "
@@ -169,6 +175,16 @@ def target_of(policy: Any, fit: Fit) -> Target:
     if callable(policy._allowed):
         policy = replace(policy, _allowed=sendable(policy._allowed, "The policy's mask"))
     return Greedy(policy, log)
+
+
+def _on_columns_of(schema: StateSchema, policy: Policy) -> Callable[..., NDArray[Any]]:
+    """Return the policy as a function of observations whose columns are those of `schema`."""
+    names = schema.names[: schema.width]
+    own = policy._schema.as_loaded
+    if own.width == 1 and place_of(own.names[0], names) is None:
+        # The policy would take a lone column under any name. This refuses all but a generic one.
+        places_of(own.names, schema.as_loaded.names[: schema.as_loaded.width])
+    return partial(_by_name, policy, names) if len(schema.fields) > 1 else policy
 
 
 def _by_name(policy: Policy, names: Sequence[str], observations: Observations) -> NDArray[Any]:

@@ -66,15 +66,16 @@ class DiscreteActions:
         kinds, inverse = np.unique(
             cells.reshape(count, width), axis=0 if width > 1 else None, return_inverse=True
         )
+        index = self._float32_index if actions.dtype == np.float32 else self._index
         indices = []
         for action in kinds.reshape(-1, width).tolist():
-            if (key := _key(action)) not in self._index:
+            if (key := _key(action)) not in index:
                 raise InputError(
                     f"The action {quoted(action if width > 1 else action[0])} does not occur in "
                     f"the log, so nothing is known of it. Use only {listed(self.labels)}, or if "
                     f"actions are amounts, set {option('action_type')} to 'continuous'."
                 )
-            indices.append(self._index[key])
+            indices.append(index[key])
         return torch.tensor(indices, dtype=torch.int64)[torch.from_numpy(inverse.ravel())]
 
     def as_logged(self, actions: Tensor) -> NDArray[Any]:
@@ -120,6 +121,15 @@ class DiscreteActions:
     def _index(self) -> dict[tuple[str, ...], int]:
         parts = (label if isinstance(label, tuple) else (label,) for label in self.labels)
         return {_key(label): i for i, label in enumerate(parts)}
+
+    @cached_property
+    def _float32_index(self) -> dict[tuple[str, ...], int]:
+        """A network's 0.1 is the log's 0.1, unless float32 cannot tell two labels apart."""
+        labels = np.array(self.labels).reshape(len(self.labels), -1)
+        if labels.dtype.kind != "f":
+            return self._index
+        rounded = {_key(label): i for i, label in enumerate(labels.astype(np.float32).tolist())}
+        return rounded if len(rounded) == len(labels) else self._index
 
 
 def _key(action: Any) -> tuple[str, ...]:

@@ -322,7 +322,8 @@ def as_target(policy: Any, log: Log, settings: Settings, is_table: bool) -> Targ
     states = torch.cat([x[spaced(len(x), settings)] for x in kinds])
     probe = log.schema.as_logged(states.repeat(max(_CALLS // len(states), 1), 1).numpy())
     names, width = log.schema.names[: log.schema.width], log.schema.width
-    own = UserPolicy(policy, names, probe, width - log.schema.as_loaded.width)
+    amounts = None if log.actions.labels else log.pool.actions[log.pool.sources].numpy()
+    own = UserPolicy(policy, names, probe, width - log.schema.as_loaded.width, actions=amounts)
     if own.has_memory:
         return MemoryPolicy(own, log, settings)
     return FunctionPolicy(own, probe, log, settings, is_table)
