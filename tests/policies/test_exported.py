@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pandas as pd
 import pytest
@@ -12,7 +13,8 @@ from tdformer import InputError
 from tdformer.policies.calling import UserPolicy
 from tdformer.policies.names import places_of
 from tdformer.policies.onnx import files
-from tests.policies.common import ask
+from tdformer.tasks import collect
+from tests.policies.common import Task, ask
 
 RELEASED_FILE = Path(__file__).parents[1] / "stored" / "policy-table-a74a473.onnx"
 
@@ -64,6 +66,18 @@ def test_a_lone_column_is_not_taken_for_another():
         assert value(loaded(table(), state=["y", "x"]), form) == pytest.approx(1)
         with pytest.raises(InputError, match="reads 'x', and the state has 'y'"):
             value(loaded(table(), state="y"), form)
+
+
+def test_a_simulators_dict_is_matched_by_its_keys():
+    def task():
+        bit = gym.spaces.Discrete(2)
+        return Task(gym.spaces.Dict([("y", bit), ("x", gym.spaces.Discrete(2))]), bit)
+
+    rows = table().rename(columns={"x": "obs.x", "y": "obs.y"})
+    policy = tdformer.improve(loaded(rows, state=["obs.x", "obs.y"]), 1).policy
+    for form in (policy, policy.as_module()):
+        log = collect(task, form, episodes=20, workers=1).log
+        assert log["actions"].tolist() == log["observations"][:, 1].tolist()
 
 
 def test_flags_of_empty_cells_are_zero_in_a_log_that_has_none():

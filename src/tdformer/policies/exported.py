@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tdformer._messages import InputError, listed, option, quoted
-from tdformer.policies.names import is_bare, place_of, places_of
+from tdformer.policies.names import by_name, is_bare, places_of
 from tdformer.policies.observations import Floats, Setting
 
 _UNKNOWN_LABEL = -1
@@ -110,13 +110,13 @@ def _places(interface: Interface, setting: Setting) -> Sequence[int | None]:
         return _places_without_names(width, setting)
     # A log with no empty cells has no flags for them.
     flags = {name.partition("[")[0] + _FLAG for name in interface.names}
+    places = by_name(tuple(interface.names), setting.names)
     needed = [
         name
-        for name in interface.names
-        if name.partition("[")[0] not in flags or place_of(name, setting.names) is not None
+        for name, place in zip(interface.names, places, strict=True)
+        if place is not None or name.partition("[")[0] not in flags
     ]
-    added = setting.names[len(setting.placed_names) :]
-    reads_added = any(place_of(name, added) is not None for name in needed)
+    reads_added = any(place is not None and place >= len(setting.placed_names) for place in places)
     offered = setting.names if reads_added else setting.placed_names
     found = dict(zip(needed, places_of(needed, offered), strict=True))
     return [found.get(name) for name in interface.names]

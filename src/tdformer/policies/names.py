@@ -1,7 +1,9 @@
 """Find the columns that a policy was made for among those of another log."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
 
 from tdformer._messages import InputError, listed, option
 
@@ -14,7 +16,7 @@ def places_of(wanted: Sequence[str], names: Sequence[str]) -> list[int]:
     If one side is a bare vector, such as `observations[0]` to `observations[3]`, its names say
     nothing, and the columns go in order.
     """
-    found = [place_of(name, names) for name in wanted]
+    found = by_name(tuple(wanted), tuple(names))
     places = [place for place in found if place is not None]
     if len(set(places)) == len(wanted) and not _splits_a_vector(places, names):
         return places
@@ -27,12 +29,14 @@ def places_of(wanted: Sequence[str], names: Sequence[str]) -> list[int]:
     )
 
 
-def place_of(name: str, names: Sequence[str]) -> int | None:
-    """Return the place of that name, or else of the only one that is spelled like it."""
-    if name in names:
-        return names.index(name)
-    alike = [i for i, other in enumerate(names) if _spelling(other) == _spelling(name)]
-    return alike[0] if len(alike) == 1 else None
+@lru_cache(maxsize=16)  # a policy may ask at every step
+def by_name(wanted: tuple[str, ...], names: tuple[str, ...]) -> tuple[int | None, ...]:
+    """Return the place of each wanted name, or else of the only one that is spelled like it."""
+    exact = {name: place for place, name in enumerate(names)}
+    spellings = [_spelling(name) for name in names]
+    counts = Counter(spellings)
+    alike = {spelling: place for place, spelling in enumerate(spellings) if counts[spelling] == 1}
+    return tuple(exact.get(name, alike.get(_spelling(name))) for name in wanted)
 
 
 def is_bare(names: Sequence[str]) -> bool:
@@ -45,9 +49,11 @@ def is_bare(names: Sequence[str]) -> bool:
 
 def _splits_a_vector(places: list[int], names: Sequence[str]) -> bool:
     """A longer vector of the same name, or of no name, holds other things."""
-    left_out = [name for i, name in enumerate(names) if i not in places]
-    taken = {names[i].partition("[")[0] for i in places if "[" in names[i]}
-    return any(name.partition("[")[0] in taken or is_bare(names) for name in left_out)
+    left_out = [names[place] for place in set(range(len(names))) - set(places)]
+    if left_out and is_bare(names):
+        return True
+    vectors = {names[place].partition("[")[0] for place in places if "[" in names[place]}
+    return any(name.partition("[")[0] in vectors for name in left_out)
 
 
 def _spelling(name: str) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tdformer._messages import InputError, listed, option, quoted
+from tdformer.policies.names import by_name
 
 Floats = NDArray[np.float64]
 
@@ -77,6 +78,13 @@ class Observations(np.ndarray[Any, Any]):
         is_shown = np.max(place) < self.shape[1]
         cells = (np.asarray(self) if is_shown else self._every)[:, place]
         return np.array(cells.tolist()) if cells.dtype == object else cells
+
+    def ordered_as(self, names: tuple[str, ...]) -> NDArray[Any]:
+        """Return a plain array with its columns in that order, if those are their names."""
+        places = [place for place in by_name(names, self._names) if place is not None]
+        if sorted(places) != list(range(self.shape[1])):
+            return np.asarray(self)
+        return np.asarray(self)[:, places]
 
     def _place_of(self, name: str) -> int | list[int]:
         """Return the place of a column, or those of a vector's entries."""

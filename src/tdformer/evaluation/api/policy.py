@@ -27,7 +27,7 @@ from tdformer.evaluation.critics.base import Critic
 from tdformer.evaluation.critics.table import Table
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.logs.columns.states import StateSchema
-from tdformer.policies.names import place_of, places_of
+from tdformer.policies.names import by_name, places_of
 from tdformer.policies.observations import Observations
 
 MaskFunction = Callable[[NDArray[Any]], Any]
@@ -63,6 +63,8 @@ class Policy:
             allowed: flags (N, A) or (A,) in the order of `log.action_labels`, in place of the
                 policy's own mask.
         """
+        if isinstance(observations, Observations):  # as a simulator's Dict is
+            observations = observations.ordered_as(self._schema.names)
         states = torch.from_numpy(self._schema.read(observations))
         warn_of_unseen(*self._critic.unseen(states))
         assert self._critic.actions
@@ -181,7 +183,7 @@ def _on_columns_of(schema: StateSchema, policy: Policy) -> Callable[..., NDArray
     """Return the policy as a function of observations whose columns are those of `schema`."""
     names = schema.names[: schema.width]
     own = policy._schema.as_loaded
-    if own.width == 1 and place_of(own.names[0], names) is None:
+    if own.width == 1 and by_name(own.names, names) == (None,):
         # The policy would take a lone column under any name. This refuses all but a generic one.
         places_of(own.names, schema.as_loaded.names[: schema.as_loaded.width])
     return partial(_by_name, policy, names) if len(schema.fields) > 1 else policy

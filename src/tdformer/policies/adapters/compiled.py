@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from tdformer._messages import InputError, option, printable
 from tdformer.policies.adapters.modules import ModuleCall, without_memory
+from tdformer.policies.exported import require_numbers
 
 _RECURRENT_OPERATOR = re.compile(r"aten(::|\.)(lstm|gru|rnn_)")
 
@@ -114,6 +115,7 @@ class _Exported(CompiledModule):
         self.asks_by_row = self._rows is not None
 
     def _act(self, observations: NDArray[Any]) -> Any:
+        require_numbers(observations[0])
         inputs = torch.as_tensor(observations).to(self._dtype).to(self._device)
         if np.prod(self._shape) == inputs.shape[1]:
             inputs = inputs.reshape(len(inputs), *self._shape)
