@@ -33,7 +33,14 @@ def test_the_responders_who_were_seen_stand_in_for_the_others(censored, losses):
     assert codes(log) == []
 
 
-def test_so_do_those_who_went_on_for_those_who_left_before_their_second_action():
+@pytest.mark.parametrize("losses", [(0.3, 0.3), (0.6, 0.1)])
+def test_the_value_is_that_of_the_whole_trial(losses):
+    frame = trial(*losses)
+    result = tdformer.evaluate(tdformer.load(frame, stages=STAGES, censored="Y"), 1)
+    assert result.value == pytest.approx(10 * frame.R.mean(), abs=0.1)
+
+
+def test_those_who_went_on_stand_in_for_those_who_left_before_their_second_action():
     frame = trial(0, 0.5)
     frame = frame.assign(A2=frame.A2.mask(frame.lost), w=1 + 2 * frame.R)
     log = tdformer.load(frame, stages=STAGES, censored="lost", weight="w")
