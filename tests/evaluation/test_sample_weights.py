@@ -177,13 +177,13 @@ def test_continuous_states_have_the_values_of_the_population():
     assert ours.predict(states) == pytest.approx(truth.predict(states), abs=0.06)
 
 
-def test_layers_over_a_large_log_rest_where_the_weighted_sums_do():
+@pytest.mark.parametrize("horizon", [None, 3])
+def test_layers_over_a_large_log_rest_where_the_weighted_sums_do(horizon):
     log, states = loaded(cases_and_controls(drifting(6000), 5)), [[-1.0], [0.0], [1.0]]
-    tuned = Tuned(centres=60, rough_centres=30, sample_rows=1500)
-    by_layers = tuned.evaluate(log, 0.9, horizon=3)
-    unweighted = tuned.evaluate(loaded(drifting(6000)), 0.9, horizon=3)
-    assert holds(by_layers, unweighted.value)
-    assert by_layers.predict(states) == pytest.approx(unweighted.predict(states), abs=0.08)
+    exact = Tuned(centres=60, rough_centres=30)
+    by_layers = exact.but(sample_rows=1500).evaluate(log, 0.9, horizon=horizon)
+    expected = exact.evaluate(log, 0.9, horizon=horizon).predict(states)
+    assert by_layers.predict(states) == pytest.approx(expected, abs=0.03)
 
 
 @pytest.mark.parametrize("method", ["softmax-backup", "kernel", "cot"])

@@ -60,12 +60,14 @@ def _obstacle(fit: Fit, target: Target) -> str | None:
         return f"needs the densities of continuous actions. Name them with {option('propensity')}"
     if not target.has_density:
         return "needs the density of a continuous action. Let the policy return a distribution"
+    if fit.clocked(False).propensities_are_refuted:
+        return f"cannot use {log.propensities}, which the logged actions refute. Check that column"
     return None
 
 
 def _score(solved: Solved, td: Score) -> list[Scored]:
     fit, solution, tuning = solved.fit, solved.solution, solved.fit.settings.tuning
-    log, logger = fit.log, None if fit.log.propensities else fit.logger
+    log, logger = fit.log, None if fit.trusts_propensities else fit.logger
     # Estimated weights seldom reach the end of a long episode, and are then not worth a pass.
     is_long = log.totals.rows > tuning.enough * log.totals.episodes
     passes = solved.passes if logger and is_long else fit.passes
@@ -125,11 +127,24 @@ def _score(solved: Solved, td: Score) -> list[Scored]:
         return Score(_NAMES[k], terms, *doubts, assumes=(PROPENSITIES, EITHER)[k], refutation=code)
 
     plain, robust = (td.each(partial(scored, k)) for k in range(2))
+    if not (logger or beyond):
+        plain = plain.each(partial(_checked_against, robust, fit))
     # Weights that do not average 1 are wrong, or have missed episodes.
     distribution = partial(of_episodes, sums.episodes) if ratio is None else None
     return [
         Scored(replace(x, distribution=own)) for x, own in ((plain, distribution), (robust, None))
     ]
+
+
+def _checked_against(robust: Score, fit: Fit, plain: Score, amount: int) -> Score:
+    """Take away plain weighting's say, if the doubly robust estimate contradicts it.
+
+    The two differ by the weighted mean of Q less that of V. Under true propensities that is 0,
+    however wrong the critic is. So a gap speaks against the weights, and never against the critic.
+    """
+    gap = replace(plain.terms, sums=plain.terms.sums - robust.by_amount[amount].terms.sums)
+    allowed = gap.half_width(fit.settings.tuning.reject) + fit.paying(amount).noise
+    return replace(plain, refutation=None) if abs(gap.mean) > allowed else plain
 
 
 WEIGHTED = Estimator(_NAMES, _obstacle, _score)

@@ -7,7 +7,7 @@ from itertools import product
 
 from torch import Tensor
 
-from tdformer._messages import InputError, option
+from tdformer._messages import Caveat, InputError, option
 from tdformer.evaluation.checks.guesses import shifts
 from tdformer.evaluation.checks.held_out import Explanation
 from tdformer.evaluation.core.targets import Target
@@ -159,7 +159,7 @@ def _of_others(
         critics = {
             x.score.estimator: x.critic for x in every[: None if fit is plain else 1] if x.critic
         }
-        notes += _about_clocks(fit)
+        notes += _about_clocks(fit) + _about_propensities(fit)
         support = bare.greedy_support
         found.append(Valuation(scores, critics, notes, tuple(unanswered), greedy_support=support))
     return found
@@ -199,9 +199,22 @@ def _with_shifts(score: Score, moved: tuple[Shift, ...], fit: Fit) -> Score:
 
     Logged propensities make up for a missing column, and plain weights need no state at all.
     """
-    if fit.log.propensities and score.assumes < MARKOV:
+    if fit.trusts_propensities and score.assumes < MARKOV:
         moved = tuple(x for x in moved if x.columns[0] in x.state and score.assumes > PROPENSITIES)
     return score.diagnosed(shifts=moved)
+
+
+def _about_propensities(fit: Fit) -> tuple[Note, ...]:
+    if not fit.propensities_are_refuted:
+        return ()
+    message = (
+        f"The logged actions refute the propensities in {fit.log.propensities}: in some states, an "
+        "action was taken more often than they allow. They were set aside, so the value assumes "
+        "that nothing but the state drove the actions. Check the column, or name another with "
+        f"{option('propensity')}. If it is the chance of one of two actions, name that with "
+        f"{option('propensity_of')}."
+    )
+    return (Note.worded(Caveat("implausible_propensities", message)),)
 
 
 def _about_clocks(fit: Fit) -> tuple[Note, ...]:

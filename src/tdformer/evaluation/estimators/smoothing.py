@@ -38,7 +38,7 @@ def with_markov_checks(score: Score, solved: Solved, weights: Tensor, errors: Te
     # Weights change slowly along an episode, so a correction would pass for a delayed effect.
     earlier -= weights * (earlier @ weights / (weights @ weights)).nan_to_num(0)
     changes = {"delayed_effects": earlier}
-    if fit.log.propensities:
+    if fit.trusts_propensities:
         changes["propensities_disagree"] = weights * (_unconfounding(solved, weights.abs()) - 1)
     if (gain := fit.history_gain(sample)) > settings.tuning.notable:
         gain = min(gain, fit.history_gain(sample, errors[:, 0]))

@@ -29,7 +29,12 @@ from tdformer.evaluation.features.nystrom import Nystrom
 from tdformer.evaluation.features.pairs import PairKernel, pair_kernel
 from tdformer.evaluation.features.scaling import Scaler
 from tdformer.evaluation.fit.amendments import StepEffect, Successors, step_effects
-from tdformer.evaluation.fit.propensities import CountedLogger, FittedLogger, Logger
+from tdformer.evaluation.fit.propensities import (
+    CountedLogger,
+    FittedLogger,
+    Logger,
+    refutes_propensities,
+)
 from tdformer.logs.columns.states import STEP
 from tdformer.logs.notes import Note
 from tdformer.logs.streaming.history import with_clocks
@@ -292,6 +297,17 @@ class Fit:
         if actions.labels and self.is_table(False):
             return CountedLogger.fit(sample, len(actions.labels), self.settings)
         return FittedLogger.fit(sample, self.scaler, actions, self.trainer)
+
+    @_part
+    def propensities_are_refuted(self) -> bool:
+        if not self.log.propensities:
+            return False
+        return refutes_propensities(self.logger, self.log.sample, self.settings.tuning)
+
+    @property
+    def trusts_propensities(self) -> bool:
+        """Tell whether the log has propensities, and its own actions do not refute them."""
+        return bool(self.log.propensities) and not self.propensities_are_refuted
 
     @property
     def model(self) -> Model:

@@ -1,4 +1,7 @@
-"""The logging policy, as far as the log shows it. Each row is judged without its own fold."""
+"""The logging policy, as far as the log shows it, and the test of logged propensities against it.
+
+Each row is judged without its own fold.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -8,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tdformer._devices import CPU, moved
+from tdformer.evaluation.core import weighted
 from tdformer.evaluation.core.actions import ActionSpace, ContinuousActions, Decisions
 from tdformer.evaluation.core.batch import Batch
 from tdformer.evaluation.core.log import spaced
@@ -17,8 +21,11 @@ from tdformer.evaluation.core.tuning import Tuning
 from tdformer.evaluation.dynamics.networks import Ensemble, Problem, Trainer
 from tdformer.evaluation.features.counts import StateTable
 from tdformer.evaluation.features.scaling import Scaler
+from tdformer.evaluation.scores import events_unseen, t_half_width
+from tdformer.logs.streaming.piece import LOG_PROPENSITIES
 
 _LARGEST_INPUT = 100.0
+_LARGEST_RATIO = 10.0  # of a fitted chance to a logged one; a few larger ones would drown the rest
 _PRIOR_COUNTS = torch.logspace(-2, 6, 17, dtype=torch.float64)
 
 
@@ -73,6 +80,8 @@ class CountedLogger:
             own, total = (self._counted(kind, cell[:, None] + x, fold) for x in (taken, width))
             chances = (own + self.priors[kind] * chances) / (total + self.priors[kind])
         return chances[:, 0].log()
+
+    log_likelihoods = log_chances  # these chances add up to 1 as they are
 
     def _cells(self, batch: Batch, tokens: Tensor) -> list[Tensor]:
         size, step = len(self.usual) + 1, batch.step[tokens]
@@ -145,6 +154,16 @@ class FittedLogger:
         # A network can be surer than its rows allow, and one such row would have all the weight.
         return chances.maximum(self.usual / self.rows**0.5).gather(1, taken[:, None])[:, 0].log()
 
+    def log_likelihoods(self, batch: Batch, tokens: Tensor) -> Tensor:
+        """Return the log of each token's chance or density, under a law whose total is 1."""
+        if isinstance(self.actions, ContinuousActions):
+            width = len(self.whitening)
+            # The columns are scaled by the spread over √width, and then whitened.
+            stretch = self.whitening.slogdet()[1] - (self.actions.spread / width**0.5).log().sum()
+            return self.log_chances(batch, tokens) + stretch - width / 2 * math.log(2 * math.pi)
+        logits = self.usual.log() + self._outputs(batch, tokens, recalls=True)
+        return logits.log_softmax(dim=1).gather(1, batch.actions[tokens, None])[:, 0]
+
     def support(
         self, batch: Batch, policy: Decisions, target: Target, visits: Tensor, settings: Settings
     ) -> tuple[float, float]:
@@ -188,6 +207,59 @@ class FittedLogger:
 
 
 Logger = CountedLogger | FittedLogger
+
+
+def refutes_propensities(logger: Logger, batch: Batch, tuning: Tuning) -> bool:
+    """Tell whether the actions in the batch are too unlike what their logged propensities say.
+
+    Let p be a row's logged propensity, and q the chance that the `logger` gives its action. If p is
+    true, q / p averages at most 1, whatever q is and whatever else p depends on. If p is not, and q
+    is near the truth, the mean exceeds 1 by their χ² divergence. A mean below 1 refutes nothing,
+    since some actions may have been ruled out by something that the state lacks.
+    """
+    logged = torch.from_numpy(batch.columns[LOG_PROPENSITIES])
+    # Censored rows count too, or an action whose outcomes go missing would seem too rare.
+    tokens = (torch.from_numpy(batch.has_columns) & logged.isfinite()).nonzero()[:, 0]
+    logged, weights = logged[tokens], batch.sample_weights[tokens]
+    if not (weights.any() and _has_likelihoods(logger, batch.actions[tokens], tuning)):
+        return False
+    ratios = (logger.log_likelihoods(batch, tokens) - logged).exp().clamp(max=_LARGEST_RATIO)
+    excess, shares = float(weighted.mean(ratios, weights)) - 1, weights / weights.sum()
+
+    unit = batch.unit[tokens].unique(return_inverse=True)[1]
+    errors = torch.bincount(unit, shares * (ratios - 1 - excess))
+    # Each fold's q has seen the other folds' actions, which can double the variance.
+    sampled = math.sqrt(2) * t_half_width(errors.numpy(), tuning.reject)
+    unseen = events_unseen(tuning.reject) * float(shares @ shares)  # rows with a ratio near 0
+    return excess > sampled + unseen + _rounding(logged, weights, len(logger.usual), tuning)
+
+
+def _has_likelihoods(logger: Logger, taken: Tensor, tuning: Tuning) -> bool:
+    """Tell whether the logger's likelihoods are on the scale of any true propensities.
+
+    Continuous actions have no density if a column is constant or follows from the others, as where
+    shares add up to 1.
+    """
+    if not (isinstance(logger, FittedLogger) and isinstance(logger.actions, ContinuousActions)):
+        return True
+    scaled = logger.actions.standardised(taken)
+    variances = torch.linalg.eigvalsh(scaled.T.cov(correction=0).reshape(scaled.shape[1], -1))
+    return bool(variances.min() > tuning.negligible)
+
+
+def _rounding(logged: Tensor, weights: Tensor, actions: int, tuning: Tuning) -> float:
+    """Return the excess that rounded propensities may cause, as 0.33 for a third does.
+
+    That shows in the mean ratio of equal chances for all of the `actions`, and is at most what the
+    last decimal allows. Densities are many different numbers, whose roundings cancel.
+    """
+    chances = logged.exp()
+    decimals = next((k for k in (1, 2, 3) if chances.allclose(chances.round(decimals=k))), None)
+    if not (actions and decimals):
+        return tuning.negligible
+    inverse = float(weighted.mean(1 / chances, weights))
+    most = min(inverse * 10**-decimals / 2, tuning.notable)
+    return min(max(inverse / actions - 1, 0), most) + tuning.negligible
 
 
 def _likest(gains: Tensor, episodes: Tensor, tuning: Tuning) -> float:

@@ -1,0 +1,114 @@
+"""Logged propensities are tested against the actions that were taken."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy.special import expit
+from scipy.stats import norm
+
+import tdformer
+from tests.tuned import BRIEF_TRAINING, FEW_CENTRES, Tuned
+
+QUICK = Tuned(**FEW_CENTRES, **BRIEF_TRAINING)
+ROWS = 4000
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+def always(states):
+    return np.ones(len(states), int)
+
+
+def bandit(rng, state, chance, stated=None, hidden=0):
+    """Action 1 has that `chance`, though the log says `stated`. It is worth −0.3 on average."""
+    action = 1 * (rng.random(len(state)) < chance)
+    stated = chance if stated is None else stated
+    reward = state + hidden - 0.3 * action + 0.5 * rng.normal(size=len(state))
+    columns = {"state": state, "action": action, "reward": reward}
+    return pd.DataFrame(columns).assign(propensity=np.where(action, stated, 1 - stated))
+
+
+def evaluated(table, policy=always, estimator="auto", **options):
+    log = tdformer.load(table, state="state", one_step=True, **options)
+    return QUICK.evaluate(log, 1, policy=policy, estimator=estimator)
+
+
+def is_refuted(result):
+    return any("actions refute the propensities" in x.message for x in result.warnings)
+
+
+def holds(result, truth):
+    return result.interval[0] <= truth <= result.interval[1]
+
+
+@pytest.mark.parametrize("is_table", [True, False])
+def test_even_chances_that_the_logger_did_not_use_are_set_aside(rng, is_table):
+    state = rng.integers(-2, 3, ROWS) if is_table else rng.normal(size=ROWS)
+    result = evaluated(bandit(rng, state, 0.1 + 0.8 * expit(3 * state), stated=0.5))
+    assert [x.code for x in result.warnings] == ["implausible_propensities"]
+    assert is_refuted(result)
+    assert result.value == pytest.approx(state.mean() - 0.3, abs=0.05)
+    assert np.ptp(result.interval) < 0.15
+
+
+def test_the_propensities_of_another_logger_are_refuted(rng):
+    state = rng.integers(-2, 3, ROWS)
+    table = bandit(rng, state, expit(state / 2), stated=expit(state))
+    result = evaluated(table, estimator="importance")
+    assert is_refuted(result)
+    assert result.value == pytest.approx(state.mean() - 0.3, abs=0.05)
+
+
+def test_a_slight_error_that_rewards_magnify_does_not_decide(rng):
+    state = 10 * rng.choice([-1, 1], ROWS)
+    result = evaluated(bandit(rng, state, 0.5 + 0.004 * state, stated=0.5))
+    assert result.value == pytest.approx(state.mean() - 0.3, abs=0.05)
+
+
+@pytest.mark.parametrize("is_table", [True, False])
+def test_propensities_that_know_more_than_the_state_still_cure_confounding(rng, is_table):
+    state = rng.integers(-2, 3, ROWS) if is_table else rng.normal(size=ROWS)
+    hidden = rng.choice([-1, 1], ROWS)
+    result = evaluated(bandit(rng, state, expit(state / 2 + hidden), hidden=hidden))
+    assert result.estimates["td"].value > 0
+    assert (result.status, holds(result, -0.3)) == ("ok", True)
+
+
+def test_true_propensities_hold_under_weights_censoring_and_unlogged_masks(rng):
+    state = rng.integers(-2, 3, 4 * ROWS)
+    table = bandit(rng, state, expit(state / 2))
+    weights = np.where(table.reward > 0, 1, 8)
+    kept = table.assign(w=weights)[rng.random(len(table)) < 1 / weights]
+    assert not is_refuted(evaluated(kept, weight="w"))
+    assert is_refuted(evaluated(kept.drop(columns="w")))
+
+    is_lost = (table.action == 1) & (rng.random(len(table)) < 0.6)
+    censored = table.assign(reward=table.reward.mask(is_lost))
+    assert not is_refuted(evaluated(censored, censored="reward"))
+    assert not is_refuted(evaluated(bandit(rng, state, rng.choice([0, 0.6], len(state)))))
+
+
+def test_rounded_propensities_are_not_refuted(rng):
+    columns = {"state": rng.integers(3, size=30_000), "action": rng.integers(7, size=30_000)}
+    table = pd.DataFrame(columns).assign(reward=rng.normal(size=30_000), propensity=0.14)
+    assert evaluated(table).status == "ok"
+
+
+@pytest.mark.parametrize("stated_slope", [1, 0])
+def test_densities_are_tested_too(rng, stated_slope):
+    state = rng.normal(size=1000)
+    action = rng.normal(5 * state, 5)
+    density = norm.pdf(action, stated_slope * 5 * state, 5 if stated_slope else 50**0.5)
+    columns = {"state": state, "action": action, "propensity": density}
+    table = pd.DataFrame(columns).assign(reward=state + 0.1 * rng.normal(size=1000))
+
+    def policy(states):
+        return torch.distributions.Normal(torch.full((len(states), 1), 2.0), 3.0)
+
+    result = evaluated(table, policy)
+    assert is_refuted(result) == (not stated_slope)
+    assert result.value == pytest.approx(state.mean(), abs=0.1)
