@@ -117,6 +117,15 @@ def test_a_segment_that_weighs_little_keeps_its_own_precision():
     assert (ours.status, ours.risk(0.8).status) == ("ok", "ok")
 
 
+def test_a_few_heavy_episodes_that_happen_to_agree_do_not_narrow_the_interval():
+    rewards = np.random.default_rng(0).normal(size=2000) * (np.arange(2000) >= 15)
+    weights = np.where(np.arange(2000) < 15, 50, 1)
+    table = pd.DataFrame({"state": 0, "site": 0, "reward": rewards, "w": weights})
+    error = np.linalg.norm(weights) / weights.sum()  # if all episodes scatter alike
+    half_width = np.ptp(tdformer.evaluate(loaded(table, one_step=True), 1).interval) / 2
+    assert half_width > 1.6 * error
+
+
 def test_a_segment_without_weight_has_no_value():
     table = chain(200).assign(w=lambda x: 1 - x.site)
     found = tdformer.compare(loaded(table), 0.9, {"always": always}, by="site")

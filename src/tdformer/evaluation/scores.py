@@ -19,7 +19,15 @@ Bias = dict[str, Floats]
 # state, and that the fit is right between the logged states and actions.
 PROPENSITIES, EITHER, MARKOV = 0, 0.1, 1
 # The sources of bias that a larger log of the same kind would shrink.
-FADING = ("decay", "shrinkage", "empty cells", "rare pairs", "few weights", "members")
+FADING = (
+    "decay",
+    "shrinkage",
+    "empty cells",
+    "rare pairs",
+    "few weights",
+    "members",
+    "heavy units",
+)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import product
 
+import numpy as np
 from torch import Tensor
 
 from tdformer._messages import Caveat, InputError, option
@@ -97,6 +98,7 @@ def of_own_policy(fit: Fit, earlier: Statistics | None = None) -> Valuation:
         if fit.tail_share > fit.settings.tuning.negligible:
             score = of_logging_policy(clocked).score
         score = _with_late_steps(score, fit, True)
+    score = _with_heavy_units(score, fit)
     steps = steps_to_keep(fit.log.survey.sample)
     return Valuation([score], {"td": kept.features}, notes, (), kept, explanation, steps)
 
@@ -155,7 +157,7 @@ def _of_others(
             every, notes = [Scored(x.score) for x in every[1:]], (*notes, _ABOUT_MEMORY)
         moved = _shifts(plain, solved.target)
         scores = [_with_late_steps(_with_unshown(x.score, fit), plain, False) for x in every]
-        scores = [_with_shifts(x, moved, fit) for x in scores]
+        scores = [_with_heavy_units(_with_shifts(x, moved, fit), fit) for x in scores]
         critics = {
             x.score.estimator: x.critic for x in every[: None if fit is plain else 1] if x.critic
         }
@@ -177,6 +179,30 @@ def _with_late_steps(score: Score, fit: Fit, on_policy: bool) -> Score:
         return own.diagnosed(unsupported=max(own.diagnostics.unsupported, late))
 
     return score.each(with_share)
+
+
+def _with_heavy_units(score: Score, fit: Fit) -> Score:
+    """Allow for the spread that the units with the largest sample weights have not shown.
+
+    They carry much of the variance, and are too few to estimate it. So together they are taken to
+    scatter at least as much as units usually do.
+    """
+    if fit.log.sample.weighting is None:
+        return score
+
+    def with_bias(own: Score, _: int) -> Score:
+        (units, errors), terms = own.terms.errors(), own.terms
+        weights = np.bincount(units.searchsorted(terms.units), terms.counts)
+        errors, weights = errors[weights > 0], weights[weights > 0]
+        if not len(weights):
+            return own
+        # Units of a weight that many share are not among them.
+        is_heavy = weights > np.sort(weights)[-fit.settings.tuning.enough :][0]
+        usual = np.average((errors / weights) ** 2, weights=weights)
+        unshown = (usual * weights**2 - errors**2)[is_heavy].sum()
+        return replace(own, bias=own.bias | {"heavy units": 2 * np.sqrt([max(unshown, 0.0)])})
+
+    return score.each(with_bias)
 
 
 def _with_unshown(score: Score, fit: Fit) -> Score:

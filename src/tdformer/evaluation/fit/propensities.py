@@ -159,7 +159,8 @@ class FittedLogger:
         if isinstance(self.actions, ContinuousActions):
             width = len(self.whitening)
             # The columns are scaled by the spread over √width, and then whitened.
-            stretch = self.whitening.slogdet()[1] - (self.actions.spread / width**0.5).log().sum()
+            scales = self.actions.spread / width**0.5
+            stretch = float(self.whitening.slogdet()[1] - scales.log().sum())
             return self.log_chances(batch, tokens) + stretch - width / 2 * math.log(2 * math.pi)
         logits = self.usual.log() + self._outputs(batch, tokens, recalls=True)
         return logits.log_softmax(dim=1).gather(1, batch.actions[tokens, None])[:, 0]
