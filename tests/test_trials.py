@@ -59,7 +59,8 @@ def test_a_guessed_column_that_follows_the_action_is_named_with_the_state_to_giv
 ):
     table = mailing(rng).iloc[:, order]
     guessed, named = results(table, one_step=True), results(table, one_step=True, state="tenure")
-    assert guessed["logged"].status == "ok"
+    assert guessed["logged"].interval == pytest.approx(named["logged"].interval, rel=0.05)
+    assert list(warned(guessed["logged"])) == ["guessed_state"]
     for name, truth in (("never", 5), ("always", 10)):
         message = warned(guessed[name])["guessed_state"]
         assert "without 'bought'" in message

@@ -115,6 +115,8 @@ def comparison_lines(
     if found.best is not None or found._limits:
         rest = ", ".join(name for name in found.shortlist if name != found.best)
         best = "none is shown to keep within the limits" if found.best is None else found.best
+        if found.best is not None and found._doubts:
+            best += f", but the log is in doubt ({', '.join(x.code for x in found._doubts)})"
         lines += labelled({"best": best} | ({"not ruled out": rest} if rest else {}))
     if said := next_step(found, "in this segment" if is_segment else "in all"):
         lines += labelled({"more data": said})
@@ -126,14 +128,35 @@ def comparison_lines(
 
 def _beyond_the_mean(found: Any, share: float | None) -> list[str]:
     """Return a table of any further outcomes, and of the risk if there is a `share`."""
-    limits, names = found._limits, list(found.results["logged"].outcomes)
-    titles = [x + (f", at most {limits[x]:g}" if x in limits else "") for x in names]
-    rows = [["policy", *titles, *["limits"] * bool(limits), *([_worst(share)] if share else [])]]
+    names = list(found.results["logged"].outcomes)
+    titles = ["policy", *(outcome_title(found, name) for name in names)]
+    if found._limits:
+        titles.append("limits")
+    if share:
+        titles.append(_worst(share))
+    rows = [titles]
     for policy, answer in found.results.items():
-        rows.append([policy, *(_outcome(answer.outcomes[x]) for x in names)])
-        rows[-1] += [found._by_limits(policy)] * bool(limits)
-        rows[-1] += [_risk(answer.risk(share))] if share else []
-    return ["", *_aligned([list(map(printable, x)) for x in rows])] if rows[0][1:] else []
+        row = [policy, *(_outcome(found._judged(policy, name)) for name in names)]
+        if found._limits:
+            row.append(found._by_limits(policy))
+        if share:
+            row.append(_risk(answer.risk(share)))
+        rows.append(row)
+    return ["", *_aligned([list(map(printable, x)) for x in rows])] if titles[1:] else []
+
+
+def outcome_title(found: Any, outcome: str) -> str:
+    """Return an outcome's name, with any limit and the figure that it was set against."""
+    if outcome not in found._limits:
+        return outcome
+    return f"{outcome}, at most {found._limits[outcome]:g} ({judged_figure(found, outcome)})"
+
+
+def judged_figure(found: Any, outcome: str) -> str:
+    figure, horizon = found._figure_of(outcome)
+    steps = f" in {horizon:,} steps" if horizon else ""
+    discount = ", not discounted" if outcome in found._undiscounted else ""
+    return f"{figure}{steps}{discount}"
 
 
 def _aligned(rows: list[list[str]]) -> list[str]:
@@ -164,9 +187,19 @@ def verdict_on(improvement: Any) -> str:
     return "The log shows no clear gain, so do not deploy the new policy."
 
 
-def further_warnings(answer: Any, share: float | None = None) -> list[tuple[str, Any]]:
-    """Return the warnings of its outcomes and its risk that it lacks, each with its subject."""
-    parts = answer.outcomes | ({_worst(share): answer.risk(share)} if share else {})
+def judged_outcomes(found: Any, policy: str) -> dict[str, Any]:
+    """Return a policy's outcomes as a comparison shows them: limited events are not discounted."""
+    return {name: found._judged(policy, name) for name in found.results[policy].outcomes}
+
+
+def further_warnings(
+    answer: Any, share: float | None = None, outcomes: dict[str, Any] | None = None
+) -> list[tuple[str, Any]]:
+    """Return the warnings of its outcomes and its risk that it lacks, each with its subject.
+
+    Any `outcomes` take the place of its own.
+    """
+    parts = (outcomes or answer.outcomes) | ({_worst(share): answer.risk(share)} if share else {})
     known = [x.code for x in answer.warnings]
     found = [
         (name, x) for name, part in parts.items() for x in part.warnings if x.code not in known
@@ -193,8 +226,9 @@ def warning_lines(found: Any, share: float | None = None) -> list[str]:
             )
             own = (caveat for caveat in answer.warnings if caveat.code not in known)
             lines += [f"warning [{x.code}]: {where}: {x.message}" for x in own]
-            further = further_warnings(answer, share) if part is found else []
-            lines += [f"warning [{x.code}]: {where}, {k}: {x.message}" for k, x in further]
+            if part is found:
+                further = further_warnings(answer, share, judged_outcomes(found, name))
+                lines += [f"warning [{x.code}]: {where}, {k}: {x.message}" for k, x in further]
     return list(map(printable, lines))
 
 

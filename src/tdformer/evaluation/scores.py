@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from scipy.special import stdtrit
@@ -124,12 +124,36 @@ def _of_segment(make: MakeDistribution, episodes: Integers, mean_weight: float) 
     return replace(own, weights=own.weights / mean_weight)
 
 
-class Shift(NamedTuple):
-    """A value would move by about `size` if those `columns` left its guessed `state`, or joined."""
+@dataclass(frozen=True)
+class Shift:
+    """How far a value would move if those `columns` left its guessed `state`, or joined it.
+
+    Attributes:
+        terms: their mean is the size of the move.
+        is_deciding: the same change moves the value of some action, so it is a doubt about the log.
+    """
 
     columns: tuple[str, ...]
     state: tuple[str, ...]
-    size: float
+    terms: Terms
+    is_deciding: bool = False
+
+    def among(self, episodes: Integers) -> "Shift":
+        """Return a segment's shift. One with too few sampled episodes has that of the whole."""
+        own = self.terms.among(episodes)
+        has_interval = len(np.unique(own.units[own.counts > 0])) > 1
+        return replace(self, terms=own) if has_interval else self
+
+
+@dataclass(frozen=True)
+class LateEffect:
+    """An action has an effect `lag` steps later, beyond the state.
+
+    It explains that `share` of some outcome's variance.
+    """
+
+    lag: int
+    share: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,6 +169,9 @@ class Diagnostics:
         history_gain: the share of the variance of returns that the step before would explain.
         returns_gap: how far TD is off the returns, in their standard deviations, if beyond chance.
         mean_ratio: that of the weights from logged propensities, if it is not 1 as it should be.
+        shifts: what another reading of a guessed state would do to the value.
+        late_effect: the strongest that the log shows beyond chance, whatever the policy.
+        by_propensities: the score is weighted by logged ones, which the log does not refute.
         state_values: the fitted values of some logged states, before any clipping.
     """
 
@@ -157,6 +184,8 @@ class Diagnostics:
     mean_ratio: float | None = None
     effective_episodes: float | None = None
     shifts: tuple[Shift, ...] = ()
+    late_effect: LateEffect | None = None
+    by_propensities: bool = False
     state_values: Floats = field(default_factory=lambda: np.zeros(1))
 
 
@@ -221,9 +250,11 @@ class Score:
         if self.distribution and terms.counts.any():
             mean_weight = float(terms.counts.sum()) / len(episodes)
             distribution = partial(_of_segment, self.distribution, episodes, mean_weight)
+        shifts = tuple(x.among(episodes) for x in self.diagnostics.shifts)
         return replace(
             self,
             terms=terms,
+            diagnostics=replace(self.diagnostics, shifts=shifts),
             unseen=(rise * self.unseen[0], rise * self.unseen[1]),
             checks={code: x.among(episodes) for code, x in self.checks.items()},
             exact=None,

@@ -2,13 +2,14 @@
 
 import base64
 import os
+from dataclasses import replace
 from typing import Any
 
 import jinja2
 import numpy as np
 
 import tdformer
-from tdformer._display import further_warnings, next_step
+from tdformer._display import further_warnings, judged_figure, judged_outcomes, next_step
 from tdformer._files import writable_file, write_atomically
 from tdformer._messages import InputError, printable
 from tdformer.evaluation.api.comparison import LOGGED, Comparison
@@ -40,7 +41,7 @@ def write_report(answer: Result | Comparison, log: Any, path: str | os.PathLike[
         "paid": "cost" if shown.lower_is_better else "reward",
     }
     if shown.status != "failed":
-        results = {"": answer} if isinstance(answer, Result) else answer.results
+        results = {"": answer} if isinstance(answer, Result) else _as_judged(answer)
         if isinstance(answer, Comparison):
             content |= _about_the_policies(answer)
         elif answer._function:
@@ -51,17 +52,27 @@ def write_report(answer: Result | Comparison, log: Any, path: str | os.PathLike[
     write_atomically(path, _environment().get_template("page.html").render(content).encode())
 
 
+def _as_judged(found: Comparison) -> dict[str, Result]:
+    """Return the results, with the figures that the limits were set against as their outcomes."""
+    return {
+        name: replace(result, outcomes=judged_outcomes(found, name))
+        for name, result in found.results.items()
+    }
+
+
 def _about_the_policies(found: Any) -> dict[str, Any]:
     steps, ranked = found._steps, dict.fromkeys([*found.shortlist, *found.results])
     names = [x for x in ranked if steps and x in steps.decisions and found.results[x].interval]
     each = ((x, departures(steps, x, found.results[x])) for x in names[:_POLICIES_SHOWN])
     outcomes = dict.fromkeys([*found._limits, *found.results[LOGGED].outcomes])
     shown = list(outcomes)[:_OUTCOMES_SHOWN]
+    judged = _as_judged(found)
     return {
         "intervals_chart": charts.intervals(found.results),
         "departures": {name: own for name, own in each if own},
         "more_policies": len(names[_POLICIES_SHOWN:]),
-        "trade_offs": {x: charts.trade_off(found.results, x, found._limits.get(x)) for x in shown},
+        "trade_offs": {x: charts.trade_off(judged, x, found._limits.get(x)) for x in shown},
+        "figures": {x: judged_figure(found, x) for x in found._limits},
         "next_step": next_step(found),
     }
 

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -11,16 +11,29 @@ import numpy as np
 
 from tdformer._checks import real, require
 from tdformer._display import comparison_lines, results_table, warning_lines
-from tdformer._messages import InputError, option, quoted
-from tdformer.evaluation.api.result import Result, as_result, facts_of
+from tdformer._messages import Caveat, InputError, option, quoted
+from tdformer.evaluation.api.events import Recount
+from tdformer.evaluation.api.result import (
+    Result,
+    as_result,
+    doubts_in,
+    facts_of,
+    outcome_named,
+    readers_warnings,
+    with_doubts,
+)
 from tdformer.evaluation.api.steps import SampledSteps
 from tdformer.evaluation.core.survey import Totals, totals_by_segment
 from tdformer.evaluation.core.targets import Target
 from tdformer.evaluation.estimators.scoring import Valuation, valued
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.infer.choice import conclude
+from tdformer.evaluation.infer.doubts import OF_THE_LOG, reaching
+from tdformer.evaluation.infer.limits import Ruling, Undiscounted, ruling_on, worst_of
+from tdformer.evaluation.infer.outcomes import Outcome
 from tdformer.evaluation.infer.ranking import Difference, differences, found_splits
 from tdformer.evaluation.infer.sample_size import Need, Planning, Prospect
+from tdformer.evaluation.infer.verdict import Verdict, one_of_each
 from tdformer.logs.streaming.pieces import MemoryPieces, OpenedPieces, one_pass
 from tdformer.logs.streaming.segments import Segments, table_of
 
@@ -46,7 +59,9 @@ class Comparison:
     _steps: SampledSteps | None = None
     _beats: frozenset[tuple[str, str]] = frozenset()
     _limits: Mapping[str, float] = field(default_factory=dict)
+    _undiscounted: Mapping[str, Undiscounted] = field(default_factory=dict)  # of limited events
     _planning: Planning | None = None
+    _doubts: Sequence[Caveat] = ()  # about the log, whichever answer they showed in
 
     @property
     def best(self) -> str | None:
@@ -112,10 +127,12 @@ class Comparison:
             "ranking": list(self.results),
             "best": self.best,
             "shortlist": self.shortlist,
+            "doubts": [x.code for x in self._doubts],
             "results": {name: result.to_dict() for name, result in self.results.items()},
             "differences": [asdict(d) | {"interval": list(d.interval)} for d in self.differences],
             "segments": {name: part.to_dict() for name, part in self.segments.items()},
             "limits": dict(self._limits),
+            "judged": {name: self._account_of(name) for name in self._limits},
             "within_limits": self._within_limits,
             "episodes_needed": self._next_step(),
         }
@@ -125,15 +142,41 @@ class Comparison:
         valued = (name for name, x in self.results.items() if x.value is not None)
         return [name for name in valued if self._by_limits(name) == "kept"]
 
-    def _by_limits(self, policy: str) -> str:
-        """Say whether the limits are "kept", "broken" or "in doubt"."""
-        outcomes = self.results[policy].outcomes
-        ends = [(outcomes[k].interval or (-np.inf, np.inf), x) for k, x in self._limits.items()]
-        if any(low > most for (low, _), most in ends):
-            return "broken"
-        is_rough = any(x.code == "few_episodes" for k in self._limits for x in outcomes[k].warnings)
-        is_within = all(high <= most for (_, high), most in ends)
-        return "kept" if is_within and not is_rough else "in doubt"
+    def _by_limits(self, policy: str) -> Ruling:
+        return worst_of(self._by_limit(policy, name) for name in self._limits)
+
+    def _by_limit(self, policy: str, outcome: str) -> Ruling:
+        undiscounted = self._judged(policy, outcome) if outcome in self._undiscounted else None
+        discounted = self.results[policy].outcomes[outcome]
+        ruling = ruling_on(self._limits[outcome], discounted, undiscounted)
+        # No interval allows for late effects. The logging policy's own episodes include them.
+        misses_effects = policy != LOGGED and any(
+            x.code == "delayed_effects" for x in self._judged(policy, outcome).warnings
+        )
+        return "in doubt" if ruling == "kept" and misses_effects else ruling
+
+    def _judged(self, policy: str, outcome: str) -> Outcome:
+        """Return the figure that a limit on the outcome is set against."""
+        if outcome in self._undiscounted:
+            return self._undiscounted[outcome].by_policy[policy]
+        return self.results[policy].outcomes[outcome]
+
+    def _figure_of(self, outcome: str) -> tuple[str, int | None]:
+        """Return what kind of figure that is, and the number of steps that count in it."""
+        if found := self._undiscounted.get(outcome):
+            return "chance" if found.event.is_flag else "sum", found.horizon
+        logged = self.results[LOGGED]
+        return "sum" if logged.gamma == 1 else "discounted sum", logged.horizon
+
+    def _account_of(self, outcome: str) -> dict[str, Any]:
+        """Say, for the JSON, how the limit on an outcome was judged."""
+        figure, horizon = self._figure_of(outcome)
+        results = {
+            policy: self._judged(policy, outcome).to_dict()
+            | {"limit": self._by_limit(policy, outcome)}
+            for policy in self.results
+        }
+        return {"figure": figure, "horizon": horizon, "results": results}
 
     def _need(self, a: str, b: str, difference: float | None) -> Need:
         estimated = self.difference(a, b).value
@@ -175,61 +218,134 @@ def check_policies(policies: Mapping[str, Any], by: str | None, start_states: An
         )
 
 
+def check_limited(limits: Mapping[str, float], fit: Fit) -> None:
+    for name in limits:
+        if name not in fit.log.outcomes:
+            raise InputError(
+                f"There is a limit on {quoted(name)}, which is no outcome of the log. Name it with "
+                f"{option('outcomes')} when the log is loaded or fitted."
+            )
+
+
 def compared(
     fit: Fit,
     pieces: OpenedPieces,
-    targets: dict[str, Target],
+    targets: Mapping[str, Target],
     segments: Segments | None = None,
     searched: MemoryPieces | None = None,
     limits: Mapping[str, float] = {},
+    recount: Recount | None = None,
 ) -> Comparison:
-    """A segment is a mean over its own episodes' terms, so nothing is fitted again for it."""
-    for name in (x for x in limits if x not in fit.log.outcomes):
-        raise InputError(
-            f"There is a limit on {quoted(name)}, which is no outcome of the log. Name it with "
-            f"{option('outcomes')} when the log is loaded or fitted."
-        )
-    valuations = dict(zip(targets, valued(fit, list(targets.values())), strict=True))
-    whole = replace(_ranked(valuations, fit, pieces), _limits=limits)
-    whole = replace(whole, _steps=SampledSteps.of(fit, targets) if fit.log.actions else None)
+    """Compare the targets, on the whole log and in each segment.
+
+    Args:
+        searched: the log in which to find segments, if none are given.
+        recount: for any limits that are on events.
+    """
+    valuations = _valued_by_name(fit, targets)
+    steps = SampledSteps.of(fit, targets) if fit.log.actions else None
+    whole = replace(_ranked(valuations, fit, pieces), _limits=limits, _steps=steps)
     if searched:
         segments = _found_segments(whole, valuations, fit, searched)
+    parts = {
+        name: replace(_ranked(own, fit, pieces, totals, whole._doubts), _limits=limits)
+        for name, own, totals in _by_segment(valuations, fit, segments)
+    }
+    if recount:
+        recounted = _valued_by_name(recount.fit, recount.targets)
+        whole = _with_events(whole, recount, recounted)
+        for name, own, totals in _by_segment(recounted, recount.fit, segments):
+            parts[name] = _with_events(parts[name], recount, own, totals)
+    return replace(whole, segments=parts, _titles=segments.titles if segments else None)
+
+
+def _valued_by_name(fit: Fit, targets: Mapping[str, Target]) -> dict[str, Valuation]:
+    return dict(zip(targets, valued(fit, list(targets.values())), strict=True))
+
+
+def _by_segment(
+    valuations: dict[str, Valuation], fit: Fit, segments: Segments | None
+) -> Iterator[tuple[str, dict[str, Valuation], Totals]]:
+    """Yield each segment's name, valuations and totals.
+
+    A segment is a mean over its own episodes' terms, so nothing is fitted again for it.
+    """
     if not (segments and segments.titles):
-        return replace(whole, _titles={} if segments else None)
+        return
     count = partial(totals_by_segment, fit.passes.layout, segments)
     every = one_pass("Counting the segments", count, fit.passes.pieces, fit.settings.progress)
-    parts = {}
     for name, members, totals in zip(segments.titles, segments.members, every, strict=True):
         episodes = segments.episodes[members]
         own = {
             policy: replace(x, scores=[score.among(episodes) for score in x.scores])
             for policy, x in valuations.items()
         }
-        parts[name] = replace(_ranked(own, fit, pieces, totals), _limits=limits)
-    return replace(whole, segments=parts, _titles=segments.titles)
+        yield name, own, totals
+
+
+def _with_events(
+    found: Comparison,
+    recount: Recount,
+    valuations: dict[str, Valuation],
+    segment: Totals | None = None,
+) -> Comparison:
+    """Add the events' figures without the discount, from the `valuations` of the recount's fit."""
+    undiscounted = {}
+    for name, event in recount.events.items():
+        by_policy = {}
+        for policy, valuation in valuations.items():
+            outcome = outcome_named(name, valuation, recount.fit, segment, (event.low, event.high))
+            known = found.results[policy].outcomes[name].warnings
+            doubts = [x for x in known if x.code in OF_THE_LOG]
+            by_policy[policy] = event.within_range(outcome).doubted(doubts)
+        undiscounted[name] = Undiscounted(event, recount.fit.settings.horizon, by_policy)
+    return replace(found, _undiscounted=undiscounted)
 
 
 def _ranked(
-    valuations: dict[str, Valuation], fit: Fit, pieces: OpenedPieces, segment: Totals | None = None
+    valuations: dict[str, Valuation],
+    fit: Fit,
+    pieces: OpenedPieces,
+    segment: Totals | None = None,
+    known_doubts: Sequence[Caveat] = (),
 ) -> Comparison:
-    facts, results, verdicts, prospects = facts_of(fit, segment), {}, {}, {}
+    """Rank the policies in the log, or in a segment, which has the `known_doubts` of the whole."""
+    facts = facts_of(fit, segment)
+    conclusions, results = {}, {}
+    doubts = list(known_doubts)
     for name, valuation in valuations.items():
-        conclusion = conclude(valuation.scores, facts, fit.settings.estimator)
-        own, results[name] = (
-            conclusion.verdict,
-            as_result(valuation, conclusion, fit, pieces, segment),
-        )
-        # The reader's warnings, which follow the verdict's, cast doubt on every value.
-        read = results[name].warnings[len(own.caveats) :]
-        doubts = [*(() if own.is_sound else own.caveats), *read]
-        verdicts[name] = replace(own, caveats=doubts, is_sound=not doubts)
+        conclusions[name] = conclude(valuation.scores, facts, fit.settings.estimator)
+        results[name] = as_result(valuation, conclusions[name], fit, pieces, segment)
+        doubts += doubts_in(results[name], valuation, f"the value of {quoted(name)}")
+    doubts = one_of_each(doubts)
+
+    verdicts, prospects = {}, {}
+    for name, valuation in valuations.items():
+        conclusion = conclusions[name]
+        own = reaching(doubts, conclusion, facts)
+        results[name] = with_doubts(results[name], own)
+        # The logging policy's value rests on its own returns. Only its rank is in doubt.
+        of_the_value = readers_warnings(valuation, fit) + ([] if name == LOGGED else own)
+        verdicts[name] = _doubted(conclusion.verdict, of_the_value)
         prospects[name] = Prospect.of(valuation.scores, conclusion, verdicts[name])
+
     losses = {k: np.inf if x.value is None else -x._sign * x.value for k, x in results.items()}
     order = sorted(losses, key=losses.__getitem__)
     ordered = {name: verdicts[name] for name in order}
-    found, beats, stretch = differences(ordered, facts.confidence, fit.log.is_cost)
-    planning = Planning(prospects, stretch, facts)
-    return Comparison({k: results[k] for k in order}, found, _beats=beats, _planning=planning)
+    pairs, beats, stretch = differences(ordered, facts.confidence, fit.log.is_cost)
+    return Comparison(
+        {name: results[name] for name in order},
+        pairs,
+        _beats=beats,
+        _planning=Planning(prospects, stretch, facts),
+        _doubts=doubts,
+    )
+
+
+def _doubted(verdict: Verdict, doubts: Sequence[Caveat]) -> Verdict:
+    """Return the verdict with just the warnings that cast doubt on its value, these included."""
+    caveats = [*(() if verdict.is_sound else verdict.caveats), *doubts]
+    return replace(verdict, caveats=caveats, is_sound=not caveats)
 
 
 def _found_segments(

@@ -19,10 +19,12 @@ from tdformer._storage import prefixed, under
 from tdformer.evaluation.api.comparison import (
     LOGGED,
     Comparison,
+    check_limited,
     check_policies,
     checked_limits,
     compared,
 )
+from tdformer.evaluation.api.events import Recount, events_among, undiscounted_fit
 from tdformer.evaluation.api.improvement import Improvement, improved
 from tdformer.evaluation.api.layers import by_layers, check_width, default_depth
 from tdformer.evaluation.api.policy import target_of
@@ -100,13 +102,13 @@ class Evaluator:
             if by is not None and not searched:
                 segments = Segments.of(self._pieces, by, settings.progress)
             fit = self._fit(bool(policies), settings, start_states, by is not None)
-            targets: dict[str, Target] = {LOGGED: LoggingPolicy()}
-            for name, policy in policies.items():
-                try:
-                    targets[name] = target_of(policy, fit)
-                except InputError as error:
-                    raise InputError(f"Policy {name!r}: {error}") from error
-            return compared(fit, self._pieces, targets, segments, searched, limits)
+            check_limited(limits, fit)
+            targets = _targets(policies, fit)
+            recount = None
+            if events := events_among(list(limits), fit):
+                undiscounted = undiscounted_fit(fit)
+                recount = Recount(events, undiscounted, _targets(policies, undiscounted))
+            return compared(fit, self._pieces, targets, segments, searched, limits, recount)
 
     def improve(self, *, allowed: Any = None, confidence: float | None = None) -> Improvement:
         """Derive a better policy. It fits each half of the log afresh, to keep them apart."""
@@ -289,6 +291,17 @@ class Evaluator:
     def _working(self) -> Iterator[None]:
         with self._lock, spread_over(self._scheduler), full_precision():
             yield
+
+
+def _targets(policies: Mapping[str, Any], fit: Fit) -> dict[str, Target]:
+    """Return the logging policy and the others, as the fit asks them."""
+    targets: dict[str, Target] = {LOGGED: LoggingPolicy()}
+    for name, policy in policies.items():
+        try:
+            targets[name] = target_of(policy, fit)
+        except InputError as error:
+            raise InputError(f"Policy {name!r}: {error}") from error
+    return targets
 
 
 def load_evaluator(

@@ -158,7 +158,8 @@ def compare(
             value in their first row; by quartile if it is a number with over 12 values.
             "auto" finds segments on half of the episodes, and measures them on the others.
         limits: the most that each of those further outcomes may be. `best` is then the best of the
-            policies whose intervals stay within all.
+            policies whose intervals stay within all. One that happens at most once in an episode is
+            judged without the discount, so a limit on a flag means its chance.
     """
     settings = Settings(
         gamma=gamma,

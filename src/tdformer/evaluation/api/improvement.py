@@ -15,6 +15,7 @@ from tdformer.evaluation.api.steps import SampledSteps
 from tdformer.evaluation.core.log import Request
 from tdformer.evaluation.core.settings import Settings
 from tdformer.evaluation.core.targets import LoggingPolicy, column_names
+from tdformer.evaluation.fit.doubts import hand_down_doubts
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.infer.conditions import all_hold, rule
 from tdformer.evaluation.infer.ranking import Difference
@@ -88,6 +89,7 @@ def improved(pieces: MemoryPieces, settings: Settings, allowed: Any) -> Improvem
         )
 
     choosing, judging = fits
+    hand_down_doubts(Fit.of(pieces, settings, Request(with_actions=True)), judging)
     own: Any = False if allowed is None else True if columns else allowed
     if not (isinstance(own, bool) or callable(own)):
         own = as_mask(own, 1, choosing.log.actions)[0].numpy()
@@ -134,6 +136,7 @@ def _of_one(every: Comparison, method: str) -> Comparison:
         _steps=replace(steps, decisions={_IMPROVED: steps.decisions[method]}),
         _beats=frozenset((names[x.policy], names[x.other]) for x in own if x.clear),
         _planning=replace(planning, prospects={x: planning.prospects[k] for k, x in names.items()}),
+        _doubts=every._doubts,
     )
 
 

@@ -3,7 +3,7 @@
 import math
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -32,9 +32,10 @@ from tdformer.evaluation.estimators.logged import Statistics
 from tdformer.evaluation.estimators.scoring import Valuation, of_own_policy
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.infer.choice import Answer, Conclusion, conclude
+from tdformer.evaluation.infer.doubts import reaching, shared_doubts
 from tdformer.evaluation.infer.outcomes import Outcome, outcome_of
 from tdformer.evaluation.infer.risk import Evidence, Risk, evidence_of, pooled, risk_of
-from tdformer.evaluation.infer.verdict import Facts, status_of
+from tdformer.evaluation.infer.verdict import Facts, one_of_each, status_of, with_new
 from tdformer.evaluation.scores import Diagnostics, Distribution
 from tdformer.logs import keeping
 from tdformer.logs.columns import Floats
@@ -423,8 +424,44 @@ def facts_of(fit: Fit, segment: Totals | None = None, amount: int = 0) -> Facts:
 
 
 def only_result(valuation: Valuation, fit: Fit, pieces: OpenedPieces) -> Result:
-    conclusion = conclude(valuation.scores, facts_of(fit), fit.settings.estimator)
-    return as_result(valuation, conclusion, fit, pieces)
+    """Return the result of a policy that is valued alone."""
+    facts = facts_of(fit)
+    conclusion = conclude(valuation.scores, facts, fit.settings.estimator)
+    result = as_result(valuation, conclusion, fit, pieces)
+    doubts = doubts_in(result, valuation, "the policy's value")
+    return with_doubts(result, reaching(doubts, conclusion, facts))
+
+
+def doubts_in(result: Result, valuation: Valuation, subject: str) -> list[Caveat]:
+    """Return the doubts about the log that a result raises, in words for other answers.
+
+    The logging policy raises none. What its states miss may be only which policy was being logged.
+    """
+    if all(x.diagnostics.uncovered is None for x in valuation.scores):
+        return []
+    doubts = shared_doubts(result.warnings, valuation.scores, subject)
+    for name, outcome in result.outcomes.items():
+        own_subject = f"the outcome {quoted(name)} beside {subject}"
+        doubts += shared_doubts(outcome.warnings, valuation.scores, own_subject)
+    return one_of_each(doubts)
+
+
+def with_doubts(result: Result, doubts: Sequence[Caveat]) -> Result:
+    """Add doubts about the log to a result's value, its outcomes and its risk."""
+    if not doubts:
+        return result
+    return replace(
+        result,
+        warnings=with_new(result.warnings, doubts),
+        outcomes={name: x.doubted(doubts) for name, x in result.outcomes.items()},
+        _evidence=partial(_doubted_evidence, result._evidence, doubts),
+    )
+
+
+def _doubted_evidence(
+    make: Callable[[], list[Evidence]], doubts: Sequence[Caveat]
+) -> list[Evidence]:
+    return [replace(x, caveats=with_new(x.caveats, doubts)) for x in make()]
 
 
 def as_result(
@@ -434,28 +471,22 @@ def as_result(
     pieces: OpenedPieces,
     segment: Totals | None = None,
 ) -> Result:
-    log, settings, verdict, score = fit.log, fit.settings, conclusion.verdict, conclusion.score
-    totals, found = segment or log.totals, score.diagnostics if score else Diagnostics()
+    log, settings = fit.log, fit.settings
+    verdict, score = conclusion.verdict, conclusion.score
+    totals = segment or log.totals
+    found = score.diagnostics if score else Diagnostics()
     own = next((x for x in conclusion.ranking if x in valuation.critics), None)
     critic = valuation.critics[own] if own and verdict.value is not None else None
+
     notes = log.totals.notes + valuation.notes
     if own in conclusion.refuted:
         notes += (Note("sentence", (_REFUTED.format(repr(own)),)),)
-    # The order of the rows matters only for finding start states.
-    read = [
-        x for x in as_warnings(joined(notes)) if log.given is None or x.code != "unordered_rows"
-    ]
+    for amount, name in enumerate(log.outcomes, 1):
+        notes += _about_a_flag(name, fit.paying(amount).totals, settings.gamma)
+    read = readers_warnings(valuation, fit)
+    outcomes = {name: outcome_named(name, valuation, fit, segment) for name in log.outcomes}
     answers = conclusion.answers | dict.fromkeys(valuation.unanswered, Answer(None, None))
     sizes = (x.diagnostics.effective_episodes for x in valuation.scores)
-    outcomes = {}
-    for amount, name in enumerate(log.outcomes, 1):
-        scores, facts = (
-            [x.by_amount[amount] for x in valuation.scores],
-            facts_of(fit, segment, amount),
-        )
-        is_shown = not log.never_shows(amount)
-        outcomes[name] = outcome_of(scores, facts, settings.estimator, is_shown, read)
-        notes += _about_a_flag(name, fit.paying(amount).totals, settings.gamma)
     return Result(
         value=verdict.value,
         interval=verdict.interval,
@@ -488,6 +519,36 @@ def as_result(
         _tuning=settings.tuning,
         _inputs=pieces.files,
     )
+
+
+def outcome_named(
+    name: str,
+    valuation: Valuation,
+    fit: Fit,
+    segment: Totals | None,
+    own_range: tuple[float, float] | None = None,
+) -> Outcome:
+    """Conclude on one of a policy's further outcomes, in the log or in a segment.
+
+    Args:
+        own_range: that of an episode's sum, if it is known better than the fit's sample shows.
+    """
+    amount = 1 + fit.log.outcomes.index(name)
+    facts = facts_of(fit, segment, amount)
+    return outcome_of(
+        [score.by_amount[amount] for score in valuation.scores],
+        replace(facts, own_range=own_range or facts.own_range),
+        asked=fit.settings.estimator,
+        is_shown=not fit.log.never_shows(amount),
+        read=readers_warnings(valuation, fit),
+    )
+
+
+def readers_warnings(valuation: Valuation, fit: Fit) -> list[Caveat]:
+    """Return the warnings from reading the log, which cast doubt on every value."""
+    every = as_warnings(joined(fit.log.totals.notes + valuation.notes))
+    # The order of the rows matters only for finding start states.
+    return [x for x in every if fit.log.given is None or x.code != "unordered_rows"]
 
 
 def _about_a_flag(name: str, totals: Totals, gamma: float) -> tuple[Note, ...]:

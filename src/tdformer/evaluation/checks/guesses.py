@@ -4,13 +4,19 @@ A guessed column may follow the action, and one that was left out may have drive
 say which, so this only measures what is at stake. With each choice of columns x, it regresses the
 logging policy's r + γ V(s') on x, the action, and x times the action's match with the policy's.
 The mean prediction at the policy's action, times the number of steps, moves as the value does.
+
+A change of columns that moves the value of always taking some action is a doubt about the log. It
+then counts for every policy, however little it seems to move that one.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import dropwhile
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from scipy.special import ndtri
 from torch import Tensor
@@ -21,65 +27,214 @@ from tdformer.evaluation.core.settings import Settings
 from tdformer.evaluation.core.survey import episode_worth
 from tdformer.evaluation.core.targets import Target
 from tdformer.evaluation.core.tuning import Tuning
-from tdformer.evaluation.scores import Shift, t_half_width
-from tdformer.logs.columns import Floats
+from tdformer.evaluation.scores import Shift, Terms
+from tdformer.logs.columns import Floats, Integers
 from tdformer.logs.streaming.piece import LOG_PROPENSITIES, SPARE
+from tdformer.td.scan import discounted_returns
+
+# Columns that would all leave the state, or all join it.
+Change = tuple[str, ...]
 
 _MOST_COLUMNS, _MOST_LABELS, _RANGES = 24, 12, 4  # these bound the regressions' size
+_MOST_PROBES = 6
 _VALUE = "\0value"
 _REPEATS = 0.9  # the share of a column's variance that shows it to be the action in other units
 
 
-def shifts(
-    log: Log,
-    roles: Mapping[str, str],
-    target: Target,
-    values: Callable[[], Tensor],
-    settings: Settings,
-) -> Iterator[Shift]:
-    """Yield those beyond chance. `values` gives the logging policy's, of the sample's tokens."""
-    sample, tuning, tokens = log.sample, settings.tuning, log.sample.sources.numpy()
-    spare = {k.removeprefix(SPARE): x for k, x in sample.columns.items() if k.startswith(SPARE)}
-    is_guessed = any(note.kind == "guessed_state" for note in log.totals.notes)
-    if not (log.actions and (spare or is_guessed)) or len(tokens) < tuning.enough:
-        return
-    state, table = tuple(x.name for x in log.schema.logged), log.schema.table(sample.states.numpy())
-    cells = {x: table[x] for x in state if x in table} | {
-        k: spare[k] for k in spare if k not in state
-    }
-    blocks = {name: _features(x[tokens]) for name, x in cells.items()}
-    wanted = target.remembered(sample).mean[tokens].numpy()
-    taken = log.actions.embed(sample.actions[tokens]).numpy()
+@dataclass(frozen=True)
+class _Move:
+    """How far a change moves one amount's value.
 
-    # Only a column that goes with the action can matter.
-    ties = _ties(blocks, taken, wanted, log)
-    closest = sorted(ties, key=lambda name: -ties[name])[:_MOST_COLUMNS]
-    tests = sum(x.shape[1] for x in blocks.values()) or 1
-    sure = {x for x in closest if ties[x] > -ndtri((1 - tuning.reject) / 2 / tests)}
-    tied = [x for x in blocks if x in closest and ties[x] > ndtri((1 + tuning.suspect) / 2)]
-    own = {name: x for name, x in blocks.items() if name in state and name in closest}
-    later = list(dropwhile(lambda name: roles[name] != "action", roles))
-    suspects = _may_follow(own, later, taken, sample, tuning) * is_guessed
-    left_out = [x for x in tied if x not in state]
-    changes = [[x for x in suspects if x in among] for among in (later, tied if sure else ())]
-    changes += [*([x] for x in suspects if x in sure), *([x] for x in left_out), left_out]
-    if not any(changes):
-        return
+    Attributes:
+        is_sure: it is beyond chance.
+        matters: it is large beside the noise of the value itself.
+    """
 
-    rough = values().numpy()
-    outcome = (sample.rewards.numpy() + sample.discounts.numpy() * np.roll(rough, -1))[tokens]
-    # Beside the state's own value, a spare column cannot stand in for that value's curvature.
-    more = {x: blocks[x] for x in left_out} | {_VALUE: _features(rough[tokens])[:, :1]}
-    regression = _Regression(own | more, taken, wanted, outcome)
-    unit = np.unique(sample.unit[tokens], return_inverse=True)[1]
-    steps = episode_worth(log.totals, log.discount, settings.stages)
-    for names in dict.fromkeys(map(tuple, filter(None, changes))):
-        now = [*own, *[_VALUE] * (names[0] not in own and steps > 1)]
-        moves = regression.terms(set(now) ^ set(names)) - regression.terms(set(now))
-        level = tuning.suspect if names[0] in own and sure & set(names) else tuning.reject
-        errors = np.bincount(unit, moves - moves.mean()) / len(moves)
-        if abs(moves.mean()) > t_half_width(errors, level):
-            yield Shift(names, state, steps * float(moves.mean()))
+    terms: Terms
+    is_sure: bool
+    matters: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Guess:
+    """A guess has what the log's sample shows of the columns that may belong in the state.
+
+    Attributes:
+        state: the columns that were taken.
+        blocks: the features of those and of the spare ones, each (rows, features).
+        later: the columns that stand after the action in the table.
+        is_guessed: the taken ones are open to doubt too, and not only the spare ones.
+        values: gives the logging policy's, of the sample's tokens.
+    """
+
+    log: Log
+    settings: Settings
+    state: tuple[str, ...]
+    blocks: Mapping[str, Floats]
+    later: list[str]
+    is_guessed: bool
+    values: Callable[[], Tensor]
+
+    @classmethod
+    def of(
+        cls, log: Log, roles: Mapping[str, str], values: Callable[[], Tensor], settings: Settings
+    ) -> "Guess | None":
+        """Return None if the state was named, or the sample is too small to tell anything."""
+        sample = log.sample
+        tokens = sample.sources.numpy()
+        spare = {k.removeprefix(SPARE): x for k, x in sample.columns.items() if k.startswith(SPARE)}
+        is_guessed = any(note.kind == "guessed_state" for note in log.totals.notes)
+        if not (log.actions and (spare or is_guessed)) or len(tokens) < settings.tuning.enough:
+            return None
+        state = tuple(x.name for x in log.schema.logged)
+        table = log.schema.table(sample.states.numpy())
+        cells = {name: table[name] for name in state if name in table}
+        cells |= {name: x for name, x in spare.items() if name not in state}
+        blocks = {name: _features(x[tokens]) for name, x in cells.items()}
+        later = list(dropwhile(lambda name: roles[name] != "action", roles))
+        return cls(log, settings, state, blocks, later, is_guessed, values)
+
+    def deciding(self) -> tuple[Change, ...]:
+        """Return the changes that matter to the value of always taking one action."""
+        found = []
+        for probe in self._probes():
+            wanted = np.broadcast_to(probe, self._taken.shape)
+            for change, moves in self._moves(wanted).items():
+                if any(x.is_sure and x.matters for x in moves):
+                    found.append(change)
+        return tuple(dict.fromkeys(found))
+
+    def shifts(self, target: Target, deciding: Sequence[Change]) -> list[tuple[Shift, ...]]:
+        """Return each amount's shifts: those beyond chance, and those of the `deciding` changes."""
+        wanted = target.remembered(self.log.sample).mean[self._tokens].numpy()
+        every = self._moves(wanted, deciding)
+        return [
+            tuple(
+                Shift(change, self.state, moves[amount].terms, is_deciding=change in deciding)
+                for change, moves in every.items()
+                if moves[amount].is_sure or change in deciding
+            )
+            for amount in range(self.log.amounts)
+        ]
+
+    def _probes(self) -> Floats:
+        """Return some actions, embedded: the commonest labels, or low and high amounts."""
+        actions = self.log.actions
+        assert actions
+        taken = self.log.sample.actions[self._tokens]
+        if actions.labels:
+            probes = torch.bincount(taken).argsort(descending=True, stable=True)
+        else:
+            mean, deviations = taken.mean(dim=0), torch.diag(taken.std(dim=0))
+            probes = torch.stack([mean - deviations, mean + deviations], dim=1).flatten(0, 1)
+        return actions.embed(probes[:_MOST_PROBES]).numpy()
+
+    def _moves(self, wanted: Floats, known: Sequence[Change] = ()) -> dict[Change, list[_Move]]:
+        """Return each amount's move under each plausible change, and under the `known` ones.
+
+        Args:
+            wanted: the policy's embedded action in each row.
+        """
+        tuning = self.settings.tuning
+        ties = _ties(self.blocks, self._taken, wanted, self.log)
+        closest = sorted(ties, key=lambda name: -ties[name])[:_MOST_COLUMNS]
+        tests = sum(x.shape[1] for x in self.blocks.values()) or 1
+        surely_tied = {x for x in closest if ties[x] > -ndtri((1 - tuning.reject) / 2 / tests)}
+        tied = [
+            x for x in self.blocks if x in closest and ties[x] > ndtri((1 + tuning.suspect) / 2)
+        ]
+        own = [x for x in self.blocks if x in self.state and x in closest]
+        changes = dict.fromkeys([*self._plausible(own, tied, surely_tied), *known])
+        if not changes:
+            return {}
+
+        changed = {name for change in changes for name in change}
+        blocks = {name: x for name, x in self.blocks.items() if name in own or name in changed}
+        taken = {name for name in blocks if name in self.state}
+        rough = self.values().numpy()
+        blocks[_VALUE] = _features(rough[self._tokens])[:, :1]
+        regression = _Regression(blocks, self._taken, wanted, self._returns(rough), self._weights)
+
+        found = {}
+        for change in changes:
+            leaves = change[0] in self.state
+            # Beside the state's own value, a spare column cannot stand in for its curvature.
+            columns = taken if leaves or self._steps <= 1 else taken | {_VALUE}
+            before = regression.terms(columns)
+            after = regression.terms(columns ^ set(change))
+            level = tuning.suspect if leaves and surely_tied & set(change) else tuning.reject
+            found[change] = [
+                self._move(before[:, amount], after[:, amount], level)
+                for amount in range(self.log.amounts)
+            ]
+        return found
+
+    def _plausible(self, own: list[str], tied: list[str], surely_tied: set[str]) -> list[Change]:
+        """List the changes to try. Only a column that goes with the action can matter.
+
+        Args:
+            own: the state's columns that go with it most.
+            tied, surely_tied: the columns that do so beyond chance, at two levels.
+        """
+        suspects = []
+        if self.is_guessed and own:
+            state = {name: self.blocks[name] for name in own}
+            tuning = self.settings.tuning
+            suspects = _may_follow(state, self.later, self._taken, self.log.sample, tuning)
+        left_out = [x for x in tied if x not in self.state]
+        changes = [[x for x in suspects if x in self.later]]
+        if surely_tied:
+            changes.append([x for x in suspects if x in tied])
+        changes += [[x] for x in suspects if x in surely_tied]
+        changes += [[x] for x in left_out]
+        changes.append(left_out)
+        return [tuple(x) for x in changes if x]
+
+    def _move(self, before: Floats, after: Floats, level: float) -> _Move:
+        """Judge a move, from each row's term of the mean prediction before and after a change."""
+        tuning = self.settings.tuning
+        terms = self._as_terms(after - before)
+        noise = self._as_terms(before).half_width(tuning.suspect)
+        least = max(tuning.matters * noise, tuning.negligible * self._steps * float(after.std()))
+        size = abs(terms.mean)
+        return _Move(terms, is_sure=size > terms.half_width(level), matters=size > least)
+
+    def _as_terms(self, by_row: Floats) -> Terms:
+        sample = self.log.sample
+        return Terms(
+            units=sample.unit.numpy()[self._tokens],
+            episodes=sample.episode.numpy()[self._tokens],
+            counts=self._weights,
+            sums=self._weights * self._steps * by_row,
+        )
+
+    def _returns(self, values: Floats) -> Floats:
+        """Return what follows each row, (rows, amounts).
+
+        For the reward that is r + γ V(s'). Further outcomes have no V, and take their logged sums.
+        """
+        sample = self.log.sample
+        backups = sample.rewards.numpy() + sample.discounts.numpy() * np.roll(values, -1)
+        sums = [discounted_returns(x, sample.discounts).numpy() for x in sample.amounts.T[1:]]
+        return np.column_stack([backups, *sums])[self._tokens]
+
+    @cached_property
+    def _tokens(self) -> Integers:
+        return self.log.sample.sources.numpy()
+
+    @cached_property
+    def _weights(self) -> Floats:
+        return self.log.sample.sample_weights.numpy()[self._tokens]
+
+    @cached_property
+    def _taken(self) -> Floats:
+        """Return the embedded action of each row."""
+        assert self.log.actions
+        return self.log.actions.embed(self.log.sample.actions[self._tokens]).numpy()
+
+    @cached_property
+    def _steps(self) -> float:
+        return episode_worth(self.log.totals, self.log.discount, self.settings.stages)
 
 
 def _ties(
@@ -125,32 +280,49 @@ def _may_follow(
 
 
 class _Regression:
-    """This regresses the outcome on any of the `blocks` of features, from one Gram matrix."""
+    """This regresses returns on any of the `blocks` of features, from one Gram matrix.
+
+    Args:
+        taken, wanted: the logged action and the policy's, embedded, (rows, features).
+        returns: (rows, amounts).
+        weights: the rows' sample weights.
+    """
 
     def __init__(
-        self, blocks: Mapping[str, Floats], taken: Floats, wanted: Floats, outcome: Floats
+        self,
+        blocks: Mapping[str, Floats],
+        taken: Floats,
+        wanted: Floats,
+        returns: Floats,
+        weights: Floats,
     ) -> None:
-        self._owners = np.array(["", *(name for name, x in blocks.items() for _ in x.T)], object)
-        states = np.hstack([np.ones((len(outcome), 1)), *blocks.values()])
+        self._owners = ["", *(name for name, x in blocks.items() for _ in x.T)]
+        states = np.hstack([np.ones((len(returns), 1)), *blocks.values()])
         common = np.argsort(-taken.var(axis=0))[:_MOST_COLUMNS]
-        self._logged, self._wanted = (
-            np.hstack([states, states * (wanted * x).sum(axis=1)[:, None], x[:, common]])
-            for x in (taken, wanted)
+
+        def features(actions: Floats) -> Floats:
+            match = (wanted * actions).sum(axis=1, keepdims=True)
+            return np.hstack([states, states * match, actions[:, common]])
+
+        self._logged = features(taken)
+        self._wanted = features(wanted)
+        self._weights = weights / weights.mean()
+        self._returns = returns - np.average(returns, axis=0, weights=weights)
+        weighted = self._weights[:, None] * self._logged
+        self._gram = weighted.T @ self._logged + np.eye(weighted.shape[1]) / 100
+        self._right_sides = np.column_stack(
+            [weighted.T @ self._returns, self._weights @ self._wanted]
         )
-        self._gram = self._logged.T @ self._logged + np.eye(self._logged.shape[1]) / 100
-        self._outcome = outcome - outcome.mean()
 
     def terms(self, names: set[str]) -> Floats:
-        """Return each row's term of the mean prediction at the policy's action."""
+        """Return each row's term of the mean prediction at the policy's action, (rows, amounts)."""
         used = np.ones(len(self._gram), bool)
         used[: 2 * len(self._owners)] = [x in ("", *names) for x in self._owners] * 2
-        sides = np.column_stack([self._outcome @ self._logged, self._wanted.mean(axis=0)])
-        solved = np.zeros_like(sides)
-        solved[used] = np.linalg.solve(self._gram[np.ix_(used, used)], sides[used])
-        fitted, adjoint = (self._logged @ solved).T
-        return np.asarray(
-            self._wanted @ solved[:, 0] + len(fitted) * adjoint * (self._outcome - fitted)
-        )
+        solved = np.zeros_like(self._right_sides)
+        solved[used] = np.linalg.solve(self._gram[np.ix_(used, used)], self._right_sides[used])
+        slopes, adjoint = solved[:, :-1], solved[:, -1:]
+        residuals = self._returns - self._logged @ slopes
+        return np.asarray(self._wanted @ slopes + (self._logged @ adjoint) * residuals)
 
 
 def _features(cells: NDArray[Any]) -> Floats:

@@ -13,7 +13,7 @@ from tdformer.models.adaptive.model import AdaptiveTDTransformer
 
 _ESTIMATORS = ("auto", "td", "model", "importance", "doubly-robust")
 _METHODS = ("auto", "softmax", "softmax-backup", "cot", "kernel")
-_LONGEST_HORIZON = 10_000
+LONGEST_HORIZON = 10_000
 _LONGEST_HISTORY = 64
 _DEEPEST = 100_000
 
@@ -49,8 +49,8 @@ class Settings:
             if (value := getattr(self, name)) is not None or name in ("seed", "history"):
                 require_whole(option(name), value, least)
                 vars(self)[name] = int(value)
-        remedy = f"at most {_LONGEST_HORIZON:,}, or leave it out and give a gamma below 1"
-        require(option("horizon"), self.horizon, (self.stages or 0) <= _LONGEST_HORIZON, remedy)
+        remedy = f"at most {LONGEST_HORIZON:,}, or leave it out and give a gamma below 1"
+        require(option("horizon"), self.horizon, (self.stages or 0) <= LONGEST_HORIZON, remedy)
         require(option("depth"), self.depth, (self.depth or 0) <= _DEEPEST, f"at most {_DEEPEST:,}")
         require(
             option("history"),

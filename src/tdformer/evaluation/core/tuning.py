@@ -148,6 +148,7 @@ class Tuning:
 
     # Warnings
     history_components: tuple[int, int] = (12, 6)  # of the last move and the state: 84 features
+    late_share: float = 0.03  # of an outcome's variance; misfit on Markov logs leaves half of that
     few_dominant_units: float = 2.5  # one or two episodes carry the variance
     poor_fit: float = -0.25  # R²; noise alone takes sound values a little below 0
     overshoot: float = 0.01  # of the bounds' span: an estimate this far out is moved in

@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import product
 
 import numpy as np
 from torch import Tensor
 
 from tdformer._messages import Caveat, InputError, option
-from tdformer.evaluation.checks.guesses import shifts
 from tdformer.evaluation.checks.held_out import Explanation
 from tdformer.evaluation.core.targets import Target
 from tdformer.evaluation.critics.base import Critic
@@ -21,6 +19,7 @@ from tdformer.evaluation.estimators.importance import WEIGHTED
 from tdformer.evaluation.estimators.logged import Statistics, of_logging_policy
 from tdformer.evaluation.estimators.model import MODEL
 from tdformer.evaluation.fit.amendments import StepEffect
+from tdformer.evaluation.fit.doubts import doubts_about, guess_of
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.scores import MARKOV, PROPENSITIES, Score, Shift
 from tdformer.logs.columns.states import STEP
@@ -157,7 +156,7 @@ def _of_others(
             every, notes = [Scored(x.score) for x in every[1:]], (*notes, _ABOUT_MEMORY)
         moved = _shifts(plain, solved.target)
         scores = [_with_late_steps(_with_unshown(x.score, fit), plain, False) for x in every]
-        scores = [_with_heavy_units(_with_shifts(x, moved, fit), fit) for x in scores]
+        scores = [_with_heavy_units(_with_doubts(x, moved, plain), fit) for x in scores]
         critics = {
             x.score.estimator: x.critic for x in every[: None if fit is plain else 1] if x.critic
         }
@@ -215,19 +214,31 @@ def _with_unshown(score: Score, fit: Fit) -> Score:
     return score.each(lambda x, k: x.diagnosed(uncovered=1.0) if fit.log.never_shows(k) else x)
 
 
-def _shifts(fit: Fit, target: Target) -> tuple[Shift, ...]:
-    values = partial(fit.held_out_values, fit.log.sample)
-    return tuple(shifts(fit.log, fit.passes.pieces.roles, target, values, fit.settings))
+def _shifts(fit: Fit, target: Target) -> list[tuple[Shift, ...]]:
+    """Return, for each amount, how other readings of a guessed state would move its value."""
+    deciding = doubts_about(fit).deciding
+    guess = guess_of(fit)
+    return guess.shifts(target, deciding) if guess else [()] * fit.log.amounts
 
 
-def _with_shifts(score: Score, moved: tuple[Shift, ...], fit: Fit) -> Score:
-    """Add the shifts that a guessed state may cause.
+def _with_doubts(score: Score, shifts: list[tuple[Shift, ...]], fit: Fit) -> Score:
+    """Add what speaks against the log's state to the score of each amount."""
+    by_propensities = score.assumes < MARKOV and fit.clocked(False).trusts_propensities
 
-    Logged propensities make up for a missing column, and plain weights need no state at all.
-    """
-    if fit.trusts_propensities and score.assumes < MARKOV:
-        moved = tuple(x for x in moved if x.columns[0] in x.state and score.assumes > PROPENSITIES)
-    return score.diagnosed(shifts=moved)
+    def applies(shift: Shift) -> bool:
+        """Logged propensities make up for a missing column, and plain weights need no state."""
+        if not by_propensities:
+            return True
+        return shift.columns[0] in shift.state and score.assumes > PROPENSITIES
+
+    def doubted(own: Score, amount: int) -> Score:
+        return own.diagnosed(
+            shifts=tuple(filter(applies, shifts[amount])),
+            late_effect=doubts_about(fit).late_effect,
+            by_propensities=by_propensities,
+        )
+
+    return score.each(doubted)
 
 
 def _about_propensities(fit: Fit) -> tuple[Note, ...]:

@@ -226,6 +226,8 @@ def _of_table(solved: SolvedTable, mean: Mean, score: Score, amount: int) -> Sco
     # Where the logger is random, a cell is empty by luck, and its action is a typical one.
     prior = cast(CountedLogger, fit.logger).priors[0]
     by_luck = prior / (counts.sum(dim=1, keepdim=True) + prior) > fit.settings.tuning.notable
+    # A pair that was logged and has no count was set aside, for leading into a loop.
+    by_luck = by_luck & (solution.by_state(np.ones(len(solution.design.pairs))) == 0)
     empty = visits[:, None] * policy * (counts == 0)
     uncovered = float(visits[-1] + (empty * ~by_luck).sum())
     advantages = (counts * (q - (counts * q).sum(1, True) / counts.sum(1, True)).square()).nansum()

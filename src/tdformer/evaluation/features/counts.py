@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from scipy.sparse import csr_array, diags_array, eye_array
-from scipy.sparse.csgraph import breadth_first_order
+from scipy.sparse.csgraph import breadth_first_order, connected_components
 from scipy.sparse.linalg import SuperLU, gmres, splu
 from torch import Tensor
 
@@ -21,7 +21,7 @@ from tdformer.evaluation.core.log import Log
 from tdformer.evaluation.core.lstd import Design, Solution
 from tdformer.evaluation.core.neighbours import nearest
 from tdformer.evaluation.core.targets import Target
-from tdformer.evaluation.core.tuning import Tuning
+from tdformer.evaluation.core.tuning import TUNING, Tuning
 from tdformer.logs.columns import Flags, Floats, Integers
 from tdformer.logs.columns.states import StateSchema
 from tdformer.td.context import Context, and_one_more
@@ -377,7 +377,9 @@ class TableSolution(Solution):
         if self.horizon is None and self.policy is None:
             # The logging policy did leave its loops, and the log was only cut off before then.
             moves = moves.among(_can_escape(moves, self.design.table.size)[moves.here])
-        elif self.horizon is None:
+        elif self.horizon is None and self.policy is not None:
+            while (is_doubtful := _in_doubtful_loops(moves, self.policy)).any():
+                moves = moves.among(~is_doubtful)
             moves = moves._replace(discounts=moves.discounts.clip(max=_BELOW_ONE * moves.counts))
         return TableEquations(self.design, moves, self.policy)
 
@@ -404,6 +406,32 @@ class TableSolution(Solution):
 
 def _or_one(sums: Floats) -> Floats:
     return np.where(sums > 0, sums, 1.0)
+
+
+def _in_doubtful_loops(moves: Moves, policy: Floats) -> Flags:
+    """Flag the moves of rare pairs that shut a policy, (states, actions), in a loop without pay.
+
+    A pair that was seen once or twice may well have a way out that the log does not show. Without
+    a discount such a loop would be visited for ever, and each of its errors counted as often. So
+    those pairs are taken as never seen. A loop that pays has no finite value, and is left to fail.
+    """
+    size, width = policy.shape
+    pair = moves.here * width + moves.action
+    counts = np.bincount(pair, moves.counts, size * width).reshape(size, width)
+    squares = np.bincount(pair, moves.squares, size * width).reshape(size, width)
+    is_rare = counts**2 < TUNING.enough * squares  # by Kish's effective number
+    # An action that was never taken is stood in for by all those that were.
+    takes_any = ((policy > 0) & (counts == 0)).any(axis=1)
+    is_followed = (policy[moves.here, moves.action] > 0) | takes_any[moves.here]
+    is_followed &= moves.counts > 0
+
+    here, there = moves.here[is_followed], moves.there[is_followed]
+    graph = csr_array((np.ones(len(here)), (here, there)), (size, size))
+    loop = connected_components(graph, connection="strong")[1]
+    leaves = (loop[moves.here] != loop[moves.there]) | (moves.discounts < moves.counts)
+    pays = moves.rewards[:, 0] != 0
+    is_shut = ~np.isin(loop[moves.here], loop[moves.here[is_followed & (leaves | pays)]])
+    return np.asarray(is_followed & is_shut & is_rare[moves.here, moves.action])
 
 
 def _can_escape(moves: Moves, size: int) -> Flags:

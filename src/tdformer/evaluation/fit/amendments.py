@@ -127,8 +127,8 @@ def step_effects(
     taken = step.new_zeros(len(tokens), 0)
     if by_action and log.actions:
         taken = log.actions.embed(sample.actions[tokens])
-    explained = _explained(sample.states[tokens], taken, columns, weights, design)
-    left, is_left = covariances(columns - explained)
+    fitted = explained(sample.states[tokens], taken, columns, weights, design)
+    left, is_left = covariances(columns - fitted)
     # An imperfect fit leaves a little of any trend that the state carries.
     found = (is_related & is_left & (left / plain > tuning.unexplained_trend)).view(4, -1)
     # Terminations are too few to show that their trend has stopped.
@@ -139,9 +139,10 @@ def step_effects(
     ]
 
 
-def _explained(
+def explained(
     states: Tensor, taken: Tensor, columns: Tensor, weights: Tensor, design: Design | None
 ) -> Tensor:
+    """Regress the columns on the states' features and on what was `taken`, and return the fit."""
     if design is None:
         is_named = bool((taken == taken.round()).all())
         entry = torch.cat([states, taken * is_named], dim=1).unique(dim=0, return_inverse=True)[1]

@@ -172,6 +172,11 @@ class Fit:
             given = torch.from_numpy(found.log.schema.with_clocks(given.numpy(), steps))
         return found.asked(self.settings, given, self.passes.layout.by_episode)
 
+    @property
+    def design_of_states(self) -> Design | None:
+        """Return rough features of the states, or None if they are the entries of a table."""
+        return None if self.is_table(True) else self._halves[0].design
+
     def step_effects(self, on_policy: bool) -> list[StepEffect]:
         """Return the step's effect on each amount.
 
@@ -179,8 +184,7 @@ class Fit:
         """
 
         def test(by_action: bool) -> list[StepEffect]:
-            design = None if self.is_table(True) else self._halves[0].design
-            return step_effects(self.log, design, by_action, self.settings)
+            return step_effects(self.log, self.design_of_states, by_action, self.settings)
 
         if not self.log.survey.steps.high:
             return [StepEffect.NONE] * self.log.amounts

@@ -92,11 +92,28 @@ def conclude(scores: Sequence[Score], facts: Facts, asked: str = "auto") -> Conc
 def _gaps(
     score: Score, scores: Sequence[Score], alone: Mapping[str, Verdict], confidence: float
 ) -> list[Gap]:
+    """Return the score's gap to each other estimator that may refute it.
+
+    If they disagree, the answer must hold the value of an equal, and the whole interval of one
+    that assumes less.
+    """
     found = []
-    for other in (x for x in scores if x is not score and x.assumes <= score.assumes):
-        if other.refutation and alone[other.estimator].value is not None:
-            own = Estimate.scored(other)
-            below, above = own.sides(confidence) if other.assumes < score.assumes else (0, 0)
-            gap, held = own - Estimate.scored(score), (own.value - below, own.value + above)
-            found.append(Gap(other.refutation, gap, other.estimator, held, other.is_reserve))
+    for other in scores:
+        interval = alone[other.estimator].interval
+        if other is score or other.assumes > score.assumes or not (other.refutation and interval):
+            continue
+        theirs = Estimate.scored(other)
+        held = theirs.value, theirs.value
+        if other.assumes < score.assumes:
+            below, above = theirs.sides(confidence)
+            interval = held = theirs.value - below, theirs.value + above
+        gap = Gap(
+            other.refutation,
+            theirs - Estimate.scored(score),
+            name=other.estimator,
+            interval=interval,
+            held=held,
+            only_warns=other.is_reserve,
+        )
+        found.append(gap)
     return found

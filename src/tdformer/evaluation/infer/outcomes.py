@@ -1,12 +1,12 @@
 """Each further outcome is judged as the reward is, with an estimator of its own."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from tdformer._messages import Caveat
 from tdformer.evaluation.infer.choice import conclude
-from tdformer.evaluation.infer.verdict import Facts, status_of
+from tdformer.evaluation.infer.verdict import Facts, status_of, with_new
 from tdformer.evaluation.infer.wording import worded
 from tdformer.evaluation.scores import Score
 
@@ -26,6 +26,9 @@ class Outcome:
     @property
     def status(self) -> Literal["ok", "doubtful", "failed"]:
         return status_of(self.value, self.warnings)
+
+    def doubted(self, doubts: Sequence[Caveat]) -> "Outcome":
+        return replace(self, warnings=with_new(self.warnings, doubts))
 
     def to_dict(self) -> dict[str, Any]:
         interval = self.interval and list(self.interval)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tdformer.evaluation.infer.conditions import Condition, Table, best_condition
+from tdformer.evaluation.infer.doubts import has_doubt_about_the_log
 from tdformer.evaluation.infer.intervals import Estimate, stretches
 from tdformer.evaluation.infer.verdict import Facts, Verdict
 from tdformer.evaluation.scores import Score
@@ -50,22 +51,25 @@ def differences(
     estimates = {name: x.estimate for name, x in verdicts.items() if x.estimate}
     if len(estimates) < 2:
         return Differences([], frozenset(), 1.0)
-    (every, to_best), found, beaten = stretches(list(estimates.values()), confidence), [], set()
-    own = dict(zip(estimates, to_best, strict=True))
+    stretch, to_best = stretches(list(estimates.values()), confidence)
+    stretch_to_best = dict(zip(estimates, to_best, strict=True))
+    pairs, beats = [], set()
     for first, second in combinations(estimates, 2):
+        better, worse = verdicts[first], verdicts[second]
         gap = estimates[first] - estimates[second]
-        below, above = gap.sides(confidence, every)
-        is_sound = verdicts[first].is_sound and verdicts[second].is_sound
-        low, high = float(gap.value - below), float(gap.value + above)
-        if math.isfinite(below + above):
-            is_clear = is_sound and (high < 0 if is_cost else low > 0)
-            found.append(Difference(first, second, gap.value, (low, high), is_clear))
-        if (
-            verdicts[first].is_sound
-            and abs(gap.value) > gap.sides(confidence, own[second])[is_cost]
-        ):
-            beaten.add((first, second))
-    return Differences(found, frozenset(beaten), every)
+        below, above = gap.sides(confidence, stretch)
+        # Two values are no further apart than their bounds are.
+        low = max(float(gap.value - below), better.bounds[0] - worse.bounds[1])
+        high = min(float(gap.value + above), better.bounds[1] - worse.bounds[0])
+        if math.isfinite(high - low):
+            leaves_out_zero = high < 0 if is_cost else low > 0
+            is_clear = leaves_out_zero and better.is_sound and worse.is_sound
+            pairs.append(Difference(first, second, gap.value, (low, high), is_clear))
+        toward_zero = gap.sides(confidence, stretch_to_best[second])[is_cost]
+        can_rule_out = better.is_sound and not has_doubt_about_the_log(worse.caveats)
+        if can_rule_out and abs(gap.value) > toward_zero:
+            beats.add((first, second))
+    return Differences(pairs, frozenset(beats), stretch)
 
 
 def found_splits(

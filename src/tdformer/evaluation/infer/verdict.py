@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -11,8 +10,8 @@ import numpy as np
 from tdformer._messages import Caveat
 from tdformer.evaluation.core.tuning import TUNING, Tuning
 from tdformer.evaluation.infer.intervals import Estimate
-from tdformer.evaluation.infer.wording import about_a_guess, worded
-from tdformer.evaluation.scores import Diagnostics, Score, beyond_chance, events_unseen
+from tdformer.evaluation.infer.wording import about_a_guess, about_a_late_effect, worded
+from tdformer.evaluation.scores import MARKOV, Diagnostics, Score, beyond_chance, events_unseen
 from tdformer.logs.columns import Floats
 
 
@@ -66,13 +65,15 @@ class Facts:
 class Gap(NamedTuple):
     """A gap is how far something else says that the answer is too low, with the warning for that.
 
-    One to another estimator has that one's `name`, and the interval to hold if the two disagree.
+    One to another estimator has that one's `name` and `interval`, and the range to be `held` if
+    the two disagree.
     One to a cruder estimator `only_warns`, and is no measure of the answer's bias.
     """
 
     code: str
     estimate: Estimate
     name: str = ""
+    interval: tuple[float, float] | None = None
     held: tuple[float, float] | None = None
     only_warns: bool = False
 
@@ -84,6 +85,7 @@ class Verdict:
     Attributes:
         is_refuted: something in the log speaks against what the estimator assumes.
         is_sound: any warnings are only about the values of single states.
+        bounds: the least and the most that the value can be.
     """
 
     caveats: list[Caveat]
@@ -92,6 +94,7 @@ class Verdict:
     estimate: Estimate | None = None
     is_refuted: bool = False
     is_sound: bool = False
+    bounds: tuple[float, float] = (-math.inf, math.inf)
 
 
 def status_of(value: float | None, caveats: list[Caveat]) -> Literal["ok", "doubtful", "failed"]:
@@ -99,60 +102,152 @@ def status_of(value: float | None, caveats: list[Caveat]) -> Literal["ok", "doub
 
 
 def judge(score: Score, facts: Facts, others: Sequence[Gap] = ()) -> Verdict:
-    tuning, found, (lowest, highest) = facts.tuning, score.diagnostics, facts.bounds
-    gaps = [*(Gap(code, Estimate.of(x)) for code, x in score.checks.items()), *others]
+    """Return the score's value and interval, with the reasons to doubt them."""
+    found = score.diagnostics
     estimate = _with_what_is_not_shown(Estimate.scored(score), found, facts)
-    caveats = _about_the_log(estimate, facts) + _about_the_support(found, tuning)
-    doubts = _about_the_assumptions(found, facts)
+    caveats = _about_the_log(estimate, facts) + _about_the_support(found, facts.tuning)
+    asides = _about_the_predictions(found, facts)
 
-    # The largest gap is bias as far as it is beyond chance. One that is sure, and larger than the
-    # interval allowed for, is warned of.
-    matters = min(estimate.sides(tuning.suspect))
-    shown, held = 0.0, list[float]()
-    for code, gap, name, theirs, only_warns in gaps:
-        size = max(abs(gap.value) - facts.noise, 0)
-        is_warned = size > max(gap.allowed(tuning.reject), matters)
-        if is_warned and code not in (x.code for x in doubts):
-            other, reach = estimate.value + gap.value, gap.allowed(facts.confidence)
-            low, high = theirs or (other - reach, other + reach)
-            doubts.append(worded(code, name=repr(name), value=other, low=low, high=high))
-        if is_warned and theirs:
-            held += theirs
-        elif not only_warns:
-            shown = max(shown, beyond_chance(size, gap.allowed(tuning.suspect)))
-    estimate = replace(estimate, bias=estimate.bias | {f"gap of {id(score)}": np.array([shown])})
+    gaps = [*(Gap(code, Estimate.of(x)) for code, x in score.checks.items()), *others]
+    weighed = _weighed(gaps, estimate, facts)
+    refutations = one_of_each(_about_the_assumptions(score, facts) + weighed.warnings)
+    caveats += refutations
+    if not needs_no_state(score, facts):
+        caveats = with_new(caveats, _about_late_effects(found, facts.tuning))
+    shown = {f"gap of {id(score)}": np.array([weighed.bias])}
+    estimate = replace(estimate, bias=estimate.bias | shown)
 
+    lowest, highest = facts.bounds
     raw = estimate.value if score.exact is None else score.exact
-    value, overshoot = min(max(raw, lowest), highest), max(lowest - raw, raw - highest)
+    value = min(max(raw, lowest), highest)
     below, above = estimate.sides(facts.confidence)
     # What the log does not show may hold a termination, which is worth 0.
     may_end = any(estimate.unknown) or facts.tail_steps * facts.tail_share
     floor, ceiling = (min(lowest, 0.0), max(highest, 0.0)) if may_end else facts.bounds
-    low = max(min(estimate.value - below, value, *held), floor)
-    high = min(max(estimate.value + above, value, *held), ceiling)
-    caveats, asides = caveats + doubts, _about_the_predictions(found, facts)
+    lower, higher = _other_readings(found, facts)
+    low = max(min(estimate.value - below, value, *weighed.held) - lower, floor)
+    high = min(max(estimate.value + above, value, *weighed.held) + higher, ceiling)
+
     figures = {"value": raw, "low": lowest, "high": highest}
-    slack = tuning.overshoot * facts.span(found.state_values) + facts.noise
-    for code, fails in (
-        ("undetermined", math.isnan(below + above) or not math.isfinite(raw + low + high)),
-        ("impossible_value", overshoot > max(below, above) + slack),
-        ("diverged", facts.is_wild(found.state_values, found.state_values)),
-    ):
-        if fails:
-            return Verdict([worded(code, **figures), *caveats, *asides])
-    beyond = (x for x in found.shifts if abs(x.size) > (below, above)[x.size > 0] + facts.noise)
-    caveats += [about_a_guess(x, value) for x in islice(beyond, 1)]
-    if overshoot > facts.noise:
+    if failure := _failure(raw, (below, above), (low, high), found, facts):
+        return Verdict([worded(failure, **figures), *caveats, *asides])
+    caveats += _about_a_guess(found, value, (below, above), facts)
+    if abs(raw - value) > facts.noise:
         caveats.append(worded("clipped_value", **figures))
-    own = facts.own_range[1] - facts.own_range[0]
-    most = min(
-        tuning.matters * (highest - lowest), own if found.uncovered is not None else math.inf
-    )
-    if high - low > most + facts.noise and highest > lowest:
+    if _is_wide(high - low, found, facts):
         caveats.append(worded("wide_interval", low=facts.own_range[0], high=facts.own_range[1]))
     # A difference from it is of the value as reported, and allows for all that was added here.
-    estimate = replace(estimate, value=value).widened(value - below - low, high - value - above)
-    return Verdict(caveats + asides, value, (low, high), estimate, bool(doubts), not caveats)
+    added = max(value - below - low, lower), max(high - value - above, higher)
+    estimate = replace(estimate, value=value).widened(*added)
+    return Verdict(
+        caveats + asides,
+        value=value,
+        interval=(low, high),
+        estimate=estimate,
+        is_refuted=bool(refutations),
+        is_sound=not caveats,
+        bounds=(floor, ceiling),
+    )
+
+
+def one_of_each(caveats: Sequence[Caveat]) -> list[Caveat]:
+    """Return the first warning with each code."""
+    firsts: dict[str, Caveat] = {}
+    for caveat in caveats:
+        firsts.setdefault(caveat.code, caveat)
+    return list(firsts.values())
+
+
+def with_new(caveats: Sequence[Caveat], more: Sequence[Caveat]) -> list[Caveat]:
+    """Add the warnings whose codes are not there yet."""
+    known = {x.code for x in caveats}
+    return [*caveats, *(x for x in more if x.code not in known)]
+
+
+def needs_no_state(score: Score, facts: Facts) -> bool:
+    """Tell whether a value rests on logged propensities, and mostly on logged steps."""
+    return score.diagnostics.by_propensities and facts.tail_share <= facts.tuning.matters
+
+
+def _other_readings(found: Diagnostics, facts: Facts) -> tuple[float, float]:
+    """Return how far below and above a value the other readings of a guessed state may put it."""
+    below = above = 0.0
+    for shift in found.shifts:
+        size, chance = shift.terms.mean, shift.terms.half_width(facts.confidence)
+        below = max(below, chance - size)
+        above = max(above, chance + size)
+    return below, above
+
+
+def _about_a_guess(
+    found: Diagnostics, value: float, sides: tuple[float, float], facts: Facts
+) -> list[Caveat]:
+    """Warn of a shift beyond the interval's `sides`, or else of one that decides other values."""
+    for shift in found.shifts:
+        size = shift.terms.mean
+        if abs(size) > sides[size > 0] + facts.noise:
+            return [about_a_guess(shift, value)]
+    return [about_a_guess(x, value) for x in found.shifts if x.is_deciding][:1]
+
+
+class _Weighed(NamedTuple):
+    """What the gaps come to: `warnings`, a bound on the `bias`, and values to be `held`."""
+
+    warnings: list[Caveat]
+    bias: float
+    held: list[float]
+
+
+def _weighed(gaps: Sequence[Gap], estimate: Estimate, facts: Facts) -> _Weighed:
+    """The largest gap is bias as far as it is beyond chance.
+
+    One that is sure, and larger than the interval allowed for, is warned of.
+    """
+    tuning = facts.tuning
+    allowed_for = min(estimate.sides(tuning.suspect))
+    warnings, held = list[Caveat](), list[float]()
+    bias = 0.0
+    for gap in gaps:
+        size = max(abs(gap.estimate.value) - facts.noise, 0)
+        is_warned = size > max(gap.estimate.allowed(tuning.reject), allowed_for)
+        if is_warned:
+            other = estimate.value + gap.estimate.value
+            reach = gap.estimate.allowed(facts.confidence)
+            low, high = gap.interval or (other - reach, other + reach)
+            warnings.append(worded(gap.code, name=repr(gap.name), value=other, low=low, high=high))
+        if is_warned and gap.held:
+            held += gap.held
+        elif not gap.only_warns:
+            bias = max(bias, beyond_chance(size, gap.estimate.allowed(tuning.suspect)))
+    return _Weighed(warnings, bias, held)
+
+
+def _failure(
+    raw: float,
+    sides: tuple[float, float],
+    interval: tuple[float, float],
+    found: Diagnostics,
+    facts: Facts,
+) -> str | None:
+    """Return the code of the reason, if the `raw` estimate gives no answer."""
+    if math.isnan(sum(sides)) or not math.isfinite(raw + sum(interval)):
+        return "undetermined"
+    lowest, highest = facts.bounds
+    slack = facts.tuning.overshoot * facts.span(found.state_values) + facts.noise
+    if max(lowest - raw, raw - highest) > max(sides) + slack:
+        return "impossible_value"
+    if facts.is_wild(found.state_values, found.state_values):
+        return "diverged"
+    return None
+
+
+def _is_wide(width: float, found: Diagnostics, facts: Facts) -> bool:
+    """Set a width against what the rewards allow, and for another policy against the returns."""
+    lowest, highest = facts.bounds
+    most = facts.tuning.matters * (highest - lowest)
+    if found.uncovered is not None:
+        most = min(most, facts.own_range[1] - facts.own_range[0])
+    return width > most + facts.noise and highest > lowest
 
 
 def _with_what_is_not_shown(estimate: Estimate, found: Diagnostics, facts: Facts) -> Estimate:
@@ -209,8 +304,11 @@ def _about_the_support(found: Diagnostics, tuning: Tuning) -> list[Caveat]:
     return [worded(code, share=share) for code, share, most in shares if share > most]
 
 
-def _about_the_assumptions(found: Diagnostics, facts: Facts) -> list[Caveat]:
+def _about_the_assumptions(score: Score, facts: Facts) -> list[Caveat]:
+    found = score.diagnostics
     caveats = []
+    if score.assumes >= MARKOV:
+        caveats += _about_late_effects(found, facts.tuning)
     if found.history_gain > facts.tuning.notable and _rests_on_states(found, facts):
         caveats.append(worded("history_would_help", share=found.history_gain))
     if (ratio := found.mean_ratio) is not None:
@@ -219,6 +317,13 @@ def _about_the_assumptions(found: Diagnostics, facts: Facts) -> list[Caveat]:
             worded("implausible_propensities", name=facts.propensities, value=ratio, cause=cause)
         )
     return caveats
+
+
+def _about_late_effects(found: Diagnostics, tuning: Tuning) -> list[Caveat]:
+    """Warn of a large one only. An imperfect fit leaves small ones in any large log."""
+    if found.late_effect and found.late_effect.share > tuning.late_share:
+        return [about_a_late_effect(found.late_effect.lag)]
+    return []
 
 
 def _rests_on_states(found: Diagnostics, facts: Facts) -> bool:

@@ -8,6 +8,10 @@ _ALLOWED = "the range that the logged rewards allow, {low:.4g} to {high:.4g}"
 _LONGER = f"Log more and longer episodes, lower gamma, or give {option('horizon')}."
 _THEIRS = "{value:.4g} ({low:.4g} to {high:.4g})"
 _HISTORY = option("history")
+_SHARED = (
+    "That showed in {subject}, whose warning has the remedy. It is a doubt about the log, so any "
+    "answer or ranking from it may be wrong."
+)
 
 # A name is a warning's code, and after any slash the case that these words are for.
 WARNINGS = {
@@ -64,15 +68,25 @@ WARNINGS = {
         "this policy's value may be biased. Add what is missing to the state, such as a velocity "
         f"or the last action, or raise {_HISTORY}."
     ),
+    "delayed_effects/log": (
+        "In this log, actions have an effect {steps} later that the state does not carry, so the "
+        "value of any other policy may be biased. Add what is missing to the state, such as a "
+        "velocity or the actions since then."
+    ),
+    "delayed_effects/shared": f"Actions have later effects that the state does not show. {_SHARED}",
+    "guessed_state/shared": f"The state was guessed, and values turn on that guess. {_SHARED}",
+    "history_would_help/shared": f"The state seems to miss something. {_SHARED}",
+    "propensities_disagree/shared": f"There is hidden state or confounding. {_SHARED}",
+    "implausible_propensities/shared": f"The propensities are not those of the actions. {_SHARED}",
     "guessed_state/taken": (
         "The state was guessed, and without {columns} a linear fit moves the value to about "
-        "{value:.4g}. Leave out whatever was measured after the action, as {other} does. If all "
-        "was known before it, give {own}."
+        "{value:.4g}. The interval holds both readings. Leave out whatever was measured after the "
+        "action, as {other} does. If all was known before it, give {own}."
     ),
     "guessed_state/left_out": (
         "The state was guessed, and with {columns} in it a linear fit moves the value to about "
-        "{value:.4g}. Add whatever was known before the action, as {other} does. If all was "
-        "measured after it, give {own}."
+        "{value:.4g}. The interval holds both readings. Add whatever was known before the action, "
+        "as {other} does. If all was measured after it, give {own}."
     ),
     "estimators_disagree": (
         f"The {{name}} estimator says {_THEIRS}, so one of the two is wrong, and {_WIDENED} to "
@@ -139,14 +153,18 @@ def worded(kind: str, /, **figures: object) -> Caveat:
     return Caveat(kind.partition("/")[0], WARNINGS[kind].format(**figures))
 
 
+def about_a_late_effect(lag: int) -> Caveat:
+    return worded("delayed_effects/log", steps="a step" if lag == 1 else f"{lag} steps")
+
+
 def about_a_guess(shift: Shift, value: float) -> Caveat:
-    columns, state, size = shift
+    columns, state = shift.columns, shift.state
     other = [x for x in (*state, *columns) if (x in state) != (x in columns)]
     own, named = (f"state=[{listed(x, len(x))}]" for x in (state, other))
     return worded(
         f"guessed_state/{'taken' if columns[0] in state else 'left_out'}",
         columns=listed(columns),
-        value=value + size,
+        value=value + shift.terms.mean,
         own=own,
         other=f"{named} (--state)" if other else f"a constant column as {option('state')}",
     )

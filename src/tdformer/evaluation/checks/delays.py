@@ -1,0 +1,103 @@
+"""Whether actions have effects that come late, and that the state does not carry meanwhile.
+
+If the state is Markov, an earlier action says nothing of a step's outcome once that step's own
+state and action are known. So both the earlier action and the outcome are regressed on those, and
+the covariance of the two residuals is tested (Shah and Peters, 2020).
+"""
+
+from collections.abc import Callable
+
+import torch
+from scipy.special import ndtri
+from torch import Tensor
+
+from tdformer.evaluation.core.log import Log
+from tdformer.evaluation.core.tuning import Tuning
+from tdformer.evaluation.scores import LateEffect
+
+# From states, further inputs, columns and the rows' weights, to the columns' fitted values.
+Regression = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+
+# These bound the regression's size.
+_LONGEST_LAG = 16
+_MOST_ROWS = 8000
+_MOST_ACTIONS = 8
+_MOST_COLUMNS = 128
+_MOST_CROSSED = 12
+
+
+def late_effect(
+    log: Log, regression: Regression, is_table: bool, tuning: Tuning
+) -> LateEffect | None:
+    """Return the strongest such effect that is beyond chance."""
+    sample = log.sample
+    if log.actions is None or not log.survey.steps.high:
+        return None
+    tokens = sample.sources[:: len(sample.sources) // _MOST_ROWS + 1]
+    weights = sample.sample_weights[tokens]
+    if len(tokens) < tuning.enough or not weights.any():
+        return None
+    weights = weights / weights.sum()
+
+    actions = log.actions.standardised(sample.actions)
+    actions = actions - weights @ actions[tokens]
+    actions = actions[:, actions[tokens].var(dim=0).argsort(descending=True)[:_MOST_ACTIONS]]
+    earlier = _earlier_actions(log, tokens, actions)
+    outcomes = _outcomes(log, tokens, weights)
+    columns = torch.cat([earlier, outcomes], dim=1)
+    columns = columns - weights @ columns
+    inputs = log.actions.embed(sample.actions[tokens])
+    if not (is_table and log.actions.labels):  # there each pair has a mean of its own
+        inputs = torch.cat([inputs, _linear_inputs(log, tokens, actions[tokens], weights)], dim=1)
+    residuals = columns - regression(sample.states[tokens], inputs, columns, len(tokens) * weights)
+    earlier, outcomes = residuals.split([earlier.shape[1], outcomes.shape[1]], dim=1)
+
+    # Each of these is (lags · actions, outcomes).
+    weighted = weights[:, None] * earlier
+    covariances = weighted.T @ outcomes
+    errors = (weighted.square().T @ outcomes.square()).sqrt()
+    shares = covariances.square() / (weighted * earlier).sum(dim=0)[:, None]
+    least_errors = -ndtri((1 - tuning.reject) / 2 / covariances.numel())
+    shares = shares.where(covariances.abs() > least_errors * errors, 0).amax(dim=1)
+    if not shares.max() > 0:
+        return None
+    return LateEffect(lag=1 + int(shares.argmax()) // actions.shape[1], share=float(shares.max()))
+
+
+def _earlier_actions(log: Log, tokens: Tensor, actions: Tensor) -> Tensor:
+    """Return the actions 1, 2, … steps before, (tokens, lags · actions), or 0 where none was."""
+    sample = log.sample
+    found = []
+    for lag in range(1, min(_LONGEST_LAG, int(log.survey.steps.high)) + 1):
+        before = (tokens - lag).clamp(min=0)
+        is_known = (
+            sample.is_source[before]
+            & (sample.episode[before] == sample.episode[tokens])
+            & (sample.step[before] == sample.step[tokens] - lag)
+        )
+        found.append(actions[before] * is_known[:, None])
+    return torch.cat(found, dim=1)
+
+
+def _outcomes(log: Log, tokens: Tensor, weights: Tensor) -> Tensor:
+    """Return each step's amounts, its termination and its move, with a variance of 1 each."""
+    sample = log.sample
+    observations = sample.states[:, : min(log.schema.width, _MOST_COLUMNS)]
+    ends = sample.discounts[tokens, None] == 0
+    moves = (observations.roll(-1, 0)[tokens] - observations[tokens]) * ~ends
+    return _standardised(torch.cat([sample.amounts[tokens], ends, moves], dim=1), weights)
+
+
+def _linear_inputs(log: Log, tokens: Tensor, taken: Tensor, weights: Tensor) -> Tensor:
+    """Return the state's columns and their products with the action, which a kernel only nears."""
+    states = _standardised(log.sample.states[tokens, :_MOST_COLUMNS], weights)
+    crossed = states[:, :_MOST_CROSSED, None] * taken[:, None]
+    return torch.cat([states, crossed.flatten(1)], dim=1)
+
+
+def _standardised(columns: Tensor, weights: Tensor) -> Tensor:
+    """A column that varies only by rounding becomes 0."""
+    centred = columns - weights @ columns
+    deviations = (weights @ centred.square()).sqrt()
+    varies = deviations > 1e-9 * columns.abs().amax(dim=0)
+    return (centred / deviations).where(varies, 0)
