@@ -4,10 +4,13 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
 from functools import reduce
 from itertools import chain, islice
 from operator import add
 from pickle import PicklingError
+from threading import Event
 from typing import Any, Self, TypeVar
 
 import joblib
@@ -61,6 +64,59 @@ def in_threads(work: Callable[[_Job], _Done], jobs: Iterable[_Job]) -> Iterator[
             yield from (x.result() for x in running)
     finally:
         torch.set_num_threads(threads)
+
+
+class _Cancelled(BaseException):
+    """It ends a job whose outcome nobody waits for any more."""
+
+
+# The events of all the `side_by_side` calls that this thread works for.
+_CANCELLATIONS: ContextVar[tuple[Event, ...]] = ContextVar("cancellations", default=())
+# The threads that torch had before `on_one_thread`.
+_CORES: ContextVar[int | None] = ContextVar("cores", default=None)
+
+
+@contextmanager
+def on_one_thread() -> Iterator[None]:
+    """Let each of torch's operations run on one thread. `side_by_side` still uses the others."""
+    threads = torch.get_num_threads()
+    token = _CORES.set(_CORES.get() or threads)
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+        _CORES.reset(token)
+
+
+def side_by_side(jobs: Sequence[Callable[[], _Done]], device: torch.device) -> list[_Done]:
+    """Run the first job in this thread, and each other one in a thread of its own.
+
+    Small operations gain little from several threads each, so this is how they fill the cores. If
+    one job fails or is interrupted, the others end at their next `stop_if_cancelled`. On a GPU, or
+    if torch is given one thread, the jobs run in turn.
+    """
+    cores = _CORES.get() or torch.get_num_threads()
+    if cores == 1 or len(jobs) == 1 or device.type != "cpu":
+        return [job() for job in jobs]
+    cancelled = Event()
+
+    def in_background(job: Callable[[], _Done]) -> _Done:
+        _CANCELLATIONS.set((*_CANCELLATIONS.get(), cancelled))
+        torch.set_num_threads(1)
+        return job()
+
+    with on_one_thread(), ThreadPoolExecutor(len(jobs) - 1) as pool:
+        running = [pool.submit(copy_context().run, in_background, job) for job in jobs[1:]]
+        try:
+            return [jobs[0](), *(job.result() for job in running)]
+        finally:
+            cancelled.set()
+
+
+def stop_if_cancelled() -> None:
+    if any(event.is_set() for event in _CANCELLATIONS.get()):
+        raise _Cancelled
 
 
 def in_parallel(

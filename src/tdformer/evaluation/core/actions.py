@@ -51,6 +51,11 @@ class DiscreteActions:
 
     labels: tuple[Any, ...]
 
+    @property
+    def width(self) -> int:
+        """Return the width of a standardised action."""
+        return len(self.labels)
+
     def read(self, actions: NDArray[Any], count: int) -> Tensor:
         """Turn the log's actions, or a user's, into indices."""
         width = len(self.labels[0]) if isinstance(self.labels[0], tuple) else 1
@@ -173,6 +178,10 @@ class ContinuousActions:
         strengths, directions = torch.linalg.eigh(GaussianKernel()(landmarks, landmarks))
         kept = strengths > 1e-6 * strengths[-1]
         return cls(mean, spread, landmarks, directions[:, kept] / strengths[kept].sqrt())
+
+    @property
+    def width(self) -> int:
+        return len(self.mean)
 
     def read(self, actions: NDArray[Any], count: int) -> Tensor:
         width = len(self.mean)

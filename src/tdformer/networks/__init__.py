@@ -1,0 +1,1 @@
+"""Ensembles of small ReLU networks, their losses, and how they are trained."""
