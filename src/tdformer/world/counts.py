@@ -32,7 +32,7 @@ class CountedModel(Model):
         pairs, self._order = (table.locate(steps.states) * actions + steps.actions).sort(
             stable=True
         )
-        # The steps of pair p lie between `_edges[p]` and `_edges[p + 1]` on a line of their weights.
+        # On a line of their weights, the steps of pair p lie between edges p and p + 1.
         weights = torch.ones_like(steps.durations) if steps.weights is None else steps.weights
         self._line = pad(weights[self._order].cumsum(dim=0), (1, 0))
         self._edges = self._line[torch.searchsorted(pairs, torch.arange(table.size * actions + 1))]

@@ -172,7 +172,7 @@ class _Fitting:
         return losses.to(network.layers[0])
 
     def _needs_past(self, model: LearnedModel, trainer: Trainer) -> bool:
-        """Tell whether the action before goes with the held-out errors of a column or the reward."""
+        """Tell whether the action before goes with held-out errors of the moves or the reward."""
         steps = self.steps
         rows = (steps.follows & (steps.fold < model.members)).nonzero()[:, 0]
         rows = rows[:: len(rows) // _PROBED_STEPS + 1]

@@ -1,0 +1,206 @@
+"""Several policies are rolled out together, so that they share each call of the model.
+
+Run i of every policy meets the same noise, whatever its company. Their differences are then less
+noisy than their values.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tdformer._messages import InputError, option
+from tdformer.evaluation.core.settings import Settings
+from tdformer.evaluation.core.targets import Target
+from tdformer.evaluation.imagining.runs import Runs
+from tdformer.logs.columns import Flags, Floats, Integers
+from tdformer.policies.calling import one_blas_thread
+from tdformer.policies.memory import Memory
+from tdformer.world.base import Model, ModelState, Starts
+from tdformer.world.rollouts import Moment, Rollout
+
+_LEAST_CHANCE = 1e-3  # a run that is less likely to be still going changes no answer
+_MODEL_STREAM, _POLICY_STREAM, _CHOICE_STREAM = 11, 12, 22
+
+
+class UnansweredError(InputError):
+    """A policy may know the logged states only, as one that looks them up does."""
+
+
+@contextmanager
+def asking_off_the_log() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise UnansweredError(
+            f"The policy failed on a state that the model imagined ({type(error).__name__}: "
+            f"{error}). Let it answer for any state, or set {option('estimator')} to 'td'."
+        ) from error
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Record:
+    """A record has a row for each step of each run, in order of step and then of run.
+
+    A termination is not drawn. It lowers the chance that the run is still `alive`.
+
+    Attributes:
+        alive: that chance before the step.
+        going_on: the chance that it goes on after the step, if it was alive.
+        ongoing, final, ending, left_range, disagreement: as in a model's `Step`.
+    """
+
+    step: Integers
+    run: Integers
+    states: Floats
+    actions: NDArray[Any]
+    alive: Floats
+    going_on: Floats
+    ongoing: Floats
+    final: Floats
+    ending: Floats
+    left_range: Flags
+    disagreement: Floats
+
+    def __len__(self) -> int:
+        return len(self.step)
+
+    def __getitem__(self, rows: Flags | Integers | slice) -> "Record":
+        return Record(**{name: column[rows] for name, column in vars(self).items()})
+
+    @classmethod
+    def joined(cls, parts: Sequence["Record"]) -> "Record":
+        names = [each.name for each in fields(cls)]
+        return cls(**{name: np.concatenate([getattr(x, name) for x in parts]) for name in names})
+
+    @property
+    def amounts(self) -> Floats:
+        """Return each step's mean amounts, whether or not it terminates, (rows, amounts)."""
+        return self.ongoing + self.ending[:, None] * (self.final - self.ongoing)
+
+
+class _Player:
+    """A player asks one policy for its actions, and keeps its memory of each run."""
+
+    def __init__(self, target: Target, settings: Settings) -> None:
+        self.failure: UnansweredError | None = None
+        self._target = target
+        self._rng = settings.rng(_POLICY_STREAM)
+        self._memory: Memory | None = None
+        self._remembered_runs = np.zeros(0, np.int64)
+
+    def act(self, states: Tensor, runs: Integers, draws: Tensor) -> Tensor | None:
+        """Return the actions, or None if the policy fails, which does not stop the others."""
+        if self._memory is not None and len(runs) < len(self._remembered_runs):
+            self._memory = self._memory[self._remembered_runs.searchsorted(runs)]
+        self._remembered_runs = runs
+        try:
+            with asking_off_the_log():
+                actions, self._memory = self._target.step(states, self._memory, self._rng, draws)
+        except UnansweredError as error:
+            self.failure = error
+            return None
+        return actions
+
+
+class _Company:
+    """A company has the runs of several policies in one row, one policy after another."""
+
+    def __init__(
+        self, targets: Sequence[Target], every: Sequence[Runs], most_runs: int, settings: Settings
+    ) -> None:
+        self.players = [_Player(target, settings) for target in targets]
+        self.own_run = np.concatenate([np.arange(len(runs)) for runs in every])
+        self.lifetime = np.concatenate([runs.lifetime for runs in every])
+        self._edges = np.cumsum([0, *map(len, every)])
+        self._most_runs = most_runs
+        self._model_rng = settings.rng(_MODEL_STREAM)
+        self._choice_rng = settings.rng(_CHOICE_STREAM)
+
+    def parts(self, runs: Integers) -> list[slice]:
+        """Return where each policy's are among some runs, which are in order."""
+        return [slice(*ends) for ends in pairwise(runs.searchsorted(self._edges).tolist())]
+
+    def act(self, blank: Tensor, state: ModelState, runs: Tensor) -> Tensor:
+        """A policy that fails takes the `blank` action for a last step."""
+        actions = blank.new_zeros(len(runs), *blank.shape)
+        own_runs = self.own_run[runs.numpy()]
+        draws = torch.from_numpy(self._choice_rng.random(self._most_runs)[own_runs])
+        for place, part in enumerate(self.parts(runs.numpy())):
+            if part.start == part.stop:
+                continue
+            taken = self.players[place].act(state.observations[part], own_runs[part], draws[part])
+            if taken is None:
+                self.lifetime[self._edges[place] : self._edges[place + 1]] = 0
+            else:
+                actions[part] = taken
+        return actions
+
+    def draw(self, runs: Tensor) -> Tensor:
+        return torch.from_numpy(self._model_rng.random(self._most_runs)[self.own_run[runs.numpy()]])
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Recorder:
+    """A recorder rolls policies out in a model.
+
+    Attributes:
+        blank_action: an action's shape and type.
+        most_runs: that any policy has.
+        leaving_ends: to leave the log's range counts as a termination.
+    """
+
+    model: Model
+    starts: Starts
+    blank_action: Tensor
+    most_runs: int
+    leaving_ends: bool
+    settings: Settings
+
+    def record(
+        self, targets: Sequence[Target], every: Sequence[Runs]
+    ) -> list[Record | UnansweredError]:
+        """Return the record of each policy's runs, or why it has none."""
+        company = _Company(targets, every, self.most_runs, self.settings)
+        origins = torch.from_numpy(np.concatenate([runs.origin for runs in every]))
+        members = torch.from_numpy(np.concatenate([runs.member for runs in every]))
+        state = self.model.reset(self.starts[origins], members)
+        rollout = Rollout(self.model, state, partial(company.act, self.blank_action), company.draw)
+
+        alive = np.ones(len(origins))
+        steps: list[list[Record]] = [[] for _ in targets]
+        with one_blas_thread(), torch.no_grad():
+            for step, moment in enumerate(rollout):
+                runs = moment.runs.numpy()
+                rows = self._rows_of(moment, step, company.own_run[runs], alive)
+                for own, part in zip(steps, company.parts(runs), strict=True):
+                    own.append(rows[part])
+                alive = alive * rows.going_on
+                goes_on = (company.lifetime[runs] > step + 1) & (alive > _LEAST_CHANCE)
+                rollout.keep(torch.from_numpy(goes_on))
+                alive = alive[goes_on]
+        pairs = zip(company.players, steps, strict=True)
+        return [player.failure or Record.joined(own) for player, own in pairs]
+
+    def _rows_of(self, moment: Moment, step: int, runs: Integers, alive: Floats) -> Record:
+        ending, left_range = moment.step.ending.numpy(), moment.step.left_range.numpy()
+        return Record(
+            step=np.full(len(runs), step),
+            run=runs,
+            states=moment.state.observations.numpy(),
+            actions=moment.actions.numpy(),
+            alive=alive,
+            going_on=(1 - ending) * ~(left_range & self.leaving_ends),
+            ongoing=moment.step.ongoing.numpy(),
+            final=moment.step.final.numpy(),
+            ending=ending,
+            left_range=left_range,
+            disagreement=moment.step.disagreement.numpy(),
+        )

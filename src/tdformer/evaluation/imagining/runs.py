@@ -1,0 +1,105 @@
+"""The plan of a policy's rollouts: how many there are, where they start, and how long they last."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from tdformer.evaluation.core.settings import Settings
+from tdformer.evaluation.core.survey import steps_worth
+from tdformer.logs.columns import Floats, Integers
+from tdformer.world.base import ALL_MEMBERS
+
+LONGEST_ROLLOUT = 3000  # steps; it settles γ up to 0.998
+_MEAN_RUNS_PER_MEMBER = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Timeline:
+    """A timeline has an entry for each imagined step.
+
+    Attributes:
+        discounts: γ to the power of the step.
+        worths: the discounted steps whose rewards are taken to equal this one's. It is 1, but for
+            the last step, which stands for all that follow.
+        is_cut_short: the steps end at the longest rollout, and not at a horizon or a low discount.
+    """
+
+    discounts: Floats
+    worths: Floats
+    is_cut_short: bool
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Timeline":
+        gamma, horizon = settings.gamma, settings.stages
+        discounts = gamma ** np.arange(
+            min(horizon or LONGEST_ROLLOUT, LONGEST_ROLLOUT), dtype=float
+        )
+        discounts = discounts[discounts >= settings.tuning.last_discount]
+        steps = len(discounts)
+        rest = steps_worth(gamma, horizon and horizon - steps + 1)
+        worths = np.append(np.ones(steps - 1), rest if math.isfinite(rest) else 1.0)
+        return cls(discounts, worths, is_cut_short=steps == LONGEST_ROLLOUT != horizon)
+
+    def __len__(self) -> int:
+        return len(self.discounts)
+
+
+@dataclass(frozen=True, eq=False)
+class Runs:
+    """Runs are the N rollouts of one policy.
+
+    Attributes:
+        origin: the place of each one's start among the start states.
+        member: the one that it follows, or `ALL_MEMBERS`.
+        lifetime: the most steps that it takes.
+    """
+
+    origin: Integers
+    member: Integers
+    lifetime: Integers
+
+    def __len__(self) -> int:
+        return len(self.origin)
+
+
+@dataclass(frozen=True, eq=False)
+class Blocks:
+    """In each of `count` blocks, one run follows each member, and twice as many follow their mean.
+
+    The members' runs in a block share a start. Late steps count for little, so as the discount
+    falls, fewer blocks are carried on: in proportion to its square root.
+    """
+
+    count: int
+    members: int
+    timeline: Timeline
+
+    @classmethod
+    def of_about(cls, runs: float, members: int, timeline: Timeline) -> "Blocks":
+        return cls(math.ceil(runs / ((1 + _MEAN_RUNS_PER_MEMBER) * members)), members, timeline)
+
+    @property
+    def mean_runs(self) -> int:
+        """Return the runs in a block that follow the members' mean."""
+        return _MEAN_RUNS_PER_MEMBER * self.members
+
+    @cached_property
+    def carried(self) -> Integers:
+        """Return the number of blocks that take each step."""
+        shares = np.minimum(1, 2 * np.sqrt(self.timeline.discounts))
+        carried: Integers = np.ceil(self.count * shares).astype(np.int64)
+        return carried
+
+    def runs(self, shuffled_starts: Integers) -> Runs:
+        """Deal the start states out in turn, in that order."""
+        size = self.members + self.mean_runs
+        block, place = np.divmod(np.arange(self.count * size), size)
+        follows_mean = place >= self.members
+        turn = np.where(follows_mean, follows_mean.cumsum() - 1, block)
+        return Runs(
+            origin=shuffled_starts[turn % len(shuffled_starts)],
+            member=np.where(follows_mean, ALL_MEMBERS, place),
+            lifetime=np.searchsorted(-self.carried, -block, side="left"),
+        )
