@@ -33,8 +33,8 @@ def ablated() -> Iterator[Arrays]:
 
     Their columns are the `ALLOWANCES`. A failed answer's interval is NaN.
     """
-    from tdformer.evaluation.api import comparison, result
     from tdformer.evaluation.infer.choice import conclude
+    from tdformer.evaluation.results import comparison, result
 
     spy, found = mock.Mock(wraps=conclude), Arrays()
     with mock.patch.object(comparison, "conclude", spy), mock.patch.object(result, "conclude", spy):

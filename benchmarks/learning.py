@@ -20,7 +20,7 @@ import torch
 import tdformer
 from benchmarks.cache import Arrays, cached
 from benchmarks.tables import print_header, print_row
-from tdformer.agent import planning
+from tdformer.control.agent import planning
 from tdformer.models import pretrained
 from tdformer.tasks.collecting import made
 from tdformer.td import Transitions

@@ -12,11 +12,11 @@ from typer.testing import CliRunner
 import tdformer
 import tdformer.tasks
 from tdformer import Agent, InputError
-from tdformer.agent import attention, endings, imagining, learners, model, planning
-from tdformer.agent.attention import Ridge
-from tdformer.agent.spaces import Actions, columns_of
-from tdformer.agent.tuning import AgentTuning
 from tdformer.cli import app
+from tdformer.control.agent import attention, endings, imagining, learners, model, planning
+from tdformer.control.agent.attention import Ridge
+from tdformer.control.agent.spaces import Actions, columns_of
+from tdformer.control.agent.tuning import AgentTuning
 
 # Fewer imagined tokens need a larger decay.
 SMALL = AgentTuning(

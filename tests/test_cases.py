@@ -11,8 +11,8 @@ import tdformer
 from benchmarks.cases import ALWAYS, CASES, NEVER, TRIALS, for_good, steps_of
 from benchmarks.families import table
 from benchmarks.processes import Process, textbook
-from tdformer.evaluation.api import comparison
 from tdformer.evaluation.infer.conditions import Condition
+from tdformer.evaluation.results import comparison
 from tdformer.logs.columns.states import STEP, StateField, StateSchema
 from tests.decisions import steering
 from tests.processes import autoregression, codes

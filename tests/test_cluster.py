@@ -15,10 +15,10 @@ import torch
 from distributed import Client, WorkerPlugin
 
 import tdformer
-from tdformer import _cluster
 from tdformer.models import SoftmaxTDTransformer
 from tdformer.pretraining import Recipe
 from tdformer.studies.experiments import Setup
+from tdformer.support import cluster as _cluster
 from tdformer.tasks import BoyanChains
 from tests.cluster import Cluster
 from tests.decisions import lookup, steering, table_log

@@ -12,7 +12,7 @@ import pytest
 
 import tdformer
 from tdformer import InputError
-from tdformer._parallel import in_parallel
+from tdformer.support.parallel import in_parallel
 from tdformer.tasks import collect
 from tdformer.tasks.metaworld import MetaWorld
 

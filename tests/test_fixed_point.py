@@ -10,20 +10,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tdformer
-from tdformer.evaluation.core.errors import THROUGH_FIT, Asked, weigh
-from tdformer.evaluation.core.log import Request
-from tdformer.evaluation.core.settings import Settings
-from tdformer.evaluation.core.sums import DenseSolution, dense_sums
-from tdformer.evaluation.core.targets import LoggingPolicy, as_target
-from tdformer.evaluation.features.nystrom import Nystrom
-from tdformer.evaluation.features.pairs import PairKernel
-from tdformer.evaluation.features.scaling import Scaler, Warp
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.logs.streaming.opening import read_whole
 from tdformer.models import KernelTDTransformer
 from tdformer.models.adaptive.heads import Heads
+from tdformer.policies.targets import LoggingPolicy, as_target
+from tdformer.settings.arguments import Settings
 from tdformer.td import MaternKernel, Transitions
 from tdformer.td.scan import accumulate
+from tdformer.transitions.log import Request
+from tdformer.transitions.scaling import Scaler, Warp
+from tdformer.values.errors import THROUGH_FIT, Asked, weigh
+from tdformer.values.features.nystrom import Nystrom
+from tdformer.values.features.pairs import PairKernel
+from tdformer.values.sums import DenseSolution, dense_sums
 from tests.processes import autoregression
 
 GAMMA = 0.9

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import tdformer
-from tdformer.evaluation.core.log import Passes
+from tdformer.transitions.log import Passes
 from tests.decisions import steering
 from tests.processes import autoregression, autoregression_values, codes, counted_chain, walk
 from tests.tuned import FEW_CENTRES, Tuned, in_pieces_of

@@ -13,9 +13,9 @@ import torch
 
 import tdformer
 from tdformer import InputError
-from tdformer.evaluation.core.settings import Settings
-from tdformer.evaluation.core.targets import as_target
 from tdformer.policies.calling import UserPolicy
+from tdformer.policies.targets import as_target
+from tdformer.settings.arguments import Settings
 from tdformer.tasks import collect
 from tests.decisions import steering
 from tests.test_other_policies import holds

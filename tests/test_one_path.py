@@ -10,19 +10,19 @@ import torch
 from scipy import stats
 
 import tdformer
-from tdformer.evaluation.api.result import only_result
-from tdformer.evaluation.core.log import Request
-from tdformer.evaluation.core.lstd import Design
-from tdformer.evaluation.core.settings import Settings
-from tdformer.evaluation.core.sums import DenseSolution, dense_sums
-from tdformer.evaluation.core.targets import as_target
-from tdformer.evaluation.critics.base import Features, Solved
 from tdformer.evaluation.estimators.base import Estimator, Scored, on_sample
 from tdformer.evaluation.estimators.logged import of_logging_policy
 from tdformer.evaluation.estimators.scoring import Valuation, valued
 from tdformer.evaluation.fit.fit import Fit
+from tdformer.evaluation.results.result import only_result
 from tdformer.evaluation.scores import Score
 from tdformer.logs.streaming.opening import read_whole
+from tdformer.policies.targets import as_target
+from tdformer.settings.arguments import Settings
+from tdformer.transitions.log import Request
+from tdformer.values.critics.base import Features, Solved
+from tdformer.values.lstd import Design
+from tdformer.values.sums import DenseSolution, dense_sums
 from tests.decisions import GAMMA, exact_q, lookup, steered_value, steering, table_log
 from tests.processes import autoregression
 from tests.tuned import BRIEF_TRAINING, FEW_CENTRES, Tuned, in_pieces_of

@@ -46,7 +46,7 @@ def test_a_report_does_not_replace_a_compared_policy(run, given):
 def test_a_process_that_is_terminated_while_writing_leaves_the_whole_file_only(tmp_path):
     code = (
         "import os, signal\n"
-        "from tdformer._files import write_atomically\n"
+        "from tdformer.support.files import write_atomically\n"
         "os.fsync = lambda _: signal.raise_signal(signal.SIGTERM)\n"
         "write_atomically('out', b'whole')"
     )

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import tdformer
-from tdformer._storage import Format
+from tdformer.support.storage import Format
 from tests import surface
 from tests.decisions import steering
 from tests.stored_objects import AGENTS, EVALUATORS, POLICIES

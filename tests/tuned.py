@@ -4,11 +4,11 @@ from dataclasses import fields
 
 import torch
 
-from tdformer.evaluation.api.evaluator import Evaluator
-from tdformer.evaluation.api.functions import compare_with, evaluate_with
-from tdformer.evaluation.core.settings import Settings
-from tdformer.evaluation.core.tuning import Tuning
+from tdformer.api.evaluator import Evaluator
+from tdformer.api.functions import compare_with, evaluate_with
 from tdformer.logs.limits import Sizes
+from tdformer.settings.arguments import Settings
+from tdformer.settings.tuning import Tuning
 
 FEW_CENTRES = {"centres": 300, "action_centres": 200}
 # For a test that two paths give the same answer, however good that is.

@@ -3,18 +3,18 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from tdformer._messages import Caveat, InputError
+from tdformer.support.messages import Caveat, InputError
 
 if TYPE_CHECKING:
-    from tdformer.agent.agent import Agent, load_agent
-    from tdformer.evaluation.api.comparison import Comparison
-    from tdformer.evaluation.api.evaluator import Evaluator, load_evaluator
-    from tdformer.evaluation.api.functions import compare, evaluate, fit, improve
-    from tdformer.evaluation.api.improvement import Improvement
-    from tdformer.evaluation.api.policy import Policy, load_policy
-    from tdformer.evaluation.api.result import Result, load_result
-    from tdformer.evaluation.api.rows import episode_values, row_values
+    from tdformer.api.evaluator import Evaluator, load_evaluator
+    from tdformer.api.functions import compare, evaluate, fit, improve
+    from tdformer.control.agent.agent import Agent, load_agent
+    from tdformer.control.improving.improvement import Improvement
+    from tdformer.control.improving.policy import Policy, load_policy
     from tdformer.evaluation.infer.ranking import Difference
+    from tdformer.evaluation.results.comparison import Comparison
+    from tdformer.evaluation.results.result import Result, load_result
+    from tdformer.evaluation.results.rows import episode_values, row_values
     from tdformer.logs.loading import Scan, load, scan
     from tdformer.logs.trajectories import Trajectories
     from tdformer.report.page import write_report
@@ -49,26 +49,26 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that `tdformer --help` does not wait for torch.
 _HOMES = {
-    "Agent": "agent.agent",
-    "Comparison": "evaluation.api.comparison",
+    "Agent": "control.agent.agent",
+    "Comparison": "evaluation.results.comparison",
     "Difference": "evaluation.infer.ranking",
-    "Evaluator": "evaluation.api.evaluator",
-    "Improvement": "evaluation.api.improvement",
-    "Policy": "evaluation.api.policy",
-    "Result": "evaluation.api.result",
+    "Evaluator": "api.evaluator",
+    "Improvement": "control.improving.improvement",
+    "Policy": "control.improving.policy",
+    "Result": "evaluation.results.result",
     "Scan": "logs.loading",
     "Trajectories": "logs.trajectories",
-    "compare": "evaluation.api.functions",
-    "episode_values": "evaluation.api.rows",
-    "evaluate": "evaluation.api.functions",
-    "fit": "evaluation.api.functions",
-    "improve": "evaluation.api.functions",
+    "compare": "api.functions",
+    "episode_values": "evaluation.results.rows",
+    "evaluate": "api.functions",
+    "fit": "api.functions",
+    "improve": "api.functions",
     "load": "logs.loading",
-    "load_agent": "agent.agent",
-    "load_evaluator": "evaluation.api.evaluator",
-    "load_policy": "evaluation.api.policy",
-    "load_result": "evaluation.api.result",
-    "row_values": "evaluation.api.rows",
+    "load_agent": "control.agent.agent",
+    "load_evaluator": "api.evaluator",
+    "load_policy": "control.improving.policy",
+    "load_result": "evaluation.results.result",
+    "row_values": "evaluation.results.rows",
     "scan": "logs.loading",
     "write_report": "report.page",
 }

@@ -8,7 +8,7 @@ import gymnasium as gym
 import pytest
 
 import tdformer
-from tdformer import _files
+from tdformer.support import files as _files
 
 
 class Chain(gym.Env):

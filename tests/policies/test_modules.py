@@ -11,9 +11,9 @@ from torch import nn
 
 import tdformer
 from tdformer import InputError
-from tdformer._devices import full_precision
 from tdformer.policies.adapters.compiled import portable
 from tdformer.policies.calling import UserPolicy
+from tdformer.support.devices import full_precision
 from tests.decisions import table_log
 from tests.policies.common import ask
 from tests.second_device import DEVICE, SecondDevice

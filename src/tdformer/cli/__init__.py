@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 import tdformer
-from tdformer._messages import ClusterError, InputError, printable
 from tdformer.cli.collecting import collect
 from tdformer.cli.deciding import compare, demo, improve
 from tdformer.cli.evaluating import evaluate, fit, predict, update
@@ -14,6 +13,7 @@ from tdformer.cli.inspecting import inspect
 from tdformer.cli.learning import learn
 from tdformer.cli.pretraining import pretrain
 from tdformer.cli.studying import study
+from tdformer.support.messages import ClusterError, InputError, printable
 
 _NO_MEMORY = "There is not enough memory. Use fewer rows, state columns, tasks or seeds."
 

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
-from tdformer._messages import InputError, printable
 from tdformer.cli import flags, printing
 from tdformer.cli.flags import Json, Seed, search_this_folder
+from tdformer.support.messages import InputError, printable
 
 
 def collect(

@@ -7,12 +7,12 @@ from typing import Annotated, Any
 import typer
 
 import tdformer
-from tdformer._display import comparison_lines, improvement_lines
-from tdformer._files import writable_file, write_atomically
-from tdformer._messages import InputError, quoted
-from tdformer._progress import working
 from tdformer.cli import flags, printing
 from tdformer.cli.reading import LogFile, reads_a_log
+from tdformer.evaluation.results.display import comparison_lines, improvement_lines
+from tdformer.support.files import writable_file, write_atomically
+from tdformer.support.messages import InputError, quoted
+from tdformer.support.progress import working
 
 _DEMO_GAMMA, _DEMO_EPISODES = 0.99, 100
 

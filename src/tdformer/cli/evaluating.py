@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import tdformer
-from tdformer._messages import InputError
-from tdformer._progress import working
 from tdformer.cli import flags, printing
 from tdformer.cli.flags import Json, Seed
 from tdformer.cli.reading import LogFile, reads_a_log
+from tdformer.support.messages import InputError
+from tdformer.support.progress import working
 
 if TYPE_CHECKING:
-    from tdformer.evaluation.api.evaluator import Evaluator
+    from tdformer.api.evaluator import Evaluator
 
 
 @reads_a_log
@@ -172,7 +172,7 @@ def update(
     as_json: Json = False,
 ) -> None:
     """Add new episodes to a saved result or fit. By default they are read as its first log was."""
-    from tdformer.evaluation.api.stored import EVALUATOR, sources_of
+    from tdformer.evaluation.results.stored import EVALUATOR, sources_of
 
     is_fit = EVALUATOR.holds(model)
     inputs, kind = (sources_of(model), "evaluator") if is_fit else ((), "result")
@@ -204,7 +204,7 @@ def predict(
     as_json: Json = False,
 ) -> None:
     """Print the value of each state, or a saved policy's action there, in the order given."""
-    from tdformer.evaluation.api.stored import POLICY
+    from tdformer.evaluation.results.stored import POLICY
 
     result = None if POLICY.holds(model) else tdformer.load_result(model)
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:

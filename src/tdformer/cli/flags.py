@@ -10,8 +10,8 @@ from typing import Annotated, Any
 import typer
 
 import tdformer
-from tdformer._files import stored_kind, writable_file
-from tdformer._messages import InputError, printable, quoted
+from tdformer.support.files import stored_kind, writable_file
+from tdformer.support.messages import InputError, printable, quoted
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 Seed = Annotated[int, typer.Option(min=0, help="The same seed gives the same answer.")]
@@ -71,7 +71,7 @@ def policy(text: str) -> Any:
             "it in a module of your own and give module:name, or export it as ONNX."
         )
     if Path(text).expanduser().is_file() or text.endswith(".safetensors"):
-        from tdformer.agent.agent import AGENT
+        from tdformer.control.agent.agent import AGENT
 
         return (tdformer.load_agent if AGENT.holds(text) else tdformer.load_policy)(text)
     return imported("--policy", text)
@@ -104,7 +104,7 @@ def check_destinations(
         outputs: pages, tables and other files that tdformer does not read back as its own.
         save, kind: a further output, and what is to be saved there, such as "result".
     """
-    from tdformer.evaluation.api.stored import EVALUATOR, sources_of
+    from tdformer.evaluation.results.stored import EVALUATOR, sources_of
     from tdformer.logs.formats.sources import files_of
 
     taken = [*files_of(log), *filter(None, inputs)]

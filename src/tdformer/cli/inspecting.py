@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from tdformer._messages import listed
 from tdformer.cli import flags, printing
 from tdformer.cli.reading import LogFile, reads_a_log
+from tdformer.support.messages import listed
 
 
 @reads_a_log

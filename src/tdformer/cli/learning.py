@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import tdformer
-from tdformer._files import existing_file, stored_kind, writable_file, write_atomically
-from tdformer._messages import InputError, printable
-from tdformer._progress import working
-from tdformer._signals import run_and_finish
 from tdformer.cli import flags, printing
+from tdformer.support.files import existing_file, stored_kind, writable_file, write_atomically
+from tdformer.support.messages import InputError, printable
+from tdformer.support.progress import working
+from tdformer.support.signals import run_and_finish
 
 if TYPE_CHECKING:
-    from tdformer.agent.agent import Agent
+    from tdformer.control.agent.agent import Agent
 
 
 def learn(

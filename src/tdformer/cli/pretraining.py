@@ -9,9 +9,9 @@ from typing import Annotated, Any
 
 import typer
 
-from tdformer._messages import InputError
 from tdformer.cli import printing
 from tdformer.cli.flags import Device, Json, imported
+from tdformer.support.messages import InputError
 
 
 class Model(StrEnum):

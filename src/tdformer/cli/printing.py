@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-from tdformer._display import (
+from tdformer.evaluation.results.display import (
     comparison_lines,
     labelled,
     result_lines,
     result_warnings,
     warning_lines,
 )
-from tdformer._messages import Caveat, as_cell, printable
+from tdformer.support.messages import Caveat, as_cell, printable
 
 if TYPE_CHECKING:
-    from tdformer.evaluation.api.comparison import Comparison
-    from tdformer.evaluation.api.result import Result
+    from tdformer.evaluation.results.comparison import Comparison
+    from tdformer.evaluation.results.result import Result
 
 
 def result(answer: "Result", as_json: bool, share: float | None = None) -> None:

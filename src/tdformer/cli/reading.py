@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import tdformer
-from tdformer._messages import InputError, option, printable
 from tdformer.cli.flags import names, typed
+from tdformer.support.messages import InputError, option, printable
 
 if TYPE_CHECKING:
-    from tdformer.evaluation.api.evaluator import Evaluator
+    from tdformer.api.evaluator import Evaluator
     from tdformer.logs.loading import Scan
     from tdformer.logs.trajectories import Trajectories
 
@@ -94,7 +94,7 @@ class LogFile:
         return tdformer.scan(self.path, **self.options)
 
     def _holds_a_fit(self) -> bool:
-        from tdformer._storage import kind_of
+        from tdformer.support.storage import kind_of
 
         kind = kind_of(self.path) if self.path.expanduser().is_file() else None
         if kind not in (None, "evaluator"):

@@ -33,8 +33,8 @@ def study(
     as_json: Json = False,
 ) -> None:
     """Measure a paper's claims. A claim that fails is a finding, and the exit status stays 0."""
-    from tdformer._cluster import spread_over
     from tdformer.studies.running import run_study
+    from tdformer.support.cluster import spread_over
 
     with spread_over(scheduler):
         outcome = run_study(

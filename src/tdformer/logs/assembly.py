@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tdformer._messages import InputError, option, quoted
 from tdformer.logs.columns import Flags, Floats
 from tdformer.logs.columns.actions import read_actions
 from tdformer.logs.columns.conversion import SECONDS
@@ -38,6 +37,7 @@ from tdformer.logs.episodes.ordering import Ordering, order_rows
 from tdformer.logs.notes import Note
 from tdformer.logs.options import ReadOptions
 from tdformer.logs.trajectories import Origin, Trajectories
+from tdformer.support.messages import InputError, option, quoted
 
 
 def assemble(

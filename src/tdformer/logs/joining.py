@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tdformer._messages import InputError, listed, option
 from tdformer.logs.columns.actions import sorted_labels
 from tdformer.logs.notes import joined
 from tdformer.logs.trajectories import Trajectories
+from tdformer.support.messages import InputError, listed, option
 
 
 def appended(old: Trajectories, new: Trajectories) -> Trajectories:

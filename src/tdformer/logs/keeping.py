@@ -8,8 +8,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tdformer._messages import InputError, listed, option, quoted
-from tdformer._storage import Description, Tensors
 from tdformer.logs.columns.states import StateSchema
 from tdformer.logs.columns.table import Columns
 from tdformer.logs.joining import action_names, appended, arrays_of
@@ -18,6 +16,8 @@ from tdformer.logs.notes import Note
 from tdformer.logs.streaming.piece import Piece
 from tdformer.logs.streaming.pieces import MemoryPieces
 from tdformer.logs.trajectories import Origin, Trajectories
+from tdformer.support.messages import InputError, listed, option, quoted
+from tdformer.support.storage import Description, Tensors
 
 _Arrays = dict[str, NDArray[Any]]
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from tdformer._messages import InputError, printable
+from tdformer.support.messages import InputError, printable
 
 MOST_COLUMNS = 20_000
 DEEPEST_NESTING = 32

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, fields, replace
 from functools import reduce
 from typing import Any, Literal
 
-from tdformer._messages import InputError, listed, option, quoted
 from tdformer.logs.assembly import assemble
 from tdformer.logs.columns.roles import assign_roles, spelling_of
 from tdformer.logs.columns.stages import refuse_total_row, unfolded
@@ -13,6 +12,7 @@ from tdformer.logs.formats.sources import files_of, open_columns
 from tdformer.logs.joining import action_names, appended
 from tdformer.logs.options import ActionType, Ends, ReadOptions
 from tdformer.logs.trajectories import Trajectories
+from tdformer.support.messages import InputError, listed, option, quoted
 
 NO_TRANSITIONS = (
     "no row has a next state or ends in a termination",

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from tdformer._messages import Caveat, option
+from tdformer.support.messages import Caveat, option
 
 _ASSUMPTIONS = {
     "sentence": "{0}",

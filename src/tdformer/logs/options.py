@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tdformer._messages import InputError, listed, option, quoted
 from tdformer.logs.columns.spelling import DATE_ORDERS, MARKS
+from tdformer.support.messages import InputError, listed, option, quoted
 
 Names = str | Sequence[str] | None
 ActionType = Literal["discrete", "continuous"]

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tdformer._messages import Caveat
 from tdformer.logs.columns import Flags, Floats, Integers
 from tdformer.logs.columns.conversion import as_date
 from tdformer.logs.columns.states import StateSchema
 from tdformer.logs.notes import Note, as_assumptions, as_warnings
+from tdformer.support.messages import Caveat
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from tdformer._arrays import Array, as_array
-from tdformer._checks import require, require_positive, require_whole
-from tdformer._messages import InputError
+from tdformer.support.arrays import Array, as_array
+from tdformer.support.checks import require, require_positive, require_whole
+from tdformer.support.messages import InputError
 from tdformer.td.algorithms import StepSize, schedule
 from tdformer.td.transitions import Transitions, as_queries
 

@@ -10,7 +10,7 @@ in the reverse order, so the two passes' inputs to a weight pair up into its gra
 
 from typing import Any
 
-from tdformer._arrays import Array, library_of
+from tdformer.support.arrays import Array, library_of
 
 DEEPEST = 4
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tdformer._arrays import Array, as_array
 from tdformer.models.base import PullBack, Slider, TDTransformer, apply, linear_tokens
 from tdformer.models.gram_recursion import DEEPEST, GramRecursion
+from tdformer.support.arrays import Array, as_array
 from tdformer.td.algorithms import StepSize
 from tdformer.td.transitions import Transitions, shares
 

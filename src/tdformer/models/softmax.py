@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
-from tdformer._checks import require
 from tdformer.models.base import TDTransformer, apply
+from tdformer.support.checks import require
 from tdformer.td.algorithms import StepSize
 from tdformer.td.kernels import Kernel
 from tdformer.td.transitions import Transitions, as_queries

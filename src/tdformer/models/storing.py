@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tdformer._checks import require_whole
-from tdformer._messages import InputError, listed, option
-from tdformer._storage import Description, Format, Tensors
 from tdformer.models.adaptive.model import AdaptiveTDTransformer
 from tdformer.models.base import TDTransformer
 from tdformer.models.chain_of_thought import ChainOfThoughtTDTransformer
 from tdformer.models.kernel import KernelTDTransformer
 from tdformer.models.linear import LinearTDTransformer
 from tdformer.models.softmax import SoftmaxTDTransformer
+from tdformer.support.checks import require_whole
+from tdformer.support.messages import InputError, listed, option
+from tdformer.support.storage import Description, Format, Tensors
 from tdformer.td import kernels
 
 _SHIPPED = Path(__file__).parent / "adaptive/weights.safetensors"

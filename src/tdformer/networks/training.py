@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdformer._devices import CPU, moved
-from tdformer._parallel import on_one_thread, side_by_side, stop_if_cancelled
-from tdformer._progress import progress_bar
 from tdformer.networks.ensemble import Ensemble
 from tdformer.networks.losses import Loss, at_rows
 from tdformer.networks.soap import Soap
+from tdformer.support.devices import CPU, moved
+from tdformer.support.parallel import on_one_thread, side_by_side, stop_if_cancelled
+from tdformer.support.progress import progress_bar
 
 WIDTH = 64  # of a hidden layer; enough for a few columns
 BATCH_ROWS = 256  # a step's products then cost about as much as its optimiser's

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
 from torch.distributions import Categorical, Distribution, OneHotCategorical
 
-from tdformer._messages import InputError, option
 from tdformer.policies.adapters import adapted
 from tdformer.policies.distributions import global_state, log_density, seeded
 from tdformer.policies.memory import Memory, takes_memory, with_memory
 from tdformer.policies.observations import Floats, Observations, Setting, without_last
+from tdformer.support.messages import InputError, option
 
 _SUM_TOLERANCE = 1e-3
 

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tdformer._messages import InputError, listed, option, quoted
 from tdformer.policies.names import by_name, is_bare, places_of
 from tdformer.policies.observations import Floats, Setting
+from tdformer.support.messages import InputError, listed, option, quoted
 
 _UNKNOWN_LABEL = -1
 _FLAG = " missing"  # ends the name of a column that flags the empty cells of another

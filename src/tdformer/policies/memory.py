@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from tdformer._messages import InputError
+from tdformer.support.messages import InputError
 
 _BY_ROW = (
     "The policy's memory does not have a row for each observation. Keep it in arrays or tensors "

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
 
-from tdformer._messages import InputError, listed, option
+from tdformer.support.messages import InputError, listed, option
 
 _GENERIC = r"(?:observations?|obs|states?|s)"
 

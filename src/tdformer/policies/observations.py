@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tdformer._messages import InputError, listed, option, quoted
 from tdformer.policies.names import by_name
+from tdformer.support.messages import InputError, listed, option, quoted
 
 Floats = NDArray[np.float64]
 

@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import Tensor
 
-from tdformer._messages import InputError, listed, option, printable
-from tdformer._storage import checksum
 from tdformer.models.storing import CHECKPOINT, WEIGHTS, describe
 from tdformer.pretraining.ensemble import Ensemble
 from tdformer.pretraining.metrics import Metrics
 from tdformer.pretraining.recipe import Recipe
 from tdformer.pretraining.streams import Source, sample
+from tdformer.support.messages import InputError, listed, option, printable
+from tdformer.support.storage import checksum
 
 _METRICS = "metrics."
 

@@ -8,11 +8,11 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor, nn
 
-from tdformer._arrays import Array, as_array, library_of
 from tdformer.models.base import TDTransformer
 from tdformer.models.storing import KINDS
 from tdformer.pretraining.members import Members
 from tdformer.pretraining.recipe import Recipe
+from tdformer.support.arrays import Array, as_array, library_of
 
 _BETA_1, _BETA_2, _EPSILON = 0.9, 0.999, 1e-8
 

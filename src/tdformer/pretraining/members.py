@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tdformer._arrays import Array, as_array, library_of
-from tdformer._messages import InputError
 from tdformer.models.base import TDTransformer
+from tdformer.support.arrays import Array, as_array, library_of
+from tdformer.support.messages import InputError
 from tdformer.td.transitions import Transitions
 
 

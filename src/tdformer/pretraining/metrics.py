@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tdformer._arrays import Array, library_of
-from tdformer._messages import InputError, listed
+from tdformer.support.arrays import Array, library_of
+from tdformer.support.messages import InputError, listed
 
 Measure = Callable[[Any], Mapping[str, float]]
 Metrics = dict[str, Tensor]

@@ -5,14 +5,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from tdformer._arrays import Array, as_array, library_of
-from tdformer._checks import require
-from tdformer._messages import option
 from tdformer.models.adaptive.model import AdaptiveTDTransformer
 from tdformer.models.base import TDTransformer, windows
 from tdformer.models.chain_of_thought import ChainOfThoughtTDTransformer
 from tdformer.pretraining.members import Members
 from tdformer.pretraining.recipe import Recipe
+from tdformer.support.arrays import Array, as_array, library_of
+from tdformer.support.checks import require
+from tdformer.support.messages import option
 from tdformer.td.measures import eun
 from tdformer.td.transitions import Transitions
 

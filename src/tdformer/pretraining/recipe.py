@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from tdformer._checks import real, require, require_positive, require_whole
-from tdformer._messages import option
+from tdformer.support.checks import real, require, require_positive, require_whole
+from tdformer.support.messages import option
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tdformer._messages import InputError, option
 from tdformer.pretraining.recipe import Recipe
+from tdformer.support.messages import InputError, option
 from tdformer.td.transitions import Transitions
 
 Source = Callable[[int, int, np.random.Generator], Transitions]

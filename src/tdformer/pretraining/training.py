@@ -11,12 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tdformer._arrays import Array
-from tdformer._checks import require, require_whole
-from tdformer._devices import usable_device
-from tdformer._files import writable_file, write_atomically
-from tdformer._messages import InputError, option, printable
-from tdformer._progress import progress_bar
 from tdformer.models.adaptive.model import AdaptiveTDTransformer
 from tdformer.pretraining.checkpoint import Checkpoint
 from tdformer.pretraining.ensemble import Ensemble
@@ -24,6 +18,12 @@ from tdformer.pretraining.metrics import Measure, as_csv, extended, measured, su
 from tdformer.pretraining.objectives import objective
 from tdformer.pretraining.recipe import Recipe
 from tdformer.pretraining.streams import Source, streams
+from tdformer.support.arrays import Array
+from tdformer.support.checks import require, require_whole
+from tdformer.support.devices import usable_device
+from tdformer.support.files import writable_file, write_atomically
+from tdformer.support.messages import InputError, option, printable
+from tdformer.support.progress import progress_bar
 
 _SECONDS_BETWEEN_SAVES = 5.0
 _DEFAULT_RECIPE = Recipe()

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdformer._checks import require, require_whole
-from tdformer._messages import InputError
 from tdformer.reasoning.learners import Learner, PolicyGradient, Supervised
 from tdformer.reasoning.model import BooleanTransformer, read
 from tdformer.reasoning.task import BooleanTask, as_bits
+from tdformer.support.checks import require, require_whole
+from tdformer.support.messages import InputError
 
 _MOST_ENUMERATED_BITS = 24
 _CELLS_AT_ONCE = 2**18

@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from tdformer._checks import require, require_whole
+from tdformer.support.checks import require, require_whole
 
 Shape = Literal["tree", "serial"]
 

@@ -13,9 +13,9 @@ import torch
 from numpy.typing import NDArray
 from scipy.stats import binom
 
-from tdformer._checks import require
 from tdformer.reasoning.gates import PAIRS, Gate
 from tdformer.reasoning.task import BooleanTask
+from tdformer.support.checks import require
 
 Floats = NDArray[np.float64]
 

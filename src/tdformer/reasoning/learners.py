@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdformer._checks import require
 from tdformer.reasoning.model import BooleanTransformer
 from tdformer.reasoning.task import BooleanTask
+from tdformer.support.checks import require
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tdformer._checks import require
 from tdformer.reasoning.gates import Gate
 from tdformer.reasoning.layout import Layout, Shape
 from tdformer.reasoning.task import as_bits
+from tdformer.support.checks import require
 
 
 class BooleanTransformer(nn.Module):

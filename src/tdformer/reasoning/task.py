@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdformer._checks import require, require_whole
-from tdformer._messages import InputError
 from tdformer.reasoning.gates import PAIRS, Gate
 from tdformer.reasoning.layout import Layout, Shape
+from tdformer.support.checks import require, require_whole
+from tdformer.support.messages import InputError
 from tdformer.td.transitions import as_floats
 
 

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdformer._checks import real, require, require_positive, require_whole
 from tdformer.reasoning.gradients import Gradient, check_pair, gradient, settled
 from tdformer.reasoning.learners import Learner
 from tdformer.reasoning.model import BooleanTransformer
 from tdformer.reasoning.task import BooleanTask
+from tdformer.support.checks import real, require, require_positive, require_whole
 
 _EXERCISES_PER_CASE = 32
 

@@ -10,13 +10,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
-from tdformer._messages import printable
-from tdformer.evaluation.api.result import Result
 from tdformer.evaluation.infer.choice import Answer
 from tdformer.evaluation.infer.risk import Risk
+from tdformer.evaluation.results.result import Result
 from tdformer.evaluation.scores import Distribution
 from tdformer.logs.columns import Floats
 from tdformer.report.figures import as_png, panels
+from tdformer.support.messages import printable
 
 _POINTS, _BINS = 4000, 36
 _FAR_TAIL = 0.002  # returns beyond it join the outer bins

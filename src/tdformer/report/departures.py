@@ -9,9 +9,9 @@ import torch
 from scipy.special import fdtri
 from torch import Tensor
 
-from tdformer.evaluation.api.result import Result
-from tdformer.evaluation.api.steps import SampledSteps
 from tdformer.evaluation.infer.conditions import Condition, Table, best_condition, bins
+from tdformer.evaluation.results.result import Result
+from tdformer.evaluation.results.steps import SampledSteps
 from tdformer.logs.columns import Flags, Floats
 
 _RANGES, _LABELS = 5, 8

@@ -9,15 +9,20 @@ import jinja2
 import numpy as np
 
 import tdformer
-from tdformer._display import further_warnings, judged_figure, judged_outcomes, next_step
-from tdformer._files import writable_file, write_atomically
-from tdformer._messages import InputError, printable
-from tdformer.evaluation.api.comparison import LOGGED, Comparison
-from tdformer.evaluation.api.result import Result
-from tdformer.evaluation.api.rows import explanation_of, log_of, state_values
+from tdformer.evaluation.results.comparison import LOGGED, Comparison
+from tdformer.evaluation.results.display import (
+    further_warnings,
+    judged_figure,
+    judged_outcomes,
+    next_step,
+)
+from tdformer.evaluation.results.result import Result
+from tdformer.evaluation.results.rows import explanation_of, log_of, state_values
 from tdformer.logs.streaming.pieces import MemoryPieces
 from tdformer.report import charts
 from tdformer.report.departures import departures
+from tdformer.support.files import writable_file, write_atomically
+from tdformer.support.messages import InputError, printable
 
 _CHARTED_STATES, _SHUFFLED_CELLS = 4000, 40_000
 _COLUMNS_SHOWN, _POLICIES_SHOWN, _OUTCOMES_SHOWN = 12, 6, 6

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from tdformer._cluster import cluster_threads
-from tdformer._parallel import each_job
 from tdformer.pretraining import Pretrained, Recipe, pretrain
 from tdformer.pretraining.metrics import Measure
 from tdformer.pretraining.streams import Source
 from tdformer.studies.claims import Claim
+from tdformer.support.cluster import cluster_threads
+from tdformer.support.parallel import each_job
 
 _T = TypeVar("_T")
 Arrays = dict[str, np.ndarray]

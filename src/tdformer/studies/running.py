@@ -13,12 +13,12 @@ import numpy as np
 import torch
 
 import tdformer
-from tdformer._devices import usable_device
-from tdformer._files import write_atomically
-from tdformer._messages import InputError, printable
 from tdformer.report.figures import as_png
 from tdformer.studies.claims import Claim, verdicts
 from tdformer.studies.experiments import Setup
+from tdformer.support.devices import usable_device
+from tdformer.support.files import write_atomically
+from tdformer.support.messages import InputError, printable
 
 _FORMAT = {"format": "tdformer-study", "version": 1}
 

@@ -7,11 +7,11 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
-from tdformer._checks import require
-from tdformer._messages import InputError, option
 from tdformer.policies.calling import UserPolicy, as_numbers, as_probabilities, wrong_shape
 from tdformer.policies.memory import Memory
 from tdformer.policies.onnx import is_onnx
+from tdformer.support.checks import require
+from tdformer.support.messages import InputError, option
 from tdformer.tasks.simulators import Observation, Simulator
 
 Policy = Callable[..., Any] | str | None

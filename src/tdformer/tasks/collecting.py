@@ -9,11 +9,11 @@ import gymnasium as gym
 import numpy as np
 from numpy.typing import NDArray
 
-from tdformer._checks import real, require, require_whole
-from tdformer._cluster import sendable, spread_over
-from tdformer._messages import InputError, option, printable, quoted
-from tdformer._parallel import in_parallel
 from tdformer.policies.adapters.compiled import portable
+from tdformer.support.checks import real, require, require_whole
+from tdformer.support.cluster import sendable, spread_over
+from tdformer.support.messages import InputError, option, printable, quoted
+from tdformer.support.parallel import in_parallel
 from tdformer.tasks.actors import Policy
 from tdformer.tasks.metaworld import MetaWorld, WithGoals, domain_name
 from tdformer.tasks.rollouts import Rollouts

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tdformer._checks import real, require, require_whole
+from tdformer.support.checks import real, require, require_whole
 from tdformer.tasks.mrps import MRPs
 from tdformer.td.transitions import Transitions
 

@@ -8,10 +8,10 @@ import torch
 from numpy.random import Generator
 from torch.nn.functional import pad
 
-from tdformer._checks import real, require, require_whole
-from tdformer._messages import InputError
 from tdformer.logs.loading import as_scan
 from tdformer.logs.trajectories import Trajectories
+from tdformer.support.checks import real, require, require_whole
+from tdformer.support.messages import InputError
 from tdformer.td.scan import discounted_returns
 from tdformer.td.transitions import Transitions
 

@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from tdformer._messages import InputError, listed, printable, quoted
+from tdformer.support.messages import InputError, listed, printable, quoted
 from tdformer.tasks.simulators import Observation, Simulator
 
 # All that a step reads from earlier steps, outside MuJoCo's own state.

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdformer._checks import real, require, require_whole
-from tdformer._messages import InputError
+from tdformer.support.checks import real, require, require_whole
+from tdformer.support.messages import InputError
 from tdformer.td.transitions import Transitions, as_floats
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tdformer._messages import InputError, option
+from tdformer.support.messages import InputError, option
 from tdformer.tasks.actors import Actor, Policy
 from tdformer.tasks.simulators import Observation, Simulator
 

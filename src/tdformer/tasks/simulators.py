@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 from numpy.typing import NDArray
 
-from tdformer._messages import InputError
+from tdformer.support.messages import InputError
 
 Observation = NDArray[Any]
 

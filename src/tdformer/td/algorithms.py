@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tdformer._checks import real, require, require_whole
+from tdformer.support.checks import real, require, require_whole
 from tdformer.td.kernels import DotProductScore, Kernel
 from tdformer.td.transitions import Transitions, as_queries, shares
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tdformer._devices import moved
+from tdformer.support.devices import moved
 from tdformer.td.scan import discounted_returns
 from tdformer.td.transitions import Transitions
 

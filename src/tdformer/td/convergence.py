@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tdformer._checks import real, require
-from tdformer._messages import InputError
+from tdformer.support.checks import real, require
+from tdformer.support.messages import InputError
 from tdformer.td.algorithms import DOT_PRODUCT
 from tdformer.td.kernels import Kernel
 from tdformer.td.transitions import as_floats

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tdformer._checks import require_positive
+from tdformer.support.checks import require_positive
 
 Kernel = Callable[[Tensor, Tensor], Tensor]
 

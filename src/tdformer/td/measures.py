@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tdformer._messages import InputError
+from tdformer.support.messages import InputError
 from tdformer.td.algorithms import mean_update
 from tdformer.td.transitions import Transitions, as_floats, shares
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdformer._messages import InputError
+from tdformer.support.messages import InputError
 
 
 @dataclass(frozen=True, init=False, eq=False)

@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tdformer.evaluation.core.actions import ActionSpace
 from tdformer.logs.streaming.piece import ACTIONS, WEIGHTS, Piece
+from tdformer.transitions.actions import ActionSpace
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

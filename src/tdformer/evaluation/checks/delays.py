@@ -11,9 +11,9 @@ import torch
 from scipy.special import ndtri
 from torch import Tensor
 
-from tdformer.evaluation.core.log import Log
-from tdformer.evaluation.core.tuning import Tuning
 from tdformer.evaluation.scores import LateEffect
+from tdformer.settings.tuning import Tuning
+from tdformer.transitions.log import Log
 
 # From states, further inputs, columns and the rows' weights, to the columns' fitted values.
 Regression = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]

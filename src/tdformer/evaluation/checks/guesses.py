@@ -21,16 +21,16 @@ from numpy.typing import NDArray
 from scipy.special import ndtri
 from torch import Tensor
 
-from tdformer.evaluation.core.batch import Batch
-from tdformer.evaluation.core.log import Log
-from tdformer.evaluation.core.settings import Settings
-from tdformer.evaluation.core.survey import episode_worth
-from tdformer.evaluation.core.targets import Target
-from tdformer.evaluation.core.tuning import Tuning
 from tdformer.evaluation.scores import Shift, Terms
 from tdformer.logs.columns import Floats, Integers
 from tdformer.logs.streaming.piece import LOG_PROPENSITIES, SPARE
+from tdformer.policies.targets import Target
+from tdformer.settings.arguments import Settings
+from tdformer.settings.tuning import Tuning
 from tdformer.td.scan import discounted_returns
+from tdformer.transitions.batch import Batch
+from tdformer.transitions.log import Log
+from tdformer.transitions.survey import episode_worth
 
 # Columns that would all leave the state, or all join it.
 Change = tuple[str, ...]

@@ -11,13 +11,13 @@ import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
-from tdformer.evaluation.core.layout import tails
-from tdformer.evaluation.core.log import Log
-from tdformer.evaluation.core.neighbours import gaps, nearest
-from tdformer.evaluation.core.settings import Settings
-from tdformer.evaluation.core.survey import steps_worth
 from tdformer.logs.streaming.piece import WEIGHTS
+from tdformer.settings.arguments import Settings
 from tdformer.td.context import Context
+from tdformer.transitions.layout import tails
+from tdformer.transitions.log import Log
+from tdformer.transitions.neighbours import gaps, nearest
+from tdformer.transitions.survey import steps_worth
 
 
 def shares_unknown(

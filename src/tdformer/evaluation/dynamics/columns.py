@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from tdformer.evaluation.core.survey import Range
-from tdformer.evaluation.core.tuning import Tuning
+from tdformer.settings.tuning import Tuning
+from tdformer.transitions.survey import Range
 
 
 @dataclass(frozen=True, eq=False)

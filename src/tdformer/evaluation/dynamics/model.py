@@ -9,20 +9,20 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tdformer.evaluation.core import weighted
-from tdformer.evaluation.core.actions import ActionSpace
-from tdformer.evaluation.core.batch import Batch
-from tdformer.evaluation.core.log import Log
-from tdformer.evaluation.core.settings import Settings
-from tdformer.evaluation.core.survey import Range
-from tdformer.evaluation.core.tuning import Tuning
 from tdformer.evaluation.dynamics.columns import Numbers, correlations, linked_columns
 from tdformer.evaluation.dynamics.moves import Dynamics
 from tdformer.evaluation.dynamics.networks import Ensemble, Problem, Train, Trainer
 from tdformer.evaluation.dynamics.outcomes import Endings, Rewards, Scatter, mixed
-from tdformer.evaluation.features.scaling import Scaler
 from tdformer.logs.columns.states import StateSchema
+from tdformer.settings.arguments import Settings
+from tdformer.settings.tuning import Tuning
 from tdformer.td.scan import accumulate
+from tdformer.transitions import weighted
+from tdformer.transitions.actions import ActionSpace
+from tdformer.transitions.batch import Batch
+from tdformer.transitions.log import Log
+from tdformer.transitions.scaling import Scaler
+from tdformer.transitions.survey import Range
 
 _LARGEST_INPUT = 100.0
 _FADING = 0.7  # the sum then has a variance of about 1

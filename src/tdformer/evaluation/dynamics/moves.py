@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from tdformer.evaluation.core.settings import Settings
-from tdformer.evaluation.core.survey import Range
 from tdformer.evaluation.dynamics.columns import Labels, Numbers, Ties, walls_of
 from tdformer.evaluation.dynamics.networks import Ensemble, Problem
+from tdformer.settings.arguments import Settings
+from tdformer.transitions.survey import Range
 
 _LEAST_LOG_SCALE = -9.0
 

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdformer._devices import moved
-from tdformer._progress import progress_bar
-from tdformer.evaluation.core.settings import Settings
+from tdformer.settings.arguments import Settings
+from tdformer.support.devices import moved
+from tdformer.support.progress import progress_bar
 
 # From outputs (members, rows, outputs) and those rows' indices, to each member's loss.
 Loss = Callable[[Tensor, Tensor], Tensor]

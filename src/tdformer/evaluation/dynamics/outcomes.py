@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from tdformer.evaluation.core.tuning import Tuning
 from tdformer.evaluation.dynamics.networks import Ensemble, Loss, Problem, Train
 from tdformer.logs.columns import Floats
+from tdformer.settings.tuning import Tuning
 
 
 @dataclass(frozen=True)

@@ -10,16 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdformer._messages import InputError, option
-from tdformer.evaluation.core.log import Log
-from tdformer.evaluation.core.settings import Settings
-from tdformer.evaluation.core.survey import episode_worth, steps_worth
-from tdformer.evaluation.core.targets import Target
 from tdformer.evaluation.dynamics.model import Model
 from tdformer.evaluation.scores import beyond_chance
 from tdformer.logs.columns import Flags, Floats, Integers
 from tdformer.policies.calling import one_blas_thread
+from tdformer.policies.targets import Target
+from tdformer.settings.arguments import Settings
+from tdformer.support.messages import InputError, option
 from tdformer.td.context import Context
+from tdformer.transitions.log import Log
+from tdformer.transitions.survey import episode_worth, steps_worth
 
 
 class UnansweredError(InputError):

@@ -12,21 +12,21 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tdformer._rows import shuffled_distinct
-from tdformer._storage import Description, Tensors, prefixed, under
-from tdformer.evaluation.checks.held_out import is_clear_gain
-from tdformer.evaluation.core.actions import ActionSpace, action_space, all_labels, stored_actions
-from tdformer.evaluation.core.settings import Settings
-from tdformer.evaluation.core.tuning import Tuning
-from tdformer.evaluation.critics.base import Critic
-from tdformer.evaluation.critics.table import Table
-from tdformer.evaluation.features.counts import StateTable
-from tdformer.evaluation.features.nystrom import Nystrom, with_bandwidth
-from tdformer.evaluation.features.scaling import Scaler
 from tdformer.logs.streaming.piece import ACTIONS, WEIGHTS, Piece
 from tdformer.models.adaptive.heads import Heads
+from tdformer.settings.arguments import Settings
+from tdformer.settings.tuning import Tuning
+from tdformer.support.rows import shuffled_distinct
+from tdformer.support.storage import Description, Tensors, prefixed, under
 from tdformer.td.context import reach, slices
 from tdformer.td.scan import discounted_returns
+from tdformer.transitions.actions import ActionSpace, action_space, all_labels, stored_actions
+from tdformer.transitions.scaling import Scaler
+from tdformer.values.critics.base import Critic
+from tdformer.values.critics.table import Table
+from tdformer.values.features.counts import StateTable
+from tdformer.values.features.nystrom import Nystrom, with_bandwidth
+from tdformer.values.held_out import is_clear_gain
 
 _ROWS_AT_ONCE = 2048
 _MOST_CELLS = 2**22  # of the states that a result keeps for them

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from tdformer.evaluation.core.batch import UnitSums
-from tdformer.evaluation.core.survey import Range
-from tdformer.evaluation.core.targets import Target
-from tdformer.evaluation.critics.base import Critic, Solved
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.scores import Score, Terms, events_unseen
+from tdformer.policies.targets import Target
+from tdformer.transitions.batch import UnitSums
+from tdformer.transitions.survey import Range
+from tdformer.values.critics.base import Critic, Solved
 
 
 class Scored(NamedTuple):

@@ -11,16 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdformer.evaluation.core.batch import Episodes
-from tdformer.evaluation.core.settings import Settings
-from tdformer.evaluation.critics.base import Solved
-from tdformer.evaluation.critics.table import SolvedTable
 from tdformer.evaluation.dynamics.outcomes import Scatter
 from tdformer.evaluation.dynamics.rollouts import Moment, Rollouts
-from tdformer.evaluation.features.counts import StateTable
 from tdformer.evaluation.scores import Distribution, MakeDistribution, t_half_width
 from tdformer.logs.columns import Floats, Integers
+from tdformer.settings.arguments import Settings
 from tdformer.td.context import Context
+from tdformer.transitions.batch import Episodes
+from tdformer.values.critics.base import Solved
+from tdformer.values.critics.table import SolvedTable
+from tdformer.values.features.counts import StateTable
 
 
 def of_episodes(found: Episodes) -> Distribution:

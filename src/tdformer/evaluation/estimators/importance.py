@@ -22,15 +22,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tdformer._devices import moved
-from tdformer._messages import option
-from tdformer._parallel import Additive, added
-from tdformer.evaluation.core.batch import Batch, Episodes, UnitSums
-from tdformer.evaluation.core.layout import Layout
-from tdformer.evaluation.core.lstd import Design
-from tdformer.evaluation.core.survey import Range, steps_worth
-from tdformer.evaluation.core.targets import Target
-from tdformer.evaluation.critics.base import Solved
 from tdformer.evaluation.estimators.base import (
     Estimator,
     Scored,
@@ -42,7 +33,16 @@ from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.fit.propensities import Logger
 from tdformer.evaluation.scores import EITHER, PROPENSITIES, Diagnostics, Score
 from tdformer.logs.streaming.piece import LOG_PROPENSITIES
+from tdformer.policies.targets import Target
+from tdformer.support.devices import moved
+from tdformer.support.messages import option
+from tdformer.support.parallel import Additive, added
 from tdformer.td.scan import accumulate
+from tdformer.transitions.batch import Batch, Episodes, UnitSums
+from tdformer.transitions.layout import Layout
+from tdformer.transitions.survey import Range, steps_worth
+from tdformer.values.critics.base import Solved
+from tdformer.values.lstd import Design
 
 _NAMES = ("importance", "doubly-robust")
 _LOG_LIMIT = 300.0  # the square of such a weight is still finite

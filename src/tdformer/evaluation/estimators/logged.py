@@ -9,18 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from tdformer._messages import Caveat
-from tdformer.evaluation.checks import held_out
-from tdformer.evaluation.checks.held_out import Explanation, SampleChecks
 from tdformer.evaluation.checks.support import shares_unknown
-from tdformer.evaluation.core.batch import UnitSums
-from tdformer.evaluation.core.errors import THROUGH_FIT, Errors
-from tdformer.evaluation.core.survey import Range, Totals, steps_worth
-from tdformer.evaluation.core.targets import LoggingPolicy
-from tdformer.evaluation.core.tuning import Tuning
-from tdformer.evaluation.critics import KINDS
-from tdformer.evaluation.critics.base import Features, Solved
-from tdformer.evaluation.critics.table import SolvedTable
 from tdformer.evaluation.estimators.base import unseen
 from tdformer.evaluation.estimators.distributions import of_episodes
 from tdformer.evaluation.estimators.td import Mean, solve, weighed
@@ -28,6 +17,17 @@ from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.scores import Diagnostics, Score, Terms
 from tdformer.logs.notes import Note
 from tdformer.logs.streaming.plan import STRETCH
+from tdformer.policies.targets import LoggingPolicy
+from tdformer.settings.tuning import Tuning
+from tdformer.support.messages import Caveat
+from tdformer.transitions.batch import UnitSums
+from tdformer.transitions.survey import Range, Totals, steps_worth
+from tdformer.values import held_out
+from tdformer.values.critics import KINDS
+from tdformer.values.critics.base import Features, Solved
+from tdformer.values.critics.table import SolvedTable
+from tdformer.values.errors import THROUGH_FIT, Errors
+from tdformer.values.held_out import Explanation, SampleChecks
 
 
 @dataclass(frozen=True)

@@ -13,20 +13,20 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tdformer._devices import moved
-from tdformer._messages import option
-from tdformer._progress import working
-from tdformer.evaluation.core.sums import DenseEquations, DenseSolution, Sums
-from tdformer.evaluation.core.survey import Range
-from tdformer.evaluation.core.targets import Target
-from tdformer.evaluation.critics.action_kernel import SolvedPairs
-from tdformer.evaluation.critics.base import Solved
 from tdformer.evaluation.dynamics.rollouts import Rollouts, asking_off_the_log, roll_out
 from tdformer.evaluation.estimators.base import Estimator, Scored, as_terms, on_sample, unseen
 from tdformer.evaluation.estimators.distributions import of_rollouts
 from tdformer.evaluation.estimators.smoothing import smoothed
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.scores import MARKOV, Bias, Score, Terms
+from tdformer.policies.targets import Target
+from tdformer.support.devices import moved
+from tdformer.support.messages import option
+from tdformer.support.progress import working
+from tdformer.transitions.survey import Range
+from tdformer.values.critics.action_kernel import SolvedPairs
+from tdformer.values.critics.base import Solved
+from tdformer.values.sums import DenseEquations, DenseSolution, Sums
 
 
 def _obstacle(fit: Fit, target: Target) -> str | None:

@@ -7,10 +7,6 @@ from itertools import product
 import numpy as np
 from torch import Tensor
 
-from tdformer._messages import Caveat, InputError, option
-from tdformer.evaluation.checks.held_out import Explanation
-from tdformer.evaluation.core.targets import Target
-from tdformer.evaluation.critics.base import Critic
 from tdformer.evaluation.dynamics.rollouts import UnansweredError
 from tdformer.evaluation.estimators import td
 from tdformer.evaluation.estimators.advantages import steps_to_keep
@@ -25,6 +21,10 @@ from tdformer.evaluation.scores import MARKOV, PROPENSITIES, Score, Shift
 from tdformer.logs.columns.states import STEP
 from tdformer.logs.notes import Note
 from tdformer.logs.streaming.piece import Piece
+from tdformer.policies.targets import Target
+from tdformer.support.messages import Caveat, InputError, option
+from tdformer.values.critics.base import Critic
+from tdformer.values.held_out import Explanation
 
 ESTIMATORS = (MODEL, WEIGHTED)
 _POLICIES_AT_ONCE = 6  # share a pass; each adds about 70 MB

@@ -13,14 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdformer.evaluation.core.batch import Batch
-from tdformer.evaluation.core.lstd import Trace
-from tdformer.evaluation.core.tuning import Tuning
-from tdformer.evaluation.critics.base import Solved
 from tdformer.evaluation.estimators.base import on_sample
 from tdformer.evaluation.fit.propensities import FittedLogger
 from tdformer.evaluation.scores import Score, Terms, beyond_chance, t_half_width
 from tdformer.logs.streaming.piece import LOG_PROPENSITIES
+from tdformer.settings.tuning import Tuning
+from tdformer.transitions.batch import Batch
+from tdformer.values.critics.base import Solved
+from tdformer.values.lstd import Trace
 
 _LARGEST_LOG = 3.0  # of a ratio; beyond it, the fitted density's own error rules
 

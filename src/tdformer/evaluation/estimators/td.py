@@ -10,25 +10,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdformer._devices import moved
-from tdformer._parallel import Each
-from tdformer.evaluation.core.batch import Returns
-from tdformer.evaluation.core.errors import EPISODES, RETURNS, THROUGH_FIT, Asked, Errors, weigh
-from tdformer.evaluation.core.log import Passes, spaced
-from tdformer.evaluation.core.sums import DenseSolution
-from tdformer.evaluation.core.targets import Target
-from tdformer.evaluation.core.td_layers import Layer, Whitening
-from tdformer.evaluation.critics import KINDS
-from tdformer.evaluation.critics.action_kernel import SolvedPairs, with_more_decay
-from tdformer.evaluation.critics.base import Features, Solved
-from tdformer.evaluation.critics.table import SolvedTable
 from tdformer.evaluation.estimators.base import as_terms, unseen
 from tdformer.evaluation.estimators.distributions import of_counts
 from tdformer.evaluation.estimators.smoothing import smoothed, with_markov_checks
-from tdformer.evaluation.features.nystrom import Nystrom
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.fit.propensities import CountedLogger
 from tdformer.evaluation.scores import MARKOV, Diagnostics, Score, Terms
+from tdformer.policies.targets import Target
+from tdformer.support.devices import moved
+from tdformer.support.parallel import Each
+from tdformer.transitions.batch import Returns
+from tdformer.transitions.log import Passes, spaced
+from tdformer.values.critics import KINDS
+from tdformer.values.critics.action_kernel import SolvedPairs, with_more_decay
+from tdformer.values.critics.base import Features, Solved
+from tdformer.values.critics.table import SolvedTable
+from tdformer.values.errors import EPISODES, RETURNS, THROUGH_FIT, Asked, Errors, weigh
+from tdformer.values.features.nystrom import Nystrom
+from tdformer.values.sums import DenseSolution
+from tdformer.values.td_layers import Layer, Whitening
 
 # A log must be this many times its sample for layers to pay, and a failed sample grows by as much.
 _LARGER = 4

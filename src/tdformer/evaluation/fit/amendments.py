@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdformer._hashing import remainder, scramble
-from tdformer.evaluation.core import weighted
-from tdformer.evaluation.core.log import Log, spaced
-from tdformer.evaluation.core.lstd import Design
-from tdformer.evaluation.core.neighbours import nearest
-from tdformer.evaluation.core.settings import Settings
-from tdformer.evaluation.features.scaling import Scaler
 from tdformer.evaluation.scores import t_half_width
 from tdformer.logs.streaming.piece import ACTIONS, CENSORED, LOG_PROPENSITIES, Piece
+from tdformer.settings.arguments import Settings
+from tdformer.support.hashing import remainder, scramble
 from tdformer.td.context import slices
+from tdformer.transitions import weighted
+from tdformer.transitions.log import Log, spaced
+from tdformer.transitions.neighbours import nearest
+from tdformer.transitions.scaling import Scaler
+from tdformer.values.lstd import Design
 
 _TIE_BREAK = 1e-3  # in standard deviations: it only tells equal states apart
 _ROWS_AT_ONCE = 4096

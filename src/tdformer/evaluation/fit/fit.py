@@ -9,25 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdformer._devices import CPU, moved
-from tdformer._hashing import below
-from tdformer.evaluation.checks import held_out
 from tdformer.evaluation.checks.support import shares_unknown
-from tdformer.evaluation.core import weighted
-from tdformer.evaluation.core.batch import Batch
-from tdformer.evaluation.core.log import Log, Passes, Request, surveyed
-from tdformer.evaluation.core.lstd import Design, Solution
-from tdformer.evaluation.core.settings import Settings
-from tdformer.evaluation.core.sums import DenseSolution
-from tdformer.evaluation.core.survey import steps_worth
-from tdformer.evaluation.core.targets import LoggingPolicy, Target
 from tdformer.evaluation.dynamics.model import Model, Step
 from tdformer.evaluation.dynamics.networks import Trainer
-from tdformer.evaluation.features.counts import StateTable, TableSolution, count, is_table
-from tdformer.evaluation.features.in_context import set_without
-from tdformer.evaluation.features.nystrom import Nystrom
-from tdformer.evaluation.features.pairs import PairKernel, pair_kernel
-from tdformer.evaluation.features.scaling import Scaler
 from tdformer.evaluation.fit.amendments import StepEffect, Successors, step_effects
 from tdformer.evaluation.fit.propensities import (
     CountedLogger,
@@ -40,7 +24,23 @@ from tdformer.logs.notes import Note
 from tdformer.logs.streaming.history import with_clocks
 from tdformer.logs.streaming.piece import Piece
 from tdformer.logs.streaming.pieces import ChangedPieces, OpenedPieces
+from tdformer.policies.targets import LoggingPolicy, Target
+from tdformer.settings.arguments import Settings
+from tdformer.support.devices import CPU, moved
+from tdformer.support.hashing import below
 from tdformer.td.context import Context
+from tdformer.transitions import weighted
+from tdformer.transitions.batch import Batch
+from tdformer.transitions.log import Log, Passes, Request, surveyed
+from tdformer.transitions.scaling import Scaler
+from tdformer.transitions.survey import steps_worth
+from tdformer.values import held_out
+from tdformer.values.features.counts import StateTable, TableSolution, count, is_table
+from tdformer.values.features.in_context import set_without
+from tdformer.values.features.nystrom import Nystrom
+from tdformer.values.features.pairs import PairKernel, pair_kernel
+from tdformer.values.lstd import Design, Solution
+from tdformer.values.sums import DenseSolution
 
 _BORROWED = (
     "Cut-off episodes have no state after their last row, which would make terminations seem too "

@@ -10,19 +10,19 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tdformer._devices import CPU, moved
-from tdformer.evaluation.core import weighted
-from tdformer.evaluation.core.actions import ActionSpace, ContinuousActions, Decisions
-from tdformer.evaluation.core.batch import Batch
-from tdformer.evaluation.core.log import spaced
-from tdformer.evaluation.core.settings import Settings
-from tdformer.evaluation.core.targets import Target
-from tdformer.evaluation.core.tuning import Tuning
 from tdformer.evaluation.dynamics.networks import Ensemble, Problem, Trainer
-from tdformer.evaluation.features.counts import StateTable
-from tdformer.evaluation.features.scaling import Scaler
 from tdformer.evaluation.scores import events_unseen, t_half_width
 from tdformer.logs.streaming.piece import LOG_PROPENSITIES
+from tdformer.policies.targets import Target
+from tdformer.settings.arguments import Settings
+from tdformer.settings.tuning import Tuning
+from tdformer.support.devices import CPU, moved
+from tdformer.transitions import weighted
+from tdformer.transitions.actions import ActionSpace, ContinuousActions, Decisions
+from tdformer.transitions.batch import Batch
+from tdformer.transitions.log import spaced
+from tdformer.transitions.scaling import Scaler
+from tdformer.values.features.counts import StateTable
 
 _LARGEST_INPUT = 100.0
 _LARGEST_RATIO = 10.0  # of a fitted chance to a logged one; a few larger ones would drown the rest

@@ -16,13 +16,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tdformer._messages import InputError, option
-from tdformer.evaluation.core.settings import Settings
-from tdformer.evaluation.core.targets import Target
 from tdformer.evaluation.imagining.runs import Runs
 from tdformer.logs.columns import Flags, Floats, Integers
 from tdformer.policies.calling import one_blas_thread
 from tdformer.policies.memory import Memory
+from tdformer.policies.targets import Target
+from tdformer.settings.arguments import Settings
+from tdformer.support.messages import InputError, option
 from tdformer.world.base import Model, ModelState, Starts
 from tdformer.world.rollouts import Moment, Rollout
 

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdformer.evaluation.core.settings import Settings
 from tdformer.evaluation.imagining.recording import Record
 from tdformer.evaluation.imagining.runs import Blocks, Runs
 from tdformer.evaluation.scores import beyond_chance
 from tdformer.logs.columns import Flags, Floats, Integers
+from tdformer.settings.arguments import Settings
 from tdformer.td.context import Context
 from tdformer.world.base import ALL_MEMBERS
 

@@ -6,9 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
-from tdformer.evaluation.core.settings import Settings
-from tdformer.evaluation.core.survey import steps_worth
 from tdformer.logs.columns import Floats, Integers
+from tdformer.settings.arguments import Settings
+from tdformer.transitions.survey import steps_worth
 from tdformer.world.base import ALL_MEMBERS
 
 LONGEST_ROLLOUT = 3000  # steps; it settles γ up to 0.998

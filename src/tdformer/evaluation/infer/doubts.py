@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 
-from tdformer._messages import Caveat
 from tdformer.evaluation.infer.choice import Conclusion
 from tdformer.evaluation.infer.verdict import Facts, needs_no_state
 from tdformer.evaluation.infer.wording import worded
 from tdformer.evaluation.scores import Score
+from tdformer.support.messages import Caveat
 
 # These say that the state misses something, or holds something that it should not.
 OF_THE_STATE = ("guessed_state", "delayed_effects", "history_would_help", "propensities_disagree")

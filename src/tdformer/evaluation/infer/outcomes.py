@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
-from tdformer._messages import Caveat
 from tdformer.evaluation.infer.choice import conclude
 from tdformer.evaluation.infer.verdict import Facts, status_of, with_new
 from tdformer.evaluation.infer.wording import worded
 from tdformer.evaluation.scores import Score
+from tdformer.support.messages import Caveat
 
 # For an outcome that the log never shows, these only repeat that.
 _FOLLOW = ("poor_coverage", "wide_interval", "no_variation")

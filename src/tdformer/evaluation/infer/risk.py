@@ -11,14 +11,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tdformer._messages import Caveat
-from tdformer.evaluation.core.tuning import Tuning
 from tdformer.evaluation.infer.choice import Conclusion
 from tdformer.evaluation.infer.intervals import Estimate
 from tdformer.evaluation.infer.verdict import Facts, status_of
 from tdformer.evaluation.infer.wording import worded
 from tdformer.evaluation.scores import Distribution, Score, Terms, beyond_chance, events_unseen
 from tdformer.logs.columns import Floats
+from tdformer.settings.tuning import Tuning
+from tdformer.support.messages import Caveat
 
 
 @dataclass(frozen=True)

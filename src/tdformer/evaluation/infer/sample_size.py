@@ -14,11 +14,11 @@ from typing import NamedTuple
 
 from scipy.special import ndtri
 
-from tdformer._messages import quoted
 from tdformer.evaluation.infer.choice import Conclusion
 from tdformer.evaluation.infer.intervals import Estimate
 from tdformer.evaluation.infer.verdict import Facts, Verdict
 from tdformer.evaluation.scores import FADING, MARKOV, Score
+from tdformer.support.messages import quoted
 
 _POWER = 0.8
 _MOST_TIMES = 10_000  # the log's own size; beyond that it says nothing

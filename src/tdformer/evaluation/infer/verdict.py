@@ -7,12 +7,12 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from tdformer._messages import Caveat
-from tdformer.evaluation.core.tuning import TUNING, Tuning
 from tdformer.evaluation.infer.intervals import Estimate
 from tdformer.evaluation.infer.wording import about_a_guess, about_a_late_effect, worded
 from tdformer.evaluation.scores import MARKOV, Diagnostics, Score, beyond_chance, events_unseen
 from tdformer.logs.columns import Floats
+from tdformer.settings.tuning import TUNING, Tuning
+from tdformer.support.messages import Caveat
 
 
 @dataclass(frozen=True, kw_only=True)

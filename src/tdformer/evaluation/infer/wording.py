@@ -1,7 +1,7 @@
 """The words of each warning about an estimate: its cause, and then the remedy."""
 
-from tdformer._messages import Caveat, listed, option
 from tdformer.evaluation.scores import Shift
+from tdformer.support.messages import Caveat, listed, option
 
 _WIDENED = "the interval was widened"
 _ALLOWED = "the range that the logged rewards allow, {low:.4g} to {high:.4g}"

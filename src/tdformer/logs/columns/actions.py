@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tdformer._messages import quoted
 from tdformer.logs.columns.table import Columns
 from tdformer.logs.notes import Note
 from tdformer.logs.options import ActionType
+from tdformer.support.messages import quoted
 
 _MOST_ARMS = 10
 

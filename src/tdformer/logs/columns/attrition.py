@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tdformer._messages import quoted
 from tdformer.logs.columns import Flags, Floats
 from tdformer.logs.columns.table import Columns
 from tdformer.logs.notes import Note
+from tdformer.support.messages import quoted
 
 Stage = Mapping[str, list[str]]
 

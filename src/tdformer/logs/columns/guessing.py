@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tdformer._messages import InputError, listed, option
 from tdformer.logs.columns.table import Columns, ObjectsError, canonical
 from tdformer.logs.notes import Note
+from tdformer.support.messages import InputError, listed, option
 
 _STATE = re.compile(r"(observations?|obs|states?)(_.+|\[?\d+\]?)?")
 _NEXT = re.compile(r"next_.+|.+_next(_\d+)?")

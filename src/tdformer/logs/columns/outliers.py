@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from tdformer._messages import quoted
 from tdformer.logs.columns import Floats, Integers
 from tdformer.logs.columns.states import StateSchema
 from tdformer.logs.columns.table import Columns
 from tdformer.logs.notes import Note
+from tdformer.support.messages import quoted
 
 _SAMPLED_ROWS = 1000
 _FEWEST_VALUES = 3

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tdformer._messages import InputError, listed, option, quoted
 from tdformer.logs.columns import Flags, Floats
 from tdformer.logs.columns.table import Columns, canonical
 from tdformer.logs.notes import Note
+from tdformer.support.messages import InputError, listed, option, quoted
 
 _LOGARITHM = re.compile(r"(^|_)(log|ln)_?(p|pi|prob|propensity|pscore|density)(s|ability)?(_|$)")
 _CHANCE = 4  # standard deviations of a count

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tdformer._messages import InputError, listed, option, quoted
 from tdformer.logs.columns.guessing import Guess, guess_state
 from tdformer.logs.columns.libraries import COSTS, LIBRARIES, PACKED, REWARDS, Library, library_of
 from tdformer.logs.columns.propensities import unavailable
@@ -15,6 +14,7 @@ from tdformer.logs.columns.spelling import parse_number
 from tdformer.logs.columns.table import Columns, Key, Spelling, canonical
 from tdformer.logs.notes import Note
 from tdformer.logs.options import ReadOptions
+from tdformer.support.messages import InputError, listed, option, quoted
 
 _PROPENSITIES = (
     "propensity", "propensities", "propensity_score", "propensity_scores", "pscore", "action_prob",

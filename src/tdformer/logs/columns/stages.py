@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tdformer._messages import option, quoted
 from tdformer.logs.columns import Flags, Floats, Integers
 from tdformer.logs.columns.attrition import follow_up_weights
 from tdformer.logs.columns.table import Columns, canonical
 from tdformer.logs.notes import Note
 from tdformer.logs.options import ReadOptions
+from tdformer.support.messages import option, quoted
 
 _NOT_YET = "(none)"
 _FOLLOW_UP = "weight for follow-up"

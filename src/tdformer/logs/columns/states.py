@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tdformer._messages import InputError, listed, option
 from tdformer.logs.columns import Flags, Floats, Integers
 from tdformer.logs.columns.table import Columns, canonical
 from tdformer.logs.formats.sources import is_named, open_columns
+from tdformer.support.messages import InputError, listed, option
 
 UNKNOWN_CATEGORY = STEP = -1
 _JOINED_ROWS, _FIRST_ROWS = 1024, 2**13

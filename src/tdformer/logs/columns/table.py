@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from tdformer._messages import InputError, listed, option, printable, quoted
 from tdformer.logs.columns import Flags, Floats, Integers
 from tdformer.logs.columns.conversion import (
     PER_SECOND,
@@ -35,6 +34,7 @@ from tdformer.logs.columns.spelling import (
 )
 from tdformer.logs.limits import MOST_COLUMNS, check_columns
 from tdformer.logs.notes import Note
+from tdformer.support.messages import InputError, listed, option, printable, quoted
 
 _TRUE = ("true", "t", "yes", "y", "1", "1.0", "1,0", "wahr", "vrai")
 _FALSE = ("false", "f", "no", "n", "0", "0.0", "0,0", "falsch", "faux")

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tdformer._hashing import Hashes, hash_rows, scramble
-from tdformer._messages import quoted
 from tdformer.logs.columns import Flags, Floats, Integers
 from tdformer.logs.columns.roles import Roles
 from tdformer.logs.columns.table import Columns
 from tdformer.logs.notes import Note
+from tdformer.support.hashing import Hashes, hash_rows, scramble
+from tdformer.support.messages import quoted
 
 _SHUFFLED = 0.25  # with jumps after more of the rows than this, they are no ends of episodes
 

@@ -4,11 +4,11 @@ import re
 
 import numpy as np
 
-from tdformer._messages import InputError, quoted
 from tdformer.logs.columns import Flags, Floats, Integers
 from tdformer.logs.columns.roles import Roles
 from tdformer.logs.columns.table import Columns
 from tdformer.logs.notes import Note
+from tdformer.support.messages import InputError, quoted
 
 _TIME_OF_DAY = re.compile(r"\d{1,2}:\d\d(:\d\d(\.\d+)?)?( ?[AaPp][Mm])?")
 _DAY = 86_400

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import bdtrc
 
-from tdformer._messages import quoted
 from tdformer.logs.columns import Flags, Floats, Integers
 from tdformer.logs.columns.roles import Roles
 from tdformer.logs.columns.table import Columns
 from tdformer.logs.episodes.boundaries import counts_off_time_limits, positions
 from tdformer.logs.notes import Note
 from tdformer.logs.options import ReadOptions
+from tdformer.support.messages import quoted
 
 # Natural endings often share a length below this, and time limits are rarely so short.
 _SHORTEST_TIME_LIMIT = 10

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from tdformer._messages import option, quoted
 from tdformer.logs.columns import Integers
 from tdformer.logs.columns.libraries import NEGATED_FLAGS
 from tdformer.logs.columns.roles import Roles
@@ -13,6 +12,7 @@ from tdformer.logs.episodes.boundaries import Marks
 from tdformer.logs.episodes.last_rows import AT_THE_END
 from tdformer.logs.episodes.ordering import order_rows
 from tdformer.logs.notes import Note
+from tdformer.support.messages import option, quoted
 
 
 def fold_final_rows(columns: Columns, roles: Roles, arriving: bool) -> tuple[Columns, Roles]:

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from tdformer._messages import option, quoted
 from tdformer.logs.columns import Flags, Floats, Integers
 from tdformer.logs.columns.libraries import NEGATED_FLAGS
 from tdformer.logs.columns.roles import Roles
@@ -13,6 +12,7 @@ from tdformer.logs.episodes.boundaries import censored_rows, positions
 from tdformer.logs.episodes.ordering import order_rows
 from tdformer.logs.notes import Note
 from tdformer.logs.options import ReadOptions
+from tdformer.support.messages import option, quoted
 
 UNSEEN = "\0unseen"  # the column that flags the rows whose own outcome is unknown
 _CUT = "\0censored"

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from tdformer._messages import option, quoted
 from tdformer.logs.columns import Flags, Floats, Integers
 from tdformer.logs.columns.roles import Roles
 from tdformer.logs.columns.table import Columns, canonical
 from tdformer.logs.notes import Note
 from tdformer.logs.trajectories import Trajectories
+from tdformer.support.messages import option, quoted
 
 # Columns that no log can have.
 AT_THE_END = "\0at the end "  # and then an outcome's name

@@ -6,7 +6,6 @@ from functools import cached_property
 import numpy as np
 from scipy.special import bdtrc
 
-from tdformer._messages import quoted
 from tdformer.logs.columns import Flags, Floats
 from tdformer.logs.columns.roles import Roles
 from tdformer.logs.columns.table import Columns
@@ -14,6 +13,7 @@ from tdformer.logs.episodes.boundaries import counts_off_time_limits, differ, po
 from tdformer.logs.episodes.leaps import Leaps
 from tdformer.logs.episodes.ordering import Ordering
 from tdformer.logs.notes import Note
+from tdformer.support.messages import quoted
 
 # Each is also the note that says how it was read. The first four leave rows out.
 KINDS = (

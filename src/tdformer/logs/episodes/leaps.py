@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 from scipy.special import bdtrc
 
-from tdformer._hashing import distinct_hashes, hash_rows, scramble
 from tdformer.logs.columns import Flags, Floats
+from tdformer.support.hashing import distinct_hashes, hash_rows, scramble
 
 _MOST_COLUMNS, _LEAST_STEPS = 48, 30
 _RECURRING = 0.2  # distinct states for each row, below which they are taken as names

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tdformer._messages import option, quoted
 from tdformer.logs.columns import Flags, Floats, Integers
 from tdformer.logs.columns.roles import Roles
 from tdformer.logs.columns.table import Columns
@@ -16,6 +15,7 @@ from tdformer.logs.episodes.boundaries import (
 )
 from tdformer.logs.episodes.clocks import clock_steps, past_midnight, uneven_gaps
 from tdformer.logs.notes import Note
+from tdformer.support.messages import option, quoted
 
 
 @dataclass(frozen=True)

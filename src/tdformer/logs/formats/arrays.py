@@ -8,10 +8,10 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tdformer._messages import InputError
 from tdformer.logs.columns.table import Columns
 from tdformer.logs.formats.episodic import episode_columns
 from tdformer.logs.limits import Budget
+from tdformer.support.messages import InputError
 
 _IMITATION = {"observations": "obs", "actions": "acts", "rewards": "rews", "terminal": "terminal"}
 

@@ -12,13 +12,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from tdformer._messages import InputError, option, quoted
 from tdformer.logs.columns.spelling import are_labels, marks_shown
 from tdformer.logs.columns.table import Block, Columns, Spelling, canonical
 from tdformer.logs.formats.layout import Layout, find_layout
 from tdformer.logs.formats.tables import table_columns
 from tdformer.logs.limits import LONGEST_LINE
 from tdformer.logs.notes import Note
+from tdformer.support.messages import InputError, option, quoted
 
 _RECURRING_ROWS = 3000
 

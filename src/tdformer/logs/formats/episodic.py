@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tdformer._messages import InputError, quoted
 from tdformer.logs.columns.table import Columns
 from tdformer.logs.notes import Note
+from tdformer.support.messages import InputError, quoted
 
 _STATES = "observations"
 

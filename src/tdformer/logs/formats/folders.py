@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tdformer._messages import InputError, listed, printable, quoted
 from tdformer.logs import notes
 from tdformer.logs.columns.table import Columns, canonical
 from tdformer.logs.formats import vowpal
 from tdformer.logs.formats.episodic import episode_columns, in_order
 from tdformer.logs.formats.torchrl import memmap_folder
 from tdformer.logs.notes import Note
+from tdformer.support.messages import InputError, listed, printable, quoted
 
 Opener = Callable[[Path], Columns]
 

@@ -13,13 +13,13 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from tdformer._messages import InputError, listed, quoted
 from tdformer.logs.columns.conversion import is_image
 from tdformer.logs.columns.table import Block, Columns
 from tdformer.logs.formats import tianshou
 from tdformer.logs.formats.episodic import episode_columns, in_order
 from tdformer.logs.limits import Budget, Sizes, check_nesting
 from tdformer.logs.notes import Note
+from tdformer.support.messages import InputError, listed, quoted
 
 _MOST_BYTES = 4096  # in a row of a state
 _JPEG = b"\xff\xd8\xff\xe0\x00\x10JFIF"

@@ -13,7 +13,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
-from tdformer._messages import InputError, printable
 from tdformer.logs.columns.conversion import refuse_objects
 from tdformer.logs.columns.table import Columns, canonical
 from tdformer.logs.formats import vowpal
@@ -21,6 +20,7 @@ from tdformer.logs.formats.memory import flatten
 from tdformer.logs.formats.tables import table_columns
 from tdformer.logs.formats.text import read_text
 from tdformer.logs.limits import DEEPEST_NESTING, LONGEST_LINE, Budget, check_columns, check_nesting
+from tdformer.support.messages import InputError, printable
 
 
 def json_columns(path: Path, by_lines: bool) -> Columns:

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import clevercsv
 
-from tdformer._messages import InputError
 from tdformer.logs.columns.table import check_names
 from tdformer.logs.formats.vowpal import refuse_text_format
 from tdformer.logs.limits import check_columns
+from tdformer.support.messages import InputError
 
 SPACES = " "  # as a separator, any run of spaces and tabs
 _SEPARATORS = ",;\t|"

@@ -10,13 +10,13 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from tdformer._messages import InputError, listed, option, quoted
 from tdformer.logs.columns.libraries import COSTS, REWARDS
 from tdformer.logs.columns.table import Columns, canonical
 from tdformer.logs.formats import folders
 from tdformer.logs.formats.memory import are_steps, episode_of, flatten, record_columns
 from tdformer.logs.limits import Budget, check_nesting
 from tdformer.logs.notes import Note
+from tdformer.support.messages import InputError, listed, option, quoted
 
 _ARRAY_CLASSES = ("double", "single", "logical", "int", "uint")
 

@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tdformer._messages import InputError
 from tdformer.logs.columns.conversion import as_arrow
 from tdformer.logs.columns.libraries import COSTS, REWARDS
 from tdformer.logs.columns.table import Columns, canonical
@@ -19,6 +18,7 @@ from tdformer.logs.formats.tables import table_columns
 from tdformer.logs.formats.torchrl import from_oldest
 from tdformer.logs.limits import check_nesting
 from tdformer.logs.notes import Note
+from tdformer.support.messages import InputError
 
 _BUFFER = "the replay buffer"
 

@@ -7,8 +7,6 @@ from dataclasses import is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tdformer._files import existing_file
-from tdformer._messages import InputError, listed, printable
 from tdformer.logs.columns.table import Block, Columns, Spelling, check_names
 from tdformer.logs.formats import arrays, folders, tables, vowpal
 from tdformer.logs.formats.delimited import delimited_blocks, delimited_columns
@@ -29,6 +27,8 @@ from tdformer.logs.formats.statistical import STATISTICAL, statistical_columns
 from tdformer.logs.formats.text import COMPRESSED, read_text, text_blocks
 from tdformer.logs.formats.torchrl import from_next, memmap_columns, memmap_folder
 from tdformer.logs.limits import SIZES, Sizes
+from tdformer.support.files import existing_file
+from tdformer.support.messages import InputError, listed, printable
 
 _PICKLES = (".pkl", ".pickle", ".pt", ".pth", ".joblib")
 _DELIMITED, _JSON = (".csv", ".tsv", ".txt", ".dat"), (".jsonl", ".ndjson", ".json", ".dsjson")

@@ -8,10 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tdformer._messages import InputError, listed, option, quoted
 from tdformer.logs.columns.table import Columns, Spelling
 from tdformer.logs.formats.delimited import delimited_columns
 from tdformer.logs.limits import Budget
+from tdformer.support.messages import InputError, listed, option, quoted
 
 
 def spreadsheet_columns(path: Path, spelling: Spelling, sheet: str | None) -> Columns:

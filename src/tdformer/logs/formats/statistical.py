@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tdformer._messages import InputError, listed, option, printable
 from tdformer.logs.columns.table import Columns
 from tdformer.logs.formats.memory import pandas_columns
+from tdformer.support.messages import InputError, listed, option, printable
 
 _READSTAT = {".dta": "dta", ".sav": "sav", ".zsav": "sav", ".sas7bdat": "sas7bdat", ".xpt": "xport"}
 _R = {".rds": "rds", ".rda": "rda", ".rdata": "rda"}

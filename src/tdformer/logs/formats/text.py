@@ -10,8 +10,8 @@ from typing import Any
 
 import chardet
 
-from tdformer._messages import InputError, printable
 from tdformer.logs.limits import LONGEST_LINE, Budget
+from tdformer.support.messages import InputError, printable
 
 COMPRESSED: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open}
 _ENCODINGS = (

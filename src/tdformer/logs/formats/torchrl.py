@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tdformer._messages import printable, quoted
 from tdformer.logs.columns.conversion import as_array
 from tdformer.logs.columns.libraries import TORCHRL_OUTCOMES
 from tdformer.logs.columns.table import Columns, canonical
 from tdformer.logs.limits import check_nesting
 from tdformer.logs.notes import Note
+from tdformer.support.messages import printable, quoted
 
 
 def from_next(columns: Columns) -> Columns:

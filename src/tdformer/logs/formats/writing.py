@@ -14,8 +14,8 @@ import pyarrow.csv
 import pyarrow.parquet
 from numpy.typing import NDArray
 
-from tdformer._files import writable_file, write_atomically
-from tdformer._messages import InputError, as_cell, listed, printable
+from tdformer.support.files import writable_file, write_atomically
+from tdformer.support.messages import InputError, as_cell, listed, printable
 
 Arrays = Mapping[str, NDArray[Any]]
 

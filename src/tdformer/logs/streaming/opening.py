@@ -6,9 +6,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from tdformer._cluster import cluster_threads
-from tdformer._messages import InputError, quoted
-from tdformer._parallel import each_job
 from tdformer.logs.assembly import sorted_rows
 from tdformer.logs.columns.roles import Roles, assign_roles
 from tdformer.logs.columns.states import StateSchema
@@ -25,6 +22,9 @@ from tdformer.logs.streaming.pieces import FilePieces, MemoryPieces, OpenedPiece
 from tdformer.logs.streaming.plan import WINDOWS_IN_A_PIECE, make_plan
 from tdformer.logs.streaming.rows import File, FileRows, Header
 from tdformer.logs.trajectories import Trajectories
+from tdformer.support.cluster import cluster_threads
+from tdformer.support.messages import InputError, quoted
+from tdformer.support.parallel import each_job
 
 
 def read_whole(

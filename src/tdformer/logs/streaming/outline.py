@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tdformer._hashing import Hashes, hash_rows
 from tdformer.logs.columns import Flags, Integers
 from tdformer.logs.columns.roles import Roles
 from tdformer.logs.columns.states import StateSchema, as_labels
@@ -20,6 +19,7 @@ from tdformer.logs.limits import Sizes
 from tdformer.logs.notes import Note, joined
 from tdformer.logs.options import ReadOptions
 from tdformer.logs.streaming.rows import File, FileRows, Header
+from tdformer.support.hashing import Hashes, hash_rows
 
 _WATCHED = 2**16
 _BEHIND = 2  # rows that decide whether an episode starts

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tdformer._hashing import Hashes, hash_rows
 from tdformer.logs.columns import Flags, Floats, Integers
 from tdformer.logs.columns.states import StateSchema
 from tdformer.logs.episodes.boundaries import elapsed, positions
 from tdformer.logs.notes import Note
 from tdformer.logs.trajectories import Trajectories
+from tdformer.support.hashing import Hashes, hash_rows
 
 # Keys among a piece's columns, which no column of a log can have.
 ACTIONS, LOG_PROPENSITIES = "\0actions", "\0propensities"

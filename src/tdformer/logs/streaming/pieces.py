@@ -10,9 +10,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tdformer._cluster import cluster_threads
-from tdformer._parallel import added, each_job
-from tdformer._progress import progress_bar
 from tdformer.logs.assembly import assemble
 from tdformer.logs.columns import Flags, Integers
 from tdformer.logs.columns.roles import FOR_POLICIES
@@ -28,6 +25,9 @@ from tdformer.logs.streaming.piece import Piece
 from tdformer.logs.streaming.plan import Plan, Span
 from tdformer.logs.streaming.rows import FileRows, stitched
 from tdformer.logs.trajectories import Origin, Trajectories
+from tdformer.support.cluster import cluster_threads
+from tdformer.support.parallel import added, each_job
+from tdformer.support.progress import progress_bar
 
 _Sum = TypeVar("_Sum")
 

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tdformer._messages import InputError, printable
 from tdformer.logs.columns.roles import spelling_of
 from tdformer.logs.columns.table import Block, Columns
 from tdformer.logs.formats.folders import check_alike, concatenated
@@ -17,6 +16,7 @@ from tdformer.logs.formats.sources import open_blocks
 from tdformer.logs.limits import Sizes
 from tdformer.logs.notes import Note
 from tdformer.logs.options import ReadOptions
+from tdformer.support.messages import InputError, printable
 
 
 class Header(NamedTuple):

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tdformer._messages import InputError, listed, option, quoted
 from tdformer.logs.columns import Flags, Integers
 from tdformer.logs.columns.conversion import SECONDS, as_date
 from tdformer.logs.streaming.piece import WEIGHTS, Piece
 from tdformer.logs.streaming.pieces import MemoryPieces, Pieces, one_pass
+from tdformer.support.messages import InputError, listed, option, quoted
 
 _MOST_NUMBERS = 12  # distinct ones, such as months, make a segment each; more are quartered
 _MOST_LABELS = 50

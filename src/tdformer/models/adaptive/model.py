@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tdformer._checks import require_whole
-from tdformer._messages import InputError
-from tdformer._rows import shuffled_distinct
 from tdformer.models.adaptive.block import Block
 from tdformer.models.adaptive.columns import Stream
 from tdformer.models.adaptive.controller import Controller, Setting
 from tdformer.models.adaptive.heads import Heads, spread_out
+from tdformer.support.checks import require_whole
+from tdformer.support.messages import InputError
+from tdformer.support.rows import shuffled_distinct
 from tdformer.td.context import Context
 from tdformer.td.transitions import Transitions, as_queries
 

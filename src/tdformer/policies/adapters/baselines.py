@@ -12,9 +12,9 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 from torch import nn
 
-from tdformer._messages import InputError, listed, option
 from tdformer.policies.adapters.modules import recurrent_layers, without_memory
 from tdformer.policies.exported import require_numbers
+from tdformer.support.messages import InputError, listed, option
 
 _WHOLE = ""  # the key of an observation that is no dict
 _ENTRY_NUMBER = re.compile(r"_?\[?(\d+)\]?$")

@@ -11,9 +11,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from tdformer._messages import InputError, option, printable
 from tdformer.policies.adapters.modules import ModuleCall, without_memory
 from tdformer.policies.exported import require_numbers
+from tdformer.support.messages import InputError, option, printable
 
 _RECURRENT_OPERATOR = re.compile(r"aten(::|\.)(lstm|gru|rnn_)")
 

@@ -10,9 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from tdformer._messages import InputError
 from tdformer.policies.exported import require_numbers
 from tdformer.policies.memory import takes_memory, with_memory
+from tdformer.support.messages import InputError
 
 
 def as_function(module: nn.Module) -> Callable[..., Any]:

@@ -7,9 +7,9 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from tdformer._messages import InputError, listed
 from tdformer.policies.adapters.modules import ModuleCall
 from tdformer.policies.distributions import bounds_of, seeded
+from tdformer.support.messages import InputError, listed
 
 
 def is_actor(module: nn.Module) -> bool:

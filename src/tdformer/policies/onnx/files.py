@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tdformer._messages import InputError, printable
 from tdformer.policies.exported import Interface
+from tdformer.support.messages import InputError, printable
 
 _METADATA_KEY = "tdformer.labels"
 

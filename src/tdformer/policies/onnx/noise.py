@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tdformer._messages import InputError
 from tdformer.policies.onnx.graph import RANDOM_OPERATORS, inner_nodes
 from tdformer.policies.onnx.session import Feed, Session
+from tdformer.support.messages import InputError
 
 _CHOOSING = ("Bernoulli", "Multinomial")  # their noise has the shape of their input
 

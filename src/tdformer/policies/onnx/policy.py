@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tdformer._messages import InputError, option, printable
 from tdformer.policies.exported import require_numbers
 from tdformer.policies.observations import Setting, without_last
 from tdformer.policies.onnx import files
@@ -17,6 +16,7 @@ from tdformer.policies.onnx.noise import take_out_noise
 from tdformer.policies.onnx.ports import Inputs, action_output, from_baselines
 from tdformer.policies.onnx.session import Session
 from tdformer.policies.onnx.units import Conversion, Units
+from tdformer.support.messages import InputError, option, printable
 
 _Arrays = list[NDArray[Any]]
 _Rng = np.random.Generator | None

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tdformer._messages import InputError, listed
 from tdformer.policies.onnx.graph import Graph
 from tdformer.policies.onnx.session import Feed, Port
+from tdformer.support.messages import InputError, listed
 
 _OBSERVATIONS = ("obs", "observation", "observations")
 _ACTIONS = ("action", "actions")

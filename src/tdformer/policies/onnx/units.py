@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tdformer._messages import InputError
 from tdformer.policies.observations import Floats, Setting
 from tdformer.policies.onnx.graph import Ending
+from tdformer.support.messages import InputError
 
 Conversion = Callable[[NDArray[Any]], NDArray[Any]]
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from tdformer._parallel import in_parallel
 from tdformer.reasoning import (
     AND,
     OR,
@@ -25,6 +24,7 @@ from tdformer.reasoning.layout import Shape
 from tdformer.reasoning.training import Optimiser
 from tdformer.studies.claims import Claim
 from tdformer.studies.experiments import Arrays, Setup, stacked
+from tdformer.support.parallel import in_parallel
 
 GATES = (PARITY, AND, OR)
 D, K, STEP_SIZE = 20, 16, 3.0

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdformer._parallel import in_parallel
-from tdformer._storage import checksum
 from tdformer.logs.formats.writing import write_log
 from tdformer.pretraining import Recipe
 from tdformer.pretraining.streams import Source
 from tdformer.studies.experiments import Arrays, Setup
+from tdformer.support.parallel import in_parallel
+from tdformer.support.storage import checksum
 from tdformer.tasks import collect
 from tdformer.tasks.metaworld import domain_name
 from tdformer.td import Transitions

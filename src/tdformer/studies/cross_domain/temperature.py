@@ -9,14 +9,14 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from tdformer._parallel import in_parallel
-from tdformer.evaluation.api.functions import evaluate
+from tdformer.api.functions import evaluate
 from tdformer.models import KernelTDTransformer
 from tdformer.report.figures import band, panels
 from tdformer.studies.claims import Claim
 from tdformer.studies.cross_domain import domains
 from tdformer.studies.cross_domain.domains import BUTTON_PRESS, DOMAINS, EPISODE, GAMMA, Test
 from tdformer.studies.experiments import Arrays, Findings, Setup, stacked
+from tdformer.support.parallel import in_parallel
 from tdformer.td import GaussianKernel, Transitions
 
 _TEMPERATURES = np.logspace(-4, 1, 11)

@@ -10,7 +10,6 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from tdformer._parallel import in_parallel
 from tdformer.models import KernelTDTransformer, pretrained
 from tdformer.pretraining import pretrain
 from tdformer.report.figures import band, number_grid, panels
@@ -25,6 +24,7 @@ from tdformer.studies.cross_domain.domains import (
     Test,
 )
 from tdformer.studies.experiments import Arrays, Findings, Setup, stacked
+from tdformer.support.parallel import in_parallel
 from tdformer.td import GaussianKernel, LinearKernel
 
 _KERNELS: dict[str, Any] = {"kernel": GaussianKernel(), "linear": LinearKernel()}

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from tdformer._parallel import in_parallel
 from tdformer.models import KernelTDTransformer
 from tdformer.pretraining import pretrain
 from tdformer.report.figures import number_grid, panels
@@ -15,6 +14,7 @@ from tdformer.studies.claims import Claim
 from tdformer.studies.cross_domain import domains
 from tdformer.studies.cross_domain.domains import DOMAINS, MEASURES, STATE_DIM, Test
 from tdformer.studies.experiments import Findings, Setup, stacked
+from tdformer.support.parallel import in_parallel
 from tdformer.td import GaussianKernel
 
 _LAYERS, _LEARNING_RATE = 16, 1e-3  # fewer layers, since each now has scores of its own

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.random import Generator
 from scipy.signal import lfilter
 
-from tdformer._checks import require, require_whole
+from tdformer.support.checks import require, require_whole
 from tdformer.tasks.lessons import Lesson, padded
 from tdformer.tasks.synthetic.motions import (
     Body,

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tdformer._parallel import on_one_thread, side_by_side
-from tdformer.evaluation.core.actions import ActionSpace
-from tdformer.evaluation.features.scaling import Scaler
 from tdformer.logs.columns.states import StateSchema
 from tdformer.networks.ensemble import Ensemble
 from tdformer.networks.training import BATCH_ROWS, WIDTH, Problem, Trainer
+from tdformer.support.parallel import on_one_thread, side_by_side
+from tdformer.transitions.actions import ActionSpace
+from tdformer.transitions.scaling import Scaler
 from tdformer.world.base import Starts
 from tdformer.world.learned.amounts import Payments
 from tdformer.world.learned.columns import LINK_ERRORS, Columns, correlations, idle_columns

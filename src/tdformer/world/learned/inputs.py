@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tdformer.evaluation.core.actions import ActionSpace
-from tdformer.evaluation.features.scaling import Scaler
 from tdformer.td.scan import accumulate
+from tdformer.transitions.actions import ActionSpace
+from tdformer.transitions.scaling import Scaler
 from tdformer.world.base import Starts
 from tdformer.world.steps import Steps
 

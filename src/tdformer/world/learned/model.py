@@ -6,9 +6,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from tdformer.evaluation.features.scaling import Warp
 from tdformer.logs.columns.states import StateSchema
 from tdformer.networks.ensemble import Ensemble
+from tdformer.transitions.scaling import Warp
 from tdformer.world.base import ALL_MEMBERS, Model, ModelState, Starts, Step
 from tdformer.world.learned.amounts import Payments
 from tdformer.world.learned.endings import Endings

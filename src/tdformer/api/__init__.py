@@ -1,0 +1,1 @@
+"""The public functions, and the evaluator that keeps a fit for them."""

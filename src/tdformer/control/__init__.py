@@ -1,0 +1,1 @@
+"""Finding better policies: from a log, and by acting."""

@@ -1,1 +1,0 @@
-"""Batches, passes over a log, sums, the solve and its adjoint, and intervals."""

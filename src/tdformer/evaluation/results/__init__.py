@@ -1,0 +1,1 @@
+"""Results and comparisons: their fields, their printing and their files."""

@@ -1,0 +1,1 @@
+"""The checked arguments of a question, the work that it may take, and shared thresholds."""

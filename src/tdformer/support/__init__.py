@@ -1,0 +1,1 @@
+"""What any part may need: messages, files, devices, parallel work and hashes."""

@@ -1,0 +1,270 @@
+"""Actions as vectors g(a), so that a policy enters TD only through the mean of g."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tdformer.logs.columns.actions import is_one_hot, sorted_labels
+from tdformer.logs.streaming.piece import ACTIONS, Piece
+from tdformer.policies.calling import as_numbers, as_probabilities, wrong_shape
+from tdformer.settings.arguments import Settings
+from tdformer.settings.tuning import Tuning
+from tdformer.support.messages import InputError, listed, option, quoted
+from tdformer.support.rows import distinct
+from tdformer.td.kernels import GaussianKernel
+
+_MOST_LABELS = 2000
+
+
+@dataclass(frozen=True)
+class Decisions:
+    """Decisions are what a policy does at some tokens.
+
+    Token j has entry `index[j]`, which others may share.
+
+    Attributes:
+        means: of g(a), (entries, p). For discrete actions these are the probabilities.
+        draws: a continuous action that it took, (entries, k).
+    """
+
+    means: Tensor
+    draws: Tensor | None
+    index: Tensor
+
+    def __getitem__(self, tokens: Tensor | slice) -> "Decisions":
+        return replace(self, index=self.index[tokens])
+
+    @property
+    def mean(self) -> Tensor:
+        return self.means[self.index]
+
+
+@dataclass(frozen=True)
+class DiscreteActions:
+    """The actions are the `labels`, and the estimators hold each as its place among them."""
+
+    labels: tuple[Any, ...]
+
+    @property
+    def width(self) -> int:
+        """Return the width of a standardised action."""
+        return len(self.labels)
+
+    def read(self, actions: NDArray[Any], count: int) -> Tensor:
+        """Turn the log's actions, or a user's, into indices."""
+        width = len(self.labels[0]) if isinstance(self.labels[0], tuple) else 1
+        if actions.shape == (count,) and self._is_one_hot:  # given as the place of the 1
+            actions = 1 * (as_numbers(actions)[:, None] == np.arange(width))
+        if actions.shape not in ((count, width), (count,) * (width == 1)) or not actions.ndim:
+            wanted = "(N,)" if width == 1 else f"(N, {width})"
+            wanted = f"actions {wanted} or probabilities (N, {len(self.labels)})"
+            raise wrong_shape(actions, count, wanted)
+        if actions.dtype.kind == "f":
+            as_numbers(actions)
+        cells = actions.astype(str) if actions.dtype.kind == "O" else actions
+        kinds, inverse = np.unique(
+            cells.reshape(count, width), axis=0 if width > 1 else None, return_inverse=True
+        )
+        index = self._float32_index if actions.dtype == np.float32 else self._index
+        indices = []
+        for action in kinds.reshape(-1, width).tolist():
+            if (key := _key(action)) not in index:
+                raise InputError(
+                    f"The action {quoted(action if width > 1 else action[0])} does not occur in "
+                    f"the log, so nothing is known of it. Use only {listed(self.labels)}, or if "
+                    f"actions are amounts, set {option('action_type')} to 'continuous'."
+                )
+            indices.append(index[key])
+        return torch.tensor(indices, dtype=torch.int64)[torch.from_numpy(inverse.ravel())]
+
+    def as_logged(self, actions: Tensor) -> NDArray[Any]:
+        return np.take(self.labels, actions.numpy(), axis=0)
+
+    def embed(self, actions: Tensor) -> Tensor:
+        """Return g(a), (N, p)."""
+        return (actions[:, None] == torch.arange(len(self.labels), device=actions.device)).double()
+
+    def standardised(self, actions: Tensor) -> Tensor:
+        return self.embed(actions)
+
+    def always(self, actions: Tensor) -> Decisions:
+        return Decisions(torch.eye(len(self.labels), dtype=torch.float64), None, actions)
+
+    def decisions(self, output: NDArray[Any], count: int) -> Decisions:
+        """Return the decisions from one call of a policy."""
+        wide_labels = isinstance(self.labels[0], tuple) and len(self.labels[0]) == len(self.labels)
+        could_be_actions = len(self.labels) == 1 or (wide_labels and output.dtype.kind != "f")
+        if output.shape == (count, len(self.labels)) and not could_be_actions:
+            return Decisions(torch.from_numpy(as_probabilities(output)), None, torch.arange(count))
+        return self.always(self.read(output, count))
+
+    def drawn(self, output: NDArray[Any], uniform: Tensor) -> Tensor:
+        """Return one action for each row of a policy's output. `uniform` are draws from [0, 1)."""
+        chances = self.decisions(output, len(uniform)).mean
+        return (chances.cumsum(dim=1)[:, :-1] <= uniform[:, None]).sum(dim=1)
+
+    def best(self, slopes: Tensor, nearby: Tensor, mask: Tensor | None, tuning: Tuning) -> Tensor:
+        """Return the action with the highest ⟨slopes, g(a)⟩ that enough neighbours took."""
+        counts = torch.zeros(len(nearby), len(self.labels), dtype=torch.float64)
+        counts.scatter_add_(1, nearby, torch.ones(nearby.shape, dtype=torch.float64))
+        return best_allowed(ranks(slopes, counts, counts >= tuning.least_examples), mask)
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {}
+
+    @cached_property
+    def _is_one_hot(self) -> bool:
+        return is_one_hot(np.array(self.labels))
+
+    @cached_property
+    def _index(self) -> dict[tuple[str, ...], int]:
+        parts = (label if isinstance(label, tuple) else (label,) for label in self.labels)
+        return {_key(label): i for i, label in enumerate(parts)}
+
+    @cached_property
+    def _float32_index(self) -> dict[tuple[str, ...], int]:
+        """A network's 0.1 is the log's 0.1, unless float32 cannot tell two labels apart."""
+        labels = np.array(self.labels).reshape(len(self.labels), -1)
+        if labels.dtype.kind != "f":
+            return self._index
+        rounded = {_key(label): i for i, label in enumerate(labels.astype(np.float32).tolist())}
+        return rounded if len(rounded) == len(labels) else self._index
+
+
+def _key(action: Any) -> tuple[str, ...]:
+    """Return an action's key, under which 1, 1.0, True and "1" are the same."""
+    return tuple(
+        str(int(part)) if not isinstance(part, str) and part == int(part) else str(part)
+        for part in action
+    )
+
+
+def ranks(values: Tensor, counts: Tensor, supported: Tensor) -> Tensor:
+    """Rank the supported actions by value, and below them the rest by how often they were taken."""
+    by_value, by_count = (x.argsort(dim=1, stable=True).argsort(dim=1) for x in (values, counts))
+    return torch.where(supported, values.shape[1] + by_value, by_count)
+
+
+def best_allowed(ranking: Tensor, mask: Tensor | None) -> Tensor:
+    return (ranking if mask is None else ranking.where(mask, -1)).argmax(dim=1)
+
+
+@dataclass(frozen=True)
+class ContinuousActions:
+    """Continuous actions have an embedding g, and the same methods as discrete ones.
+
+    ⟨g(a), g(b)⟩ is the mean of a linear kernel on standardised actions and the Nyström
+    approximation of a Gaussian one.
+    """
+
+    mean: Tensor
+    spread: Tensor
+    landmarks: Tensor
+    whitening: Tensor
+    labels = None
+
+    @classmethod
+    def fit(cls, actions: Tensor, settings: Settings) -> "ContinuousActions":
+        spread, mean = torch.std_mean(actions, dim=0, correction=0)
+        spread = spread.where(spread > 0, 1) * actions.shape[1] ** 0.5
+        pool = actions[settings.rng(3).permutation(len(actions))]
+        landmarks = (pool[distinct(pool)[0][: settings.tuning.action_landmarks]] - mean) / spread
+        strengths, directions = torch.linalg.eigh(GaussianKernel()(landmarks, landmarks))
+        kept = strengths > 1e-6 * strengths[-1]
+        return cls(mean, spread, landmarks, directions[:, kept] / strengths[kept].sqrt())
+
+    @property
+    def width(self) -> int:
+        return len(self.mean)
+
+    def read(self, actions: NDArray[Any], count: int) -> Tensor:
+        width = len(self.mean)
+        if actions.shape != (count, width) and (actions.shape, width) != ((count,), 1):
+            remedy = f"(N, {width}). If the actions are discrete, set {option('action_type')}"
+            raise wrong_shape(actions, count, remedy)
+        return torch.from_numpy(as_numbers(actions).reshape(count, width))
+
+    def as_logged(self, actions: Tensor) -> NDArray[Any]:
+        return actions.numpy()
+
+    def embed(self, actions: Tensor) -> Tensor:
+        scaled = self._scaled(actions)
+        curved = GaussianKernel()(scaled, self.landmarks) @ self.whitening
+        return torch.cat([scaled, curved], dim=1) / 2**0.5
+
+    def standardised(self, actions: Tensor) -> Tensor:
+        return self._scaled(actions).mul_(len(self.mean) ** 0.5)
+
+    def standardised_mean(self, decisions: Decisions) -> Tensor:
+        """Return a policy's mean action, from the linear part of its mean g."""
+        return decisions.mean[:, : len(self.mean)].mul((2 * len(self.mean)) ** 0.5)
+
+    def always(self, actions: Tensor) -> Decisions:
+        return Decisions(self.embed(actions), actions, torch.arange(len(actions)))
+
+    def decisions(self, output: NDArray[Any], count: int) -> Decisions:
+        return self.always(self.read(output, count))
+
+    def drawn(self, output: NDArray[Any], uniform: Tensor) -> Tensor:
+        return self.read(output, len(uniform))
+
+    def best(self, slopes: Tensor, nearby: Tensor, mask: Tensor | None, tuning: Tuning) -> Tensor:
+        candidates = nearby[:, : tuning.candidate_actions]
+        embedded = self.embed(candidates.flatten(0, 1)).unflatten(0, candidates.shape[:2])
+        values = (embedded @ slopes[..., None])[..., 0]
+        best = values.topk(min(tuning.averaged_actions, values.shape[1])).indices
+        return candidates.take_along_dim(best[..., None], dim=1).mean(dim=1)
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {f"action.{name}": tensor for name, tensor in vars(self).items()}
+
+    def _scaled(self, actions: Tensor) -> Tensor:
+        return ((actions - self.mean) / self.spread).clamp(-1e6, 1e6)
+
+
+ActionSpace = DiscreteActions | ContinuousActions
+
+
+def action_space(
+    labels: Sequence[tuple[Any, ...] | None], pool: Sequence[Piece], settings: Settings
+) -> ActionSpace | None:
+    """Return the action space, from each piece's labels if those were surveyed.
+
+    One piece of amounts makes all amounts.
+    """
+    if not labels:
+        return None
+    if ACTIONS not in pool[0].columns:
+        raise InputError(
+            "The log has no actions, so it says nothing of other policies. Name their column with "
+            f"{option('action')}."
+        )
+    if (found := all_labels(labels)) is None:
+        parts = (piece.columns[ACTIONS] for piece in pool)
+        actions = np.concatenate([x[:, None] if x.ndim == 1 else x for x in parts])
+        return ContinuousActions.fit(torch.from_numpy(as_numbers(actions)), settings)
+    if len(found) > _MOST_LABELS:
+        raise InputError(
+            f"The log has {len(found):,} different actions, and at most {_MOST_LABELS:,} are "
+            f"supported. If they are amounts, set {option('action_type')} to 'continuous'."
+        )
+    return DiscreteActions(found)
+
+
+def all_labels(by_piece: Sequence[tuple[Any, ...] | None]) -> tuple[Any, ...] | None:
+    return (
+        None if None in by_piece else sorted_labels(np.concatenate(list(map(np.array, by_piece))))
+    )
+
+
+def stored_actions(labels: list[Any] | None, tensors: dict[str, Tensor]) -> ActionSpace:
+    if labels is not None:
+        return DiscreteActions(tuple(tuple(x) if isinstance(x, list) else x for x in labels))
+    names = ("mean", "spread", "landmarks", "whitening")
+    return ContinuousActions(*(tensors[f"action.{name}"] for name in names))

@@ -1,0 +1,1 @@
+"""Value functions: their features, LSTD, the TD layers, and critics."""

@@ -1,0 +1,168 @@
+"""Another policy on continuous states or actions: LSTDQ on Nyström features of pairs (s, a).
+
+Only the lookahead depends on the policy, through its mean action at the next state. There is no
+trace, since the logged actions that follow are not the policy's.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from tdformer.evaluation.fit.fit import Fit
+from tdformer.policies.targets import Target
+from tdformer.settings.tuning import Tuning
+from tdformer.support.devices import moved
+from tdformer.support.storage import Description, Tensors
+from tdformer.td.context import slices
+from tdformer.transitions.actions import ActionSpace, stored_actions
+from tdformer.transitions.log import Passes
+from tdformer.transitions.neighbours import nearest
+from tdformer.values.critics.base import SUMMING, Features, Solved
+from tdformer.values.features.pairs import PairKernel
+from tdformer.values.sums import DenseEquations, DenseSolution, Sums, dense_sums
+
+_STATES_AT_ONCE = 4096
+
+
+@dataclass(frozen=True, eq=False)
+class ActionKernel(Features):
+    """A file holds no code, so the policy is kept as its `choices` at logged states, the `keys`.
+
+    A state's value is Q under the choice at the nearest of them.
+    """
+
+    name: ClassVar[str] = "kernel-q"
+    kernel: PairKernel
+    actions: ActionSpace
+    weights: Tensor
+    keys: Tensor
+    choices: Tensor
+
+    def __call__(self, states: Tensor) -> Tensor:
+        values = states.new_empty(len(states))
+        for rows, base, slopes, near in self._in_chunks(states, 1):
+            values[rows] = base + (slopes * self.choices[near[:, 0]]).sum(dim=1)
+        return values
+
+    def split(self, states: Tensor) -> tuple[Tensor, Tensor]:
+        read = self.kernel.read(states, (self.kernel.factors * self.weights).T)
+        return read[:, 0], read[:, 1:]
+
+    def greedy(
+        self, states: Tensor, support: Tensor, mask: Tensor | None, tuning: Tuning
+    ) -> Tensor:
+        chosen = [support[:0]]
+        for rows, _, slopes, near in self._in_chunks(states, tuning.neighbours):
+            allowed = None if mask is None else mask[rows]
+            chosen.append(self.actions.best(slopes, support[near], allowed, tuning))
+        return torch.cat(chosen)
+
+    @classmethod
+    def suits(cls, fit: Fit, on_policy: bool) -> bool:
+        return not on_policy
+
+    @classmethod
+    def solve(
+        cls, fit: Fit, passes: Passes, targets: Sequence[Target], earlier: Self | None
+    ) -> list[Solved]:
+        log, settings, own, found = fit.log, fit.settings, fit.pair_kernel, list[Solved]()
+        assert own.landmarks
+        passes.sample.on(settings.device).keep_for_rereading(own.scores_key)
+        kernel, bare = moved(own, settings.device), replace(own, landmarks=None)
+        work = partial(dense_sums, kernel, targets, settings, amounts=log.amounts)
+        work = partial(work, regressands=[fit.backups])
+        sums, penalty = passes.run(SUMMING, work), kernel.penalty()
+        choose = partial(_best_decay, sums, penalty, log.can_hold_out, settings.tuning)
+        decay = fit.kept(("decay", passes.share), choose)
+        # A model's sample lacks some folds, and there is nothing to leave out for those.
+        can_hold_out = [
+            x and bool(y.any()) for x, y in zip(log.can_hold_out, sums.gram, strict=True)
+        ]
+        for i, target in enumerate(targets):
+            choices = own.decisions(log.pool, target)[own.landmarks.tokens].mean
+            equations = sums, penalty, decay, i, log.amounts
+            first = DenseSolution(kernel, settings.stages, can_hold_out, *equations)
+            blank = cls(bare, own.actions, torch.zeros(0), own.landmarks.keys, choices)
+            solved = SolvedPairs(fit, passes, target, first, sums.functionals[i], blank)
+            found.append(
+                solved.stabilised(partial(with_more_decay, first), settings.tuning.notable)
+            )
+        return found
+
+    def stored(self) -> tuple[Description, Tensors]:
+        own = {"weights": self.weights, "keys": self.keys, "choices": self.choices}
+        own |= {"centre_actions": self.kernel.centre_actions} | self.actions.tensors()
+        description = {"actions": self.actions.labels, "shared": self.kernel.shared}
+        return description, self.kernel.tensors() | own
+
+    @classmethod
+    def restored(cls, description: Description, tensors: Tensors) -> Self:
+        actions, shared = stored_actions(description["actions"], tensors), description["shared"]
+        own = {"actions": actions, "centre_actions": tensors["centre_actions"], "shared": shared}
+        kernel = PairKernel.restored(tensors, **own)
+        return cls(kernel, actions, tensors["weights"], tensors["keys"], tensors["choices"])
+
+    def _in_chunks(
+        self, states: Tensor, count: int
+    ) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
+        for rows in slices(0, len(states), _STATES_AT_ONCE):
+            near = nearest(self.kernel.place(states[rows]), self.keys, count)
+            yield rows, *self.split(states[rows]), near
+
+
+@dataclass(frozen=True, eq=False)
+class SolvedPairs(Solved):
+    solution: DenseSolution
+    critic: ActionKernel
+
+    def with_sums(self, sums: Sums, passes: Passes) -> "SolvedPairs":
+        can_hold_out = self.fit.log.can_hold_out
+        first = replace(self.solution, sums=sums, target=0, can_hold_out=can_hold_out)
+        solved = replace(self, passes=passes, functionals=sums.functionals[0])
+        return solved.stabilised(partial(with_more_decay, first), self.fit.settings.tuning.notable)
+
+    def stabilised(self, damped: Callable[[float], DenseSolution], share: float) -> "SolvedPairs":
+        """Return the first of damped(1), damped(10), … with at most that share of wild values."""
+        tuning = self.fit.settings.tuning
+        for raises in range(tuning.decay_raises + 1):
+            solution = damped(10**raises)
+            critic = replace(self.critic, weights=solution.weights[:, -1].cpu().clone())
+            found = replace(self, solution=solution, critic=critic)
+            if 1 - _share_within(found.state_values[:, 0], self.fit.log.bounds, tuning) <= share:
+                break
+        return found
+
+    def greedy_support(self) -> Tensor:
+        """Return the action that was taken at each of the critic's keys."""
+        landmarks = self.fit.pair_kernel.landmarks
+        assert landmarks
+        return self.fit.log.pool.actions[landmarks.tokens]
+
+
+def with_more_decay(solution: DenseSolution, factor: float) -> DenseSolution:
+    return replace(solution, decay=factor * solution.decay)
+
+
+def _best_decay(sums: Sums, penalty: Tensor, can_hold_out: list[bool], tuning: Tuning) -> float:
+    """Return the decay that best fits the logging policy's backup on two held-out folds."""
+    decays, total, backups = tuning.decays, sums.total, sums.rewards[..., -1:]
+    losses = torch.zeros(len(decays), dtype=torch.float64)
+    for fold in [fold for fold, possible in enumerate(can_hold_out) if possible][:2]:
+        gram, right = total.gram[0] - sums.gram[fold], backups.sum(dim=0) - backups[fold]
+        for i, decay in enumerate(decays):
+            w = DenseEquations(gram + decay * penalty, right).solve(right)
+            losses[i] += float(w.T @ (sums.gram[fold] @ w - 2 * backups[fold]))
+    return decays[int(losses.nan_to_num(math.inf).argmin())]
+
+
+def _share_within(values: Tensor, bounds: tuple[float, float], tuning: Tuning) -> float:
+    lowest, highest = bounds
+    span = highest - lowest if math.isfinite(highest - lowest) else float(values.std())
+    slack = tuning.bounds_slack * span + 1e-6 * float(values.abs().max())
+    inside = (values >= lowest - slack) & (values <= highest + slack)
+    return float(inside.double().mean())

@@ -1,0 +1,148 @@
+"""Discrete states: a policy's exact value in the process that the log's counts spell out.
+
+This is LSTDQ on one-hot features. A *pair* is a state with an action that was taken in it, and the
+logging policy has one action. The weights are each state's V, their mean, and each pair's Q:
+
+    n(s, a) Q(s, a) = Σ (r + γ V(s')),    V(s) = Σ_a π(a | s) Q(s, a).
+
+An action that was never taken in a state gets the value of those that were. A state that the log
+never leaves gets the visit-weighted mean, so that adding a constant to all values is not resisted.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from tdformer.evaluation.fit.fit import Fit
+from tdformer.logs.columns.states import StateSchema
+from tdformer.policies.targets import LoggingPolicy, Target
+from tdformer.settings.tuning import TUNING, Tuning
+from tdformer.support.storage import Description, Tensors
+from tdformer.transitions import weighted
+from tdformer.transitions.actions import ActionSpace, best_allowed, ranks, stored_actions
+from tdformer.transitions.log import Passes
+from tdformer.values.critics.base import SUMMING, Features, Solved, pack, unpack
+from tdformer.values.features.counts import Moves, StateTable, TableSolution, TableSums, count
+
+
+@dataclass(frozen=True, eq=False)
+class Table(Features):
+    """A table is the critic of discrete states.
+
+    `values` has one entry for each row of the table, and then their mean.
+    """
+
+    name: ClassVar[str] = "tabular"
+    is_dense: ClassVar[bool] = False
+    takes_new_labels = True
+    table: StateTable
+    values: Tensor
+    sums: TableSums | None = None
+    actions: ActionSpace | None = None
+    action_values: Tensor = torch.zeros(0, dtype=torch.float64)  # noqa: RUF009
+    kernel = None
+
+    def __call__(self, states: Tensor) -> Tensor:
+        return self.values[self.table.locate(states.detach())]
+
+    def unseen(self, states: Tensor) -> tuple[Tensor, str]:
+        outcome = "get the nearest one's value" if len(self.table.scale) else "get the mean value"
+        return self.table.unseen(states, TUNING), outcome
+
+    def split(self, states: Tensor) -> tuple[Tensor, Tensor]:
+        index = self.table.locate(states)
+        return self.values[index], self.action_values[index] - self.values[index, None]
+
+    def greedy(
+        self, states: Tensor, support: Tensor, mask: Tensor | None, tuning: Tuning
+    ) -> Tensor:
+        return best_allowed(support[self.table.locate(states)], mask)
+
+    @classmethod
+    def suits(cls, fit: Fit, on_policy: bool) -> bool:
+        return fit.is_table(on_policy)
+
+    @classmethod
+    def solve(
+        cls, fit: Fit, passes: Passes, targets: Sequence[Target], earlier: Self | None
+    ) -> list[Solved]:
+        log, horizon, found = fit.log, fit.settings.stages, list[Solved]()
+        sums = passes.run(SUMMING, partial(count, targets, horizon))
+        if fit.request.earlier and earlier and earlier.sums:
+            sums += earlier.sums
+        table = StateTable.scaled(sums.rows, log.schema)
+        for i, target in enumerate(targets):
+            policy = None if target.on_policy else sums.policy(i)
+            solution = TableSolution.of(table, sums.moves, policy, horizon, log.can_hold_out)
+            if target.on_policy:
+                critic = cls(table, solution.state_values, sums.kept())
+            else:
+                critic = cls(table, solution.state_values, None, log.actions, solution.q())
+            pairs = (0, 0, 0, 0, 0, len(solution.design.pairs))
+            functionals = torch.nn.functional.pad(sums.functionals, pairs)
+            found.append(SolvedTable(fit, passes, target, solution, functionals, critic))
+        return found
+
+    def recoded(self, schema: StateSchema, own: StateSchema) -> Self:
+        assert self.sums
+        rows = torch.from_numpy(schema.recode(self.sums.rows.numpy(), own))
+        return replace(self, sums=replace(self.sums, rows=rows))
+
+    def stored(self) -> tuple[Description, Tensors]:
+        tensors = {"rows": self.table.rows, "scale": self.table.scale, "values": self.values}
+        if sums := self.sums:
+            moves = sums.moves
+            tensors |= {f"sums.moves.{k}": torch.tensor(x) for k, x in moves._asdict().items()}
+            tensors |= pack(sums.functionals)
+        labels = self.actions and self.actions.labels
+        return {"actions": labels}, tensors | {"q": self.action_values}
+
+    @classmethod
+    def restored(cls, description: Description, tensors: Tensors) -> Self:
+        table, sums = StateTable(tensors["rows"], tensors["scale"]), None
+        if "sums.functionals" in tensors:
+            tensors = {"sums.moves.squares": tensors["sums.moves.counts"]} | tensors  # unweighted
+            moves = Moves._make(tensors[f"sums.moves.{name}"].numpy() for name in Moves._fields)
+            moves = moves._replace(rewards=moves.rewards.reshape(len(moves.here), -1))
+            sums = TableSums(table.rows, moves, unpack(tensors), torch.zeros(table.size, 0, 1))
+        actions = stored_actions(labels, tensors) if (labels := description["actions"]) else None
+        return cls(table, tensors["values"], sums, actions, tensors["q"])
+
+
+@dataclass(frozen=True, eq=False)
+class SolvedTable(Solved):
+    solution: TableSolution
+
+    def usual_error(self, amount: int = 0) -> float:
+        """Return the standard deviation of the TD errors within a pair."""
+        log = self.fit.log
+        freedom = max(1 - len(self.solution.design.pairs) / log.totals.transitions, 1e-9)
+        sources = log.sample.sources
+        squares = self.td_errors[sources, amount].square()
+        variance = float(weighted.mean(squares, log.sample.sample_weights[sources]))
+        return float((variance * len(sources) / max(freedom * len(sources), 1)) ** 0.5)
+
+    def greedy_support(self) -> Tensor:
+        """Return each action's rank in each state, by a lower bound on its value."""
+        tuning, counts = self.fit.settings.tuning, self.solution.effective_counts
+        doubt = tuning.caution * self.usual_error() / counts.clamp(min=1).sqrt()
+        # Where nothing was taken, the log's most common action ranks first.
+        popularity = counts + counts.sum(dim=0) / (1 + counts.sum())
+        # A rare action's value is luck, and other episodes may not show it at all.
+        enough = (counts.amax(dim=1, keepdim=True) / 2).clamp(2, tuning.enough)
+        return ranks(self.solution.q() - doubt, popularity, counts >= enough)
+
+
+def value_iteration(fit: Fit) -> Iterator[Table]:
+    """Yield the logging policy's values after 0, 1, 2, … backups."""
+    sums = fit.passes.run(SUMMING, partial(count, [LoggingPolicy()], None))
+    table = StateTable.scaled(sums.rows, fit.log.schema)
+    solution = TableSolution.of(table, sums.moves, None, 1, ())
+    weights = torch.zeros_like(solution.weights)
+    while True:
+        yield Table(table, weights[: table.size, 0])
+        weights = solution.weights + solution.whole.back_up(weights)

@@ -1,0 +1,122 @@
+"""Kernel attention as features of raw states: their scores against each head's keys."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from tdformer.models.adaptive.heads import Heads
+from tdformer.settings.tuning import Tuning
+from tdformer.td.context import Context, and_one_more, slices
+from tdformer.transitions.actions import Decisions
+from tdformer.transitions.neighbours import gaps
+from tdformer.transitions.scaling import Scaler
+from tdformer.values.lstd import Chunk, Design
+
+_SCORES_IN_CACHE, _ROWS_ON_A_GPU = 2**20, 2**15
+
+
+@dataclass(frozen=True, eq=False)
+class Nystrom(Design):
+    """Nyström features are a state's kernel scores against some centres.
+
+    The `heads` read scaled states. Near and far are as the first of them has it.
+    """
+
+    scaler: Scaler
+    heads: Heads
+    trace: float = 0.0
+    precision: torch.dtype = torch.float64
+
+    @classmethod
+    def restored(cls, tensors: dict[str, Tensor], **more: Any) -> Self:
+        metric, centres, scales = (tensors[name] for name in ("metric", "centres", "scales"))
+        heads = Heads(metric, centres, scales, tuple(tensors["sizes"].tolist()), tensors["mixture"])
+        return cls(Scaler.restored(tensors), heads, **more)
+
+    def tensors(self) -> dict[str, Tensor]:
+        heads = self.heads
+        own = {"metric": heads.metric, "centres": heads.centres, "scales": heads.scales}
+        own |= {"mixture": heads.mixture, "sizes": torch.tensor(heads.sizes)}
+        return self.scaler.tensors() | own
+
+    @property
+    def size(self) -> int:
+        return self.heads.size
+
+    @property
+    def device(self) -> torch.device:
+        return self.heads.centres.device
+
+    @property
+    def chunk_rows(self) -> int:
+        """Return the rows of a chunk. On a CPU, their scores stay in the cache between products."""
+        in_cache = _SCORES_IN_CACHE // self.size
+        return max(in_cache // 64, 1) * 64 if self.heads.centres.is_cpu else _ROWS_ON_A_GPU
+
+    @cached_property
+    def keys(self) -> Tensor:
+        return self.heads.centres @ self.heads.metric
+
+    def encode(self, states: Tensor) -> Tensor:
+        return self.scaler(states.to(self.device)).to(states.device)
+
+    def place(self, states: Tensor) -> Tensor:
+        """Return where raw states lie in the metric."""
+        return self.scaler(states) @ self.heads.metric
+
+    def is_far(self, states: Tensor, tuning: Tuning) -> Tensor:
+        """Flag raw states much farther from the centres than any of those is from the others."""
+        reach = max(tuning.far_gap * self._widest_gap, 1)
+        far = torch.ones(len(states), dtype=torch.bool)
+        for rows in torch.arange(len(states)).split(8192):
+            # The first centres are spread over the whole log, and settle it for most states.
+            for some in (self.keys[: tuning.leading_centres], self.keys):
+                rows = rows[far[rows]]
+                far[rows] = gaps(self.place(states[rows]), some) > reach
+        return far
+
+    @cached_property
+    def _widest_gap(self) -> float:
+        return float(gaps(self.keys, self.keys, 2).max())
+
+    def of_states(self, states: Tensor, policy: Decisions | None = None) -> Tensor:
+        return self.heads.scores(self.scaler(states.to(self.device)), self.precision)
+
+    def of_tokens(self, context: Context, rows: slice) -> Tensor:
+        if not context.is_reread(self.scores_key):
+            return self.of_states(and_one_more(context.states, rows))
+
+        def every() -> Tensor:
+            scores = context.rewards.new_empty(len(context), self.size, dtype=self.precision)
+            for part in slices(0, len(context), self.chunk_rows):
+                scores[part] = self.of_states(context.states[part])
+            return scores
+
+        return and_one_more(context.remembered(self.scores_key, every), rows)
+
+    def chunks(
+        self, context: Context, rows: slice, policies: Sequence[Decisions]
+    ) -> Iterator[Chunk]:
+        return iter([Chunk(None, self.of_tokens(context, rows))])
+
+    def of_centres(self) -> Tensor:
+        """Return the features of the centres, which reach the rare parts of a log too."""
+        return self.heads.scores(self.heads.centres)
+
+    @property
+    def scores_key(self) -> Hashable:
+        """Return the key of remembered scores, which holds for any trace or device."""
+        return self.precision, self.heads.identity
+
+    def penalty(self) -> Tensor:
+        return self.heads.penalty()
+
+
+def with_bandwidth(metric: Tensor, pool: Tensor, bandwidth: float) -> Tensor:
+    """Scale the metric so that `bandwidth` root-mean-square distances of the pool become 1."""
+    typical = float((2 * (pool @ metric).var(dim=0, correction=0).sum()).sqrt()) or 1.0
+    return metric / (bandwidth * typical)
