@@ -94,7 +94,8 @@ class Evaluator:
     ) -> Comparison:
         """Rank policies and the logging one."""
         check_policies(policies, by, self._given if start_states is None else start_states)
-        settings, limits = self._asking(estimator, confidence), checked_limits(limits)
+        settings = self._asking(estimator, confidence)
+        limits = checked_limits(limits)
         with self._working():
             whole = self._whole() if by == AUTO else None
             searched = whole if whole and AUTO not in table_of(whole.whole()[:1]) else None
@@ -126,7 +127,8 @@ class Evaluator:
             log: as for `evaluate`. Its columns are matched to the first log's by name.
         """
         with self._working():
-            old, fit = self._whole(), self._fit(self._pieces.has_actions, self._settings)
+            old = self._whole()
+            fit = self._fit(self._pieces.has_actions, self._settings)
             pieces = replace(old, log=keeping.extended(old, log))
             pieces = pieces.for_policies() if old.added else pieces
             notes = pieces.notes + repeat_notes(pieces, old.rows, self._settings)
@@ -147,8 +149,10 @@ class Evaluator:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file, atomically. It contains the log's rows and the networks."""
         with self._working():
-            whole, networks = self._whole(), self._networks()
-        settings, (log, rows) = self._settings, keeping.stored(whole.log)
+            whole = self._whole()
+            networks = self._networks()
+        settings = self._settings
+        log, rows = keeping.stored(whole.log)
         description = {
             "contents": _CONTENTS,
             "settings": {name: getattr(settings, name) for name in (*_OF_THE_FIT, "confidence")},
@@ -190,7 +194,8 @@ class Evaluator:
         # Given states and frames of history come without the text that other policies would add.
         if for_policies and start_states is None and settings.history == 1:
             pieces = pieces.for_policies()
-        given, reread = read_starts(start_states, pieces.schema), partial(read_whole, *reading)
+        given = read_starts(start_states, pieces.schema)
+        reread = partial(read_whole, *reading)
         is_whole = isinstance(pieces, MemoryPieces)
         return cls(
             pieces, settings, given, Trainer(settings), scheduler, None if is_whole else reread
@@ -201,7 +206,8 @@ class Evaluator:
 
         Any `settings` that are not the defaults must be the fit's own.
         """
-        own, usual = self._settings, Settings(gamma=self._settings.gamma)
+        own = self._settings
+        usual = Settings(gamma=self._settings.gamma)
         for name in (*_OF_THE_FIT, "model", "tuning"):
             if getattr(settings, name) != getattr(usual, name):
                 self._require_fitted_with(name, getattr(settings, name))
@@ -249,9 +255,11 @@ class Evaluator:
             (valuation,) = valued(fit, [target_of(policy, fit)])
             if not asked.by_layers:
                 return only_result(valuation, fit, self._pieces)
-            method, depth = asked.method, asked.depth or default_depth(fit)
+            method = asked.method
+            depth = asked.depth or default_depth(fit)
             method, depth = (model._kind, model.layers) if model else (method, depth)
-            verdict, margin = conclude(valuation.scores, facts := facts_of(fit)).verdict, None
+            verdict = conclude(valuation.scores, facts := facts_of(fit)).verdict
+            margin = None
             default = only_result(valuation, fit, self._pieces)
             if verdict.interval:
                 checked = fit, facts, valuation, verdict
@@ -317,7 +325,8 @@ def load_evaluator(
     it is first needed, so a later release can do that in a better way.
     """
     description, tensors = EVALUATOR.read(path)
-    tuning, usable = QUICK if description["quick"] else TUNING, usable_device(device, torch.float64)
+    tuning = QUICK if description["quick"] else TUNING
+    usable = usable_device(device, torch.float64)
     settings = Settings(**description["settings"], device=usable, progress=progress, tuning=tuning)
     log = keeping.restored(description["log"], under("log.", tensors))
     log = replace(log, _origin=replace(log._origin, files=sources_of(path)))
@@ -325,7 +334,8 @@ def load_evaluator(
         name: Trained(Ensemble(tuple(tensors[f"networks.{name}.{i}"] for i in range(depth))), loss)
         for name, (depth, loss) in description["networks"].items()
     }
-    pieces, dealt = MemoryPieces(log, settings.history, tuning.sizes), tuple(description["dealt"])
+    pieces = MemoryPieces(log, settings.history, tuning.sizes)
+    dealt = tuple(description["dealt"])
     pieces = pieces.for_policies() if description.get("with_labels") else pieces
     trainer = Trainer(settings, networks)
     return Evaluator(pieces, settings, tensors.get("given"), trainer, scheduler, _dealt=dealt)

@@ -229,7 +229,8 @@ def evaluate_with(
     earlier: Result = kernel if isinstance(kernel, Result) else load_result(kernel)
     earlier._require_statistics()
     with spread_over(scheduler):
-        sizes, progress = settings.tuning.sizes, settings.progress
+        sizes = settings.tuning.sizes
+        progress = settings.progress
         pieces = open_pieces(source, settings.history, sizes=sizes, progress=progress)
         return earlier._on(pieces, settings, start_states)
 

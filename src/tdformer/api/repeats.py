@@ -8,6 +8,7 @@ from tdformer.logs.notes import Note
 from tdformer.logs.streaming.pieces import MemoryPieces
 from tdformer.logs.trajectories import Trajectories
 from tdformer.settings.arguments import Settings
+from tdformer.settings.thresholds import MOSTLY_DISTINCT, UNIQUE_ROWS, UNSUPPORTED
 from tdformer.settings.tuning import Tuning
 from tdformer.support.hashing import Hashes, distinct_hashes, hash_rows, scramble
 from tdformer.transitions.log import Request, surveyed
@@ -24,7 +25,7 @@ def repeat_notes(both: MemoryPieces, earlier_rows: int, settings: Settings) -> t
     tuning = settings.tuning
     totals = [surveyed(part, (), settings, Request())[0].totals for part in (earlier, added)]
     fewer, more = sorted((_episode_hashes(part.log) for part in (earlier, added)), key=len)
-    is_same_log = added.rows > tuning.unique_rows and np.array_equal(np.sort(fewer), np.sort(more))
+    is_same_log = added.rows > UNIQUE_ROWS and np.array_equal(np.sort(fewer), np.sort(more))
     is_repeated = (
         is_same_log
         or share_stretches(totals[0], totals[1], tuning)
@@ -39,9 +40,9 @@ def _share_runs(fewer: Hashes, more: Hashes, tuning: Tuning) -> bool:
         if len(fewer) < _MARGIN * length:
             break
         runs = _run_hashes(more, length)
-        if len(distinct_hashes(runs)) >= tuning.mostly_distinct * len(runs):
+        if len(distinct_hashes(runs)) >= MOSTLY_DISTINCT * len(runs):
             long_runs = [_run_hashes(episodes, _MARGIN * length) for episodes in (fewer, more)]
-            return bool(np.isin(long_runs[0], long_runs[1]).mean() > tuning.unsupported)
+            return bool(np.isin(long_runs[0], long_runs[1]).mean() > UNSUPPORTED)
     return False
 
 

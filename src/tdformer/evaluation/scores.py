@@ -106,7 +106,8 @@ class Distribution:
 
     def quantile(self, share: float) -> float:
         kept = self.weights > 0
-        returns, weights = self.returns[kept], self.weights[kept]
+        returns = self.returns[kept]
+        weights = self.weights[kept]
         return float(np.quantile(returns, share, weights=weights, method="inverted_cdf"))
 
     def among(self, episodes: Integers) -> "Distribution":

@@ -56,7 +56,8 @@ class Memory:
     @staticmethod
     def axes_of(of_two: Any, of_three: Any) -> tuple[int, ...]:
         """Find them from the memories of two and of three observations."""
-        fewer, more = tree_leaves(of_two), tree_leaves(of_three)
+        fewer = tree_leaves(of_two)
+        more = tree_leaves(of_three)
         if len(fewer) != len(more):
             raise InputError(_BY_ROW)
         return tuple(map(_growing_axis, fewer, more))

@@ -110,7 +110,8 @@ class LoggingPolicy(Target):
 
 class ColumnPolicy(Target):
     def __init__(self, names: Sequence[str], actions: ActionSpace) -> None:
-        self.columns, self._actions = names, actions
+        self.columns = names
+        self._actions = actions
 
     def decide(self, batch: Batch) -> Decisions:
         return self._actions.decisions(column_values(batch, self.columns), len(batch))
@@ -133,14 +134,17 @@ class FunctionPolicy(Target):
         self, policy: UserPolicy, probe: NDArray[Any], log: Log, settings: Settings, is_table: bool
     ) -> None:
         assert log.actions
-        self._schema, self._settings, self._actions = log.schema, settings, log.actions
+        self._schema = log.schema
+        self._settings = settings
+        self._actions = log.actions
         is_random, self._shares_coins = self._tosses(policy, probe)
         self.has_density = policy.has_density(probe, settings.rng())
         self._policy = sendable(policy, "The policy")
         self._density = self.has_density and sendable(policy.log_density, "The policy")
         self._total = settings.tuning.least_draws * (is_random or policy.takes_rng)
         if self._shares_coins or policy.asks_by_row:
-            self._total, self.work = self._total // _COPIES, _WORK_OF_A_CALL
+            self._total = self._total // _COPIES
+            self.work = _WORK_OF_A_CALL
         # Of discrete actions only the chances are needed, so equal states can share them.
         self._shares_states = is_table or bool(log.actions.labels and not self._total)
         self._rows = len(log.survey.states) if self._shares_states else log.totals.rows
@@ -151,7 +155,10 @@ class FunctionPolicy(Target):
 
     def log_density(self, batch: Batch) -> Tensor:
         assert self._density
-        states, actions, rng, parts = batch.states, batch.actions, self._settings.rng(1), []
+        states = batch.states
+        actions = batch.actions
+        rng = self._settings.rng(1)
+        parts = []
         for rows in slices(0, len(states), _OBSERVATIONS_IN_A_CALL):
             observations = self._schema.as_logged(states[rows].numpy())
             parts.append(self._density(observations, actions[rows].numpy(), rng))
@@ -159,12 +166,14 @@ class FunctionPolicy(Target):
 
     def at(self, states: Tensor, stream: int = 0, as_rows: bool = False) -> Decisions:
         # The same draws for every policy, which makes their differences less noisy.
-        rng, index = self._settings.rng(1, stream), torch.arange(len(states))
+        rng = self._settings.rng(1, stream)
+        index = torch.arange(len(states))
         read = states[:, : self._schema.width * self._schema.history]  # without any clocks
         entries, index = distinct(read) if self._shares_states else (index, index)
         observations = self._schema.as_logged(states[entries].numpy())
         count = math.ceil(self._total / max(len(entries), self._rows * as_rows)) or 1
-        means, draws = [], []
+        means = []
+        draws = []
         for start in range(0, len(entries), size := max(_OBSERVATIONS_IN_A_CALL // count, 1)):
             repeated = observations[start : start + size].repeat(count, axis=0)
             with one_blas_thread():
@@ -208,10 +217,13 @@ class MemoryPolicy(Target):
 
     def __init__(self, policy: UserPolicy, log: Log, settings: Settings) -> None:
         assert log.actions
-        self._schema, self._settings, self._actions = log.schema, settings, log.actions
+        self._schema = log.schema
+        self._settings = settings
+        self._actions = log.actions
         starts = log.schema.as_logged(log.firsts.states[log.firsts.starts.token][:_CALLS].numpy())
         self._actions.decisions(policy(starts, settings.rng()), len(starts))
-        self._start, self.has_density = starts[:1], policy.has_density(starts, settings.rng())
+        self._start = starts[:1]
+        self.has_density = policy.has_density(starts, settings.rng())
         self.work = _WORK_OF_A_CALL * policy.asks_by_row
         self._step = sendable(policy.step, "The policy")
 
@@ -234,28 +246,26 @@ class MemoryPolicy(Target):
         return self._actions.drawn(output, uniform), memory
 
     def after(self, batch: Batch, states: Tensor) -> Decisions:
-        (entry, steps), rng, found = (
-            self._along(batch, int(batch.row.min())),
-            self._settings.rng(2),
-            [],
-        )
+        entry, steps = self._along(batch, int(batch.row.min()))
+        rng = self._settings.rng(2)
+        found = []
         copies = torch.arange(0, len(states), len(batch))[:, None]
         for tokens, _, memory in steps:
-            later, own = (copies + tokens).flatten(), np.tile(np.arange(len(tokens)), len(copies))
+            later = (copies + tokens).flatten()
+            own = np.tile(np.arange(len(tokens)), len(copies))
             found.append((later, self._ask(states[later], memory and memory[own], rng)[0]))
         return self._joined(found, (copies + entry).flatten())
 
     def log_density(self, batch: Batch) -> Tensor:
-        (entry, steps), logs = (
-            self._along(batch, int(batch.row.min())),
-            torch.zeros_like(batch.rewards),
-        )
+        entry, steps = self._along(batch, int(batch.row.min()))
+        logs = torch.zeros_like(batch.rewards)
         for tokens, output, _ in steps:
             logs[tokens] = torch.from_numpy(log_density(output, batch.actions[tokens].numpy()))
         return logs[entry]
 
     def _decided(self, batch: Batch, stream: int) -> Decisions:
-        (entry, steps), rng = self._along(batch, stream), self._settings.rng(2, stream)
+        entry, steps = self._along(batch, stream)
+        rng = self._settings.rng(2, stream)
         return self._joined(
             [(x, UserPolicy.as_array(output, rng)) for x, output, _ in steps], entry
         )
@@ -264,7 +274,8 @@ class MemoryPolicy(Target):
         """Join the outputs at some tokens, and give each token that of its `entry`."""
         for tokens, output in (x for x in found if x[1].shape[:1] != x[0].shape):
             raise wrong_shape(output, len(tokens), "a row for each")
-        tokens, outputs = torch.cat([x for x, _ in found]), np.concatenate([x for _, x in found])
+        tokens = torch.cat([x for x, _ in found])
+        outputs = np.concatenate([x for _, x in found])
         place = torch.zeros_like(entry).index_copy_(0, tokens, torch.arange(len(tokens)))
         return self._actions.decisions(outputs, len(tokens))[place[entry]]
 
@@ -285,14 +296,16 @@ class MemoryPolicy(Target):
         lengths = firsts.diff(append=torch.tensor([len(own)]))
 
         def steps(runs: Tensor, is_later: bool) -> Iterator[tuple[Tensor, Any, Memory | None]]:
-            rng, memory = self._settings.rng(1, stream), None
+            rng = self._settings.rng(1, stream)
+            memory = None
             if is_later and len(runs):
                 memory = self._step(self._start.repeat(len(runs), axis=0), None, rng)[1]
             with one_blas_thread():
                 for step in range(int(lengths.max())):
                     if not len(stays := (lengths[runs] > step).nonzero()[:, 0]):
                         break
-                    runs, memory = runs[stays], memory and memory[stays.numpy()]
+                    runs = runs[stays]
+                    memory = memory and memory[stays.numpy()]
                     tokens = own[firsts[runs] + step]
                     observations = self._schema.as_logged(batch.states[tokens].numpy())
                     output, memory = self._step(observations, memory, rng)
@@ -317,11 +330,13 @@ def as_target(policy: Any, log: Log, settings: Settings, is_table: bool) -> Targ
         target = ColumnPolicy(columns, log.actions)
         target.remembered(log.pool)
         return target
-    starts, pool = log.firsts.states[log.firsts.starts.token], log.pool.states
+    starts = log.firsts.states[log.firsts.starts.token]
+    pool = log.pool.states
     kinds = [x[distinct(x)[0]] for x in (starts, pool)]
     states = torch.cat([x[spaced(len(x), settings)] for x in kinds])
     probe = log.schema.as_logged(states.repeat(max(_CALLS // len(states), 1), 1).numpy())
-    names, width = log.schema.names[: log.schema.width], log.schema.width
+    names = log.schema.names[: log.schema.width]
+    width = log.schema.width
     amounts = None if log.actions.labels else log.pool.actions[log.pool.sources].numpy()
     own = UserPolicy(policy, names, probe, width - log.schema.as_loaded.width, actions=amounts)
     if own.has_memory:

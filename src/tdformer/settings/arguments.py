@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from tdformer.models.adaptive.model import AdaptiveTDTransformer
+from tdformer.settings.thresholds import NEGLIGIBLE_DISCOUNT
 from tdformer.settings.tuning import TUNING, Tuning
 from tdformer.support.checks import real, require, require_whole
 from tdformer.support.devices import CPU
@@ -35,7 +36,8 @@ class Settings:
     tuning: Tuning = TUNING
 
     def __post_init__(self) -> None:
-        gamma, confidence = real(self.gamma), real(self.confidence)
+        gamma = real(self.gamma)
+        confidence = real(self.confidence)
         require(
             option("gamma"), self.gamma, 0 <= gamma <= 1, "a discount from 0 to 1, such as 0.99"
         )
@@ -77,7 +79,7 @@ class Settings:
     @property
     def stages(self) -> int | None:
         """Return the horizon, unless discounting leaves nothing of what lies beyond it."""
-        if self.horizon is None or self.gamma**self.horizon < self.tuning.negligible_discount:
+        if self.horizon is None or self.gamma**self.horizon < NEGLIGIBLE_DISCOUNT:
             return None
         return self.horizon
 

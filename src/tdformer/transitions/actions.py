@@ -14,10 +14,14 @@ from tdformer.logs.columns.actions import is_one_hot, sorted_labels
 from tdformer.logs.streaming.piece import ACTIONS, Piece
 from tdformer.policies.calling import as_numbers, as_probabilities, wrong_shape
 from tdformer.settings.arguments import Settings
+from tdformer.settings.thresholds import AVERAGED_ACTIONS, LEAST_EXAMPLES
 from tdformer.settings.tuning import Tuning
 from tdformer.support.messages import InputError, listed, option, quoted
 from tdformer.support.rows import distinct
 from tdformer.td.kernels import GaussianKernel
+
+_ACTION_LANDMARKS = 24  # enough for a Gaussian kernel on a few action columns
+_CANDIDATE_ACTIONS = 16  # continuous ones, from the nearest states only
 
 _MOST_LABELS = 2000
 
@@ -113,7 +117,7 @@ class DiscreteActions:
         """Return the action with the highest ⟨slopes, g(a)⟩ that enough neighbours took."""
         counts = torch.zeros(len(nearby), len(self.labels), dtype=torch.float64)
         counts.scatter_add_(1, nearby, torch.ones(nearby.shape, dtype=torch.float64))
-        return best_allowed(ranks(slopes, counts, counts >= tuning.least_examples), mask)
+        return best_allowed(ranks(slopes, counts, counts >= LEAST_EXAMPLES), mask)
 
     def tensors(self) -> dict[str, Tensor]:
         return {}
@@ -174,7 +178,7 @@ class ContinuousActions:
         spread, mean = torch.std_mean(actions, dim=0, correction=0)
         spread = spread.where(spread > 0, 1) * actions.shape[1] ** 0.5
         pool = actions[settings.rng(3).permutation(len(actions))]
-        landmarks = (pool[distinct(pool)[0][: settings.tuning.action_landmarks]] - mean) / spread
+        landmarks = (pool[distinct(pool)[0][:_ACTION_LANDMARKS]] - mean) / spread
         strengths, directions = torch.linalg.eigh(GaussianKernel()(landmarks, landmarks))
         kept = strengths > 1e-6 * strengths[-1]
         return cls(mean, spread, landmarks, directions[:, kept] / strengths[kept].sqrt())
@@ -215,10 +219,10 @@ class ContinuousActions:
         return self.read(output, len(uniform))
 
     def best(self, slopes: Tensor, nearby: Tensor, mask: Tensor | None, tuning: Tuning) -> Tensor:
-        candidates = nearby[:, : tuning.candidate_actions]
+        candidates = nearby[:, :_CANDIDATE_ACTIONS]
         embedded = self.embed(candidates.flatten(0, 1)).unflatten(0, candidates.shape[:2])
         values = (embedded @ slopes[..., None])[..., 0]
-        best = values.topk(min(tuning.averaged_actions, values.shape[1])).indices
+        best = values.topk(min(AVERAGED_ACTIONS, values.shape[1])).indices
         return candidates.take_along_dim(best[..., None], dim=1).mean(dim=1)
 
     def tensors(self) -> dict[str, Tensor]:

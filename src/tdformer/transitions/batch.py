@@ -109,7 +109,8 @@ class UnitSums:
     episodes: Tensor | None = None
 
     def __add__(self, other: "UnitSums") -> "UnitSums":
-        units, sums = torch.cat([self.units, other.units]), torch.cat([self.sums, other.sums])
+        units = torch.cat([self.units, other.units])
+        sums = torch.cat([self.sums, other.sums])
         both = UnitSums(min(self.modulus, other.modulus), units, sums)
         if self.episodes is None or other.episodes is None:
             return both.pooled()

@@ -13,6 +13,7 @@ from tdformer.logs.columns import Floats, Integers
 from tdformer.logs.columns.states import StateSchema
 from tdformer.logs.streaming.piece import ACTIONS, WEIGHTS, Piece
 from tdformer.settings.arguments import Settings
+from tdformer.settings.thresholds import FOLDS, MOST_UNITS
 from tdformer.support.hashing import Hashes, remainder, scramble
 from tdformer.transitions.actions import ActionSpace
 from tdformer.transitions.batch import Batch, Episodes, Returns, UnitSums
@@ -71,7 +72,8 @@ class Layout:
 
     def batch(self, piece: Piece) -> Batch:
         piece, settings, known = piece.recoded(self.schema), self.settings, piece.has_outcome
-        hashes, fold = self._units(piece), self.folds(piece)
+        hashes = self._units(piece)
+        fold = self.folds(piece)
         goes_on = piece.is_followed & ~piece.jumps & ((piece.step + 1) % self.stretch != 0)
         has_next = known & ~piece.terminated
 
@@ -89,7 +91,8 @@ class Layout:
         columns = {k: by_token(x, piece.next_columns[k]) for k, x in piece.columns.items()}
         no_actions = torch.zeros(len(row), dtype=torch.int64)
         whole = whole_returns(piece, settings)
-        first, last = token[whole.first], token[whole.token] + torch.tensor(has_next)[whole.token]
+        first = token[whole.first]
+        last = token[whole.token] + torch.tensor(has_next)[whole.token]
         weights = torch.from_numpy(self.sample_weights(piece)[row])
         return Batch(
             torch.from_numpy(by_token(piece.states, piece.next_states)),
@@ -99,7 +102,7 @@ class Layout:
                 settings.gamma ** piece.duration[row] * (is_source & ~piece.terminated[row])
             ),
             torch.from_numpy(is_source),
-            tuple(np.searchsorted(fold[row], np.arange(settings.tuning.folds + 1)).tolist()),
+            tuple(np.searchsorted(fold[row], np.arange(FOLDS + 1)).tolist()),
             torch.from_numpy(piece.amounts[row] * is_source[:, None]),
             torch.from_numpy(remainder(hashes, self.modulus)[row]),
             torch.from_numpy(piece.episode[row]),
@@ -125,13 +128,14 @@ class Layout:
         """Keep those figures of the episodes that start in the batch, or of a sample of them."""
         episodes, units = (x[batch.starts.token] for x in (batch.episode, batch.unit))
         lots = torch.from_numpy(remainder(self.hashed(episodes.numpy(), 2), UNPOOLED))
-        most = self.settings.tuning.most_units
+        most = MOST_UNITS
         return Episodes(lots, episodes, units, returns, weights, left, most).drawn()
 
 
 def tails(last_rows: Piece, settings: Settings) -> tuple[Tensor, Tensor]:
     """Return the discount and stage left after those rows, or at them if no state follows."""
-    horizon, steps = settings.stages, last_rows.step + last_rows.has_outcome
+    horizon = settings.stages
+    steps = last_rows.step + last_rows.has_outcome
     complete = last_rows.terminated | (last_rows.step + 1 >= (horizon or np.inf))
     stage = ((horizon or 1) - 1 - steps).clip(min=0)
     time = last_rows.elapsed + last_rows.duration * last_rows.has_outcome

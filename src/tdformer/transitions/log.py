@@ -18,6 +18,15 @@ from tdformer.logs.streaming.pieces import Pieces, one_pass
 from tdformer.logs.streaming.plan import STRETCH
 from tdformer.logs.streaming.segments import mean_weight
 from tdformer.settings.arguments import Settings
+from tdformer.settings.thresholds import (
+    BLOCKS,
+    FOLDS,
+    MOST_UNITS,
+    NEGLIGIBLE_DISCOUNT,
+    PROBES,
+    ROUNDING,
+    SMALL_TABLE,
+)
 from tdformer.settings.tuning import Tuning
 from tdformer.support.cluster import cluster_threads
 from tdformer.support.messages import InputError, option
@@ -129,7 +138,7 @@ class Log:
     def has_ids(self, tuning: Tuning) -> bool:
         """Tell whether an observation is one small whole number, and so may be a name."""
         is_one = self.schema.width == 1 and self.schema.fields[0].whole
-        is_few = 2 < len(self.survey.first_column) <= tuning.small_table
+        is_few = 2 < len(self.survey.first_column) <= SMALL_TABLE
         return is_one and is_few and bool(self.totals.states.low[0] >= 0)
 
     @property
@@ -176,10 +185,12 @@ def surveyed(
     pieces: Pieces, notes: tuple[Note, ...], settings: Settings, request: Request
 ) -> tuple[Log, Passes]:
     """Make the first pass. `notes` are those on the whole log."""
-    tuning, earlier, schema = settings.tuning, request.earlier, request.schema or pieces.schema
+    tuning = settings.tuning
+    earlier = request.earlier
+    schema = request.schema or pieces.schema
     before = earlier.rows if earlier else 0
     # A power of 2, so that it divides the lengths at which long episodes are cut into pieces.
-    short = 2 ** int(math.log2(max((before + pieces.rows) // tuning.blocks, 1)))
+    short = 2 ** int(math.log2(max((before + pieces.rows) // BLOCKS, 1)))
     weight_unit = request.weight_unit or mean_weight(pieces, settings.progress)
     layout = Layout(settings, schema, before, min(short, request.stretch), weight_unit=weight_unit)
     work = partial(survey, layout, pieces.rows, request.with_actions)
@@ -191,18 +202,18 @@ def surveyed(
     discount = _discount_of_a_step(totals, settings)
 
     # Units go round the folds in order of size, so that the folds come out about equal.
-    by_group = len(totals.groups) >= tuning.folds
+    by_group = len(totals.groups) >= FOLDS
     sizes = found.sizes[0 if by_group else 1]
-    dealt = (np.argsort(-sizes, kind="stable").argsort() % tuning.folds).astype(np.int8)
+    dealt = (np.argsort(-sizes, kind="stable").argsort() % FOLDS).astype(np.int8)
     units = len(totals.groups) if by_group else totals.rows // layout.stretch
     layout = replace(
         layout,
         stretch=request.stretch if by_group else layout.stretch,
         by_group=by_group,
-        modulus=UNPOOLED if units <= tuning.most_units else tuning.most_units,
+        modulus=UNPOOLED if units <= MOST_UNITS else MOST_UNITS,
         dealt=dealt,
         actions=action_space(found.action_labels, found.pool, settings),
-        by_episode=own.episodes <= tuning.most_units,
+        by_episode=own.episodes <= MOST_UNITS,
     )
     if request.dealt and by_group:
         layout = replace(layout, dealt=(dealt := np.array(request.dealt, np.int8)))
@@ -224,7 +235,7 @@ def surveyed(
         pool=pool,
         firsts=sample if len(sample.starts.token) >= len(firsts) else layout.batch(firsts),
         can_hold_out=[
-            0 < x < totals.transitions for x in np.bincount(dealt, sizes, tuning.folds).tolist()
+            0 < x < totals.transitions for x in np.bincount(dealt, sizes, FOLDS).tolist()
         ],
         discount=discount,
         is_cost="cost" in pieces.roles.values(),
@@ -236,19 +247,19 @@ def surveyed(
 
 def spaced(count: int, settings: Settings) -> Tensor:
     """Return indices that are evenly spaced among that many, and enough to check a fit on."""
-    return torch.arange(0, count, count // settings.tuning.probes + 1)
+    return torch.arange(0, count, count // PROBES + 1)
 
 
 def _scales(totals: Totals, discount: float, settings: Settings) -> dict[str, Any]:
     steps = steps_worth(discount, settings.stages)
     steps = steps if steps < math.inf else totals.rows / totals.episodes
-    noise = settings.tuning.rounding * totals.largest_reward * steps
+    noise = ROUNDING * totals.largest_reward * steps
     return {"bounds": totals.value_bounds(settings.gamma, settings.stages), "noise": noise}
 
 
 def _discount_of_a_step(totals: Totals, settings: Settings) -> float:
     duration = totals.time / totals.timed if totals.timed else 1
-    least = settings.tuning.negligible_discount
+    least = NEGLIGIBLE_DISCOUNT
     discount: float = settings.gamma**duration
     is_long = discount < least < settings.gamma
     # `stages` drops a horizon that γ itself leaves nothing of.

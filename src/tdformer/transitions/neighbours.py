@@ -15,7 +15,8 @@ def nearest(
     All of them, if there are fewer.
     """
     points, count = points.to(precision), min(count, len(points))
-    norms, size = points.square().sum(dim=1), max(_CELLS // len(points), 1)
+    norms = points.square().sum(dim=1)
+    size = max(_CELLS // len(points), 1)
     found = torch.empty(len(queries), count, dtype=torch.int64)
     for chunk, part in zip(queries.split(size), found.split(size), strict=True):
         chunk = chunk.clamp(-_LARGEST, _LARGEST).to(precision)

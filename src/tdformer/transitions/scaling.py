@@ -9,11 +9,15 @@ from scipy.special import ndtr, ndtri
 from torch import Tensor
 
 from tdformer.logs.columns.states import UNKNOWN_CATEGORY
+from tdformer.settings.thresholds import NOTABLE
 from tdformer.settings.tuning import Tuning
 from tdformer.support.messages import InputError, option, quoted
 from tdformer.support.storage import Tensors, prefixed, under
 from tdformer.transitions.log import Log
 from tdformer.transitions.survey import Range
+
+_HEAVY_TAILS = 0.8  # a standard deviation of this many bulks is thrice a normal one
+_KNOTS = 33  # of a column's normal scores, about a quarter of a standard deviation apart
 
 _MOST_LABELS, _MOST_COLUMNS = 500, 4096
 _SCALING = ("column", "label", "mean", "spread")
@@ -35,17 +39,18 @@ class Warp:
     def of(cls, log: Log, tuning: Tuning) -> "Warp":
         ranges = log.totals.states
         states = torch.cat([log.pool.states, torch.stack([ranges.low, ranges.high])]).numpy()
-        columns, knots = [], []
+        columns = []
+        knots = []
         for i in np.flatnonzero(ranges.varies.numpy() & (np.array(log.schema.category_counts) < 1)):
             count = len(values := np.unique(states[:, i]))
-            span = int((1 - tuning.notable) * (count - 1))
+            span = int((1 - NOTABLE) * (count - 1))
             bulk = (values[span:] - values[: count - span]).min()
-            if 0 < tuning.heavy_tails * bulk < states[:, i].std():
-                ranks = ndtr(ndtri(0.5 / count) * np.linspace(1, -1, tuning.knots)) * count - 0.5
+            if 0 < _HEAVY_TAILS * bulk < states[:, i].std():
+                ranks = ndtr(ndtri(0.5 / count) * np.linspace(1, -1, _KNOTS)) * count - 0.5
                 columns.append(i)
                 knots.append(np.interp(ranks, np.arange(count), values))
         whole = (states[:, columns] == states[:, columns].round()).all(axis=0)
-        arrays = np.array(columns, np.int64), np.reshape(knots, (-1, tuning.knots)), whole
+        arrays = np.array(columns, np.int64), np.reshape(knots, (-1, _KNOTS)), whole
         return cls(*map(torch.from_numpy, arrays))
 
     def __call__(self, states: Tensor) -> Tensor:
@@ -86,7 +91,8 @@ class Scaler:
 
     @classmethod
     def of(cls, log: Log, tuning: Tuning) -> "Scaler":
-        schema, ranges = log.schema, log.totals.states
+        schema = log.schema
+        ranges = log.totals.states
         kept = ranges.varies if ranges.varies.any() else ranges.high > ranges.low
         kept[0] |= ~kept.any()  # a kernel needs a column, even if only the actions vary
         outputs = []
@@ -108,7 +114,8 @@ class Scaler:
             )
         column, label = torch.tensor(outputs, dtype=torch.int64).reshape(-1, 2).T
         warp = Warp.of(log, tuning)
-        states, (low, high) = warp(log.pool.states), warp(torch.stack([ranges.low, ranges.high]))
+        states = warp(log.pool.states)
+        low, high = warp(torch.stack([ranges.low, ranges.high]))
         spread, mean = torch.std_mean(states, dim=0, correction=0)
         # A column may vary only in rows that the pool lacks.
         spread = spread.where(Range(*states.aminmax(dim=0)).varies, high - low)
@@ -117,10 +124,8 @@ class Scaler:
     @classmethod
     def standardising(cls, states: Tensor) -> "Scaler":
         """Return a scaler that takes every column for a number."""
-        (spread, mean), column = (
-            torch.std_mean(states, 0, correction=0),
-            torch.arange(states.shape[1]),
-        )
+        spread, mean = torch.std_mean(states, 0, correction=0)
+        column = torch.arange(states.shape[1])
         warp = Warp(column[:0].clone(), states.new_zeros(0, 2), column[:0] > 0)
         return cls(column, torch.full_like(column, -1), mean, spread.where(spread > 0, 1), warp)
 

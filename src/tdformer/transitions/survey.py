@@ -15,6 +15,7 @@ from tdformer.logs.streaming.piece import Drawn, Piece
 from tdformer.logs.streaming.plan import STRETCH
 from tdformer.logs.streaming.segments import Segments
 from tdformer.settings.arguments import Settings
+from tdformer.settings.thresholds import MOST_UNITS, PROBES
 from tdformer.support.hashing import Sketch, below, hash_rows, remainder, scramble
 from tdformer.support.parallel import Additive, Each, added, in_threads
 from tdformer.transitions.copies import Copies
@@ -114,7 +115,8 @@ class Totals(Additive):
 
     @classmethod
     def of(cls, piece: Piece, layout: Layout) -> "Totals":
-        settings, whole = layout.settings, whole_returns(piece, layout.settings)
+        settings = layout.settings
+        whole = whole_returns(piece, layout.settings)
         firsts = np.flatnonzero(piece.step % STRETCH == 0)
         contents = scramble(piece.state_hashes + scramble(hash_rows(piece.rewards)))
         durations = piece.duration[piece.has_outcome & ~piece.terminated]
@@ -234,15 +236,17 @@ def survey(layout: Layout, rows: int, with_actions: bool, pieces: Iterable[Piece
     """Survey those pieces of a log that has that many `rows` in all."""
 
     def of(piece: Piece) -> Survey:
-        tuning, known = layout.settings.tuning, piece.has_outcome
+        tuning = layout.settings.tuning
+        known = piece.has_outcome
         units = (layout.groups(piece), layout.stretches(piece, layout.stretch))
-        buckets = (remainder(hashes[known], tuning.most_units) for hashes in units)
-        ends, most = (piece.step == 0) | piece.last, 2 * tuning.probes
+        buckets = (remainder(hashes[known], MOST_UNITS) for hashes in units)
+        ends = (piece.step == 0) | piece.last
+        most = 2 * PROBES
         every = piece.states[:1], piece.states, piece.final_states  # the first often settles it
         return Survey(
             Totals.of(piece, layout),
             int(piece.terminated.sum()),
-            np.stack([np.bincount(x, minlength=tuning.most_units) for x in buckets]),
+            np.stack([np.bincount(x, minlength=MOST_UNITS) for x in buckets]),
             Sketch().including(hash_rows(piece.states[known, 0])),
             Sketch().including(piece.state_hashes[known]),
             any((x != x.round()).any() for x in every),

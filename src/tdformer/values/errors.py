@@ -96,24 +96,27 @@ def weigh(design: Design, each: list[Asked], layout: Layout, batches: Iterable[B
 
 class _RunningErrors:
     def __init__(self, design: Design, asked: Asked, layout: Layout, batch: Batch) -> None:
-        self._layout, self._on_policy = layout, asked.target.on_policy
-        self._batch, self._there = batch, batch.on(design.device)
+        self._layout = layout
+        self._on_policy = asked.target.on_policy
+        self._batch = batch
+        self._there = batch.on(design.device)
         stage = torch.zeros_like(batch.unit).index_copy_(0, batch.tails.token, batch.tails.stage)
         self._tail_stage = stage.to(design.device)
         self._trace = Trace(design.trace, self._there.discounts)
-        self._amounts, (_, estimates, self._stages) = (
-            asked.held_out[0].shape[1],
-            asked.adjoints.shape,
-        )
+        self._amounts = asked.held_out[0].shape[1]
+        _, estimates, self._stages = asked.adjoints.shape
         self.width = (self._amounts + estimates) * self._stages
         # A token's value as a start and as a cut-off, its TD error, and that in each estimate.
         self._by_token = self._there.discounts.new_zeros(len(batch), self._amounts, 3 + estimates)
 
     def add(self, rows: slice, taken: Tensor, values: Tensor) -> None:
         """Take in what a chunk has read of the held-out weights and the adjoints."""
-        tokens, shape, width = self._there, (-1, self._stages), self._amounts * self._stages
+        tokens = self._there
+        shape = (-1, self._stages)
+        width = self._amounts * self._stages
         q, values = (x[:, :width].unflatten(1, shape) for x in (taken, values))
-        later, source = values[1:], tokens.is_source[rows, None]
+        later = values[1:]
+        source = tokens.is_source[rows, None]
         if self._layout.settings.stages:  # the next state has one step fewer to go
             later = torch.nn.functional.pad(later[..., :-1], (1, 0))
         errors = tokens.amounts[rows, :, None] + tokens.discounts[rows, None, None] * later - q
@@ -127,7 +130,8 @@ class _RunningErrors:
         return Each(self._of(*each) for each in enumerate(self._by_token.cpu().unbind(dim=1)))
 
     def _of(self, amount: int, by_token: Tensor) -> Errors:
-        batch, layout = self._batch, self._layout
+        batch = self._batch
+        layout = self._layout
         sums = by_token.new_zeros(len(batch), len(_KINDS), by_token.shape[1] - 3)
         sums[:, THROUGH_FIT] = by_token[:, 3:]
         for i, returns in enumerate(batch.returns(self._on_policy)):
@@ -137,7 +141,8 @@ class _RunningErrors:
             sums[returns.first, EPISODES, i] = 1
         weights = batch.sample_weights
         sums *= weights[:, None, None]
-        errors, most = by_token[:, 2].nan_to_num(0), min(SURPRISES_SHOWN, len(batch.sources))
+        errors = by_token[:, 2].nan_to_num(0)
+        most = min(SURPRISES_SHOWN, len(batch.sources))
         top = batch.sources[errors[batch.sources].abs().topk(most).indices]
         largest = [x[top] for x in (errors, batch.row, batch.rewards, batch.unit, batch.states)]
         episodes = layout.episodes(batch, longest, weights[returns.first], returns.weight)

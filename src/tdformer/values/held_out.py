@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tdformer.settings.arguments import Settings
+from tdformer.settings.thresholds import BLOCKS, FEW_GROUPS, LEAST_ERROR, SURE_ERRORS, TRACE
 from tdformer.settings.tuning import Tuning
 from tdformer.support.hashing import hash_rows, remainder
 from tdformer.td.context import Context
@@ -15,6 +16,8 @@ from tdformer.transitions import weighted
 from tdformer.transitions.log import Log
 from tdformer.values.errors import SURPRISES_SHOWN
 from tdformer.values.lstd import Solution, Trace
+
+_HISTORY_COMPONENTS = (12, 6)  # of the last move and the state: 84 features
 
 _CHARTED_RETURNS = 4000  # more points would only overlap
 _ATTENDED = 3  # transitions that the report lists under each surprise
@@ -39,7 +42,8 @@ class SampleChecks:
     unfamiliar: float = 0.0
 
     def after(self, earlier: "SampleChecks", log: Log) -> "SampleChecks":
-        new, every = log.survey.totals.weights, log.totals.weights
+        new = log.survey.totals.weights
+        every = log.totals.weights
         shares = [new.transitions / every.transitions] * 4 + [new.episodes / every.episodes]
         parts = zip(shares, astuple(self), astuple(earlier), strict=False)
         mixed = SampleChecks(*(share * now + (1 - share) * old for share, now, old in parts))
@@ -75,7 +79,8 @@ def measured(
     context: Context, values: Tensor, horizon: int | None, settings: Settings
 ) -> tuple[SampleChecks, Tensor]:
     """Return the checks of held-out values, and some of those beside the returns that followed."""
-    predicted, realised = values[context.is_source], returns_from(context, values, horizon)
+    predicted = values[context.is_source]
+    realised = returns_from(context, values, horizon)
     if not len(realised):
         return SampleChecks(), torch.zeros(2, 0)
     weights = context.sample_weights[context.is_source]
@@ -106,13 +111,17 @@ def returns_from(context: Context, values: Tensor, horizon: int | None) -> Tenso
 
 def attended(log: Log, solution: Solution, parts: list[Tensor]) -> Tensor:
     """Return the `surprises` of an `Explanation`, from the largest of the `Errors`."""
-    sample, design, adjoints, largest = log.sample, solution.design, [], torch.cat(parts)
+    sample = log.sample
+    design = solution.design
+    adjoints = []
+    largest = torch.cat(parts)
     largest = largest[largest[:, 0].abs().argsort(descending=True)[:SURPRISES_SHOWN]]
     for state in largest[:, 4:].to(design.device).split(1):
         features = design.of_states(state).T @ state.new_ones(1, 1)
         functional = torch.nn.functional.pad(features, ((solution.horizon or 1) - 1, 0))
         adjoints.append(solution.adjoint(functional).sum(dim=1))
-    there, adjoint = sample.on(design.device), torch.stack(adjoints, dim=1)
+    there = sample.on(design.device)
+    adjoint = torch.stack(adjoints, dim=1)
     chunks = (design.of_transitions(there, x, ())[0] for _, x in sample.chunks(design.chunk_rows))
     ratios = torch.cat([features @ adjoint for features in chunks]).cpu()
     weights = Trace(design.trace, sample.discounts)(ratios, slice(0, len(sample))).T
@@ -144,19 +153,22 @@ def history_gain(
     The last move also tells which of several policies is being logged, which is no concern of
     another policy. So for that, its own one-step `errors` given the action are to be explained.
     """
-    context, tuning = sample.looking_ahead(settings.stages), settings.tuning
+    context = sample.looking_ahead(settings.stages)
+    tuning = settings.tuning
     tokens = (context.is_source & (context.discounts.roll(1) > 0)).nonzero()[:, 0]
-    if len(tokens) < tuning.few_groups * tuning.blocks:
+    if len(tokens) < FEW_GROUPS * BLOCKS:
         return 0.0
-    if not (surprises := context.lambda_errors(values, tuning.trace)).isfinite().all():
+    if not (surprises := context.lambda_errors(values, TRACE)).isfinite().all():
         return 0.0
     weights = context.sample_weights[tokens]
     variance = float(weighted.variance((values + surprises)[tokens], weights))
     variance *= len(tokens) / (len(tokens) - 1)
     if errors is not None:
-        surprises = discounted_returns(errors, tuning.trace * context.discounts)
-    errors, explain = surprises[tokens], _by_pair if encoded.ndim == 1 else _by_move
-    errors, fold = errors - weighted.mean(errors, weights), context.fold_of(tokens)
+        surprises = discounted_returns(errors, TRACE * context.discounts)
+    errors = surprises[tokens]
+    explain = _by_pair if encoded.ndim == 1 else _by_move
+    errors = errors - weighted.mean(errors, weights)
+    fold = context.fold_of(tokens)
     explained = explain(encoded[tokens], encoded[tokens - 1], errors, weights, fold, tuning)
     gains = errors.square() - (errors - explained).square()
     varies = variance > 1e-12 * float(values.square().mean())
@@ -169,9 +181,9 @@ def is_clear_gain(gains: Tensor, tuning: Tuning) -> bool:
 
     They are not independent, so this uses batch means.
     """
-    blocks = torch.stack([part.sum() for part in gains.tensor_split(tuning.blocks)])
+    blocks = torch.stack([part.sum() for part in gains.tensor_split(BLOCKS)])
     blocks = blocks / blocks.abs().max()
-    return bool(blocks.mean() > tuning.sure_errors * blocks.std() / tuning.blocks**0.5)
+    return bool(blocks.mean() > SURE_ERRORS * blocks.std() / BLOCKS**0.5)
 
 
 def _by_pair(
@@ -184,7 +196,7 @@ def _by_pair(
         torch.bincount(pair, x)[pair] - torch.bincount(cell, x)[cell]
         for x in (weights * errors, weights)
     )
-    return sums / (counts + tuning.few_groups)
+    return sums / (counts + FEW_GROUPS)
 
 
 def _by_move(
@@ -192,16 +204,18 @@ def _by_move(
 ) -> Tensor:
     """Explain the errors by a ridge regression on the last move, times the state."""
     moves, places = (
-        _principal_components(x, count).clamp(-tuning.sure_errors, tuning.sure_errors)
-        for x, count in zip((now - before, now), tuning.history_components, strict=True)
+        _principal_components(x, count).clamp(-SURE_ERRORS, SURE_ERRORS)
+        for x, count in zip((now - before, now), _HISTORY_COMPONENTS, strict=True)
     )
     places = torch.nn.functional.pad(places, (0, 1), value=1)
     features = (moves[:, :, None] * places[:, None]).flatten(1)
     counted = weights[:, None] * features
-    system = counted.T @ features + tuning.least_error * len(now) * torch.eye(features.shape[1])
-    right, explained = counted.T @ errors, torch.zeros_like(errors)
+    system = counted.T @ features + LEAST_ERROR * len(now) * torch.eye(features.shape[1])
+    right = counted.T @ errors
+    explained = torch.zeros_like(errors)
     for inside in (fold == k for k in fold.unique()):
-        own, left = features[inside], counted[inside].T
+        own = features[inside]
+        left = counted[inside].T
         slopes = torch.linalg.solve(system - left @ own, right - left @ errors[inside])
         explained[inside] = own @ slopes
     return explained

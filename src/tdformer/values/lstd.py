@@ -153,7 +153,8 @@ class Design(ABC):
         self, context: Context, weights: Tensor, policy: Decisions
     ) -> tuple[Tensor, Tensor]:
         """Return Q of each token and its V, on the CPU. `weights` are (m, columns)."""
-        there, policy = context.on(self.device), moved(policy, self.device)
+        there = context.on(self.device)
+        policy = moved(policy, self.device)
         q, v = (there.rewards.new_empty(len(there), weights.shape[1]) for _ in range(2))
         for _, rows in context.chunks(self.chunk_rows):
             q[rows], values = next(self.chunks(there, rows, [policy])).read(weights)
@@ -178,7 +179,8 @@ class Design(ABC):
         self, batch: Batch, policy: Decisions, on_policy: bool, horizon: int | None
     ) -> Tensor:
         """Return the functional of each of the batch's `returns`, (m, returns, stages)."""
-        states, weights = batch.on(self.device).states, batch.sample_weights
+        states = batch.on(self.device).states
+        weights = batch.sample_weights
         every = (replace(x, weight=x.weight * weights[x.first]) for x in batch.returns(on_policy))
         return torch.stack([self.functional(states, policy, x, horizon) for x in every], dim=1)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tdformer.policies.targets import Target
 from tdformer.settings.arguments import Settings
+from tdformer.settings.thresholds import FOLDS
 from tdformer.support.devices import moved
 from tdformer.td.context import Context, slices
 from tdformer.transitions.actions import Decisions
@@ -71,7 +72,8 @@ class Sums:
         further: Sequence[Tensor] = (),
     ) -> "Sums":
         """Add those tokens in place."""
-        context, m = tokens.on(design.device), design.size
+        context = tokens.on(design.device)
+        m = design.size
         regressands = torch.stack([context.rewards, *further], dim=1)
         discounts = context.discounts
         trace = Trace(design.trace, discounts)
@@ -79,13 +81,15 @@ class Sums:
         # The regressands are the last columns on the right, so that one product gives both sums.
         left, right = (discounts.new_empty(at_once, m + more) for more in (0, regressands.shape[1]))
         later = [torch.empty_like(left) for _ in self.lookaheads]
-        products, square = right.new_empty(m, right.shape[1]), right.new_empty(m, m)
+        products = right.new_empty(m, right.shape[1])
+        square = right.new_empty(m, m)
         for fold, chunk in context.chunks(at_once):
             count = chunk.stop - chunk.start
             for rows in slices(chunk.start, chunk.stop, design.chunk_rows):
                 part = slice(rows.start - chunk.start, rows.stop - chunk.start)
                 now, expected = design.of_transitions(context, rows, policies)
-                discount, own = discounts[rows, None], right[part, :m]
+                discount = discounts[rows, None]
+                own = right[part, :m]
                 if later:
                     own.copy_(now)
                     for buffer, after in zip(later, expected, strict=True):
@@ -113,9 +117,10 @@ def dense_sums(
     regressands: Sequence[Callable[[Batch], Tensor]] = (),
     amounts: int = 1,
 ) -> Sums:
-    horizon, on_policy = settings.stages, targets[0].on_policy
+    horizon = settings.stages
+    on_policy = targets[0].on_policy
     apart = len(targets) if horizon or not on_policy else 0
-    sums = Sums.zeros(design, settings.tuning.folds, apart, amounts + len(regressands))
+    sums = Sums.zeros(design, FOLDS, apart, amounts + len(regressands))
     functionals = sums.functionals
     for batch in batches:
         policies = [moved(design.decisions(batch, x), design.device) for x in targets]
@@ -133,7 +138,8 @@ class DenseEquations:
     def __init__(self, system: Tensor, rewards: Tensor, lookahead: Tensor | None = None) -> None:
         self.rewards = rewards
         # The transpose is already in LAPACK's layout.
-        own, pivots = system.T, system.new_empty(len(system), dtype=torch.int32)
+        own = system.T
+        pivots = system.new_empty(len(system), dtype=torch.int32)
         self._factors = torch.linalg.lu_factor_ex(own, out=(own, pivots, pivots.new_empty(())))[:2]
         self._step = rewards if lookahead is None else self.solve(lookahead)
 
@@ -162,7 +168,8 @@ class DenseSolution(Solution):
         def kept(whole: Tensor, by_fold: Tensor) -> Tensor:
             return whole[0] if without_fold is None else whole[0] - by_fold[without_fold]
 
-        sums, total = self.sums, self.sums.total
+        sums = self.sums
+        total = self.sums.total
         system = torch.empty_like(total.gram[0]) if without_fold is None else sums.scratch
         torch.add(total.gram[0], self.penalty, alpha=self.decay, out=system)
         if without_fold is not None:

@@ -68,8 +68,11 @@ class RunningProducts:
     def __init__(
         self, design: Design, layer: Layer, batch: Batch, policy: Decisions, on_policy: bool
     ) -> None:
-        self._layer, self._trace, self._tokens = layer, design.trace, batch.on(design.device)
-        parts, folds = 1 + bool(layer.horizon), len(batch.fold_edges) - 1
+        self._layer = layer
+        self._trace = design.trace
+        self._tokens = batch.on(design.device)
+        parts = 1 + bool(layer.horizon)
+        folds = len(batch.fold_edges) - 1
         self._widths = [
             layer.weights.shape[1],
             *(parts * x.shape[1] for x in (layer.right, layer.left)),
@@ -80,8 +83,10 @@ class RunningProducts:
 
     def add(self, fold: int, rows: slice, chunk: Chunk, taken: Tensor, values: Tensor) -> None:
         """Take in a chunk, which has read the layer's weights and then its directions."""
-        layer, tokens = self._layer, self._tokens
-        source, discounts = tokens.is_source[rows, None], tokens.discounts[rows, None]
+        layer = self._layer
+        tokens = self._tokens
+        source = tokens.is_source[rows, None]
+        discounts = tokens.discounts[rows, None]
         edges = [amounts := layer.weights.shape[1], amounts + layer.right.shape[1]]
         q, now, ratios = (taken * source).tensor_split(edges, dim=1)
         v, later, _ = (discounts * values[1:]).tensor_split(edges, dim=1)
@@ -95,9 +100,11 @@ class RunningProducts:
             ahead, ratios = (tokens.weighting[rows, None] * x for x in (ahead, ratios))
         following = pad(discounts * ratios, (0, 0, 1, 0))
         if layer.horizon:
-            own, following = torch.cat([ahead, ratios, 0 * ratios], dim=1), following
+            own = torch.cat([ahead, ratios, 0 * ratios], dim=1)
+            following = following
         else:
-            own, following = torch.cat([ahead, ratios], dim=1), -following
+            own = torch.cat([ahead, ratios], dim=1)
+            following = -following
         self._sums[fold] += chunk.summed(own, following)
 
     def result(self) -> Products:
@@ -118,7 +125,9 @@ class Whitening:
         self, sample: DenseSolution, transitions: int, probes: Tensor, centres: Tensor
     ) -> None:
         self._sample: DenseSolution | None = sample
-        self._transitions, self._probes, self._centres = transitions, probes, centres
+        self._transitions = transitions
+        self._probes = probes
+        self._centres = centres
         self._penalty = sample.decay / transitions, sample.penalty
         self._sums: Sums | None = None
         self._right = self._left = self._missed = probes.new_zeros(probes.shape[1], 0)
@@ -129,7 +138,8 @@ class Whitening:
 
     def layer(self, solution: DenseSolution, adjoints: Tensor, rng: np.random.Generator) -> Layer:
         """Return the next layer, at that solution. `adjoints` are (m, estimates, stages)."""
-        whole, count = solution.by_amount, solution.horizon or 1
+        whole = solution.by_amount
+        count = solution.horizon or 1
         stages = (count ** torch.linspace(1, 0, _STAGES)).round().long().unique() - 1
         right = [whole[..., stages].flatten(1)]
         right += [(x - whole)[..., -1] for x in solution.held_out_by_amount]
@@ -156,8 +166,10 @@ class Whitening:
     def after(self, layer: Layer, found: Products) -> Sums:
         """Take the layer's products in, and return the sums that they leave, changed in place."""
         sums = self._sums or self._scaled_up(found.counts)
-        gram, lookaheads = sums.gram, sums.lookaheads
-        right, left = self._metric(layer.right), self._metric(layer.left)
+        gram = sums.gram
+        lookaheads = sums.lookaheads
+        right = self._metric(layer.right)
+        left = self._metric(layer.left)
 
         def mend(matrices: Tensor, of_right: Tensor, of_left: Tensor) -> Tensor:
             missed = (of_right - matrices @ layer.right).sum(dim=0)
@@ -167,7 +179,8 @@ class Whitening:
                 matrix.addmm_(aw - matrix @ layer.right, right.T)
             return missed
 
-        aw, au = found.right[:, 0], found.left[:, 0]
+        aw = found.right[:, 0]
+        au = found.left[:, 0]
         if layer.horizon:
             of_lookahead = mend(lookaheads[0], found.right[:, 1], found.left[:, 1])
             self._missed = mend(gram, aw, au) - of_lookahead
@@ -217,7 +230,8 @@ class Whitening:
     def _scaled_up(self, counts: Tensor) -> Sums:
         sample, folds, self._sample = self._sample, len(counts), None  # its memory is freed
         assert sample
-        own, shares = sample.sums, counts.to(sample.penalty)[:, None, None] / self._transitions
+        own = sample.sums
+        shares = counts.to(sample.penalty)[:, None, None] / self._transitions
         # The true penalty alone would not hold the directions that the sample is thin in.
         damping = sample.decay * (1 - self._transitions / int(counts.sum())) * sample.penalty
         damping.addmm_(self._centres.T, self._centres, alpha=_ROWS_IN_A_CENTRE)
@@ -235,7 +249,8 @@ class Whitening:
         """Return what they add to the `known` ones, orthonormal in the metric."""
         every = torch.cat([known, directions.nan_to_num(0, 0, 0)], dim=1)
         # Gram-Schmidt on their coefficients, which takes the metric only once.
-        metric, first = every.T @ self._metric(every), known.shape[1]
+        metric = every.T @ self._metric(every)
+        first = known.shape[1]
         found, others = torch.eye(len(metric)).to(metric).tensor_split([first], dim=1)
         for direction in others.split(1, dim=1):
             length = direction.T @ metric @ direction

@@ -60,7 +60,9 @@ class Agent:
     ) -> None:
         require(option("gamma"), gamma, 0 <= real(gamma) < 1, "a discount from 0 to below 1")
         require_whole(option("seed"), seed, least=0)
-        self._spaces, self._gamma, self._seed = (observation_space, action_space), gamma, int(seed)
+        self._spaces = (observation_space, action_space)
+        self._gamma = gamma
+        self._seed = int(seed)
         self._columns = columns_of(observation_space, "observation")
         self._actions = Actions(columns_of(action_space, "action"))
         self._experience = Experience(self._columns, self._actions)
@@ -119,7 +121,8 @@ class Agent:
         """
         require_whole(option("steps"), steps)
         self._check_task(env)
-        returns, total = list[float](), 0.0
+        returns = list[float]()
+        total = 0.0
         observation = env.reset(seed=int(self._rng.integers(2**31)))[0]
         with progress_bar("Learning", steps, progress) as advance:
             for _ in range(steps):
@@ -131,7 +134,8 @@ class Agent:
                 advance(1)
                 if terminated or truncated:
                     returns.append(total)
-                    observation, total = env.reset()[0], 0.0
+                    observation = env.reset()[0]
+                    total = 0.0
         return returns
 
     @property
@@ -216,7 +220,8 @@ class Agent:
             order = self._names.places_in(log.state_names) or order
         states = checked(log.observations[:, order], self._columns, "log's observation")
         taken = checked(log.actions.reshape(len(log), -1), self._actions.columns, "log's action")
-        after, ends = log.next_observations[:, order], log.terminated
+        after = log.next_observations[:, order]
+        ends = log.terminated
         is_known = ~np.isnan(after).any(axis=1)
         checked(after[is_known], self._columns, "log's next observation")
         cuts = log.truncated | np.roll(~(is_known | ends), -1)

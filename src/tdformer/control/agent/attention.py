@@ -59,13 +59,15 @@ class Ridge:
     """
 
     def __init__(self, design: Tensor, weights: Tensor) -> None:
-        self._design, self._weights = design, weights[:, None]
+        self._design = design
+        self._weights = weights[:, None]
         sizes, self._directions = torch.linalg.eigh(gram(self._weights.sqrt() * design))
         self._sizes = sizes.clamp(min=0)[:, None]
 
     def solve(self, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Weights and fitted values. Generalised cross-validation picks each output's decay."""
-        count, sizes = len(targets), self._sizes
+        count = len(targets)
+        sizes = self._sizes
         along = self._directions.T @ (self._design.T @ (self._weights * targets))
         inverse = 1 / (sizes + count * _DECAYS)
         explained = (inverse * (2 - sizes * inverse)).T @ along.square()

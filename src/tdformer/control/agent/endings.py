@@ -35,14 +35,17 @@ class Endings:
     def fit(
         cls, states: Tensor, ends: Tensor, payoffs: Tensor, rng: np.random.Generator
     ) -> "Endings":
-        limits, left, paid = limits_of(states, ends, _TWO_EXAMPLES), ends.clone(), []
+        limits = limits_of(states, ends, _TWO_EXAMPLES)
+        left = ends.clone()
+        paid = []
         normals = states.new_zeros(len(limits), states.shape[1])
         for limit, normal in zip(limits, normals, strict=True):
             normal[limit.column] = limit.sign
             paid.append(payoffs[left & limit.passed(states)].mean()[None])
             left &= ~limit.passed(states)
         bounds = states.new_tensor([x.bound for x in limits])
-        last, others = some(left.nonzero()[:, 0], TUNING.ending_keys, rng), states[~ends]
+        last = some(left.nonzero()[:, 0], TUNING.ending_keys, rng)
+        others = states[~ends]
         found = cls(normals, bounds, states[last], others[:0], torch.cat([*paid, payoffs[last]]))
         for _ in range(_ROUNDS if len(last) and len(others) else 0):
             # As in condensed nearest neighbours, keys go where the rule so far is most wrong.

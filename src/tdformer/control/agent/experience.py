@@ -28,7 +28,9 @@ class Experience:
     """Experience is kept as it was given, in a table with room to grow."""
 
     def __init__(self, columns: tuple[Column, ...], actions: Actions) -> None:
-        self.columns, self.actions, self._count = columns, actions, 0
+        self.columns = columns
+        self.actions = actions
+        self._count = 0
         self._edges = np.cumsum([len(columns), len(actions.columns), 1, len(columns), 1])
         self._table = np.zeros((0, self._edges[-1] + 1))
 
@@ -42,7 +44,8 @@ class Experience:
 
     def extend(self, rows: NDArray[np.float64]) -> None:
         """An episode that the new rows do not go on with counts as cut off."""
-        count, (width, _, start, stop, _) = self._count + len(rows), self._edges
+        count = self._count + len(rows)
+        width, _, start, stop, _ = self._edges
         if self._count and not (last := self.table[-1])[-2:].any():
             last[-1] = not np.array_equal(last[start:stop], rows[0, :width])
         if count > len(self._table):

@@ -28,13 +28,17 @@ class World:
     """A world draws start states and steps from one fit, and tells how novel a state is."""
 
     def __init__(self, fit: Fitted, actions: Actions, rng: np.random.Generator) -> None:
-        self.fit, self.model, self.actions = fit, fit.model, actions
-        steps, (expected, rewards) = fit.steps, fit.expected
+        self.fit = fit
+        self.model = fit.model
+        self.actions = actions
+        steps = fit.steps
+        expected, rewards = fit.expected
         count = min(TUNING.landmarks, len(steps.states) // 4 + 1)
         self._landmarks = steps.states[spread_out(steps.states, count, rng)]
         cell = nearest(steps.states, self._landmarks)[1]
         # Rare places get more than their share of the starts, and first states a quarter.
-        rarity, firsts = torch.bincount(cell)[cell].double().rsqrt(), steps.is_first.double()
+        rarity = torch.bincount(cell)[cell].double().rsqrt()
+        firsts = steps.is_first.double()
         odds = 3 * rarity / rarity.sum() + firsts / firsts.sum().clamp(min=1)
         self._odds = (odds / odds.sum()).numpy()
         # Visited states may lie on a lattice, and a start that is jittered off it is not novel.

@@ -41,12 +41,15 @@ class KernelLearner:
 
     def __init__(self, experience: Experience, gamma: float, seed: int) -> None:
         check_width(sum(x.labels or 1 for x in experience.columns), "observation")
-        self._experience, self._gamma, self._seed = experience, gamma, seed
+        self._experience = experience
+        self._gamma = gamma
+        self._seed = seed
         self._plans: dict[str, Plan] = {}
         self._read = {"bold": 0, "cautious": 0}  # the steps behind each plan
 
     def update(self) -> None:
-        count, read = len(self._experience), self._read["bold"]
+        count = len(self._experience)
+        read = self._read["bold"]
         if count < read + max(TUNING.least_steps, TUNING.growth * read):
             return
         rng = np.random.default_rng([self._seed, count, 0])
@@ -54,12 +57,15 @@ class KernelLearner:
         # Products are small, and a second thread would only wait for the first.
         with threadpool_limits(1):
             for _ in range(1 if count <= 2 * max(read, TUNING.least_steps) else TUNING.first_fits):
-                world, before = self._world(rng), self._plans.get("bold")
+                world = self._world(rng)
+                before = self._plans.get("bold")
                 plan = planned(world, before, self._gamma, TUNING.optimism / doubt, rng)
-                self._plans["bold"], self._read["bold"] = plan, count
+                self._plans["bold"] = plan
+                self._read["bold"] = count
 
     def explore(self, observations: Tensor, rng: np.random.Generator) -> Tensor:
-        actions, plan = self._experience.actions, self._plans.get("bold")
+        actions = self._experience.actions
+        plan = self._plans.get("bold")
         if plan is None or rng.random() < TUNING.noise:
             return actions.random(len(observations), rng)
         best = plan.act(as_points(self._experience.columns, observations), actions)
@@ -68,7 +74,8 @@ class KernelLearner:
 
     def exploit(self, observations: Tensor) -> Tensor:
         self.settle()
-        actions, plan = self._experience.actions, self._plans.get("cautious")
+        actions = self._experience.actions
+        plan = self._plans.get("cautious")
         if plan is None:
             return observations.new_zeros(len(observations), len(actions.columns))
         return plan.act(as_points(self._experience.columns, observations), actions)
@@ -84,22 +91,28 @@ class KernelLearner:
 
     def settle(self, least_new: int = 1) -> None:
         """The cautious plan is made when it is needed. It stays until one beats it in the model."""
-        count, read, plan = len(self._experience), self._read["cautious"], self._plans.get("bold")
+        count = len(self._experience)
+        read = self._read["cautious"]
+        plan = self._plans.get("bold")
         if count < read + max(least_new, TUNING.growth / 2 * read):
             return
-        rng, steps = np.random.default_rng([self._seed, count, 1]), self._experience.longest_episode
+        rng = np.random.default_rng([self._seed, count, 1])
+        steps = self._experience.longest_episode
         finalists = [self._plans["cautious"]] if read else []
         with threadpool_limits(1):
-            world, draws = self._world(rng), rng.integers(2**63)
+            world = self._world(rng)
+            draws = rng.integers(2**63)
             for _ in range(TUNING.finalists):
                 finalists.append(plan := planned(world, plan, self._gamma, -TUNING.caution, rng))
             scores = [
                 trial_return(x, world, steps, np.random.default_rng(draws)) for x in finalists
             ]
-        self._plans["cautious"], self._read["cautious"] = finalists[np.argmax(scores)], count
+        self._plans["cautious"] = finalists[np.argmax(scores)]
+        self._read["cautious"] = count
 
     def _world(self, rng: np.random.Generator) -> World:
-        experience, plan = self._experience, self._plans.get("bold")
+        experience = self._experience
+        plan = self._plans.get("bold")
         rows = rng.choice(len(experience), min(len(experience), TUNING.rows), replace=False)
         fit = fitted(experience.steps(rows), experience.actions, plan.model if plan else None, rng)
         return World(fit, experience.actions, rng)

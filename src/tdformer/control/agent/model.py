@@ -97,7 +97,8 @@ def fitted(
     spread, mean = torch.std_mean(seen, dim=0, correction=0)
     spread = spread.where(spread > _ROUNDING * mean.abs(), torch.inf)
     states, after = (((x - mean) / spread).float() for x in (steps.states, steps.next_states))
-    basis, metric = actions.basis(steps.actions), torch.eye(len(mean), dtype=torch.float64)
+    basis = actions.basis(steps.actions)
+    metric = torch.eye(len(mean), dtype=torch.float64)
     weights = torch.ones(len(states), dtype=torch.float64)
     if before:
         metric = _metric(before, some(steps.states, 500, rng), spread)
@@ -108,7 +109,8 @@ def fitted(
 
     moves, moved = solve((after - states).double())
     # A last reward is often of another kind, so it is filled in from those of the other steps.
-    ends, rewards = steps.terminated, steps.rewards
+    ends = steps.terminated
+    rewards = steps.rewards
     is_usual = ~ends | (2 * ends.sum() > len(ends))
     filled = rewards[is_usual].mean().expand(len(rewards))
     for _ in range(3):
@@ -135,7 +137,8 @@ def _regression(
     heads: Heads, states: Tensor, basis: Tensor, weights: Tensor
 ) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
     """The effects of actions read only the first keys, which are spread over all states too."""
-    keys, effects = heads.size - 1, basis.shape[1] - 1
+    keys = heads.size - 1
+    effects = basis.shape[1] - 1
     # The inverse of a Cholesky factor is triangular, so it whitens any first keys by themselves.
     factor = torch.linalg.cholesky(heads.penalty()[:keys, :keys])
     whitening = torch.block_diag(
@@ -162,7 +165,8 @@ def _regression(
 
 def _metric(before: Model, points: Tensor, spread: Tensor) -> Tensor:
     """A column counts as much as the outputs bend along it. The linear part takes the rest."""
-    states, keys = before.standardised(points), before.heads.size
+    states = before.standardised(points)
+    keys = before.heads.size
     own = slopes(before.heads, states, before.weights[:keys].flatten(1))
     bends = own.var(dim=1, correction=0).view(*before.weights.shape[1:], -1).sum(dim=0)
     bends *= (spread / before.spread).nan_to_num(0, 0, 0).square()
@@ -174,7 +178,8 @@ def _metric(before: Model, points: Tensor, spread: Tensor) -> Tensor:
 
 def _trust(before: Model, steps: Steps, basis: Tensor) -> Tensor:
     """Impacts are too sudden for a smooth fit, and would spoil it elsewhere. They weigh less."""
-    states, after = before.standardised(steps.states), before.standardised(steps.next_states)
+    states = before.standardised(steps.states)
+    after = before.standardised(steps.next_states)
     moves = (basis[:, None] @ before.effects(before.features(states)))[:, 0, :-1]
     errors = (
         ((after - states - moves) / (after - states).std(dim=0)).nan_to_num(0, 0, 0).norm(dim=1)

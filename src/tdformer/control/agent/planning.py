@@ -70,7 +70,8 @@ class Plan:
 
     def worth(self, states: Tensor, features: Tensor, effects: Tensor, basis: Tensor) -> Tensor:
         """Q (N, A) of the actions that have that basis."""
-        model, found = self.model, basis @ effects
+        model = self.model
+        found = basis @ effects
         after = model.within(states[:, None] + found[..., :-1]).flatten(0, 1)
         later = _on_arrival(model, self.values, self.gamma, after).view(len(states), -1)
         return found[..., -1] + later + features @ self.correction @ basis.T
@@ -106,10 +107,12 @@ def planned(
     world: World, before: Plan | None, gamma: float, optimism: float, rng: np.random.Generator
 ) -> Plan:
     """A plan for the world's model, going on from that `before`. Negative optimism is caution."""
-    model, steps = world.model, world.fit.steps
+    model = world.model
+    steps = world.fit.steps
     size = steps.rewards[~steps.terminated].square().mean().sqrt().nan_to_num(0)
     bonus = optimism * float(size or steps.rewards.square().mean().sqrt() or 1)
-    metric, mixture = torch.eye(len(model.mean)).double(), size.new_tensor([1, bonus])
+    metric = torch.eye(len(model.mean)).double()
+    mixture = size.new_tensor([1, bonus])
     if before:
         values = replace(before.values.carried(before.model, model), mixture=mixture)
     else:
@@ -135,15 +138,14 @@ def planned(
             tokens, walkers = _roll_out(plan, world, walkers, rng)
         products = gram(scores := values.scores(tokens.states))
         if not done:  # the new keys take over from the old ones
-            past, pull = (
-                products / (1 - memory),
-                scores.double().T @ (earlier - values.level).double(),
-            )
+            past = products / (1 - memory)
+            pull = scores.double().T @ (earlier - values.level).double()
             values = replace(
                 values, weights=torch.linalg.solve(products + penalty / 10, pull).float()
             )
         values = _layers(values, tokens, scores, products, memory * past, penalty)
-        past, plan = memory * past + products, replace(plan, values=values)
+        past = memory * past + products
+        plan = replace(plan, values=values)
     # Rounding depends on the layout in memory, so it takes the one that a loaded plan would have.
     return Plan.restored(
         {name: x.contiguous().clone() for name, x in plan.tensors().items()}, gamma
@@ -152,15 +154,18 @@ def planned(
 
 def trial_return(plan: Plan, world: World, steps: int, rng: np.random.Generator) -> float:
     """A plan's mean return from real first states, in a world that may be newer than its own."""
-    model, real = world.model, world.fit.steps
+    model = world.model
+    real = world.fit.steps
     firsts = real.states[real.is_first | ~real.is_first.any()]
     states = firsts[rng.integers(len(firsts), size=TUNING.trials)]
-    alive, total = states.new_ones(len(states)), 0.0
+    alive = states.new_ones(len(states))
+    total = 0.0
     for _ in range(min(steps, TUNING.longest_trial)):
         basis = world.actions.basis(plan.act(model.raw(states), world.actions))
         drawn = world.step(states, model.effects(model.features(states)), basis, rng)
         total += float(alive @ drawn.rewards)
-        states, alive = drawn.next_states, alive * (1 - drawn.ending)
+        states = drawn.next_states
+        alive = alive * (1 - drawn.ending)
         if alive.max() < 1e-3:
             break
     return total / len(states)
@@ -188,7 +193,8 @@ def _on_arrival(model: Model, values: Values, gamma: float, states: Tensor) -> T
 
 def _correction(fit: Fitted, values: Values, gamma: float) -> Tensor:
     """It guides the choice of an action only. Fed back into V, its errors would add up."""
-    steps, (expected, rewards) = fit.steps, fit.expected
+    steps = fit.steps
+    expected, rewards = fit.expected
     real = steps.rewards + gamma * ~steps.terminated * values(steps.next_states)
     return fit.regress(real - rewards - _on_arrival(fit.model, values, gamma, expected))
 
@@ -201,7 +207,9 @@ def _roll_out(
     def by_chance(chance: float | Tensor) -> Tensor:
         return (torch.from_numpy(rng.random(len(walkers))) < chance)[:, None]
 
-    actions, model, tokens = world.actions, plan.model, []
+    actions = world.actions
+    model = plan.model
+    tokens = []
     fresh = world.starts((TUNING.window + 1) * len(walkers), rng).view(-1, *walkers.shape)
     states = walkers.where(by_chance(0.5), fresh[-1])
     for step in range(TUNING.window):

@@ -243,7 +243,8 @@ class Actions:
         return (origin + unit * actions).clamp(low, high)
 
     def random(self, count: int, rng: np.random.Generator) -> Tensor:
-        draws, labels = torch.from_numpy(rng.random((count, len(self.columns)))), self.labels
+        draws = torch.from_numpy(rng.random((count, len(self.columns))))
+        labels = self.labels
         return (draws * labels).floor().where(labels > 0, 2 * draws - 1).float()
 
     def basis(self, actions: Tensor) -> Tensor:
@@ -268,7 +269,8 @@ class Actions:
     def best(self, values: Tensor) -> Tensor:
         """Each column's best label, or the peak of its parabola, from values at the `probes`."""
         sizes = [x.labels - 1 if x.labels else 2 for x in self.columns]
-        chosen, gains = [], (values[:, 1:] - values[:, :1]).split(sizes, dim=1)
+        chosen = []
+        gains = (values[:, 1:] - values[:, :1]).split(sizes, dim=1)
         for column, gain in zip(self.columns, gains, strict=True):
             if column.labels:
                 chosen.append(pad(gain, (1, 0)).argmax(dim=1).float())

@@ -24,7 +24,8 @@ class TableLearner:
     """It tries each action of a state first, and then adds a bonus that falls with the visits."""
 
     def __init__(self, experience: Experience, gamma: float, seed: int) -> None:
-        self._experience, self._gamma = experience, gamma
+        self._experience = experience
+        self._gamma = gamma
         self._shape = experience.actions.labels.tolist()
         self._width = math.prod(self._shape)
         self._states: dict[bytes, int] = {}
@@ -71,11 +72,14 @@ class TableLearner:
 
     def restore(self, description: Description, tensors: Tensors) -> None:
         self._count()
-        self._planned, self._settled = description["planned"], description["settled"]
-        self._bold, self._cautious = tensors["bold"].numpy(), tensors["cautious"].numpy()
+        self._planned = description["planned"]
+        self._settled = description["settled"]
+        self._bold = tensors["bold"].numpy()
+        self._cautious = tensors["cautious"].numpy()
 
     def _count(self) -> None:
-        states, width = self._states, len(self._experience.columns)
+        states = self._states
+        width = len(self._experience.columns)
         origin = [x.low for x in self._experience.actions.columns]
         for row in self._experience.table[self._read :] + 0.0:  # which has no −0
             now, action, reward, after = np.split(row[:-2], [width, -width - 1, -width])
@@ -90,17 +94,22 @@ class TableLearner:
 
     def _backed_up(self, earlier: Floats, layers: int, is_bold: bool) -> Floats:
         """Q after that many layers. An untried action is the best if bold, and else the worst."""
-        size, (low, high) = len(self._states) * self._width, self._range
-        (pair, later), counts = np.array(list(self._moves)).T, np.array(list(self._moves.values()))
-        visits, earned = np.bincount(pair, counts, size), np.zeros(size)
+        size = len(self._states) * self._width
+        low, high = self._range
+        pair, later = np.array(list(self._moves)).T
+        counts = np.array(list(self._moves.values()))
+        visits = np.bincount(pair, counts, size)
+        earned = np.zeros(size)
         earned[list(self._earned)] = list(self._earned.values())
-        chances, scale = counts / visits[pair], (high - low) or 1.0
+        chances = counts / visits[pair]
+        scale = (high - low) or 1.0
         # One surprise, as large as any so far, may be hidden among a pair's visits.
         bonus = is_bold * scale / (visits + 1) ** 2
         rewards = earned / visits.clip(min=1) + bonus
         untried = (high + scale if is_bold else low) / (1 - self._gamma)
         values = np.full(len(self._states) + 1, untried * is_bold)
-        values[: len(earlier)], values[_END] = earlier.max(axis=1), 0
+        values[: len(earlier)] = earlier.max(axis=1)
+        values[_END] = 0
         for _ in range(layers):
             worth = rewards + self._gamma * np.bincount(pair, chances * values[later], size)
             table: Floats = np.where(visits > 0, worth, untried).reshape(-1, self._width)

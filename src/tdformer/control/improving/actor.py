@@ -65,7 +65,8 @@ class Network(nn.Module):
         return bool((rounding > _BLUR * self.spread[is_change]).any())
 
     def forward(self, states: Tensor) -> Tensor:
-        hidden, own = self.inputs(states.float()), self._buffers
+        hidden = self.inputs(states.float())
+        own = self._buffers
         for i in range(self._depth):
             hidden = torch.addmm(own[f"bias{i}"], hidden.relu() if i else hidden, own[f"weight{i}"])  # type: ignore[arg-type]
         return torch.maximum(torch.minimum(hidden, self.high), self.low)
@@ -159,7 +160,8 @@ class PolicyModule(nn.Module):
 
     def examples(self) -> dict[str, Tensor]:
         """Return arguments for two rows, by their names, to export it with."""
-        history, width = self._schema.history, self._schema.width
+        history = self._schema.history
+        width = self._schema.width
         shape = (2, width) if history == 1 else (2, history, width)
         found = {"states": torch.zeros(shape, dtype=self.input_type)}
         if self.needs_mask and self.labels is not None:

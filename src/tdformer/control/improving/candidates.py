@@ -22,10 +22,15 @@ from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.infer.choice import conclude
 from tdformer.evaluation.results.result import facts_of
 from tdformer.logs.streaming.piece import ACTIONS
+from tdformer.settings.thresholds import NETWORK_WIDTH
 from tdformer.transitions import weighted
 from tdformer.transitions.batch import Batch
 from tdformer.values.critics.action_kernel import ActionKernel
 from tdformer.values.critics.base import Critic
+
+_WIDE_FROM = 300_000  # predicted cells, which pay for twice that width
+_TABLE_ROUNDS = 20  # exact policy iteration ends long before
+_KERNEL_ROUNDS = 4  # later rounds chase the fit's errors
 
 CLONE = "cloning the log"
 _TRACE = 0.99  # of advantages: one step's error is mostly V's own
@@ -43,9 +48,11 @@ def candidates(fit: Fit, allowed: Any, columns: list[str]) -> dict[str, Policy]:
     if fit.is_table(False):
         return {"policy iteration": greedy}
     batch = fit.passes.layout.batch(fit.drawn())
-    rows, chosen = batch.sources, Greedy(greedy, fit.log, columns).decide(batch)
+    rows = batch.sources
+    chosen = Greedy(greedy, fit.log, columns).decide(batch)
     wanted = chosen.mean.argmax(dim=1) if chosen.draws is None else chosen.draws[chosen.index]
-    values, counts = fit.held_out_values(batch).nan_to_num(0), batch.sample_weights[rows]
+    values = fit.held_out_values(batch).nan_to_num(0)
+    counts = batch.sample_weights[rows]
     of_step = _standardised(batch.lambda_errors(values, _TRACE)[rows], counts)
     of_episode = _standardised(_episode_advantages(batch, values), counts)
     typical = torch.searchsorted(rows, weighted.in_proportion(batch, rows, len(rows)))
@@ -89,17 +96,22 @@ def _policy_iteration(fit: Fit, allowed: Any, columns: list[str]) -> Policy:
 
     Fitted values can lead iteration astray, so the policy with the best lower bound is kept.
     """
-    log, tuning, before, best, floor = fit.log, fit.settings.tuning, None, None, -math.inf
+    log = fit.log
+    tuning = fit.settings.tuning
+    before = None
+    best = None
+    floor = -math.inf
     (solved,) = solve(fit, fit.passes, [target_of(ACTIONS, fit)])
     critic: Critic = solved.critic
     support = solved.greedy_support()
-    for _ in range(tuning.kernel_rounds if critic.kernel else tuning.table_rounds):
+    for _ in range(_KERNEL_ROUNDS if critic.kernel else _TABLE_ROUNDS):
         policy = Policy(log.schema, critic, support, allowed, tuning)
         target = Greedy(policy, log, columns)
         chosen = target.remembered(log.pool).mean
         if before is not None and torch.equal(chosen, before):
             break
-        (valuation,), before = valued(fit, [target]), chosen
+        (valuation,) = valued(fit, [target])
+        before = chosen
         conclusion = conclude(valuation.scores, facts_of(fit))
         assert valuation.greedy_support
         new = next(valuation.critics[x] for x in conclusion.ranking if x in valuation.critics)
@@ -107,32 +119,44 @@ def _policy_iteration(fit: Fit, allowed: Any, columns: list[str]) -> Policy:
             # Half steps average out the noise of each round's fit, which whole ones chase.
             new = replace(new, weights=(new.weights + critic.weights) / 2)
         critic = new
-        support, interval = valuation.greedy_support(), conclusion.verdict.interval
+        support = valuation.greedy_support()
+        interval = conclusion.verdict.interval
         if best is None or (interval and interval[0] >= floor):
-            best, floor = policy, interval[0] if interval else floor
+            best = policy
+            floor = interval[0] if interval else floor
     assert best is not None
     return best
 
 
 def _imitating(fit: Fit, batch: Batch, taken: Tensor, weights: Tensor) -> Actor:
     """Train an actor on each source's action, in proportion to its weight."""
-    log, settings, tuning, actions = fit.log, fit.settings, fit.settings.tuning, fit.log.actions
+    log = fit.log
+    settings = fit.settings
+    tuning = fit.settings.tuning
+    actions = fit.log.actions
     assert actions
-    rows, weights = batch.sources[weights > 0], weights[weights > 0].float()
-    counts, logged = log.schema.category_counts, batch.actions[batch.sources]
+    rows = batch.sources[weights > 0]
+    weights = weights[weights > 0].float()
+    counts = log.schema.category_counts
+    logged = batch.actions[batch.sources]
     if log.has_ids(tuning) and log.totals.states.low[0] >= 0:
         counts[0] = counts[0] or int(log.totals.states.high[0]) + 1
     actor = Actor.blank(batch.states[batch.sources], counts, actions)
     inputs = actor.network.inputs(batch.states[rows].float()).to(settings.device)
     if actions.labels:
-        width, mean, spread = len(actions.labels), torch.zeros(1), torch.ones(1)
-        low, high, targets = -torch.inf * spread, torch.inf * spread, taken[rows]
+        width = len(actions.labels)
+        mean = torch.zeros(1)
+        spread = torch.ones(1)
+        low = -torch.inf * spread
+        high = torch.inf * spread
+        targets = taken[rows]
     else:
-        (spread, mean), width = torch.std_mean(logged, dim=0, correction=0), logged.shape[1]
+        spread, mean = torch.std_mean(logged, dim=0, correction=0)
+        width = logged.shape[1]
         low, high = logged.aminmax(dim=0)
         targets = ((taken[rows] - mean) / spread).nan_to_num(0, 0, 0).float()
-    is_wide = len(batch.sources) * inputs.shape[1] >= tuning.wide_from
-    sizes = [tuning.network_width * (1 + is_wide)] * 2 + [width]
+    is_wide = len(batch.sources) * inputs.shape[1] >= _WIDE_FROM
+    sizes = [NETWORK_WIDTH * (1 + is_wide)] * 2 + [width]
     loss = partial(_loss, *(x.to(settings.device) for x in (targets, weights / weights.mean())))
     part = torch.from_numpy(settings.rng(16).permutation(len(rows)) % _PARTS)
     problem = Problem("policy", inputs, part, sizes, loss, tuning.short_training)

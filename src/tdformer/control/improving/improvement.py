@@ -78,7 +78,8 @@ class Improvement:
 
 
 def improved(pieces: MemoryPieces, settings: Settings, allowed: Any) -> Improvement:
-    columns, least = column_names(allowed), _LEAST_GROUPS
+    columns = column_names(allowed)
+    least = _LEAST_GROUPS
     if (groups := int(pieces.groups.max()) + 1) < least:
         raise InputError(
             "Some episodes must choose the policy and others judge it, and there are only "
@@ -130,7 +131,8 @@ def _merit(every: Comparison, method: str) -> tuple[bool, bool, float]:
 
 def _of_one(every: Comparison, method: str) -> Comparison:
     """The intervals of all differences hold together, so that of the chosen one still holds."""
-    names, steps = {LOGGED: LOGGED, method: _IMPROVED}, every._steps
+    names = {LOGGED: LOGGED, method: _IMPROVED}
+    steps = every._steps
     assert steps
     planning = every._planning
     assert planning
@@ -147,14 +149,14 @@ def _of_one(every: Comparison, method: str) -> Comparison:
 
 def _as_rule(steps: SampledSteps) -> list[str]:
     """Describe the policy by a rule, grown on every other step and checked on the rest."""
-    actions, chosen = steps.actions, steps.decisions[_IMPROVED]
+    actions = steps.actions
+    chosen = steps.decisions[_IMPROVED]
     taken = chosen.mean.argmax(dim=1) if chosen.draws is None else chosen.draws[chosen.index]
-    targets, table = (
-        actions.standardised(taken).numpy(),
-        steps.schema.table(steps.states.numpy()),
-    )
+    targets = actions.standardised(taken).numpy()
+    table = steps.schema.table(steps.states.numpy())
     grows = np.arange(len(taken)) % 2 == 0
-    lines, said = [], np.zeros_like(targets)
+    lines = []
+    said = np.zeros_like(targets)
     for leaf in rule({k: x[grows] for k, x in table.items()}, targets[grows], _RULE_LINES):
         rows = all_hold(leaf, table)
         said[rows] = mean = targets[rows & grows].mean(axis=0)

@@ -20,6 +20,7 @@ from tdformer.logs.columns.states import StateSchema
 from tdformer.policies.names import by_name, places_of
 from tdformer.policies.observations import Observations
 from tdformer.policies.targets import Target, as_target, column_values
+from tdformer.settings.thresholds import AVERAGED_ACTIONS
 from tdformer.settings.tuning import TUNING, Tuning
 from tdformer.support.cluster import sendable
 from tdformer.support.devices import full_precision
@@ -76,7 +77,7 @@ class Policy:
         mask = np.asarray(self._allowed).tolist() if is_fixed else bool(self._allowed)
         description, tensors = store_critic(self._schema, self._critic)
         tensors["support"] = self._support
-        own = {"allowed": mask, "averaged": self._tuning.averaged_actions, "rule": self._rule}
+        own = {"allowed": mask, "averaged": AVERAGED_ACTIONS, "rule": self._rule}
         POLICY.write(path, description | own, tensors, self._inputs)
 
     def as_module(self) -> PolicyModule:
@@ -135,8 +136,11 @@ class Greedy(Target):
 
     def __init__(self, policy: Policy, log: Log, columns: Sequence[str] = ()) -> None:
         assert log.actions
-        self._policy, self._actions, self.columns = policy, log.actions, columns
-        self._schema, self.work = log.schema, _WORK_OF_A_KEY * len(policy._support)
+        self._policy = policy
+        self._actions = log.actions
+        self.columns = columns
+        self._schema = log.schema
+        self.work = _WORK_OF_A_KEY * len(policy._support)
 
     def decide(self, batch: Batch) -> Decisions:
         allowed = column_values(batch, self.columns) if self.columns else None
@@ -150,7 +154,8 @@ class Greedy(Target):
 
     def _choose(self, states: Tensor, allowed: Any) -> Tensor:
         """The log may number its labels otherwise than the one that the policy came from."""
-        policy, actions = self._policy, self._policy._critic.actions
+        policy = self._policy
+        actions = self._policy._critic.actions
         assert actions
         states = states[:, : len(self._schema.names)]  # without any clocks
         states = torch.from_numpy(policy._schema.recode(states.numpy(), self._schema))
@@ -201,7 +206,8 @@ def load_policy(path: str | os.PathLike[str], allowed: MaskFunction | None = Non
     mask = allowed or (stored if isinstance(stored, bool) else np.array(stored))
     critic: Critic | Actor
     if description["critic"] == Actor.name:
-        schema, critic = StateSchema.described(description), Actor.restored(description, tensors)
+        schema = StateSchema.described(description)
+        critic = Actor.restored(description, tensors)
     else:
         schema, critic = restore_critic(description, tensors)
     tuning = replace(TUNING, averaged_actions=description["averaged"])
@@ -211,7 +217,8 @@ def load_policy(path: str | os.PathLike[str], allowed: MaskFunction | None = Non
 def as_mask(flags: Any, count: int, actions: ActionSpace | None) -> Tensor:
     if not (actions and actions.labels):
         raise InputError("A mask needs discrete actions. Leave it out.")
-    array, width = np.asarray(flags), len(actions.labels)
+    array = np.asarray(flags)
+    width = len(actions.labels)
     if array.shape not in ((width,), (count, width)) or not np.isin(array, (0, 1)).all():
         raise InputError(
             f"The mask has shape {array.shape}. Give true or false for each of the {width} "

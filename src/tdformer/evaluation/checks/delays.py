@@ -12,6 +12,7 @@ from scipy.special import ndtri
 from torch import Tensor
 
 from tdformer.evaluation.scores import LateEffect
+from tdformer.settings.thresholds import ENOUGH, REJECT
 from tdformer.settings.tuning import Tuning
 from tdformer.transitions.log import Log
 
@@ -35,7 +36,7 @@ def late_effect(
         return None
     tokens = sample.sources[:: len(sample.sources) // _MOST_ROWS + 1]
     weights = sample.sample_weights[tokens]
-    if len(tokens) < tuning.enough or not weights.any():
+    if len(tokens) < ENOUGH or not weights.any():
         return None
     weights = weights / weights.sum()
 
@@ -57,7 +58,7 @@ def late_effect(
     covariances = weighted.T @ outcomes
     errors = (weighted.square().T @ outcomes.square()).sqrt()
     shares = covariances.square() / (weighted * earlier).sum(dim=0)[:, None]
-    least_errors = -ndtri((1 - tuning.reject) / 2 / covariances.numel())
+    least_errors = -ndtri((1 - REJECT) / 2 / covariances.numel())
     shares = shares.where(covariances.abs() > least_errors * errors, 0).amax(dim=1)
     if not shares.max() > 0:
         return None

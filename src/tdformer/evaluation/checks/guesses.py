@@ -26,6 +26,7 @@ from tdformer.logs.columns import Floats, Integers
 from tdformer.logs.streaming.piece import LOG_PROPENSITIES, SPARE
 from tdformer.policies.targets import Target
 from tdformer.settings.arguments import Settings
+from tdformer.settings.thresholds import ENOUGH, MATTERS, NEGLIGIBLE, REJECT, SUSPECT
 from tdformer.settings.tuning import Tuning
 from tdformer.td.scan import discounted_returns
 from tdformer.transitions.batch import Batch
@@ -84,7 +85,7 @@ class Guess:
         tokens = sample.sources.numpy()
         spare = {k.removeprefix(SPARE): x for k, x in sample.columns.items() if k.startswith(SPARE)}
         is_guessed = any(note.kind == "guessed_state" for note in log.totals.notes)
-        if not (log.actions and (spare or is_guessed)) or len(tokens) < settings.tuning.enough:
+        if not (log.actions and (spare or is_guessed)) or len(tokens) < ENOUGH:
             return None
         state = tuple(x.name for x in log.schema.logged)
         table = log.schema.table(sample.states.numpy())
@@ -125,7 +126,8 @@ class Guess:
         if actions.labels:
             probes = torch.bincount(taken).argsort(descending=True, stable=True)
         else:
-            mean, deviations = taken.mean(dim=0), torch.diag(taken.std(dim=0))
+            mean = taken.mean(dim=0)
+            deviations = torch.diag(taken.std(dim=0))
             probes = torch.stack([mean - deviations, mean + deviations], dim=1).flatten(0, 1)
         return actions.embed(probes[:_MOST_PROBES]).numpy()
 
@@ -135,14 +137,11 @@ class Guess:
         Args:
             wanted: the policy's embedded action in each row.
         """
-        tuning = self.settings.tuning
         ties = _ties(self.blocks, self._taken, wanted, self.log)
         closest = sorted(ties, key=lambda name: -ties[name])[:_MOST_COLUMNS]
         tests = sum(x.shape[1] for x in self.blocks.values()) or 1
-        surely_tied = {x for x in closest if ties[x] > -ndtri((1 - tuning.reject) / 2 / tests)}
-        tied = [
-            x for x in self.blocks if x in closest and ties[x] > ndtri((1 + tuning.suspect) / 2)
-        ]
+        surely_tied = {x for x in closest if ties[x] > -ndtri((1 - REJECT) / 2 / tests)}
+        tied = [x for x in self.blocks if x in closest and ties[x] > ndtri((1 + SUSPECT) / 2)]
         own = [x for x in self.blocks if x in self.state and x in closest]
         changes = dict.fromkeys([*self._plausible(own, tied, surely_tied), *known])
         if not changes:
@@ -162,7 +161,7 @@ class Guess:
             columns = taken if leaves or self._steps <= 1 else taken | {_VALUE}
             before = regression.terms(columns)
             after = regression.terms(columns ^ set(change))
-            level = tuning.suspect if leaves and surely_tied & set(change) else tuning.reject
+            level = SUSPECT if leaves and surely_tied & set(change) else REJECT
             found[change] = [
                 self._move(before[:, amount], after[:, amount], level)
                 for amount in range(self.log.amounts)
@@ -192,10 +191,9 @@ class Guess:
 
     def _move(self, before: Floats, after: Floats, level: float) -> _Move:
         """Judge a move, from each row's term of the mean prediction before and after a change."""
-        tuning = self.settings.tuning
         terms = self._as_terms(after - before)
-        noise = self._as_terms(before).half_width(tuning.suspect)
-        least = max(tuning.matters * noise, tuning.negligible * self._steps * float(after.std()))
+        noise = self._as_terms(before).half_width(SUSPECT)
+        least = max(MATTERS * noise, NEGLIGIBLE * self._steps * float(after.std()))
         size = abs(terms.mean)
         return _Move(terms, is_sure=size > terms.half_width(level), matters=size > least)
 
@@ -268,7 +266,7 @@ def _may_follow(
     table than that, or all but repeats it.
     """
     tokens = sample.sources.numpy()
-    if len(rows := np.flatnonzero(sample.discounts.numpy()[tokens - 1] > 0)) < tuning.enough:
+    if len(rows := np.flatnonzero(sample.discounts.numpy()[tokens - 1] > 0)) < ENOUGH:
         return list(state)
     before = np.hstack([*state.values(), taken])[rows - 1]
     return [
@@ -320,7 +318,8 @@ class _Regression:
         used[: 2 * len(self._owners)] = [x in ("", *names) for x in self._owners] * 2
         solved = np.zeros_like(self._right_sides)
         solved[used] = np.linalg.solve(self._gram[np.ix_(used, used)], self._right_sides[used])
-        slopes, adjoint = solved[:, :-1], solved[:, -1:]
+        slopes = solved[:, :-1]
+        adjoint = solved[:, -1:]
         residuals = self._returns - self._logged @ slopes
         return np.asarray(self._wanted @ slopes + (self._logged @ adjoint) * residuals)
 
@@ -341,6 +340,7 @@ def _features(cells: NDArray[Any]) -> Floats:
 
 def _explained(features: Floats, by: Floats) -> float:
     """Return the share of the first feature's variance that a linear fit explains."""
-    column, by = features[:, :1] - features[:, :1].mean(axis=0), by - by.mean(axis=0)
+    column = features[:, :1] - features[:, :1].mean(axis=0)
+    by = by - by.mean(axis=0)
     fitted = by @ np.linalg.lstsq(by.T @ by, by.T @ column)[0]
     return float(np.square(fitted).sum() / max(np.square(column).sum(), 1e-9))

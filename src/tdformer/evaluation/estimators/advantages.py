@@ -15,6 +15,7 @@ from torch.nn.functional import pad
 from tdformer.logs.streaming.piece import ACTIONS, WEIGHTS, Piece
 from tdformer.models.adaptive.heads import Heads
 from tdformer.settings.arguments import Settings
+from tdformer.settings.thresholds import BANDWIDTH, FOLDS, LEAST_GAP
 from tdformer.settings.tuning import Tuning
 from tdformer.support.rows import shuffled_distinct
 from tdformer.support.storage import Description, Tensors, prefixed, under
@@ -27,6 +28,13 @@ from tdformer.values.critics.table import Table
 from tdformer.values.features.counts import StateTable
 from tdformer.values.features.nystrom import Nystrom, with_bandwidth
 from tdformer.values.held_out import is_clear_gain
+
+_ADVANTAGE_TRACE = 0.98  # one step's error is mostly V's own, where a step changes little
+_ADVANTAGE_CENTRES = 400  # for the usual action, which the departures only need roughly
+_ADVANTAGE_FEATURES = 600  # in all; an action's effect varies less than the value does
+_ADVANTAGE_DECAYS = (0.1, 1.0, 10.0, 100.0, 1e3, 1e4)
+_ADVANTAGE_STIFFNESS = 10.0  # a peak's sharpness varies less over states than its place
+_MEDIAN_STEPS = 2  # of reweighting; more move it little
 
 _ROWS_AT_ONCE = 2048
 _MOST_CELLS = 2**22  # of the states that a result keeps for them
@@ -68,13 +76,12 @@ class Advantages:
         """
         actions = action_space([rows.action_labels], [rows], settings)
         assert actions
-        rows, tuning = rows[rows.has_outcome], settings.tuning
+        rows = rows[rows.has_outcome]
+        tuning = settings.tuning
         weights = torch.tensor(rows.columns.get(WEIGHTS, np.ones(len(rows))))
         weights = (weights / weights.mean()).nan_to_num(1)
-        states, taken = (
-            torch.from_numpy(rows.states),
-            actions.read(rows.columns[ACTIONS], len(rows)),
-        )
+        states = torch.from_numpy(rows.states)
+        taken = actions.read(rows.columns[ACTIONS], len(rows))
         discounts = torch.from_numpy(settings.gamma**rows.duration * ~rows.terminated)
         discounts *= reach(settings.stages) if settings.stages else 1
         later = values(torch.from_numpy(np.nan_to_num(rows.next_states)))
@@ -87,20 +94,21 @@ class Advantages:
             return cls(actions, table, slopes, slopes[:0].clone())
 
         goes_on = torch.from_numpy(rows.is_followed & ~rows.jumps)
-        errors = discounted_returns(errors, tuning.advantage_trace * discounts * goes_on)
+        errors = discounted_returns(errors, _ADVANTAGE_TRACE * discounts * goes_on)
         kernel = _small_kernel(critic.kernel, states, settings)
-        scores, penalty = kernel.of_states(states), kernel.penalty()
+        scores = kernel.of_states(states)
+        penalty = kernel.penalty()
         usual = _ridge(scores, penalty, own := actions.standardised(taken), weights, tuning)
         if not actions.labels:
             usual = _with_median(usual, scores, penalty, own, weights, tuning)
         departures = _departures(actions, taken, scores @ usual)
-        count = min(tuning.advantage_features // departures.shape[1] + 1, kernel.size)
+        count = min(_ADVANTAGE_FEATURES // departures.shape[1] + 1, kernel.size)
         penalty = _leading(_leading(penalty, count).T, count).contiguous()
         features = (_leading(scores, count)[:, :, None] * departures[:, None]).flatten(1)
         stiffness = penalty.new_ones(departures.shape[1])
-        stiffness[-1] = 1 if actions.labels else tuning.advantage_stiffness
+        stiffness[-1] = 1 if actions.labels else _ADVANTAGE_STIFFNESS
         penalty = torch.kron(penalty, stiffness.diag())
-        penalty.diagonal()[-len(stiffness) :] = 1 / tuning.advantage_decays[-1]  # shared slopes
+        penalty.diagonal()[-len(stiffness) :] = 1 / _ADVANTAGE_DECAYS[-1]  # shared slopes
         slopes = _ridge(features, penalty, errors[:, None], weights, tuning, cautious=True)
         return cls(actions, kernel, slopes.reshape(count, -1), usual)
 
@@ -113,7 +121,8 @@ class Advantages:
 
     @classmethod
     def restored(cls, description: Description, tensors: Tensors) -> "Advantages":
-        own, actions = under("states.", tensors), stored_actions(description["actions"], tensors)
+        own = under("states.", tensors)
+        actions = stored_actions(description["actions"], tensors)
         states = StateTable.of(own["pairs"]) if "pairs" in own else Nystrom.restored(own)
         return cls(actions, states, tensors["slopes"], tensors["usual"])
 
@@ -136,13 +145,12 @@ def _means(entry: Tensor, errors: Tensor, weights: Tensor) -> Tensor:
 
 def _small_kernel(own: Nystrom | None, states: Tensor, settings: Settings) -> Nystrom:
     """Return V's first head with fewer keys, or a plain one if V has none."""
-    tuning = settings.tuning
     if own:
-        centres = own.heads.centres[: tuning.advantage_centres]
+        centres = own.heads.centres[:_ADVANTAGE_CENTRES]
         return Nystrom(own.scaler, Heads.single(own.heads.metric, centres))
     scaler = Scaler.standardising(states)
-    centres = shuffled_distinct(scaler(states), tuning.advantage_centres, settings.rng())
-    metric = with_bandwidth(torch.eye(states.shape[1]).double(), centres, tuning.bandwidth)
+    centres = shuffled_distinct(scaler(states), _ADVANTAGE_CENTRES, settings.rng())
+    metric = with_bandwidth(torch.eye(states.shape[1]).double(), centres, BANDWIDTH)
     return Nystrom(scaler, Heads.single(metric, centres))
 
 
@@ -150,7 +158,8 @@ def _departures(space: ActionSpace, actions: Tensor, usual: Tensor) -> Tensor:
     """A continuous action's distance counts too, since a good policy acts near a peak."""
     if space.labels:
         return space.embed(actions) - usual
-    own, (mean, median) = space.standardised(actions), usual[:, :-1].chunk(2, dim=1)
+    own = space.standardised(actions)
+    mean, median = usual[:, :-1].chunk(2, dim=1)
     distance = (own - median).norm(dim=1, keepdim=True)
     return torch.cat([own - mean, distance - usual[:, -1:]], dim=1)
 
@@ -163,9 +172,9 @@ def _with_median(
     Slips pull the mean off the action that was meant.
     """
     median = mean
-    for _ in range(tuning.median_steps):
+    for _ in range(_MEDIAN_STEPS):
         distances = (actions - scores @ median).norm(dim=1, keepdim=True)
-        nearness = weights / (distances[:, 0] + tuning.least_gap)
+        nearness = weights / (distances[:, 0] + LEAST_GAP)
         median = _ridge(scores, penalty, actions, nearness / nearness.mean(), tuning)
     distances = (actions - scores @ median).norm(dim=1, keepdim=True)
     return torch.cat([mean, median, _ridge(scores, penalty, distances, weights, tuning)], dim=1)
@@ -189,11 +198,9 @@ def _ridge(
     Or `cautious`, at the largest that is not clearly worse: returns share their noise with V.
     """
     features, targets = (row_weights[:, None].sqrt() * x for x in (features, targets))
-    folds = list(zip(*(x.tensor_split(tuning.folds) for x in (features, targets)), strict=True))
-    grams, rights = (
-        torch.stack([x.T @ x for x, _ in folds]),
-        torch.stack([x.T @ y for x, y in folds]),
-    )
+    folds = list(zip(*(x.tensor_split(FOLDS) for x in (features, targets)), strict=True))
+    grams = torch.stack([x.T @ x for x, _ in folds])
+    rights = torch.stack([x.T @ y for x, y in folds])
     penalty = penalty + 1e-9 * torch.eye(len(penalty))
 
     def losses(decay: float) -> Tensor:
@@ -203,7 +210,7 @@ def _ridge(
         )
         return (torch.cat(list(held_out)) - targets).square().sum(dim=1)
 
-    found = {decay: losses(decay) for decay in tuning.advantage_decays}
+    found = {decay: losses(decay) for decay in _ADVANTAGE_DECAYS}
     decay = best = min(found, key=lambda x: float(found[x].sum()))
     if cautious:
         decay = max(x for x in found if not is_clear_gain(found[x] - found[best], tuning))

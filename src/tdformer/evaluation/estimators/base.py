@@ -57,8 +57,10 @@ def unseen(weight: float, surprises: Range, fit: Fit, amount: int) -> tuple[floa
     log = fit.paying(amount)
     chance = events_unseen(fit.settings.confidence) * np.nan_to_num(weight, posinf=0)
     # A cut-off's last row has no TD error, but its reward may be the only one of its kind.
-    (lowest, highest), totals = log.bounds, log.survey.totals
-    paid, every = totals.paid[0].known, totals.ongoing
+    lowest, highest = log.bounds
+    totals = log.survey.totals
+    paid = totals.paid[0].known
+    every = totals.ongoing
     surprises += Range(every.low - paid.low, every.high - paid.high)
     below, above = (
         float(chance * x.nan_to_num(0, 0, 0).clamp(0, highest - lowest))

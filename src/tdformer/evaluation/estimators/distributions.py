@@ -16,6 +16,7 @@ from tdformer.evaluation.dynamics.rollouts import Moment, Rollouts
 from tdformer.evaluation.scores import Distribution, MakeDistribution, t_half_width
 from tdformer.logs.columns import Floats, Integers
 from tdformer.settings.arguments import Settings
+from tdformer.settings.thresholds import LONGEST_ROLLOUT, MATTERS, MOST_UNITS, NEGLIGIBLE, SUSPECT
 from tdformer.td.context import Context
 from tdformer.transitions.batch import Episodes
 from tdformer.values.critics.base import Solved
@@ -31,7 +32,9 @@ def of_episodes(found: Episodes) -> Distribution:
 
 def of_counts(solved: SolvedTable) -> MakeDistribution:
     """A table's policy is played out on the logged transitions themselves."""
-    log, sample, solution = solved.fit.log, solved.sample, solved.solution
+    log = solved.fit.log
+    sample = solved.sample
+    solution = solved.solution
     assert solution.policy is not None
     starts = log.firsts.states[log.start_tokens()] if log.given is None else log.given
     parts = sample.states, sample.actions, sample.rewards, sample.discounts, sample.is_source
@@ -86,17 +89,18 @@ def _shared_variance(solved: Solved, errors: Tensor) -> float:
 
     A hidden trait moves them all alike, which leaves the mean return right and its spread too low.
     """
-    fit, sample = solved.fit, solved.sample
+    fit = solved.fit
+    sample = solved.sample
     counted = sample.step < (fit.settings.stages or torch.inf)
     discounted = fit.log.discount ** sample.step.double() * errors.nan_to_num(0, 0, 0) * counted
     discounted *= sample.sample_weights.sqrt()  # the products below then have the whole weight
     episode = sample.episode.unique(return_inverse=True)[1]
     excess = torch.bincount(episode, discounted) ** 2 - torch.bincount(episode, discounted**2)
     excess /= float(sample.sample_weights[sample.starts.token].sum()) or 1
-    if not excess.sum() > t_half_width(excess.numpy(), fit.settings.tuning.suspect):
+    if not excess.sum() > t_half_width(excess.numpy(), SUSPECT):
         return 0.0
     # The trait goes on after a cut-off.
-    left = min(fit.log.totals.tail_share, fit.settings.tuning.matters)
+    left = min(fit.log.totals.tail_share, MATTERS)
     return float(excess.sum()) / (1 - left) ** 2
 
 
@@ -104,27 +108,28 @@ def _played_on_counts(
     logged: Context, table: StateTable, policy: Floats, starts: Tensor, setting: _Setting
 ) -> Distribution:
     """Each step is a logged one with that state and action, or else with that state, or any."""
-    settings, tuning, rng = setting.settings, setting.settings.tuning, setting.settings.rng(17)
-    states, tokens, width = (
-        table.locate(logged.states).numpy(),
-        logged.sources.numpy(),
-        len(policy.T),
-    )
+    settings = setting.settings
+    rng = setting.settings.rng(17)
+    states = table.locate(logged.states).numpy()
+    tokens = logged.sources.numpy()
+    width = len(policy.T)
     tokens = tokens[logged.sample_weights.numpy()[tokens] > 0]
     pairs = states[tokens] * width + logged.actions.numpy()[tokens]
-    tokens, edges = tokens[pairs.argsort()], np.sort(pairs).searchsorted(np.arange(policy.size + 1))
+    tokens = tokens[pairs.argsort()]
+    edges = np.sort(pairs).searchsorted(np.arange(policy.size + 1))
     reach = np.append(0, logged.sample_weights.numpy()[tokens].cumsum())
-    origins = np.resize(rng.permutation(len(starts)), tuning.most_units)
-    (returns, lengths), rows = np.zeros((2, len(origins))), np.arange(len(origins))
-    state, left = table.locate(starts).numpy()[origins], np.ones(len(origins))
-    upto, rewards, discounts = (
-        policy.cumsum(axis=1),
-        logged.rewards.numpy(),
-        logged.discounts.numpy(),
-    )
-    for _ in range(settings.stages or tuning.longest_rollout):
+    origins = np.resize(rng.permutation(len(starts)), MOST_UNITS)
+    returns, lengths = np.zeros((2, len(origins)))
+    rows = np.arange(len(origins))
+    state = table.locate(starts).numpy()[origins]
+    left = np.ones(len(origins))
+    upto = policy.cumsum(axis=1)
+    rewards = logged.rewards.numpy()
+    discounts = logged.discounts.numpy()
+    for _ in range(settings.stages or LONGEST_ROLLOUT):
         pair = state * width + (upto[state, :-1] <= rng.random((len(state), 1))).sum(axis=1)
-        first, stop = edges[pair], edges[pair + 1]
+        first = edges[pair]
+        stop = edges[pair + 1]
         for wider in ((edges[state * width], edges[(state + 1) * width]), (0, len(tokens))):
             first, stop = [
                 np.where(first < stop, *x) for x in zip((first, stop), wider, strict=True)
@@ -137,9 +142,11 @@ def _played_on_counts(
         returns[rows] += left * rewards[token]
         lengths[rows] += left
         left = left * discounts[token]
-        if not (goes_on := left > tuning.negligible).any():
+        if not (goes_on := left > NEGLIGIBLE).any():
             break
-        rows, state, left = rows[goes_on], states[token[goes_on] + 1], left[goes_on]
+        rows = rows[goes_on]
+        state = states[token[goes_on] + 1]
+        left = left[goes_on]
     return setting.distribution(returns, lengths, origins, np.arange(len(origins)))
 
 
@@ -147,9 +154,11 @@ def _played_in_model(
     moments: list[Moment], origins: Integers, scatter: list[Scatter], setting: _Setting
 ) -> Distribution:
     """Each rollout is played several times. One that was dropped goes on as another does."""
-    rng, count = setting.settings.rng(17), len(origins)
-    rollouts = np.tile(np.arange(count), -(-setting.settings.tuning.most_units // 2 // count))
-    (returns, lengths), rows = np.zeros((2, len(rollouts))), np.arange(len(rollouts))
+    rng = setting.settings.rng(17)
+    count = len(origins)
+    rollouts = np.tile(np.arange(count), -(-MOST_UNITS // 2 // count))
+    returns, lengths = np.zeros((2, len(rollouts)))
+    rows = np.arange(len(rollouts))
     for moment in (x for x in moments if len(x.rollouts)):
         places = np.arange(count) % len(moment.rollouts)
         places[moment.rollouts] = np.arange(len(moment.rollouts))

@@ -34,6 +34,7 @@ from tdformer.evaluation.fit.propensities import Logger
 from tdformer.evaluation.scores import EITHER, PROPENSITIES, Diagnostics, Score
 from tdformer.logs.streaming.piece import LOG_PROPENSITIES
 from tdformer.policies.targets import Target
+from tdformer.settings.thresholds import ENOUGH, MATTERS, NOTABLE, REJECT, SURE_ERRORS
 from tdformer.support.devices import moved
 from tdformer.support.messages import option
 from tdformer.support.parallel import Additive, added
@@ -66,42 +67,50 @@ def _obstacle(fit: Fit, target: Target) -> str | None:
 
 
 def _score(solved: Solved, td: Score) -> list[Scored]:
-    fit, solution, tuning = solved.fit, solved.solution, solved.fit.settings.tuning
-    log, logger = fit.log, None if fit.trusts_propensities else fit.logger
+    fit = solved.fit
+    solution = solved.solution
+    log = fit.log
+    logger = None if fit.trusts_propensities else fit.logger
     # Estimated weights seldom reach the end of a long episode, and are then not worth a pass.
-    is_long = log.totals.rows > tuning.enough * log.totals.episodes
+    is_long = log.totals.rows > ENOUGH * log.totals.episodes
     passes = solved.passes if logger and is_long else fit.passes
     given = solution.design, solution.held_out_by_amount, solved.target, log.discount, logger
     weighting = _Weighting(passes.layout, *given)
     sums = passes.run("Weighting the episodes", weighting.sums)
 
-    (episodes, tails, *first_values), weights = sums.of_episodes.tolist(), sums.weights
+    episodes, tails, *first_values = sums.of_episodes.tolist()
+    weights = sums.weights
     discounts = log.discount ** torch.arange(len(weights)).double()
     effective = (weights.square() / sums.squares).nan_to_num(0).clamp(min=1)  # Kish's
     # Weights that average less than 1 have missed episodes, however even they are.
     seen = effective * (weights / episodes).clamp(max=1).square()
-    is_reached = (seen >= tuning.enough).cummin(dim=0).values
+    is_reached = (seen >= ENOUGH).cummin(dim=0).values
     counted = torch.stack([discounts, discounts * is_reached], dim=1)
     found = passes.run("Weighing the errors", partial(weighting.errors, sums, counted))
     if passes.kept is not None:
         passes.kept.forget((solved.target, "steps"))
 
-    length, tail = float(discounts @ sums.steps), tails / episodes
+    length = float(discounts @ sums.steps)
+    tail = tails / episodes
     shares = (discounts * sums.steps / length).nan_to_num(0)
-    beyond, ratio = float(shares[~is_reached].sum()), sums.mean_ratio(fit)
+    beyond = float(shares[~is_reached].sum())
+    ratio = sums.mean_ratio(fit)
     steps = min(length / max(episodes - tails, 1), steps_worth(log.discount, fit.settings.stages))
     means = (sums.terms / weights[:, None, None]).nan_to_num(0, 0, 0)
-    values, count = (counted[:, None] * means).sum(dim=0).tolist(), found.sums[:, 0, 3]
+    values = (counted[:, None] * means).sum(dim=0).tolist()
+    count = found.sums[:, 0, 3]
 
     def scored(k: int, theirs: Score, amount: int) -> Score:
         """Estimate 0 is importance weighting, and 1 is doubly robust. `theirs` is TD's score."""
         left = 1 - (1 - k * beyond) * (1 - tail)  # the critic's share in the value
-        own, pooled = found.sums[:, amount, k], as_terms(found, found.sums[:, amount, 2])
+        own = found.sums[:, amount, k]
+        pooled = as_terms(found, found.sums[:, amount, 2])
         terms = as_terms(found, episodes * own, count).plus(pooled, left * steps)
         value = k * first_values[amount] / episodes + values[amount][k]
         value += left * steps * float(sums.pooled_error[amount])
         terms = terms.at(math.nan if k and math.isnan(theirs.terms.mean) else value)
-        noise, checked = solved.target.noise, theirs.diagnostics
+        noise = solved.target.noise
+        checked = theirs.diagnostics
         bias = {name: x * (left if name != noise else 1) for name, x in theirs.bias.items()}
         bias["few weights"] = np.array([(1 - k) * beyond * np.ptp(fit.own_range(amount))])
         missed = abs(1 - ratio) if logger and ratio is not None else 0.0
@@ -121,7 +130,7 @@ def _score(solved: Solved, td: Score) -> list[Scored]:
         # Without a critic, an error in estimated propensities would go straight into the value.
         code = ("own_episodes_disagree" if k else None) if logger else "propensities_disagree"
         # Nor has it anything to say of the steps that its weights do not reach.
-        if diagnostics.mean_ratio is not None or ((logger or not k) and beyond > tuning.matters):
+        if diagnostics.mean_ratio is not None or ((logger or not k) and beyond > MATTERS):
             code = None
         doubts = diagnostics, bias, rare, left * theirs.lean
         return Score(_NAMES[k], terms, *doubts, assumes=(PROPENSITIES, EITHER)[k], refutation=code)
@@ -143,7 +152,7 @@ def _checked_against(robust: Score, fit: Fit, plain: Score, amount: int) -> Scor
     however wrong the critic is. So a gap speaks against the weights, and never against the critic.
     """
     gap = replace(plain.terms, sums=plain.terms.sums - robust.by_amount[amount].terms.sums)
-    allowed = gap.half_width(fit.settings.tuning.reject) + fit.paying(amount).noise
+    allowed = gap.half_width(REJECT) + fit.paying(amount).noise
     return replace(plain, refutation=None) if abs(gap.mean) > allowed else plain
 
 
@@ -210,11 +219,11 @@ class _StepSums(Additive):
         True ratios average 1 if the log covers the policy.
         """
         (count, total, _), squared = self.moments.tolist()
-        tuning, count = fit.settings.tuning, count or 1
+        count = count or 1
         mean = total / count
         scatter = squared[2] - 2 * mean * squared[1] + mean**2 * squared[0]  # Σ w² (ratio − mean)²
-        chance = tuning.sure_errors * math.sqrt(max(scatter, 0)) / count
-        return None if abs(mean - 1) <= max(chance, tuning.notable) else float(mean)
+        chance = SURE_ERRORS * math.sqrt(max(scatter, 0)) / count
+        return None if abs(mean - 1) <= max(chance, NOTABLE) else float(mean)
 
 
 @dataclass(frozen=True, eq=False)
@@ -242,12 +251,15 @@ class _Weighting:
         return added(self._errors(sums, counted, batch) for batch in batches)
 
     def _sums(self, batch: Batch) -> _StepSums:
-        found, length = self._steps(batch), self.layout.stretch
+        found = self._steps(batch)
+        length = self.layout.stretch
 
         def by_step(step: Tensor, amounts: Tensor) -> Tensor:
             return amounts.new_zeros(length + 1, *amounts.shape[1:]).index_add_(0, step, amounts)
 
-        weights, last, ratios = found.weights, found.last_weights, found.ratios
+        weights = found.weights
+        last = found.last_weights
+        ratios = found.ratios
         powers = [
             by_step(found.step, weights**k) + by_step(found.last_step + 1, last**k).cumsum(0)
             for k in (1, 2)
@@ -266,8 +278,10 @@ class _Weighting:
         return _StepSums(surprises, *by_t, found.sample_weights @ each, pooled, moments, episodes)
 
     def _errors(self, sums: _StepSums, counted: Tensor, batch: Batch) -> UnitSums:
-        found, inverse = self._steps(batch), (1 / sums.weights).nan_to_num(posinf=0)
-        means, counted = sums.terms * inverse[:, None, None], counted[:, None]
+        found = self._steps(batch)
+        inverse = (1 / sums.weights).nan_to_num(posinf=0)
+        means = sums.terms * inverse[:, None, None]
+        counted = counted[:, None]
         # The jackknife's errors: an episode with much of the weight pulls the mean to itself.
         share = found.weights * inverse[found.step]
         own = found.pace[:, None, None] * found.terms - means[found.step]
@@ -275,7 +289,8 @@ class _Weighting:
         later = (counted * means * inverse[:, None, None]).flip(0).cumsum(0).flip(0)
         later = torch.cat([later, torch.zeros_like(later[:1])])
         errors = -found.last_weights[:, None, None] * later[found.last_step + 1]
-        count, total = sums.of_episodes[0], sums.of_episodes[2:]
+        count = sums.of_episodes[0]
+        total = sums.of_episodes[2:]
         sample_weights = found.sample_weights[:, None]
         errors[..., 1] += sample_weights * (found.first_values - total / count) / count
         ratios = sample_weights[found.episode] * found.ratios[:, None]
@@ -291,8 +306,10 @@ class _Weighting:
         return batch.remembered((self.target, "steps"), lambda: self._followed(batch))
 
     def _followed(self, batch: Batch) -> _Steps:
-        settings, first = self.layout.settings, batch.starts.token
-        horizon, stop = settings.stages, batch.stops(first)
+        settings = self.layout.settings
+        first = batch.starts.token
+        horizon = settings.stages
+        stop = batch.stops(first)
         lengths = (stop - first + batch.is_source[stop]).clamp(max=horizon or len(batch))
         episode = torch.arange(len(first)).repeat_interleave(lengths)
         step = torch.arange(len(episode)) - (lengths.cumsum(0) - lengths)[episode]
@@ -304,7 +321,8 @@ class _Weighting:
             stage[token[goes_on > 0] + 1] = horizon - 2 - step[goes_on > 0]
         q, v, log_chances = self._read(batch, stage)
         later = goes_on[:, None] * v[(token + 1) % len(batch)]
-        is_last, paid = step + 1 == lengths[episode], batch.amounts[token]
+        is_last = step + 1 == lengths[episode]
+        paid = batch.amounts[token]
         terms = torch.stack([paid + is_last[:, None] * later, paid + later - q[token]], dim=2)
 
         if self.logger:
@@ -316,7 +334,8 @@ class _Weighting:
         sample_weights = batch.sample_weights[first]
         weights = sample_weights[episode] * log_weights.clamp(max=_LOG_LIMIT).exp()
         # An episode with no transition keeps its sample weight, and is cut off at once.
-        last_weights, tails = sample_weights.clone(), torch.ones_like(sample_weights)
+        last_weights = sample_weights.clone()
+        tails = torch.ones_like(sample_weights)
         last_weights[episode[is_last]] = weights[is_last]
         discount = batch.discount(first[episode], token)
         tails[episode[is_last]] = (discount * goes_on)[is_last]
@@ -327,7 +346,8 @@ class _Weighting:
 
     def _read(self, batch: Batch, stage: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return each token's held-out Q and V at its stage, and log π of its action."""
-        design, policy = self.design, self.design.decisions(batch, self.target)
+        design = self.design
+        policy = self.design.decisions(batch, self.target)
         q, v = (torch.empty_like(batch.amounts) for _ in range(2))
         there, decisions, stages = batch.on(design.device), *moved((policy, stage), design.device)
         for fold, rows in batch.chunks(design.chunk_rows):

@@ -18,6 +18,14 @@ from tdformer.evaluation.scores import Diagnostics, Score, Terms
 from tdformer.logs.notes import Note
 from tdformer.logs.streaming.plan import STRETCH
 from tdformer.policies.targets import LoggingPolicy
+from tdformer.settings.thresholds import (
+    MATTERS,
+    MOSTLY_DISTINCT,
+    REJECT,
+    SUSPECT,
+    UNIQUE_ROWS,
+    UNSUPPORTED,
+)
 from tdformer.settings.tuning import Tuning
 from tdformer.support.messages import Caveat
 from tdformer.transitions.batch import UnitSums
@@ -69,13 +77,17 @@ def of_logging_policy(
 
     With `earlier` statistics, use their features, and add to them if the fit asks for it.
     """
-    log, settings, added_to = fit.log, fit.settings, fit.request.earlier and earlier
+    log = fit.log
+    settings = fit.settings
+    added_to = fit.request.earlier and earlier
     features = earlier.features if earlier else None
     ((solved, means, every),) = weighed(solve(fit, fit.passes, [LoggingPolicy()], features, kinds))
     checks, charted = _checked(solved, means[-1], is_fresh=not earlier)
-    is_table, caveats = isinstance(solved, SolvedTable), features.doubts(fit) if features else []
+    is_table = isinstance(solved, SolvedTable)
+    caveats = features.doubts(fit) if features else []
     if added_to:
-        every, own = [_after(x, added_to, log.totals, k) for k, x in enumerate(every)], checks
+        every = [_after(x, added_to, log.totals, k) for k, x in enumerate(every)]
+        own = checks
         checks = checks.after(added_to.checks, log)
         if is_table:  # its shares come from its sums, and hold for all its logs
             checks = replace(checks, unsupported=own.unsupported, unfamiliar=own.unfamiliar)
@@ -89,7 +101,8 @@ def of_logging_policy(
     shared = replace(checks, variance=math.inf)
     outcomes = [_scored(solved, means, x, shared, k)[0] for k, x in enumerate(others, 1)]
     distribution = partial(of_episodes, errors.episodes) if log.given is None else None
-    score, totals = Score.of_amounts([score, *outcomes], distribution), log.totals
+    score = Score.of_amounts([score, *outcomes], distribution)
+    totals = log.totals
 
     notes = tuple(map(Note.worded, caveats))
     statistics = Statistics(
@@ -120,11 +133,15 @@ def _scored(
     kept_share: float | None = None,
 ) -> tuple[Score, float]:
     """Return the score of one amount, and the share of the gap between TD and its returns in it."""
-    fit, log, settings = solved.fit, solved.fit.log, solved.fit.settings
+    fit = solved.fit
+    log = solved.fit.log
+    settings = solved.fit.settings
     td, returns = (means[k].terms(errors, k, amount) for k in range(2))
-    gap, noise = replace(returns, sums=returns.sums - td.sums), fit.paying(amount).noise
+    gap = replace(returns, sums=returns.sums - td.sums)
+    noise = fit.paying(amount).noise
     share, disagrees = _share_of_gap(returns, gap, kept_share, noise, fit)
-    steps, totals = steps_worth(log.discount, settings.stages), log.totals
+    steps = steps_worth(log.discount, settings.stages)
+    totals = log.totals
     completed = totals.episodes * (1 - totals.tail_share)
     weight = totals.design_effect / max(totals.transitions / steps, completed, 1)
     diagnostics = Diagnostics(
@@ -157,21 +174,26 @@ def _scored(
 
 
 def _checked(solved: Solved, future: Mean, is_fresh: bool) -> tuple[SampleChecks, Tensor]:
-    fit, solution, log, settings = solved.fit, solved.solution, solved.fit.log, solved.fit.settings
+    fit = solved.fit
+    solution = solved.solution
+    log = solved.fit.log
+    settings = solved.fit.settings
     if is_fresh and solved.critic.kernel:  # its own kernel has seen the rewards of every fold
-        context, values, horizon = (
-            log.sample.looking_ahead(settings.stages),
-            fit.held_out_values(log.sample),
-            None,
-        )
+        context = log.sample.looking_ahead(settings.stages)
+        values = fit.held_out_values(log.sample)
+        horizon = None
     else:
-        context, values, horizon = log.sample, solution.held_out_values(log.sample), settings.stages
+        context = log.sample
+        values = solution.held_out_values(log.sample)
+        horizon = settings.stages
     checks, charted = held_out.measured(context, values, horizon, settings)
-    encode, gain = solution.design.encode, 0.0
+    encode = solution.design.encode
+    gain = 0.0
     if not settings.stages:
         gain = held_out.history_gain(log.sample, values, encode(log.sample.states), settings)
     if isinstance(solved, SolvedTable):  # the adjoint has the chance of a state that is never left
-        table, given = solved.solution.design.table, log.given
+        table = solved.solution.design.table
+        given = log.given
         unsupported = min(float(future.adjoint[table.size - 1].sum()), 1.0)
         unfamiliar = (
             0 if given is None else float(table.unseen(given, settings.tuning).double().mean())
@@ -203,14 +225,12 @@ def _share_of_gap(
     of 0, and taking off the best share of it can only narrow the interval. With a `kept` share, the
     value depends on nothing but sums.
     """
-    tuning = fit.settings.tuning
-    base, apart = returns.errors()[1], gap.errors()[1]
+    base = returns.errors()[1]
+    apart = gap.errors()[1]
     # A gap can be beyond chance and still too small to matter beside the interval.
-    allowed = max(
-        gap.half_width(tuning.reject), tuning.matters * returns.half_width(tuning.suspect)
-    )
+    allowed = max(gap.half_width(REJECT), MATTERS * returns.half_width(SUSPECT))
     disagrees = fit.passes.layout.by_group and abs(gap.mean) > allowed + noise
-    squared_bias = max(0.0, gap.mean**2 - gap.half_width(tuning.suspect) ** 2)
+    squared_bias = max(0.0, gap.mean**2 - gap.half_width(SUSPECT) ** 2)
     risk = float(apart @ apart) + squared_bias + noise**2
     share = min(max(float(base @ apart) / risk, 0.0), 1.0) if risk else 0.0
     return (share if kept is None else kept) * (not disagrees), disagrees
@@ -226,14 +246,14 @@ REPEATED_EPISODES = Caveat(
 def share_stretches(earlier: Totals, new: Totals, tuning: Tuning) -> bool:
     """Tell whether two logs have stretches in common that are too varied to recur by chance."""
     smaller, larger = sorted((earlier, new), key=lambda totals: totals.stretches)
-    is_varied = len(larger.contents) >= tuning.mostly_distinct * larger.stretches
-    return is_varied and smaller.contents.share_also_in(larger.contents) > tuning.unsupported
+    is_varied = len(larger.contents) >= MOSTLY_DISTINCT * larger.stretches
+    return is_varied and smaller.contents.share_also_in(larger.contents) > UNSUPPORTED
 
 
 def _seems_repeated(earlier: Totals, new: Totals, tuning: Tuning) -> bool:
     """Short episodes of discrete states recur by chance, and then only a whole log can tell."""
     is_same_log = (
-        earlier.rows == new.rows > tuning.unique_rows
+        earlier.rows == new.rows > UNIQUE_ROWS
         and math.isclose(earlier.returns, new.returns)
         and earlier.contents.share_also_in(new.contents) == 1
     )

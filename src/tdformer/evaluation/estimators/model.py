@@ -20,6 +20,7 @@ from tdformer.evaluation.estimators.smoothing import smoothed
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.scores import MARKOV, Bias, Score, Terms
 from tdformer.policies.targets import Target
+from tdformer.settings.thresholds import EDGE, FAR_GAP
 from tdformer.support.devices import moved
 from tdformer.support.messages import option
 from tdformer.support.progress import working
@@ -27,6 +28,10 @@ from tdformer.transitions.survey import Range
 from tdformer.values.critics.action_kernel import SolvedPairs
 from tdformer.values.critics.base import Solved
 from tdformer.values.sums import DenseEquations, DenseSolution, Sums
+
+_IMAGINED_TRACE = 0.9  # they follow the policy, so a trace is sound
+_RATIO_DECAY = 1.0  # at least, for the visit ratios, which few rollouts make noisy
+_USUAL_DISAGREEMENT = 0.99  # the quantile of the members', on logged transitions
 
 
 def _obstacle(fit: Fit, target: Target) -> str | None:
@@ -40,13 +45,18 @@ def _obstacle(fit: Fit, target: Target) -> str | None:
 def _score(solved: Solved, td: Score) -> list[Scored]:
     if not isinstance(solved, SolvedPairs):  # a table's counts are already the exact model
         return []
-    fit, target, log, settings = solved.fit, solved.target, solved.fit.log, solved.fit.settings
-    sample, steps, tuning = solved.sample, fit.model_steps, settings.tuning
+    fit = solved.fit
+    target = solved.target
+    log = solved.fit.log
+    settings = solved.fit.settings
+    sample = solved.sample
+    steps = fit.model_steps
     starts = log.firsts.states[log.start_tokens()] if log.given is None else log.given
     with working("Rolling the policy out", settings.progress):
         rollouts = roll_out(fit.model, target, starts, log, settings)
     joined = _joined(solved, rollouts)
-    solution, design = joined.solution, joined.solution.design
+    solution = joined.solution
+    design = joined.solution.design
 
     # With a horizon, one V stands for all stages, each as it counts in the return.
     stages = settings.gamma ** torch.arange(solution.weights.shape[1]).flip(0).double()
@@ -66,13 +76,15 @@ def _score(solved: Solved, td: Score) -> list[Scored]:
     draws = len(steps.states) // len(sample)
     share = min(len(sample.sources) / fit.model.transitions, 1) * draws / (draws + 1)
     typical = share * float(weights @ weights / weights.abs().sum())
-    usual = steps.disagreement[: len(sample)][sample.is_source].quantile(tuning.usual_disagreement)
-    is_strange = rollouts.disagreement > tuning.far_gap * usual
+    usual = steps.disagreement[: len(sample)][sample.is_source].quantile(_USUAL_DISAGREEMENT)
+    is_strange = rollouts.disagreement > FAR_GAP * usual
     strange = float(rollouts.visits[is_strange].sum() / rollouts.visits.sum())
-    uncovered, scores = max(strange, rollouts.uncovered), []
+    uncovered = max(strange, rollouts.uncovered)
+    scores = []
     every = _with_outcomes_in_bounds(joined.state_values, fit)
     for amount, terms in enumerate(_imagined_terms(joined, rollouts, starts)):
-        correction, state_values = weights * errors[:, amount], every[:, amount]
+        correction = weights * errors[:, amount]
+        state_values = every[:, amount]
         value = terms.mean + share * float(correction.nansum())
         terms = terms.plus(on_sample(solved, correction.nan_to_num(0)), share**0.5).at(value)
         found = replace(td.diagnostics, uncovered=uncovered, state_values=state_values.numpy())
@@ -108,14 +120,16 @@ def _drawn_back(rollouts: Rollouts, fit: Fit, score: Score, amount: int) -> Scor
     """
     if not amount:
         return score
-    plain, prior = float(rollouts.returns[:, amount].mean()), np.ptp(fit.own_range(amount)) / 4
+    plain = float(rollouts.returns[:, amount].mean())
+    prior = np.ptp(fit.own_range(amount)) / 4
     noise = np.linalg.norm(score.terms.errors()[1])
     share = float(prior**2 / (prior**2 + noise**2)) if noise else 1.0
     return replace(score, exact=plain + share * (score.terms.mean - plain))
 
 
 def _bias(rollouts: Rollouts, amount: int, has_given_starts: bool) -> Bias:
-    count, returns = len(rollouts.members), rollouts.returns[:, amount].numpy()
+    count = len(rollouts.members)
+    returns = rollouts.returns[:, amount].numpy()
     # That of the members is twice the standard error of their mean.
     bias = {"members": 2 * rollouts.members[:, amount].numpy() / (count * (count - 1)) ** 0.5}
     bias["averaging"] = np.array([rollouts.averaging[amount]])
@@ -126,11 +140,11 @@ def _bias(rollouts: Rollouts, amount: int, has_given_starts: bool) -> Bias:
 
 def _imagined_terms(joined: Solved, rollouts: Rollouts, starts: Tensor) -> list[Terms]:
     """An episode's term is V of its start, put right by the rollouts from there if it had any."""
-    fit, firsts, solution = joined.fit, joined.fit.log.firsts, joined.solution
-    token, by_token = (
-        firsts.starts.token,
-        firsts.rewards.new_zeros(len(firsts), 1 + fit.log.amounts),
-    )
+    fit = joined.fit
+    firsts = joined.fit.log.firsts
+    solution = joined.solution
+    token = firsts.starts.token
+    by_token = firsts.rewards.new_zeros(len(firsts), 1 + fit.log.amounts)
     weights = firsts.sample_weights[token, None]
     values = rollouts.returns.mean(dim=0).expand(len(token), -1)
     if fit.log.given is None:
@@ -155,13 +169,16 @@ def _joined(solved: SolvedPairs, rollouts: Rollouts) -> SolvedPairs:
     The real ones are off-policy and can make it diverge. They then count for less, and the decay
     grows, since the imagined ones alone leave the other states' values free.
     """
-    fit, real, tokens = solved.fit, solved.solution, rollouts.tokens
-    trace = 0.0 if real.horizon else fit.settings.tuning.imagined_trace
+    fit = solved.fit
+    real = solved.solution
+    tokens = rollouts.tokens
+    trace = 0.0 if real.horizon else _IMAGINED_TRACE
     design = moved(replace(solved.critic.kernel, trace=trace), real.design.device)
     taken = moved(solved.critic.actions.always(tokens.actions), design.device)
     imagined = Sums.zeros(design, 1, int(bool(real.horizon)), real.amounts)
     imagined.add(design, tokens, [taken], list(rollouts.amounts.T[1:].to(design.device)))
-    total, weight = real.sums.total, solved.passes.share * fit.log.totals.transitions / len(tokens)
+    total = real.sums.total
+    weight = solved.passes.share * fit.log.totals.transitions / len(tokens)
 
     def with_less(factor: float) -> DenseSolution:
         gram = total.gram / factor + weight * imagined.gram
@@ -170,15 +187,18 @@ def _joined(solved: SolvedPairs, rollouts: Rollouts) -> SolvedPairs:
         sums = Sums(gram, rewards, (lookahead,), gram)
         return replace(real, sums=sums, decay=real.decay * factor, target=0)
 
-    return solved.stabilised(with_less, fit.settings.tuning.edge)  # wild values would inflate e
+    return solved.stabilised(with_less, EDGE)  # wild values would inflate e
 
 
 def _visit_ratios(solved: SolvedPairs, rollouts: Rollouts) -> Tensor:
     """Return weights under which the logged features add up to those that the rollouts met."""
-    solution, design, tokens = solved.solution, solved.solution.design, rollouts.tokens
-    visits, taken = rollouts.visits.to(design.device), solved.critic.actions.always(tokens.actions)
+    solution = solved.solution
+    design = solved.solution.design
+    tokens = rollouts.tokens
+    visits = rollouts.visits.to(design.device)
+    taken = solved.critic.actions.always(tokens.actions)
     chunks = (rows for _, rows in tokens.chunks(design.chunk_rows))
     parts = [visits[x] @ design.of_states(tokens.states[x], taken[x]) for x in chunks]
     met = torch.stack(parts).sum(dim=0)[:, None]
-    decay = max(solved.fit.settings.tuning.ratio_decay, solution.decay)
+    decay = max(_RATIO_DECAY, solution.decay)
     return DenseEquations(solution.sums.total.gram[0] + decay * solution.penalty, met).solve(met)

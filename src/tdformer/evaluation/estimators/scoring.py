@@ -22,6 +22,7 @@ from tdformer.logs.columns.states import STEP
 from tdformer.logs.notes import Note
 from tdformer.logs.streaming.piece import Piece
 from tdformer.policies.targets import Target
+from tdformer.settings.thresholds import ENOUGH, NEGLIGIBLE
 from tdformer.support.messages import Caveat, InputError, option
 from tdformer.values.critics.base import Critic
 from tdformer.values.held_out import Explanation
@@ -69,7 +70,8 @@ def valued(
     for kind in product((True, False), repeat=2):
         alike = [x for x in others if (MODEL in chosen[x][0], x.has_memory) == kind]
         for first in range(0, len(alike), _POLICIES_AT_ONCE):
-            group, own = alike[first : first + _POLICIES_AT_ONCE], fits[alike[0]]
+            group = alike[first : first + _POLICIES_AT_ONCE]
+            own = fits[alike[0]]
             try:
                 found |= zip(group, _of_others(own, group, kind[0], chosen), strict=True)
             finally:
@@ -94,7 +96,7 @@ def of_own_policy(fit: Fit, earlier: Statistics | None = None) -> Valuation:
     score, kept, explanation, notes = of_logging_policy(fit, earlier)
     if not earlier and (clocked := fit.clocked(True)) is not fit:
         notes += _about_clocks(clocked)
-        if fit.tail_share > fit.settings.tuning.negligible:
+        if fit.tail_share > NEGLIGIBLE:
             score = of_logging_policy(clocked).score
         score = _with_late_steps(score, fit, True)
     score = _with_heavy_units(score, fit)
@@ -105,7 +107,9 @@ def of_own_policy(fit: Fit, earlier: Statistics | None = None) -> Valuation:
 def _applicable(
     fit: Fit, target: Target, estimators: Sequence[Estimator]
 ) -> tuple[list[Estimator], tuple[Note, ...]]:
-    asked, found, notes = fit.settings.estimator, [], []
+    asked = fit.settings.estimator
+    found = []
+    notes = []
     for estimator in (x for x in estimators if asked in ("auto", *x.names)):
         if not (obstacle := estimator.obstacle(fit, target)):
             found.append(estimator)
@@ -133,15 +137,18 @@ def _of_others(
 
     Values come from the fit with any clocks, and critics for `predict` from the plain one.
     """
-    fit, found = plain.clocked(False), []
+    fit = plain.clocked(False)
+    found = []
     passes = fit.model_passes if has_model and not fit.is_table(False) else fit.passes
     solutions = clocked = td.solve(fit, passes, targets)
     has_memory = targets[0].has_memory
     if fit is not plain and not has_memory:
         solutions = td.solve(plain, plain.passes, targets)
     for bare, (solved, means, errors) in zip(solutions, td.weighed(clocked), strict=True):
-        first, (estimators, notes) = td.of_another(solved, means, errors), chosen[solved.target]
-        every, unanswered = [Scored(first, bare.critic)], list[str]()
+        first = td.of_another(solved, means, errors)
+        estimators, notes = chosen[solved.target]
+        every = [Scored(first, bare.critic)]
+        unanswered = list[str]()
         for estimator in estimators:
             try:
                 every += estimator.score(solved, first)
@@ -153,7 +160,8 @@ def _of_others(
         if fit.model_leads and any(x.score.estimator == "model" for x in every):
             every[0] = Scored(first.each(lambda x, _: replace(x, is_reserve=True)), bare.critic)
         if has_memory:  # TD's values are then only a rough guide, which the others correct
-            every, notes = [Scored(x.score) for x in every[1:]], (*notes, _ABOUT_MEMORY)
+            every = [Scored(x.score) for x in every[1:]]
+            notes = (*notes, _ABOUT_MEMORY)
         moved = _shifts(plain, solved.target)
         scores = [_with_late_steps(_with_unshown(x.score, fit), plain, False) for x in every]
         scores = [_with_heavy_units(_with_doubts(x, moved, plain), fit) for x in scores]
@@ -171,7 +179,8 @@ def _with_late_steps(score: Score, fit: Fit, on_policy: bool) -> Score:
 
     If the step goes on mattering, the log says nothing of those after its cut-offs.
     """
-    effects, totals = fit.step_effects(on_policy), fit.log.totals
+    effects = fit.step_effects(on_policy)
+    totals = fit.log.totals
 
     def with_share(own: Score, amount: int) -> Score:
         late = (effects[amount] == StepEffect.LASTING) * totals.tail_share
@@ -190,13 +199,15 @@ def _with_heavy_units(score: Score, fit: Fit) -> Score:
         return score
 
     def with_bias(own: Score, _: int) -> Score:
-        (units, errors), terms = own.terms.errors(), own.terms
+        units, errors = own.terms.errors()
+        terms = own.terms
         weights = np.bincount(units.searchsorted(terms.units), terms.counts)
-        errors, weights = errors[weights > 0], weights[weights > 0]
+        errors = errors[weights > 0]
+        weights = weights[weights > 0]
         if not len(weights):
             return own
         # Units of a weight that many share are not among them.
-        is_heavy = weights > np.sort(weights)[-fit.settings.tuning.enough :][0]
+        is_heavy = weights > np.sort(weights)[-ENOUGH:][0]
         usual = np.average((errors / weights) ** 2, weights=weights)
         unshown = (usual * weights**2 - errors**2)[is_heavy].sum()
         return replace(own, bias=own.bias | {"heavy units": 2 * np.sqrt([max(unshown, 0.0)])})

@@ -17,10 +17,15 @@ from tdformer.evaluation.estimators.base import on_sample
 from tdformer.evaluation.fit.propensities import FittedLogger
 from tdformer.evaluation.scores import Score, Terms, beyond_chance, t_half_width
 from tdformer.logs.streaming.piece import LOG_PROPENSITIES
+from tdformer.settings.thresholds import NOTABLE, PROBES, SUSPECT, TRACE
 from tdformer.settings.tuning import Tuning
 from tdformer.transitions.batch import Batch
 from tdformer.values.critics.base import Solved
 from tdformer.values.lstd import Trace
+
+_UNBALANCED = 0.05  # of the typical error under the weights, which a fit may miss
+_PERSISTENT = 1.1  # times their persistence from step to step, as a further share
+_PEAK = 2.5  # times the trend of TD's errors toward the policy's action
 
 _LARGEST_LOG = 3.0  # of a ratio; beyond it, the fitted density's own error rules
 
@@ -32,15 +37,16 @@ def with_markov_checks(score: Score, solved: Solved, weights: Tensor, errors: Te
 
     Nor does anything that the logging policy knew beyond the state, which logged propensities show.
     """
-    fit, sample, settings = solved.fit, solved.sample, solved.fit.settings
-    trace = Trace(settings.tuning.trace, sample.discounts)
+    fit = solved.fit
+    sample = solved.sample
+    trace = Trace(TRACE, sample.discounts)
     earlier = trace(weights[:, None].clone(), slice(0, len(sample)))[:, 0] - weights
     # Weights change slowly along an episode, so a correction would pass for a delayed effect.
     earlier -= weights * (earlier @ weights / (weights @ weights)).nan_to_num(0)
     changes = {"delayed_effects": earlier}
     if fit.trusts_propensities:
         changes["propensities_disagree"] = weights * (_unconfounding(solved, weights.abs()) - 1)
-    if (gain := fit.history_gain(sample)) > settings.tuning.notable:
+    if (gain := fit.history_gain(sample)) > NOTABLE:
         gain = min(gain, fit.history_gain(sample, errors[:, 0]))
 
     def checked(own: Score, amount: int) -> Score:
@@ -80,11 +86,15 @@ def smoothed(
     part of Σ |w| times the typical error. That part is larger if errors persist along an episode,
     and grows with the policy's distance from the logger, as the weights' own error does.
     """
-    fit, sample, tuning = solved.fit, solved.sample, solved.fit.settings.tuning
-    weights, errors = weights.nan_to_num(0, 0, 0), errors.nan_to_num(0, 0, 0)
+    fit = solved.fit
+    sample = solved.sample
+    tuning = solved.fit.settings.tuning
+    weights = weights.nan_to_num(0, 0, 0)
+    errors = errors.nan_to_num(0, 0, 0)
     if not (sizes := weights.abs()).any():
         return score
-    policy, logger = solved.decisions, cast(FittedLogger, fit.logger)
+    policy = solved.decisions
+    logger = cast(FittedLogger, fit.logger)
     visits = (sizes * sample.discounts).roll(1)
     of_starts = sample.sample_weights[sample.starts.token]
     visits[sample.starts.token] += of_starts / (of_starts.sum() or 1)
@@ -92,37 +102,39 @@ def smoothed(
     change = (_calibration if logger.actions.labels else _toward_policy)(solved, weights)
     # What TD misses is a product of two fits' errors, so it falls like 1/√n in a large log.
     rows = solved.passes.share * fit.log.totals.transitions
-    unbalanced = tuning.unbalanced * (1 if td else min(tuning.sample_rows / rows, 1) ** 0.5)
+    unbalanced = _UNBALANCED * (1 if td else min(tuning.sample_rows / rows, 1) ** 0.5)
 
     def bounded(own: Score, amount: int) -> Score:
-        misses, terms, lean = errors[:, amount], own.terms, 0.0
+        misses = errors[:, amount]
+        terms = own.terms
+        lean = 0.0
         moves = on_sample(solved, change * misses)
         if logger.actions.labels:
             terms = terms.plus(moves, share)
         else:
             # The trend shows under half of what is missed, since the fit has taken the rest. Either
             # fit can hide it altogether, so the model leans by the larger, unless TD is too rough.
-            lean = _trend(moves, terms.half_width(tuning.suspect), tuning)
+            lean = _trend(moves, terms.half_width(SUSPECT), tuning)
             terms = terms.at(terms.mean + share * lean)
             if td:
                 theirs = td.by_amount[amount]
                 rough = float(np.linalg.norm(theirs.bias.get("td's weights", 0.0)))
                 seen = math.copysign(beyond_chance(theirs.lean, rough), theirs.lean)
-                lean = tuning.peak * max(seen, lean, key=abs) - share * lean
+                lean = _PEAK * max(seen, lean, key=abs) - share * lean
         # TD's errors are those of its own fit, which is at its worst where few have large ones. So
         # is the V in a further outcome's errors, whose kernel was chosen for the reward.
         is_fine = td and not amount
         usual = (
             _median(misses.abs(), sizes) if is_fine else float(sizes @ misses.abs() / sizes.sum())
         )
-        persistent = tuning.persistent * _persistence(sample, sizes, misses)
+        persistent = _PERSISTENT * _persistence(sample, sizes, misses)
         missed = math.hypot(unbalanced * (1 if is_fine else 2), persistent) * (1 + distance)
         # The length of this is Σ |w|, and it cancels in a difference as far as two policies agree.
         bound = usual * missed * weights.sign() * (sizes * sizes.sum()).sqrt()
         bias = own.bias | {f"{own.estimator}'s weights": bound.numpy()}
         # Errors that persist show hidden state, and then the fit says little away from the logger.
         hidden = distance and _persistence(sample, sample.is_source * sample.sample_weights, misses)
-        hidden = min(tuning.persistent * hidden * max(distance, distance**2), 1)
+        hidden = min(_PERSISTENT * hidden * max(distance, distance**2), 1)
         uncovered = max(own.diagnostics.uncovered or 0, thin, hidden)
         diagnostics = replace(own.diagnostics, uncovered=uncovered)
         return replace(own, terms=terms, diagnostics=diagnostics, bias=bias, lean=lean)
@@ -136,11 +148,15 @@ def _toward_policy(solved: Solved, weights: Tensor) -> Tensor:
     Errors then go with the logged action's distance from it. This change in the weights draws that
     line out to the policy's own distances.
     """
-    fit, target, sizes = solved.fit, solved.target, weights.abs()
-    sample, actions, policy = solved.sample, fit.log.actions, solved.decisions
+    fit = solved.fit
+    target = solved.target
+    sizes = weights.abs()
+    sample = solved.sample
+    actions = fit.log.actions
+    policy = solved.decisions
     assert actions
     assert policy.draws is not None
-    count = fit.settings.tuning.probes
+    count = PROBES
     probes = torch.searchsorted(sizes.cumsum(0) / sizes.sum(), (torch.arange(count) + 0.5) / count)
     again = target.again(sample, probes, policy)
     assert again.draws is not None
@@ -153,7 +169,8 @@ def _toward_policy(solved: Solved, weights: Tensor) -> Tensor:
 def _trend(moves: Terms, noise: float, tuning: Tuning) -> float:
     """Return their sum, as far as it is beyond chance and the value's own `noise`."""
     by_unit = np.bincount(np.unique(moves.units, return_inverse=True)[1], moves.sums).astype(float)
-    trend, chance = by_unit.sum(), t_half_width(by_unit, tuning.suspect)
+    trend = by_unit.sum()
+    chance = t_half_width(by_unit, SUSPECT)
     return math.copysign(beyond_chance(trend, max(chance, noise)), trend)
 
 

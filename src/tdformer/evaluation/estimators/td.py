@@ -17,6 +17,7 @@ from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.fit.propensities import CountedLogger
 from tdformer.evaluation.scores import MARKOV, Diagnostics, Score, Terms
 from tdformer.policies.targets import Target
+from tdformer.settings.thresholds import NOTABLE
 from tdformer.support.devices import moved
 from tdformer.support.parallel import Each
 from tdformer.transitions.batch import Returns
@@ -29,6 +30,8 @@ from tdformer.values.errors import EPISODES, RETURNS, THROUGH_FIT, Asked, Errors
 from tdformer.values.features.nystrom import Nystrom
 from tdformer.values.sums import DenseSolution
 from tdformer.values.td_layers import Layer, Whitening
+
+_ENDLESS_VALUE = 1e7  # times the largest reward: only a loop at γ = 1 earns that much
 
 # A log must be this many times its sample for layers to pay, and a failed sample grows by as much.
 _LARGER = 4
@@ -75,9 +78,12 @@ def solve(
     converge the sample grows, at worst to the whole log.
     """
     suited = (kind for kind in kinds if kind.suits(fit, targets[0].on_policy))
-    kind, log, found = type(earlier) if earlier else next(suited), fit.log, dict[Target, Solved]()
+    kind = type(earlier) if earlier else next(suited)
+    log = fit.log
+    found = dict[Target, Solved]()
     share = len(log.sample.sources) / log.survey.totals.transitions
-    sample, left = replace(passes, kept=log.sample, share=share), list(targets)
+    sample = replace(passes, kept=log.sample, share=share)
+    left = list(targets)
     while left and kind.is_dense and passes.share == 1 and 0 < _LARGER * sample.share < 1:
         found |= _by_layers(kind.solve(fit, sample, left, earlier), passes)
         sample = replace(passes, kept=None, share=_LARGER * sample.share)
@@ -89,7 +95,8 @@ def solve(
 
 def weighed(every: list[Solved]) -> Iterator[tuple[Solved, list[Mean], list[Errors]]]:
     """Yield each solution with its means, and with how far each episode moves them, by amount."""
-    means, first = list(map(_means, every)), every[0]
+    means = list(map(_means, every))
+    first = every[0]
     asked = [_asked(x, y) for x, y in zip(every, means, strict=True) if not x.errors]
     work = partial(weigh, first.solution.design, asked, first.passes.layout)
     found = iter(first.passes.run("Weighing the errors", work) if asked else ())
@@ -103,7 +110,8 @@ def _by_layers(every: list[Solved], passes: Passes) -> dict[Target, Solved]:
     later one also weighs the errors, with the weights and adjoints that it began with. So a target
     stops once its weights are near LSTD's and its adjoints have kept their size.
     """
-    tuning, done = every[0].fit.settings.tuning, {}
+    tuning = every[0].fit.settings.tuning
+    done = {}
     design = cast(Nystrom, every[0].solution.design)
     between = replace(passes, kept=None, share=every[0].passes.share ** 0.5)
     running = {x.target: (x, _whitening(x)) for x in every}
@@ -116,7 +124,8 @@ def _by_layers(every: list[Solved], passes: Passes) -> dict[Target, Solved]:
             work = partial(weigh, replace(design, precision=precision), alike, passes.layout)
             found += zip(alike, over.run(f"TD layer {depth}", work), strict=True)
         for own, (errors, products) in found:
-            (solved, whitening), layer = running.pop(own.target), cast(Layer, own.layer)
+            solved, whitening = running.pop(own.target)
+            layer = cast(Layer, own.layer)
             solved = solved.with_sums(whitening.after(layer, products), over)
             solution = cast(DenseSolution, solved.solution)
             if over is between:
@@ -124,7 +133,7 @@ def _by_layers(every: list[Solved], passes: Passes) -> dict[Target, Solved]:
                 continue
             is_near = whitening.error_left(layer, solution) <= tuning.layer_error
             growth = whitening.growth(own.adjoints, _adjoints(_means(solved)))
-            if is_near and abs(growth - 1) <= 2 * tuning.notable:
+            if is_near and abs(growth - 1) <= 2 * NOTABLE:
                 done[own.target] = replace(solved, errors=errors)
             else:
                 running[own.target] = solved, whitening
@@ -134,7 +143,8 @@ def _by_layers(every: list[Solved], passes: Passes) -> dict[Target, Solved]:
 
 
 def _with_layer(solved: Solved, whitening: Whitening) -> tuple[Asked, torch.dtype]:
-    asked, solution = _asked(solved, _means(solved)), cast(DenseSolution, solved.solution)
+    asked = _asked(solved, _means(solved))
+    solution = cast(DenseSolution, solved.solution)
     layer = whitening.layer(solution, asked.adjoints, solved.fit.settings.rng(21))
     return replace(asked, layer=layer), whitening.precision(layer, solution, solved.passes.share)
 
@@ -144,16 +154,20 @@ def _adjoints(means: list[Mean]) -> Tensor:
 
 
 def _whitening(solved: Solved) -> Whitening:
-    fit, solution = solved.fit, cast(DenseSolution, solved.solution)
-    pool, design = fit.log.pool, cast(Nystrom, solution.design)
-    policy, tokens = design.decisions(pool, solved.target), spaced(len(pool), fit.settings)
+    fit = solved.fit
+    solution = cast(DenseSolution, solved.solution)
+    pool = fit.log.pool
+    design = cast(Nystrom, solution.design)
+    policy = design.decisions(pool, solved.target)
+    tokens = spaced(len(pool), fit.settings)
     probes = torch.cat([design.of_states(pool.states[tokens], policy[tokens]), design.of_centres()])
     transitions = round(solved.passes.share * fit.log.survey.totals.transitions)
     return Whitening(solution, transitions, probes, probes[len(tokens) :])
 
 
 def _asked(solved: Solved, means: list[Mean]) -> Asked:
-    solution, adjoints = solved.solution, _adjoints(means)
+    solution = solved.solution
+    adjoints = _adjoints(means)
     # A table's rare pair is in no other fold, so there the errors are those of the whole fit.
     if solution.design.is_table and not solved.target.on_policy:
         return Asked(solved.target, [solution.by_amount] * len(solution.can_hold_out), adjoints)
@@ -161,13 +175,17 @@ def _asked(solved: Solved, means: list[Mean]) -> Asked:
 
 
 def _means(solved: Solved) -> list[Mean]:
-    log, solution, design = solved.fit.log, solved.solution, solved.solution.design
+    log = solved.fit.log
+    solution = solved.solution
+    design = solved.solution.design
     functionals = list((solved.functionals / solved.passes.episodes).unbind(dim=1))
-    amounts, none = range(log.amounts), [0.0] * log.amounts
+    amounts = range(log.amounts)
+    none = [0.0] * log.amounts
     logged = [solved.fit.paying(k).totals.earned / log.totals.weights.episodes for k in amounts]
     earned = [none, logged][: len(functionals)]
     if (given := log.given) is not None:
-        policy, stages = moved(solved.target.at(given), design.device), solution.horizon
+        policy = moved(solved.target.at(given), design.device)
+        stages = solution.horizon
         returns = Returns.from_start(torch.arange(len(given)), stages)
         functionals.append(design.functional(given, policy, returns, stages) / len(given))
     return [
@@ -180,17 +198,19 @@ def _means(solved: Solved) -> list[Mean]:
 
 def of_another(solved: Solved, means: list[Mean], errors: list[Errors]) -> Score:
     """Return TD's score of another policy than the logging one."""
-    fit, mean, sample = solved.fit, means[-1], solved.sample
-    design, adjoint = solved.solution.design, mean.adjoint.sum(dim=1, keepdim=True)
+    fit = solved.fit
+    mean = means[-1]
+    sample = solved.sample
+    design = solved.solution.design
+    adjoint = mean.adjoint.sum(dim=1, keepdim=True)
     read = design.read_transitions(sample, adjoint, solved.decisions)[0]
     weights = read[:, 0] * solved.multiplicities
     in_log = read[:, 0] * sample.sample_weights * sample.is_source
-    typical, scores = float(in_log @ in_log / in_log.abs().sum()), []
+    typical = float(in_log @ in_log / in_log.abs().sum())
+    scores = []
     for amount, own in enumerate(errors):
-        terms, rare = (
-            mean.terms(own, len(means) - 1, amount),
-            unseen(typical, own.surprises, fit, amount),
-        )
+        terms = mean.terms(own, len(means) - 1, amount)
+        rare = unseen(typical, own.surprises, fit, amount)
         diagnostics = Diagnostics(
             uncovered=0.0, state_values=solved.state_values[:, amount].numpy()
         )
@@ -214,18 +234,18 @@ def of_another(solved: Solved, means: list[Mean], errors: list[Errors]) -> Score
 
 def _of_table(solved: SolvedTable, mean: Mean, score: Score, amount: int) -> Score:
     """The adjoint has the expected discounted visits to each state, so all shares are exact."""
-    fit, solution, table = solved.fit, solved.solution, solved.solution.design.table
+    fit = solved.fit
+    solution = solved.solution
+    table = solved.solution.design.table
     assert solution.policy is not None
     visits, weights = mean.adjoint.sum(dim=1).tensor_split([table.size])
     weights = weights * torch.from_numpy(solution.whole.typical_weights)
-    policy, q, counts = (
-        torch.from_numpy(solution.policy),
-        solution.q(amount),
-        solution.by_state(solution.whole.counts),
-    )
+    policy = torch.from_numpy(solution.policy)
+    q = solution.q(amount)
+    counts = solution.by_state(solution.whole.counts)
     # Where the logger is random, a cell is empty by luck, and its action is a typical one.
     prior = cast(CountedLogger, fit.logger).priors[0]
-    by_luck = prior / (counts.sum(dim=1, keepdim=True) + prior) > fit.settings.tuning.notable
+    by_luck = prior / (counts.sum(dim=1, keepdim=True) + prior) > NOTABLE
     # A pair that was logged and has no count was set aside, for leading into a loop.
     by_luck = by_luck & (solution.by_state(np.ones(len(solution.design.pairs))) == 0)
     empty = visits[:, None] * policy * (counts == 0)
@@ -244,7 +264,7 @@ def _of_table(solved: SolvedTable, mean: Mean, score: Score, amount: int) -> Sco
     diagnostics = replace(score.diagnostics, uncovered=min(uncovered, 1.0), unfamiliar=unfamiliar)
     # Only a loop that never ends, at γ = 1, earns that much.
     largest = fit.paying(amount).totals.largest_reward
-    is_endless = abs(mean.plain[amount]) > fit.settings.tuning.endless_value * largest
+    is_endless = abs(mean.plain[amount]) > _ENDLESS_VALUE * largest
     terms = score.terms.at(math.nan) if is_endless else score.terms
     found = {name: x.numpy() for name, x in bias.items()}
     return replace(score, terms=terms, diagnostics=diagnostics, bias=found)

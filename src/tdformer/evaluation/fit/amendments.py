@@ -10,6 +10,7 @@ from torch import Tensor
 from tdformer.evaluation.scores import t_half_width
 from tdformer.logs.streaming.piece import ACTIONS, CENSORED, LOG_PROPENSITIES, Piece
 from tdformer.settings.arguments import Settings
+from tdformer.settings.thresholds import MATTERS, REJECT, ROUNDING
 from tdformer.support.hashing import remainder, scramble
 from tdformer.td.context import slices
 from tdformer.transitions import weighted
@@ -38,21 +39,25 @@ class Successors:
     @classmethod
     def if_needed(cls, log: Log, settings: Settings) -> "Successors | None":
         """Return successors if their lack would matter beside the terminations' own noise."""
-        totals, rows = log.survey.totals, Piece.concatenate(log.survey.pool)
+        totals = log.survey.totals
+        rows = Piece.concatenate(log.survey.pool)
         bias = (totals.rows - totals.transitions) / totals.rows
         if CENSORED in rows.columns:  # it takes rows whether they would terminate or not
             bias = float(rows.lacks_next_state.mean())
         donors = rows[rows.has_outcome & ~rows.terminated]
-        if bias * log.survey.terminations**0.5 <= settings.tuning.matters or not len(donors):
+        if bias * log.survey.terminations**0.5 <= MATTERS or not len(donors):
             return None
         donors = donors[spaced(len(donors), settings).numpy()]
         return cls(Scaler.standardising(torch.from_numpy(rows.states)), donors)
 
     def __call__(self, piece: Piece) -> Piece:
         piece = piece.recoded(self.donors.schema)
-        lacking, next_states = piece.lacks_next_state, piece.next_states.copy()
+        lacking = piece.lacks_next_state
+        next_states = piece.next_states.copy()
         near = nearest(self._places(piece[lacking]), self._places(self.donors), 1, torch.float64)
-        donors, duration, columns = self.donors[near[:, 0].numpy()], piece.duration.copy(), {}
+        donors = self.donors[near[:, 0].numpy()]
+        duration = piece.duration.copy()
+        columns = {}
         next_states[lacking] = donors.next_states
         duration[lacking] = np.where(duration[lacking] > 0, duration[lacking], donors.duration)
         if LOG_PROPENSITIES in piece.columns:
@@ -100,8 +105,11 @@ def step_effects(
     first and the last step, and for a late trend. States are explained by the `design`, or without
     one are names. With `by_action`, as for another policy, the action explains them too.
     """
-    sample, tuning, tokens = log.sample, settings.tuning, log.sample.sources
-    step, none = sample.step[tokens].double(), [StepEffect.NONE] * log.amounts
+    sample = log.sample
+    tuning = settings.tuning
+    tokens = log.sample.sources
+    step = sample.step[tokens].double()
+    none = [StepEffect.NONE] * log.amounts
     outcomes = [sample.amounts[tokens], sample.discounts[tokens] == 0]
     last = log.survey.steps.high
     late = (step - 2 * last / 3) * (step > last / 3)  # a trend that leaves out the first third
@@ -117,9 +125,9 @@ def step_effects(
         products = weights[:, None] * (of[:, :4, None] * of[:, None, 4:]).flatten(1)
         by_unit = products.new_zeros(int(unit.max()) + 1, products.shape[1])
         by_unit.index_add_(0, unit, products)
-        chance = [t_half_width(x.numpy(), tuning.reject) for x in by_unit.T]
+        chance = [t_half_width(x.numpy(), REJECT) for x in by_unit.T]
         total = by_unit.sum(dim=0)
-        return total, total.abs() > torch.tensor(chance) + tuning.rounding * products.abs().sum(0)
+        return total, total.abs() > torch.tensor(chance) + ROUNDING * products.abs().sum(0)
 
     plain, is_related = covariances(columns)
     if not is_related.any():
@@ -151,11 +159,13 @@ def explained(
             sums = of.new_zeros(len(of), of.shape[1]).index_add_(0, entry, weights[:, None] * of)
             return (sums[entry] / torch.bincount(entry, weights)[entry, None]).nan_to_num(0)
 
-        known, features = means(columns), taken - means(taken)
+        known = means(columns)
+        features = taken - means(taken)
     else:
         rows = slices(0, len(states), _ROWS_AT_ONCE)
         scores = torch.cat([design.of_states(states[x]).cpu() for x in rows])
-        known, features = torch.zeros_like(columns), torch.cat([scores, taken], dim=1)
+        known = torch.zeros_like(columns)
+        features = torch.cat([scores, taken], dim=1)
     counted = weights[:, None] * features
     gram = counted.T @ features
     gram.diagonal().mul_(1 + 1e-9).add_(1e-9)

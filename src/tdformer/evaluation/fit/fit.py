@@ -26,6 +26,7 @@ from tdformer.logs.streaming.piece import Piece
 from tdformer.logs.streaming.pieces import ChangedPieces, OpenedPieces
 from tdformer.policies.targets import LoggingPolicy, Target
 from tdformer.settings.arguments import Settings
+from tdformer.settings.thresholds import CONTEXT_TOKENS, FOLDS, LEAST_EXAMPLES, WINDOW
 from tdformer.support.devices import CPU, moved
 from tdformer.support.hashing import below
 from tdformer.td.context import Context
@@ -41,6 +42,8 @@ from tdformer.values.features.nystrom import Nystrom
 from tdformer.values.features.pairs import PairKernel, pair_kernel
 from tdformer.values.lstd import Design, Solution
 from tdformer.values.sums import DenseSolution
+
+_MODEL_DRAWS = 8  # of its next state, at most, against which a real one is set
 
 _BORROWED = (
     "Cut-off episodes have no state after their last row, which would make terminations seem too "
@@ -96,7 +99,8 @@ class Fit:
         """Return the same fit for another estimator, confidence, start states or segments."""
         layout = self.passes.layout
         layout = replace(layout, by_episode=by_episode or layout.by_episode)
-        log, passes = replace(self.log, given=given), replace(self.passes, layout=layout)
+        log = replace(self.log, given=given)
+        passes = replace(self.passes, layout=layout)
         return replace(self, log=log, passes=passes, settings=settings)
 
     def prepare(self) -> None:
@@ -141,7 +145,8 @@ class Fit:
         A policy keeps a memory because one observation does not tell it enough, so neither would
         one tell the model.
         """
-        history, given = self.log.schema.history, self.log.given
+        history = self.log.schema.history
+        given = self.log.given
         if history > 1 and not self.is_table(False):
             return self
 
@@ -164,7 +169,8 @@ class Fit:
 
     def clocked(self, on_policy: bool) -> "Fit":
         """Return the fit whose states have the step if it matters, and carried cells' ages."""
-        step, given = any(self.step_effects(on_policy)), self.log.given
+        step = any(self.step_effects(on_policy))
+        given = self.log.given
         if not (found := self.kept(("clocked", step), partial(self._with_clocks, step))):
             return self
         if given is not None:
@@ -192,7 +198,8 @@ class Fit:
         return own if on_policy or not any(own) else self.kept(("step", True), partial(test, True))
 
     def _with_clocks(self, step: bool) -> "Fit | None":
-        log, schema = self.log, self.log.schema
+        log = self.log
+        schema = self.log.schema
         flags = range(schema.width // 2, schema.width if schema.fields[0].usual else 0)
         clocks = (*(i for i in flags if log.totals.states.varies[i]), *[STEP] * step)
         if not (clocks and log.survey.steps.high):
@@ -210,9 +217,11 @@ class Fit:
 
         Where the model leads, they go over its sample alone.
         """
-        sample, tuning, rows = self.model_sample, self.settings.tuning, self.log.totals.transitions
-        passes, weights = replace(self.passes, sample=sample), sample.sample_weights
-        has_few = weights[sample.starts.token].count_nonzero() < tuning.least_examples
+        sample = self.model_sample
+        rows = self.log.totals.transitions
+        passes = replace(self.passes, sample=sample)
+        weights = sample.sample_weights
+        has_few = weights[sample.starts.token].count_nonzero() < LEAST_EXAMPLES
         if sample is self.log.sample or has_few or not self.model_leads:
             return passes
         episodes = float(weights[sample.starts.token].sum())
@@ -237,8 +246,8 @@ class Fit:
 
         For a horizon, it is the discounted problem of like reach.
         """
-        settings, tuning = self.settings, self.settings.tuning
-        context = self.log.sample.thinned(tuning.context_tokens, tuning.window, settings.rng())
+        settings = self.settings
+        context = self.log.sample.thinned(CONTEXT_TOKENS, WINDOW, settings.rng())
         return context.looking_ahead(settings.stages)
 
     def held_out_values(self, batch: Batch) -> Tensor:
@@ -251,7 +260,7 @@ class Fit:
             if self.is_table(True):
                 return self._counted.held_out_values(batch)
             first, second = (x.held_out_values(batch) for x in self._halves)
-            middle = batch.fold_edges[self.settings.tuning.folds // 2]
+            middle = batch.fold_edges[FOLDS // 2]
             return torch.cat([first[:middle], second[middle:]])
 
         return batch.remembered("held-out values", values)
@@ -273,7 +282,8 @@ class Fit:
         """Return the range of the log's own returns. A cut-off goes on with the mean reward."""
 
         def measure() -> tuple[float, float]:
-            log, horizon = self.paying(amount), self.settings.stages
+            log = self.paying(amount)
+            horizon = self.settings.stages
             if not len(sources := (sample := log.sample).sources):
                 return log.bounds
             steps = steps_worth(float(sample.discounts[sources].mean()), horizon)
@@ -296,7 +306,8 @@ class Fit:
 
     @_part
     def logger(self) -> Logger:
-        actions, sample = self.log.actions, self.log.sample
+        actions = self.log.actions
+        sample = self.log.sample
         assert actions
         if actions.labels and self.is_table(False):
             return CountedLogger.fit(sample, len(actions.labels), self.settings)
@@ -325,16 +336,19 @@ class Fit:
     @_part
     def model_steps(self) -> Step:
         """Return the model's step from each token of its sample, and a small log's again."""
-        sample, tuning = self.model_sample, self.settings.tuning
-        draws = min(max(tuning.sample_rows // self.log.totals.rows, 1), tuning.model_draws)
+        sample = self.model_sample
+        tuning = self.settings.tuning
+        draws = min(max(tuning.sample_rows // self.log.totals.rows, 1), _MODEL_DRAWS)
         return self.model.held_out(sample, torch.arange(len(sample)).repeat(draws), self.settings)
 
     @_part
     def _modelled(self) -> tuple[Model, Batch]:
-        log, layout, tuning = self.log, self.passes.layout, self.settings.tuning
+        log = self.log
+        layout = self.passes.layout
+        tuning = self.settings.tuning
         rows = self.drawn()
         model = Model.fit(layout.batch(rows), log, self.scaler, self.trainer)
-        if model.members == tuning.folds:
+        if model.members == FOLDS:
             return model, log.sample
         rows = rows[layout.folds(rows) < model.members]
         checked = below(layout.stretches(rows, _CHECKED_STEPS), tuning.checked_rows / len(rows))
@@ -350,7 +364,8 @@ class Fit:
     @_part
     def _halves(self) -> list[DenseSolution]:
         """Return two rough solutions, each with a kernel that was set on half of the folds."""
-        folds, given = self.settings.tuning.folds, (self.context, self.log.pool.states, self.scaler)
+        folds = FOLDS
+        given = (self.context, self.log.pool.states, self.scaler)
         halves = range(folds // 2), range(folds // 2, folds)
         return [set_without(half, *given, self.settings) for half in halves]
 

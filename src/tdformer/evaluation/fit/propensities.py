@@ -15,6 +15,16 @@ from tdformer.evaluation.scores import events_unseen, t_half_width
 from tdformer.logs.streaming.piece import LOG_PROPENSITIES
 from tdformer.policies.targets import Target
 from tdformer.settings.arguments import Settings
+from tdformer.settings.thresholds import (
+    ENOUGH,
+    FOLDS,
+    LEAST_ERROR,
+    LEAST_GAP,
+    NEGLIGIBLE,
+    NETWORK_WIDTH,
+    NOTABLE,
+    REJECT,
+)
 from tdformer.settings.tuning import Tuning
 from tdformer.support.devices import CPU, moved
 from tdformer.transitions import weighted
@@ -23,6 +33,9 @@ from tdformer.transitions.batch import Batch
 from tdformer.transitions.log import spaced
 from tdformer.transitions.scaling import Scaler
 from tdformer.values.features.counts import StateTable
+
+_MATCHING_EPISODES = 0.1  # the share of a log that is enough to stand for a policy
+_UNLIKE_LOGGER = 1.0  # nats or deviations beyond the log's rarest actions: uncovered
 
 _LARGEST_INPUT = 100.0
 _LARGEST_RATIO = 10.0  # of a fitted chance to a logged one; a few larger ones would drown the rest
@@ -51,8 +64,10 @@ class CountedLogger:
 
     @classmethod
     def fit(cls, batch: Batch, width: int, settings: Settings) -> "CountedLogger":
-        tokens, folds = batch.sources, settings.tuning.folds
-        taken, fold = batch.actions[tokens], batch.fold_of(tokens)
+        tokens = batch.sources
+        folds = FOLDS
+        taken = batch.actions[tokens]
+        fold = batch.fold_of(tokens)
         weights = batch.sample_weights[tokens]
         found = cls(StateTable.of(batch.states), _frequencies(taken, weights, width), [], [], [])
         chances = found.usual[taken, None]
@@ -74,7 +89,9 @@ class CountedLogger:
 
     def log_chances(self, batch: Batch, tokens: Tensor) -> Tensor:
         """Return the logarithm of the chance of each token's action."""
-        taken, fold, width = batch.actions[tokens, None], batch.fold_of(tokens), len(self.usual)
+        taken = batch.actions[tokens, None]
+        fold = batch.fold_of(tokens)
+        width = len(self.usual)
         chances = self.usual[taken]
         for kind, cell in enumerate(self._cells(batch, tokens)):
             own, total = (self._counted(kind, cell[:, None] + x, fold) for x in (taken, width))
@@ -84,7 +101,8 @@ class CountedLogger:
     log_likelihoods = log_chances  # these chances add up to 1 as they are
 
     def _cells(self, batch: Batch, tokens: Tensor) -> list[Tensor]:
-        size, step = len(self.usual) + 1, batch.step[tokens]
+        size = len(self.usual) + 1
+        step = batch.step[tokens]
         state = self.table.locate(batch.states[tokens])
         last = (batch.actions[tokens - 1] + 1) * (batch.discounts[tokens - 1] > 0)
         return [size * x for x in (state, last, step * size + last, state * size + last)]
@@ -117,36 +135,41 @@ class FittedLogger:
         cls, batch: Batch, scaler: Scaler, actions: ActionSpace, trainer: Trainer
     ) -> "FittedLogger":
         settings = trainer.settings
-        tokens, tuning, none = batch.sources, settings.tuning, torch.zeros(0)
-        taken, inputs = (
-            batch.actions[tokens],
-            _inputs(batch, tokens, scaler, actions, tokens % 3 > 0),
-        )
+        tokens = batch.sources
+        tuning = settings.tuning
+        none = torch.zeros(0)
+        taken = batch.actions[tokens]
+        inputs = _inputs(batch, tokens, scaler, actions, tokens % 3 > 0)
         weights = batch.sample_weights[tokens]
         shares = (weights / weights.mean()).nan_to_num(1).float().to(settings.device)
         if actions.labels:
-            usual, width = _frequencies(taken, weights, len(actions.labels)), len(actions.labels)
+            usual = _frequencies(taken, weights, len(actions.labels))
+            width = len(actions.labels)
             given = usual.log().float().to(settings.device), taken.to(settings.device), shares
             loss = partial(_surprise, *given)
         else:
-            usual, width, taken = none, taken.shape[1], actions.standardised(taken)
+            usual = none
+            width = taken.shape[1]
+            taken = actions.standardised(taken)
             targets = taken.float().to(settings.device)
-            loss = partial(_log_variance, targets, shares, tuning.least_error**2)
-        sizes, fold = [tuning.network_width] * 2 + [width], batch.fold_of(tokens)
+            loss = partial(_log_variance, targets, shares, LEAST_ERROR**2)
+        sizes = [NETWORK_WIDTH] * 2 + [width]
+        fold = batch.fold_of(tokens)
         problem = inputs.to(settings.device), fold, sizes, loss, tuning.short_training
-        network = trainer(Problem("logging policy", *problem), tuning.folds)
+        network = trainer(Problem("logging policy", *problem), FOLDS)
         found = cls(scaler, actions, moved(network, CPU), usual, none, len(tokens))
         if actions.labels:
             return found
         departures = taken - found._outputs(batch, tokens)
         departures *= shares.cpu().sqrt()[:, None]
         variances, directions = torch.linalg.eigh(departures.T @ departures / len(tokens))
-        whitening = directions / variances.clamp(min=tuning.least_gap**2).sqrt()
+        whitening = directions / variances.clamp(min=LEAST_GAP**2).sqrt()
         return replace(found, whitening=whitening)
 
     def log_chances(self, batch: Batch, tokens: Tensor) -> Tensor:
         """Return the log chance of each token's action, or its log density plus a constant."""
-        outputs, taken = self._outputs(batch, tokens, recalls=True), batch.actions[tokens]
+        outputs = self._outputs(batch, tokens, recalls=True)
+        taken = batch.actions[tokens]
         if not self.actions.labels:
             departures = (self.actions.standardised(taken) - outputs) @ self.whitening
             return -departures.square().sum(dim=1) / 2
@@ -173,15 +196,20 @@ class FittedLogger:
         Such an action would surprise the logger more than all but a few of its own do. The distance
         is that of a continuous mean from the actions of the likest episodes, in their deviations.
         """
-        tokens, actions, tuning = batch.sources, self.actions, settings.tuning
-        outputs, wanted = self._outputs(batch, tokens), policy[tokens].mean
-        level = max(1 - tuning.enough / len(tokens), 0.5)
+        tokens = batch.sources
+        actions = self.actions
+        tuning = settings.tuning
+        outputs = self._outputs(batch, tokens)
+        wanted = policy[tokens].mean
+        level = max(1 - ENOUGH / len(tokens), 0.5)
         if not isinstance(actions, ContinuousActions):
             surprises = -(self.usual.log() + outputs).log_softmax(dim=1)
-            usual, distance = surprises.gather(1, batch.actions[tokens, None]), 0.0
+            usual = surprises.gather(1, batch.actions[tokens, None])
+            distance = 0.0
         else:
             taken = (actions.standardised(batch.actions[tokens]) - outputs) @ self.whitening
-            usual, probes = taken.norm(dim=1), spaced(len(tokens), settings)
+            usual = taken.norm(dim=1)
+            probes = spaced(len(tokens), settings)
             # A row has few draws of a random policy, whose noise would pass for a shift.
             rough = policy[tokens := tokens[probes]]
             drawn = partial(target.at, batch.states[tokens], stream=2)
@@ -193,7 +221,7 @@ class FittedLogger:
             gains = (shift * (taken[probes] - other / 2)).sum(dim=1)  # in log-likelihood
             distance = max(-2 * _likest(gains, batch.episode[tokens], tuning), 0) ** 0.5
             wanted = torch.ones_like(surprises := shift.norm(dim=1, keepdim=True))
-        is_beyond = surprises > usual.quantile(level) + tuning.unlike_logger
+        is_beyond = surprises > usual.quantile(level) + _UNLIKE_LOGGER
         beyond = visits[tokens] @ (wanted * is_beyond).sum(dim=1) / visits[tokens].sum()
         return float(beyond.nan_to_num(0)), distance
 
@@ -221,17 +249,19 @@ def refutes_propensities(logger: Logger, batch: Batch, tuning: Tuning) -> bool:
     logged = torch.from_numpy(batch.columns[LOG_PROPENSITIES])
     # Censored rows count too, or an action whose outcomes go missing would seem too rare.
     tokens = (torch.from_numpy(batch.has_columns) & logged.isfinite()).nonzero()[:, 0]
-    logged, weights = logged[tokens], batch.sample_weights[tokens]
+    logged = logged[tokens]
+    weights = batch.sample_weights[tokens]
     if not (weights.any() and _has_likelihoods(logger, batch.actions[tokens], tuning)):
         return False
     ratios = (logger.log_likelihoods(batch, tokens) - logged).exp().clamp(max=_LARGEST_RATIO)
-    excess, shares = float(weighted.mean(ratios, weights)) - 1, weights / weights.sum()
+    excess = float(weighted.mean(ratios, weights)) - 1
+    shares = weights / weights.sum()
 
     unit = batch.unit[tokens].unique(return_inverse=True)[1]
     errors = torch.bincount(unit, shares * (ratios - 1 - excess))
     # Each fold's q has seen the other folds' actions, which can double the variance.
-    sampled = math.sqrt(2) * t_half_width(errors.numpy(), tuning.reject)
-    unseen = events_unseen(tuning.reject) * float(shares @ shares)  # rows with a ratio near 0
+    sampled = math.sqrt(2) * t_half_width(errors.numpy(), REJECT)
+    unseen = events_unseen(REJECT) * float(shares @ shares)  # rows with a ratio near 0
     return excess > sampled + unseen + _rounding(logged, weights, len(logger.usual), tuning)
 
 
@@ -245,7 +275,7 @@ def _has_likelihoods(logger: Logger, taken: Tensor, tuning: Tuning) -> bool:
         return True
     scaled = logger.actions.standardised(taken)
     variances = torch.linalg.eigvalsh(scaled.T.cov(correction=0).reshape(scaled.shape[1], -1))
-    return bool(variances.min() > tuning.negligible)
+    return bool(variances.min() > NEGLIGIBLE)
 
 
 def _rounding(logged: Tensor, weights: Tensor, actions: int, tuning: Tuning) -> float:
@@ -257,20 +287,21 @@ def _rounding(logged: Tensor, weights: Tensor, actions: int, tuning: Tuning) -> 
     chances = logged.exp()
     decimals = next((k for k in (1, 2, 3) if chances.allclose(chances.round(decimals=k))), None)
     if not (actions and decimals):
-        return tuning.negligible
+        return NEGLIGIBLE
     inverse = float(weighted.mean(1 / chances, weights))
-    most = min(inverse * 10**-decimals / 2, tuning.notable)
-    return min(max(inverse / actions - 1, 0), most) + tuning.negligible
+    most = min(inverse * 10**-decimals / 2, NOTABLE)
+    return min(max(inverse / actions - 1, 0), most) + NEGLIGIBLE
 
 
 def _likest(gains: Tensor, episodes: Tensor, tuning: Tuning) -> float:
     """Return the mean gain in the best episodes, which other steps of theirs picked."""
     episode = episodes.unique(return_inverse=True)[1]
-    cell, size = 2 * episode + torch.arange(len(gains)) % 2, 2 * int(episode.max()) + 2
+    cell = 2 * episode + torch.arange(len(gains)) % 2
+    size = 2 * int(episode.max()) + 2
     means = (torch.bincount(cell, gains, size) / torch.bincount(cell, minlength=size)).view(-1, 2)
     if not len(means := means[means.isfinite().all(dim=1)]):
         return float(gains.mean())
-    best = means.topk(math.ceil(tuning.matching_episodes * len(means)), dim=0).indices
+    best = means.topk(math.ceil(_MATCHING_EPISODES * len(means)), dim=0).indices
     return float(means.flip(1).gather(0, best).mean())
 
 

@@ -190,7 +190,8 @@ class Recorder:
         return [player.failure or Record.joined(own) for player, own in pairs]
 
     def _rows_of(self, moment: Moment, step: int, runs: Integers, alive: Floats) -> Record:
-        ending, left_range = moment.step.ending.numpy(), moment.step.left_range.numpy()
+        ending = moment.step.ending.numpy()
+        left_range = moment.step.left_range.numpy()
         return Record(
             step=np.full(len(runs), step),
             run=runs,

@@ -136,7 +136,8 @@ class Ledger:
     @cached_property
     def _stands_for(self) -> Floats:
         """Return each step's worth. A constant hazard shortens what the last one stands for."""
-        step, worths = self.record.step, self.blocks.timeline.worths
+        step = self.record.step
+        worths = self.blocks.timeline.worths
         endings = np.bincount(step, self.record.ending, len(worths))
         hazards = endings / np.bincount(step, minlength=len(worths)).clip(min=1)
         stands_for: Floats = 1 / (1 / worths + (1 - 1 / worths) * hazards)
@@ -196,7 +197,8 @@ class Ledger:
 
     def _chance_of_leaving(self) -> float:
         """Return the discounted chance of going far out of the log's range, or on for too long."""
-        record, timeline = self.record, self.blocks.timeline
+        record = self.record
+        timeline = self.blocks.timeline
         is_cut_short = timeline.is_cut_short & (record.step == len(timeline) - 1)
         leaving = np.flatnonzero(record.left_range | is_cut_short)
         first = leaving[np.unique(record.run[leaving], return_index=True)[1]]
@@ -204,7 +206,8 @@ class Ledger:
 
     def _payoffs(self) -> Payoffs:
         rows = self._follows_mean
-        step, ending = self.record.step[rows], self.record.ending[rows]
+        step = self.record.step[rows]
+        ending = self.record.ending[rows]
         place = (self.runs.member == ALL_MEMBERS).cumsum() - 1
         return Payoffs(
             step=step,

@@ -32,7 +32,8 @@ class Timeline:
 
     @classmethod
     def of(cls, settings: Settings) -> "Timeline":
-        gamma, horizon = settings.gamma, settings.stages
+        gamma = settings.gamma
+        horizon = settings.stages
         discounts = gamma ** np.arange(
             min(horizon or LONGEST_ROLLOUT, LONGEST_ROLLOUT), dtype=float
         )

@@ -9,6 +9,7 @@ from tdformer.evaluation.infer.intervals import Estimate
 from tdformer.evaluation.infer.verdict import Facts, Gap, Verdict, judge
 from tdformer.evaluation.infer.wording import worded
 from tdformer.evaluation.scores import MARKOV, Score
+from tdformer.settings.thresholds import MATTERS, NOTABLE, PRICE, REJECT
 
 
 class Answer(NamedTuple):
@@ -53,7 +54,7 @@ def conclude(scores: Sequence[Score], facts: Facts, asked: str = "auto") -> Conc
     }
 
     def cost(score: Score) -> tuple[float, ...]:
-        verdict, tuning = verdicts[score.estimator], facts.tuning
+        verdict = verdicts[score.estimator]
         sides = verdict.estimate.sides(facts.confidence) if verdict.estimate else (math.inf,)
         # Weights that do not reach a step leave it to a critic, which assumes more.
         short = (score.diagnostics.uncovered or 0) * (score.assumes < MARKOV)
@@ -62,9 +63,9 @@ def conclude(scores: Sequence[Score], facts: Facts, asked: str = "auto") -> Conc
             score.refutation is None,
             verdict.value is None,
             score.is_reserve,
-            short > tuning.matters,
-            verdict.is_refuted or short > tuning.notable,
-            sum(sides) * tuning.price**score.assumes,
+            short > MATTERS,
+            verdict.is_refuted or short > NOTABLE,
+            sum(sides) * PRICE**score.assumes,
         )
 
     chosen, *rest = ranked = sorted(scores, key=cost)
@@ -82,7 +83,7 @@ def conclude(scores: Sequence[Score], facts: Facts, asked: str = "auto") -> Conc
         for x in rest
         for gap in gaps[x.estimator]
         if gap.name == chosen.estimator
-        and abs(gap.estimate.value) > gap.estimate.allowed(facts.tuning.reject) + facts.noise
+        and abs(gap.estimate.value) > gap.estimate.allowed(REJECT) + facts.noise
     )
     answers = {name: Answer(x.value, x.interval) for name, x in alone.items()}
     ranking = tuple(x.estimator for x in ranked)

@@ -41,7 +41,9 @@ class Condition:
         return replace(self, negated=not self.negated)
 
     def __str__(self) -> str:
-        name, low, high = self.column, f"{self.low:.12g}", f"{self.high:.12g}"
+        name = self.column
+        low = f"{self.low:.12g}"
+        high = f"{self.high:.12g}"
         if self.negated and self.other_label is not None:
             return f"{name} is {self.other_label}"
         if self.label is not None:
@@ -86,7 +88,9 @@ def best_condition(
 
     At least `least` rows meet it, and as many do not.
     """
-    centred, best, most = targets - targets.mean(axis=0), None, 0.0
+    centred = targets - targets.mean(axis=0)
+    best = None
+    most = 0.0
     for column in table:
         for condition, count, total in _candidates(table, column, centred, bands):
             if least <= count <= len(targets) - least:
@@ -103,7 +107,8 @@ def _candidates(
     is_text = table[column].dtype.kind == "U"
     parts = bins(table, column, _MOST_LABELS if is_text else 10 if bands else 40)
     inside = np.array([part.holds(table) for part in parts])
-    counts, totals = inside.sum(axis=1), inside @ targets
+    counts = inside.sum(axis=1)
+    totals = inside @ targets
     if is_text:
         yield from zip(parts, counts, totals, strict=True)
         return

@@ -61,7 +61,8 @@ class Estimate:
             )
         )
         bias = {name: x[0] - x[1] for name, x in rows.items()}
-        value, lean = self.value - other.value, self.lean - other.lean
+        value = self.value - other.value
+        lean = self.lean - other.lean
         return Estimate(value, units, errors, bias, unseen, lean, unknown)
 
     def widened(self, below: float, above: float) -> "Estimate":
@@ -81,7 +82,8 @@ class Estimate:
 
     def sides(self, confidence: float, stretch: float = 1) -> tuple[float, float]:
         """Return how far the interval reaches below and above. One of many has a `stretch`."""
-        sampled, z = t_half_width(self.errors, confidence), _normal_quantile(confidence)
+        sampled = t_half_width(self.errors, confidence)
+        z = _normal_quantile(confidence)
         # A long tail on one side makes the estimate fall short of it (Johnson, 1978).
         centred = self.errors - self.errors.mean()
         scaled = centred / (largest := np.abs(centred).max() or 1)
@@ -109,7 +111,8 @@ def stretches(estimates: Sequence[Estimate], confidence: float) -> tuple[float, 
     The first is for all pairs. The others are for each estimate's comparisons with the best of the
     rest (Hsu, 1984). Both come from the largest t under the estimates' own correlation.
     """
-    units, z = np.unique(np.concatenate([x.units for x in estimates])), _normal_quantile(confidence)
+    units = np.unique(np.concatenate([x.units for x in estimates]))
+    z = _normal_quantile(confidence)
     errors = [np.bincount(units.searchsorted(x.units), x.errors, len(units)) for x in estimates]
     bounds = _aligned([x.bias for x in estimates]).values()
     bias = [x / _normal_quantile(_BOUND_LEVEL) for x in bounds]

@@ -43,7 +43,8 @@ def outcome_of(
     It `is_shown` unless it is 0 throughout the log. `read` are the reader's warnings.
     """
     conclusion = conclude(scores, facts, asked)
-    verdict, score = conclusion.verdict, conclusion.score
+    verdict = conclusion.verdict
+    score = conclusion.score
     # The estimate of a rare event often falls just below 0, which is no cause for doubt.
     caveats = [x for x in verdict.caveats if not verdict.is_sound and x.code != "clipped_value"]
     if not is_shown:

@@ -14,6 +14,7 @@ from tdformer.evaluation.infer.intervals import Estimate, stretches
 from tdformer.evaluation.infer.verdict import Facts, Verdict
 from tdformer.evaluation.scores import Score
 from tdformer.logs.columns import Flags, Floats, Integers
+from tdformer.settings.thresholds import FEW_GROUPS
 
 _LEAST_SHARE = 0.15  # of the episodes, on either side of a split
 _MOST_SPLITS = 3  # each costs the others some power
@@ -53,9 +54,11 @@ def differences(
         return Differences([], frozenset(), 1.0)
     stretch, to_best = stretches(list(estimates.values()), confidence)
     stretch_to_best = dict(zip(estimates, to_best, strict=True))
-    pairs, beats = [], set()
+    pairs = []
+    beats = set()
     for first, second in combinations(estimates, 2):
-        better, worse = verdicts[first], verdicts[second]
+        better = verdicts[first]
+        worse = verdicts[second]
         gap = estimates[first] - estimates[second]
         below, above = gap.sides(confidence, stretch)
         # Two values are no further apart than their bounds are.
@@ -79,9 +82,9 @@ def found_splits(
 
     The sorted `episodes` that `chooses` flags propose one for each policy, and the others test it.
     """
-    (logged, *others), tuning = scores, facts.tuning
+    logged, *others = scores
     table = {name: cells[chooses] for name, cells in starts.items()}
-    least = max(round(_LEAST_SHARE * chooses.sum()), tuning.few_groups)
+    least = max(round(_LEAST_SHARE * chooses.sum()), FEW_GROUPS)
     gains = (_by_episode(x, episodes) - _by_episode(logged, episodes) for x in others)
     proposed = [best_condition(table, x[chooses, None], least, bands=True) for x in gains]
     ranked = (condition for condition, _ in sorted(proposed, key=lambda x: -x[1]) if condition)

@@ -17,8 +17,11 @@ from tdformer.evaluation.infer.verdict import Facts, status_of
 from tdformer.evaluation.infer.wording import worded
 from tdformer.evaluation.scores import Distribution, Score, Terms, beyond_chance, events_unseen
 from tdformer.logs.columns import Floats
+from tdformer.settings.thresholds import FEW_GROUPS, MATTERS, NOTABLE, PRICE, ROUNDING
 from tdformer.settings.tuning import Tuning
 from tdformer.support.messages import Caveat
+
+_ROLLOUT_SHAPE = 0.1  # of a tail's distance from the mean, which rollouts may get wrong
 
 
 @dataclass(frozen=True)
@@ -92,7 +95,8 @@ def evidence_of(
             continue
         if own.is_imagined:
             own = _centred(own, verdict.value, facts)
-        (low, high), value = verdict.interval, verdict.value
+        low, high = verdict.interval
+        value = verdict.value
         caveats = [*(() if verdict.is_sound else verdict.caveats), *read]
         uncovered = (score.diagnostics.uncovered or 0) * own.is_imagined
         about = (value - low, high - value), uncovered, caveats, facts.groups
@@ -118,7 +122,7 @@ def pooled(
 
 def _centred(own: Distribution, value: float, facts: Facts) -> Distribution:
     """The value has corrections that rollouts lack. Returns that recur, as 0 does, stay put."""
-    is_lumpy = np.unique_counts(own.returns).counts.max() > facts.tuning.notable * len(own.returns)
+    is_lumpy = np.unique_counts(own.returns).counts.max() > NOTABLE * len(own.returns)
     shift = 0 if is_lumpy else value - np.average(own.returns, weights=own.weights)
     return replace(own, returns=(own.returns + shift).clip(*facts.bounds))
 
@@ -140,7 +144,7 @@ def risk_of(
         low, high = risk.interval or (-math.inf, math.inf)
         disagrees = any(high < theirs[0] or theirs[1] < low for theirs in logged)
         is_thin = any(x.code == "thin_tail" for x in risk.warnings)
-        price = tuning.price ** (risk.source == "rollouts")
+        price = PRICE ** (risk.source == "rollouts")
         return disagrees or is_thin, bool(risk.warnings), (high - low) * price
 
     risk = risks[index := min(range(len(risks)), key=cost)]
@@ -153,7 +157,8 @@ def risk_of(
 
 
 def _lower_tail(known: Evidence, share: float, confidence: float, tuning: Tuning) -> Risk:
-    own, (lowest, highest) = known.distribution, known.bounds
+    own = known.distribution
+    lowest, highest = known.bounds
     quantile = own.quantile(share)
     tail = Estimate.of(_terms(own, quantile, share))
     allowing = _of_rollouts if own.is_imagined else _of_episodes
@@ -182,13 +187,14 @@ def _of_episodes(
     known: Evidence, tail: Estimate, share: float, confidence: float, tuning: Tuning
 ) -> tuple[tuple[float, float], list[Caveat]]:
     """Return the sides of the interval, and its warnings, for weighted episodes."""
-    own, mean = known.distribution, _weighted(known.distribution, known.distribution.returns)
+    own = known.distribution
+    mean = _weighted(known.distribution, known.distribution.returns)
     by_unit = np.bincount(np.unique(own.units, return_inverse=True)[1], mean.counts)
     # Weights that average less than 1 have missed episodes, however even they are.
     effective = by_unit.sum() ** 2 / (by_unit @ by_unit) * min(own.weights.mean(), 1) ** 2
     chance = events_unseen(confidence) / effective / share
     # A cut-off return has the mean of what follows, and lacks its spread.
-    left = min(float(np.average(own.left**2, weights=own.weights)) ** 0.5, 1 - tuning.notable)
+    left = min(float(np.average(own.left**2, weights=own.weights)) ** 0.5, 1 - NOTABLE)
     lean = (tail.value - mean.mean) * ((1 - left**2) ** -0.5 - 1)
     gap = beyond_chance(known.value - mean.mean, float(np.linalg.norm(mean.errors()[1])))
     bias = {"gap": np.array([gap]), "cut-offs": np.array([left * max(known.sides)])}
@@ -200,9 +206,9 @@ def _of_episodes(
     sides = [replace(x, bias=bias, unseen=unseen, lean=lean).sides(confidence) for x in each]
     above = max(x.value + side[1] for x, side in zip(each, sides, strict=True)) - tail.value
     caveats = []
-    if effective * share < tuning.few_groups * (1 - tuning.rounding):
+    if effective * share < FEW_GROUPS * (1 - ROUNDING):
         caveats.append(worded("thin_tail", percent=100 * share, count=effective * share))
-    if left > tuning.matters:
+    if left > MATTERS:
         caveats.append(worded("cut_off_early/tail", share=left))
     return (sides[0][0], above), caveats
 
@@ -215,12 +221,13 @@ def _of_rollouts(
     The model is taken to be worth as many real episodes as would give the value its interval. Those
     would give the tail's mean a wider one, by the ratio of the two terms' spreads.
     """
-    own, mean = known.distribution, _weighted(known.distribution, known.distribution.returns)
+    own = known.distribution
+    mean = _weighted(known.distribution, known.distribution.returns)
     terms = _terms(own, own.quantile(share), share)
     ours, theirs = (float(np.linalg.norm(x.sums - x.mean * x.counts)) for x in (terms, mean))
     ratio = max(ours / theirs, 1) if theirs else 1
     # Only the mean was checked on real transitions, and the shape around it was not.
-    shape = tuning.rollout_shape * (mean.mean - tail.value)
+    shape = _ROLLOUT_SHAPE * (mean.mean - tail.value)
     bias = {"shape": np.array([shape]), "gap": np.array([known.value - mean.mean])}
     below, above = (
         math.hypot(sampled, ratio * side)
@@ -232,9 +239,9 @@ def _of_rollouts(
     unknown = min(known.uncovered / share, 1)
     below += unknown * max(tail.value - known.own_range[0], 0)
     caveats = []
-    if events_unseen(0.95) / known.groups > tuning.matters * share:
+    if events_unseen(0.95) / known.groups > MATTERS * share:
         caveats.append(worded("thin_tail", percent=100 * share, count=known.groups * share))
-    if unknown > tuning.matters:
+    if unknown > MATTERS:
         caveats.append(worded("poor_coverage/tail", share=unknown))
     if below + above > known.own_range[1] - known.own_range[0] > 0:
         caveats.append(worded("wide_interval", low=known.own_range[0], high=known.own_range[1]))

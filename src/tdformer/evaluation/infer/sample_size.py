@@ -18,6 +18,7 @@ from tdformer.evaluation.infer.choice import Conclusion
 from tdformer.evaluation.infer.intervals import Estimate
 from tdformer.evaluation.infer.verdict import Facts, Verdict
 from tdformer.evaluation.scores import FADING, MARKOV, Score
+from tdformer.settings.thresholds import FEW_GROUPS, MATTERS
 from tdformer.support.messages import quoted
 
 _POWER = 0.8
@@ -84,7 +85,7 @@ def _need(
         return Need(None, "The two have the same value, so no number of episodes parts them.")
     first, second = (x.estimates for x in pair.values())
     gaps = [a - b if difference > 0 else b - a for a, b in product(first, second)]
-    least = math.ceil(facts.tuning.few_groups * facts.episodes / facts.groups)
+    least = math.ceil(FEW_GROUPS * facts.episodes / facts.groups)
     counts = range(least, _MOST_TIMES * facts.episodes)
 
     def is_enough(count: float) -> bool:
@@ -99,7 +100,7 @@ def _need(
     if is_enough(math.inf):
         return Need(None, f"The difference is too small to show in {counts.stop:,} episodes.")
     floors = {k: max(_with_more(x.estimates[0], math.inf).sides(0.5)) for k, x in pair.items()}
-    most = facts.tuning.matters * max(floors.values())
+    most = MATTERS * max(floors.values())
     names = [name for name, x in floors.items() if x >= most and pair[name] is not logged]
     return _instead("the bound on its bias is too large beside it", names or list(pair))
 

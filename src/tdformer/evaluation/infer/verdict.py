@@ -11,8 +11,23 @@ from tdformer.evaluation.infer.intervals import Estimate
 from tdformer.evaluation.infer.wording import about_a_guess, about_a_late_effect, worded
 from tdformer.evaluation.scores import MARKOV, Diagnostics, Score, beyond_chance, events_unseen
 from tdformer.logs.columns import Floats
+from tdformer.settings.thresholds import (
+    FEW_GROUPS,
+    MATTERS,
+    NOTABLE,
+    OVERSHOOT,
+    REJECT,
+    SUSPECT,
+    UNSUPPORTED,
+)
 from tdformer.settings.tuning import TUNING, Tuning
 from tdformer.support.messages import Caveat
+
+_LATE_SHARE = 0.03  # of an outcome's variance; misfit on Markov logs leaves half of that
+_FEW_DOMINANT_UNITS = 2.5  # one or two episodes carry the variance
+_POOR_FIT = -0.25  # R²; noise alone takes sound values a little below 0
+_WILD_SLACK = 0.5  # of the bounds' span: a state value this far out is wild
+_WILD_REACH = 10.0  # times the values' span, on a side that the rewards do not bound
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,11 +70,12 @@ class Facts:
 
     def is_wild(self, state_values: Floats, usual: Floats) -> bool:
         """Tell whether many values are far outside the bounds, or else the `usual` values."""
-        span, tuning = self.span(usual), self.tuning
-        reach, slack = tuning.wild_reach * span, tuning.wild_slack * span + self.noise
+        span = self.span(usual)
+        reach = _WILD_REACH * span
+        slack = _WILD_SLACK * span + self.noise
         low, high = np.nan_to_num(self.bounds, neginf=-reach, posinf=reach)
         inside = (state_values >= low - slack) & (state_values <= high + slack)
-        return bool(1 - inside.mean() > tuning.notable)
+        return bool(1 - inside.mean() > NOTABLE)
 
 
 class Gap(NamedTuple):
@@ -166,14 +182,15 @@ def with_new(caveats: Sequence[Caveat], more: Sequence[Caveat]) -> list[Caveat]:
 
 def needs_no_state(score: Score, facts: Facts) -> bool:
     """Tell whether a value rests on logged propensities, and mostly on logged steps."""
-    return score.diagnostics.by_propensities and facts.tail_share <= facts.tuning.matters
+    return score.diagnostics.by_propensities and facts.tail_share <= MATTERS
 
 
 def _other_readings(found: Diagnostics, facts: Facts) -> tuple[float, float]:
     """Return how far below and above a value the other readings of a guessed state may put it."""
     below = above = 0.0
     for shift in found.shifts:
-        size, chance = shift.terms.mean, shift.terms.half_width(facts.confidence)
+        size = shift.terms.mean
+        chance = shift.terms.half_width(facts.confidence)
         below = max(below, chance - size)
         above = max(above, chance + size)
     return below, above
@@ -203,13 +220,13 @@ def _weighed(gaps: Sequence[Gap], estimate: Estimate, facts: Facts) -> _Weighed:
 
     One that is sure, and larger than the interval allowed for, is warned of.
     """
-    tuning = facts.tuning
-    allowed_for = min(estimate.sides(tuning.suspect))
-    warnings, held = list[Caveat](), list[float]()
+    allowed_for = min(estimate.sides(SUSPECT))
+    warnings = list[Caveat]()
+    held = list[float]()
     bias = 0.0
     for gap in gaps:
         size = max(abs(gap.estimate.value) - facts.noise, 0)
-        is_warned = size > max(gap.estimate.allowed(tuning.reject), allowed_for)
+        is_warned = size > max(gap.estimate.allowed(REJECT), allowed_for)
         if is_warned:
             other = estimate.value + gap.estimate.value
             reach = gap.estimate.allowed(facts.confidence)
@@ -218,7 +235,7 @@ def _weighed(gaps: Sequence[Gap], estimate: Estimate, facts: Facts) -> _Weighed:
         if is_warned and gap.held:
             held += gap.held
         elif not gap.only_warns:
-            bias = max(bias, beyond_chance(size, gap.estimate.allowed(tuning.suspect)))
+            bias = max(bias, beyond_chance(size, gap.estimate.allowed(SUSPECT)))
     return _Weighed(warnings, bias, held)
 
 
@@ -233,7 +250,7 @@ def _failure(
     if math.isnan(sum(sides)) or not math.isfinite(raw + sum(interval)):
         return "undetermined"
     lowest, highest = facts.bounds
-    slack = facts.tuning.overshoot * facts.span(found.state_values) + facts.noise
+    slack = OVERSHOOT * facts.span(found.state_values) + facts.noise
     if max(lowest - raw, raw - highest) > max(sides) + slack:
         return "impossible_value"
     if facts.is_wild(found.state_values, found.state_values):
@@ -244,7 +261,7 @@ def _failure(
 def _is_wide(width: float, found: Diagnostics, facts: Facts) -> bool:
     """Set a width against what the rewards allow, and for another policy against the returns."""
     lowest, highest = facts.bounds
-    most = facts.tuning.matters * (highest - lowest)
+    most = MATTERS * (highest - lowest)
     if found.uncovered is not None:
         most = min(most, facts.own_range[1] - facts.own_range[0])
     return width > most + facts.noise and highest > lowest
@@ -255,14 +272,14 @@ def _with_what_is_not_shown(estimate: Estimate, found: Diagnostics, facts: Facts
 
     The share that the log does not show may be worth anything in the range of its own values.
     """
-    tuning, value = facts.tuning, estimate.value
-    share = max(found.uncovered or 0, found.unfamiliar * (found.unfamiliar > tuning.notable))
+    value = estimate.value
+    share = max(found.uncovered or 0, found.unfamiliar * (found.unfamiliar > NOTABLE))
     low, high = facts.own_range
     below, above = (share and share * max(x, (high - low) / 2) for x in (value - low, high - value))
     # Where the log never goes on, or nothing ever changes, what follows may be nothing, or double.
     cut_off = max(found.unsupported, facts.tail_share * facts.is_constant)
-    if cut_off > tuning.unsupported:
-        tail = np.quantile(np.abs(found.state_values.clip(*facts.bounds)), 1 - tuning.notable)
+    if cut_off > UNSUPPORTED:
+        tail = np.quantile(np.abs(found.state_values.clip(*facts.bounds)), 1 - NOTABLE)
         below, above = (max(x, cut_off * float(tail)) for x in (below, above))
     # If no episode terminates, terminations may only be rare. They would take from what follows.
     odds = events_unseen(facts.confidence) * facts.tail_steps
@@ -272,34 +289,32 @@ def _with_what_is_not_shown(estimate: Estimate, found: Diagnostics, facts: Facts
 
 
 def _about_the_log(estimate: Estimate, facts: Facts) -> list[Caveat]:
-    groups, tuning, caveats = facts.groups, facts.tuning, []
+    groups = facts.groups
+    caveats = []
     sampled = max(Estimate(0, estimate.units, estimate.errors).sides(facts.confidence))
-    few = min(tuning.few_dominant_units, tuning.notable * groups)
-    if groups < tuning.few_groups:
+    few = min(_FEW_DOMINANT_UNITS, NOTABLE * groups)
+    if groups < FEW_GROUPS:
         units = f"{'episode' if groups == facts.episodes else 'group'}{'s' * (groups > 1)}"
         where = "segment" if facts.is_segment else "log"
         caveats.append(
-            worded("few_episodes", where=where, count=groups, units=units, least=tuning.few_groups)
+            worded("few_episodes", where=where, count=groups, units=units, least=FEW_GROUPS)
         )
     elif sampled > max(estimate.bound, facts.noise) and estimate.dominant_units() < few:
         caveats.append(worded("rare_outcomes"))
-    elif (
-        groups < events_unseen(0.95) / tuning.notable
-        and max(sampled, estimate.bound) <= facts.noise
-    ):
+    elif groups < events_unseen(0.95) / NOTABLE and max(sampled, estimate.bound) <= facts.noise:
         caveats.append(worded("no_variation", count=facts.episodes))
     if facts.bounds == (0, 0):
         caveats.append(worded("zero_rewards"))
-    elif facts.is_constant and facts.tail_share > tuning.unsupported:
+    elif facts.is_constant and facts.tail_share > UNSUPPORTED:
         caveats.append(worded("constant_rewards"))
     return caveats
 
 
 def _about_the_support(found: Diagnostics, tuning: Tuning) -> list[Caveat]:
     shares = (
-        ("unfamiliar_start_states", found.unfamiliar, tuning.notable),
-        ("cut_off_early", found.unsupported, max(tuning.unsupported, found.unfamiliar + 1e-9)),
-        ("poor_coverage", found.uncovered or 0, tuning.notable),
+        ("unfamiliar_start_states", found.unfamiliar, NOTABLE),
+        ("cut_off_early", found.unsupported, max(UNSUPPORTED, found.unfamiliar + 1e-9)),
+        ("poor_coverage", found.uncovered or 0, NOTABLE),
     )
     return [worded(code, share=share) for code, share, most in shares if share > most]
 
@@ -309,7 +324,7 @@ def _about_the_assumptions(score: Score, facts: Facts) -> list[Caveat]:
     caveats = []
     if score.assumes >= MARKOV:
         caveats += _about_late_effects(found, facts.tuning)
-    if found.history_gain > facts.tuning.notable and _rests_on_states(found, facts):
+    if found.history_gain > NOTABLE and _rests_on_states(found, facts):
         caveats.append(worded("history_would_help", share=found.history_gain))
     if (ratio := found.mean_ratio) is not None:
         cause = ", or the policy takes actions that the logging policy never did" * (ratio < 1)
@@ -321,7 +336,7 @@ def _about_the_assumptions(score: Score, facts: Facts) -> list[Caveat]:
 
 def _about_late_effects(found: Diagnostics, tuning: Tuning) -> list[Caveat]:
     """Warn of a large one only. An imperfect fit leaves small ones in any large log."""
-    if found.late_effect and found.late_effect.share > tuning.late_share:
+    if found.late_effect and found.late_effect.share > _LATE_SHARE:
         return [about_a_late_effect(found.late_effect.lag)]
     return []
 
@@ -331,17 +346,17 @@ def _rests_on_states(found: Diagnostics, facts: Facts) -> bool:
 
     The logging policy's does so only after cut-offs.
     """
-    return found.uncovered is not None or facts.tail_share > facts.tuning.notable
+    return found.uncovered is not None or facts.tail_share > NOTABLE
 
 
 def _about_the_predictions(found: Diagnostics, facts: Facts) -> list[Caveat]:
-    tuning, caveats = facts.tuning, []
-    if found.history_gain > tuning.notable and not _rests_on_states(found, facts):
+    caveats = []
+    if found.history_gain > NOTABLE and not _rests_on_states(found, facts):
         caveats.append(worded("history_would_help", share=found.history_gain))
     if facts.lacks_step:
         return caveats
-    if found.returns_gap > tuning.notable:
+    if found.returns_gap > NOTABLE:
         caveats.append(worded("returns_disagree/states"))
-    if found.held_out_r2 is not None and not found.held_out_r2 > tuning.poor_fit:
+    if found.held_out_r2 is not None and not found.held_out_r2 > _POOR_FIT:
         caveats.append(worded("poor_fit", value=found.held_out_r2))
     return caveats

@@ -158,7 +158,8 @@ def about_a_late_effect(lag: int) -> Caveat:
 
 
 def about_a_guess(shift: Shift, value: float) -> Caveat:
-    columns, state = shift.columns, shift.state
+    columns = shift.columns
+    state = shift.state
     other = [x for x in (*state, *columns) if (x in state) != (x in columns)]
     own, named = (f"state=[{listed(x, len(x))}]" for x in (state, other))
     return worded(

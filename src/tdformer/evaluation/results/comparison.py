@@ -33,6 +33,7 @@ from tdformer.evaluation.results.steps import SampledSteps
 from tdformer.logs.streaming.pieces import MemoryPieces, OpenedPieces, one_pass
 from tdformer.logs.streaming.segments import Segments, table_of
 from tdformer.policies.targets import Target
+from tdformer.settings.thresholds import FEW_GROUPS
 from tdformer.support.checks import real, require
 from tdformer.support.messages import Caveat, InputError, option, quoted
 from tdformer.transitions.survey import Totals, totals_by_segment
@@ -78,7 +79,8 @@ class Comparison:
     @property
     def shortlist(self) -> list[str]:
         """Return `best`, and then the others that may be best, from the best value down."""
-        best, within = self.best, self._within_limits
+        best = self.best
+        within = self._within_limits
         beaten = {second for first, second in self._beats if first in within}
         rest = [
             x for x in self.results if x not in (best, *beaten) and self._by_limits(x) != "broken"
@@ -311,7 +313,8 @@ def _ranked(
 ) -> Comparison:
     """Rank the policies in the log, or in a segment, which has the `known_doubts` of the whole."""
     facts = facts_of(fit, segment)
-    conclusions, results = {}, {}
+    conclusions = {}
+    results = {}
     doubts = list(known_doubts)
     for name, valuation in valuations.items():
         conclusions[name] = conclude(valuation.scores, facts, fit.settings.estimator)
@@ -319,7 +322,8 @@ def _ranked(
         doubts += doubts_in(results[name], valuation, f"the value of {quoted(name)}")
     doubts = one_of_each(doubts)
 
-    verdicts, prospects = {}, {}
+    verdicts = {}
+    prospects = {}
     for name, valuation in valuations.items():
         conclusion = conclusions[name]
         own = reaching(doubts, conclusion, facts)
@@ -357,7 +361,9 @@ def _found_segments(
     """
     rows = pieces.whole()
     firsts = np.flatnonzero(rows.step == 0)[np.argsort(rows.episode[rows.step == 0])]
-    starts, episodes, groups = table_of(rows[firsts]), rows.episode[firsts], pieces.groups[firsts]
+    starts = table_of(rows[firsts])
+    episodes = rows.episode[firsts]
+    groups = pieces.groups[firsts]
     chooses = fit.settings.rng().permutation(groups.max() + 1)[groups] % 2 == 0
     scores = [
         score
@@ -366,7 +372,7 @@ def _found_segments(
         if whole.results[name].interval and score.estimator == whole.results[name].estimator
     ]
     splits = []
-    if groups.max() >= 4 * fit.settings.tuning.few_groups and whole.results[LOGGED].interval:
+    if groups.max() >= 4 * FEW_GROUPS and whole.results[LOGGED].interval:
         splits = found_splits(scores, starts, episodes, chooses, facts_of(fit))
     sides = {str(side): side for split in splits for side in (split, split.opposite())}
     members = np.array([side.holds(starts) & ~chooses for side in sides.values()])

@@ -10,7 +10,8 @@ from tdformer.support.messages import printable, quoted
 
 def result_lines(answer: Any, share: float | None = None) -> list[str]:
     """With a `share`, they have the risk in that worst share of episodes."""
-    rows, digits = {}, 4
+    rows = {}
+    digits = 4
     if answer.value is not None and answer.interval is not None:
         low, high = answer.interval
         digits = _digits(answer.value, high - low)
@@ -240,7 +241,8 @@ def results_table(results: Mapping[str, Any], footnote: str = "") -> str:
     first = next(iter(results.values()))
     noun = "cost" if first.lower_is_better else "value"
     titles = ("", noun, f"{100 * first.confidence:g}% interval", "status", "episodes")
-    rows, notes = [_row("th", *titles, *first.outcomes)], [footnote] if footnote else []
+    rows = [_row("th", *titles, *first.outcomes)]
+    notes = [footnote] if footnote else []
     for name, result in results.items():
         value = "" if result.value is None else f"{result.value:.5g}"
         interval = "" if result.interval is None else "{:.5g} to {:.5g}".format(*result.interval)

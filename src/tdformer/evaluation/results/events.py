@@ -13,6 +13,7 @@ from tdformer.logs.streaming.piece import Piece
 from tdformer.logs.streaming.pieces import one_pass
 from tdformer.policies.targets import Target
 from tdformer.settings.arguments import LONGEST_HORIZON
+from tdformer.settings.thresholds import NOTABLE
 from tdformer.support.parallel import Additive, Each, added
 
 
@@ -65,7 +66,7 @@ def _steps_of_an_episode(fit: Fit) -> int | None:
     last_steps = [step for x in occurrences for step in x.last_steps]
     longest = 1 + max(int(fit.log.survey.steps.high), *last_steps)
     cut_off = 1 - fit.log.survey.terminations / fit.log.totals.episodes
-    if cut_off > fit.settings.tuning.notable and 1 < longest <= LONGEST_HORIZON:
+    if cut_off > NOTABLE and 1 < longest <= LONGEST_HORIZON:
         return longest
     return None
 

@@ -22,6 +22,15 @@ from tdformer.models.base import TDTransformer
 from tdformer.models.chain_of_thought import ChainOfThoughtTDTransformer
 from tdformer.models.softmax import SoftmaxTDTransformer
 from tdformer.models.storing import WEIGHTS, describe, rebuild, weights_in
+from tdformer.settings.thresholds import (
+    BANDWIDTH,
+    ENOUGH,
+    MATTERS,
+    NEGLIGIBLE,
+    NOTABLE,
+    OVERSHOOT,
+    WINDOW,
+)
 from tdformer.support.messages import Caveat, InputError, listed, option
 from tdformer.support.rows import distinct, shuffled_distinct
 from tdformer.support.storage import Description, Tensors
@@ -39,6 +48,12 @@ from tdformer.values.critics.base import Critic
 from tdformer.values.critics.kernel import Kernel
 from tdformer.values.critics.table import value_iteration
 from tdformer.values.features.nystrom import Nystrom, with_bandwidth
+
+_ATTENDED_TOKENS = 3000  # a layer holds a matrix of this many squared
+_THOUGHT_FEATURES = (20, 120)  # the prompt is three times as high
+_DEEPEST = 5000  # by default, to bound the time
+_BANDWIDTH_NEIGHBOUR = 5  # attention reaches about this many states
+_REACH = (("softmax", 1), ("softmax-backup", 0.4), ("kernel", 3))
 
 _QUERIES_AT_ONCE = 1024
 
@@ -128,7 +143,8 @@ def by_layers(
 
     Return its margin too.
     """
-    log, critic = fit.log, default.critics["td"]
+    log = fit.log
+    critic = default.critics["td"]
     layers = _run_model(model, fit) if model else _construct(method, depth, critic, fit)
     if log.given is None:
         total = fit.passes.run(
@@ -146,7 +162,7 @@ def by_layers(
 
 def _construct(method: str, depth: int, default: Critic, fit: Fit) -> Layers:
     """Build the method's layers in the default kernel's metric."""
-    gamma, tuning = fit.settings.gamma, fit.settings.tuning
+    gamma = fit.settings.gamma
     if not (found := default.kernel):
         # On one-hot features every method is batch TD with a full step: value iteration.
         margin = (1 - gamma) / 2 if method == "softmax" else None
@@ -156,9 +172,10 @@ def _construct(method: str, depth: int, default: Critic, fit: Fit) -> Layers:
 
     sample = _attended(fit)
     centres = found.scaler(sample.states[sample.is_source])
-    keys, count = (centres @ found.heads.metric)[distinct(centres)[0]], len(centres)
-    spacing = float(gaps(keys, keys, tuning.bandwidth_neighbour + 1).mean()) or 1.0
-    metric = found.heads.metric / (dict(tuning.reach)[method] * spacing)
+    keys = (centres @ found.heads.metric)[distinct(centres)[0]]
+    count = len(centres)
+    spacing = float(gaps(keys, keys, _BANDWIDTH_NEIGHBOUR + 1).mean()) or 1.0
+    metric = found.heads.metric / (dict(_REACH)[method] * spacing)
     kernel = Nystrom(found.scaler, Heads.single(metric, centres))
     context = _transitions(sample, kernel.place(sample.states))
     if method == "kernel":
@@ -169,7 +186,8 @@ def _construct(method: str, depth: int, default: Critic, fit: Fit) -> Layers:
         critics = (Kernel(kernel, pad(sums * shares(context), (0, 1))) for sums in steps)
         return _after(depth, critics, count)
 
-    attention, margin = softmax_attention(context, GaussianScore()), None
+    attention = softmax_attention(context, GaussianScore())
+    margin = None
     if method == "softmax":
         steps = summed_errors(context, attention, [1.0] * depth)
         margin = _margin(context, gamma, GaussianScore())
@@ -181,10 +199,10 @@ def _construct(method: str, depth: int, default: Critic, fit: Fit) -> Layers:
 
 def default_depth(fit: Fit) -> int:
     """Return the depth at which γ, or the ends of episodes, leave a thousandth of the error."""
-    log, tuning = fit.log, fit.settings.tuning
+    log = fit.log
     lifetime = 2 * log.totals.rows / max(log.survey.terminations, 1e-9)
     steps = min(steps_worth(log.discount, None), lifetime)
-    return min(round(math.ceil(-math.log(tuning.negligible)) * steps), tuning.deepest)
+    return min(round(math.ceil(-math.log(NEGLIGIBLE)) * steps), _DEEPEST)
 
 
 def check_width(weights: TDTransformer, schema: StateSchema) -> None:
@@ -197,7 +215,8 @@ def check_width(weights: TDTransformer, schema: StateSchema) -> None:
 
 
 def _run_model(model: TDTransformer, fit: Fit) -> Layers:
-    sample, margin = _attended(fit), None
+    sample = _attended(fit)
+    margin = None
     spare = model.state_dim - sample.states.shape[1]
     context = _transitions(sample, pad(sample.states, (0, spare)))
     if isinstance(model, SoftmaxTDTransformer) and model.masked:
@@ -213,11 +232,12 @@ def _margin(context: Transitions, gamma: float, score: Score) -> float:
 
 def _chain_of_thought(kernel: Nystrom, depth: int, fit: Fit) -> Layers:
     """Run chain-of-thought TD on whitened features, where a step of 1 is a projected backup."""
-    sample, tuning, rng = fit.log.sample, fit.settings.tuning, fit.settings.rng()
+    sample = fit.log.sample
+    rng = fit.settings.rng()
     pool = shuffled_distinct(kernel.scaler(sample.states[sample.is_source]), len(sample), rng)
-    size = max(len(pool) // tuning.enough, tuning.thought_features[0])
-    metric = with_bandwidth(kernel.heads.metric, pool, tuning.bandwidth)
-    centres = pool[spread_out(pool @ metric, min(size, tuning.thought_features[1]), rng)]
+    size = max(len(pool) // ENOUGH, _THOUGHT_FEATURES[0])
+    metric = with_bandwidth(kernel.heads.metric, pool, BANDWIDTH)
+    centres = pool[spread_out(pool @ metric, min(size, _THOUGHT_FEATURES[1]), rng)]
     basis = Nystrom(kernel.scaler, Heads.single(metric, centres))
     features = basis.of_states(sample.states)
     visited = features[sample.is_source]
@@ -232,8 +252,7 @@ def _chain_of_thought(kernel: Nystrom, depth: int, fit: Fit) -> Layers:
 
 
 def _attended(fit: Fit) -> Context:
-    tuning = fit.settings.tuning
-    sample = fit.log.sample.thinned(tuning.attended_tokens, tuning.window, fit.settings.rng())
+    sample = fit.log.sample.thinned(_ATTENDED_TOKENS, WINDOW, fit.settings.rng())
     return replace(sample, is_source=sample.is_source & (sample.sample_weights > 0))
 
 
@@ -261,20 +280,23 @@ def _judge(
 ) -> Verdict:
     """The `verdict` is the default's."""
     assert verdict.interval
-    log, tuning = fit.log, facts.tuning
+    log = fit.log
     states = log.pool.states[spaced(len(log.pool), fit.settings)]
-    values, (low, high), (lowest, highest) = layers.critic(states), verdict.interval, log.bounds
+    values = layers.critic(states)
+    low, high = verdict.interval
+    lowest, highest = log.bounds
     usual = default(states)
-    slack = tuning.overshoot * facts.span(usual.numpy()) + log.noise
+    slack = OVERSHOOT * facts.span(usual.numpy()) + log.noise
     possible = math.isfinite(value) and lowest - slack <= value <= highest + slack
     if not possible or facts.is_wild(values.numpy(), usual.numpy()):
         return Verdict([_divergence(layers), *verdict.caveats])
 
-    value, caveats = min(max(value, lowest), highest), []
+    value = min(max(value, lowest), highest)
+    caveats = []
     expected = usual.clamp(lowest, highest)
     size = float(expected.square().mean().sqrt())
     # Exact agreement is not asked of a finite depth, even where the log leaves no doubt.
-    tolerance = 2 * tuning.negligible * size + log.noise
+    tolerance = 2 * NEGLIGIBLE * size + log.noise
     if layers.margin is not None and layers.margin <= 0:
         message = (
             f"The diagonality margin is {layers.margin:.3g}, so softmax TD may diverge at a "
@@ -283,7 +305,7 @@ def _judge(
         caveats.append(Caveat("not_diagonal", message))
     if layers.halfway is not None:
         moved = _distance(values, layers.halfway(states))
-        if moved > tuning.notable * size + log.noise:
+        if moved > NOTABLE * size + log.noise:
             message = (
                 f"The state values moved by {moved:.3g} in the last half of the layers, so they "
                 f"have not settled. Raise {option('depth')}, or use the default method."
@@ -292,7 +314,7 @@ def _judge(
     gap = _distance(values.clamp(lowest, highest), expected)
     spread = float(expected.std(correction=0))
     inside = low - tolerance <= value <= high + tolerance
-    if not inside or gap > tuning.matters * spread + tolerance:
+    if not inside or gap > MATTERS * spread + tolerance:
         message = (
             f"The default method finds a value from {low:.4g} to {high:.4g}. Its state values "
             f"have a spread of {spread:.3g}, and these differ from them by {gap:.3g}. Prefer the "
@@ -304,7 +326,8 @@ def _judge(
 
 
 def _divergence(layers: Layers) -> Caveat:
-    cause, remedy = "", f"Use the default method, or lower {option('depth')}."
+    cause = ""
+    remedy = f"Use the default method, or lower {option('depth')}."
     if layers.halfway is None:
         remedy = (
             "Pretrain on tasks like this log's, in its units and at its gamma, or leave out "

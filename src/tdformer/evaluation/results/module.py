@@ -16,7 +16,9 @@ class CriticModule(nn.Module):
 
     def __init__(self, schema: StateSchema, critic: Critic, bounds: tuple[float, float]) -> None:
         super().__init__()
-        self._schema, self._critic, self._bounds = schema, critic, bounds
+        self._schema = schema
+        self._critic = critic
+        self._bounds = bounds
         self._description, tensors = critic.stored()
         self._dtypes = {k: x.dtype for k, x in tensors.items() if not k.startswith("sums.")}
         for name in self._dtypes:

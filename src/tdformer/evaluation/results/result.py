@@ -66,7 +66,8 @@ class ValueFunction:
 
     def unseen(self, states: Tensor) -> dict[str, Tensor]:
         """Return flags for each way of being unlike the log's states, by what becomes of those."""
-        (new, outcome), kernel = self.critic.unseen(states), self.critic.kernel
+        new, outcome = self.critic.unseen(states)
+        kernel = self.critic.kernel
         far = kernel.is_far(states, TUNING) & ~new if kernel else torch.zeros_like(new)
         return {outcome: new, "are so far from it that their values mean little": far}
 
@@ -146,7 +147,9 @@ class Result:
             observations: raw states as an (N, d) array, or as a file, data frame or mapping with
                 the log's state columns. With a `history` of k, (N, k, d) with the latest last.
         """
-        function, values, unseen = self._require_function(), [], []
+        function = self._require_function()
+        values = []
+        unseen = []
         for states in map(torch.from_numpy, state_blocks(function.schema, observations)):
             values.append(function.values(states))
             unseen.append(function.unseen(states))
@@ -217,10 +220,8 @@ class Result:
         if isinstance(acted, Piece) and isinstance(self._acted, Piece):
             acted = steps_to_keep([acted, self._acted.recoded(acted.schema)])
         inputs = self._inputs + updated._inputs
-        earlier, every = (
-            self._require_statistics(),
-            updated._statistics or self._require_statistics(),
-        )
+        earlier = self._require_statistics()
+        every = updated._statistics or self._require_statistics()
         share = earlier.totals.weights.episodes / every.totals.weights.episodes
         evidence = pooled(self._known, updated._known, share, updated.episodes)
         own: dict[str, Any] = {"_evidence": evidence.copy, "_options": self._options}
@@ -328,7 +329,8 @@ class Result:
         added: bool = False,
     ) -> "Result":
         """Return the result of another log with these features, alone or `added` to this one."""
-        kept, own = self._require_statistics(), self._require_function().schema
+        kept = self._require_statistics()
+        own = self._require_function().schema
         is_weighted = "weight" in pieces.roles.values()
         if added and is_weighted != (kept.weight_unit is not None):
             raise InputError(
@@ -401,9 +403,12 @@ def read_starts(start_states: Any, schema: StateSchema) -> Tensor | None:
 
 def facts_of(fit: Fit, segment: Totals | None = None, amount: int = 0) -> Facts:
     """Return what inference must know of an amount, in the log or in a segment's totals."""
-    log, settings, totals = fit.paying(amount), fit.settings, segment or fit.log.totals
+    log = fit.paying(amount)
+    settings = fit.settings
+    totals = segment or fit.log.totals
     steps = log.discount * steps_worth(log.discount, settings.stages)
-    ongoing, never_terminates = log.totals.ongoing, not (log.totals.terminates or fit.never_ends)
+    ongoing = log.totals.ongoing
+    never_terminates = not (log.totals.terminates or fit.never_ends)
     return Facts(
         episodes=totals.episodes,
         groups=len(totals.groups),
@@ -471,8 +476,10 @@ def as_result(
     pieces: OpenedPieces,
     segment: Totals | None = None,
 ) -> Result:
-    log, settings = fit.log, fit.settings
-    verdict, score = conclusion.verdict, conclusion.score
+    log = fit.log
+    settings = fit.settings
+    verdict = conclusion.verdict
+    score = conclusion.score
     totals = segment or log.totals
     found = score.diagnostics if score else Diagnostics()
     own = next((x for x in conclusion.ranking if x in valuation.critics), None)

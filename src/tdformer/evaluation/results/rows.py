@@ -36,13 +36,16 @@ def episode_values(result: Result, log: Any) -> dict[str, NDArray[Any]]:
     TD error.
     """
     pieces = log_of(result, log)
-    rows, columns = pieces.whole(), _by_row(result, pieces)
-    firsts, whole = np.flatnonzero(rows.step == 0), whole_returns(rows, result._settings())
+    rows = pieces.whole()
+    columns = _by_row(result, pieces)
+    firsts = np.flatnonzero(rows.step == 0)
+    whole = whole_returns(rows, result._settings())
     last = rows[whole.token.numpy()]
     ends = np.where(last.has_outcome[:, None], np.nan_to_num(last.next_states), last.states)
     left = ((whole.stage + 1) / (result._settings().stages or 1)).numpy()
     returns = whole.earned[:, 0].numpy() + whole.weight.numpy() * left * state_values(result, ends)
-    steps, start = np.diff(firsts, append=len(rows)), columns["value"][firsts]
+    steps = np.diff(firsts, append=len(rows))
+    start = columns["value"][firsts]
     scores = columns["advantage"] if ACTIONS in rows.columns else result._sign * columns["td_error"]
     return {
         "episode": columns["episode"][firsts],
@@ -57,7 +60,8 @@ def episode_values(result: Result, log: Any) -> dict[str, NDArray[Any]]:
 
 def _by_row(result: Result, pieces: MemoryPieces) -> dict[str, NDArray[Any]]:
     """Return each row's figures, in the order of the episodes and their steps."""
-    rows, origin = pieces.whole(), pieces.origin
+    rows = pieces.whole()
+    origin = pieces.origin
     now, after = (state_values(result, x) for x in (rows.states, np.nan_to_num(rows.next_states)))
     errors = rows.rewards + result.gamma**rows.duration * np.where(rows.terminated, 0, after) - now
     # With a horizon, the next state has one step less to go than these values assume.
@@ -103,7 +107,8 @@ def explanation_of(result: Result, pieces: MemoryPieces) -> Explanation | None:
     The log is summed with the result's features if it is not the one that they were fitted to, or
     if the result was updated or comes from an earlier release.
     """
-    rows, found = pieces.whole(), result._explanation
+    rows = pieces.whole()
+    found = result._explanation
     order = np.argsort(rows.row)
 
     def placed(found: Explanation) -> Explanation:
@@ -124,7 +129,8 @@ def explanation_of(result: Result, pieces: MemoryPieces) -> Explanation | None:
 def _advantages(result: Result, rows: Piece, values: Floats) -> Floats:
     if ACTIONS not in rows.columns:
         return np.full(len(rows), np.nan)
-    states, taken = torch.from_numpy(rows.states), rows.columns[ACTIONS]
+    states = torch.from_numpy(rows.states)
+    taken = rows.columns[ACTIONS]
     if (critic := (function := result._require_function()).critic).actions:
         return np.asarray(critic.q(states, taken).clamp(*function.bounds).numpy() - values)
     # These rows may not be those that the result saw, and a table takes them all in a moment.

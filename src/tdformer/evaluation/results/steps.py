@@ -31,7 +31,8 @@ class SampledSteps:
 
     @classmethod
     def of(cls, fit: Fit, targets: Mapping[str, Target]) -> "SampledSteps":
-        log, settings = fit.log, fit.settings
+        log = fit.log
+        settings = fit.settings
         assert log.actions
         rows = Piece.concatenate(log.survey.pool)
         known = rows.has_outcome.nonzero()[0]

@@ -88,7 +88,8 @@ def restore_statistics(stored: Description, tensors: Tensors, critic: Critic) ->
     totals = Totals(**parts, notes=tuple(map(Note.described, stored["notes"])), paid=paid)
     each = [under(_of_amount(amount), tensors) for amount in range(len(paid) or 1)]
     errors = [UnitSums(stored["modulus"], tensors["units"], x["errors"]) for x in each]
-    features, checks = cast(Features, critic), SampleChecks(*tensors["checks"].tolist())
+    features = cast(Features, critic)
+    checks = SampleChecks(*tensors["checks"].tolist())
     choices = stored["share"], stored["stretch"]
     surprises = [Range(*x["surprises"]) for x in each]
     optional = tensors.get("given"), stored.get("weight_unit")
@@ -97,7 +98,8 @@ def restore_statistics(stored: Description, tensors: Tensors, critic: Critic) ->
 
 def store_evidence(every: list[Evidence]) -> tuple[Description, Tensors]:
     """The ends of its ranges are tensors, since JSON has no infinity."""
-    described, tensors = [], Tensors()
+    described = []
+    tensors = Tensors()
     for i, known in enumerate(every):
         own = {name: getattr(known, name) for name in ("value", "uncovered", "groups")}
         own |= {"caveats": list(map(asdict, known.caveats))}
@@ -134,7 +136,8 @@ def sources_of(path: str | os.PathLike[str]) -> tuple[Path, ...]:
 
 
 def _from_version_1(description: Description, tensors: Tensors) -> None:
-    old, name = description.get("sums"), description["critic"]
+    old = description.get("sums")
+    name = description["critic"]
     if name.startswith("tabular"):
         description |= {"critic": "tabular", "actions": description.get("actions")}
         tensors.setdefault("q", torch.zeros(0, dtype=torch.float64))
@@ -152,7 +155,8 @@ def _from_version_1(description: Description, tensors: Tensors) -> None:
     # Given start states had a column among the errors through the fit, and none in the others.
     errors = take("errors.through_fit")[:, None].repeat(1, 3, 1)
     errors[:, 1:] = 0
-    errors[:, 1, :2], errors[:, 2, :2] = take("errors.terms"), take("errors.episodes")[:, None]
+    errors[:, 1, :2] = take("errors.terms")
+    errors[:, 2, :2] = take("errors.episodes")[:, None]
     new = {x: errors.new_tensor(census[x] or [np.inf, -np.inf]) for x in ("ongoing", "final")}
     new |= {"states": torch.stack([take("low"), take("high")])}
     new |= {"errors": errors, "units": take("errors.units")}

@@ -111,7 +111,8 @@ class _Exported(CompiledModule):
         rows, *shape = example.shape
         self._rows = rows if isinstance(rows, int) else None
         self._shape = shape if all(isinstance(size, int) for size in shape) else [-1]
-        self._device, self._dtype = example.device, example.dtype
+        self._device = example.device
+        self._dtype = example.dtype
         self.asks_by_row = self._rows is not None
 
     def _act(self, observations: NDArray[Any]) -> Any:

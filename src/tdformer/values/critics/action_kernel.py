@@ -15,6 +15,7 @@ from torch import Tensor
 
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.policies.targets import Target
+from tdformer.settings.thresholds import NOTABLE
 from tdformer.settings.tuning import Tuning
 from tdformer.support.devices import moved
 from tdformer.support.storage import Description, Tensors
@@ -25,6 +26,11 @@ from tdformer.transitions.neighbours import nearest
 from tdformer.values.critics.base import SUMMING, Features, Solved
 from tdformer.values.features.pairs import PairKernel
 from tdformer.values.sums import DenseEquations, DenseSolution, Sums, dense_sums
+
+_DECAYS = (1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0, 100.0)
+_DECAY_RAISES = 3  # tenfold each, while values leave the bounds; more leaves a constant
+_BOUNDS_SLACK = 0.1  # of their span; a sound fit overshoots less
+_NEIGHBOURS = 64  # an action with a chance of 5% is among them 96% of the time
 
 _STATES_AT_ONCE = 4096
 
@@ -57,7 +63,7 @@ class ActionKernel(Features):
         self, states: Tensor, support: Tensor, mask: Tensor | None, tuning: Tuning
     ) -> Tensor:
         chosen = [support[:0]]
-        for rows, _, slopes, near in self._in_chunks(states, tuning.neighbours):
+        for rows, _, slopes, near in self._in_chunks(states, _NEIGHBOURS):
             allowed = None if mask is None else mask[rows]
             chosen.append(self.actions.best(slopes, support[near], allowed, tuning))
         return torch.cat(chosen)
@@ -70,13 +76,18 @@ class ActionKernel(Features):
     def solve(
         cls, fit: Fit, passes: Passes, targets: Sequence[Target], earlier: Self | None
     ) -> list[Solved]:
-        log, settings, own, found = fit.log, fit.settings, fit.pair_kernel, list[Solved]()
+        log = fit.log
+        settings = fit.settings
+        own = fit.pair_kernel
+        found = list[Solved]()
         assert own.landmarks
         passes.sample.on(settings.device).keep_for_rereading(own.scores_key)
-        kernel, bare = moved(own, settings.device), replace(own, landmarks=None)
+        kernel = moved(own, settings.device)
+        bare = replace(own, landmarks=None)
         work = partial(dense_sums, kernel, targets, settings, amounts=log.amounts)
         work = partial(work, regressands=[fit.backups])
-        sums, penalty = passes.run(SUMMING, work), kernel.penalty()
+        sums = passes.run(SUMMING, work)
+        penalty = kernel.penalty()
         choose = partial(_best_decay, sums, penalty, log.can_hold_out, settings.tuning)
         decay = fit.kept(("decay", passes.share), choose)
         # A model's sample lacks some folds, and there is nothing to leave out for those.
@@ -89,9 +100,7 @@ class ActionKernel(Features):
             first = DenseSolution(kernel, settings.stages, can_hold_out, *equations)
             blank = cls(bare, own.actions, torch.zeros(0), own.landmarks.keys, choices)
             solved = SolvedPairs(fit, passes, target, first, sums.functionals[i], blank)
-            found.append(
-                solved.stabilised(partial(with_more_decay, first), settings.tuning.notable)
-            )
+            found.append(solved.stabilised(partial(with_more_decay, first), NOTABLE))
         return found
 
     def stored(self) -> tuple[Description, Tensors]:
@@ -102,7 +111,8 @@ class ActionKernel(Features):
 
     @classmethod
     def restored(cls, description: Description, tensors: Tensors) -> Self:
-        actions, shared = stored_actions(description["actions"], tensors), description["shared"]
+        actions = stored_actions(description["actions"], tensors)
+        shared = description["shared"]
         own = {"actions": actions, "centre_actions": tensors["centre_actions"], "shared": shared}
         kernel = PairKernel.restored(tensors, **own)
         return cls(kernel, actions, tensors["weights"], tensors["keys"], tensors["choices"])
@@ -124,12 +134,12 @@ class SolvedPairs(Solved):
         can_hold_out = self.fit.log.can_hold_out
         first = replace(self.solution, sums=sums, target=0, can_hold_out=can_hold_out)
         solved = replace(self, passes=passes, functionals=sums.functionals[0])
-        return solved.stabilised(partial(with_more_decay, first), self.fit.settings.tuning.notable)
+        return solved.stabilised(partial(with_more_decay, first), NOTABLE)
 
     def stabilised(self, damped: Callable[[float], DenseSolution], share: float) -> "SolvedPairs":
         """Return the first of damped(1), damped(10), … with at most that share of wild values."""
         tuning = self.fit.settings.tuning
-        for raises in range(tuning.decay_raises + 1):
+        for raises in range(_DECAY_RAISES + 1):
             solution = damped(10**raises)
             critic = replace(self.critic, weights=solution.weights[:, -1].cpu().clone())
             found = replace(self, solution=solution, critic=critic)
@@ -150,10 +160,13 @@ def with_more_decay(solution: DenseSolution, factor: float) -> DenseSolution:
 
 def _best_decay(sums: Sums, penalty: Tensor, can_hold_out: list[bool], tuning: Tuning) -> float:
     """Return the decay that best fits the logging policy's backup on two held-out folds."""
-    decays, total, backups = tuning.decays, sums.total, sums.rewards[..., -1:]
+    decays = _DECAYS
+    total = sums.total
+    backups = sums.rewards[..., -1:]
     losses = torch.zeros(len(decays), dtype=torch.float64)
     for fold in [fold for fold, possible in enumerate(can_hold_out) if possible][:2]:
-        gram, right = total.gram[0] - sums.gram[fold], backups.sum(dim=0) - backups[fold]
+        gram = total.gram[0] - sums.gram[fold]
+        right = backups.sum(dim=0) - backups[fold]
         for i, decay in enumerate(decays):
             w = DenseEquations(gram + decay * penalty, right).solve(right)
             losses[i] += float(w.T @ (sums.gram[fold] @ w - 2 * backups[fold]))
@@ -163,6 +176,6 @@ def _best_decay(sums: Sums, penalty: Tensor, can_hold_out: list[bool], tuning: T
 def _share_within(values: Tensor, bounds: tuple[float, float], tuning: Tuning) -> float:
     lowest, highest = bounds
     span = highest - lowest if math.isfinite(highest - lowest) else float(values.std())
-    slack = tuning.bounds_slack * span + 1e-6 * float(values.abs().max())
+    slack = _BOUNDS_SLACK * span + 1e-6 * float(values.abs().max())
     inside = (values >= lowest - slack) & (values <= highest + slack)
     return float(inside.double().mean())

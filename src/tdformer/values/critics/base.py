@@ -66,7 +66,8 @@ class Critic(ABC):
 
     def q(self, states: Tensor, actions: Any) -> Tensor:
         assert self.actions
-        (base, slopes), taken = self.split(states), self.actions.read(actions, len(states))
+        base, slopes = self.split(states)
+        taken = self.actions.read(actions, len(states))
         return base + (slopes * self.actions.embed(taken)).sum(dim=1)
 
 
@@ -122,8 +123,10 @@ class Solved:
     @cached_property
     def state_values(self) -> Tensor:
         """Return the values of some logged states, to check the solution on, (states, amounts)."""
-        pool, design = self.fit.log.pool, self.solution.design
-        policy, tokens = design.decisions(pool, self.target), spaced(len(pool), self.fit.settings)
+        pool = self.fit.log.pool
+        design = self.solution.design
+        policy = design.decisions(pool, self.target)
+        tokens = spaced(len(pool), self.fit.settings)
         return design.read(pool.states[tokens], self.solution.by_amount[..., -1], policy[tokens])
 
     @property
@@ -136,7 +139,8 @@ class Solved:
 
         That times a fitted visit ratio is the token's weight in an estimate.
         """
-        sample, summed = self.sample, self.passes.share * self.fit.log.totals.transitions
+        sample = self.sample
+        summed = self.passes.share * self.fit.log.totals.transitions
         return summed / max(len(sample.sources), 1) * sample.sample_weights * sample.is_source
 
     @property
@@ -150,7 +154,8 @@ class Solved:
 
         With a horizon, at the first step.
         """
-        sample, weights = self.sample, self.solution.by_amount[..., -2:]
+        sample = self.sample
+        weights = self.solution.by_amount[..., -2:]
         read = self.solution.design.read_transitions(sample, weights.flatten(1), self.decisions)
         q, v = (x.unflatten(1, weights.shape[1:]) for x in read)
         later: Tensor = (
@@ -178,6 +183,7 @@ def pack(functionals: Tensor) -> Tensors:
 
 
 def unpack(tensors: Tensors) -> Tensor:
-    packed, used = tensors["sums.functionals"], tensors["sums.used_stages"]
+    packed = tensors["sums.functionals"]
+    used = tensors["sums.used_stages"]
     functionals = packed.new_zeros(*packed.shape[:2], len(used))
     return functionals.index_copy_(2, used.nonzero()[:, 0], packed)

@@ -13,6 +13,7 @@ from tdformer.evaluation.fit.fit import Fit
 from tdformer.logs.columns.states import UNKNOWN_CATEGORY
 from tdformer.models.adaptive.model import keys_for
 from tdformer.policies.targets import Target
+from tdformer.settings.thresholds import NEGLIGIBLE, ROUNDING
 from tdformer.support.devices import CPU, moved
 from tdformer.support.messages import Caveat, listed, option
 from tdformer.support.storage import Description, Tensors
@@ -22,6 +23,11 @@ from tdformer.values.critics.base import SUMMING, Features, Solved, pack, unpack
 from tdformer.values.features.in_context import at_best_decay, set_in_context, with_softer_head
 from tdformer.values.features.nystrom import Nystrom
 from tdformer.values.sums import DenseSolution, Sums, dense_sums
+
+_FINAL_DECAYS = (0.1, 1.0, 10.0)  # times its own, for held-out errors to judge
+_MOST_DECAY = 1e4  # leaves little but a constant
+_INCREMENT_GROWTH = 1.5  # V_h − V_{h−1} may grow this much from noise, over H/2 steps
+_OUTGROWN = 0.2  # fresh episodes of the same kind can put a tenth far from the centres
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,21 +50,21 @@ class Kernel(Features):
     def solve(
         cls, fit: Fit, passes: Passes, targets: Sequence[Target], earlier: Self | None
     ) -> list[Solved]:
-        log, settings, tuning, horizon = (
-            fit.log,
-            fit.settings,
-            fit.settings.tuning,
-            fit.settings.stages,
-        )
+        log = fit.log
+        settings = fit.settings
+        tuning = fit.settings.tuning
+        horizon = fit.settings.stages
         if earlier:
-            own, decay, decays = earlier.kernel, earlier.decay, [earlier.decay]
+            own = earlier.kernel
+            decay = earlier.decay
+            decays = [earlier.decay]
         else:
             keys = min(keys_for(log.totals.transitions), tuning.centres)
             own, decay = set_in_context(fit.context, log.pool.states, fit.scaler, keys, settings)
             own = replace(
                 own, heads=with_softer_head(own.heads, own.scaler(fit.context.states), tuning)
             )
-            decays = [decay * factor for factor in tuning.final_decays]
+            decays = [decay * factor for factor in _FINAL_DECAYS]
         own = replace(own, trace=0.0) if horizon else own
         kernel = moved(own, settings.device)
         if len(log.sample.sources) == log.survey.totals.transitions:
@@ -80,14 +86,16 @@ class Kernel(Features):
 
     def doubts(self, fit: Fit) -> list[Caveat]:
         """Return a doubt if the kernel has no centre or no column for the new states."""
-        log, scaler, ranges = fit.log, self.kernel.scaler, fit.log.totals.states
+        log = fit.log
+        scaler = self.kernel.scaler
+        ranges = fit.log.totals.states
         ignored = ranges.varies.index_fill(0, scaler.column, False)
         labelled = torch.tensor(log.schema.category_counts) > 0
         far = share_far_from(self.kernel.heads.centres, scaler(log.pool.states), fit.settings)
         if (missed := ignored | labelled & (ranges.low == UNKNOWN_CATEGORY)).any():
             names = listed(log.schema.names[i] for i in missed.nonzero()[:, 0])
             cause = f"The new states have labels or variation in {names} that the kernel ignores"
-        elif far > fit.settings.tuning.outgrown:
+        elif far > _OUTGROWN:
             cause = f"{far:.0%} of the new states are far from those that the kernel was chosen on"
         else:
             return []
@@ -104,7 +112,8 @@ class Kernel(Features):
 
     @classmethod
     def restored(cls, description: Description, tensors: Tensors) -> Self:
-        kernel, sums = replace(Nystrom.restored(tensors), trace=description["trace"]), None
+        kernel = replace(Nystrom.restored(tensors), trace=description["trace"])
+        sums = None
         if "sums.gram" in tensors:
             apart = tuple(x for name, x in tensors.items() if name == "sums.lookahead")
             sums = Sums(tensors["sums.gram"], tensors["sums.rewards"], apart, unpack(tensors)[None])
@@ -153,7 +162,7 @@ def _refined(solution: DenseSolution, decays: list[float], fit: Fit) -> DenseSol
 
 def _settled(solution: DenseSolution, fit: Fit, with_folds: bool) -> DenseSolution:
     """With a horizon, raise the decay tenfold until the backups do not grow."""
-    while solution.horizon and solution.decay < fit.settings.tuning.most_decay:
+    while solution.horizon and solution.decay < _MOST_DECAY:
         fits = solution.held_out if with_folds else [solution.weights]
         if not any(_backups_grow(solution, weights, fit) for weights in fits):
             break
@@ -166,7 +175,6 @@ def _backups_grow(solution: DenseSolution, weights: Tensor, fit: Fit) -> bool:
 
     V_h − V_{h−1} is an average of V_{h−1} − V_{h−2}, so in truth its range never grows.
     """
-    tuning = fit.settings.tuning
     stages = torch.tensor([0, weights.shape[1] // 2, -1])
     increments = weights.diff(dim=1, prepend=0 * weights[:, :1])[:, stages]
     rewards = solution.design.read(
@@ -175,5 +183,5 @@ def _backups_grow(solution: DenseSolution, weights: Tensor, fit: Fit) -> bool:
     if fit.log.totals.terminates or not fit.settings.gamma:
         rewards = torch.nn.functional.pad(rewards, (0, 0, 0, 1))  # nothing follows a termination
     first, middle, last = (rewards.amax(dim=0) - rewards.amin(dim=0)).tolist()
-    floor = tuning.negligible * first + tuning.rounding * float(rewards[:, 0].abs().max())
-    return not last <= tuning.increment_growth * middle + floor
+    floor = NEGLIGIBLE * first + ROUNDING * float(rewards[:, 0].abs().max())
+    return not last <= _INCREMENT_GROWTH * middle + floor

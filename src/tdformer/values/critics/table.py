@@ -20,6 +20,7 @@ from torch import Tensor
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.logs.columns.states import StateSchema
 from tdformer.policies.targets import LoggingPolicy, Target
+from tdformer.settings.thresholds import ENOUGH
 from tdformer.settings.tuning import TUNING, Tuning
 from tdformer.support.storage import Description, Tensors
 from tdformer.transitions import weighted
@@ -27,6 +28,8 @@ from tdformer.transitions.actions import ActionSpace, best_allowed, ranks, store
 from tdformer.transitions.log import Passes
 from tdformer.values.critics.base import SUMMING, Features, Solved, pack, unpack
 from tdformer.values.features.counts import Moves, StateTable, TableSolution, TableSums, count
+
+_CAUTION = 2.0  # standard errors off a table's action values, against lucky ones
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +73,9 @@ class Table(Features):
     def solve(
         cls, fit: Fit, passes: Passes, targets: Sequence[Target], earlier: Self | None
     ) -> list[Solved]:
-        log, horizon, found = fit.log, fit.settings.stages, list[Solved]()
+        log = fit.log
+        horizon = fit.settings.stages
+        found = list[Solved]()
         sums = passes.run(SUMMING, partial(count, targets, horizon))
         if fit.request.earlier and earlier and earlier.sums:
             sums += earlier.sums
@@ -103,7 +108,8 @@ class Table(Features):
 
     @classmethod
     def restored(cls, description: Description, tensors: Tensors) -> Self:
-        table, sums = StateTable(tensors["rows"], tensors["scale"]), None
+        table = StateTable(tensors["rows"], tensors["scale"])
+        sums = None
         if "sums.functionals" in tensors:
             tensors = {"sums.moves.squares": tensors["sums.moves.counts"]} | tensors  # unweighted
             moves = Moves._make(tensors[f"sums.moves.{name}"].numpy() for name in Moves._fields)
@@ -128,12 +134,12 @@ class SolvedTable(Solved):
 
     def greedy_support(self) -> Tensor:
         """Return each action's rank in each state, by a lower bound on its value."""
-        tuning, counts = self.fit.settings.tuning, self.solution.effective_counts
-        doubt = tuning.caution * self.usual_error() / counts.clamp(min=1).sqrt()
+        counts = self.solution.effective_counts
+        doubt = _CAUTION * self.usual_error() / counts.clamp(min=1).sqrt()
         # Where nothing was taken, the log's most common action ranks first.
         popularity = counts + counts.sum(dim=0) / (1 + counts.sum())
         # A rare action's value is luck, and other episodes may not show it at all.
-        enough = (counts.amax(dim=1, keepdim=True) / 2).clamp(2, tuning.enough)
+        enough = (counts.amax(dim=1, keepdim=True) / 2).clamp(2, ENOUGH)
         return ranks(self.solution.q() - doubt, popularity, counts >= enough)
 
 

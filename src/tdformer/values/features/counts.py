@@ -16,7 +16,8 @@ from torch import Tensor
 from tdformer.logs.columns import Flags, Floats, Integers
 from tdformer.logs.columns.states import StateSchema
 from tdformer.policies.targets import Target
-from tdformer.settings.tuning import TUNING, Tuning
+from tdformer.settings.thresholds import ENOUGH, SMALL_TABLE
+from tdformer.settings.tuning import Tuning
 from tdformer.support.parallel import added
 from tdformer.support.rows import distinct, row_keys
 from tdformer.td.context import Context, and_one_more
@@ -25,6 +26,8 @@ from tdformer.transitions.batch import Batch
 from tdformer.transitions.log import Log
 from tdformer.transitions.neighbours import nearest
 from tdformer.values.lstd import Design, Solution
+
+_SAME_STATE = 1e-4  # in standard deviations; rounding to float32 moves a state less
 
 _NEVER_HELD_OUT = -1
 _CELLS_IN_A_CHUNK = 2**19
@@ -36,16 +39,19 @@ _BELOW_ONE = 1 - 1e-12
 
 def is_table(log: Log, on_policy: bool, tuning: Tuning) -> bool:
     """Tell whether states, and for another policy actions, recur enough to be counted."""
-    survey, schema = log.survey, log.schema
-    visits, states, whole = log.totals.transitions, len(survey.states), not survey.fractions
+    survey = log.survey
+    schema = log.schema
+    visits = log.totals.transitions
+    states = len(survey.states)
+    whole = not survey.fractions
     if not (on_policy or (log.actions and log.actions.labels)):
         return False
     labels = schema.category_counts[: schema.width]
-    if not all(labels) and len(survey.first_column) > max(tuning.small_table, visits / 2):
+    if not all(labels) and len(survey.first_column) > max(SMALL_TABLE, visits / 2):
         return False
     ids = (all(labels) or (whole and len(labels) == 1)) and not schema.clocks
-    small = states <= tuning.small_table and (whole or states <= visits / 2)
-    return ids or small or states <= min(max(1, visits / tuning.enough), tuning.pool_rows)
+    small = states <= SMALL_TABLE and (whole or states <= visits / 2)
+    return ids or small or states <= min(max(1, visits / ENOUGH), tuning.pool_rows)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +70,8 @@ class StateTable:
 
     @classmethod
     def scaled(cls, rows: Tensor, schema: StateSchema) -> "StateTable":
-        labels, varies = schema.category_counts, (rows != rows[0]).any(dim=0)
+        labels = schema.category_counts
+        varies = (rows != rows[0]).any(dim=0)
         are_ids = all(labels) or (len(labels) == schema.history and (rows == rows.round()).all())
         scale = (1 / rows.std(dim=0, correction=0)).where(varies, 0)
         return cls(rows, scale[:0] if are_ids else scale)
@@ -78,11 +85,13 @@ class StateTable:
 
         One that the table lacks takes the nearest, unless it is an id.
         """
-        wanted, other = row_keys(states), len(self.rows)
+        wanted = row_keys(states)
+        other = len(self.rows)
         place = np.searchsorted(self._keys, wanted).clip(max=other - 1)
         index = torch.from_numpy(np.where(self._keys[place] == wanted, place, other))
         if len(self.scale) and (absent := index == other).any():
-            (first, kind), origin = distinct(states[absent]), self.rows[0]
+            first, kind = distinct(states[absent])
+            origin = self.rows[0]
             queries, rows = ((x - origin) * self.scale for x in (states[absent][first], self.rows))
             index[absent] = nearest(queries, rows, 1, torch.float64)[kind, 0]
         return index
@@ -92,7 +101,7 @@ class StateTable:
         if not len(self.scale):
             return index == len(self.rows)
         gaps: Tensor = ((states - self.rows[index]) * self.scale).norm(dim=1)
-        return gaps > tuning.same_state
+        return gaps > _SAME_STATE
 
     @cached_property
     def _keys(self) -> NDArray[np.void]:
@@ -150,7 +159,8 @@ class TableSums:
 
     def __add__(self, other: "TableSums") -> "TableSums":
         table = StateTable.of(torch.cat([self.rows, other.rows]))
-        ours, theirs = self._within(table), other._within(table)
+        ours = self._within(table)
+        theirs = other._within(table)
         moves = Moves._make(map(np.concatenate, zip(ours[0], theirs[0], strict=True)))
         return TableSums(table.rows, moves.merged(), *map(torch.add, ours[1], theirs[1]))
 
@@ -166,7 +176,8 @@ class TableSums:
 
     def _within(self, table: StateTable) -> tuple[Moves, list[Tensor]]:
         index = table.locate(self.rows)
-        here, there = index.numpy()[self.moves.here], index.numpy()[self.moves.there]
+        here = index.numpy()[self.moves.here]
+        there = index.numpy()[self.moves.there]
         return self.moves._replace(here=here, there=there), [
             x.new_zeros(table.size, *x.shape[1:]).index_copy_(0, index, x[:-1])
             for x in (self.functionals, self.chances)
@@ -179,8 +190,11 @@ def count(targets: Sequence[Target], horizon: int | None, batches: Iterable[Batc
 
 
 def _counted(targets: Sequence[Target], horizon: int | None, batch: Batch) -> TableSums:
-    table, on_policy, sources = StateTable.of(batch.states), targets[0].on_policy, batch.sources
-    index, design = table.locate(batch.states), PairDesign(table, np.zeros(0, np.int64), 1, horizon)
+    table = StateTable.of(batch.states)
+    on_policy = targets[0].on_policy
+    sources = batch.sources
+    index = table.locate(batch.states)
+    design = PairDesign(table, np.zeros(0, np.int64), 1, horizon)
     there = index.roll(-1).where(batch.discounts > 0, index)
     actions = torch.zeros_like(index) if on_policy else batch.actions
     weights = batch.sample_weights
@@ -282,7 +296,8 @@ class TableEquations:
     """
 
     def __init__(self, design: PairDesign, moves: Moves, policy: Floats | None) -> None:
-        size, count = design.table.size, len(design.pairs)
+        size = design.table.size
+        count = len(design.pairs)
         state, action = np.divmod(design.pairs, design.width)
         pair = design.pairs.searchsorted(moves.here * design.width + moves.action)
         self.counts = counts = np.bincount(pair, moves.counts, count).astype(float)
@@ -292,7 +307,8 @@ class TableEquations:
         chances += self.untaken[state] * counts / _or_one(visits[state])
         self.typical_weights = _or_one(np.bincount(pair, moves.squares, count) / _or_one(counts))
 
-        self._size, self._per_visit = size, 1 / _or_one(counts)[:, None]
+        self._size = size
+        self._per_visit = 1 / _or_one(counts)[:, None]
         self._policy = csr_array((chances, (state, np.arange(count))), (size, count))
         self._lookahead = csr_array((moves.discounts, (pair, moves.there)), (count, size))
         # What Q takes from V of its own stage. A pair that was held out has its state's value.
@@ -302,7 +318,8 @@ class TableEquations:
             onward = diags_array(self._per_visit[:, 0]) @ self._lookahead
             self._from_states = csr_array(self._from_states + onward)
 
-        never_left, mean = np.flatnonzero(visits[:-1] == 0), np.full(size, size - 1)
+        never_left = np.flatnonzero(visits[:-1] == 0)
+        mean = np.full(size, size - 1)
         cells = (np.r_[never_left, mean], np.r_[mean[never_left], np.arange(size)])
         shares = np.r_[np.ones(len(never_left)), visits / (visits.sum() or 1)]
         borrowed = csr_array((shares, cells), (size, size))
@@ -321,7 +338,8 @@ class TableEquations:
         return torch.from_numpy(np.concatenate([states, pairs]))
 
     def back_up(self, weights: Tensor, transposed: bool = False) -> Tensor:
-        result, size = torch.zeros_like(weights), self._size
+        result = torch.zeros_like(weights)
+        size = self._size
         if transposed:
             result.numpy()[:size] = self._lookahead.T @ self.solve(weights, True).numpy()[size:]
             return result
@@ -398,8 +416,10 @@ class TableSolution(Solution):
         return self.by_state(self.whole.counts / self.whole.typical_weights)
 
     def q(self, amount: int = 0) -> Tensor:
-        counts, weights = self.by_state(self.whole.counts), self.by_amount[:, amount, -1]
-        q, visits = self.by_state(weights[len(counts) :].numpy()), counts.sum(dim=1)
+        counts = self.by_state(self.whole.counts)
+        weights = self.by_amount[:, amount, -1]
+        q = self.by_state(weights[len(counts) :].numpy())
+        visits = counts.sum(dim=1)
         usual = ((q * counts).sum(dim=1) / visits).where(visits > 0, weights[: len(counts)])
         return q.where(counts > 0, usual[:, None])
 
@@ -419,13 +439,14 @@ def _in_doubtful_loops(moves: Moves, policy: Floats) -> Flags:
     pair = moves.here * width + moves.action
     counts = np.bincount(pair, moves.counts, size * width).reshape(size, width)
     squares = np.bincount(pair, moves.squares, size * width).reshape(size, width)
-    is_rare = counts**2 < TUNING.enough * squares  # by Kish's effective number
+    is_rare = counts**2 < ENOUGH * squares  # by Kish's effective number
     # An action that was never taken is stood in for by all those that were.
     takes_any = ((policy > 0) & (counts == 0)).any(axis=1)
     is_followed = (policy[moves.here, moves.action] > 0) | takes_any[moves.here]
     is_followed &= moves.counts > 0
 
-    here, there = moves.here[is_followed], moves.there[is_followed]
+    here = moves.here[is_followed]
+    there = moves.there[is_followed]
     graph = csr_array((np.ones(len(here)), (here, there)), (size, size))
     loop = connected_components(graph, connection="strong")[1]
     leaves = (loop[moves.here] != loop[moves.there]) | (moves.discounts < moves.counts)

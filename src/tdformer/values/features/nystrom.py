@@ -9,12 +9,15 @@ import torch
 from torch import Tensor
 
 from tdformer.models.adaptive.heads import Heads
+from tdformer.settings.thresholds import FAR_GAP
 from tdformer.settings.tuning import Tuning
 from tdformer.td.context import Context, and_one_more, slices
 from tdformer.transitions.actions import Decisions
 from tdformer.transitions.neighbours import gaps
 from tdformer.transitions.scaling import Scaler
 from tdformer.values.lstd import Chunk, Design
+
+_LEADING_CENTRES = 64  # are spread over the whole log, and near to most states
 
 _SCORES_IN_CACHE, _ROWS_ON_A_GPU = 2**20, 2**15
 
@@ -70,11 +73,11 @@ class Nystrom(Design):
 
     def is_far(self, states: Tensor, tuning: Tuning) -> Tensor:
         """Flag raw states much farther from the centres than any of those is from the others."""
-        reach = max(tuning.far_gap * self._widest_gap, 1)
+        reach = max(FAR_GAP * self._widest_gap, 1)
         far = torch.ones(len(states), dtype=torch.bool)
         for rows in torch.arange(len(states)).split(8192):
             # The first centres are spread over the whole log, and settle it for most states.
-            for some in (self.keys[: tuning.leading_centres], self.keys):
+            for some in (self.keys[:_LEADING_CENTRES], self.keys):
                 rows = rows[far[rows]]
                 far[rows] = gaps(self.place(states[rows]), some) > reach
         return far

@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 from tdformer.models.adaptive.heads import Heads, spread_out
 from tdformer.policies.targets import Target
 from tdformer.settings.arguments import Settings
+from tdformer.settings.thresholds import BANDWIDTH
 from tdformer.support.rows import distinct
 from tdformer.td.context import Context, and_one_more
 from tdformer.transitions.actions import ActionSpace, Decisions
@@ -21,12 +22,16 @@ from tdformer.transitions.neighbours import nearest
 from tdformer.values.features.nystrom import Nystrom, with_bandwidth
 from tdformer.values.lstd import Design
 
+_METRIC_FLOOR = 0.05  # what mattered little to the logging policy may matter to another
+_SHARED_KERNEL = 0.9  # the part that ignores the action: states matter more than actions
+
 
 class Landmarks:
     """Landmarks are some `tokens` of a log's pool, as `keys` in the metric of a kernel."""
 
     def __init__(self, pool: Batch, tokens: Tensor, kernel: Nystrom) -> None:
-        self.tokens, self._place = tokens, kernel.place
+        self.tokens = tokens
+        self._place = kernel.place
         self.keys = kernel.place(pool.states[tokens])
         self._columns = {name: x[tokens.numpy()] for name, x in pool.columns.items()}
 
@@ -35,7 +40,8 @@ class Landmarks:
 
         A cut-off's final state is no row of the log, so it takes the nearest one's columns.
         """
-        lacking, columns = ~batch.has_columns, {}
+        lacking = ~batch.has_columns
+        columns = {}
         states = self._place(batch.states[torch.from_numpy(lacking)])
         near = nearest(states, self.keys, 1)[:, 0].numpy()
         for name, own in batch.columns.items():
@@ -101,21 +107,26 @@ def pair_kernel(log: Log, guides: Sequence[Nystrom], settings: Settings) -> Pair
     They were set on separate episodes, so a direction counts only if all of them found it, and not
     if it merely fits the noise in some rewards.
     """
-    tuning, pool, actions, rng = settings.tuning, log.pool, log.actions, settings.rng(6)
+    tuning = settings.tuning
+    pool = log.pool
+    actions = log.actions
+    rng = settings.rng(6)
     assert actions
-    scaler, squares = guides[0].scaler, [x.heads.metric @ x.heads.metric.T for x in guides]
-    floor = tuning.metric_floor * torch.eye(len(squares[0]), dtype=torch.float64)
+    scaler = guides[0].scaler
+    squares = [x.heads.metric @ x.heads.metric.T for x in guides]
+    floor = _METRIC_FLOOR * torch.eye(len(squares[0]), dtype=torch.float64)
     inverses = [(x / x.diagonal().mean() + floor).inverse() for x in squares]
     lengths, directions = torch.linalg.eigh(torch.stack(inverses).mean(dim=0))
 
     tokens = pool.sources[rng.permutation(len(pool.sources))[: tuning.pool_rows]]
-    states, taken = scaler(pool.states[tokens]), actions.embed(pool.actions[tokens])
-    metric = with_bandwidth(directions * lengths.rsqrt(), states, tuning.bandwidth)
-    places = torch.cat([states @ metric, (1 - tuning.shared_kernel) * taken], dim=1)
+    states = scaler(pool.states[tokens])
+    taken = actions.embed(pool.actions[tokens])
+    metric = with_bandwidth(directions * lengths.rsqrt(), states, BANDWIDTH)
+    places = torch.cat([states @ metric, (1 - _SHARED_KERNEL) * taken], dim=1)
     kinds = distinct(places)[0]
     centres = kinds[spread_out(places[kinds], tuning.action_centres, rng)]
     heads = Heads.single(metric, states[centres])
     kernel = PairKernel(
-        scaler, heads, actions=actions, centre_actions=taken[centres], shared=tuning.shared_kernel
+        scaler, heads, actions=actions, centre_actions=taken[centres], shared=_SHARED_KERNEL
     )
     return replace(kernel, landmarks=Landmarks(pool, tokens, kernel))

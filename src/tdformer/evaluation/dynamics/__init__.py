@@ -1,1 +1,0 @@
-"""A learned model of what follows a state and an action, and rollouts in it."""

@@ -1,0 +1,34 @@
+"""Thresholds that several parts share. None depends on the task or the file."""
+
+SUSPECT = 0.95  # a gap counts as bias from this level on, which only widens an interval
+REJECT = 0.999  # and is warned of from this one, since many are tested
+SURE_ERRORS = 3.0  # standard errors for about that level, where no t-interval is at hand
+MATTERS = 0.5  # of a half-width: a smaller bias hardly lowers the coverage
+NOTABLE = 0.05  # a share of a value, a variance or some states that is worth a warning
+UNSUPPORTED = 0.02  # the same, for a share that is counted and not estimated
+NEGLIGIBLE = 1e-3  # a share that changes no answer
+NEGLIGIBLE_DISCOUNT = 1e-12  # a horizon beyond it changes no digit that is shown
+ROUNDING = 1e-9  # of the largest return: what a float64 solve may get wrong
+LEAST_EXAMPLES = 3  # one or two may be chance
+FEW_GROUPS = 10  # below this a t-interval of skewed returns is too narrow
+ENOUGH = 20  # visits or effective episodes, for a mean to be about normal
+BLOCKS = 20  # of consecutive steps, about independent, where episodes are too few
+FAR_GAP = 2.0  # times the largest gap that the log itself usually shows
+LEAST_GAP = 0.1  # in standard deviations, so that what hardly varies does not rule
+TRACE = 0.8  # errors are summed over about five steps, to judge a fit by
+FOLDS = 5  # a held-out fit still has 80% of the log
+MOST_UNITS = 2**14  # further groups share units, which stay independent; a power of 2
+PROBES = 2000  # states or episodes; a mean over them is good to 2% of its spread
+WINDOW = 500  # tokens in a row when a sample is thinned; long beside a trace
+SMALL_TABLE = 64  # this many states make a table even if each is seen only twice
+CONTEXT_TOKENS = 15_000  # about the longest context that it was trained on
+BANDWIDTH = 0.6  # in root-mean-square distances; best on most logs
+NETWORK_WIDTH = 64  # enough for a few columns
+LEAST_ERROR = 0.01  # in standard deviations; a column that exact gets no more effort
+LONGEST_ROLLOUT = 3000  # settles γ up to 0.998
+PRICE = 1.3  # times narrower, for an estimator that assumes more to answer
+AVERAGED_ACTIONS = 6  # the best of those; the very best is extreme, where models fail
+EDGE = 0.005  # this share of the log, at either end of a column, is its edge
+OVERSHOOT = 0.01  # of the bounds' span: an estimate this far out is moved in
+UNIQUE_ROWS = 100  # a log this long does not recur by chance
+MOSTLY_DISTINCT = 0.9  # of stretches, for a repeat among them to mean something
