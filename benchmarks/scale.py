@@ -67,7 +67,7 @@ def interval_of(result: dict[str, Any]) -> str:
 
 def evaluated(log: Log) -> list[str]:
     """A layer's rate counts only its three products: for distances, values and the update."""
-    from tdformer.evaluation.core import log as module
+    from tdformer.transitions import log as module
 
     passes, rates, one_pass = [], [], module.one_pass
 

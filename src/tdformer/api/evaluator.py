@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tdformer.api.learned import restore_learning, store_learning
 from tdformer.api.repeats import repeat_notes
 from tdformer.control.improving.improvement import Improvement, improved
 from tdformer.control.improving.policy import target_of
-from tdformer.evaluation.dynamics.networks import Ensemble, Trained, Trainer
-from tdformer.evaluation.estimators.scoring import valued
+from tdformer.evaluation.estimators.scoring import prepare, valued
 from tdformer.evaluation.fit.fit import Fit
+from tdformer.evaluation.fit.learning import Learning
 from tdformer.evaluation.infer.choice import Conclusion, conclude
 from tdformer.evaluation.results.comparison import (
     LOGGED,
@@ -26,7 +27,7 @@ from tdformer.evaluation.results.comparison import (
     checked_limits,
     compared,
 )
-from tdformer.evaluation.results.events import Recount, events_among, undiscounted_fit
+from tdformer.evaluation.results.events import Recount, events_among
 from tdformer.evaluation.results.layers import by_layers, check_width, default_depth
 from tdformer.evaluation.results.result import Result, as_result, facts_of, only_result, read_starts
 from tdformer.evaluation.results.stored import EVALUATOR, sources_of, store_sources
@@ -40,7 +41,7 @@ from tdformer.policies.targets import LoggingPolicy, Target, column_names
 from tdformer.settings.arguments import Settings
 from tdformer.settings.tuning import QUICK, TUNING
 from tdformer.support.cluster import spread_over
-from tdformer.support.devices import CPU, full_precision, moved, usable_device
+from tdformer.support.devices import full_precision, usable_device
 from tdformer.support.files import writable_file
 from tdformer.support.messages import InputError, option
 from tdformer.support.storage import prefixed, under
@@ -62,7 +63,7 @@ class Evaluator:
     _pieces: OpenedPieces
     _settings: Settings
     _given: Tensor | None
-    _trainer: Trainer
+    _learning: Learning
     _scheduler: Any = None
     _reread: Callable[[], MemoryPieces] | None = None  # for a log that is streamed from files
     _dealt: tuple[int, ...] = ()
@@ -107,7 +108,7 @@ class Evaluator:
             targets = _targets(policies, fit)
             recount = None
             if events := events_among(list(limits), fit):
-                undiscounted = undiscounted_fit(fit)
+                undiscounted = fit.undiscounted()
                 recount = Recount(events, undiscounted, _targets(policies, undiscounted))
             return compared(fit, self._pieces, targets, segments, searched, limits, recount)
 
@@ -133,24 +134,23 @@ class Evaluator:
             pieces = pieces.for_policies() if old.added else pieces
             notes = pieces.notes + repeat_notes(pieces, old.rows, self._settings)
             pieces = replace(pieces, log=replace(pieces.log, _notes=notes))
-            networks = self._networks()
+            learning = self._learning.continued(new_share=1 - old.rows / pieces.rows)
         given = self._given
         if given is not None:
             given = torch.from_numpy(pieces.schema.recode(given.numpy(), old.schema))
-        trainer = Trainer(self._settings, networks, 1 - old.rows / pieces.rows)
         dealt = fit.passes.layout.dealt
         assert dealt is not None
         kept = tuple(dealt.tolist()) * fit.passes.layout.by_group
         # If the folds change, a member would have seen its own.
-        trainer = trainer if kept else Trainer(self._settings)
-        new = Evaluator(pieces, self._settings, given, trainer, self._scheduler, _dealt=kept)
+        learning = learning if kept else Learning()
+        new = Evaluator(pieces, self._settings, given, learning, self._scheduler, _dealt=kept)
         return new._prepared()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file, atomically. It contains the log's rows and the networks."""
         with self._working():
             whole = self._whole()
-            networks = self._networks()
+            learned, learned_tensors = store_learning(self._learning)
         settings = self._settings
         log, rows = keeping.stored(whole.log)
         description = {
@@ -160,12 +160,11 @@ class Evaluator:
             "log": log,
             "dealt": self._dealt,
             "with_labels": bool(whole.added),
-            "networks": {k: (len(x.network.layers), x.loss) for k, x in networks.items()},
+            "learned": learned,
         }
         description |= store_sources(whole.files, writable_file(path, kind=EVALUATOR.noun))
         tensors = prefixed("log.", rows) | ({} if self._given is None else {"given": self._given})
-        for name, (network, _) in networks.items():
-            tensors |= {f"networks.{name}.{i}": x for i, x in enumerate(network.layers)}
+        tensors |= learned_tensors
         EVALUATOR.write(path, description, tensors, whole.files)
 
     def __repr__(self) -> str:
@@ -197,9 +196,7 @@ class Evaluator:
         given = read_starts(start_states, pieces.schema)
         reread = partial(read_whole, *reading)
         is_whole = isinstance(pieces, MemoryPieces)
-        return cls(
-            pieces, settings, given, Trainer(settings), scheduler, None if is_whole else reread
-        )
+        return cls(pieces, settings, given, Learning(), scheduler, None if is_whole else reread)
 
     def _for(self, settings: Settings, start_states: Any) -> "Evaluator":
         """Return the evaluator for one question.
@@ -236,7 +233,7 @@ class Evaluator:
         with self._working():
             fit = self._fit(self._pieces.has_actions, self._settings)
             if self._pieces.has_actions:
-                fit.prepare()
+                prepare(fit)
             else:
                 valued(fit, [LoggingPolicy()])
         return self
@@ -278,13 +275,9 @@ class Evaluator:
         """Return the fit for a question. One with actions serves the logging policy too."""
         if (with_actions := with_actions or True in self._fits) not in self._fits:
             request = Request(with_actions=with_actions, given=self._given, dealt=self._dealt)
-            self._fits[with_actions] = Fit.of(self._pieces, self._settings, request, self._trainer)
+            self._fits[with_actions] = Fit.of(self._pieces, self._settings, request, self._learning)
         given = read_starts(start_states, self._pieces.schema)
         return self._fits[with_actions].asked(settings, self._given if given is None else given, by)
-
-    def _networks(self) -> dict[str, Trained]:
-        found = {**self._trainer.earlier, **self._trainer.trained}
-        return {k: Trained(moved(x.network, CPU), x.loss) for k, x in found.items()}
 
     def _whole(self) -> MemoryPieces:
         if isinstance(self._pieces, MemoryPieces):
@@ -321,8 +314,8 @@ def load_evaluator(
 ) -> Evaluator:
     """Read what `Evaluator.save` wrote. Its answers are the original's, with no training.
 
-    The file has the rows and the networks. What is quick to work out from those is made again when
-    it is first needed, so a later release can do that in a better way.
+    The file has the rows, and the trained models with their scaling. What is quick to work out is
+    made again when it is first needed, so a later release can do that in a better way.
     """
     description, tensors = EVALUATOR.read(path)
     tuning = QUICK if description["quick"] else TUNING
@@ -330,15 +323,11 @@ def load_evaluator(
     settings = Settings(**description["settings"], device=usable, progress=progress, tuning=tuning)
     log = keeping.restored(description["log"], under("log.", tensors))
     log = replace(log, _origin=replace(log._origin, files=sources_of(path)))
-    networks = {
-        name: Trained(Ensemble(tuple(tensors[f"networks.{name}.{i}"] for i in range(depth))), loss)
-        for name, (depth, loss) in description["networks"].items()
-    }
     pieces = MemoryPieces(log, settings.history, tuning.sizes)
     dealt = tuple(description["dealt"])
     pieces = pieces.for_policies() if description.get("with_labels") else pieces
-    trainer = Trainer(settings, networks)
-    return Evaluator(pieces, settings, tensors.get("given"), trainer, scheduler, _dealt=dealt)
+    learning = restore_learning(description["learned"], tensors, usable)
+    return Evaluator(pieces, settings, tensors.get("given"), learning, scheduler, _dealt=dealt)
 
 
 def check_question(settings: Settings, policy: Any) -> None:

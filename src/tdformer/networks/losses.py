@@ -32,23 +32,28 @@ def at_rows(table: Tensor, rows: Tensor) -> Tensor:
 class LogSquaredError:
     """It is `scale` times the sum, over outputs, of the logarithm of the root-mean-square error.
 
-    `targets` are standardised, (rows, outputs).
+    `targets` are standardised, (rows, outputs). If it `pools_outputs`, they have one such error
+    between them, so that those which are hard to predict count most.
     """
 
     targets: Tensor
     scale: float = 1.0
+    pools_outputs: bool = False
 
     def __call__(self, outputs: Tensor, rows: Tensor) -> Tensor:
         errors = outputs - at_rows(self.targets, rows)
-        return self.scale * _floored_variance(errors).log().sum(dim=(1, 2)) / 2
+        return self.scale * self._variances(errors).log().sum(dim=(1, 2)) / 2
 
     def slopes(self, outputs: Tensor, rows: Tensor) -> Tensor:
         errors = outputs - at_rows(self.targets, rows)
-        return errors * (self.scale / rows.shape[1] / _floored_variance(errors))
+        return errors * (self.scale / rows.shape[1] / self._variances(errors))
 
-
-def _floored_variance(errors: Tensor) -> Tensor:
-    return errors.square().mean(dim=1, keepdim=True) + LEAST_ERROR**2
+    def _variances(self, errors: Tensor) -> Tensor:
+        """Return the mean square of each output's errors, with a floor, (members, 1, outputs)."""
+        variances = errors.square().mean(dim=1, keepdim=True) + LEAST_ERROR**2
+        if self.pools_outputs:
+            return variances.mean(dim=2, keepdim=True).expand_as(variances)
+        return variances
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,15 +3,17 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import chain
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tdformer.policies.calling import UserPolicy, one_blas_thread, wrong_shape
+from tdformer.policies.calling import UserPolicy, one_blas_thread
 from tdformer.policies.distributions import log_density
 from tdformer.policies.memory import Memory
 from tdformer.policies.onnx import is_onnx
@@ -23,6 +25,7 @@ from tdformer.td.context import slices
 from tdformer.transitions.actions import ActionSpace, Decisions
 from tdformer.transitions.batch import Batch
 from tdformer.transitions.log import Log, spaced
+from tdformer.transitions.outputs import wrong_shape
 
 _OBSERVATIONS_IN_A_CALL = 4096  # a network's hidden layers then stay in the cache
 _WORK_OF_A_CALL = 200_000  # in multiplications, which take as long
@@ -56,7 +59,33 @@ class Target(ABC):
         return bool(self.columns) or self.has_memory
 
     def remembered(self, batch: Batch) -> Decisions:
-        return batch.remembered(self, lambda: self.decide(batch))
+        """Return the policy's decisions at each token, made once for as long as the batch lasts."""
+        if batch not in self._decisions:
+            self._decisions[batch] = self.decide(batch)
+        return self._decisions[batch]
+
+    def closely(self, batch: Batch, probes: Tensor) -> Decisions:
+        """Return its decisions at a batch's few `probes`, with many draws of a random policy."""
+        if batch not in self._close_decisions:
+            self._close_decisions[batch] = self.at(batch.states[probes], stream=2)
+        return self._close_decisions[batch]
+
+    def forget(self) -> None:
+        """Free the decisions of a policy that has been valued."""
+        self._decisions.clear()
+        self._close_decisions.clear()
+
+    @cached_property
+    def _decisions(self) -> WeakKeyDictionary[Batch, Decisions]:
+        return WeakKeyDictionary()
+
+    @cached_property
+    def _close_decisions(self) -> WeakKeyDictionary[Batch, Decisions]:
+        return WeakKeyDictionary()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker is sent the policy without its decisions."""
+        return {k: x for k, x in vars(self).items() if not isinstance(x, WeakKeyDictionary)}
 
     def decide(self, batch: Batch) -> Decisions:
         """Return the policy's decisions at each token.

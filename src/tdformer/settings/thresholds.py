@@ -23,7 +23,6 @@ WINDOW = 500  # tokens in a row when a sample is thinned; long beside a trace
 SMALL_TABLE = 64  # this many states make a table even if each is seen only twice
 CONTEXT_TOKENS = 15_000  # about the longest context that it was trained on
 BANDWIDTH = 0.6  # in root-mean-square distances; best on most logs
-NETWORK_WIDTH = 64  # enough for a few columns
 LEAST_ERROR = 0.01  # in standard deviations; a column that exact gets no more effort
 LONGEST_ROLLOUT = 3000  # settles γ up to 0.998
 PRICE = 1.3  # times narrower, for an estimator that assumes more to answer

@@ -88,15 +88,21 @@ def _overall_precision() -> str:
         return "highest"
 
 
-def moved(thing: _Thing, device: torch.device) -> _Thing:
-    """A tensor, or a dataclass with all its tensors, on that device."""
+def moved(thing: _Thing, device: torch.device, only: type | None = None) -> _Thing:
+    """Return a tensor, or a dataclass with all its tensors, on that device.
+
+    With `only`, just its parts of that class are moved.
+    """
+    if only and isinstance(thing, only):
+        only = None
     found: Any = thing
     if isinstance(thing, torch.Tensor):
-        found = thing.to(device)
+        found = thing if only else thing.to(device)
     elif type(thing) is tuple:
-        found = tuple(moved(part, device) for part in found)
+        found = tuple(moved(part, device, only) for part in found)
     elif is_dataclass(found) and not isinstance(found, type):
-        parts = {f.name: moved(getattr(found, f.name), device) for f in fields(found) if f.init}
+        names = [each.name for each in fields(found) if each.init]
+        parts = {x: moved(getattr(found, x), device, only) for x in names}
         found = replace(found, **parts)
     result: _Thing = found
     return result

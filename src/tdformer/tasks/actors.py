@@ -7,12 +7,13 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
-from tdformer.policies.calling import UserPolicy, as_numbers, as_probabilities, wrong_shape
+from tdformer.policies.calling import UserPolicy
 from tdformer.policies.memory import Memory
 from tdformer.policies.onnx import is_onnx
 from tdformer.support.checks import require
 from tdformer.support.messages import InputError, option
 from tdformer.tasks.simulators import Observation, Simulator
+from tdformer.transitions.outputs import as_numbers, as_probabilities, wrong_shape
 
 Policy = Callable[..., Any] | str | None
 

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from tdformer.logs.columns.actions import is_one_hot, sorted_labels
 from tdformer.logs.streaming.piece import ACTIONS, Piece
-from tdformer.policies.calling import as_numbers, as_probabilities, wrong_shape
 from tdformer.settings.arguments import Settings
 from tdformer.settings.thresholds import AVERAGED_ACTIONS, LEAST_EXAMPLES
 from tdformer.settings.tuning import Tuning
 from tdformer.support.messages import InputError, listed, option, quoted
 from tdformer.support.rows import distinct
 from tdformer.td.kernels import GaussianKernel
+from tdformer.transitions.outputs import as_numbers, as_probabilities, wrong_shape
 
 _ACTION_LANDMARKS = 24  # enough for a Gaussian kernel on a few action columns
 _CANDIDATE_ACTIONS = 16  # continuous ones, from the nearest states only

@@ -70,6 +70,7 @@ class Sums:
         tokens: Context,
         policies: Sequence[Decisions] = (),
         further: Sequence[Tensor] = (),
+        only_lookaheads: bool = False,
     ) -> "Sums":
         """Add those tokens in place."""
         context = tokens.on(design.device)
@@ -99,11 +100,12 @@ class Sums:
                 trace(now, rows, out=left[part])
             if context.weighting is not None:
                 left[:count] *= context.weighting[chunk, None]
-            right[:count, m:] = regressands[chunk]
-            right[(~tokens.is_source[chunk]).nonzero()[:, 0]] = 0
-            torch.mm(left[:count].T, right[:count], out=products)
-            self.gram[fold] += products[:, :m]
-            self.rewards[fold] += products[:, m:]
+            if not only_lookaheads:
+                right[:count, m:] = regressands[chunk]
+                right[(~tokens.is_source[chunk]).nonzero()[:, 0]] = 0
+                torch.mm(left[:count].T, right[:count], out=products)
+                self.gram[fold] += products[:, :m]
+                self.rewards[fold] += products[:, m:]
             for lookahead, buffer in zip(self.lookaheads, later, strict=True):
                 lookahead[fold] += torch.mm(left[:count].T, buffer[:count], out=square)
         return self
@@ -116,6 +118,7 @@ def dense_sums(
     batches: Iterable[Batch],
     regressands: Sequence[Callable[[Batch], Tensor]] = (),
     amounts: int = 1,
+    only_lookaheads: bool = False,
 ) -> Sums:
     horizon = settings.stages
     on_policy = targets[0].on_policy
@@ -126,7 +129,7 @@ def dense_sums(
         policies = [moved(design.decisions(batch, x), design.device) for x in targets]
         there = batch.on(design.device)
         further = [*there.amounts.T[1:amounts], *(regressand(there) for regressand in regressands)]
-        sums.add(design, batch, policies, further)
+        sums.add(design, batch, policies, further, only_lookaheads)
         parts = [design.functionals(batch, each, on_policy, horizon) for each in policies]
         functionals = functionals + torch.stack(parts)
     return replace(sums, functionals=functionals)

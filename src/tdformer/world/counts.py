@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tdformer.values.features.counts import StateTable
+from tdformer.transitions.table import StateTable
 from tdformer.world.base import Model, ModelState, Starts, Step
 from tdformer.world.steps import Steps
 

@@ -8,10 +8,9 @@ from torch import Tensor
 
 from tdformer.control.agent.attention import nearest, some
 from tdformer.control.agent.tuning import TUNING
-from tdformer.evaluation.core import tuning as evaluation
-from tdformer.evaluation.dynamics.outcomes import limits_of
+from tdformer.world.learned.endings import find_limits
 
-_TWO_EXAMPLES = replace(evaluation.TUNING, least_examples=2)  # each costs the agent an episode
+_LEAST_EXAMPLES = 2  # each costs the agent an episode
 _ROUNDS = 3
 
 
@@ -35,7 +34,7 @@ class Endings:
     def fit(
         cls, states: Tensor, ends: Tensor, payoffs: Tensor, rng: np.random.Generator
     ) -> "Endings":
-        limits = limits_of(states, ends, _TWO_EXAMPLES)
+        limits = find_limits(states, ends, least_examples=_LEAST_EXAMPLES)
         left = ends.clone()
         paid = []
         normals = states.new_zeros(len(limits), states.shape[1])

@@ -18,7 +18,7 @@ from tdformer.settings.tuning import Tuning
 from tdformer.support.messages import InputError
 from tdformer.support.storage import Description, Tensors, prefixed, under
 from tdformer.transitions.actions import ActionSpace, stored_actions
-from tdformer.values.features.counts import StateTable
+from tdformer.transitions.table import StateTable
 
 _EXACT_IN_FLOAT32 = 2**24  # whole numbers below it
 _FLOAT32_STEP = torch.finfo(torch.float32).eps

@@ -6,7 +6,6 @@ cannot leave the log. So both kinds are made, each as the network that would be 
 
 import math
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,18 +14,18 @@ from torch import Tensor
 
 from tdformer.control.improving.actor import Actor
 from tdformer.control.improving.policy import Greedy, Policy, target_of
-from tdformer.evaluation.dynamics.networks import Problem, Trainer
 from tdformer.evaluation.estimators.scoring import valued
-from tdformer.evaluation.estimators.td import solve
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.infer.choice import conclude
 from tdformer.evaluation.results.result import facts_of
 from tdformer.logs.streaming.piece import ACTIONS
-from tdformer.settings.thresholds import NETWORK_WIDTH
+from tdformer.networks.losses import CrossEntropy, LogSquaredError, Loss
+from tdformer.networks.training import WIDTH, Problem, Trainer
 from tdformer.transitions import weighted
 from tdformer.transitions.batch import Batch
 from tdformer.values.critics.action_kernel import ActionKernel
 from tdformer.values.critics.base import Critic
+from tdformer.values.solving import solve
 
 _WIDE_FROM = 300_000  # predicted cells, which pay for twice that width
 _TABLE_ROUNDS = 20  # exact policy iteration ends long before
@@ -45,13 +44,13 @@ def candidates(fit: Fit, allowed: Any, columns: list[str]) -> dict[str, Policy]:
     A table's exact policy iteration needs no rival.
     """
     greedy = _policy_iteration(fit, allowed, columns)
-    if fit.is_table(False):
+    if fit.ground.counts_pairs:
         return {"policy iteration": greedy}
-    batch = fit.passes.layout.batch(fit.drawn())
+    batch = fit.passes.layout.batch(fit.process.rows)
     rows = batch.sources
     chosen = Greedy(greedy, fit.log, columns).decide(batch)
     wanted = chosen.mean.argmax(dim=1) if chosen.draws is None else chosen.draws[chosen.index]
-    values = fit.held_out_values(batch).nan_to_num(0)
+    values = fit.ground.held_out_values(batch).nan_to_num(0)
     counts = batch.sample_weights[rows]
     of_step = _standardised(batch.lambda_errors(values, _TRACE)[rows], counts)
     of_episode = _standardised(_episode_advantages(batch, values), counts)
@@ -101,7 +100,7 @@ def _policy_iteration(fit: Fit, allowed: Any, columns: list[str]) -> Policy:
     before = None
     best = None
     floor = -math.inf
-    (solved,) = solve(fit, fit.passes, [target_of(ACTIONS, fit)])
+    (solved,) = solve(fit.ground, fit.passes, [target_of(ACTIONS, fit)])
     critic: Critic = solved.critic
     support = solved.greedy_support()
     for _ in range(_KERNEL_ROUNDS if critic.kernel else _TABLE_ROUNDS):
@@ -113,13 +112,13 @@ def _policy_iteration(fit: Fit, allowed: Any, columns: list[str]) -> Policy:
         (valuation,) = valued(fit, [target])
         before = chosen
         conclusion = conclude(valuation.scores, facts_of(fit))
-        assert valuation.greedy_support
+        assert valuation.greedy_support is not None
         new = next(valuation.critics[x] for x in conclusion.ranking if x in valuation.critics)
         if isinstance(new, ActionKernel) and isinstance(critic, ActionKernel):
             # Half steps average out the noise of each round's fit, which whole ones chase.
             new = replace(new, weights=(new.weights + critic.weights) / 2)
         critic = new
-        support = valuation.greedy_support()
+        support = valuation.greedy_support
         interval = conclusion.verdict.interval
         if best is None or (interval and interval[0] >= floor):
             best = policy
@@ -143,32 +142,33 @@ def _imitating(fit: Fit, batch: Batch, taken: Tensor, weights: Tensor) -> Actor:
         counts[0] = counts[0] or int(log.totals.states.high[0]) + 1
     actor = Actor.blank(batch.states[batch.sources], counts, actions)
     inputs = actor.network.inputs(batch.states[rows].float()).to(settings.device)
+    device = settings.device
+    loss: Loss
     if actions.labels:
         width = len(actions.labels)
         mean = torch.zeros(1)
         spread = torch.ones(1)
         low = -torch.inf * spread
         high = torch.inf * spread
-        targets = taken[rows]
+        loss = CrossEntropy(taken[rows].to(device), torch.zeros(width, device=device), floor=1e-3)
     else:
         spread, mean = torch.std_mean(logged, dim=0, correction=0)
         width = logged.shape[1]
         low, high = logged.aminmax(dim=0)
         targets = ((taken[rows] - mean) / spread).nan_to_num(0, 0, 0).float()
+        loss = LogSquaredError(targets.to(device), scale=2 / width, pools_outputs=True)
     is_wide = len(batch.sources) * inputs.shape[1] >= _WIDE_FROM
-    sizes = [NETWORK_WIDTH * (1 + is_wide)] * 2 + [width]
-    loss = partial(_loss, *(x.to(settings.device) for x in (targets, weights / weights.mean())))
-    part = torch.from_numpy(settings.rng(16).permutation(len(rows)) % _PARTS)
-    problem = Problem("policy", inputs, part, sizes, loss, tuning.short_training)
-    *hidden, last = (layer[0].cpu() for layer in Trainer(settings)(problem, 1).layers)
+    problem = Problem(
+        name="policy",
+        inputs=inputs,
+        fold=torch.from_numpy(settings.rng(16).permutation(len(rows)) % _PARTS),
+        weights=weights.double(),
+        sizes=[*[2 * WIDTH if is_wide else WIDTH] * 2, width],
+        loss=loss,
+        members=1,
+        steps=tuning.short_training,
+    )
+    trainer = Trainer(seed=settings.seed, device=device, progress=settings.progress)
+    *hidden, last = (layer[0].cpu() for layer in trainer.train(problem).layers)
     last = torch.cat([last[:-1] * spread, last[-1:] * spread + mean])
     return actor.with_layers([*hidden, last], low, high)
-
-
-def _loss(targets: Tensor, weights: Tensor, outputs: Tensor, rows: Tensor) -> Tensor:
-    """Return the log of the mean loss, so that training goes on while that falls by a share."""
-    if targets.is_floating_point():
-        each = (outputs - targets[rows]).square().mean(dim=2)
-    else:
-        each = -outputs.log_softmax(dim=2).gather(2, targets[rows][..., None])[..., 0]
-    return ((each * weights[rows]).mean(dim=1) + 1e-3).log()

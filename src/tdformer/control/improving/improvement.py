@@ -8,7 +8,6 @@ import numpy as np
 
 from tdformer.control.improving.candidates import CLONE, candidates
 from tdformer.control.improving.policy import Greedy, Policy, as_mask
-from tdformer.evaluation.fit.doubts import hand_down_doubts
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.infer.conditions import all_hold, rule
 from tdformer.evaluation.infer.ranking import Difference
@@ -95,7 +94,7 @@ def improved(pieces: MemoryPieces, settings: Settings, allowed: Any) -> Improvem
         )
 
     choosing, judging = fits
-    hand_down_doubts(Fit.of(pieces, settings, Request(with_actions=True)), judging)
+    judging = judging.with_doubts(Fit.of(pieces, settings, Request(with_actions=True)).parts.doubts)
     own: Any = False if allowed is None else True if columns else allowed
     if not (isinstance(own, bool) or callable(own)):
         own = as_mask(own, 1, choosing.log.actions)[0].numpy()

@@ -169,10 +169,10 @@ def target_of(policy: Any, fit: Fit) -> Target:
     """
     log = fit.log
     if not isinstance(policy, Policy):
-        return as_target(policy, log, fit.settings, fit.is_table(on_policy=False))
+        return as_target(policy, log, fit.settings, fit.ground.counts_pairs)
     if policy._schema.history == 1:
         function = _on_columns_of(log.schema, policy)
-        return as_target(function, log, fit.settings, fit.is_table(on_policy=False))
+        return as_target(function, log, fit.settings, fit.ground.counts_pairs)
     if policy._schema.history != log.schema.history:
         raise InputError(
             f"The policy reads the last {policy._schema.history} observations. Give that as "

@@ -23,9 +23,9 @@ from tdformer.td.context import reach, slices
 from tdformer.td.scan import discounted_returns
 from tdformer.transitions.actions import ActionSpace, action_space, all_labels, stored_actions
 from tdformer.transitions.scaling import Scaler
+from tdformer.transitions.table import StateTable
 from tdformer.values.critics.base import Critic
 from tdformer.values.critics.table import Table
-from tdformer.values.features.counts import StateTable
 from tdformer.values.features.nystrom import Nystrom, with_bandwidth
 from tdformer.values.held_out import is_clear_gain
 

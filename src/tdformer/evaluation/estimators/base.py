@@ -1,39 +1,15 @@
-"""What an estimator is given, and what it gives back."""
-
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
+"""How estimators turn sums over tokens into the terms of a score."""
 
 import numpy as np
 from torch import Tensor
 
 from tdformer.evaluation.fit.fit import Fit
-from tdformer.evaluation.scores import Score, Terms, events_unseen
-from tdformer.policies.targets import Target
+from tdformer.evaluation.scores import Terms, events_unseen
 from tdformer.transitions.batch import UnitSums
 from tdformer.transitions.survey import Range
-from tdformer.values.critics.base import Critic, Solved
-
-
-class Scored(NamedTuple):
-    """A score comes with the `critic` that belongs to it, if it has its own."""
-
-    score: Score
-    critic: Critic | None = None
-
-
-@dataclass(frozen=True)
-class Estimator:
-    """An estimator builds on TD's solution and score, which every policy gets first.
-
-    Attributes:
-        names: those of its scores, by which a user may ask for it.
-        obstacle: says why it cannot value a policy, with the remedy, or else gives None.
-    """
-
-    names: tuple[str, ...]
-    obstacle: Callable[[Fit, Target], str | None]
-    score: Callable[[Solved, Score], list[Scored]]
+from tdformer.values.critics.base import Solved
+from tdformer.values.errors import EPISODES, RETURNS, THROUGH_FIT, Errors
+from tdformer.values.solving import Mean
 
 
 def as_terms(found: UnitSums, sums: Tensor, counts: Tensor | None = None) -> Terms:
@@ -41,6 +17,19 @@ def as_terms(found: UnitSums, sums: Tensor, counts: Tensor | None = None) -> Ter
     episodes = np.full(len(sums), -1) if found.episodes is None else found.episodes.numpy()
     counts = sums.new_zeros(len(sums)) if counts is None else counts
     return Terms(found.units.numpy(), episodes, counts.numpy(), sums.numpy())
+
+
+def terms_of(mean: Mean, errors: Errors, column: int, amount: int) -> Terms:
+    """Return the terms of a mean, which is that `column` of the errors.
+
+    Given states count as fixed, so their terms differ only by the errors of the fit.
+    """
+    found = errors.by_unit
+    through_fit = found.sums[:, THROUGH_FIT, column]
+    returns = found.sums[:, RETURNS, column]
+    counts = found.sums[:, EPISODES, 0]
+    terms = as_terms(found, returns + counts.sum() * through_fit, counts)
+    return terms.at(mean.plain[amount] + mean.shrinkage[amount])
 
 
 def on_sample(solved: Solved, by_token: Tensor) -> Terms:
@@ -54,7 +43,7 @@ def unseen(weight: float, surprises: Range, fit: Fit, amount: int) -> tuple[floa
 
     `weight` is that of a typical transition in the estimate, Σ w² / Σ |w|.
     """
-    log = fit.paying(amount)
+    log = fit.log_of(amount)
     chance = events_unseen(fit.settings.confidence) * np.nan_to_num(weight, posinf=0)
     # A cut-off's last row has no TD error, but its reward may be the only one of its kind.
     lowest, highest = log.bounds

@@ -4,24 +4,31 @@ A value needs only mean rewards, and terminations as chances. Here both are draw
 that is plain arrays, so that a result does not hold on to its fit.
 """
 
+import math
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice, pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tdformer.evaluation.dynamics.outcomes import Scatter
-from tdformer.evaluation.dynamics.rollouts import Moment, Rollouts
+from tdformer.evaluation.fit.fit import Fit
+from tdformer.evaluation.imagining.returns import Imagined, Payoffs
 from tdformer.evaluation.scores import Distribution, MakeDistribution, t_half_width
 from tdformer.logs.columns import Floats, Integers
 from tdformer.settings.arguments import Settings
 from tdformer.settings.thresholds import LONGEST_ROLLOUT, MATTERS, MOST_UNITS, NEGLIGIBLE, SUSPECT
-from tdformer.td.context import Context
-from tdformer.transitions.batch import Episodes
-from tdformer.values.critics.base import Solved
+from tdformer.transitions.batch import Batch, Episodes
+from tdformer.transitions.table import StateTable
 from tdformer.values.critics.table import SolvedTable
-from tdformer.values.features.counts import StateTable
+from tdformer.world.base import ModelState, Starts
+from tdformer.world.counts import CountedModel, CountedState
+from tdformer.world.learned.amounts import Scatter
+from tdformer.world.rollouts import Rollout
+from tdformer.world.steps import Steps
+
+_PLAYING_STREAM, _SHARED_STREAM = 17, 18
 
 
 def of_episodes(found: Episodes) -> Distribution:
@@ -30,23 +37,33 @@ def of_episodes(found: Episodes) -> Distribution:
     return Distribution(returns, weights, episodes, units, left)
 
 
-def of_counts(solved: SolvedTable) -> MakeDistribution:
+def of_counts(fit: Fit, solved: SolvedTable) -> MakeDistribution:
     """A table's policy is played out on the logged transitions themselves."""
-    log = solved.fit.log
-    sample = solved.sample
-    solution = solved.solution
-    assert solution.policy is not None
-    starts = log.firsts.states[log.start_tokens()] if log.given is None else log.given
-    parts = sample.states, sample.actions, sample.rewards, sample.discounts, sample.is_source
-    logged = Context(*parts, sample.fold_edges, weighting=sample.weighting)
-    counted = logged, solution.design.table, solution.policy, starts
-    return partial(_played_on_counts, *counted, _Setting.of(solved, solved.td_errors[:, 0]))
+    chances = solved.solution.policy
+    assert chances is not None
+    return partial(
+        _played_on_counts,
+        steps=fit.process.sampled_steps,
+        table=solved.solution.design.table,
+        chances=torch.from_numpy(chances),
+        starts=fit.start_states,
+        setting=_Setting.of(fit, solved.sample, solved.td_errors[:, 0]),
+    )
 
 
-def of_rollouts(solved: Solved, rollouts: Rollouts, errors: Tensor) -> MakeDistribution:
-    """The `errors` are the model's, on the solution's sample."""
-    played = rollouts.moments, rollouts.origins.numpy(), solved.fit.model.scatter
-    return partial(_played_in_model, *played, _Setting.of(solved, errors))
+def of_rollouts(fit: Fit, sample: Batch, imagined: Imagined, errors: Tensor) -> MakeDistribution:
+    """The `errors` are the model's, on that sample."""
+    model = fit.process.model
+    assert model.ongoing
+    assert model.final
+    return partial(
+        _played_again,
+        payoffs=imagined.payoffs,
+        origins=imagined.origins,
+        of_ongoing=model.ongoing.scatter,
+        of_final=model.final.scatter,
+        setting=_Setting.of(fit, sample, errors),
+    )
 
 
 @dataclass(frozen=True)
@@ -63,11 +80,11 @@ class _Setting:
     shared: float
 
     @classmethod
-    def of(cls, solved: Solved, errors: Tensor) -> "_Setting":
-        log = solved.fit.log
+    def of(cls, fit: Fit, sample: Batch, errors: Tensor) -> "_Setting":
+        log = fit.log
         episodes = log.firsts.episode[log.start_tokens()].numpy()
         episodes = episodes if log.given is None else np.full(len(log.given), -1)
-        return cls(solved.fit.settings, episodes, _shared_variance(solved, errors))
+        return cls(fit.settings, episodes, _shared_variance(fit, sample, errors))
 
     def distribution(
         self, returns: Floats, lengths: Floats, origins: Integers, units: Integers
@@ -77,20 +94,18 @@ class _Setting:
         What all steps share counts in proportion to an episode's discounted length.
         """
         spreads = lengths * (self.shared / np.mean(lengths**2)) ** 0.5
-        returns = self.settings.rng(18).normal(returns, spreads)
+        returns = self.settings.rng(_SHARED_STREAM).normal(returns, spreads)
         ones = np.ones(len(returns))
         return Distribution(returns, ones, self.episodes[origins], units, 0 * ones, True)
 
 
-def _shared_variance(solved: Solved, errors: Tensor) -> float:
+def _shared_variance(fit: Fit, sample: Batch, errors: Tensor) -> float:
     """Return the variance that an episode's errors share.
 
     Under a Markov state the errors of an episode are uncorrelated, so their squares add up.
 
     A hidden trait moves them all alike, which leaves the mean return right and its spread too low.
     """
-    fit = solved.fit
-    sample = solved.sample
     counted = sample.step < (fit.settings.stages or torch.inf)
     discounted = fit.log.discount ** sample.step.double() * errors.nan_to_num(0, 0, 0) * counted
     discounted *= sample.sample_weights.sqrt()  # the products below then have the whole weight
@@ -105,70 +120,60 @@ def _shared_variance(solved: Solved, errors: Tensor) -> float:
 
 
 def _played_on_counts(
-    logged: Context, table: StateTable, policy: Floats, starts: Tensor, setting: _Setting
+    steps: Steps, table: StateTable, chances: Tensor, starts: Tensor, setting: _Setting
 ) -> Distribution:
-    """Each step is a logged one with that state and action, or else with that state, or any."""
+    """Roll out the policy that has those `chances` of each action in each entry of the table."""
     settings = setting.settings
-    rng = setting.settings.rng(17)
-    states = table.locate(logged.states).numpy()
-    tokens = logged.sources.numpy()
-    width = len(policy.T)
-    tokens = tokens[logged.sample_weights.numpy()[tokens] > 0]
-    pairs = states[tokens] * width + logged.actions.numpy()[tokens]
-    tokens = tokens[pairs.argsort()]
-    edges = np.sort(pairs).searchsorted(np.arange(policy.size + 1))
-    reach = np.append(0, logged.sample_weights.numpy()[tokens].cumsum())
+    rng = settings.rng(_PLAYING_STREAM)
+    thresholds = chances.cumsum(dim=1)[:, :-1]
+
+    def draw(runs: Tensor) -> Tensor:
+        return torch.from_numpy(rng.random(len(runs)))
+
+    def act(state: ModelState, runs: Tensor) -> Tensor:
+        assert isinstance(state, CountedState)
+        return (thresholds[state.entry] <= draw(runs)[:, None]).sum(dim=1)
+
+    model = CountedModel(steps, table, actions=chances.shape[1])
     origins = np.resize(rng.permutation(len(starts)), MOST_UNITS)
-    returns, lengths = np.zeros((2, len(origins)))
-    rows = np.arange(len(origins))
-    state = table.locate(starts).numpy()[origins]
-    left = np.ones(len(origins))
-    upto = policy.cumsum(axis=1)
-    rewards = logged.rewards.numpy()
-    discounts = logged.discounts.numpy()
-    for _ in range(settings.stages or LONGEST_ROLLOUT):
-        pair = state * width + (upto[state, :-1] <= rng.random((len(state), 1))).sum(axis=1)
-        first = edges[pair]
-        stop = edges[pair + 1]
-        for wider in ((edges[state * width], edges[(state + 1) * width]), (0, len(tokens))):
-            first, stop = [
-                np.where(first < stop, *x) for x in zip((first, stop), wider, strict=True)
-            ]
-        if logged.weighting is None:
-            token = tokens[rng.integers(first, stop)]
-        else:
-            marks = rng.uniform(reach[first], reach[stop])
-            token = tokens[(reach.searchsorted(marks, side="right") - 1).clip(first, stop - 1)]
-        returns[rows] += left * rewards[token]
-        lengths[rows] += left
-        left = left * discounts[token]
-        if not (goes_on := left > NEGLIGIBLE).any():
-            break
-        rows = rows[goes_on]
-        state = states[token[goes_on] + 1]
-        left = left[goes_on]
-    return setting.distribution(returns, lengths, origins, np.arange(len(origins)))
+    rollout = Rollout(model, model.reset(Starts(starts))[torch.from_numpy(origins)], act, draw)
+    returns, lengths = torch.zeros(2, len(origins), dtype=torch.float64)
+    discounts = torch.ones_like(returns)
+    for moment in islice(rollout, settings.stages or LONGEST_ROLLOUT):
+        step = moment.step
+        assert step.durations is not None
+        returns.index_add_(0, moment.runs, discounts * step.amounts[:, 0])
+        lengths.index_add_(0, moment.runs, discounts)
+        discounts = discounts * (1 - step.ending) * settings.gamma**step.durations
+        goes_on = discounts > NEGLIGIBLE
+        rollout.keep(goes_on)
+        discounts = discounts[goes_on]
+    return setting.distribution(returns.numpy(), lengths.numpy(), origins, np.arange(len(origins)))
 
 
-def _played_in_model(
-    moments: list[Moment], origins: Integers, scatter: list[Scatter], setting: _Setting
+def _played_again(
+    payoffs: Payoffs, origins: Integers, of_ongoing: Scatter, of_final: Scatter, setting: _Setting
 ) -> Distribution:
-    """Each rollout is played several times. One that was dropped goes on as another does."""
-    rng = setting.settings.rng(17)
-    count = len(origins)
-    rollouts = np.tile(np.arange(count), -(-MOST_UNITS // 2 // count))
-    returns, lengths = np.zeros((2, len(rollouts)))
-    rows = np.arange(len(rollouts))
-    for moment in (x for x in moments if len(x.rollouts)):
-        places = np.arange(count) % len(moment.rollouts)
-        places[moment.rollouts] = np.arange(len(moment.rollouts))
-        own = places[rollouts[rows]]
-        ends = rng.random(len(own)) < moment.ending[own]
-        means = np.where(ends, moment.final[own], moment.ongoing[own])
-        paid = (moment.stands_for - 1) * moment.ongoing[own] * ~ends
-        for kind, among in zip(scatter, (~ends, ends), strict=True):
-            paid[among] += kind.drawn(means[among], rng)
-        returns[rows] += moment.discount * paid
-        lengths[rows] += moment.discount * moment.stands_for
-        rows = rows[~(ends | moment.lost[own])]
-    return setting.distribution(returns, lengths, origins[rollouts], rollouts)
+    """Play each recorded run several times, with its terminations and rewards drawn.
+
+    A run that was dropped from the record goes on as another does.
+    """
+    rng = setting.settings.rng(_PLAYING_STREAM)
+    runs = len(origins)
+    played = np.tile(np.arange(runs), math.ceil(MOST_UNITS / 2 / runs))
+    returns, lengths = np.zeros((2, len(played)))
+    going = np.arange(len(played))
+    edges = np.flatnonzero(np.diff(payoffs.step, prepend=-1, append=-1))
+    for first, stop in pairwise(edges):  # the rows of one step
+        row_of_run = first + np.arange(runs) % (stop - first)
+        row_of_run[payoffs.run[first:stop]] = np.arange(first, stop)
+        rows = row_of_run[played[going]]
+        ends = rng.random(len(rows)) < payoffs.ending[rows]
+        ongoing = payoffs.ongoing[rows[~ends]]
+        paid = np.empty(len(rows))
+        paid[~ends] = of_ongoing.drawn(ongoing, rng) + (payoffs.stands_for[first] - 1) * ongoing
+        paid[ends] = of_final.drawn(payoffs.final[rows[ends]], rng)
+        returns[going] += payoffs.discount[first] * paid
+        lengths[going] += payoffs.discount[first] * payoffs.stands_for[first]
+        going = going[~(ends | payoffs.is_lost[rows])]
+    return setting.distribution(returns, lengths, origins[played], played)

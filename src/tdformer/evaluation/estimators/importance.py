@@ -22,13 +22,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tdformer.evaluation.estimators.base import (
-    Estimator,
-    Scored,
-    as_terms,
-    unseen,
-)
+from tdformer.evaluation.estimators.base import as_terms, unseen
 from tdformer.evaluation.estimators.distributions import of_episodes
+from tdformer.evaluation.estimators.inquiry import Estimator, Inquiry, Scored
+from tdformer.evaluation.estimators.td import TD
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.fit.propensities import Logger
 from tdformer.evaluation.scores import EITHER, PROPENSITIES, Diagnostics, Score
@@ -61,16 +58,34 @@ def _obstacle(fit: Fit, target: Target) -> str | None:
         return f"needs the densities of continuous actions. Name them with {option('propensity')}"
     if not target.has_density:
         return "needs the density of a continuous action. Let the policy return a distribution"
-    if fit.clocked(False).propensities_are_refuted:
+    if fit.clocked(False).parts.propensities_are_refuted:
         return f"cannot use {log.propensities}, which the logged actions refute. Check that column"
     return None
 
 
-def _score(solved: Solved, td: Score) -> list[Scored]:
-    fit = solved.fit
+class Weighting(Estimator):
+    names = _NAMES
+
+    def obstacle(self, fit: Fit, target: Target) -> str | None:
+        return _obstacle(fit, target)
+
+    def remark(self, fit: Fit, obstacle: str) -> str | None:
+        if not fit.log.propensities:
+            return None
+        return f"The propensities were not used. Weighting {obstacle}."
+
+    def score(self, inquiry: Inquiry, target: Target) -> list[Scored]:
+        (of_td,) = inquiry.scores(TD, target)
+        return _score(inquiry.fit, inquiry.solutions[target].solved, of_td.score)
+
+
+WEIGHTED = Weighting()
+
+
+def _score(fit: Fit, solved: Solved, td: Score) -> list[Scored]:
     solution = solved.solution
     log = fit.log
-    logger = None if fit.trusts_propensities else fit.logger
+    logger = None if fit.trusts_propensities else fit.process.logger
     # Estimated weights seldom reach the end of a long episode, and are then not worth a pass.
     is_long = log.totals.rows > ENOUGH * log.totals.episodes
     passes = solved.passes if logger and is_long else fit.passes
@@ -122,7 +137,7 @@ def _score(solved: Solved, td: Score) -> list[Scored]:
             history_gain=tail * checked.history_gain,
             mean_ratio=None if logger else ratio,
             effective_episodes=float(1 / (shares / effective).sum()),
-            state_values=np.nan_to_num(checked.state_values).clip(*fit.paying(amount).bounds),
+            state_values=np.nan_to_num(checked.state_values).clip(*fit.log_of(amount).bounds),
         )
         # One more episode would weigh 1 / effective at a step.
         surprises = Range(sums.surprises.low[amount], sums.surprises.high[amount])
@@ -152,11 +167,8 @@ def _checked_against(robust: Score, fit: Fit, plain: Score, amount: int) -> Scor
     however wrong the critic is. So a gap speaks against the weights, and never against the critic.
     """
     gap = replace(plain.terms, sums=plain.terms.sums - robust.by_amount[amount].terms.sums)
-    allowed = gap.half_width(REJECT) + fit.paying(amount).noise
+    allowed = gap.half_width(REJECT) + fit.log_of(amount).noise
     return replace(plain, refutation=None) if abs(gap.mean) > allowed else plain
-
-
-WEIGHTED = Estimator(_NAMES, _obstacle, _score)
 
 
 class _Steps(NamedTuple):

@@ -2,19 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from tdformer.evaluation.checks.support import shares_unknown
-from tdformer.evaluation.estimators.base import unseen
+from tdformer.evaluation.estimators.base import terms_of, unseen
 from tdformer.evaluation.estimators.distributions import of_episodes
-from tdformer.evaluation.estimators.td import Mean, solve, weighed
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.scores import Diagnostics, Score, Terms
+from tdformer.evaluation.valuation import Statistics
 from tdformer.logs.notes import Note
 from tdformer.logs.streaming.plan import STRETCH
 from tdformer.policies.targets import LoggingPolicy
@@ -28,37 +27,15 @@ from tdformer.settings.thresholds import (
 )
 from tdformer.settings.tuning import Tuning
 from tdformer.support.messages import Caveat
-from tdformer.transitions.batch import UnitSums
-from tdformer.transitions.survey import Range, Totals, steps_worth
+from tdformer.transitions.survey import Totals, steps_worth
 from tdformer.values import held_out
 from tdformer.values.critics import KINDS
 from tdformer.values.critics.base import Features, Solved
 from tdformer.values.critics.table import SolvedTable
 from tdformer.values.errors import THROUGH_FIT, Errors
 from tdformer.values.held_out import Explanation, SampleChecks
-
-
-@dataclass(frozen=True)
-class Statistics:
-    """Statistics let a result take further transitions without the earlier ones.
-
-    Attributes:
-        share: of the gap between TD and the returns, in the value. It stays as first chosen.
-        stretch: the step at multiples of which traces were cut.
-        errors, surprises: for each amount, the sums and the range of the held-out TD errors.
-        given: the user's start states.
-        weight_unit: the sample weight that counts as 1 in these sums. None if the log had none.
-    """
-
-    features: Features
-    share: float
-    stretch: int
-    totals: Totals
-    errors: list[UnitSums]
-    checks: SampleChecks
-    surprises: list[Range]
-    given: Tensor | None
-    weight_unit: float | None = None
+from tdformer.values.solving import Mean, solve, weighed
+from tdformer.values.support import shares_unknown
 
 
 class Logged(NamedTuple):
@@ -81,10 +58,14 @@ def of_logging_policy(
     settings = fit.settings
     added_to = fit.request.earlier and earlier
     features = earlier.features if earlier else None
-    ((solved, means, every),) = weighed(solve(fit, fit.passes, [LoggingPolicy()], features, kinds))
-    checks, charted = _checked(solved, means[-1], is_fresh=not earlier)
+    solutions = solve(fit.ground, fit.passes, [LoggingPolicy()], log.given, features, kinds)
+    (solution,) = weighed(solutions, log.given)
+    solved = solution.solved
+    means = solution.means
+    every = solution.errors
+    checks, charted = _checked(fit, solved, means[-1], is_fresh=not earlier)
     is_table = isinstance(solved, SolvedTable)
-    caveats = features.doubts(fit) if features else []
+    caveats = features.doubts(fit.ground) if features else []
     if added_to:
         every = [_after(x, added_to, log.totals, k) for k, x in enumerate(every)]
         own = checks
@@ -96,10 +77,10 @@ def of_logging_policy(
 
     kept_share = earlier.share if earlier and not is_table else None
     errors, *others = every
-    score, share = _scored(solved, means, errors, checks, 0, kept_share)
+    score, share = _scored(fit, solved, means, errors, checks, 0, kept_share)
     # The checks on states are the reward's. An outcome has only its own gap to its returns.
     shared = replace(checks, variance=math.inf)
-    outcomes = [_scored(solved, means, x, shared, k)[0] for k, x in enumerate(others, 1)]
+    outcomes = [_scored(fit, solved, means, x, shared, k)[0] for k, x in enumerate(others, 1)]
     distribution = partial(of_episodes, errors.episodes) if log.given is None else None
     score = Score.of_amounts([score, *outcomes], distribution)
     totals = log.totals
@@ -125,6 +106,7 @@ def of_logging_policy(
 
 
 def _scored(
+    fit: Fit,
     solved: Solved,
     means: list[Mean],
     errors: Errors,
@@ -133,12 +115,11 @@ def _scored(
     kept_share: float | None = None,
 ) -> tuple[Score, float]:
     """Return the score of one amount, and the share of the gap between TD and its returns in it."""
-    fit = solved.fit
-    log = solved.fit.log
-    settings = solved.fit.settings
-    td, returns = (means[k].terms(errors, k, amount) for k in range(2))
+    log = fit.log
+    settings = fit.settings
+    td, returns = (terms_of(means[k], errors, k, amount) for k in range(2))
     gap = replace(returns, sums=returns.sums - td.sums)
-    noise = fit.paying(amount).noise
+    noise = fit.log_of(amount).noise
     share, disagrees = _share_of_gap(returns, gap, kept_share, noise, fit)
     steps = steps_worth(log.discount, settings.stages)
     totals = log.totals
@@ -167,20 +148,19 @@ def _scored(
     mean, column = (means[0], 0) if log.given is None else (means[2], 2)
     return replace(
         score,
-        terms=mean.terms(errors, column, amount),
+        terms=terms_of(mean, errors, column, amount),
         bias={"shrinkage": np.array([mean.shrinkage[amount]])},
         checks={"returns_disagree": gap} if fit.passes.layout.by_group else {},
     ), share
 
 
-def _checked(solved: Solved, future: Mean, is_fresh: bool) -> tuple[SampleChecks, Tensor]:
-    fit = solved.fit
+def _checked(fit: Fit, solved: Solved, future: Mean, is_fresh: bool) -> tuple[SampleChecks, Tensor]:
     solution = solved.solution
-    log = solved.fit.log
-    settings = solved.fit.settings
+    log = fit.log
+    settings = fit.settings
     if is_fresh and solved.critic.kernel:  # its own kernel has seen the rewards of every fold
         context = log.sample.looking_ahead(settings.stages)
-        values = fit.held_out_values(log.sample)
+        values = fit.ground.held_out_values(log.sample)
         horizon = None
     else:
         context = log.sample

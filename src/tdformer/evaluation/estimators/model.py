@@ -5,200 +5,269 @@ r + γ V(s') less the model's, and w_j is how much more often the policy makes i
 Both V and w come from TD's features, once the imagined transitions have joined the real ones.
 """
 
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tdformer.evaluation.dynamics.rollouts import Rollouts, asking_off_the_log, roll_out
-from tdformer.evaluation.estimators.base import Estimator, Scored, as_terms, on_sample, unseen
+from tdformer.evaluation.estimators.base import as_terms, on_sample, unseen
 from tdformer.evaluation.estimators.distributions import of_rollouts
+from tdformer.evaluation.estimators.inquiry import Estimator, Inquiry, Scored
 from tdformer.evaluation.estimators.smoothing import smoothed
+from tdformer.evaluation.estimators.td import TD
 from tdformer.evaluation.fit.fit import Fit
+from tdformer.evaluation.imagining.recording import asking_off_the_log
+from tdformer.evaluation.imagining.returns import Imagined
 from tdformer.evaluation.scores import MARKOV, Bias, Score, Terms
 from tdformer.policies.targets import Target
-from tdformer.settings.thresholds import EDGE, FAR_GAP
+from tdformer.settings.thresholds import EDGE
 from tdformer.support.devices import moved
 from tdformer.support.messages import option
-from tdformer.support.progress import working
+from tdformer.transitions.actions import Decisions
 from tdformer.transitions.survey import Range
 from tdformer.values.critics.action_kernel import SolvedPairs
-from tdformer.values.critics.base import Solved
 from tdformer.values.sums import DenseEquations, DenseSolution, Sums
 
-_IMAGINED_TRACE = 0.9  # they follow the policy, so a trace is sound
+_IMAGINED_TRACE = 0.9  # imagined transitions follow the policy, so a trace is sound
 _RATIO_DECAY = 1.0  # at least, for the visit ratios, which few rollouts make noisy
-_USUAL_DISAGREEMENT = 0.99  # the quantile of the members', on logged transitions
 
 
-def _obstacle(fit: Fit, target: Target) -> str | None:
-    if target.columns:
-        return f"rolls a policy out, so it needs {option('policy')} as a function, and any mask too"
-    if fit.log.has_durations and not fit.is_table(False):
-        return f"does not learn how long steps take. Leave out {option('duration')}"
-    return None
+class ModelEstimator(Estimator):
+    names = ("model",)
+    uses_model = True
+
+    def obstacle(self, fit: Fit, target: Target) -> str | None:
+        if target.columns:
+            policy = option("policy")
+            return f"rolls a policy out, so it needs {policy} as a function, and any mask too"
+        if fit.log.has_durations and not fit.ground.counts_pairs:
+            return f"does not learn how long steps take. Leave out {option('duration')}"
+        return None
+
+    def score(self, inquiry: Inquiry, target: Target) -> list[Scored]:
+        fit, solved = inquiry.fit, inquiry.solutions[target].solved
+        if not isinstance(solved, SolvedPairs):  # a table's counts are already the exact model
+            return []
+        (of_td,) = inquiry.scores(TD, target)
+        check = _Check(fit, solved, inquiry.imagined(target))
+        # A model of all the rows assumes the same as TD, and blurs less.
+        supersedes = TD.names if fit.process.model_leads else ()
+        return [Scored(check.score(of_td.score), check.joined.critic, supersedes)]
 
 
-def _score(solved: Solved, td: Score) -> list[Scored]:
-    if not isinstance(solved, SolvedPairs):  # a table's counts are already the exact model
-        return []
-    fit = solved.fit
-    target = solved.target
-    log = solved.fit.log
-    settings = solved.fit.settings
-    sample = solved.sample
-    steps = fit.model_steps
-    starts = log.firsts.states[log.start_tokens()] if log.given is None else log.given
-    with working("Rolling the policy out", settings.progress):
-        rollouts = roll_out(fit.model, target, starts, log, settings)
-    joined = _joined(solved, rollouts)
-    solution = joined.solution
-    design = joined.solution.design
-
-    # With a horizon, one V stands for all stages, each as it counts in the return.
-    stages = settings.gamma ** torch.arange(solution.weights.shape[1]).flip(0).double()
-    critic = solution.by_amount @ (stages / stages.sum()).to(design.device)
-    columns = torch.column_stack([critic, _visit_ratios(solved, rollouts)])
-    read, values = design.read_transitions(sample, columns, target.remembered(sample))
-    with asking_off_the_log():
-        later = design.read(steps.states, critic, target.after(sample, steps.states))
-    later, values = (_with_outcomes_in_bounds(x, fit) for x in (later, values[:, :-1]))
-    imagined = steps.amounts + settings.gamma * (1 - steps.ending[:, None]) * later
-    real = sample.amounts + sample.discounts[:, None] * values.roll(-1, 0)
-    errors = (real - imagined.view(-1, *real.shape).mean(dim=0)) * sample.is_source[:, None]
-    weights = read[:, -1] * solved.multiplicities
-
-    # The model has learned from rows that the sample lacks, and its own draws add noise to e, so
-    # only this share of the correction is news. That share of its variance is the estimate's.
-    draws = len(steps.states) // len(sample)
-    share = min(len(sample.sources) / fit.model.transitions, 1) * draws / (draws + 1)
-    typical = share * float(weights @ weights / weights.abs().sum())
-    usual = steps.disagreement[: len(sample)][sample.is_source].quantile(_USUAL_DISAGREEMENT)
-    is_strange = rollouts.disagreement > FAR_GAP * usual
-    strange = float(rollouts.visits[is_strange].sum() / rollouts.visits.sum())
-    uncovered = max(strange, rollouts.uncovered)
-    scores = []
-    every = _with_outcomes_in_bounds(joined.state_values, fit)
-    for amount, terms in enumerate(_imagined_terms(joined, rollouts, starts)):
-        correction = weights * errors[:, amount]
-        state_values = every[:, amount]
-        value = terms.mean + share * float(correction.nansum())
-        terms = terms.plus(on_sample(solved, correction.nan_to_num(0)), share**0.5).at(value)
-        found = replace(td.diagnostics, uncovered=uncovered, state_values=state_values.numpy())
-        bias = _bias(rollouts, amount, log.given is not None)
-        rare = unseen(typical, Range.of(errors[:, amount].numpy()), fit, amount)
-        scores.append(Score("model", terms, found, bias, rare, assumes=MARKOV))
-    score = Score.of_amounts(scores, of_rollouts(solved, rollouts, errors[:, 0]))
-    score = smoothed(score, joined, weights, errors, share, td)
-    score = score.each(partial(_drawn_back, rollouts, fit))
-    if fit.model.inputs.recalls:  # its errors then hide that the state misses something
-        gain = td.diagnostics.history_gain
-        score = score.each(lambda x, _: x.diagnosed(history_gain=gain))
-    return [Scored(score, joined.critic)]
+MODEL = ModelEstimator()
 
 
-MODEL = Estimator(("model",), _obstacle, _score)
+@dataclass(frozen=True, eq=False)
+class _Check:
+    """A check sets one policy's rollouts against the real transitions of TD's sample."""
 
+    fit: Fit
+    real: SolvedPairs
+    imagined: Imagined
 
-def _with_outcomes_in_bounds(values: Tensor, fit: Fit) -> Tensor:
-    """Keep further outcomes' values within their bounds.
-
-    The kernel and its decay were chosen for the reward, so an outcome's values may run wild.
-    """
-    bounds = [(-torch.inf, torch.inf), *(fit.paying(k).bounds for k in range(1, fit.log.amounts))]
-    return values.clamp(*values.new_tensor(bounds).T)
-
-
-def _drawn_back(rollouts: Rollouts, fit: Fit, score: Score, amount: int) -> Score:
-    """An outcome's rough V makes its correction noisy, so the value takes only a share of that.
-
-    It is the best share if the rollouts are off by about a quarter of the range of the log's own
-    sums. The interval stays where the whole correction puts it.
-    """
-    if not amount:
+    def score(self, td: Score) -> Score:
+        fit = self.fit
+        scores = [self._of_amount(k, terms, td) for k, terms in enumerate(self._terms_of_starts())]
+        distribution = of_rollouts(fit, self.real.sample, self.imagined, self._errors[:, 0])
+        score = Score.of_amounts(scores, distribution)
+        score = smoothed(score, fit, self.joined, self._weights, self._errors, self._news, td)
+        score = score.each(self._drawn_back)
+        if fit.process.model.inputs.recalls:  # its errors then hide that the state misses something
+            score = score.each(lambda x, _: x.diagnosed(history_gain=td.diagnostics.history_gain))
         return score
-    plain = float(rollouts.returns[:, amount].mean())
-    prior = np.ptp(fit.own_range(amount)) / 4
-    noise = np.linalg.norm(score.terms.errors()[1])
-    share = float(prior**2 / (prior**2 + noise**2)) if noise else 1.0
-    return replace(score, exact=plain + share * (score.terms.mean - plain))
 
+    @cached_property
+    def joined(self) -> SolvedPairs:
+        """Solve TD on the real and the imagined transitions, which count alike in all.
 
-def _bias(rollouts: Rollouts, amount: int, has_given_starts: bool) -> Bias:
-    count = len(rollouts.members)
-    returns = rollouts.returns[:, amount].numpy()
-    # That of the members is twice the standard error of their mean.
-    bias = {"members": 2 * rollouts.members[:, amount].numpy() / (count * (count - 1)) ** 0.5}
-    bias["averaging"] = np.array([rollouts.averaging[amount]])
-    if has_given_starts:
-        bias["rollouts"] = 2 * (returns - returns.mean()) / len(returns)
-    return bias
+        The real ones are off-policy and can make it diverge. They then count for less, and the
+        decay grows, since the imagined ones alone leave the other states' values free.
+        """
+        real = self.real.solution
+        imagined, total = self._imagined_sums(), real.sums.total
+        summed = self.real.passes.share * self.fit.log.totals.transitions
+        weight = summed / len(self.imagined.tokens.context)
 
+        def with_less_of_the_real(factor: float) -> DenseSolution:
+            lookahead = total.lookaheads[real.target] / factor + weight * sum(imagined.lookaheads)
+            sums = Sums(
+                gram=total.gram / factor + weight * imagined.gram,
+                rewards=total.rewards[..., : real.amounts] / factor + weight * imagined.rewards,
+                lookaheads=(lookahead,),
+                functionals=total.functionals,
+            )
+            return replace(real, sums=sums, decay=real.decay * factor, target=0)
 
-def _imagined_terms(joined: Solved, rollouts: Rollouts, starts: Tensor) -> list[Terms]:
-    """An episode's term is V of its start, put right by the rollouts from there if it had any."""
-    fit = joined.fit
-    firsts = joined.fit.log.firsts
-    solution = joined.solution
-    token = firsts.starts.token
-    by_token = firsts.rewards.new_zeros(len(firsts), 1 + fit.log.amounts)
-    weights = firsts.sample_weights[token, None]
-    values = rollouts.returns.mean(dim=0).expand(len(token), -1)
-    if fit.log.given is None:
-        policy = joined.target.remembered(firsts)[token]
-        values = solution.design.read(firsts.states[token], solution.by_amount[..., -1], policy)
-        bounds = values.new_tensor([fit.paying(k).bounds for k in range(fit.log.amounts)])
-        values = values.nan_to_num(0).clamp(*bounds.T)
-        drawn = fit.log.start_tokens()
-        at_drawn = torch.zeros_like(by_token[:, 1:]).index_copy_(0, token, values)[drawn]
-        counts = torch.bincount(rollouts.origins, minlength=len(starts))[:, None]
-        means = torch.zeros_like(values).index_add_(0, rollouts.origins, rollouts.returns) / counts
-        gaps = (means - at_drawn).where(counts > 0, 0) * weights.sum() / (counts > 0).sum()
-        by_token.index_add_(0, drawn, pad(gaps, (0, 1)))
-    by_token[token] += weights * pad(values, (0, 1), value=1)
-    found = fit.passes.layout.summed(firsts, by_token)
-    return [as_terms(found, sums, found.sums[:, -1]) for sums in found.sums.T[:-1]]
+        return self.real.stabilised(with_less_of_the_real, EDGE)  # wild values would inflate e
 
+    def _imagined_sums(self) -> Sums:
+        real, tokens = self.real.solution, self.imagined.tokens
+        trace = 0.0 if real.horizon else _IMAGINED_TRACE
+        design = moved(replace(self.real.critic.kernel, trace=trace), real.design.device)
+        sums = Sums.zeros(design, folds=1, lookaheads=int(bool(real.horizon)), columns=real.amounts)
+        outcomes = list(tokens.amounts.T[1:].to(design.device))
+        return sums.add(design, tokens.context, [moved(self._taken, design.device)], outcomes)
 
-def _joined(solved: SolvedPairs, rollouts: Rollouts) -> SolvedPairs:
-    """Solve TD on the real and the imagined transitions, which count alike in all.
+    @cached_property
+    def _taken(self) -> Decisions:
+        return self.real.critic.actions.always(self.imagined.tokens.context.actions)
 
-    The real ones are off-policy and can make it diverge. They then count for less, and the decay
-    grows, since the imagined ones alone leave the other states' values free.
-    """
-    fit = solved.fit
-    real = solved.solution
-    tokens = rollouts.tokens
-    trace = 0.0 if real.horizon else _IMAGINED_TRACE
-    design = moved(replace(solved.critic.kernel, trace=trace), real.design.device)
-    taken = moved(solved.critic.actions.always(tokens.actions), design.device)
-    imagined = Sums.zeros(design, 1, int(bool(real.horizon)), real.amounts)
-    imagined.add(design, tokens, [taken], list(rollouts.amounts.T[1:].to(design.device)))
-    total = real.sums.total
-    weight = solved.passes.share * fit.log.totals.transitions / len(tokens)
+    def _ratio_weights(self) -> Tensor:
+        """Return weights under which the logged features add up to those that the rollouts met."""
+        solution, tokens = self.real.solution, self.imagined.tokens
+        design = solution.design
+        visits = tokens.visits.to(design.device)
+        parts = [
+            visits[rows] @ design.of_states(tokens.context.states[rows], self._taken[rows])
+            for _, rows in tokens.context.chunks(design.chunk_rows)
+        ]
+        met = torch.stack(parts).sum(dim=0)[:, None]
+        system = solution.sums.total.gram[0] + max(_RATIO_DECAY, solution.decay) * solution.penalty
+        return DenseEquations(system, met).solve(met)
 
-    def with_less(factor: float) -> DenseSolution:
-        gram = total.gram / factor + weight * imagined.gram
-        rewards = total.rewards[..., : real.amounts] / factor + weight * imagined.rewards
-        lookahead = total.lookaheads[real.target] / factor + weight * sum(imagined.lookaheads)
-        sums = Sums(gram, rewards, (lookahead,), gram)
-        return replace(real, sums=sums, decay=real.decay * factor, target=0)
+    @cached_property
+    def _critic_weights(self) -> Tensor:
+        """Return the weights of each amount's V, (features, amounts).
 
-    return solved.stabilised(with_less, EDGE)  # wild values would inflate e
+        With a horizon, one V stands for all stages, each as it counts in the return.
+        """
+        solution = self.joined.solution
+        stages = self.fit.settings.gamma ** torch.arange(solution.weights.shape[1]).flip(0).double()
+        return solution.by_amount @ (stages / stages.sum()).to(solution.design.device)
 
+    @cached_property
+    def _read_on_sample(self) -> tuple[Tensor, Tensor]:
+        """Return each token's visit ratio, and its V, in one pass over the features."""
+        sample = self.real.sample
+        columns = torch.column_stack([self._critic_weights, self._ratio_weights()])
+        decisions = self.real.target.remembered(sample)
+        of_pairs, of_states = self.real.solution.design.read_transitions(sample, columns, decisions)
+        return of_pairs[:, -1], of_states[:, :-1]
 
-def _visit_ratios(solved: SolvedPairs, rollouts: Rollouts) -> Tensor:
-    """Return weights under which the logged features add up to those that the rollouts met."""
-    solution = solved.solution
-    design = solved.solution.design
-    tokens = rollouts.tokens
-    visits = rollouts.visits.to(design.device)
-    taken = solved.critic.actions.always(tokens.actions)
-    chunks = (rows for _, rows in tokens.chunks(design.chunk_rows))
-    parts = [visits[x] @ design.of_states(tokens.states[x], taken[x]) for x in chunks]
-    met = torch.stack(parts).sum(dim=0)[:, None]
-    decay = max(_RATIO_DECAY, solution.decay)
-    return DenseEquations(solution.sums.total.gram[0] + decay * solution.penalty, met).solve(met)
+    @cached_property
+    def _weights(self) -> Tensor:
+        """Return w, (tokens,)."""
+        return self._read_on_sample[0] * self.real.multiplicities
+
+    @cached_property
+    def _errors(self) -> Tensor:
+        """Return e, (tokens, amounts)."""
+        sample, steps = self.real.sample, self.fit.process.held_out_steps
+        with asking_off_the_log():
+            decisions = self.real.target.after(sample, steps.next_states)
+        later = self.real.solution.design.read(steps.next_states, self._critic_weights, decisions)
+        discounts = self.fit.settings.gamma * (1 - steps.ending[:, None])
+        of_model = steps.amounts + discounts * self._within_bounds(later)
+        values = self._within_bounds(self._read_on_sample[1])
+        of_log = sample.amounts + sample.discounts[:, None] * values.roll(-1, 0)
+        errors = of_log - of_model.view(steps.draws, *of_log.shape).mean(dim=0)
+        return errors * sample.is_source[:, None]
+
+    @property
+    def _news(self) -> float:
+        """Return the share of the correction that is news to the model.
+
+        It has learned from rows that the sample lacks, and its own draws add noise to e. That share
+        of the correction's variance is the estimate's.
+        """
+        process = self.fit.process
+        draws = process.held_out_steps.draws
+        sampled = min(len(self.real.sample.sources) / process.model.transitions, 1)
+        return sampled * draws / (draws + 1)
+
+    def _of_amount(self, amount: int, of_starts: Terms, td: Score) -> Score:
+        weights, errors = self._weights, self._errors[:, amount]
+        correction = (weights * errors).nan_to_num(0)
+        value = of_starts.mean + self._news * float(correction.sum())
+        typical_weight = self._news * float(weights @ weights / weights.abs().sum())
+        diagnostics = replace(
+            td.diagnostics,
+            uncovered=self.imagined.uncovered,
+            state_values=self._within_bounds(self.joined.state_values)[:, amount].numpy(),
+        )
+        return Score(
+            estimator="model",
+            terms=of_starts.plus(on_sample(self.real, correction), self._news**0.5).at(value),
+            diagnostics=diagnostics,
+            bias=self._bias(amount),
+            unseen=unseen(typical_weight, Range.of(errors.numpy()), self.fit, amount),
+            assumes=MARKOV,
+        )
+
+    def _bias(self, amount: int) -> Bias:
+        """The members' part is twice the standard error of their mean."""
+        members, returns = self.imagined.members[:, amount], self.imagined.returns[:, amount]
+        bias = {
+            "members": 2 * members / (len(members) * (len(members) - 1)) ** 0.5,
+            "averaging": np.array([self.imagined.averaging[amount]]),
+        }
+        if self.fit.log.given is not None:  # else the rollouts' noise is in the episodes' terms
+            bias["rollouts"] = 2 * (returns - returns.mean()) / len(returns)
+        return bias
+
+    def _terms_of_starts(self) -> list[Terms]:
+        """Return the terms of each amount before the correction, with one for each episode."""
+        log = self.fit.log
+        firsts, tokens = log.firsts, log.firsts.starts.token
+        sample_weights = firsts.sample_weights[tokens, None]
+        by_token = firsts.rewards.new_zeros(len(firsts), log.amounts)
+        if log.given is None:
+            by_token[tokens] = self._start_values()
+            by_token = by_token * firsts.sample_weights[:, None] + self._gaps_to_rollouts(by_token)
+        else:
+            by_token[tokens] = sample_weights * torch.from_numpy(self.imagined.returns.mean(axis=0))
+        by_token = pad(by_token, (0, 1))
+        by_token[tokens, -1:] = sample_weights
+        found = self.fit.passes.layout.summed(firsts, by_token)
+        return [as_terms(found, sums, found.sums[:, -1]) for sums in found.sums.T[:-1]]
+
+    def _start_values(self) -> Tensor:
+        """Return V of each episode's start, (episodes, amounts)."""
+        log, solution = self.fit.log, self.joined.solution
+        tokens = log.firsts.starts.token
+        policy = self.real.target.remembered(log.firsts)[tokens]
+        values = solution.design.read(
+            log.firsts.states[tokens], solution.by_amount[..., -1], policy
+        )
+        bounds = values.new_tensor([self.fit.log_of(k).bounds for k in range(log.amounts)])
+        return values.nan_to_num(0).clamp(*bounds.T)
+
+    def _gaps_to_rollouts(self, values: Tensor) -> Tensor:
+        """Return what the rollouts add to the `values` of the tokens where they start.
+
+        Those starts stand for all, so their gaps are scaled up to the weight of all.
+        """
+        log = self.fit.log
+        tokens, origins = log.start_tokens(), torch.from_numpy(self.imagined.origins)
+        counts = torch.bincount(origins, minlength=len(tokens))[:, None]
+        sums = torch.zeros_like(values[tokens])
+        sums.index_add_(0, origins, torch.from_numpy(self.imagined.returns))
+        gaps = (sums / counts - values[tokens]).where(counts > 0, 0)
+        scale = log.firsts.sample_weights[log.firsts.starts.token].sum() / (counts > 0).sum()
+        return torch.zeros_like(values).index_add_(0, tokens, scale * gaps)
+
+    def _within_bounds(self, values: Tensor) -> Tensor:
+        """Keep further outcomes' values, (N, amounts), within what those outcomes allow.
+
+        The kernel and its decay were chosen for the reward, so an outcome's values may run wild.
+        """
+        of_outcomes = [log.bounds for log in self.fit.parts.outcome_logs]
+        return values.clamp(*values.new_tensor([(-torch.inf, torch.inf), *of_outcomes]).T)
+
+    def _drawn_back(self, score: Score, amount: int) -> Score:
+        """An outcome's rough V makes its correction noisy, so the value takes only a share of that.
+
+        It is the best share if the rollouts are off by about a quarter of the range of the log's
+        own sums. The interval stays where the whole correction puts it.
+        """
+        if not amount:
+            return score
+        uncorrected = float(self.imagined.returns[:, amount].mean())
+        prior = np.ptp(self.fit.own_range(amount)) / 4
+        noise = np.linalg.norm(score.terms.errors()[1])
+        share = float(prior**2 / (prior**2 + noise**2)) if noise else 1.0
+        return replace(score, exact=uncorrected + share * (score.terms.mean - uncorrected))

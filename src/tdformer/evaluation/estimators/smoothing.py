@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from tdformer.evaluation.estimators.base import on_sample
+from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.fit.propensities import FittedLogger
 from tdformer.evaluation.scores import Score, Terms, beyond_chance, t_half_width
 from tdformer.logs.streaming.piece import LOG_PROPENSITIES
@@ -30,14 +31,15 @@ _PEAK = 2.5  # times the trend of TD's errors toward the policy's action
 _LARGEST_LOG = 3.0  # of a ratio; beyond it, the fitted density's own error rules
 
 
-def with_markov_checks(score: Score, solved: Solved, weights: Tensor, errors: Tensor) -> Score:
+def with_markov_checks(
+    score: Score, fit: Fit, solved: Solved, weights: Tensor, errors: Tensor
+) -> Score:
     """Add two checks of the Markov assumption.
 
     If the state is Markov and the fit is sound, earlier steps leave no trace in an error.
 
     Nor does anything that the logging policy knew beyond the state, which logged propensities show.
     """
-    fit = solved.fit
     sample = solved.sample
     trace = Trace(TRACE, sample.discounts)
     earlier = trace(weights[:, None].clone(), slice(0, len(sample)))[:, 0] - weights
@@ -45,9 +47,11 @@ def with_markov_checks(score: Score, solved: Solved, weights: Tensor, errors: Te
     earlier -= weights * (earlier @ weights / (weights @ weights)).nan_to_num(0)
     changes = {"delayed_effects": earlier}
     if fit.trusts_propensities:
-        changes["propensities_disagree"] = weights * (_unconfounding(solved, weights.abs()) - 1)
-    if (gain := fit.history_gain(sample)) > NOTABLE:
-        gain = min(gain, fit.history_gain(sample, errors[:, 0]))
+        changes["propensities_disagree"] = weights * (
+            _unconfounding(fit, solved, weights.abs()) - 1
+        )
+    if (gain := fit.ground.history_gain(sample)) > NOTABLE:
+        gain = min(gain, fit.ground.history_gain(sample, errors[:, 0]))
 
     def checked(own: Score, amount: int) -> Score:
         moves = {code: (x * errors[:, amount]).nan_to_num(0, 0, 0) for code, x in changes.items()}
@@ -57,11 +61,11 @@ def with_markov_checks(score: Score, solved: Solved, weights: Tensor, errors: Te
     return score.each(checked)
 
 
-def _unconfounding(solved: Solved, sizes: Tensor) -> Tensor:
+def _unconfounding(fit: Fit, solved: Solved, sizes: Tensor) -> Tensor:
     """Return the fitted propensities over the logged ones, which undo any confounding."""
 
     def ratios() -> Tensor:
-        fitted = solved.fit.logger.log_chances(sample, sample.sources)
+        fitted = fit.process.logger.log_chances(sample, sample.sources)
         logs = fitted - torch.from_numpy(sample.columns[LOG_PROPENSITIES])[sample.sources]
         logs = (logs - logs.nanmedian()).nan_to_num(0).clamp(-_LARGEST_LOG, _LARGEST_LOG)
         return torch.ones_like(sizes).index_copy_(0, sample.sources, logs.exp())
@@ -72,6 +76,7 @@ def _unconfounding(solved: Solved, sizes: Tensor) -> Tensor:
 
 def smoothed(
     score: Score,
+    fit: Fit,
     solved: Solved,
     weights: Tensor,
     errors: Tensor,
@@ -86,20 +91,19 @@ def smoothed(
     part of Σ |w| times the typical error. That part is larger if errors persist along an episode,
     and grows with the policy's distance from the logger, as the weights' own error does.
     """
-    fit = solved.fit
     sample = solved.sample
-    tuning = solved.fit.settings.tuning
+    tuning = fit.settings.tuning
     weights = weights.nan_to_num(0, 0, 0)
     errors = errors.nan_to_num(0, 0, 0)
     if not (sizes := weights.abs()).any():
         return score
     policy = solved.decisions
-    logger = cast(FittedLogger, fit.logger)
+    logger = cast(FittedLogger, fit.process.logger)
     visits = (sizes * sample.discounts).roll(1)
     of_starts = sample.sample_weights[sample.starts.token]
     visits[sample.starts.token] += of_starts / (of_starts.sum() or 1)
     thin, distance = logger.support(sample, policy, solved.target, visits, fit.settings)
-    change = (_calibration if logger.actions.labels else _toward_policy)(solved, weights)
+    change = (_calibration if logger.actions.labels else _toward_policy)(fit, solved, weights)
     # What TD misses is a product of two fits' errors, so it falls like 1/√n in a large log.
     rows = solved.passes.share * fit.log.totals.transitions
     unbalanced = _UNBALANCED * (1 if td else min(tuning.sample_rows / rows, 1) ** 0.5)
@@ -139,16 +143,15 @@ def smoothed(
         diagnostics = replace(own.diagnostics, uncovered=uncovered)
         return replace(own, terms=terms, diagnostics=diagnostics, bias=bias, lean=lean)
 
-    return with_markov_checks(score.each(bounded), solved, weights, errors)
+    return with_markov_checks(score.each(bounded), fit, solved, weights, errors)
 
 
-def _toward_policy(solved: Solved, weights: Tensor) -> Tensor:
+def _toward_policy(fit: Fit, solved: Solved, weights: Tensor) -> Tensor:
     """Return what a smooth fit misses where outcomes peak at the policy's continuous action.
 
     Errors then go with the logged action's distance from it. This change in the weights draws that
     line out to the policy's own distances.
     """
-    fit = solved.fit
     target = solved.target
     sizes = weights.abs()
     sample = solved.sample
@@ -174,14 +177,14 @@ def _trend(moves: Terms, noise: float, tuning: Tuning) -> float:
     return math.copysign(beyond_chance(trend, max(chance, noise)), trend)
 
 
-def _calibration(solved: Solved, weights: Tensor) -> Tensor:
+def _calibration(fit: Fit, solved: Solved, weights: Tensor) -> Tensor:
     """Return the least change in the weights that makes logged actions like the policy's.
 
     True weights give any b(s, a) the sum that it has under the policy's actions, and smoothed ones
     lean toward the logger (Deville and Särndal, 1992). Here b is π over the action's frequency.
     """
     chances = solved.decisions.mean
-    ratios = chances / solved.fit.logger.usual
+    ratios = chances / fit.process.logger.usual
     logged = ratios.gather(1, solved.sample.actions[:, None])[:, 0]
     return _least_change(weights.abs(), logged, weights @ ((chances * ratios).sum(dim=1) - logged))
 

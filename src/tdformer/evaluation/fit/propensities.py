@@ -10,18 +10,18 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tdformer.evaluation.dynamics.networks import Ensemble, Problem, Trainer
 from tdformer.evaluation.scores import events_unseen, t_half_width
 from tdformer.logs.streaming.piece import LOG_PROPENSITIES
+from tdformer.networks.ensemble import Ensemble
+from tdformer.networks.losses import CrossEntropy, LogSquaredError, Loss
+from tdformer.networks.training import WIDTH, Problem, Trainer
 from tdformer.policies.targets import Target
 from tdformer.settings.arguments import Settings
 from tdformer.settings.thresholds import (
     ENOUGH,
     FOLDS,
-    LEAST_ERROR,
     LEAST_GAP,
     NEGLIGIBLE,
-    NETWORK_WIDTH,
     NOTABLE,
     REJECT,
 )
@@ -32,7 +32,7 @@ from tdformer.transitions.actions import ActionSpace, ContinuousActions, Decisio
 from tdformer.transitions.batch import Batch
 from tdformer.transitions.log import spaced
 from tdformer.transitions.scaling import Scaler
-from tdformer.values.features.counts import StateTable
+from tdformer.transitions.table import StateTable
 
 _MATCHING_EPISODES = 0.1  # the share of a log that is enough to stand for a policy
 _UNLIKE_LOGGER = 1.0  # nats or deviations beyond the log's rarest actions: uncovered
@@ -132,39 +132,38 @@ class FittedLogger:
 
     @classmethod
     def fit(
-        cls, batch: Batch, scaler: Scaler, actions: ActionSpace, trainer: Trainer
+        cls, batch: Batch, scaler: Scaler, actions: ActionSpace, trainer: Trainer, steps: int
     ) -> "FittedLogger":
-        settings = trainer.settings
         tokens = batch.sources
-        tuning = settings.tuning
-        none = torch.zeros(0)
         taken = batch.actions[tokens]
-        inputs = _inputs(batch, tokens, scaler, actions, tokens % 3 > 0)
         weights = batch.sample_weights[tokens]
-        shares = (weights / weights.mean()).nan_to_num(1).float().to(settings.device)
+        inputs = _inputs(batch, tokens, scaler, actions, recalls=tokens % 3 > 0)
+        usual = torch.zeros(0)
+        loss: Loss
         if actions.labels:
-            usual = _frequencies(taken, weights, len(actions.labels))
-            width = len(actions.labels)
-            given = usual.log().float().to(settings.device), taken.to(settings.device), shares
-            loss = partial(_surprise, *given)
+            usual = _frequencies(taken, weights, actions.width)
+            loss = CrossEntropy(taken.to(trainer.device), usual.log().float().to(trainer.device))
         else:
-            usual = none
-            width = taken.shape[1]
             taken = actions.standardised(taken)
-            targets = taken.float().to(settings.device)
-            loss = partial(_log_variance, targets, shares, LEAST_ERROR**2)
-        sizes = [NETWORK_WIDTH] * 2 + [width]
-        fold = batch.fold_of(tokens)
-        problem = inputs.to(settings.device), fold, sizes, loss, tuning.short_training
-        network = trainer(Problem("logging policy", *problem), FOLDS)
-        found = cls(scaler, actions, moved(network, CPU), usual, none, len(tokens))
+            loss = LogSquaredError(taken.float().to(trainer.device), scale=actions.width**-0.5)
+        problem = Problem(
+            name="logging policy",
+            inputs=inputs.to(trainer.device),
+            fold=batch.fold_of(tokens),
+            weights=None if batch.weighting is None else weights,
+            sizes=[WIDTH, WIDTH, actions.width],
+            loss=loss,
+            members=FOLDS,
+            steps=steps,
+        )
+        network = moved(trainer.train(problem), CPU)
+        logger = cls(scaler, actions, network, usual, whitening=torch.zeros(0), rows=len(tokens))
         if actions.labels:
-            return found
-        departures = taken - found._outputs(batch, tokens)
-        departures *= shares.cpu().sqrt()[:, None]
-        variances, directions = torch.linalg.eigh(departures.T @ departures / len(tokens))
-        whitening = directions / variances.clamp(min=LEAST_GAP**2).sqrt()
-        return replace(found, whitening=whitening)
+            return logger
+        shares = (weights / weights.sum()).nan_to_num(1 / len(tokens))
+        departures = (taken - logger._outputs(batch, tokens)) * shares.sqrt()[:, None]
+        variances, directions = torch.linalg.eigh(departures.T @ departures)
+        return replace(logger, whitening=directions / variances.clamp(min=LEAST_GAP**2).sqrt())
 
     def log_chances(self, batch: Batch, tokens: Tensor) -> Tensor:
         """Return the log chance of each token's action, or its log density plus a constant."""
@@ -199,7 +198,7 @@ class FittedLogger:
         tokens = batch.sources
         actions = self.actions
         tuning = settings.tuning
-        outputs = self._outputs(batch, tokens)
+        outputs = batch.remembered(self, partial(self._outputs, batch, tokens))
         wanted = policy[tokens].mean
         level = max(1 - ENOUGH / len(tokens), 0.5)
         if not isinstance(actions, ContinuousActions):
@@ -212,8 +211,7 @@ class FittedLogger:
             probes = spaced(len(tokens), settings)
             # A row has few draws of a random policy, whose noise would pass for a shift.
             rough = policy[tokens := tokens[probes]]
-            drawn = partial(target.at, batch.states[tokens], stream=2)
-            exact = rough if target.needs_rows else batch.remembered((target, "probes"), drawn)
+            exact = rough if target.needs_rows else target.closely(batch, tokens)
             shift, other = (
                 (actions.standardised_mean(x) - outputs[probes]) @ self.whitening
                 for x in (exact, rough)
@@ -228,10 +226,9 @@ class FittedLogger:
     def _outputs(self, batch: Batch, tokens: Tensor, recalls: bool = False) -> Tensor:
         """Return each token's outputs, from the member that was not trained on its fold."""
         inputs = _inputs(batch, tokens, self.scaler, self.actions, torch.tensor([recalls]))
-        found = inputs.new_empty(len(tokens), self.network.layers[-1].shape[2])
+        found = inputs.new_empty(len(tokens), self.network.outputs)
         for k in (fold := batch.fold_of(tokens)).unique().tolist():
-            member = Ensemble(tuple(layer[k : k + 1] for layer in self.network.layers))
-            found[fold == k] = member(inputs[fold == k])[0]
+            found[fold == k] = self.network[k : k + 1](inputs[fold == k])[0]
         return found.double()
 
 
@@ -320,17 +317,3 @@ def _inputs(
         past = torch.column_stack([last, 1 + batch.step[tokens].double().log1p() / 2])
         inputs = torch.column_stack([inputs, past * recalls[:, None]])
     return inputs.float()
-
-
-def _surprise(
-    usual: Tensor, taken: Tensor, weights: Tensor, outputs: Tensor, rows: Tensor
-) -> Tensor:
-    chosen = (usual + outputs).log_softmax(dim=2).gather(2, taken[rows][..., None])
-    return -(weights[rows, None] * chosen).mean(dim=(1, 2))
-
-
-def _log_variance(
-    taken: Tensor, weights: Tensor, least: float, outputs: Tensor, rows: Tensor
-) -> Tensor:
-    variances = (weights[rows, None] * (outputs - taken[rows]).square()).mean(dim=1) + least
-    return variances.log().sum(dim=1).div(2 * taken.shape[1] ** 0.5)

@@ -8,10 +8,10 @@ import numpy as np
 
 from tdformer.logs.columns import Floats, Integers
 from tdformer.settings.arguments import Settings
+from tdformer.settings.thresholds import LONGEST_ROLLOUT
 from tdformer.transitions.survey import steps_worth
 from tdformer.world.base import ALL_MEMBERS
 
-LONGEST_ROLLOUT = 3000  # steps; it settles γ up to 0.998
 _MEAN_RUNS_PER_MEMBER = 2
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tdformer.evaluation.estimators.scoring import Valuation, valued
+from tdformer.evaluation.estimators.scoring import valued
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.infer.choice import conclude
 from tdformer.evaluation.infer.doubts import OF_THE_LOG, reaching
@@ -30,6 +30,7 @@ from tdformer.evaluation.results.result import (
     with_doubts,
 )
 from tdformer.evaluation.results.steps import SampledSteps
+from tdformer.evaluation.valuation import Valuation
 from tdformer.logs.streaming.pieces import MemoryPieces, OpenedPieces, one_pass
 from tdformer.logs.streaming.segments import Segments, table_of
 from tdformer.policies.targets import Target

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tdformer.evaluation.estimators.scoring import Valuation
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.infer.verdict import Facts, Verdict
+from tdformer.evaluation.valuation import Valuation
 from tdformer.logs.columns.states import StateSchema
 from tdformer.logs.notes import Note
 from tdformer.models.adaptive.heads import Heads, spread_out
@@ -166,7 +166,9 @@ def _construct(method: str, depth: int, default: Critic, fit: Fit) -> Layers:
     if not (found := default.kernel):
         # On one-hot features every method is batch TD with a full step: value iteration.
         margin = (1 - gamma) / 2 if method == "softmax" else None
-        return _after(depth, value_iteration(fit), fit.log.totals.transitions, margin)
+        return _after(
+            depth, value_iteration(fit.log, fit.passes), fit.log.totals.transitions, margin
+        )
     if method == "cot":
         return _chain_of_thought(found, depth, fit)
 

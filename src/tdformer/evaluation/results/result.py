@@ -14,8 +14,7 @@ import torch
 from torch import Tensor
 
 from tdformer.evaluation.estimators.advantages import Advantages, steps_to_keep
-from tdformer.evaluation.estimators.logged import Statistics
-from tdformer.evaluation.estimators.scoring import Valuation, of_own_policy
+from tdformer.evaluation.estimators.scoring import of_own_policy
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.infer.choice import Answer, Conclusion, conclude
 from tdformer.evaluation.infer.doubts import reaching, shared_doubts
@@ -26,6 +25,7 @@ from tdformer.evaluation.results import stored
 from tdformer.evaluation.results.display import result_lines, result_warnings, results_table
 from tdformer.evaluation.results.module import CriticModule
 from tdformer.evaluation.scores import Diagnostics, Distribution
+from tdformer.evaluation.valuation import Statistics, Valuation
 from tdformer.logs import keeping
 from tdformer.logs.columns import Floats
 from tdformer.logs.columns.queries import state_blocks
@@ -403,7 +403,7 @@ def read_starts(start_states: Any, schema: StateSchema) -> Tensor | None:
 
 def facts_of(fit: Fit, segment: Totals | None = None, amount: int = 0) -> Facts:
     """Return what inference must know of an amount, in the log or in a segment's totals."""
-    log = fit.paying(amount)
+    log = fit.log_of(amount)
     settings = fit.settings
     totals = segment or fit.log.totals
     steps = log.discount * steps_worth(log.discount, settings.stages)
@@ -423,7 +423,8 @@ def facts_of(fit: Fit, segment: Totals | None = None, amount: int = 0) -> Facts:
         is_constant=never_terminates and bool(ongoing.low == ongoing.high),
         propensities=log.propensities,
         is_segment=segment is not None,
-        lacks_step=not (fit.request.schema or fit.never_ends) and any(fit.step_effects(True)),
+        lacks_step=not (fit.request.schema or fit.never_ends)
+        and any(fit.parts.step_effects(on_policy=True)),
         tuning=settings.tuning,
     )
 
@@ -489,7 +490,7 @@ def as_result(
     if own in conclusion.refuted:
         notes += (Note("sentence", (_REFUTED.format(repr(own)),)),)
     for amount, name in enumerate(log.outcomes, 1):
-        notes += _about_a_flag(name, fit.paying(amount).totals, settings.gamma)
+        notes += _about_a_flag(name, fit.log_of(amount).totals, settings.gamma)
     read = readers_warnings(valuation, fit)
     outcomes = {name: outcome_named(name, valuation, fit, segment) for name in log.outcomes}
     answers = conclusion.answers | dict.fromkeys(valuation.unanswered, Answer(None, None))

@@ -4,17 +4,16 @@ import json
 import os
 from dataclasses import asdict, astuple
 from pathlib import Path
-from typing import cast
+from typing import ClassVar, Protocol, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tdformer.control.improving.actor import Actor
-from tdformer.evaluation.estimators.logged import Statistics
 from tdformer.evaluation.infer.risk import Evidence
 from tdformer.evaluation.results.layers import ModelCritic, SoftmaxCritic
 from tdformer.evaluation.scores import Distribution
+from tdformer.evaluation.valuation import Statistics
 from tdformer.logs.columns.states import StateSchema
 from tdformer.logs.notes import Note, joined
 from tdformer.support.files import existing_file, stored_metadata
@@ -33,7 +32,13 @@ _COUNTS += ["returns", "earned", "tail_weight"]
 _SKETCHES, _RANGES = ("groups", "contents"), ("ongoing", "final", "states", "durations")
 
 
-def store_critic(schema: StateSchema, critic: Critic | Actor) -> tuple[Description, Tensors]:
+class _Storable(Protocol):
+    name: ClassVar[str]
+
+    def stored(self) -> tuple[Description, Tensors]: ...
+
+
+def store_critic(schema: StateSchema, critic: _Storable) -> tuple[Description, Tensors]:
     description, tensors = critic.stored()
     return {"critic": critic.name} | description | schema.describe(), tensors
 
@@ -213,12 +218,27 @@ def _policy_from_version_4(description: Description, tensors: Tensors) -> None:
     """Migrate a policy of version 4, which has a critic and no network, and still acts by that."""
 
 
+def _evaluator_from_version_1(description: Description, tensors: Tensors) -> None:
+    """Migrate an evaluator that has networks without their scaling.
+
+    They become the earlier networks of its models. A trainer takes those as they are if their
+    held-out loss is still the stored one, which shows that they are fed as they were.
+    """
+    earlier = {}
+    for name, (depth, loss) in description.pop("networks").items():
+        layers = [{"tensor": f"networks.{name}.{i}"} for i in range(depth)]
+        earlier[name] = {"class": "Ensemble", "fields": {"layers": layers, "loss": loss}}
+    description["learned"] = {"models": {}, "loggers": {}, "earlier": earlier, "new_share": 0.0}
+
+
 RESULT = Format(
     "result",
     "`tdformer evaluate --save` or Result.save",
     (_from_version_1, _from_version_2, _from_version_3, _from_version_4, _from_version_5),
 )
-EVALUATOR = Format("evaluator", "`tdformer fit --save` or Evaluator.save")
+EVALUATOR = Format(
+    "evaluator", "`tdformer fit --save` or Evaluator.save", (_evaluator_from_version_1,)
+)
 POLICY = Format(
     "policy",
     "`tdformer improve --save` or Policy.save",

@@ -13,7 +13,6 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
-from tdformer.evaluation.fit.fit import Fit
 from tdformer.policies.targets import Target
 from tdformer.settings.thresholds import NOTABLE
 from tdformer.settings.tuning import Tuning
@@ -25,6 +24,7 @@ from tdformer.transitions.log import Passes
 from tdformer.transitions.neighbours import nearest
 from tdformer.values.critics.base import SUMMING, Features, Solved
 from tdformer.values.features.pairs import PairKernel
+from tdformer.values.groundwork import Groundwork, LoggedPairs
 from tdformer.values.sums import DenseEquations, DenseSolution, Sums, dense_sums
 
 _DECAYS = (1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0, 100.0)
@@ -69,27 +69,23 @@ class ActionKernel(Features):
         return torch.cat(chosen)
 
     @classmethod
-    def suits(cls, fit: Fit, on_policy: bool) -> bool:
+    def suits(cls, ground: Groundwork, on_policy: bool) -> bool:
         return not on_policy
 
     @classmethod
     def solve(
-        cls, fit: Fit, passes: Passes, targets: Sequence[Target], earlier: Self | None
+        cls, ground: Groundwork, passes: Passes, targets: Sequence[Target], earlier: Self | None
     ) -> list[Solved]:
-        log = fit.log
-        settings = fit.settings
-        own = fit.pair_kernel
+        log = ground.log
+        settings = ground.settings
+        own = ground.pair_kernel
         found = list[Solved]()
         assert own.landmarks
         passes.sample.on(settings.device).keep_for_rereading(own.scores_key)
         kernel = moved(own, settings.device)
         bare = replace(own, landmarks=None)
-        work = partial(dense_sums, kernel, targets, settings, amounts=log.amounts)
-        work = partial(work, regressands=[fit.backups])
-        sums = passes.run(SUMMING, work)
-        penalty = kernel.penalty()
-        choose = partial(_best_decay, sums, penalty, log.can_hold_out, settings.tuning)
-        decay = fit.kept(("decay", passes.share), choose)
+        sums, decay = _summed(ground, passes, kernel, targets)
+        penalty = ground.pair_penalty
         # A model's sample lacks some folds, and there is nothing to leave out for those.
         can_hold_out = [
             x and bool(y.any()) for x, y in zip(log.can_hold_out, sums.gram, strict=True)
@@ -99,7 +95,7 @@ class ActionKernel(Features):
             equations = sums, penalty, decay, i, log.amounts
             first = DenseSolution(kernel, settings.stages, can_hold_out, *equations)
             blank = cls(bare, own.actions, torch.zeros(0), own.landmarks.keys, choices)
-            solved = SolvedPairs(fit, passes, target, first, sums.functionals[i], blank)
+            solved = SolvedPairs(ground, passes, target, first, sums.functionals[i], blank)
             found.append(solved.stabilised(partial(with_more_decay, first), NOTABLE))
         return found
 
@@ -131,27 +127,42 @@ class SolvedPairs(Solved):
     critic: ActionKernel
 
     def with_sums(self, sums: Sums, passes: Passes) -> "SolvedPairs":
-        can_hold_out = self.fit.log.can_hold_out
+        can_hold_out = self.ground.log.can_hold_out
         first = replace(self.solution, sums=sums, target=0, can_hold_out=can_hold_out)
         solved = replace(self, passes=passes, functionals=sums.functionals[0])
         return solved.stabilised(partial(with_more_decay, first), NOTABLE)
 
     def stabilised(self, damped: Callable[[float], DenseSolution], share: float) -> "SolvedPairs":
         """Return the first of damped(1), damped(10), … with at most that share of wild values."""
-        tuning = self.fit.settings.tuning
+        tuning = self.ground.settings.tuning
         for raises in range(_DECAY_RAISES + 1):
             solution = damped(10**raises)
             critic = replace(self.critic, weights=solution.weights[:, -1].cpu().clone())
             found = replace(self, solution=solution, critic=critic)
-            if 1 - _share_within(found.state_values[:, 0], self.fit.log.bounds, tuning) <= share:
+            if 1 - _share_within(found.state_values[:, 0], self.ground.log.bounds, tuning) <= share:
                 break
         return found
 
     def greedy_support(self) -> Tensor:
         """Return the action that was taken at each of the critic's keys."""
-        landmarks = self.fit.pair_kernel.landmarks
+        landmarks = self.ground.pair_kernel.landmarks
         assert landmarks
-        return self.fit.log.pool.actions[landmarks.tokens]
+        return self.ground.log.pool.actions[landmarks.tokens]
+
+
+def _summed(
+    ground: Groundwork, passes: Passes, kernel: PairKernel, targets: Sequence[Target]
+) -> tuple[Sums, float]:
+    """Return the targets' sums, and the decay. Only the lookaheads differ from call to call."""
+    log, known = ground.log, ground.logged_pairs.get(passes.share)
+    work = partial(dense_sums, kernel, targets, ground.settings, amounts=log.amounts)
+    if known:
+        sums = passes.run(SUMMING, partial(work, only_lookaheads=True))
+        return replace(sums, gram=known.sums.gram, rewards=known.sums.rewards), known.decay
+    sums = passes.run(SUMMING, partial(work, regressands=[ground.kernel_values.backups]))
+    decay = _best_decay(sums, ground.pair_penalty, log.can_hold_out, ground.settings.tuning)
+    ground.logged_pairs[passes.share] = LoggedPairs(replace(sums, lookaheads=()), decay)
+    return sums, decay
 
 
 def with_more_decay(solution: DenseSolution, factor: float) -> DenseSolution:

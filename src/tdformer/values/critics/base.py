@@ -9,7 +9,6 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from tdformer.evaluation.fit.fit import Fit
 from tdformer.logs.columns.states import StateSchema
 from tdformer.policies.targets import Target
 from tdformer.settings.tuning import Tuning
@@ -20,6 +19,7 @@ from tdformer.transitions.batch import Batch
 from tdformer.transitions.log import Passes, spaced
 from tdformer.values.errors import Errors
 from tdformer.values.features.nystrom import Nystrom
+from tdformer.values.groundwork import Groundwork
 from tdformer.values.lstd import Solution
 from tdformer.values.sums import Sums
 
@@ -82,12 +82,12 @@ class Features(Critic):
 
     @classmethod
     @abstractmethod
-    def suits(cls, fit: Fit, on_policy: bool) -> bool: ...
+    def suits(cls, ground: Groundwork, on_policy: bool) -> bool: ...
 
     @classmethod
     @abstractmethod
     def solve(
-        cls, fit: Fit, passes: Passes, targets: Sequence[Target], earlier: Self | None
+        cls, ground: Groundwork, passes: Passes, targets: Sequence[Target], earlier: Self | None
     ) -> list["Solved"]:
         """Choose features or take the `earlier` ones, sum the log, and solve for each target.
 
@@ -98,7 +98,7 @@ class Features(Critic):
         """Return the critic with its sums, for labels that are numbered as in that schema."""
         return self
 
-    def doubts(self, fit: Fit) -> list[Caveat]:
+    def doubts(self, ground: Groundwork) -> list[Caveat]:
         """Return the doubts about using these features on a log that they were not chosen on."""
         return []
 
@@ -112,7 +112,7 @@ class Solved:
         errors: those of each amount, if the pass that solved it has weighed them too.
     """
 
-    fit: Fit
+    ground: Groundwork
     passes: Passes
     target: Target
     solution: Solution
@@ -123,10 +123,10 @@ class Solved:
     @cached_property
     def state_values(self) -> Tensor:
         """Return the values of some logged states, to check the solution on, (states, amounts)."""
-        pool = self.fit.log.pool
+        pool = self.ground.log.pool
         design = self.solution.design
         policy = design.decisions(pool, self.target)
-        tokens = spaced(len(pool), self.fit.settings)
+        tokens = spaced(len(pool), self.ground.settings)
         return design.read(pool.states[tokens], self.solution.by_amount[..., -1], policy[tokens])
 
     @property
@@ -140,7 +140,7 @@ class Solved:
         That times a fitted visit ratio is the token's weight in an estimate.
         """
         sample = self.sample
-        summed = self.passes.share * self.fit.log.totals.transitions
+        summed = self.passes.share * self.ground.log.totals.transitions
         return summed / max(len(sample.sources), 1) * sample.sample_weights * sample.is_source
 
     @property

@@ -17,7 +17,6 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
-from tdformer.evaluation.fit.fit import Fit
 from tdformer.logs.columns.states import StateSchema
 from tdformer.policies.targets import LoggingPolicy, Target
 from tdformer.settings.thresholds import ENOUGH
@@ -25,9 +24,11 @@ from tdformer.settings.tuning import TUNING, Tuning
 from tdformer.support.storage import Description, Tensors
 from tdformer.transitions import weighted
 from tdformer.transitions.actions import ActionSpace, best_allowed, ranks, stored_actions
-from tdformer.transitions.log import Passes
+from tdformer.transitions.log import Log, Passes
+from tdformer.transitions.table import StateTable
 from tdformer.values.critics.base import SUMMING, Features, Solved, pack, unpack
-from tdformer.values.features.counts import Moves, StateTable, TableSolution, TableSums, count
+from tdformer.values.features.counts import Moves, TableSolution, TableSums, count
+from tdformer.values.groundwork import Groundwork
 
 _CAUTION = 2.0  # standard errors off a table's action values, against lucky ones
 
@@ -66,18 +67,18 @@ class Table(Features):
         return best_allowed(support[self.table.locate(states)], mask)
 
     @classmethod
-    def suits(cls, fit: Fit, on_policy: bool) -> bool:
-        return fit.is_table(on_policy)
+    def suits(cls, ground: Groundwork, on_policy: bool) -> bool:
+        return ground.counts_states if on_policy else ground.counts_pairs
 
     @classmethod
     def solve(
-        cls, fit: Fit, passes: Passes, targets: Sequence[Target], earlier: Self | None
+        cls, ground: Groundwork, passes: Passes, targets: Sequence[Target], earlier: Self | None
     ) -> list[Solved]:
-        log = fit.log
-        horizon = fit.settings.stages
+        log = ground.log
+        horizon = ground.settings.stages
         found = list[Solved]()
         sums = passes.run(SUMMING, partial(count, targets, horizon))
-        if fit.request.earlier and earlier and earlier.sums:
+        if ground.request.earlier and earlier and earlier.sums:
             sums += earlier.sums
         table = StateTable.scaled(sums.rows, log.schema)
         for i, target in enumerate(targets):
@@ -89,7 +90,7 @@ class Table(Features):
                 critic = cls(table, solution.state_values, None, log.actions, solution.q())
             pairs = (0, 0, 0, 0, 0, len(solution.design.pairs))
             functionals = torch.nn.functional.pad(sums.functionals, pairs)
-            found.append(SolvedTable(fit, passes, target, solution, functionals, critic))
+            found.append(SolvedTable(ground, passes, target, solution, functionals, critic))
         return found
 
     def recoded(self, schema: StateSchema, own: StateSchema) -> Self:
@@ -125,7 +126,7 @@ class SolvedTable(Solved):
 
     def usual_error(self, amount: int = 0) -> float:
         """Return the standard deviation of the TD errors within a pair."""
-        log = self.fit.log
+        log = self.ground.log
         freedom = max(1 - len(self.solution.design.pairs) / log.totals.transitions, 1e-9)
         sources = log.sample.sources
         squares = self.td_errors[sources, amount].square()
@@ -143,10 +144,10 @@ class SolvedTable(Solved):
         return ranks(self.solution.q() - doubt, popularity, counts >= enough)
 
 
-def value_iteration(fit: Fit) -> Iterator[Table]:
+def value_iteration(log: Log, passes: Passes) -> Iterator[Table]:
     """Yield the logging policy's values after 0, 1, 2, … backups."""
-    sums = fit.passes.run(SUMMING, partial(count, [LoggingPolicy()], None))
-    table = StateTable.scaled(sums.rows, fit.log.schema)
+    sums = passes.run(SUMMING, partial(count, [LoggingPolicy()], None))
+    table = StateTable.scaled(sums.rows, log.schema)
     solution = TableSolution.of(table, sums.moves, None, 1, ())
     weights = torch.zeros_like(solution.weights)
     while True:

@@ -7,27 +7,22 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from scipy.sparse import csr_array, diags_array, eye_array
 from scipy.sparse.csgraph import breadth_first_order, connected_components
 from scipy.sparse.linalg import SuperLU, gmres, splu
 from torch import Tensor
 
 from tdformer.logs.columns import Flags, Floats, Integers
-from tdformer.logs.columns.states import StateSchema
 from tdformer.policies.targets import Target
 from tdformer.settings.thresholds import ENOUGH, SMALL_TABLE
 from tdformer.settings.tuning import Tuning
 from tdformer.support.parallel import added
-from tdformer.support.rows import distinct, row_keys
 from tdformer.td.context import Context, and_one_more
 from tdformer.transitions.actions import Decisions
 from tdformer.transitions.batch import Batch
 from tdformer.transitions.log import Log
-from tdformer.transitions.neighbours import nearest
+from tdformer.transitions.table import StateTable
 from tdformer.values.lstd import Design, Solution
-
-_SAME_STATE = 1e-4  # in standard deviations; rounding to float32 moves a state less
 
 _NEVER_HELD_OUT = -1
 _CELLS_IN_A_CHUNK = 2**19
@@ -52,60 +47,6 @@ def is_table(log: Log, on_policy: bool, tuning: Tuning) -> bool:
     ids = (all(labels) or (whole and len(labels) == 1)) and not schema.clocks
     small = states <= SMALL_TABLE and (whole or states <= visits / 2)
     return ids or small or states <= min(max(1, visits / ENOUGH), tuning.pool_rows)
-
-
-@dataclass(frozen=True, eq=False)
-class StateTable:
-    """A state table has distinct states in sorted order, and one more entry for any other.
-
-    `scale` makes columns comparable, to find the nearest row. It is empty if states are ids.
-    """
-
-    rows: Tensor
-    scale: Tensor
-
-    @classmethod
-    def of(cls, states: Tensor) -> "StateTable":
-        return cls(states[np.unique(row_keys(states), return_index=True)[1]], states.new_zeros(0))
-
-    @classmethod
-    def scaled(cls, rows: Tensor, schema: StateSchema) -> "StateTable":
-        labels = schema.category_counts
-        varies = (rows != rows[0]).any(dim=0)
-        are_ids = all(labels) or (len(labels) == schema.history and (rows == rows.round()).all())
-        scale = (1 / rows.std(dim=0, correction=0)).where(varies, 0)
-        return cls(rows, scale[:0] if are_ids else scale)
-
-    @property
-    def size(self) -> int:
-        return len(self.rows) + 1
-
-    def locate(self, states: Tensor) -> Tensor:
-        """Return each state's entry.
-
-        One that the table lacks takes the nearest, unless it is an id.
-        """
-        wanted = row_keys(states)
-        other = len(self.rows)
-        place = np.searchsorted(self._keys, wanted).clip(max=other - 1)
-        index = torch.from_numpy(np.where(self._keys[place] == wanted, place, other))
-        if len(self.scale) and (absent := index == other).any():
-            first, kind = distinct(states[absent])
-            origin = self.rows[0]
-            queries, rows = ((x - origin) * self.scale for x in (states[absent][first], self.rows))
-            index[absent] = nearest(queries, rows, 1, torch.float64)[kind, 0]
-        return index
-
-    def unseen(self, states: Tensor, tuning: Tuning) -> Tensor:
-        index = self.locate(states)
-        if not len(self.scale):
-            return index == len(self.rows)
-        gaps: Tensor = ((states - self.rows[index]) * self.scale).norm(dim=1)
-        return gaps > _SAME_STATE
-
-    @cached_property
-    def _keys(self) -> NDArray[np.void]:
-        return row_keys(self.rows)
 
 
 class Moves(NamedTuple):

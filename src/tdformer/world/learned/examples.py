@@ -19,8 +19,8 @@ class Effort:
         others: the most for a network whose errors do not compound along a rollout.
     """
 
-    moves: tuple[int, int] = (2000, 8000)
-    others: int = 3000
+    moves: tuple[int, int]
+    others: int
 
 
 @dataclass(frozen=True, eq=False)

@@ -54,21 +54,20 @@ class Spaces:
     folds: int
 
 
-def fit_learned(steps: Steps, spaces: Spaces, trainer: Trainer, effort: Effort) -> LearnedModel:
-    """Fit a model to the steps. It is the same however many threads there are."""
+def fit_learned(material: "Material", trainer: Trainer, effort: Effort) -> LearnedModel:
+    """Fit a model. It is the same however many threads there are."""
     with on_one_thread():
-        return _Fitting(steps, spaces, effort).model(trainer)
+        return material.model(trainer, effort)
 
 
 @dataclass(frozen=True, eq=False)
-class _Fitting:
+class Material:
     steps: Steps
     spaces: Spaces
-    effort: Effort
 
-    def model(self, trainer: Trainer) -> LearnedModel:
+    def model(self, trainer: Trainer, effort: Effort) -> LearnedModel:
         """The model recalls the action before if the errors of a first one go with that."""
-        teacher = Teacher(trainer, self._members, self.effort)
+        teacher = Teacher(trainer, self.members, effort)
         forgetful = self._forgetful_inputs
         recalling = replace(forgetful, recalls=True)
         if earlier := trainer.earlier.get("dynamics"):
@@ -79,7 +78,7 @@ class _Fitting:
             first = self._fitted(forgetful, teacher)
             return self._fitted(recalling, teacher) if self._needs_past(first, trainer) else first
         brief = Effort(moves=(_TRIAL_STEPS, _TRIAL_STEPS), others=_TRIAL_STEPS)
-        trial = self._fitted(forgetful, Teacher(replace(trainer, earlier={}), self._members, brief))
+        trial = self._fitted(forgetful, Teacher(replace(trainer, earlier={}), self.members, brief))
         return self._fitted(recalling if self._needs_past(trial, trainer) else forgetful, teacher)
 
     def _fitted(self, inputs: Inputs, teacher: Teacher) -> LearnedModel:
@@ -200,7 +199,7 @@ class _Fitting:
         return rows > _LARGE_FROM and cells >= _WIDE_FROM and has_every_fold
 
     @property
-    def _members(self) -> int:
+    def members(self) -> int:
         return _MEMBERS_IF_LARGE if self._is_large else self.spaces.folds
 
     @cached_property
@@ -266,7 +265,7 @@ class _Fitting:
         if not self._is_large:
             return []
         is_long = self.steps.steps_after >= _JUDGED_AHEAD
-        each = [(is_long & (self.steps.fold == k)).nonzero()[:, 0] for k in range(self._members)]
+        each = [(is_long & (self.steps.fold == k)).nonzero()[:, 0] for k in range(self.members)]
         if min(map(len, each)) < _JUDGED_FORECASTS:
             return []
         return [x[torch.linspace(0, len(x) - 1, _JUDGED_FORECASTS).long()] for x in each]

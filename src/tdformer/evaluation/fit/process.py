@@ -1,0 +1,167 @@
+"""The process that made a log, as far as the log shows it: its dynamics, and its logging policy."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from tdformer.evaluation.fit.learning import FOR_MEMORY, Learning
+from tdformer.evaluation.fit.propensities import CountedLogger, FittedLogger, Logger
+from tdformer.logs.streaming.piece import Piece
+from tdformer.settings.thresholds import FOLDS, LEAST_EXAMPLES
+from tdformer.support.hashing import below
+from tdformer.transitions.batch import Batch
+from tdformer.transitions.log import Passes
+from tdformer.values.groundwork import Groundwork
+from tdformer.world.base import Starts
+from tdformer.world.learned.examples import Effort
+from tdformer.world.learned.fitting import Material, Spaces, fit_learned
+from tdformer.world.learned.model import LearnedModel
+from tdformer.world.steps import Steps
+
+_MOST_CELLS = 2**23  # of the states that the model is fitted to, which bounds their memory
+_CHECKED_STEPS = 256  # in a row, so that the checked rows come from many episodes
+_MOST_DRAWS = 8  # of the model's next state, against which a real one is set
+_USUAL_DISAGREEMENT = 0.99  # the quantile of the members', on logged transitions
+_DRAWS_STREAM = 14
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class HeldOutSteps:
+    """These are the steps from a sample's tokens, each by the member that has not seen it.
+
+    There are several `draws` for a small log. Rows go through all the tokens for each in turn.
+
+    Attributes:
+        amounts, ending: as in a model's `Step`.
+        usual_disagreement: the members seldom disagree more than this on a logged transition.
+    """
+
+    next_states: Tensor
+    amounts: Tensor
+    ending: Tensor
+    draws: int
+    usual_disagreement: float
+
+
+@dataclass(frozen=True, eq=False)
+class Process:
+    """Its parts are made when they are first needed. None depends on a policy to be valued."""
+
+    ground: Groundwork
+    passes: Passes
+    learning: Learning
+
+    @cached_property
+    def logger(self) -> Logger:
+        log, settings = self.ground.log, self.ground.settings
+        assert log.actions
+        if log.actions.labels and self.ground.counts_pairs:
+            return CountedLogger.fit(log.sample, len(log.actions.labels), settings)
+        if self._key not in self.learning.loggers:
+            self.learning.loggers[self._key] = FittedLogger.fit(
+                log.sample,
+                self.ground.scaler,
+                log.actions,
+                self.learning.trainer(self._prefix, settings),
+                steps=settings.tuning.short_training,
+            )
+        return self.learning.loggers[self._key]
+
+    @property
+    def has_model(self) -> bool:
+        """Tell whether the model is at hand, with no training."""
+        return self._key in self.learning.models
+
+    @property
+    def model(self) -> LearnedModel:
+        if not self.has_model:
+            settings = self.ground.settings
+            effort = Effort(moves=settings.tuning.training, others=settings.tuning.short_training)
+            trainer = self.learning.trainer(self._prefix, settings)
+            self.learning.models[self._key] = fit_learned(self.material, trainer, effort)
+        return self.learning.models[self._key]
+
+    @cached_property
+    def rows(self) -> Piece:
+        """Return as many of the log's rows as networks are trained on."""
+        most = _MOST_CELLS // len(self.ground.log.schema.names)
+        return self.passes.drawn(min(self.ground.settings.tuning.model_rows, most))
+
+    @cached_property
+    def material(self) -> Material:
+        log = self.ground.log
+        assert log.actions
+        spaces = Spaces(
+            schema=log.schema,
+            scaler=self.ground.scaler,
+            actions=log.actions,
+            has_ids=log.has_ids(self.ground.settings.tuning),
+            folds=FOLDS,
+        )
+        return Material(self._steps_of(self.rows), spaces)
+
+    @cached_property
+    def sampled_steps(self) -> Steps:
+        """Return the steps of the log's sample."""
+        if self.passes.kept is self.ground.log.sample and len(self.rows) == self.passes.pieces.rows:
+            return self.material.steps
+        return self._steps_of(Piece.concatenate(self.ground.log.survey.sample))
+
+    @cached_property
+    def checked_sample(self) -> Batch:
+        """Return rows that the model is checked on. Each is unseen by some member."""
+        layout = self.passes.layout
+        if self.material.members == FOLDS:
+            return self.ground.log.sample
+        rows = self.rows[layout.folds(self.rows) < self.material.members]
+        share = self.ground.settings.tuning.checked_rows / len(rows)
+        return layout.batch(rows[below(layout.stretches(rows, _CHECKED_STEPS), share)])
+
+    @cached_property
+    def held_out_steps(self) -> HeldOutSteps:
+        sample, log, settings = self.checked_sample, self.ground.log, self.ground.settings
+        steps = self.sampled_steps if sample is log.sample else self.material.steps
+        draws = min(max(settings.tuning.sample_rows // log.totals.rows, 1), _MOST_DRAWS)
+        rows = steps.locate(sample.row).repeat(draws)
+        state = self.model.reset(Starts.logged(steps, rows), member=steps.fold[rows])
+        uniform = torch.from_numpy(settings.rng(_DRAWS_STREAM).random(len(rows)))
+        step = self.model.step(state, steps.actions[rows], uniform)
+        disagreement = step.disagreement[: len(sample)][sample.is_source]
+        return HeldOutSteps(
+            next_states=step.next_state.observations,
+            amounts=step.amounts,
+            ending=step.ending,
+            draws=draws,
+            usual_disagreement=float(disagreement.quantile(_USUAL_DISAGREEMENT)),
+        )
+
+    @property
+    def model_leads(self) -> bool:
+        """Tell whether the model has seen about all the rows, so that TD need only check it."""
+        return self.ground.log.totals.rows <= self.ground.settings.tuning.model_leads
+
+    def beside_model(self, passes: Passes) -> Passes:
+        """Return the passes for TD beside the model. Where that leads, they read its sample."""
+        sample, log = self.checked_sample, self.ground.log
+        passes = replace(passes, sample=sample)
+        of_starts = sample.sample_weights[sample.starts.token]
+        has_few_starts = of_starts.count_nonzero() < LEAST_EXAMPLES
+        if sample is log.sample or has_few_starts or not self.model_leads:
+            return passes
+        share = len(sample.sources) / log.totals.transitions
+        return replace(passes, kept=sample, episodes=float(of_starts.sum()), share=share)
+
+    def _steps_of(self, rows: Piece) -> Steps:
+        log = self.ground.log
+        assert log.actions
+        return Steps.of(rows.recoded(log.schema), self.passes.layout.folds(rows), log.actions)
+
+    @property
+    def _prefix(self) -> str:
+        return FOR_MEMORY if self.ground.request.for_memory else ""
+
+    @property
+    def _key(self) -> str:
+        return Learning.key(self._prefix, self.ground.log.schema)

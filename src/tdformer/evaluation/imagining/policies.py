@@ -1,0 +1,79 @@
+"""Rolling some policies out in a fit's model, for their values."""
+
+from collections.abc import Iterator, Sequence
+
+from tdformer.evaluation.fit.fit import Fit
+from tdformer.evaluation.imagining.recording import Recorder, UnansweredError
+from tdformer.evaluation.imagining.returns import Imagined, Ledger
+from tdformer.evaluation.imagining.runs import Blocks, Runs, Timeline
+from tdformer.policies.targets import Target
+from tdformer.settings.thresholds import FAR_GAP
+from tdformer.support.progress import working
+from tdformer.transitions.survey import episode_worth
+from tdformer.world.base import Starts
+
+_RUNS_AT_ONCE = 4096  # a step's overhead is then spread thin, and its arrays stay in the cache
+_CELLS_AT_ONCE = 30_000_000  # that are recorded, which bounds their memory
+_STARTS_STREAM = 10
+
+
+def imagine(fit: Fit, targets: Sequence[Target]) -> list[Imagined | UnansweredError]:
+    """Return what comes of each policy's rollouts, or why nothing does."""
+    settings, starts = fit.settings, Starts(fit.start_states)
+    timeline = Timeline.of(settings)
+    order = settings.rng(_STARTS_STREAM).permutation(len(starts))
+    recorder = Recorder(
+        model=fit.process.model,
+        starts=starts,
+        blank_action=fit.log.sample.actions[0],
+        most_runs=len(_blocks(fit, timeline, policy_work=0).runs(order)),
+        leaving_ends=_leaving_ends(fit),
+        settings=settings,
+    )
+    strange = FAR_GAP * fit.process.held_out_steps.usual_disagreement
+    blocks = [_blocks(fit, timeline, target.work) for target in targets]
+    runs = [each.runs(order) for each in blocks]
+    found: list[Imagined | UnansweredError] = []
+    with working("Rolling the policies out", settings.progress):
+        for part in companies(runs, cells_per_step=len(fit.log.schema.names) + 16):
+            records = recorder.record(targets[part], runs[part])
+            for record, own_runs, own_blocks in zip(records, runs[part], blocks[part], strict=True):
+                if isinstance(record, UnansweredError):
+                    found.append(record)
+                else:
+                    found.append(Ledger(record, own_runs, own_blocks, settings).imagined(strange))
+    return found
+
+
+def companies(every: Sequence[Runs], cells_per_step: int) -> Iterator[slice]:
+    """Yield the policies that are rolled out together, as slices."""
+    first = 0
+    for stop in range(1, len(every) + 1):
+        with_next = every[first : stop + 1]
+        runs = sum(map(len, with_next))
+        cells = cells_per_step * sum(int(x.lifetime.sum()) for x in with_next)
+        if stop == len(every) or runs > _RUNS_AT_ONCE or cells > _CELLS_AT_ONCE:
+            yield slice(first, stop)
+            first = stop
+
+
+def _blocks(fit: Fit, timeline: Timeline, policy_work: int) -> Blocks:
+    """Return as many blocks as a fixed amount of work allows."""
+    settings, model = fit.settings, fit.process.model
+    steps = episode_worth(fit.log.totals, settings.gamma, settings.stages)
+    work_of_a_run = steps * (policy_work + model.moves.network.weights_per_member)
+    least, most = settings.tuning.rollouts
+    runs = min(max(settings.tuning.rollout_work / work_of_a_run, least), most)
+    return Blocks.of_about(runs, model.members, timeline)
+
+
+def _leaving_ends(fit: Fit) -> bool:
+    """Tell whether to leave the log's range counts as a termination.
+
+    It does where episodes can end and going on pays, since a failure that the log never shows
+    looks like this.
+    """
+    ongoing = fit.process.model.ongoing
+    assert ongoing
+    mean = float(ongoing.reward.mean)
+    return fit.log.totals.terminates and (mean < 0 if fit.log.is_cost else mean > 0)

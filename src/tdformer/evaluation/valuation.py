@@ -1,0 +1,57 @@
+"""A policy's scores, with all that a result keeps beside them."""
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from tdformer.evaluation.scores import Score
+from tdformer.logs.notes import Note
+from tdformer.logs.streaming.piece import Piece
+from tdformer.transitions.batch import UnitSums
+from tdformer.transitions.survey import Range, Totals
+from tdformer.values.critics.base import Critic, Features
+from tdformer.values.held_out import Explanation, SampleChecks
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """Statistics let a result take further transitions without the earlier ones.
+
+    Attributes:
+        share: of the gap between TD and the returns, in the value. It stays as first chosen.
+        stretch: the step at multiples of which traces were cut.
+        errors, surprises: for each amount, the sums and the range of the held-out TD errors.
+        given: the user's start states.
+        weight_unit: the sample weight that counts as 1 in these sums. None if the log had none.
+    """
+
+    features: Features
+    share: float
+    stretch: int
+    totals: Totals
+    errors: list[UnitSums]
+    checks: SampleChecks
+    surprises: list[Range]
+    given: Tensor | None
+    weight_unit: float | None = None
+
+
+@dataclass(frozen=True)
+class Valuation:
+    """A valuation has one policy's scores, and what a result keeps beside them.
+
+    Attributes:
+        critics: by the name of the estimator that each belongs to. A policy with memory has none.
+        unanswered: the estimators that the policy failed.
+        steps: some logged ones, to fit the logging policy's advantages to.
+        greedy_support: what a policy that is greedy for a critic needs.
+    """
+
+    scores: list[Score]
+    critics: dict[str, Critic] = field(default_factory=dict)
+    notes: tuple[Note, ...] = ()
+    unanswered: tuple[str, ...] = ()
+    statistics: Statistics | None = None
+    explanation: Explanation | None = None
+    steps: Piece | None = None
+    greedy_support: Tensor | None = None

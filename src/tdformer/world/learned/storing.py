@@ -1,0 +1,19 @@
+"""The classes that a stored model is made of. Their names and fields are part of its file."""
+
+from tdformer.logs.columns.states import StateField, StateSchema
+from tdformer.networks.ensemble import Ensemble
+from tdformer.transitions.actions import ContinuousActions, DiscreteActions
+from tdformer.transitions.scaling import Scaler, Warp
+from tdformer.world.learned.amounts import MeanAmounts, Payments, Scatter
+from tdformer.world.learned.columns import Columns, Constraints, Labels, Numbers
+from tdformer.world.learned.endings import Endings, Limit
+from tdformer.world.learned.inputs import Inputs
+from tdformer.world.learned.model import LearnedModel
+from tdformer.world.learned.moves import Moves, Noise
+
+MODEL_CLASSES = (
+    *(LearnedModel, StateSchema, StateField, Ensemble),
+    *(Inputs, Scaler, Warp, ContinuousActions, DiscreteActions),
+    *(Moves, Noise, Columns, Constraints, Labels, Numbers),
+    *(Endings, Limit, Payments, MeanAmounts, Scatter),
+)
