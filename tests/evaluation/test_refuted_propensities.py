@@ -65,7 +65,8 @@ def test_the_propensities_of_another_logger_are_refuted(rng):
 
 def test_a_slight_error_that_rewards_magnify_does_not_decide(rng):
     state = 10 * rng.choice([-1, 1], ROWS)
-    result = evaluated(bandit(rng, state, 0.5 + 0.004 * state, stated=0.5))
+    result = evaluated(bandit(rng, state, 0.5 + 0.003 * state, stated=0.5))
+    assert any("may be slightly off" in note for note in result.assumptions)
     assert result.value == pytest.approx(state.mean() - 0.3, abs=0.05)
 
 

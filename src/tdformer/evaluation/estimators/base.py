@@ -13,13 +13,15 @@ from tdformer.evaluation.core.targets import Target
 from tdformer.evaluation.critics.base import Critic, Solved
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.scores import Score, Terms, events_unseen
+from tdformer.logs.notes import Note
 
 
 class Scored(NamedTuple):
-    """A score comes with the `critic` that belongs to it, if it has its own."""
+    """A score comes with the `critic` that belongs to it, if it has its own, and any `notes`."""
 
     score: Score
     critic: Critic | None = None
+    notes: tuple[Note, ...] = ()
 
 
 @dataclass(frozen=True)

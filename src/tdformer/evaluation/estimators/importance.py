@@ -41,10 +41,15 @@ from tdformer.evaluation.estimators.distributions import of_episodes
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.fit.propensities import Logger
 from tdformer.evaluation.scores import EITHER, PROPENSITIES, Diagnostics, Score
+from tdformer.logs.notes import Note
 from tdformer.logs.streaming.piece import LOG_PROPENSITIES
 from tdformer.td.scan import accumulate
 
 _NAMES = ("importance", "doubly-robust")
+_CONTRADICTED = (
+    "The doubly robust estimate contradicts plain importance weighting, which therefore has no "
+    "say. The propensities in {} may be slightly off."
+)
 _LOG_LIMIT = 300.0  # the square of such a weight is still finite
 
 
@@ -127,12 +132,17 @@ def _score(solved: Solved, td: Score) -> list[Scored]:
         return Score(_NAMES[k], terms, *doubts, assumes=(PROPENSITIES, EITHER)[k], refutation=code)
 
     plain, robust = (td.each(partial(scored, k)) for k in range(2))
+    notes: tuple[Note, ...] = ()
     if not (logger or beyond):
-        plain = plain.each(partial(_checked_against, robust, fit))
+        checked = plain.each(partial(_checked_against, robust, fit))
+        if plain.refutation and not checked.refutation:
+            notes = (Note("sentence", (_CONTRADICTED.format(log.propensities),)),)
+        plain = checked
     # Weights that do not average 1 are wrong, or have missed episodes.
     distribution = partial(of_episodes, sums.episodes) if ratio is None else None
     return [
-        Scored(replace(x, distribution=own)) for x, own in ((plain, distribution), (robust, None))
+        Scored(replace(plain, distribution=None if notes else distribution), notes=notes),
+        Scored(replace(robust, distribution=None)),
     ]
 
 

@@ -154,6 +154,7 @@ def _of_others(
             every[0] = Scored(first.each(lambda x, _: replace(x, is_reserve=True)), bare.critic)
         if has_memory:  # TD's values are then only a rough guide, which the others correct
             every, notes = [Scored(x.score) for x in every[1:]], (*notes, _ABOUT_MEMORY)
+        notes += tuple(note for x in every for note in x.notes)
         moved = _shifts(plain, solved.target)
         scores = [_with_late_steps(_with_unshown(x.score, fit), plain, False) for x in every]
         scores = [_with_heavy_units(_with_doubts(x, moved, plain), fit) for x in scores]
