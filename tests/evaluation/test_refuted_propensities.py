@@ -93,6 +93,15 @@ def test_true_propensities_hold_under_weights_censoring_and_unlogged_masks(rng):
     assert not is_refuted(evaluated(bandit(rng, state, rng.choice([0, 0.6], len(state)))))
 
 
+def test_a_guessed_column_that_may_follow_the_action_leaves_both_readings_open(rng):
+    action = rng.integers(2, size=ROWS)
+    bought = 1 * (rng.random(ROWS) < 0.1 + 0.15 * action)
+    columns = {"tier": rng.integers(3, size=ROWS), "action": action, "bought": bought}
+    table = pd.DataFrame(columns).assign(propensity=0.5, reward=bought * rng.uniform(20, 80, ROWS))
+    result = tdformer.evaluate(tdformer.load(table, one_step=True), 1, policy=always)
+    assert (result.status, holds(result, 12.5)) == ("doubtful", True)
+
+
 def test_rounded_propensities_are_not_refuted(rng):
     columns = {"state": rng.integers(3, size=30_000), "action": rng.integers(7, size=30_000)}
     table = pd.DataFrame(columns).assign(reward=rng.normal(size=30_000), propensity=0.14)

@@ -39,7 +39,7 @@ from tdformer.evaluation.estimators.base import (
 )
 from tdformer.evaluation.estimators.distributions import of_episodes
 from tdformer.evaluation.fit.fit import Fit
-from tdformer.evaluation.fit.propensities import Logger
+from tdformer.evaluation.fit.propensities import Logger, has_outcome_in_state
 from tdformer.evaluation.scores import EITHER, PROPENSITIES, Diagnostics, Score
 from tdformer.logs.notes import Note
 from tdformer.logs.streaming.piece import LOG_PROPENSITIES
@@ -133,7 +133,7 @@ def _score(solved: Solved, td: Score) -> list[Scored]:
 
     plain, robust = (td.each(partial(scored, k)) for k in range(2))
     notes: tuple[Note, ...] = ()
-    if not (logger or beyond):
+    if not (logger or beyond or has_outcome_in_state(log.sample, tuning)):
         checked = plain.each(partial(_checked_against, robust, fit))
         if plain.refutation and not checked.refutation:
             notes = (Note("sentence", (_CONTRADICTED.format(log.propensities),)),)

@@ -248,7 +248,8 @@ def _about_propensities(fit: Fit) -> tuple[Note, ...]:
     message = (
         f"The logged actions refute the propensities in {fit.log.propensities}: in some states, an "
         "action was taken more often than they allow. They were set aside, so the value assumes "
-        "that nothing but the state drove the actions. Check the column, or name another with "
+        "that the state came before the action, and that nothing else drove it. Check the state "
+        "and that column, or name another with "
         f"{option('propensity')}. If it is the chance of one of two actions, name that with "
         f"{option('propensity_of')}."
     )

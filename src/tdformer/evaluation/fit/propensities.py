@@ -218,6 +218,8 @@ def refutes_propensities(logger: Logger, batch: Batch, tuning: Tuning) -> bool:
     is near the truth, the mean exceeds 1 by their χ² divergence. A mean below 1 refutes nothing,
     since some actions may have been ruled out by something that the state lacks.
     """
+    if has_outcome_in_state(batch, tuning):
+        return False
     logged = torch.from_numpy(batch.columns[LOG_PROPENSITIES])
     # Censored rows count too, or an action whose outcomes go missing would seem too rare.
     tokens = (torch.from_numpy(batch.has_columns) & logged.isfinite()).nonzero()[:, 0]
@@ -233,6 +235,19 @@ def refutes_propensities(logger: Logger, batch: Batch, tuning: Tuning) -> bool:
     sampled = math.sqrt(2) * t_half_width(errors.numpy(), tuning.reject)
     unseen = events_unseen(tuning.reject) * float(shares @ shares)  # rows with a ratio near 0
     return excess > sampled + unseen + _rounding(logged, weights, len(logger.usual), tuning)
+
+
+def has_outcome_in_state(batch: Batch, tuning: Tuning) -> bool:
+    """Tell whether episodes are of one step, and a column of the state repeats the reward.
+
+    That column followed the action, so it goes with the action under true propensities too.
+    """
+    if batch.discounts.any() or (batch.step[batch.sources] > 0).any():
+        return False
+    columns = torch.column_stack([batch.rewards, batch.states])[batch.sources]
+    scaled = (columns - columns.mean(dim=0)) / columns.std(dim=0, correction=0)
+    correlations = scaled[:, 0] @ scaled[:, 1:] / len(scaled)
+    return bool((correlations.abs() > 1 - tuning.rounding**0.5).any())
 
 
 def _has_likelihoods(logger: Logger, taken: Tensor, tuning: Tuning) -> bool:
