@@ -11,6 +11,7 @@ import pytest
 import tdformer
 from benchmarks.snapshots import Greedy, networks
 from tdformer import InputError
+from tdformer.world.learned import fitting
 from tests.decisions import GAMMA, exact_q, steered_value, steering, table_log
 from tests.processes import SHARED_LOGS, codes
 from tests.test_other_policies import holds
@@ -206,7 +207,7 @@ def test_a_policy_that_leaves_the_log_is_doubtful_and_is_not_picked():
     assert found.best == found.to_dict()["best"] == "mild"
 
 
-def test_a_policy_s_own_episodes_can_contradict_the_answer():
+def test_a_policy_s_own_episodes_can_contradict_the_answer(monkeypatch):
     rng, steps = np.random.default_rng(0), 30
     steady = np.arange(400) % 4 == 0
 
@@ -218,8 +219,8 @@ def test_a_policy_s_own_episodes_can_contradict_the_answer():
 
     loyal = np.ones(400, bool)
     log = episodes_of(step, rng.normal(size=(400, 1)), steps)
-    forgetful = Tuned(**FEW_CENTRES, link_errors=np.inf)  # earlier actions would give it away
-    result = forgetful.evaluate(log, GAMMA, policy=lambda x: np.ones(len(x), int))
+    monkeypatch.setattr(fitting, "LINK_ERRORS", np.inf)  # earlier actions would give it away
+    result = QUICK.evaluate(log, GAMMA, policy=lambda x: np.ones(len(x), int))
     assert result.estimates["model"].value < 8
     assert (result.estimator, result.value) == ("doubly-robust", pytest.approx(9.9, abs=0.3))
     assert holds(result, 9.9)

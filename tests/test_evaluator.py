@@ -14,7 +14,8 @@ import torch
 import tdformer
 from benchmarks.cases import ALWAYS
 from tdformer import InputError
-from tdformer.evaluation.dynamics import networks
+from tdformer.networks.training import Trainer
+from tdformer.world.learned import fitting
 from tests.decisions import steering, table_log
 from tests.processes import autoregression
 from tests.test_other_policies import holds
@@ -51,13 +52,13 @@ def loaded(frame):
 @pytest.fixture
 def steps_trained(monkeypatch):
     """The name and the most steps of each training."""
-    found, train = [], networks._trained
+    found, train = [], Trainer._trained
 
-    def counted(problem, start, steps, *rest):
+    def counted(trainer, problem, start, steps, pace):
         found.append((problem.name, steps))
-        return train(problem, start, steps, *rest)
+        return train(trainer, problem, start, steps, pace)
 
-    monkeypatch.setattr(networks, "_trained", counted)
+    monkeypatch.setattr(Trainer, "_trained", counted)
     return found
 
 
@@ -91,7 +92,7 @@ def test_a_stored_one_answers_the_same_with_no_training(fitted, steps_trained, t
     assert steps_trained == []
     with safetensors.safe_open(tmp_path / "fit", "pt") as file:
         assert (file.metadata()["version"], "every row" in file.metadata()["description"]) == (
-            "1",
+            "2",
             True,
         )
     with pytest.raises(InputError, match="not a tdformer result"):
@@ -214,7 +215,7 @@ def test_a_result_does_not_keep_its_fit_alive_and_nor_does_a_cycle():
         fitted = Tuned(**FEW_CENTRES).fit(steering(False, 15), GAMMA)
         found = fitted.compare({"damping": damping})
         fit = fitted._fits[True]
-        parts = [weakref.ref(x) for x in (fit, fit.log.sample, fit.model)]
+        parts = [weakref.ref(x) for x in (fit.parts, fit.log.sample, fit.process.model)]
         del fitted, fit
         assert [part() for part in parts] == [None] * 3
     finally:
@@ -222,11 +223,16 @@ def test_a_result_does_not_keep_its_fit_alive_and_nor_does_a_cycle():
     assert found.best == "damping"
 
 
-def test_a_large_logs_two_members_are_checked_on_rows_that_one_has_not_seen():
-    log, small = steering(False, 150), {"pool_rows": 1000, "wide_from": 0, "checked_rows": 600}
-    fitted = Tuned(**FEW_CENTRES, **small, network_width=32).fit(log, GAMMA)
+def test_a_large_logs_two_members_are_checked_on_rows_that_one_has_not_seen(monkeypatch):
+    log = steering(False, 150)
+    with monkeypatch.context() as small:
+        small.setattr(fitting, "_LARGE_FROM", 1000)
+        small.setattr(fitting, "_WIDE_FROM", 0)
+        small.setattr(fitting, "WIDTH", 32)
+        fitted = Tuned(**FEW_CENTRES, pool_rows=1000, checked_rows=600).fit(log, GAMMA)
     fit, result = fitted._fits[True], fitted.evaluate(damping)
-    assert (fit.model.members, fit.model_sample.fold_edges[2]) == (2, len(fit.model_sample))
+    sample = fit.process.checked_sample
+    assert (fit.process.model.members, sample.fold_edges[2]) == (2, len(sample))
     usual = Tuned(**FEW_CENTRES).evaluate(log, GAMMA, policy=damping)
     assert (result.estimator, result.status, holds(result, usual.value)) == ("model", "ok", True)
 

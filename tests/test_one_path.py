@@ -10,12 +10,15 @@ import torch
 from scipy import stats
 
 import tdformer
-from tdformer.evaluation.estimators.base import Estimator, Scored, on_sample
+from tdformer.evaluation.estimators.base import on_sample
+from tdformer.evaluation.estimators.inquiry import Estimator, Scored
 from tdformer.evaluation.estimators.logged import of_logging_policy
-from tdformer.evaluation.estimators.scoring import Valuation, valued
+from tdformer.evaluation.estimators.scoring import valued
+from tdformer.evaluation.estimators.td import TD
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.results.result import only_result
 from tdformer.evaluation.scores import Score
+from tdformer.evaluation.valuation import Valuation
 from tdformer.logs.streaming.opening import read_whole
 from tdformer.policies.targets import as_target
 from tdformer.settings.arguments import Settings
@@ -108,15 +111,15 @@ class Linear(Features):
         return Columns().read(states, self.weights)
 
     @classmethod
-    def suits(cls, fit, on_policy):
+    def suits(cls, ground, on_policy):
         return on_policy
 
     @classmethod
-    def solve(cls, fit, passes, targets, earlier):
-        sums = passes.run("Summing", partial(dense_sums, Columns(), targets, fit.settings))
-        found = DenseSolution(Columns(), None, fit.log.can_hold_out, sums, 0 * sums.gram[0], 0)
+    def solve(cls, ground, passes, targets, earlier):
+        sums = passes.run("Summing", partial(dense_sums, Columns(), targets, ground.settings))
+        found = DenseSolution(Columns(), None, ground.log.can_hold_out, sums, 0 * sums.gram[0], 0)
         critic = cls(found.weights[:, 0])
-        return [Solved(fit, passes, targets[0], found, sums.functionals[0], critic)]
+        return [Solved(ground, passes, targets[0], found, sums.functionals[0], critic)]
 
     def stored(self):
         return {}, {"weights": self.weights}
@@ -141,12 +144,16 @@ def test_a_new_kind_of_features_gets_the_passes_and_the_interval(tuned):
     assert result.interval[0] < 1 / (1 - GAMMA) < result.interval[1] < result.interval[0] + 3
 
 
-def matched_rewards(solved, td):
+class Matching(Estimator):
     """All that a new estimator takes: here the mean reward where the log did as the policy does."""
-    sample = solved.fit.log.sample
-    agrees = solved.target.remembered(sample).mean.gather(1, sample.actions[:, None])[:, 0]
-    rewards, counts = (on_sample(solved, x) for x in (agrees * sample.rewards, agrees))
-    return [Scored(Score("matching", replace(rewards, counts=counts.sums)))]
+
+    names = ("matching",)
+
+    def score(self, inquiry, target):
+        sample, solved = inquiry.fit.log.sample, inquiry.solutions[target].solved
+        agrees = target.remembered(sample).mean.gather(1, sample.actions[:, None])[:, 0]
+        rewards, counts = (on_sample(solved, x) for x in (agrees * sample.rewards, agrees))
+        return [Scored(Score("matching", replace(rewards, counts=counts.sums)))]
 
 
 def test_a_new_estimator_gets_the_interval_and_takes_part_in_the_choice():
@@ -156,8 +163,7 @@ def test_a_new_estimator_gets_the_interval_and_takes_part_in_the_choice():
     log = tdformer.load({"state": state, "action": action, "reward": reward}, one_step=True)
     fit = Fit.of(pieces := read_whole(log, 1), Settings(gamma=1), Request(with_actions=True))
     target = as_target(lookup([1, 1]), fit.log, fit.settings, is_table=True)
-    matching = Estimator(("matching",), lambda fit, target: None, matched_rewards)
-    result = only_result(valued(fit, [target], [matching])[0], fit, pieces)
+    result = only_result(valued(fit, [target], [TD, Matching()])[0], fit, pieces)
     expected = stats.ttest_1samp(reward[action == 1], 0).confidence_interval()
     assert (result.estimator, list(result.estimates)) == ("matching", ["td", "matching"])
     assert result.interval == pytest.approx(tuple(expected), abs=1e-4)

@@ -8,13 +8,13 @@ from tdformer.support.messages import Caveat, InputError
 if TYPE_CHECKING:
     from tdformer.api.evaluator import Evaluator, load_evaluator
     from tdformer.api.functions import compare, evaluate, fit, improve
+    from tdformer.api.rows import episode_values, row_values
     from tdformer.control.agent.agent import Agent, load_agent
     from tdformer.control.improving.improvement import Improvement
     from tdformer.control.improving.policy import Policy, load_policy
     from tdformer.evaluation.infer.ranking import Difference
     from tdformer.evaluation.results.comparison import Comparison
     from tdformer.evaluation.results.result import Result, load_result
-    from tdformer.evaluation.results.rows import episode_values, row_values
     from tdformer.logs.loading import Scan, load, scan
     from tdformer.logs.trajectories import Trajectories
     from tdformer.report.page import write_report
@@ -59,7 +59,7 @@ _HOMES = {
     "Scan": "logs.loading",
     "Trajectories": "logs.trajectories",
     "compare": "api.functions",
-    "episode_values": "evaluation.results.rows",
+    "episode_values": "api.rows",
     "evaluate": "api.functions",
     "fit": "api.functions",
     "improve": "api.functions",
@@ -68,7 +68,7 @@ _HOMES = {
     "load_evaluator": "api.evaluator",
     "load_policy": "control.improving.policy",
     "load_result": "evaluation.results.result",
-    "row_values": "evaluation.results.rows",
+    "row_values": "api.rows",
     "scan": "logs.loading",
     "write_report": "report.page",
 }

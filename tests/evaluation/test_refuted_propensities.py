@@ -65,7 +65,8 @@ def test_the_propensities_of_another_logger_are_refuted(rng):
 
 def test_a_slight_error_that_rewards_magnify_does_not_decide(rng):
     state = 10 * rng.choice([-1, 1], ROWS)
-    result = evaluated(bandit(rng, state, 0.5 + 0.004 * state, stated=0.5))
+    result = evaluated(bandit(rng, state, 0.5 + 0.003 * state, stated=0.5))
+    assert any("may be slightly off" in note for note in result.assumptions)
     assert result.value == pytest.approx(state.mean() - 0.3, abs=0.05)
 
 
@@ -90,6 +91,15 @@ def test_true_propensities_hold_under_weights_censoring_and_unlogged_masks(rng):
     censored = table.assign(reward=table.reward.mask(is_lost))
     assert not is_refuted(evaluated(censored, censored="reward"))
     assert not is_refuted(evaluated(bandit(rng, state, rng.choice([0, 0.6], len(state)))))
+
+
+def test_a_guessed_column_that_may_follow_the_action_leaves_both_readings_open(rng):
+    action = rng.integers(2, size=ROWS)
+    bought = 1 * (rng.random(ROWS) < 0.1 + 0.15 * action)
+    columns = {"tier": rng.integers(3, size=ROWS), "action": action, "bought": bought}
+    table = pd.DataFrame(columns).assign(propensity=0.5, reward=bought * rng.uniform(20, 80, ROWS))
+    result = tdformer.evaluate(tdformer.load(table, one_step=True), 1, policy=always)
+    assert (result.status, holds(result, 12.5)) == ("doubtful", True)
 
 
 def test_rounded_propensities_are_not_refuted(rng):

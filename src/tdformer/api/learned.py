@@ -1,5 +1,7 @@
 """The trained parts of an evaluator, as its file holds them."""
 
+from collections.abc import Mapping
+
 import torch
 
 from tdformer.evaluation.fit.learning import Learning
@@ -15,7 +17,11 @@ def store_learning(learning: Learning) -> tuple[Description, Tensors]:
     """Earlier networks are kept only until a model has taken their place."""
     trained = learning.trained()
     unused = {name: x for name, x in learning.earlier.items() if name not in trained}
-    groups = {"models": learning.models, "loggers": learning.loggers, "earlier": unused}
+    groups: dict[str, Mapping[str, object]] = {
+        "models": learning.models,
+        "loggers": learning.loggers,
+        "earlier": unused,
+    }
     tensors = Tensors()
     description = {
         group: {key: flattened(x, f"{group}.{key}", tensors) for key, x in members.items()}

@@ -25,7 +25,7 @@ class Loss(Protocol):
 
 def at_rows(table: Tensor, rows: Tensor) -> Tensor:
     """Return `table[rows]` for rows (members, N), several times faster than indexing does."""
-    return table.index_select(0, rows.flatten()).unflatten(0, rows.shape)
+    return table.index_select(0, rows.flatten()).view(*rows.shape, *table.shape[1:])
 
 
 @dataclass(frozen=True, eq=False)

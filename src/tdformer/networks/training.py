@@ -117,7 +117,7 @@ class Trainer:
             ]
             parts = side_by_side(jobs, self.device)
         layers = zip(*(part.layers for part in parts), strict=True)
-        loss = float(np.mean([part.loss for part in parts]))
+        loss = sum(part.loss or 0.0 for part in parts) / len(parts)
         return Ensemble(tuple(torch.cat(layer) for layer in layers), loss)
 
 

@@ -18,8 +18,6 @@ from tdformer.policies.memory import Memory, takes_memory, with_memory
 from tdformer.policies.observations import Floats, Observations, Setting, without_last
 from tdformer.support.messages import InputError, option
 
-_SUM_TOLERANCE = 1e-3
-
 
 class UserPolicy:
     """A function of raw observations (N, d), or a model. If it takes `rng`, it is given one.

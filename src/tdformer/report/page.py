@@ -9,6 +9,7 @@ import jinja2
 import numpy as np
 
 import tdformer
+from tdformer.api.rows import explanation_of, log_of, state_values
 from tdformer.evaluation.results.comparison import LOGGED, Comparison
 from tdformer.evaluation.results.display import (
     further_warnings,
@@ -17,7 +18,6 @@ from tdformer.evaluation.results.display import (
     next_step,
 )
 from tdformer.evaluation.results.result import Result
-from tdformer.evaluation.results.rows import explanation_of, log_of, state_values
 from tdformer.logs.streaming.pieces import MemoryPieces
 from tdformer.report import charts
 from tdformer.report.departures import departures

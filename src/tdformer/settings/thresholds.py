@@ -26,7 +26,6 @@ BANDWIDTH = 0.6  # in root-mean-square distances; best on most logs
 LEAST_ERROR = 0.01  # in standard deviations; a column that exact gets no more effort
 LONGEST_ROLLOUT = 3000  # settles γ up to 0.998
 PRICE = 1.3  # times narrower, for an estimator that assumes more to answer
-AVERAGED_ACTIONS = 6  # the best of those; the very best is extreme, where models fail
 EDGE = 0.005  # this share of the log, at either end of a column, is its edge
 OVERSHOOT = 0.01  # of the bounds' span: an estimate this far out is moved in
 UNIQUE_ROWS = 100  # a log this long does not recur by chance

@@ -39,6 +39,9 @@ class Tuning:
     last_discount: float = 0.02  # the rest of a return is that step's reward, kept up
     imagined_tokens: int = 6000  # that join TD's context; several for each centre
 
+    # Of the continuous actions that a greedy policy finds best; the very best is extreme
+    averaged_actions: int = 6
+
 
 TUNING = Tuning()
 # For a first look: a short training, and less of all that would then take most of the time.

@@ -23,6 +23,7 @@ from tdformer.support.progress import progress_bar
 
 _Job = TypeVar("_Job")
 _Done = TypeVar("_Done")
+_Other = TypeVar("_Other")
 
 
 class Additive:
@@ -112,6 +113,15 @@ def side_by_side(jobs: Sequence[Callable[[], _Done]], device: torch.device) -> l
             return [jobs[0](), *(job.result() for job in running)]
         finally:
             cancelled.set()
+
+
+def both(
+    first: Callable[[], _Done], second: Callable[[], _Other], device: torch.device
+) -> tuple[_Done, _Other]:
+    """Run two jobs `side_by_side`, which give different kinds of thing."""
+    jobs: list[Callable[[], Any]] = [first, second]
+    one, other = side_by_side(jobs, device)
+    return one, other
 
 
 def stop_if_cancelled() -> None:

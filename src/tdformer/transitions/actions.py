@@ -13,7 +13,7 @@ from torch import Tensor
 from tdformer.logs.columns.actions import is_one_hot, sorted_labels
 from tdformer.logs.streaming.piece import ACTIONS, Piece
 from tdformer.settings.arguments import Settings
-from tdformer.settings.thresholds import AVERAGED_ACTIONS, LEAST_EXAMPLES
+from tdformer.settings.thresholds import LEAST_EXAMPLES
 from tdformer.settings.tuning import Tuning
 from tdformer.support.messages import InputError, listed, option, quoted
 from tdformer.support.rows import distinct
@@ -222,7 +222,7 @@ class ContinuousActions:
         candidates = nearby[:, :_CANDIDATE_ACTIONS]
         embedded = self.embed(candidates.flatten(0, 1)).unflatten(0, candidates.shape[:2])
         values = (embedded @ slopes[..., None])[..., 0]
-        best = values.topk(min(AVERAGED_ACTIONS, values.shape[1])).indices
+        best = values.topk(min(tuning.averaged_actions, values.shape[1])).indices
         return candidates.take_along_dim(best[..., None], dim=1).mean(dim=1)
 
     def tensors(self) -> dict[str, Tensor]:

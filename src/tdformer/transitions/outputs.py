@@ -5,7 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tdformer.logs.columns import Floats
 from tdformer.support.messages import InputError
+
+_SUM_TOLERANCE = 1e-3
 
 
 def as_numbers(output: NDArray[Any]) -> Floats:

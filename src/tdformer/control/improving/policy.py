@@ -20,7 +20,6 @@ from tdformer.logs.columns.states import StateSchema
 from tdformer.policies.names import by_name, places_of
 from tdformer.policies.observations import Observations
 from tdformer.policies.targets import Target, as_target, column_values
-from tdformer.settings.thresholds import AVERAGED_ACTIONS
 from tdformer.settings.tuning import TUNING, Tuning
 from tdformer.support.cluster import sendable
 from tdformer.support.devices import full_precision
@@ -77,7 +76,7 @@ class Policy:
         mask = np.asarray(self._allowed).tolist() if is_fixed else bool(self._allowed)
         description, tensors = store_critic(self._schema, self._critic)
         tensors["support"] = self._support
-        own = {"allowed": mask, "averaged": AVERAGED_ACTIONS, "rule": self._rule}
+        own = {"allowed": mask, "averaged": self._tuning.averaged_actions, "rule": self._rule}
         POLICY.write(path, description | own, tensors, self._inputs)
 
     def as_module(self) -> PolicyModule:

@@ -11,6 +11,7 @@ from tdformer.evaluation.imagining.policies import imagine
 from tdformer.evaluation.imagining.recording import UnansweredError
 from tdformer.evaluation.imagining.returns import Imagined
 from tdformer.evaluation.scores import Score
+from tdformer.logs.notes import Note
 from tdformer.policies.targets import Target
 from tdformer.values.critics.base import Critic
 from tdformer.values.solving import Weighed, solve, weighed
@@ -18,7 +19,7 @@ from tdformer.values.solving import Weighed, solve, weighed
 
 @dataclass(frozen=True)
 class Scored:
-    """A score comes with the `critic` that belongs to it, if it has its own.
+    """A score comes with the `critic` that belongs to it, if it has its own, and any `notes`.
 
     The estimators that it `supersedes` still test it, but answer only if it fails.
     """
@@ -26,6 +27,7 @@ class Scored:
     score: Score
     critic: Critic | None = None
     supersedes: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
 
 
 class Estimator(ABC):

@@ -55,7 +55,7 @@ class ModelEstimator(Estimator):
         check = _Check(fit, solved, inquiry.imagined(target))
         # A model of all the rows assumes the same as TD, and blurs less.
         supersedes = TD.names if fit.process.model_leads else ()
-        return [Scored(check.score(of_td.score), check.joined.critic, supersedes)]
+        return [Scored(check.score(of_td.score), check.joined.critic, supersedes=supersedes)]
 
 
 MODEL = ModelEstimator()

@@ -194,9 +194,10 @@ def _valuation(plain: Fit, inquiry: Inquiry, target: Target, plan: _Plan) -> Val
             unanswered += estimator.names
     superseded = {name for scored in every for name in scored.supersedes}
     scores = [_in_reserve(x.score) if x.score.estimator in superseded else x.score for x in every]
+    notes = plan.notes + tuple(note for scored in every for note in scored.notes)
     valuation = Valuation(
         scores=with_allowances(scores, plain, target),
-        notes=plan.notes + about_clocks(inquiry.fit) + about_propensities(inquiry.fit),
+        notes=notes + about_clocks(inquiry.fit) + about_propensities(inquiry.fit),
         unanswered=unanswered,
     )
     if target.has_memory:  # a state alone has no value under it

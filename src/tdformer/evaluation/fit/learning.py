@@ -50,7 +50,7 @@ class Learning:
 
     def trained(self) -> dict[str, Ensemble]:
         """Return the networks of the models and loggers, on the CPU."""
-        networks = {}
+        networks: dict[str, Ensemble] = {}
         for key, model in self.models.items():
             networks |= {_prefix(key) + name: x for name, x in model.networks.items()}
         for key, logger in self.loggers.items():

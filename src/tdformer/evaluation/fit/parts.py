@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
-from tdformer.evaluation.checks.delays import late_effect
+from tdformer.evaluation.checks.delays import LateEffect, late_effect
 from tdformer.evaluation.checks.guesses import Change, Guess
 from tdformer.evaluation.fit.amendments import StepEffect, Successors, explained, step_effects
 from tdformer.evaluation.fit.learning import Learning
@@ -34,11 +34,11 @@ class Doubts:
 
     Attributes:
         deciding: the changes to a guessed state that would move the value of some action.
-        late_effect: the steps after which an action has an effect that the state does not carry.
+        late_effect: the strongest effect of an action that the state does not carry.
     """
 
     deciding: tuple[Change, ...]
-    late_effect: int | None
+    late_effect: LateEffect | None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

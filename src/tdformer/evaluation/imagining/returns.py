@@ -147,7 +147,8 @@ class Ledger:
     def _paid(self) -> Floats:
         """Return each row's part in its group's value, (rows, amounts)."""
         record = self.record
-        return (self._weights * self._stands_for[record.step])[:, None] * record.amounts
+        paid: Floats = (self._weights * self._stands_for[record.step])[:, None] * record.amounts
+        return paid
 
     @cached_property
     def _means(self) -> Floats:

@@ -100,7 +100,8 @@ class Scatter:
         drawn: Floats = rewards[donors]
         if self._has_few_values:
             return drawn
-        return (drawn + means - known[donors]).clip(rewards.min(), rewards.max())
+        drawn = (drawn + means - known[donors]).clip(rewards.min(), rewards.max())
+        return drawn
 
     @cached_property
     def _has_few_values(self) -> bool:

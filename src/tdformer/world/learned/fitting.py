@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from tdformer.logs.columns.states import StateSchema
 from tdformer.networks.ensemble import Ensemble
 from tdformer.networks.training import BATCH_ROWS, WIDTH, Problem, Trainer
-from tdformer.support.parallel import on_one_thread, side_by_side
+from tdformer.support.parallel import both, on_one_thread
 from tdformer.transitions.actions import ActionSpace
 from tdformer.transitions.scaling import Scaler
 from tdformer.world.base import Starts
@@ -85,15 +85,12 @@ class Material:
         steps = self.steps
         read = inputs(steps.states, steps.actions, inputs.pasts_of(steps))
         examples = Examples(read, steps.fold, steps.weights)
-        model, ongoing = side_by_side(
-            [
-                partial(self._with_moves, inputs, examples[self._goes_on], teacher),
-                partial(self._ongoing_payments, examples[self._goes_on], teacher),
-            ],
+        going_on = examples[self._goes_on]
+        model, ongoing = both(
+            partial(self._with_moves, inputs, going_on, teacher),
+            partial(self._ongoing_payments, going_on, teacher),
             teacher.device,
         )
-        assert isinstance(model, LearnedModel)
-        assert isinstance(ongoing, Payments)
         return self._with_endings(replace(model, ongoing=ongoing), examples, teacher)
 
     def _with_moves(self, inputs: Inputs, examples: Examples, teacher: Teacher) -> LearnedModel:
@@ -168,7 +165,7 @@ class Material:
         errors = (model.latest(imagined) - model.latest(real))[:, learned.columns] / learned.spread
         by_column = errors.abs().log1p().unflatten(0, (len(members), -1)).mean(dim=1)
         losses = by_column.clamp(min=1e-30).log().sum(dim=1) / max(len(learned), 1) ** 0.5
-        return losses.to(network.layers[0])
+        return torch.as_tensor(losses).to(network.layers[0])
 
     def _needs_past(self, model: LearnedModel, trainer: Trainer) -> bool:
         """Tell whether the action before goes with held-out errors of the moves or the reward."""
