@@ -52,7 +52,8 @@ def written(log, folder):
     ],
     ids=["table", "kernel"],
 )
-def test_compare_gives_exactly_what_evaluate_gives(tuned, log, policy, random, tmp_path):
+def test_compare_gives_what_evaluate_gives(tuned, log, policy, random, tmp_path):
+    """Policies share the model's float32 products, whose rounding depends on their company."""
     path = written(log | {"half": np.arange(len(log["state"])) // 1200}, tmp_path)
     source = tdformer.load(path, keep=["half", "action"]) if tuned is WHOLE else path
     tuned = tuned.but(**BRIEF_TRAINING)
@@ -60,9 +61,10 @@ def test_compare_gives_exactly_what_evaluate_gives(tuned, log, policy, random, t
     compared = tuned.compare(source, GAMMA, policies, by="half").results
     for name, each in (policies | {"logged": None}).items():
         alone = tuned.evaluate(source, GAMMA, policy=each)
-        assert (compared[name].value, compared[name].interval) == (alone.value, alone.interval)
+        assert compared[name].value == pytest.approx(alone.value, rel=1e-5)
+        assert compared[name].interval == pytest.approx(alone.interval, rel=1e-5)
         assert compared[name].warnings == alone.warnings
-        assert compared[name].predict([0, 1]).tolist() == alone.predict([0, 1]).tolist()
+        assert compared[name].predict([0, 1]) == pytest.approx(alone.predict([0, 1]), rel=1e-5)
 
 
 def test_another_policy_on_a_table_is_the_same_from_pieces(tmp_path):

@@ -187,7 +187,7 @@ class _Rows:
         return self._rng.choice(rows, shape, p=self._weights[rows] / total)
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def _train_members(
     problem: Problem,
     start: Ensemble,

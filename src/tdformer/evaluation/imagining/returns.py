@@ -177,7 +177,7 @@ class Ledger:
     def _member_errors(self) -> Floats:
         """Return the errors of the members' runs, (blocks, members, amounts)."""
         own = self._errors[self.runs.member != ALL_MEMBERS]
-        return own.reshape(self.blocks.count, self.blocks.members, -1)
+        return np.reshape(own, (self.blocks.count, self.blocks.members, -1))
 
     def _member_gaps(self) -> Floats:
         """Members have few runs each, so only what differs beyond chance is theirs."""

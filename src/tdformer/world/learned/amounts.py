@@ -100,8 +100,8 @@ class Scatter:
         drawn: Floats = rewards[donors]
         if self._has_few_values:
             return drawn
-        drawn = (drawn + means - known[donors]).clip(rewards.min(), rewards.max())
-        return drawn
+        shifted: Floats = (drawn + means - known[donors]).clip(rewards.min(), rewards.max())
+        return shifted
 
     @cached_property
     def _has_few_values(self) -> bool:

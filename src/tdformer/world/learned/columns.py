@@ -242,7 +242,8 @@ def idle_columns(now: Tensor, after: Tensor, actions: Tensor, outcomes: Tensor) 
 def correlations(these: Tensor, those: Tensor) -> Tensor:
     """Return the correlation of each of these columns with each of those. A constant has none."""
     left, right = (normalize(x - x.mean(dim=0), dim=0).float() for x in (these, those))
-    return torch.mm(left.T, right)
+    products: Tensor = left.T @ right
+    return products
 
 
 def _with_sizes(columns: Tensor) -> Tensor:
