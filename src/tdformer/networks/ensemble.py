@@ -61,6 +61,7 @@ class Ensemble:
 
     def __call__(self, inputs: Tensor) -> Tensor:
         """Map (members, N, inputs), or (N, inputs) for all alike, to (members, N, outputs)."""
+        inputs = inputs.to(self.layers[0].device)
         if inputs.shape[-2] <= _ROWS_AT_ONCE or not inputs.is_cpu:
             return self.activations(inputs)[-1]
         parts = inputs.split(_ROWS_AT_ONCE, dim=-2)

@@ -83,8 +83,7 @@ class Scatter:
         rows = noise_rows(len(examples), examples.weights, rng)
         members = fitted.network.members
         held_out = torch.eye(members)[examples.fold[rows] % members]
-        inputs = examples.inputs[rows].to(fitted.network.layers[0].device)
-        means, order = fitted(inputs, held_out)[:, 0].sort()
+        means, order = fitted(examples.inputs[rows], held_out)[:, 0].sort()
         return cls(means, rewards[rows][order])
 
     def drawn(self, means: Floats, rng: np.random.Generator) -> Floats:

@@ -3,7 +3,7 @@
 Throughout, `now` and `after` are the observations before and after some steps, (N, d).
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -106,8 +106,17 @@ class Constraints:
             from_ties=thin.T * spread,
             low_tie=low_tie,
             high_tie=high_tie,
-            low_wall=low.where(_recurs(low, numbers), -torch.inf),
-            high_wall=high.where(_recurs(high, numbers), torch.inf),
+            low_wall=low.where(_piles_up(low, numbers), -torch.inf),
+            high_wall=high.where(_piles_up(high, numbers), torch.inf),
+        )
+
+    def without_ties(self) -> "Constraints":
+        return replace(
+            self,
+            to_ties=self.to_ties[:, :0],
+            from_ties=self.from_ties[:0],
+            low_tie=self.low_tie[:0],
+            high_tie=self.high_tie[:0],
         )
 
     def __call__(self, numbers: Tensor) -> Tensor:
@@ -118,8 +127,11 @@ class Constraints:
         return numbers.clamp(self.low_wall, self.high_wall)
 
 
-def _recurs(extreme: Tensor, numbers: Tensor) -> Tensor:
-    return (numbers == extreme).sum(dim=0) >= LEAST_EXAMPLES
+def _piles_up(extreme: Tensor, numbers: Tensor) -> Tensor:
+    """Flag the extremes that recur far more than the next value, as a rounded one would not."""
+    gaps = (numbers - extreme).abs()
+    is_next = gaps == gaps.masked_fill(gaps == 0, torch.inf).amin(dim=0)
+    return (gaps == 0).sum(dim=0) >= LEAST_EXAMPLES * is_next.sum(dim=0).clamp(min=1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -163,11 +175,12 @@ def _nearest(values: Tensor, cells: Tensor) -> Tensor:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Columns:
-    """Each column of an observation is of one of three kinds.
+    """Each column of an observation is of one of four kinds.
 
     Attributes:
         learned: the numbers whose moves are learned. The `constraints` are theirs.
         plain: the numbers that follow their own last value, exactly or with noise of their own.
+        exogenous: the places of those that take their logged values.
         carries: the second half of the columns flag those of the first that keep their last value.
     """
 
@@ -175,6 +188,7 @@ class Columns:
     constraints: Constraints
     plain: Numbers
     labels: tuple[Labels, ...]
+    exogenous: Tensor
     carries: bool
 
     @classmethod
@@ -186,11 +200,14 @@ class Columns:
         weights: Tensor | None,
         are_names: list[bool],
         is_idle: Tensor,
+        is_exogenous: Tensor,
         carries: bool,
     ) -> "Columns":
         """Sort the columns. Those that `are_names` have no values between the logged ones."""
         labels, others = [], []
         for column, is_name in enumerate(are_names):
+            if is_exogenous[column]:
+                continue
             has_few = is_name or len(_values_of(column, now, after)) <= FEW_VALUES
             if has_few and (now[:, column] != after[:, column]).any():
                 labels.append(Labels.fit(column, now, after, weights))
@@ -204,6 +221,7 @@ class Columns:
             constraints=Constraints.fit(after[:, learned]),
             plain=Numbers.fit(numbers[is_plain], now, after),
             labels=tuple(labels),
+            exogenous=is_exogenous.nonzero()[:, 0],
             carries=carries,
         )
 
@@ -236,7 +254,7 @@ def idle_columns(now: Tensor, after: Tensor, actions: Tensor, outcomes: Tensor) 
     linked = correlations(causes, effects).abs() > LINK_ERRORS / rows**0.5
     is_cause = linked.any(dim=1).view(2, -1).any(dim=0)[:width]
     is_effect = linked.any(dim=0).view(2, -1).any(dim=0)[:width]
-    return ~(is_cause | is_effect)
+    return torch.logical_or(is_cause, is_effect).logical_not_()
 
 
 def correlations(these: Tensor, those: Tensor) -> Tensor:

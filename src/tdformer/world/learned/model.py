@@ -1,19 +1,26 @@
 """A learned model: from states and actions to next states, terminations and amounts."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from tdformer.support.devices import CPU
+from tdformer.transitions.scaling import Warp
 from tdformer.logs.columns.states import StateSchema
 from tdformer.networks.ensemble import Ensemble
-from tdformer.transitions.scaling import Warp
 from tdformer.world.base import ALL_MEMBERS, Model, ModelState, Starts, Step
 from tdformer.world.learned.amounts import Payments
+from tdformer.world.learned.closed_form import ClosedForm
 from tdformer.world.learned.endings import Endings
 from tdformer.world.learned.inputs import Inputs, mixed, with_move
 from tdformer.world.learned.moves import Moves, Outputs
+from tdformer.world.learned.script import Misses, Script, following_lines, nearest_rows
+from tdformer.world.steps import Steps
+
+_RANGE_MARGIN = 0.25  # of a column's logged range: so far out, the log says nothing
+_LINEAR_MARGIN = 10.0  # but a linear model may be followed this far, as when a loop is unstable
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,14 +28,16 @@ class LearnedState(ModelState):
     """A learned model remembers a little of each run, and which members it follows.
 
     Attributes:
-        past: what it recalls of earlier steps, (N, p).
-        mixture: the weight of each member, (N, members).
-        is_single: 1 for a run that follows one member, and 0 for one that follows their mean.
+        past: what it reads of earlier steps, (N, p).
+        member: the one that it follows, or `ALL_MEMBERS`.
+        mixture: the weight that this gives each member, (N, members).
+        line: where it is in the model's script.
     """
 
     past: Tensor
+    member: Tensor
     mixture: Tensor
-    is_single: Tensor
+    line: Tensor
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -39,9 +48,10 @@ class LearnedModel(Model):
     follow by the `schema`. Moves are in warped columns, in which no outlier dominates.
 
     Attributes:
-        low, high: imagined observations stay within these, which lie a margin beyond the log's.
+        low, high: the range of the logged observations.
         ongoing, final: what the steps pay that go on, and that terminate. None for no amounts.
         transitions: the number that it was fitted to.
+        script: it needs one if it has exogenous columns. See `along`.
     """
 
     schema: StateSchema
@@ -53,51 +63,66 @@ class LearnedModel(Model):
     ongoing: Payments | None = None
     final: Payments | None = None
     transitions: int
+    script: Script | None = None
 
     @property
     def members(self) -> int:
-        return self.moves.network.members
+        return self.moves.predictor.members
+
+    @property
+    def is_closed_form(self) -> bool:
+        return isinstance(self.moves.predictor, ClosedForm)
 
     @property
     def networks(self) -> dict[str, Ensemble]:
         """Return its ensembles by the names under which they were trained."""
-        named = {"dynamics": self.moves.network, "endings": self.endings.network}
+        named = {"dynamics": self.moves.predictor, "endings": self.endings.network}
         if self.ongoing and self.final:
             named |= self.ongoing.networks("") | self.final.networks("last ")
-        return {name: network for name, network in named.items() if network}
+        return {name: x for name, x in named.items() if isinstance(x, Ensemble)}
+
+    def along(self, steps: Steps, replays: bool = False) -> "LearnedModel":
+        """Return the model whose runs follow those steps in time, from the rows where they start.
+
+        Exogenous columns take their logged values. If it `replays`, the other numbers and the
+        amounts meet what the model missed on the logged step, in place of drawn noise.
+        """
+        columns = self.moves.columns.exogenous
+        now, after = (self.latest(x)[:, columns] for x in (steps.states, steps.next_states))
+        script = Script(
+            following=following_lines(steps.steps_before, steps.steps_after, now, after),
+            exogenous=after,
+            misses=self._misses(steps) if replays else None,
+        )
+        return replace(self, script=script)
 
     def reset(self, starts: Starts, member: Tensor | None = None) -> LearnedState:
         if member is None:
             member = torch.full((len(starts),), ALL_MEMBERS)
-        mean = torch.full((1, self.members), 1 / self.members)
-        mixtures = torch.cat([torch.eye(self.members), mean])  # `ALL_MEMBERS` picks the last
         return LearnedState(
             observations=starts.states,
             past=self.inputs.pasts_at(starts),
-            mixture=mixtures[member],
-            is_single=(member != ALL_MEMBERS).float(),
+            member=member,
+            mixture=self._mixtures[member],
+            line=torch.zeros_like(member) if starts.rows is None else starts.rows,
         )
 
     def step(self, state: ModelState, actions: Tensor, draws: Tensor | None) -> Step:
-        """A single member meets the residuals in full, so its runs show how much that matters."""
         assert isinstance(state, LearnedState)
-        inputs = self.inputs(state.observations, actions, state.past).to(self._device)
-        each_member = self.moves.network(inputs).cpu()
+        inputs = self.inputs(state.observations, actions, state.past)
+        each_member = self._predicted(inputs)
         outputs = Outputs.split(mixed(each_member, state.mixture), self.moves.columns)
         now = self.latest(state.observations)
-        if draws is None:
-            unbounded = self.moves.typical(outputs, now)
-        else:
-            unbounded = self.moves.drawn(outputs, now, draws, in_full=state.is_single)
-        after = unbounded.clamp(self.low, self.high)
+        unbounded = self._next_observations(state, outputs, now, draws)
+        after = unbounded.clamp(*self._followed_range)
 
-        ongoing = now[:, :0]
-        if self.ongoing:
-            move = self.moves.columns.move(now, after)
-            ongoing = self.ongoing(with_move(inputs, move), state.mixture)
+        recent = inputs[:, : self.inputs.recent_width]
+        ongoing = self._ongoing_amounts(recent, now, after, state.mixture)
+        if self.script and self.script.misses and draws is not None:
+            ongoing = ongoing + self.script.misses.amounts[state.member, state.line]
         ending, final = now.new_zeros(len(now)), ongoing
         if self.endings.can_end and self.final:
-            with_expected_move = with_move(inputs, outputs.location)
+            with_expected_move = with_move(recent, outputs.location)
             expected = self.expected_states(outputs, state.observations)
             ending = self.endings(with_expected_move, expected, state.mixture)
             final = self.final(with_expected_move, state.mixture)
@@ -106,7 +131,7 @@ class LearnedModel(Model):
             ending=ending,
             ongoing=ongoing,
             final=final,
-            left_range=(after != unbounded).any(dim=1),
+            left_range=(unbounded.clamp(*self._known_range) != unbounded).any(dim=1),
             disagreement=self.moves.disagreement(each_member),
         )
 
@@ -119,18 +144,83 @@ class LearnedModel(Model):
         clocks = states[:, self.schema.width * self.schema.history :]
         return torch.cat([self.moves.expected(outputs, self.latest(states)), clocks], dim=1)
 
+    def _predicted(self, inputs: Tensor) -> Tensor:
+        """Return the members' outputs, (members, N, outputs), on the CPU."""
+        return self.moves.predictor(inputs).cpu()
+
+    def _next_observations(
+        self, state: LearnedState, outputs: Outputs, now: Tensor, draws: Tensor | None
+    ) -> Tensor:
+        script = self.script
+        if draws is None:
+            after = self.moves.typical(outputs, now)
+        elif script and script.misses:
+            learned = script.misses.learned[state.member, state.line]
+            plain = script.misses.plain[state.member, state.line]
+            after = self.moves.replayed(outputs, now, draws, learned, plain)
+        else:
+            # A single member meets the residuals in full, so its runs show how much that matters.
+            in_full = (state.member != ALL_MEMBERS).float()
+            after = self.moves.drawn(outputs, now, draws, in_full)
+        if len(exogenous := self.moves.columns.exogenous):
+            assert script
+            after.index_copy_(1, exogenous, script.exogenous.index_select(0, state.line))
+        return after
+
+    def _ongoing_amounts(
+        self, recent: Tensor, now: Tensor, after: Tensor, mixture: Tensor
+    ) -> Tensor:
+        if not self.ongoing:
+            return now[:, :0]
+        return self.ongoing(with_move(recent, self.moves.columns.move(now, after)), mixture)
+
     def _advanced(self, state: LearnedState, actions: Tensor, after: Tensor) -> LearnedState:
         observations = self._warp.undone(after)
         if state.observations.shape != observations.shape:
             states = self.schema.advanced(state.observations.numpy(), observations.numpy())
             observations = torch.from_numpy(states)
-        past = self.inputs.past_after(state.past, actions)
-        return LearnedState(observations, past, state.mixture, state.is_single)
+        return LearnedState(
+            observations=observations,
+            past=self.inputs.past_after(state.past, state.observations, actions, observations),
+            member=state.member,
+            mixture=state.mixture,
+            line=self.script.following[state.line] if self.script else state.line,
+        )
+
+    def _misses(self, steps: Steps) -> Misses:
+        columns = self.moves.columns
+        inputs = self.inputs.of_steps(steps, torch.arange(len(steps)))
+        now, after = self.latest(steps.states), self.latest(steps.next_states)
+        locations = Outputs.split(self._predicted(inputs), columns).location
+        locations = torch.cat([locations, locations.mean(dim=0, keepdim=True)])
+        recent = inputs[:, : self.inputs.recent_width]
+        amounts = [
+            self._ongoing_amounts(recent, now, after, mixture.expand(len(steps), -1))
+            for mixture in self._mixtures
+        ]
+        return Misses(
+            learned=columns.learned.standardised(now, after) - locations,
+            plain=columns.plain.standardised(now, after).expand(len(locations), -1, -1),
+            amounts=steps.amounts[:, : amounts[0].shape[1]] - torch.stack(amounts),
+        )
+
+    @cached_property
+    def _mixtures(self) -> Tensor:
+        """Return the weights of each single member, and last, for `ALL_MEMBERS`, of their mean."""
+        return torch.cat([torch.eye(self.members), torch.full((1, self.members), 1 / self.members)])
+
+    @cached_property
+    def _known_range(self) -> tuple[Tensor, Tensor]:
+        return self._with_margin(_RANGE_MARGIN)
+
+    @cached_property
+    def _followed_range(self) -> tuple[Tensor, Tensor]:
+        return self._with_margin(_LINEAR_MARGIN if self.is_closed_form else _RANGE_MARGIN)
+
+    def _with_margin(self, share: float) -> tuple[Tensor, Tensor]:
+        margin = share * (self.high - self.low)
+        return self.low - margin, self.high + margin
 
     @cached_property
     def _warp(self) -> Warp:
         return self.inputs.scaler.warp.among_first(self.schema.width)
-
-    @cached_property
-    def _device(self) -> torch.device:
-        return self.moves.network.layers[0].device

@@ -1,6 +1,6 @@
 """The next observation, given that the episode goes on.
 
-Networks give a location and a scale for each learned number, and chances for each label. Noise is
+A predictor gives a location and a scale for each learned number, and chances for each label. Noise is
 drawn from the log's own standardised residuals.
 """
 
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tdformer.networks.ensemble import Ensemble
 from tdformer.networks.losses import LEAST_ERROR, CrossEntropy, at_rows
+from tdformer.world.learned.closed_form import ClosedForm
 from tdformer.world.learned.columns import Columns
 
 _LOG_SCALES = (-9.0, 3.0)  # the least and the most
@@ -114,7 +115,7 @@ class Moves:
     """Moves lead from an observation to the next. Without `noise`, none can be drawn."""
 
     columns: Columns
-    network: Ensemble
+    predictor: Ensemble | ClosedForm
     noise: Noise | None = None
 
     def expected(self, outputs: Outputs, now: Tensor) -> Tensor:
@@ -136,11 +137,16 @@ class Moves:
         share = noise.real_share.index_select(0, rows).maximum(in_full)
         scale = outputs.log_scale.exp().minimum(noise.largest_scale).mul_(share[:, None])
         learned = torch.addcmul(outputs.location, scale, noise.learned.index_select(0, rows))
-        labels = [
-            (chances.cumsum(dim=1)[:, :-1] < noise.quantiles[rows, k, None]).sum(dim=1)
-            for k, chances in enumerate(_chances(self.columns, outputs, now))
-        ]
+        labels = self._drawn_labels(outputs, now, rows)
         return self._observation(now, learned, noise.plain.index_select(0, rows), labels)
+
+    def replayed(
+        self, outputs: Outputs, now: Tensor, draws: Tensor, learned: Tensor, plain: Tensor
+    ) -> Tensor:
+        """Return the next observation, with those misses of the numbers. Labels are drawn."""
+        assert self.noise
+        labels = self._drawn_labels(outputs, now, (draws * len(self.noise.learned)).long())
+        return self._observation(now, outputs.location + learned, plain, labels)
 
     def typical(self, outputs: Outputs, now: Tensor) -> Tensor:
         """Return the next observation with no noise, and with the likeliest labels."""
@@ -153,6 +159,13 @@ class Moves:
         answers = torch.cat([location, *(x - x.mean(dim=2, keepdim=True) for x in logits)], dim=2)
         gaps = answers.sub_(answers.mean(dim=0))
         return gaps.square_().sum(dim=0).sum(dim=1).sqrt_()
+
+    def _drawn_labels(self, outputs: Outputs, now: Tensor, rows: Tensor) -> list[Tensor]:
+        assert self.noise
+        return [
+            (chances.cumsum(dim=1)[:, :-1] < self.noise.quantiles[rows, k, None]).sum(dim=1)
+            for k, chances in enumerate(_chances(self.columns, outputs, now))
+        ]
 
     def _observation(
         self, now: Tensor, learned: Tensor, plain: Tensor, labels: list[Tensor]

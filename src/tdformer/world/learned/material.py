@@ -1,0 +1,188 @@
+"""The logged steps, prepared once for every kind of model that is tried on them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from tdformer.transitions.actions import ActionSpace
+from tdformer.transitions.scaling import Scaler
+from tdformer.logs.columns.states import StateSchema
+from tdformer.networks.losses import LEAST_ERROR
+from tdformer.world.learned.columns import Columns, idle_columns
+from tdformer.world.learned.examples import Examples
+from tdformer.world.learned.exogenous import exogenous_columns
+from tdformer.world.learned.inputs import Inputs
+from tdformer.world.learned.model import LearnedModel
+from tdformer.world.learned.moves import Moves
+from tdformer.world.learned.script import Script
+from tdformer.world.rollouts import forecast
+from tdformer.world.steps import Steps
+
+WIDE_FROM = 300_000  # predicted cells, which pay for hidden layers of twice the width
+_LARGE_FROM = 20_000  # steps
+_FORECAST_STEPS = 20
+_FORECASTS = 500
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Spaces:
+    """Spaces say what a log's states and actions are.
+
+    Attributes:
+        has_ids: an observation is one small whole number, and so may be a name.
+        folds: how many there are.
+        exogenous: the places of those columns of an observation. None if they are to be found.
+    """
+
+    schema: StateSchema
+    scaler: Scaler
+    actions: ActionSpace
+    has_ids: bool
+    folds: int
+    exogenous: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Material:
+    steps: Steps
+    spaces: Spaces
+
+    @cached_property
+    def is_large(self) -> bool:
+        """A small log is short of rows, and a large one of time."""
+        rows = len(self.steps)
+        has_every_fold = len(self.steps.fold.unique()) == self.spaces.folds
+        cells = rows * int((~self._is_idle).sum())
+        return rows > _LARGE_FROM and cells >= WIDE_FROM and has_every_fold
+
+    @cached_property
+    def going_on(self) -> Tensor:
+        """Return the steps that moves are learned from.
+
+        If none goes on, the next state does not matter, and all teach that it stays as it is.
+        """
+        terminated = self.steps.terminated
+        return (~terminated | terminated.all()).nonzero()[:, 0]
+
+    @cached_property
+    def observations(self) -> tuple[Tensor, Tensor]:
+        """Return the latest observations before and after every step, in warped columns."""
+        width = self.spaces.schema.width
+        warp = self.spaces.scaler.warp.among_first(width)
+        return warp(self.steps.states[:, :width]), warp(self.steps.next_states[:, :width])
+
+    def observations_at(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        now, after = self.observations
+        return now[rows], after[rows]
+
+    @cached_property
+    def columns(self) -> Columns:
+        weights = self.steps.weights
+        return Columns.fit(
+            *self.observations_at(self.going_on),
+            weights=None if weights is None else weights[self.going_on],
+            are_names=[count > 0 or self.spaces.has_ids for count in self._label_counts],
+            is_idle=self._is_idle,
+            is_exogenous=self._is_exogenous,
+            carries=bool(self.spaces.schema.fields[0].usual),
+        )
+
+    @cached_property
+    def inputs(self) -> Inputs:
+        """Return the inputs that read nothing of earlier steps."""
+        schema, scaler = self.spaces.schema, self.spaces.scaler
+        is_unread = pad(self._is_idle.repeat(schema.history), (0, len(schema.clocks)))
+        return Inputs(scaler[~is_unread[scaler.column]], self.spaces.actions)
+
+    def examples(self, inputs: Inputs, rows: Tensor) -> Examples:
+        steps = self.steps
+        weights = None if steps.weights is None else steps.weights[rows]
+        return Examples(inputs.of_steps(steps, rows), steps.fold[rows], weights)
+
+    def bare_model(self, inputs: Inputs, moves: Moves) -> LearnedModel:
+        """Return a model that has only those moves, and follows these steps."""
+        low, high = self._range
+        model = LearnedModel(
+            schema=self.spaces.schema,
+            inputs=inputs,
+            moves=moves,
+            low=low,
+            high=high,
+            transitions=len(self.steps),
+            script=self._script,
+        )
+        return model
+
+    def forecast_starts(self, ahead: int, folds: range, count: int) -> Tensor:
+        """Return up to that many evenly spaced steps of those folds, with `ahead` steps to go."""
+        steps = self.steps
+        is_long = steps.steps_after >= ahead - 1
+        is_long &= ~steps.terminated[(torch.arange(len(steps)) + ahead - 1) % len(steps)]
+        rows = (is_long & (steps.fold >= folds.start) & (steps.fold < folds.stop)).nonzero()[:, 0]
+        return rows[torch.linspace(0, len(rows) - 1, min(count, len(rows))).long()]
+
+    def forecast_errors(
+        self, model: LearnedModel, rows: Tensor, ahead: int, member: Tensor
+    ) -> Tensor:
+        """Return the errors of the learned numbers along the logged actions, (ahead, N, numbers).
+
+        Their unit is a column's usual move.
+        """
+        imagined = forecast(model, self.steps, rows, ahead, member)
+        learned = self.columns.learned
+        real = self.observations[1][rows + torch.arange(ahead)[:, None]]
+        errors = model.latest(imagined.flatten(0, 1)).view(real.shape) - real
+        return errors[..., learned.columns] / learned.spread
+
+    def forecast_losses(self, model: LearnedModel) -> Tensor:
+        """Return the logarithm of each number's held-out forecast error, as a mean over steps."""
+        ahead = self._steps_ahead
+        rows = self.forecast_starts(ahead, range(model.members), _FORECASTS)
+        if not (len(rows) and len(self.columns.learned)):
+            return torch.zeros(len(self.columns.learned), dtype=torch.float64)
+        errors = self.forecast_errors(model, rows, ahead, self.steps.fold[rows])
+        sizes = errors.square().mean(dim=1).add(LEAST_ERROR**2).sqrt()
+        return sizes.log().mean(dim=0)
+
+    @cached_property
+    def typical_run(self) -> int:
+        """Return the length of the run that a typical step is in."""
+        return int((self.steps.steps_before + self.steps.steps_after).median()) + 1
+
+    @property
+    def _steps_ahead(self) -> int:
+        return min(max(self.typical_run // 2, 1), _FORECAST_STEPS)
+
+    @cached_property
+    def _range(self) -> tuple[Tensor, Tensor]:
+        low, high = torch.cat(self.observations).aminmax(dim=0)
+        return low, high
+
+    @cached_property
+    def _script(self) -> Script:
+        """Return a script for forecasts, which never go past the end of a run."""
+        following = torch.arange(1, len(self.steps) + 1) % len(self.steps)
+        return Script(following=following, exogenous=self.observations[1][:, self._is_exogenous])
+
+    @cached_property
+    def _label_counts(self) -> list[int]:
+        schema = self.spaces.schema
+        return schema.category_counts[: schema.width]
+
+    @cached_property
+    def _is_idle(self) -> Tensor:
+        steps = self.steps
+        actions = self.spaces.actions.standardised(steps.actions)
+        outcomes = torch.column_stack([steps.amounts, steps.terminated])
+        is_number = torch.tensor(self._label_counts) == 0
+        return is_number & idle_columns(*self.observations, actions, outcomes)
+
+    @cached_property
+    def _is_exogenous(self) -> Tensor:
+        width, named = self.spaces.schema.width, self.spaces.exogenous
+        if named is not None:
+            return torch.isin(torch.arange(width), torch.tensor(named, dtype=torch.int64))
+        return exogenous_columns(self.steps, width, self.spaces.actions.standardised(self.steps.actions))

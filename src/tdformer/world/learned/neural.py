@@ -1,0 +1,120 @@
+"""Moves by an ensemble of networks: a brief trial of whether they would pay, and their training."""
+
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor
+
+from tdformer.networks.ensemble import Ensemble
+from tdformer.networks.losses import Loss, at_rows
+from tdformer.networks.training import BATCH_ROWS, WIDTH, Problem, Trainer
+from tdformer.world.learned.examples import Teacher
+from tdformer.world.learned.inputs import Inputs
+from tdformer.world.learned.material import WIDE_FROM, Material
+from tdformer.world.learned.model import LearnedModel
+from tdformer.world.learned.moves import MoveLoss, Moves, output_widths
+
+_DEPTH = 3  # hidden layers; two extrapolate worse, and four no better
+_ROWS_PER_TRAINING_STEP = 4  # each further step takes this many more transitions
+_JUDGED_AHEAD = 10  # a large log's networks are judged by their forecasts of this many steps too
+_JUDGED_FORECASTS = 256
+_TRIAL_STEPS = 200
+_TRIAL_ROWS = 30_000
+
+
+@dataclass(frozen=True, eq=False)
+class NeuralMoves:
+    """It trains networks on the moves of some `material`."""
+
+    material: Material
+
+    def trained(self, inputs: Inputs, teacher: Teacher) -> LearnedModel:
+        """Return a model that has only its moves."""
+        material, rows = self.material, self.material.going_on
+        columns, examples = material.columns, material.examples(inputs, rows)
+        least, most = teacher.effort.moves
+        is_wide = len(rows) * len(columns.learned) >= WIDE_FROM
+        problem = Problem(
+            name="dynamics",
+            inputs=examples.inputs.to(teacher.device),
+            fold=examples.fold,
+            weights=examples.weights,
+            sizes=[*[2 * WIDTH if is_wide else WIDTH] * _DEPTH, self._outputs],
+            loss=MoveLoss(columns, *material.observations_at(rows), teacher.device),
+            members=teacher.members,
+            steps=min(least + len(rows) // _ROWS_PER_TRAINING_STEP, most),
+            batch_rows=2 * BATCH_ROWS if material.is_large else BATCH_ROWS,
+            judge=partial(self._forecast_loss, inputs) if self._judged_rows else None,
+            members_apart=material.is_large,
+        )
+        return material.bare_model(inputs, Moves(columns, teacher.trainer.train(problem)))
+
+    def promise(self, model: LearnedModel, trainer: Trainer) -> float:
+        """Return the share of a model's held-out error that one briefly trained network removes.
+
+        The network adds to the model's outputs, so it shows only what that has missed: a bend, a
+        jump, noise that depends on the state, or what changes a label.
+        """
+        material = self.material
+        rows = material.going_on[:: len(material.going_on) // _TRIAL_ROWS + 1]
+        examples = material.examples(model.inputs, rows)
+        held_out = model.moves.predictor(examples.inputs)[examples.fold, torch.arange(len(rows))]
+        loss = _OnTopOf(
+            MoveLoss(material.columns, *material.observations_at(rows), trainer.device),
+            outputs=held_out.to(trainer.device),
+        )
+        problem = Problem(
+            name="first model",
+            inputs=examples.inputs.to(trainer.device),
+            fold=examples.fold,
+            weights=examples.weights,
+            sizes=[WIDTH, WIDTH, self._outputs],
+            loss=loss,
+            members=1,
+            steps=_TRIAL_STEPS,
+        )
+        network = trainer.train(problem)
+        unseen = (examples.fold == examples.fold.min()).nonzero().T.to(trainer.device)
+        outputs = network(at_rows(problem.inputs, unseen))
+        return float(loss(0 * outputs, unseen) - loss(outputs, unseen))
+
+    @property
+    def _outputs(self) -> int:
+        return max(sum(output_widths(self.material.columns)), 1)
+
+    def _forecast_loss(self, inputs: Inputs, network: Ensemble, members: range) -> Tensor:
+        """Return the loss of each of those members after following held-out actions a while."""
+        material = self.material
+        model = material.bare_model(inputs, Moves(material.columns, network))
+        rows = torch.cat([self._judged_rows[member] for member in members])
+        own = torch.arange(len(members)).repeat_interleave(_JUDGED_FORECASTS)
+        errors = material.forecast_errors(model, rows, _JUDGED_AHEAD, own)[-1]
+        by_column = errors.abs().log1p().unflatten(0, (len(members), -1)).mean(dim=1)
+        losses = by_column.clamp(min=1e-30).log().sum(dim=1) / max(errors.shape[1], 1) ** 0.5
+        return losses.to(network.layers[0])
+
+    @cached_property
+    def _judged_rows(self) -> list[Tensor]:
+        """Return, for each fold of a large log, where its judged forecasts start."""
+        if not self.material.is_large:
+            return []
+        each = [
+            self.material.forecast_starts(_JUDGED_AHEAD, range(fold, fold + 1), _JUDGED_FORECASTS)
+            for fold in range(self.material.spaces.folds)
+        ]
+        return each if min(map(len, each)) == _JUDGED_FORECASTS else []
+
+
+@dataclass(frozen=True, eq=False)
+class _OnTopOf:
+    """It is a `loss` of what a network adds to fixed `outputs`, (rows, outputs)."""
+
+    loss: Loss
+    outputs: Tensor
+
+    def __call__(self, outputs: Tensor, rows: Tensor) -> Tensor:
+        return self.loss(outputs + at_rows(self.outputs, rows), rows)
+
+    def slopes(self, outputs: Tensor, rows: Tensor) -> Tensor:
+        return self.loss.slopes(outputs + at_rows(self.outputs, rows), rows)
