@@ -362,7 +362,7 @@ def as_target(policy: Any, log: Log, settings: Settings, is_table: bool) -> Targ
     starts = log.firsts.states[log.firsts.starts.token]
     pool = log.pool.states
     kinds = [x[distinct(x)[0]] for x in (starts, pool)]
-    states = torch.cat([x[spaced(len(x), settings)] for x in kinds])
+    states = torch.cat([x[spaced(len(x))] for x in kinds])
     probe = log.schema.as_logged(states.repeat(max(_CALLS // len(states), 1), 1).numpy())
     names = log.schema.names[: log.schema.width]
     width = log.schema.width

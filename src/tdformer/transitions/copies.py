@@ -8,7 +8,6 @@ from tdformer.logs.notes import Note
 from tdformer.logs.streaming.piece import Piece
 from tdformer.logs.streaming.plan import STRETCH
 from tdformer.settings.thresholds import FEW_GROUPS, UNSUPPORTED
-from tdformer.settings.tuning import Tuning
 from tdformer.support.hashing import Sketch, hash_rows, scramble
 from tdformer.support.messages import Caveat
 from tdformer.support.parallel import Additive
@@ -31,7 +30,7 @@ class Copies(Additive):
     endings: Sketch
 
     @classmethod
-    def of(cls, piece: Piece, tuning: Tuning) -> "Copies":
+    def of(cls, piece: Piece) -> "Copies":
         firsts = np.flatnonzero(piece.step % STRETCH == 0)
         lengths = np.diff(firsts, append=len(piece))
         starts = piece.states[firsts]
@@ -43,7 +42,7 @@ class Copies(Additive):
         hashes = (scramble(np.add.reduceat(x, firsts))[telling] for x in rows)
         return cls(int(telling.sum()), *map(Sketch().including, hashes))
 
-    def notes(self, tuning: Tuning) -> tuple[Note, ...]:
+    def notes(self) -> tuple[Note, ...]:
         distinct = len(self.wholes)
         alike = len(self.wholes) - len(self.endings)
         error = self.wholes.error

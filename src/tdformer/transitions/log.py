@@ -27,7 +27,6 @@ from tdformer.settings.thresholds import (
     ROUNDING,
     SMALL_TABLE,
 )
-from tdformer.settings.tuning import Tuning
 from tdformer.support.cluster import cluster_threads
 from tdformer.support.messages import InputError, option
 from tdformer.transitions import weighted
@@ -135,7 +134,8 @@ class Log:
         durations = self.totals.durations
         return bool(self.totals.timed and not durations.low == durations.high == 1)
 
-    def has_ids(self, tuning: Tuning) -> bool:
+    @property
+    def has_ids(self) -> bool:
         """Tell whether an observation is one small whole number, and so may be a name."""
         is_one = self.schema.width == 1 and self.schema.fields[0].whole
         is_few = 2 < len(self.survey.first_column) <= SMALL_TABLE
@@ -185,7 +185,6 @@ def surveyed(
     pieces: Pieces, notes: tuple[Note, ...], settings: Settings, request: Request
 ) -> tuple[Log, Passes]:
     """Make the first pass. `notes` are those on the whole log."""
-    tuning = settings.tuning
     earlier = request.earlier
     schema = request.schema or pieces.schema
     before = earlier.rows if earlier else 0
@@ -197,7 +196,7 @@ def surveyed(
     found = one_pass("Sampling the log", work, pieces, settings.progress)
     if not found.totals.transitions:
         raise InputError("In the log, {}. {}.".format(*NO_TRANSITIONS))
-    own = replace(found.totals, notes=notes + found.totals.notes + found.copies.notes(tuning))
+    own = replace(found.totals, notes=notes + found.totals.notes + found.copies.notes())
     totals = earlier + own if earlier else own
     discount = _discount_of_a_step(totals, settings)
 
@@ -245,7 +244,7 @@ def surveyed(
     return log, Passes(pieces.checked(), layout, kept, sample, totals.weights.episodes)
 
 
-def spaced(count: int, settings: Settings) -> Tensor:
+def spaced(count: int) -> Tensor:
     """Return indices that are evenly spaced among that many, and enough to check a fit on."""
     return torch.arange(0, count, count // PROBES + 1)
 

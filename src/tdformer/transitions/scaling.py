@@ -10,7 +10,6 @@ from torch import Tensor
 
 from tdformer.logs.columns.states import UNKNOWN_CATEGORY
 from tdformer.settings.thresholds import NOTABLE
-from tdformer.settings.tuning import Tuning
 from tdformer.support.messages import InputError, option, quoted
 from tdformer.support.storage import Tensors, prefixed, under
 from tdformer.transitions.log import Log
@@ -36,7 +35,7 @@ class Warp:
     whole: Tensor
 
     @classmethod
-    def of(cls, log: Log, tuning: Tuning) -> "Warp":
+    def of(cls, log: Log) -> "Warp":
         ranges = log.totals.states
         states = torch.cat([log.pool.states, torch.stack([ranges.low, ranges.high])]).numpy()
         columns = []
@@ -90,7 +89,7 @@ class Scaler:
     warp: Warp
 
     @classmethod
-    def of(cls, log: Log, tuning: Tuning) -> "Scaler":
+    def of(cls, log: Log) -> "Scaler":
         schema = log.schema
         ranges = log.totals.states
         kept = ranges.varies if ranges.varies.any() else ranges.high > ranges.low
@@ -105,7 +104,7 @@ class Scaler:
                 )
             if kept[i]:
                 outputs += [(i, label) for label in range(labels)] or [(i, -1)]
-        if log.has_ids(tuning):
+        if log.has_ids:
             outputs += [(0, int(label)) for label in log.pool.states[:, 0].unique()]
         if len(outputs) > _MOST_COLUMNS:
             raise InputError(
@@ -113,7 +112,7 @@ class Scaler:
                 "supported. Log an embedding in place of images or other wide observations."
             )
         column, label = torch.tensor(outputs, dtype=torch.int64).reshape(-1, 2).T
-        warp = Warp.of(log, tuning)
+        warp = Warp.of(log)
         states = warp(log.pool.states)
         low, high = warp(torch.stack([ranges.low, ranges.high]))
         spread, mean = torch.std_mean(states, dim=0, correction=0)

@@ -254,7 +254,7 @@ def survey(layout: Layout, rows: int, with_actions: bool, pieces: Iterable[Piece
             drawn_stretches(layout, tuning.sample_rows / rows, [piece]),
             [piece[below(layout.hashed(piece.row, 1), tuning.pool_rows / rows)]],
             Drawn.of(layout.hashed(piece.episode, 1), piece, np.flatnonzero(ends), most),
-            Copies.of(piece, tuning),
+            Copies.of(piece),
             Range.of(piece.step[known].astype(float)),
         )
 

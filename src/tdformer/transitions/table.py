@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tdformer.logs.columns.states import StateSchema
-from tdformer.settings.tuning import Tuning
 from tdformer.support.rows import distinct, row_keys
 from tdformer.transitions.neighbours import nearest
 
@@ -58,7 +57,7 @@ class StateTable:
             index[absent] = nearest(queries, rows, 1, torch.float64)[kind, 0]
         return index
 
-    def unseen(self, states: Tensor, tuning: Tuning) -> Tensor:
+    def unseen(self, states: Tensor) -> Tensor:
         index = self.locate(states)
         if not len(self.scale):
             return index == len(self.rows)

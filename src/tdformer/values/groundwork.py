@@ -129,7 +129,7 @@ class Groundwork:
 
     @cached_property
     def scaler(self) -> Scaler:
-        return Scaler.of(self.log, self.settings.tuning)
+        return Scaler.of(self.log)
 
     @cached_property
     def context(self) -> Context:

@@ -172,11 +172,11 @@ def history_gain(
     explained = explain(encoded[tokens], encoded[tokens - 1], errors, weights, fold, tuning)
     gains = errors.square() - (errors - explained).square()
     varies = variance > 1e-12 * float(values.square().mean())
-    sure = is_clear_gain(weights * gains, tuning)
+    sure = is_clear_gain(weights * gains)
     return float(weighted.mean(gains, weights)) / variance if varies and sure else 0.0
 
 
-def is_clear_gain(gains: Tensor, tuning: Tuning) -> bool:
+def is_clear_gain(gains: Tensor) -> bool:
     """Tell whether the gains of consecutive tokens are clearly positive.
 
     They are not independent, so this uses batch means.

@@ -149,7 +149,7 @@ def _whitening(solved: Solved) -> Whitening:
     pool = ground.log.pool
     design = cast(Nystrom, solution.design)
     policy = design.decisions(pool, solved.target)
-    tokens = spaced(len(pool), ground.settings)
+    tokens = spaced(len(pool))
     probes = torch.cat([design.of_states(pool.states[tokens], policy[tokens]), design.of_centres()])
     transitions = round(solved.passes.share * ground.log.survey.totals.transitions)
     return Whitening(solution, transitions, probes, probes[len(tokens) :])

@@ -138,7 +138,7 @@ def _imitating(fit: Fit, batch: Batch, taken: Tensor, weights: Tensor) -> Actor:
     weights = weights[weights > 0].float()
     counts = log.schema.category_counts
     logged = batch.actions[batch.sources]
-    if log.has_ids(tuning) and log.totals.states.low[0] >= 0:
+    if log.has_ids and log.totals.states.low[0] >= 0:
         counts[0] = counts[0] or int(log.totals.states.high[0]) + 1
     actor = Actor.blank(batch.states[batch.sources], counts, actions)
     inputs = actor.network.inputs(batch.states[rows].float()).to(settings.device)

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from tdformer.evaluation.scores import LateEffect
 from tdformer.settings.thresholds import ENOUGH, REJECT
-from tdformer.settings.tuning import Tuning
 from tdformer.transitions.log import Log
 
 # From states, further inputs, columns and the rows' weights, to the columns' fitted values.
@@ -27,9 +26,7 @@ _MOST_COLUMNS = 128
 _MOST_CROSSED = 12
 
 
-def late_effect(
-    log: Log, regression: Regression, is_table: bool, tuning: Tuning
-) -> LateEffect | None:
+def late_effect(log: Log, regression: Regression, is_table: bool) -> LateEffect | None:
     """Return the strongest such effect that is beyond chance."""
     sample = log.sample
     if log.actions is None or not log.survey.steps.high:

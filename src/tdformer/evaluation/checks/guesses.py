@@ -27,7 +27,6 @@ from tdformer.logs.streaming.piece import LOG_PROPENSITIES, SPARE
 from tdformer.policies.targets import Target
 from tdformer.settings.arguments import Settings
 from tdformer.settings.thresholds import ENOUGH, MATTERS, NEGLIGIBLE, REJECT, SUSPECT
-from tdformer.settings.tuning import Tuning
 from tdformer.td.scan import discounted_returns
 from tdformer.transitions.batch import Batch
 from tdformer.transitions.log import Log
@@ -178,8 +177,7 @@ class Guess:
         suspects = []
         if self.is_guessed and own:
             state = {name: self.blocks[name] for name in own}
-            tuning = self.settings.tuning
-            suspects = _may_follow(state, self.later, self._taken, self.log.sample, tuning)
+            suspects = _may_follow(state, self.later, self._taken, self.log.sample)
         left_out = [x for x in tied if x not in self.state]
         changes = [[x for x in suspects if x in self.later]]
         if surely_tied:
@@ -256,7 +254,7 @@ def _ties(
 
 
 def _may_follow(
-    state: Mapping[str, Floats], later: list[str], taken: Floats, sample: Batch, tuning: Tuning
+    state: Mapping[str, Floats], later: list[str], taken: Floats, sample: Batch
 ) -> list[str]:
     """Return the columns that may have been measured after the action.
 

@@ -16,7 +16,6 @@ from tdformer.logs.streaming.piece import ACTIONS, WEIGHTS, Piece
 from tdformer.models.adaptive.heads import Heads
 from tdformer.settings.arguments import Settings
 from tdformer.settings.thresholds import BANDWIDTH, FOLDS, LEAST_GAP
-from tdformer.settings.tuning import Tuning
 from tdformer.support.rows import shuffled_distinct
 from tdformer.support.storage import Description, Tensors, prefixed, under
 from tdformer.td.context import reach, slices
@@ -77,7 +76,6 @@ class Advantages:
         actions = action_space([rows.action_labels], [rows], settings)
         assert actions
         rows = rows[rows.has_outcome]
-        tuning = settings.tuning
         weights = torch.tensor(rows.columns.get(WEIGHTS, np.ones(len(rows))))
         weights = (weights / weights.mean()).nan_to_num(1)
         states = torch.from_numpy(rows.states)
@@ -98,9 +96,9 @@ class Advantages:
         kernel = _small_kernel(critic.kernel, states, settings)
         scores = kernel.of_states(states)
         penalty = kernel.penalty()
-        usual = _ridge(scores, penalty, own := actions.standardised(taken), weights, tuning)
+        usual = _ridge(scores, penalty, own := actions.standardised(taken), weights)
         if not actions.labels:
-            usual = _with_median(usual, scores, penalty, own, weights, tuning)
+            usual = _with_median(usual, scores, penalty, own, weights)
         departures = _departures(actions, taken, scores @ usual)
         count = min(_ADVANTAGE_FEATURES // departures.shape[1] + 1, kernel.size)
         penalty = _leading(_leading(penalty, count).T, count).contiguous()
@@ -109,7 +107,7 @@ class Advantages:
         stiffness[-1] = 1 if actions.labels else _ADVANTAGE_STIFFNESS
         penalty = torch.kron(penalty, stiffness.diag())
         penalty.diagonal()[-len(stiffness) :] = 1 / _ADVANTAGE_DECAYS[-1]  # shared slopes
-        slopes = _ridge(features, penalty, errors[:, None], weights, tuning, cautious=True)
+        slopes = _ridge(features, penalty, errors[:, None], weights, cautious=True)
         return cls(actions, kernel, slopes.reshape(count, -1), usual)
 
     def stored(self) -> tuple[Description, Tensors]:
@@ -165,7 +163,7 @@ def _departures(space: ActionSpace, actions: Tensor, usual: Tensor) -> Tensor:
 
 
 def _with_median(
-    mean: Tensor, scores: Tensor, penalty: Tensor, actions: Tensor, weights: Tensor, tuning: Tuning
+    mean: Tensor, scores: Tensor, penalty: Tensor, actions: Tensor, weights: Tensor
 ) -> Tensor:
     """Move the usual action from the mean toward the median, by Weiszfeld's reweighting.
 
@@ -175,9 +173,9 @@ def _with_median(
     for _ in range(_MEDIAN_STEPS):
         distances = (actions - scores @ median).norm(dim=1, keepdim=True)
         nearness = weights / (distances[:, 0] + LEAST_GAP)
-        median = _ridge(scores, penalty, actions, nearness / nearness.mean(), tuning)
+        median = _ridge(scores, penalty, actions, nearness / nearness.mean())
     distances = (actions - scores @ median).norm(dim=1, keepdim=True)
-    return torch.cat([mean, median, _ridge(scores, penalty, distances, weights, tuning)], dim=1)
+    return torch.cat([mean, median, _ridge(scores, penalty, distances, weights)], dim=1)
 
 
 def _leading(scores: Tensor, count: int) -> Tensor:
@@ -190,7 +188,6 @@ def _ridge(
     penalty: Tensor,
     targets: Tensor,
     row_weights: Tensor,
-    tuning: Tuning,
     cautious: bool = False,
 ) -> Tensor:
     """Solve a weighted ridge regression, at the decay that does best on held-out stretches.
@@ -213,6 +210,6 @@ def _ridge(
     found = {decay: losses(decay) for decay in _ADVANTAGE_DECAYS}
     decay = best = min(found, key=lambda x: float(found[x].sum()))
     if cautious:
-        decay = max(x for x in found if not is_clear_gain(found[x] - found[best], tuning))
+        decay = max(x for x in found if not is_clear_gain(found[x] - found[best]))
     weights: Tensor = torch.linalg.solve(grams.sum(0) + decay * penalty, rights.sum(0))
     return weights

@@ -157,7 +157,7 @@ def _score(fit: Fit, solved: Solved, td: Score) -> list[Scored]:
 
     plain, robust = (td.each(partial(scored, k)) for k in range(2))
     notes: tuple[Note, ...] = ()
-    if not (logger or beyond or has_outcome_in_state(log.sample, fit.settings.tuning)):
+    if not (logger or beyond or has_outcome_in_state(log.sample)):
         checked = plain.each(partial(_checked_against, robust, fit))
         if plain.refutation and not checked.refutation:
             notes = (Note("sentence", (_CONTRADICTED.format(log.propensities),)),)

@@ -175,9 +175,7 @@ def _checked(fit: Fit, solved: Solved, future: Mean, is_fresh: bool) -> tuple[Sa
         table = solved.solution.design.table
         given = log.given
         unsupported = min(float(future.adjoint[table.size - 1].sum()), 1.0)
-        unfamiliar = (
-            0 if given is None else float(table.unseen(given, settings.tuning).double().mean())
-        )
+        unfamiliar = 0 if given is None else float(table.unseen(given).double().mean())
     else:
         unsupported, unfamiliar = shares_unknown(log, encode, True, settings)
     return replace(

@@ -19,7 +19,6 @@ from tdformer.evaluation.fit.propensities import FittedLogger
 from tdformer.evaluation.scores import Score, Terms, beyond_chance, t_half_width
 from tdformer.logs.streaming.piece import LOG_PROPENSITIES
 from tdformer.settings.thresholds import NOTABLE, PROBES, SUSPECT, TRACE
-from tdformer.settings.tuning import Tuning
 from tdformer.transitions.batch import Batch
 from tdformer.values.critics.base import Solved
 from tdformer.values.lstd import Trace
@@ -102,7 +101,7 @@ def smoothed(
     visits = (sizes * sample.discounts).roll(1)
     of_starts = sample.sample_weights[sample.starts.token]
     visits[sample.starts.token] += of_starts / (of_starts.sum() or 1)
-    thin, distance = logger.support(sample, policy, solved.target, visits, fit.settings)
+    thin, distance = logger.support(sample, policy, solved.target, visits)
     change = (_calibration if logger.actions.labels else _toward_policy)(fit, solved, weights)
     # What TD misses is a product of two fits' errors, so it falls like 1/√n in a large log.
     rows = solved.passes.share * fit.log.totals.transitions
@@ -118,7 +117,7 @@ def smoothed(
         else:
             # The trend shows under half of what is missed, since the fit has taken the rest. Either
             # fit can hide it altogether, so the model leans by the larger, unless TD is too rough.
-            lean = _trend(moves, terms.half_width(SUSPECT), tuning)
+            lean = _trend(moves, terms.half_width(SUSPECT))
             terms = terms.at(terms.mean + share * lean)
             if td:
                 theirs = td.by_amount[amount]
@@ -169,7 +168,7 @@ def _toward_policy(fit: Fit, solved: Solved, weights: Tensor) -> Tensor:
     return _least_change(sizes, logged, weights.sum() * own.mean() - weights @ logged)
 
 
-def _trend(moves: Terms, noise: float, tuning: Tuning) -> float:
+def _trend(moves: Terms, noise: float) -> float:
     """Return their sum, as far as it is beyond chance and the value's own `noise`."""
     by_unit = np.bincount(np.unique(moves.units, return_inverse=True)[1], moves.sums).astype(float)
     trend = by_unit.sum()

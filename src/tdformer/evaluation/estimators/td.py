@@ -110,7 +110,7 @@ def _of_table(fit: Fit, solved: SolvedTable, mean: Mean, score: Score, amount: i
     }
     unfamiliar = 0.0
     if fit.log.given is not None:
-        unfamiliar = float(table.unseen(fit.log.given, fit.settings.tuning).double().mean())
+        unfamiliar = float(table.unseen(fit.log.given).double().mean())
     diagnostics = replace(score.diagnostics, uncovered=min(uncovered, 1.0), unfamiliar=unfamiliar)
     # Only a loop that never ends, at γ = 1, earns that much.
     largest = fit.log_of(amount).totals.largest_reward

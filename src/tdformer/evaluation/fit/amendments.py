@@ -37,7 +37,7 @@ class Successors:
     donors: Piece
 
     @classmethod
-    def if_needed(cls, log: Log, settings: Settings) -> "Successors | None":
+    def if_needed(cls, log: Log) -> "Successors | None":
         """Return successors if their lack would matter beside the terminations' own noise."""
         totals = log.survey.totals
         rows = Piece.concatenate(log.survey.pool)
@@ -47,7 +47,7 @@ class Successors:
         donors = rows[rows.has_outcome & ~rows.terminated]
         if bias * log.survey.terminations**0.5 <= MATTERS or not len(donors):
             return None
-        donors = donors[spaced(len(donors), settings).numpy()]
+        donors = donors[spaced(len(donors)).numpy()]
         return cls(Scaler.standardising(torch.from_numpy(rows.states)), donors)
 
     def __call__(self, piece: Piece) -> Piece:

@@ -66,7 +66,7 @@ class Parts:
         cls, pieces: OpenedPieces, settings: Settings, request: Request, learning: Learning
     ) -> "Parts":
         log, passes = surveyed(pieces, pieces.notes, settings, request)
-        if successors := Successors.if_needed(log, settings):
+        if successors := Successors.if_needed(log):
             notes = (*pieces.notes, Note("sentence", (_BORROWED,)))
             amended = ChangedPieces(pieces, successors, log.schema)
             log, passes = surveyed(amended, notes, settings, request)
@@ -105,7 +105,7 @@ class Parts:
     def propensities_are_refuted(self) -> bool:
         if not self.log.propensities:
             return False
-        return refutes_propensities(self.process.logger, self.log.sample, self.settings.tuning)
+        return refutes_propensities(self.process.logger, self.log.sample)
 
     @cached_property
     def guess(self) -> Guess | None:
@@ -121,9 +121,7 @@ class Parts:
         regression = partial(explained, design=ground.rough.design)
         return Doubts(
             deciding=self.guess.deciding() if self.guess else (),
-            late_effect=late_effect(
-                ground.log, regression, ground.counts_states, self.settings.tuning
-            ),
+            late_effect=late_effect(ground.log, regression, ground.counts_states),
         )
 
     @cached_property

@@ -58,7 +58,7 @@ class Process:
         log, settings = self.ground.log, self.ground.settings
         assert log.actions
         if log.actions.labels and self.ground.counts_pairs:
-            return CountedLogger.fit(log.sample, len(log.actions.labels), settings)
+            return CountedLogger.fit(log.sample, len(log.actions.labels))
         if self._key not in self.learning.loggers:
             self.learning.loggers[self._key] = FittedLogger.fit(
                 log.sample,
@@ -97,7 +97,7 @@ class Process:
             schema=log.schema,
             scaler=self.ground.scaler,
             actions=log.actions,
-            has_ids=log.has_ids(self.ground.settings.tuning),
+            has_ids=log.has_ids,
             folds=FOLDS,
         )
         return Material(self._steps_of(self.rows), spaces)

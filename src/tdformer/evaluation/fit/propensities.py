@@ -16,7 +16,6 @@ from tdformer.networks.ensemble import Ensemble
 from tdformer.networks.losses import CrossEntropy, LogSquaredError, Loss
 from tdformer.networks.training import WIDTH, Problem, Trainer
 from tdformer.policies.targets import Target
-from tdformer.settings.arguments import Settings
 from tdformer.settings.thresholds import (
     ENOUGH,
     FOLDS,
@@ -26,7 +25,6 @@ from tdformer.settings.thresholds import (
     REJECT,
     ROUNDING,
 )
-from tdformer.settings.tuning import Tuning
 from tdformer.support.devices import CPU, moved
 from tdformer.transitions import weighted
 from tdformer.transitions.actions import ActionSpace, ContinuousActions, Decisions
@@ -64,7 +62,7 @@ class CountedLogger:
     priors: list[float]
 
     @classmethod
-    def fit(cls, batch: Batch, width: int, settings: Settings) -> "CountedLogger":
+    def fit(cls, batch: Batch, width: int) -> "CountedLogger":
         tokens = batch.sources
         folds = FOLDS
         taken = batch.actions[tokens]
@@ -189,7 +187,7 @@ class FittedLogger:
         return logits.log_softmax(dim=1).gather(1, batch.actions[tokens, None])[:, 0]
 
     def support(
-        self, batch: Batch, policy: Decisions, target: Target, visits: Tensor, settings: Settings
+        self, batch: Batch, policy: Decisions, target: Target, visits: Tensor
     ) -> tuple[float, float]:
         """Return the share of `visits` with hardly logged actions, and the policy's distance.
 
@@ -198,7 +196,6 @@ class FittedLogger:
         """
         tokens = batch.sources
         actions = self.actions
-        tuning = settings.tuning
         outputs = batch.remembered(self, partial(self._outputs, batch, tokens))
         wanted = policy[tokens].mean
         level = max(1 - ENOUGH / len(tokens), 0.5)
@@ -209,7 +206,7 @@ class FittedLogger:
         else:
             taken = (actions.standardised(batch.actions[tokens]) - outputs) @ self.whitening
             usual = taken.norm(dim=1)
-            probes = spaced(len(tokens), settings)
+            probes = spaced(len(tokens))
             # A row has few draws of a random policy, whose noise would pass for a shift.
             rough = policy[tokens := tokens[probes]]
             exact = rough if target.needs_rows else target.closely(batch, tokens)
@@ -218,7 +215,7 @@ class FittedLogger:
                 for x in (exact, rough)
             )
             gains = (shift * (taken[probes] - other / 2)).sum(dim=1)  # in log-likelihood
-            distance = max(-2 * _likest(gains, batch.episode[tokens], tuning), 0) ** 0.5
+            distance = max(-2 * _likest(gains, batch.episode[tokens]), 0) ** 0.5
             wanted = torch.ones_like(surprises := shift.norm(dim=1, keepdim=True))
         is_beyond = surprises > usual.quantile(level) + _UNLIKE_LOGGER
         beyond = visits[tokens] @ (wanted * is_beyond).sum(dim=1) / visits[tokens].sum()
@@ -236,7 +233,7 @@ class FittedLogger:
 Logger = CountedLogger | FittedLogger
 
 
-def refutes_propensities(logger: Logger, batch: Batch, tuning: Tuning) -> bool:
+def refutes_propensities(logger: Logger, batch: Batch) -> bool:
     """Tell whether the actions in the batch are too unlike what their logged propensities say.
 
     Let p be a row's logged propensity, and q the chance that the `logger` gives its action. If p is
@@ -244,14 +241,14 @@ def refutes_propensities(logger: Logger, batch: Batch, tuning: Tuning) -> bool:
     is near the truth, the mean exceeds 1 by their χ² divergence. A mean below 1 refutes nothing,
     since some actions may have been ruled out by something that the state lacks.
     """
-    if has_outcome_in_state(batch, tuning):
+    if has_outcome_in_state(batch):
         return False
     logged = torch.from_numpy(batch.columns[LOG_PROPENSITIES])
     # Censored rows count too, or an action whose outcomes go missing would seem too rare.
     tokens = (torch.from_numpy(batch.has_columns) & logged.isfinite()).nonzero()[:, 0]
     logged = logged[tokens]
     weights = batch.sample_weights[tokens]
-    if not (weights.any() and _has_likelihoods(logger, batch.actions[tokens], tuning)):
+    if not (weights.any() and _has_likelihoods(logger, batch.actions[tokens])):
         return False
     ratios = (logger.log_likelihoods(batch, tokens) - logged).exp().clamp(max=_LARGEST_RATIO)
     excess = float(weighted.mean(ratios, weights)) - 1
@@ -262,10 +259,10 @@ def refutes_propensities(logger: Logger, batch: Batch, tuning: Tuning) -> bool:
     # Each fold's q has seen the other folds' actions, which can double the variance.
     sampled = math.sqrt(2) * t_half_width(errors.numpy(), REJECT)
     unseen = events_unseen(REJECT) * float(shares @ shares)  # rows with a ratio near 0
-    return excess > sampled + unseen + _rounding(logged, weights, len(logger.usual), tuning)
+    return excess > sampled + unseen + _rounding(logged, weights, len(logger.usual))
 
 
-def has_outcome_in_state(batch: Batch, tuning: Tuning) -> bool:
+def has_outcome_in_state(batch: Batch) -> bool:
     """Tell whether episodes are of one step, and a column of the state repeats the reward.
 
     That column followed the action, so it goes with the action under true propensities too.
@@ -278,7 +275,7 @@ def has_outcome_in_state(batch: Batch, tuning: Tuning) -> bool:
     return bool((correlations.abs() > 1 - ROUNDING**0.5).any())
 
 
-def _has_likelihoods(logger: Logger, taken: Tensor, tuning: Tuning) -> bool:
+def _has_likelihoods(logger: Logger, taken: Tensor) -> bool:
     """Tell whether the logger's likelihoods are on the scale of any true propensities.
 
     Continuous actions have no density if a column is constant or follows from the others, as where
@@ -291,7 +288,7 @@ def _has_likelihoods(logger: Logger, taken: Tensor, tuning: Tuning) -> bool:
     return bool(variances.min() > NEGLIGIBLE)
 
 
-def _rounding(logged: Tensor, weights: Tensor, actions: int, tuning: Tuning) -> float:
+def _rounding(logged: Tensor, weights: Tensor, actions: int) -> float:
     """Return the excess that rounded propensities may cause, as 0.33 for a third does.
 
     That shows in the mean ratio of equal chances for all of the `actions`, and is at most what the
@@ -306,7 +303,7 @@ def _rounding(logged: Tensor, weights: Tensor, actions: int, tuning: Tuning) -> 
     return min(max(inverse / actions - 1, 0), most) + NEGLIGIBLE
 
 
-def _likest(gains: Tensor, episodes: Tensor, tuning: Tuning) -> float:
+def _likest(gains: Tensor, episodes: Tensor) -> float:
     """Return the mean gain in the best episodes, which other steps of theirs picked."""
     episode = episodes.unique(return_inverse=True)[1]
     cell = 2 * episode + torch.arange(len(gains)) % 2

@@ -18,7 +18,6 @@ from tdformer.evaluation.infer.wording import worded
 from tdformer.evaluation.scores import Distribution, Score, Terms, beyond_chance, events_unseen
 from tdformer.logs.columns import Floats
 from tdformer.settings.thresholds import FEW_GROUPS, MATTERS, NOTABLE, PRICE, ROUNDING
-from tdformer.settings.tuning import Tuning
 from tdformer.support.messages import Caveat
 
 _ROLLOUT_SHAPE = 0.1  # of a tail's distance from the mean, which rollouts may get wrong
@@ -128,7 +127,7 @@ def _centred(own: Distribution, value: float, facts: Facts) -> Distribution:
 
 
 def risk_of(
-    every: Sequence[Evidence], share: float, is_cost: bool, confidence: float, tuning: Tuning
+    every: Sequence[Evidence], share: float, is_cost: bool, confidence: float
 ) -> tuple[Risk, Distribution | None]:
     """Return the risk, and the distribution that it is from.
 
@@ -136,7 +135,7 @@ def risk_of(
     """
     if not every:
         return Risk(share, None, None, None, [worded("no_distribution")]), None
-    risks = [_lower_tail(x.negated() if is_cost else x, share, confidence, tuning) for x in every]
+    risks = [_lower_tail(x.negated() if is_cost else x, share, confidence) for x in every]
     logged = [x.interval for x in risks if x.source == "episodes" and x.interval and not x.warnings]
 
     def cost(index: int) -> tuple[bool, bool, float]:
@@ -156,13 +155,13 @@ def risk_of(
     return risk, every[index].distribution
 
 
-def _lower_tail(known: Evidence, share: float, confidence: float, tuning: Tuning) -> Risk:
+def _lower_tail(known: Evidence, share: float, confidence: float) -> Risk:
     own = known.distribution
     lowest, highest = known.bounds
     quantile = own.quantile(share)
     tail = Estimate.of(_terms(own, quantile, share))
     allowing = _of_rollouts if own.is_imagined else _of_episodes
-    (below, above), caveats = allowing(known, tail, share, confidence, tuning)
+    (below, above), caveats = allowing(known, tail, share, confidence)
     value = min(max(tail.value, lowest), highest)
     # The worst returns are no better than all of them.
     ceiling = max(min(highest, known.value + known.sides[1]), value)
@@ -184,7 +183,7 @@ def _weighted(own: Distribution, figures: Floats) -> Terms:
 
 
 def _of_episodes(
-    known: Evidence, tail: Estimate, share: float, confidence: float, tuning: Tuning
+    known: Evidence, tail: Estimate, share: float, confidence: float
 ) -> tuple[tuple[float, float], list[Caveat]]:
     """Return the sides of the interval, and its warnings, for weighted episodes."""
     own = known.distribution
@@ -214,7 +213,7 @@ def _of_episodes(
 
 
 def _of_rollouts(
-    known: Evidence, tail: Estimate, share: float, confidence: float, tuning: Tuning
+    known: Evidence, tail: Estimate, share: float, confidence: float
 ) -> tuple[tuple[float, float], list[Caveat]]:
     """Return the sides of the interval, and its warnings, for imagined returns.
 

@@ -20,7 +20,6 @@ from tdformer.settings.thresholds import (
     SUSPECT,
     UNSUPPORTED,
 )
-from tdformer.settings.tuning import TUNING, Tuning
 from tdformer.support.messages import Caveat
 
 _LATE_SHARE = 0.03  # of an outcome's variance; misfit on Markov logs leaves half of that
@@ -58,7 +57,6 @@ class Facts:
     propensities: str | None = None
     is_segment: bool = False
     lacks_step: bool = False
-    tuning: Tuning = TUNING
 
     def span(self, state_values: Floats) -> float:
         """Return the span of the possible values.
@@ -121,7 +119,7 @@ def judge(score: Score, facts: Facts, others: Sequence[Gap] = ()) -> Verdict:
     """Return the score's value and interval, with the reasons to doubt them."""
     found = score.diagnostics
     estimate = _with_what_is_not_shown(Estimate.scored(score), found, facts)
-    caveats = _about_the_log(estimate, facts) + _about_the_support(found, facts.tuning)
+    caveats = _about_the_log(estimate, facts) + _about_the_support(found)
     asides = _about_the_predictions(found, facts)
 
     gaps = [*(Gap(code, Estimate.of(x)) for code, x in score.checks.items()), *others]
@@ -129,7 +127,7 @@ def judge(score: Score, facts: Facts, others: Sequence[Gap] = ()) -> Verdict:
     refutations = one_of_each(_about_the_assumptions(score, facts) + weighed.warnings)
     caveats += refutations
     if not needs_no_state(score, facts):
-        caveats = with_new(caveats, _about_late_effects(found, facts.tuning))
+        caveats = with_new(caveats, _about_late_effects(found))
     shown = {f"gap of {id(score)}": np.array([weighed.bias])}
     estimate = replace(estimate, bias=estimate.bias | shown)
 
@@ -310,7 +308,7 @@ def _about_the_log(estimate: Estimate, facts: Facts) -> list[Caveat]:
     return caveats
 
 
-def _about_the_support(found: Diagnostics, tuning: Tuning) -> list[Caveat]:
+def _about_the_support(found: Diagnostics) -> list[Caveat]:
     shares = (
         ("unfamiliar_start_states", found.unfamiliar, NOTABLE),
         ("cut_off_early", found.unsupported, max(UNSUPPORTED, found.unfamiliar + 1e-9)),
@@ -323,7 +321,7 @@ def _about_the_assumptions(score: Score, facts: Facts) -> list[Caveat]:
     found = score.diagnostics
     caveats = []
     if score.assumes >= MARKOV:
-        caveats += _about_late_effects(found, facts.tuning)
+        caveats += _about_late_effects(found)
     if found.history_gain > NOTABLE and _rests_on_states(found, facts):
         caveats.append(worded("history_would_help", share=found.history_gain))
     if (ratio := found.mean_ratio) is not None:
@@ -334,7 +332,7 @@ def _about_the_assumptions(score: Score, facts: Facts) -> list[Caveat]:
     return caveats
 
 
-def _about_late_effects(found: Diagnostics, tuning: Tuning) -> list[Caveat]:
+def _about_late_effects(found: Diagnostics) -> list[Caveat]:
     """Warn of a large one only. An imperfect fit leaves small ones in any large log."""
     if found.late_effect and found.late_effect.share > _LATE_SHARE:
         return [about_a_late_effect(found.late_effect.lag)]

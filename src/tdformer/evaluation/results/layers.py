@@ -283,7 +283,7 @@ def _judge(
     """The `verdict` is the default's."""
     assert verdict.interval
     log = fit.log
-    states = log.pool.states[spaced(len(log.pool), fit.settings)]
+    states = log.pool.states[spaced(len(log.pool))]
     values = layers.critic(states)
     low, high = verdict.interval
     lowest, highest = log.bounds

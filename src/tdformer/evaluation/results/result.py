@@ -282,7 +282,7 @@ class Result:
         return self._evidence() if self.value is not None else []
 
     def _risk(self, share: float) -> tuple[Risk, Distribution | None]:
-        return risk_of(self._known, share, self.lower_is_better, self.confidence, self._tuning)
+        return risk_of(self._known, share, self.lower_is_better, self.confidence)
 
     @cached_property
     def _advantages(self) -> Advantages:
@@ -425,7 +425,6 @@ def facts_of(fit: Fit, segment: Totals | None = None, amount: int = 0) -> Facts:
         is_segment=segment is not None,
         lacks_step=not (fit.request.schema or fit.never_ends)
         and any(fit.parts.step_effects(on_policy=True)),
-        tuning=settings.tuning,
     )
 
 

@@ -126,7 +126,7 @@ class Solved:
         pool = self.ground.log.pool
         design = self.solution.design
         policy = design.decisions(pool, self.target)
-        tokens = spaced(len(pool), self.ground.settings)
+        tokens = spaced(len(pool))
         return design.read(pool.states[tokens], self.solution.by_amount[..., -1], policy[tokens])
 
     @property

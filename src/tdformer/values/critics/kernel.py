@@ -181,9 +181,7 @@ def _backups_grow(solution: DenseSolution, weights: Tensor, ground: Groundwork) 
     """
     stages = torch.tensor([0, weights.shape[1] // 2, -1])
     increments = weights.diff(dim=1, prepend=0 * weights[:, :1])[:, stages]
-    rewards = solution.design.read(
-        ground.log.pool.states[spaced(len(ground.log.pool), ground.settings)], increments
-    )
+    rewards = solution.design.read(ground.log.pool.states[spaced(len(ground.log.pool))], increments)
     if ground.log.totals.terminates or not ground.settings.gamma:
         rewards = torch.nn.functional.pad(rewards, (0, 0, 0, 1))  # nothing follows a termination
     first, middle, last = (rewards.amax(dim=0) - rewards.amin(dim=0)).tolist()

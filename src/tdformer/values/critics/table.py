@@ -20,7 +20,7 @@ from torch import Tensor
 from tdformer.logs.columns.states import StateSchema
 from tdformer.policies.targets import LoggingPolicy, Target
 from tdformer.settings.thresholds import ENOUGH
-from tdformer.settings.tuning import TUNING, Tuning
+from tdformer.settings.tuning import Tuning
 from tdformer.support.storage import Description, Tensors
 from tdformer.transitions import weighted
 from tdformer.transitions.actions import ActionSpace, best_allowed, ranks, stored_actions
@@ -55,7 +55,7 @@ class Table(Features):
 
     def unseen(self, states: Tensor) -> tuple[Tensor, str]:
         outcome = "get the nearest one's value" if len(self.table.scale) else "get the mean value"
-        return self.table.unseen(states, TUNING), outcome
+        return self.table.unseen(states), outcome
 
     def split(self, states: Tensor) -> tuple[Tensor, Tensor]:
         index = self.table.locate(states)

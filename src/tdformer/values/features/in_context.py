@@ -96,4 +96,4 @@ def at_best_decay(
     # Taken as they are, a wild fit's few huge errors would never make a clear loss.
     gains = losses[0].sqrt() - losses[leader].sqrt()
     gains *= context.sample_weights[context.is_source].sqrt()  # the losses' roots had half of it
-    return solutions[leader if is_clear_gain(gains, tuning) else 0]
+    return solutions[leader if is_clear_gain(gains) else 0]
