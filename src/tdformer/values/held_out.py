@@ -8,7 +8,6 @@ from torch import Tensor
 
 from tdformer.settings.arguments import Settings
 from tdformer.settings.thresholds import BLOCKS, FEW_GROUPS, LEAST_ERROR, SURE_ERRORS, TRACE
-from tdformer.settings.tuning import Tuning
 from tdformer.support.hashing import hash_rows, remainder
 from tdformer.td.context import Context
 from tdformer.td.scan import discounted_returns
@@ -154,7 +153,6 @@ def history_gain(
     another policy. So for that, its own one-step `errors` given the action are to be explained.
     """
     context = sample.looking_ahead(settings.stages)
-    tuning = settings.tuning
     tokens = (context.is_source & (context.discounts.roll(1) > 0)).nonzero()[:, 0]
     if len(tokens) < FEW_GROUPS * BLOCKS:
         return 0.0
@@ -169,7 +167,7 @@ def history_gain(
     explain = _by_pair if encoded.ndim == 1 else _by_move
     errors = errors - weighted.mean(errors, weights)
     fold = context.fold_of(tokens)
-    explained = explain(encoded[tokens], encoded[tokens - 1], errors, weights, fold, tuning)
+    explained = explain(encoded[tokens], encoded[tokens - 1], errors, weights, fold)
     gains = errors.square() - (errors - explained).square()
     varies = variance > 1e-12 * float(values.square().mean())
     sure = is_clear_gain(weights * gains)
@@ -186,9 +184,7 @@ def is_clear_gain(gains: Tensor) -> bool:
     return bool(blocks.mean() > SURE_ERRORS * blocks.std() / BLOCKS**0.5)
 
 
-def _by_pair(
-    now: Tensor, before: Tensor, errors: Tensor, weights: Tensor, fold: Tensor, tuning: Tuning
-) -> Tensor:
+def _by_pair(now: Tensor, before: Tensor, errors: Tensor, weights: Tensor, fold: Tensor) -> Tensor:
     """Return the mean error of the same two states in the other folds."""
     pair = (now * (int(before.max()) + 1) + before).unique(return_inverse=True)[1]
     cell = pair * (int(fold.max()) + 1) + fold
@@ -199,9 +195,7 @@ def _by_pair(
     return sums / (counts + FEW_GROUPS)
 
 
-def _by_move(
-    now: Tensor, before: Tensor, errors: Tensor, weights: Tensor, fold: Tensor, tuning: Tuning
-) -> Tensor:
+def _by_move(now: Tensor, before: Tensor, errors: Tensor, weights: Tensor, fold: Tensor) -> Tensor:
     """Explain the errors by a ridge regression on the last move, times the state."""
     moves, places = (
         _principal_components(x, count).clamp(-SURE_ERRORS, SURE_ERRORS)

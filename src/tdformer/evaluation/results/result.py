@@ -68,7 +68,7 @@ class ValueFunction:
         """Return flags for each way of being unlike the log's states, by what becomes of those."""
         new, outcome = self.critic.unseen(states)
         kernel = self.critic.kernel
-        far = kernel.is_far(states, TUNING) & ~new if kernel else torch.zeros_like(new)
+        far = kernel.is_far(states) & ~new if kernel else torch.zeros_like(new)
         return {outcome: new, "are so far from it that their values mean little": far}
 
 

@@ -134,12 +134,11 @@ class SolvedPairs(Solved):
 
     def stabilised(self, damped: Callable[[float], DenseSolution], share: float) -> "SolvedPairs":
         """Return the first of damped(1), damped(10), … with at most that share of wild values."""
-        tuning = self.ground.settings.tuning
         for raises in range(_DECAY_RAISES + 1):
             solution = damped(10**raises)
             critic = replace(self.critic, weights=solution.weights[:, -1].cpu().clone())
             found = replace(self, solution=solution, critic=critic)
-            if 1 - _share_within(found.state_values[:, 0], self.ground.log.bounds, tuning) <= share:
+            if 1 - _share_within(found.state_values[:, 0], self.ground.log.bounds) <= share:
                 break
         return found
 
@@ -160,7 +159,7 @@ def _summed(
         sums = passes.run(SUMMING, partial(work, only_lookaheads=True))
         return replace(sums, gram=known.sums.gram, rewards=known.sums.rewards), known.decay
     sums = passes.run(SUMMING, partial(work, regressands=[ground.kernel_values.backups]))
-    decay = _best_decay(sums, ground.pair_penalty, log.can_hold_out, ground.settings.tuning)
+    decay = _best_decay(sums, ground.pair_penalty, log.can_hold_out)
     ground.logged_pairs[passes.share] = LoggedPairs(replace(sums, lookaheads=()), decay)
     return sums, decay
 
@@ -169,7 +168,7 @@ def with_more_decay(solution: DenseSolution, factor: float) -> DenseSolution:
     return replace(solution, decay=factor * solution.decay)
 
 
-def _best_decay(sums: Sums, penalty: Tensor, can_hold_out: list[bool], tuning: Tuning) -> float:
+def _best_decay(sums: Sums, penalty: Tensor, can_hold_out: list[bool]) -> float:
     """Return the decay that best fits the logging policy's backup on two held-out folds."""
     decays = _DECAYS
     total = sums.total
@@ -184,7 +183,7 @@ def _best_decay(sums: Sums, penalty: Tensor, can_hold_out: list[bool], tuning: T
     return decays[int(losses.nan_to_num(math.inf).argmin())]
 
 
-def _share_within(values: Tensor, bounds: tuple[float, float], tuning: Tuning) -> float:
+def _share_within(values: Tensor, bounds: tuple[float, float]) -> float:
     lowest, highest = bounds
     span = highest - lowest if math.isfinite(highest - lowest) else float(values.std())
     slack = _BOUNDS_SLACK * span + 1e-6 * float(values.abs().max())

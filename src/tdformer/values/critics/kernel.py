@@ -63,9 +63,7 @@ class Kernel(Features):
             own, decay = set_in_context(
                 ground.context, log.pool.states, ground.scaler, keys, settings
             )
-            own = replace(
-                own, heads=with_softer_head(own.heads, own.scaler(ground.context.states), tuning)
-            )
+            own = replace(own, heads=with_softer_head(own.heads, own.scaler(ground.context.states)))
             decays = [decay * factor for factor in _FINAL_DECAYS]
         own = replace(own, trace=0.0) if horizon else own
         kernel = moved(own, settings.device)
@@ -154,13 +152,11 @@ def _refined(solution: DenseSolution, decays: list[float], ground: Groundwork) -
     A horizon's is that of the discounted problem of like reach.
     """
     if not (horizon := solution.horizon):
-        return at_best_decay(solution, decays, ground.log.sample, ground.settings.tuning)
+        return at_best_decay(solution, decays, ground.log.sample)
     sums = solution.sums
     sums = replace(sums, gram=sums.gram - reach(horizon) * sums.lookaheads[0], lookaheads=())
     discounted = replace(solution, sums=sums, horizon=None)
-    best = at_best_decay(
-        discounted, decays, ground.log.sample.looking_ahead(horizon), ground.settings.tuning
-    )
+    best = at_best_decay(discounted, decays, ground.log.sample.looking_ahead(horizon))
     return replace(solution, decay=best.decay)
 
 

@@ -12,7 +12,6 @@ from tdformer.models.adaptive.heads import Heads
 from tdformer.models.storing import shipped
 from tdformer.settings.arguments import Settings
 from tdformer.settings.thresholds import TRACE
-from tdformer.settings.tuning import Tuning
 from tdformer.support.devices import moved
 from tdformer.support.progress import working
 from tdformer.td.context import Context
@@ -62,7 +61,7 @@ def set_without(
     return DenseSolution(kernel, None, can_hold_out, sums, kernel.penalty(), decay)
 
 
-def with_softer_head(heads: Heads, states: Tensor, tuning: Tuning) -> Heads:
+def with_softer_head(heads: Heads, states: Tensor) -> Heads:
     """Add a head as wide as the first, whose attention over the columns is less sharp.
 
     A long, clean log shows effects that are finer than the truth which the model was taught on.
@@ -76,7 +75,7 @@ def with_softer_head(heads: Heads, states: Tensor, tuning: Tuning) -> Heads:
 
 
 def at_best_decay(
-    solution: DenseSolution, decays: Sequence[float], context: Context, tuning: Tuning
+    solution: DenseSolution, decays: Sequence[float], context: Context
 ) -> DenseSolution:
     """Keep the solution's decay, unless another is clearly nearer to held-out λ-returns."""
     solutions = [solution, *(replace(solution, decay=x) for x in decays if x != solution.decay)]

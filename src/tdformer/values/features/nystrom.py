@@ -10,7 +10,6 @@ from torch import Tensor
 
 from tdformer.models.adaptive.heads import Heads
 from tdformer.settings.thresholds import FAR_GAP
-from tdformer.settings.tuning import Tuning
 from tdformer.td.context import Context, and_one_more, slices
 from tdformer.transitions.actions import Decisions
 from tdformer.transitions.neighbours import gaps
@@ -71,7 +70,7 @@ class Nystrom(Design):
         """Return where raw states lie in the metric."""
         return self.scaler(states) @ self.heads.metric
 
-    def is_far(self, states: Tensor, tuning: Tuning) -> Tensor:
+    def is_far(self, states: Tensor) -> Tensor:
         """Flag raw states much farther from the centres than any of those is from the others."""
         reach = max(FAR_GAP * self._widest_gap, 1)
         far = torch.ones(len(states), dtype=torch.bool)
