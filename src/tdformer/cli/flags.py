@@ -1,5 +1,6 @@
 """Flags that several commands share."""
 
+import re
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -52,6 +53,23 @@ Risk = Annotated[
 
 def names(text: str | None) -> list[str] | None:
     return None if text is None else [name.strip() for name in text.split(",") if name.strip()]
+
+
+def named_outcomes(text: str | None) -> list[str | dict[str, str]] | None:
+    """Read a list such as `fuel,alarm=max(t1, t2) > 340`. A comma in brackets parts nothing."""
+    if text is None:
+        return None
+    parts: list[str] = []
+    for part in text.split(","):
+        if parts and sum(map(parts[-1].count, "([")) > sum(map(parts[-1].count, ")]")):
+            parts[-1] += f",{part}"
+        else:
+            parts.append(part)
+    found: list[str | dict[str, str]] = []
+    for part in filter(None, map(str.strip, parts)):
+        named = re.fullmatch(r"([^=<>!]+?)\s*=(?!=)\s*(.+)", part)
+        found.append({named[1]: named[2]} if named else part)
+    return found
 
 
 def limits(text: str | None) -> dict[str, float]:

@@ -31,6 +31,10 @@ def inspect(
     labels, error = found["action_labels"], found["logged_return_error"]
     spread = f" ± {error:.4g}" if error else ""
     paid, total = ("costs", "cost") if found["lower_is_better"] else ("rewards", "return")
+    amounts = {
+        paid: "{least:.4g} to {most:.4g}, mean {mean:.4g}".format(**found["rewards"]),
+        f"logged {total}": f"{found['logged_return']:.5g}{spread}  (gamma {gamma:g})",
+    }
     typer.echo()
     printing.table(
         {
@@ -40,8 +44,7 @@ def inspect(
             "episodes": f"{found['episodes']:,}, in {found['groups']:,} independent groups",
             "lengths": "{least:,} to {most:,}, median {median:,g}".format(**found["lengths"]),
             "ends": f"{found['terminated']:,} terminated, {found['truncated']:,} cut off",
-            paid: "{least:.4g} to {most:.4g}, mean {mean:.4g}".format(**found["rewards"]),
-            f"logged {total}": f"{found['logged_return']:.5g}{spread}  (gamma {gamma:g})",
+            **(amounts if found["has_reward"] else {"rewards": "none"}),
         }
     )
     for assumption in found["assumptions"]:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import tdformer
-from tdformer.cli.flags import names, typed
+from tdformer.cli.flags import at_most_one, named_outcomes, names, typed
 from tdformer.support.messages import InputError, option, printable
 
 if TYPE_CHECKING:
@@ -23,9 +23,11 @@ _LIST = "A,B,..."
 _FLAGS: dict[str, tuple[type, str, str]] = {
     "state": (str, _LIST, "The state's columns."),
     "action": (str, _LIST, "The action's columns."),
-    "reward": (str, "COLUMN", "The reward for leaving the row's state."),
-    "cost": (str, "COLUMN", "In place of the reward, if lower is better."),
-    "outcomes": (str, _LIST, "Further columns that add up as rewards do."),
+    "reward": (str, "COLUMN", "The reward for leaving the row's state. It may be a formula."),
+    "no_reward": (bool, "", "The log has no reward."),
+    "cost": (str, "COLUMN", "In place of the reward, if lower is better. Also a formula."),
+    "outcomes": (str, _LIST, "Further columns that add up as rewards do, or NAME=FORMULA."),
+    "exogenous": (str, _LIST, "The state columns that no action affects, or none."),
     "episode": (str, _LIST, "The episode's id, in one column or several."),
     "step": (str, "COLUMN", "Orders the rows of an episode."),
     "next_state": (str, _LIST, "The next state's columns."),
@@ -44,6 +46,7 @@ _FLAGS: dict[str, tuple[type, str, str]] = {
     "ends": (str, "HOW", "How every episode ends: terminated or truncated."),
     "time_limit": (int, "STEPS", "Episodes this long were cut off."),
     "reward_on": (str, "WHEN", "leaving (the default), arriving, episode or step."),
+    "observed": (str, "WHEN", "before (the default) or after: when a row's state was read."),
     "missing": (str, "HOW", "carry: an empty state cell takes the last known value."),
     "skip_incomplete": (bool, "", "Leave out the episodes that have an empty cell."),
     "decimal": (str, "MARK", "The decimal mark: . or ,"),
@@ -128,7 +131,14 @@ def reads_a_log(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def with_flags(log: Path, **given: Any) -> None:
         options = {flag: given.pop(flag) for flag in _FLAGS}
+        formulas = named_outcomes(options["outcomes"])
         options |= {flag: names(options[flag]) for flag in _FLAGS if _FLAGS[flag][1] == _LIST}
+        options["outcomes"] = formulas
+        if options["exogenous"] == ["none"]:
+            options["exogenous"] = []
+        if options.pop("no_reward"):
+            at_most_one(no_reward=True, reward=options["reward"])
+            options["reward"] = False
         options["stages"] = _from_json("stages", options["stages"])
         command(log=LogFile(log, {k: x for k, x in options.items() if x is not None}), **given)
 

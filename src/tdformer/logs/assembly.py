@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from tdformer.logs.columns import Flags, Floats
 from tdformer.logs.columns.actions import read_actions
 from tdformer.logs.columns.conversion import SECONDS
+from tdformer.logs.columns.exogenous import exogenous_places
 from tdformer.logs.columns.outliers import far_cells
 from tdformer.logs.columns.propensities import log_propensities, of_logged_actions
 from tdformer.logs.columns.roles import FOR_POLICIES, Roles
@@ -18,6 +19,7 @@ from tdformer.logs.columns.states import StateSchema
 from tdformer.logs.columns.table import Columns
 from tdformer.logs.episodes import last_rows, leaks
 from tdformer.logs.episodes.boundaries import differ, positions, split_episodes
+from tdformer.logs.episodes.breaks import BrokenRows, broken_rows, split_at
 from tdformer.logs.episodes.endings import (
     Excerpt,
     check_one_run,
@@ -34,6 +36,8 @@ from tdformer.logs.episodes.follow_up import (
 )
 from tdformer.logs.episodes.incomplete import carry_forward, skip_episodes
 from tdformer.logs.episodes.ordering import Ordering, order_rows
+from tdformer.logs.episodes.timing import check_timing
+from tdformer.logs.formulas.amounts import bound_formulas, unseen_labels, with_amounts
 from tdformer.logs.notes import Note
 from tdformer.logs.options import ReadOptions
 from tdformer.logs.trajectories import Origin, Trajectories
@@ -46,10 +50,12 @@ def assemble(
     options: ReadOptions,
     schema: StateSchema | None = None,
     excerpt: Excerpt | None = None,
+    broken: BrokenRows | None = None,
 ) -> Trajectories:
     """Make trajectories from columns.
 
-    If the rows are only an `excerpt` of a log, the `schema` is that of the whole.
+    If the rows are only an `excerpt` of a log, the `schema` is that of the whole, and so is
+    the choice of the rows that are `broken`.
     """
     by_column = dict.fromkeys(columns.names, "not used") | roles.by_column()
     by_column |= dict.fromkeys(roles.labels, FOR_POLICIES)
@@ -57,13 +63,20 @@ def assemble(
     columns, roles = cut_at_censoring(columns, roles, options.carries)
     if options.skip_incomplete:
         columns = skip_episodes(columns, roles, options)
-    columns, roles = fold_final_rows(columns, roles, options.arriving)
+    if not excerpt:
+        broken = broken_rows(columns, roles, options)
+    is_timed_by_rows = not (roles.next_state or roles.one_step or options.observed == "after")
+    columns, roles = fold_final_rows(columns, roles, options)
     require_rewards(columns, roles)
     columns = last_rows.with_placeholders(columns, roles, options.carries)
     if not len(columns.single(roles.reward, columns.amounts(roles.reward))):
         columns.refuse("no episode has more than its final row", "Log longer episodes")
     schema = schema or StateSchema.infer(columns, roles.state, roles.next_state, options.carries)
-    columns, roles, ordering, rows = _without_leaks(columns, roles, options, schema, excerpt)
+    exogenous_places(schema, options.exogenous)  # refuses a name that is not in the state
+    formulas = bound_formulas(columns, roles, options, schema)
+    columns, roles, ordering, rows = _without_leaks(
+        columns, roles, options, schema, excerpt, stops=broken.stops if broken else None
+    )
     order, states, logged = ordering.rows, rows.states, rows.logged
     if not excerpt or excerpt.judged_rows:
         columns.notes += far_cells(columns, schema, states, order)
@@ -140,15 +153,27 @@ def assemble(
             columns.array(name)[order] if (name := roles.step or roles.clock) else positions(last),
             columns.array(roles.group)[order] if roles.group else None,
             columns.date_units,
+            formulas=formulas,
         ),
     )
-    return last_rows.without_last_rows(log, columns, order, no_steps)
+    log = last_rows.without_last_rows(log, columns, order, no_steps)
+    log = with_amounts(log, columns, order[~no_steps])
+    if broken:
+        log = split_at(broken, log, options.arriving)
+    notes = [] if excerpt else unseen_labels(log)
+    if is_timed_by_rows and (not excerpt or excerpt.judged_rows == leaks.JUDGED_ROWS):
+        notes += check_timing(log)
+    return replace(log, _notes=(*log._notes, *notes))
 
 
 def sorted_rows(
-    columns: Columns, roles: Roles, schema: StateSchema, notes: list[Note]
+    columns: Columns,
+    roles: Roles,
+    schema: StateSchema,
+    notes: list[Note],
+    stops: Flags | None = None,
 ) -> tuple[Ordering, leaks.Rows]:
-    ordering, logged = order_rows(columns, roles, notes), None
+    ordering, logged = order_rows(columns, roles, notes, stops), None
     states = schema.encode(columns, roles.state)[ordering.rows]
     if roles.next_state:
         logged = schema.encode(columns, roles.next_state, needed=False)[ordering.rows]
@@ -161,12 +186,13 @@ def _without_leaks(
     options: ReadOptions,
     schema: StateSchema,
     excerpt: Excerpt | None,
+    stops: Flags | None,
 ) -> tuple[Columns, Roles, Ordering, leaks.Rows]:
     """Mend any resets that leak into the rows.
 
     A streamed log was cut by what its first rows showed, so a later leak is only warned of.
     """
-    ordering, rows = sorted_rows(columns, roles, schema, notes := list[Note]())
+    ordering, rows = sorted_rows(columns, roles, schema, notes := list[Note](), stops)
     found: str | Note | None = roles.leak
     if not found and (judged := excerpt.judged_rows if excerpt else leaks.JUDGED_ROWS):
         found = leaks.diagnose(rows, columns, roles, options.time_limit, judged)
@@ -176,7 +202,7 @@ def _without_leaks(
         columns.notes.append(Note("late_leak", example=columns.row(0)))
     elif found:
         columns, roles = leaks.mended(rows, columns, replace(roles, leak=found), ordering)
-        ordering, rows = sorted_rows(columns, roles, schema, notes := list[Note]())
+        ordering, rows = sorted_rows(columns, roles, schema, notes := list[Note](), stops)
         roles = replace(roles, leak=found if found == "reset_as_next_state" else None)
     columns.notes += notes
     return columns, roles, ordering, rows

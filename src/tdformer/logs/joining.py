@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tdformer.logs.columns.actions import sorted_labels
 from tdformer.logs.notes import joined
-from tdformer.logs.trajectories import Trajectories
+from tdformer.logs.trajectories import Trajectories, has_reward
 from tdformer.support.messages import InputError, listed, option
 
 
@@ -25,6 +25,10 @@ def appended(old: Trajectories, new: Trajectories) -> Trajectories:
     rows, labels = old._origin.rows, old.action_labels
     new = replace(new, _origin=replace(new._origin, rows=new._origin.rows + rows.max() + 1))
     new = replace(new, _groups=new._groups + old._groups.max() + 1)
+    runs = None
+    if old._origin.runs or new._origin.runs:
+        runs = sum(log._origin.runs or log.episodes for log in (old, new))
+        old, new = _with_resumes(old), _with_resumes(new)
 
     def both(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
         return {name: np.concatenate([x, second[name]]) for name, x in arrays_of(first).items()}
@@ -37,6 +41,7 @@ def appended(old: Trajectories, new: Trajectories) -> Trajectories:
         arrays["_groups"] = np.unique(keys["groups"], return_inverse=True)[1]
     if labels and new.action_labels:
         labels = sorted_labels(np.concatenate([labels, new.action_labels]))
+    files = old._origin.files + new._origin.files
     return replace(
         old,
         **arrays,
@@ -46,8 +51,12 @@ def appended(old: Trajectories, new: Trajectories) -> Trajectories:
         _spare=both({k: x for k, x in old._spare.items() if k in new._spare}, new._spare),
         _notes=joined(old._notes + new._notes),
         _schema=schema,
-        _origin=replace(old._origin, **keys, files=old._origin.files + new._origin.files),
+        _origin=replace(old._origin, **keys, files=files, runs=runs),
     )
+
+
+def _with_resumes(log: Trajectories) -> Trajectories:
+    return replace(log, _resumes=np.zeros(len(log), bool)) if log._resumes is None else log
 
 
 def action_names(log: Trajectories) -> list[str]:
@@ -68,6 +77,8 @@ def _contents(log: Trajectories) -> list[str]:
         parts += [f"{'discrete' if log.action_labels else 'continuous'} actions{order}"]
         parts[-1] += f" as {kind(log.actions)}"
     parts += ["costs"] * log._is_cost + [f"the outcome {name}" for name in sorted(log._outcomes)]
+    parts += [f"the formula {''.join(x.text.split())}" for x in log._origin.formulas.values()]
+    parts += ["no reward"] * (not has_reward(log._origin.options))
     parts += ["propensities"] * (log._log_propensities is not None)
     parts += ["weights"] * (log._weights is not None) + ["censoring"] * (log._censored is not None)
     parts += ["durations"] * ("duration" in log._origin.roles.values())

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from tdformer.logs.columns.states import StateSchema
 from tdformer.logs.columns.table import Columns
+from tdformer.logs.formulas.formula import Formula
+from tdformer.logs.formulas.language import looks_like_formula
 from tdformer.logs.joining import action_names, appended, arrays_of
 from tdformer.logs.loading import load_for, with_defaults
 from tdformer.logs.notes import Note
@@ -56,13 +58,20 @@ def with_flags(kept: MemoryPieces, names: Sequence[str]) -> MemoryPieces:
 
 def check_read_alike(first: Mapping[str, Any], later: Mapping[str, Any]) -> None:
     """Refuse a further log if its options would give its rows another meaning."""
+    paid = [(x.get("reward") or x.get("cost") or [""])[0] for x in (first, later)]
+    if all(map(looks_like_formula, paid)) and len({"".join(x.lower().split()) for x in paid}) > 1:
+        raise InputError(
+            f"This log is valued by {quoted(paid[1])}, and the first by {quoted(paid[0])}. Load "
+            "both with the same one."
+        )
     for keyword in ("duration", "stages"):
         if (keyword in first) != (keyword in later):
             raise InputError(
                 f"Only {'the first' if keyword in first else 'this'} log was read with "
                 f"{option(keyword)}, so the two cannot be joined. Load both with it, or neither."
             )
-    if (own := first.get("outcomes")) != later.get("outcomes"):
+    own, theirs = (options.get("outcomes") or [] for options in (first, later))
+    if own != theirs or list(own) != list(theirs):
         remedy = f"Give it {listed(own)}, in that order" if own else "Leave it out"
         raise InputError(f"This log has other {option('outcomes')} than the first. {remedy}.")
 
@@ -77,6 +86,8 @@ def stored(log: Trajectories) -> tuple[Description, Tensors]:
         origin=vars(origin),
     )
     description |= {"roles": origin.roles, "options": origin.options, "dates": origin.date_units}
+    description["formulas"] = [(amount, x.describe()) for amount, x in origin.formulas.items()]
+    description["runs"] = origin.runs
     description |= {"labels": log.action_labels, "notes": [x.describe() for x in log._notes]}
     return description | log._schema.describe(), tensors
 
@@ -86,6 +97,8 @@ def restored(description: Description, tensors: Tensors) -> Trajectories:
     keys: dict[str, Any] = {"groups": None} | arrays["origin"]
     own: dict[str, Any] = {"actions": None, "_log_propensities": None} | arrays["log"]
     roles, options, dates = (description[name] for name in ("roles", "options", "dates"))
+    keys["formulas"] = {i: Formula.described(x) for i, x in description.get("formulas", ())}
+    keys["runs"] = description.get("runs")
     return Trajectories(
         **own,
         action_labels=_labels(description),

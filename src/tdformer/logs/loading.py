@@ -8,6 +8,7 @@ from typing import Any, Literal
 from tdformer.logs.assembly import assemble
 from tdformer.logs.columns.roles import assign_roles, spelling_of
 from tdformer.logs.columns.stages import refuse_total_row, unfolded
+from tdformer.logs.columns.table import Blank
 from tdformer.logs.formats.sources import files_of, open_columns
 from tdformer.logs.joining import action_names, appended
 from tdformer.logs.options import ActionType, Ends, ReadOptions
@@ -26,9 +27,10 @@ def load(
     *,
     state: str | Sequence[str] | None = None,
     action: str | Sequence[str] | None = None,
-    reward: str | None = None,
+    reward: str | Literal[False] | None = None,
     cost: str | None = None,
-    outcomes: str | Sequence[str] | None = None,
+    outcomes: str | Mapping[str, str] | Sequence[str | Mapping[str, str]] | None = None,
+    exogenous: str | Sequence[str] | None = None,
     episode: str | Sequence[str] | None = None,
     step: str | None = None,
     next_state: str | Sequence[str] | None = None,
@@ -48,6 +50,7 @@ def load(
     time_limit: int | None = None,
     keep: str | Sequence[str] | None = None,
     reward_on: Literal["leaving", "arriving", "episode", "step"] = "leaving",
+    observed: Literal["before", "after"] = "before",
     missing: Literal["refuse", "carry"] = "refuse",
     skip_incomplete: bool = False,
     decimal: Literal[".", ","] | None = None,
@@ -61,9 +64,13 @@ def load(
             of arrays or a replay buffer; or a list of logs, of episodes or of steps.
         state: the state's columns. The name of a nested object stands for its fields.
         action: the action's columns. A log needs none.
-        reward: the reward earned on leaving the row's state.
+        reward: the reward earned on leaving the row's state. It is a column, or a formula in the
+            state and the action such as "-abs(sp - pv)". False means that the log has none.
         cost: in place of the reward, if lower is better. Values keep the column's sign and units.
         outcomes: further columns that add up as rewards do, such as fuel or a flag for a crash.
+            A mapping gives each name a column or a formula, as in {"alarm": "temp > 340"}.
+        exogenous: the state columns that no action affects, such as the weather. By default they
+            are found, and [] means none.
         episode: the episode's id, in one column or several.
         step: orders the rows of an episode.
         next_state: the next state's columns. By default it is the episode's next row.
@@ -88,6 +95,7 @@ def load(
             guessed to be part of the state.
         reward_on: "arriving" if a row holds the reward for reaching its state, one row late.
             "episode" if each row repeats its episode's one outcome, and "step" if it only seems to.
+        observed: "after" if each row's state was read after that row's action.
         missing: "carry" fills an empty state cell with the episode's last known value, and adds a
             flag for each state column that says so.
         skip_incomplete: leave out the episodes that have an empty cell, with a warning.
@@ -116,7 +124,7 @@ def _read(
             columns.refuse(
                 "there are no rows: the log is empty", "Give a log with one row per step"
             )
-        if options.one_step:
+        if options.one_step and not isinstance(roles.reward, Blank):
             refuse_total_row(columns, roles.reward)
         log = assemble(columns, roles, options)
     if not log.transitions:
@@ -177,7 +185,9 @@ def with_outcomes(log: Any, names: Sequence[str]) -> Any:
     if isinstance(log, Trajectories) or not names:
         return log
     named = as_scan(log)
-    outcomes = list(dict.fromkeys([*(named._options.get("outcomes") or ()), *names]))
+    own = named._options.get("outcomes") or []
+    further = [name for name in dict.fromkeys(names) if name not in own]
+    outcomes = own | {x: x for x in further} if isinstance(own, dict) else [*own, *further]
     return Scan(named._source, named._options | {"outcomes": outcomes})
 
 

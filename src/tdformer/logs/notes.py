@@ -17,6 +17,7 @@ _ASSUMPTIONS = {
     "images": "Left out, as images: {0}.",
     "objects": "Left out, as objects or lists of them: {0}.",
     "free_text": "Left out, as free text: {0}.",
+    "one_cell": "Left out, as empty below the first row: {0}.",
     "labels_for_policies": "For other policies than the logging one, the state also has {0}.",
     "short_reward": f"{{0}} is taken for the reward. If it is not, give {option('reward')}.",
     "whole_actions": (
@@ -152,6 +153,20 @@ _ASSUMPTIONS = {
         "Column {0} is far outside its usual range in {rows:,} of the rows, such as {example}. "
         "Check for a typing error, or a code for a missing value."
     ),
+    "gaps": (
+        "{0} has {episodes:,} gap{s}, first after {example}. The run was cut off at each, and a "
+        "new episode starts after it."
+    ),
+    "hangs": (
+        "The logger seems to have hung {episodes:,} time{s}, first at {example}: a row repeats "
+        "exactly, while the state moves before and after. The run was cut off at each, and the "
+        "{rows:,} repeats were left out."
+    ),
+    "unseen_label": "A formula looks for the label {0}, which no row has. Check its spelling.",
+    "states_after": (
+        "Each state was read after its row's action, so a step starts from the row before. An "
+        "episode's first row only gives its start state."
+    ),
     "read_whole": (
         "The log was read into memory whole. To stream it, keep each episode's rows together and "
         "in order."
@@ -228,6 +243,11 @@ WARNINGS = {
         "The state jumps as it would at a reset one row {0} each end flag, and not at the flag. "
         "Move the flags onto the episodes' last rows. A flag that is on their first rows is read "
         "rightly under the name 'episode_starts'."
+    ),
+    "observed_after": (
+        "{0} seems to answer its own row's action, and not by feedback. If each state was read "
+        "after that action, give observed='after' (--observed after), or other policies' values "
+        f"are wrong. If only that column was, leave it out of {option('state')}."
     ),
     "late_leak": (
         "From about {example} on, resets show in the rows in a way that the log's first rows do "

@@ -21,12 +21,13 @@ _ROLES = (
 _OF_A_STAGE = ("state", "action", "reward", "cost", "propensity")
 _NOT_WIDE = (
     "reward", "step", "next_state", "terminated", "truncated", "propensity", "duration",
-    "one_step", "ends", "time_limit", "reward_on", "cost",
+    "one_step", "ends", "time_limit", "reward_on", "cost", "observed",
 )  # fmt: skip
 _CHOICES = {
     "action_type": ("discrete", "continuous"),
     "ends": ("terminated", "truncated"),
     "reward_on": ("leaving", "arriving", "episode", "step"),
+    "observed": ("before", "after"),
     "missing": ("refuse", "carry"),
     "decimal": MARKS,
     "date_order": DATE_ORDERS,
@@ -37,9 +38,10 @@ _CHOICES = {
 class ReadOptions:
     state: Names = None
     action: Names = None
-    reward: Names = None
+    reward: Names | Literal[False] = None
     cost: Names = None
-    outcomes: Names = None
+    outcomes: Any = None  # names, or a mapping from each name to a column or a formula
+    exogenous: Names = None
     episode: Names = None
     step: Names = None
     next_state: Names = None
@@ -60,6 +62,7 @@ class ReadOptions:
     ends: Ends | None = None
     time_limit: int | None = None
     reward_on: str = "leaving"
+    observed: str = "before"
     skip_incomplete: bool = False
     decimal: str | None = None
     date_order: str | None = None
@@ -77,8 +80,12 @@ class ReadOptions:
                     f"{option('time_limit')} is {limit!r}. Give a positive whole number."
                 )
             vars(self)["time_limit"] = int(limit)
-        for role, names in (self.roles | {"names": self.names}).items():
-            vars(self)[role] = None if names is None else _as_list(names)
+        for keyword in (*_ROLES, "names", "exogenous"):
+            given = getattr(self, keyword)
+            if given is not None and not (keyword == "reward" and given is False):
+                vars(self)[keyword] = (_as_outcomes if keyword == "outcomes" else _as_list)(given)
+        if self.reward is False and self.cost:  # which already takes the reward's place
+            vars(self)["reward"] = None
         if self.reward and self.cost:
             raise InputError(
                 f"{option('cost')} takes the place of {option('reward')}. Give one of them, and "
@@ -98,6 +105,17 @@ class ReadOptions:
                 f"{option('ends')} and {option('time_limit')}, and flag the episodes whose outcome "
                 f"was never seen with {option('censored')}."
             )
+        if self.observed == "after" and (self.one_step or self.censored or self.next_state):
+            raise InputError(
+                f"With {option('observed')} set to 'after', a step's state is in the row before, "
+                f"which leaves no use for {option('one_step')}, {option('censored')} or "
+                f"{option('next_state')}. Leave out one or the other."
+            )
+        if self.stages and isinstance(self.outcomes, dict):
+            raise InputError(
+                f"With {option('stages')}, each of the {option('outcomes')} is a column. Give a "
+                "list of their names."
+            )
         if self.censored and self.arriving:
             raise InputError(
                 f"{option('censored')} needs each reward on the row that earned it. Move the "
@@ -113,7 +131,11 @@ class ReadOptions:
 
     @property
     def roles(self) -> dict[str, Any]:
-        return {role: getattr(self, role) for role in _ROLES}
+        """Return the columns or formulas that were given for each role."""
+        roles = {role: getattr(self, role) for role in _ROLES}
+        if isinstance(self.outcomes, dict):
+            roles["outcomes"] = list(self.outcomes.values())
+        return roles | ({"reward": None} if self.reward is False else {})
 
     @property
     def carries(self) -> bool:
@@ -121,7 +143,8 @@ class ReadOptions:
 
     @property
     def arriving(self) -> bool:
-        return self.reward_on == "arriving"
+        """Tell whether a step's reward stands in the row of the state that it led to."""
+        return self.reward_on == "arriving" or self.observed == "after"
 
     def given(self) -> dict[str, Any]:
         """Return the options that are not at their default, as JSON takes them."""
@@ -131,6 +154,20 @@ class ReadOptions:
 def _as_list(names: Any) -> list[str]:
     several = isinstance(names, Iterable) and not isinstance(names, str)
     return [str(name) for name in names] if several else [str(names)]
+
+
+def _as_outcomes(given: Any) -> list[str] | dict[str, str]:
+    """Return names, or if any has a formula or another column, a mapping for them all."""
+    is_list = isinstance(given, Iterable) and not isinstance(given, str | Mapping)
+    pairs: list[tuple[str, str]] = []
+    for each in given if is_list else [given]:
+        named = each.items() if isinstance(each, Mapping) else [(each, each)]
+        pairs += [(str(name), str(text)) for name, text in named]
+    if all(name == text for name, text in pairs):
+        return [name for name, _ in pairs]
+    if len(set(pairs)) > len(dict(pairs)):
+        raise InputError(f"Two of the {option('outcomes')} have the same name. Rename one.")
+    return dict(pairs)
 
 
 def _checked_stages(given: Any) -> list[dict[str, list[str]]]:

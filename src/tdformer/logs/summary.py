@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tdformer.logs.episodes.boundaries import elapsed, positions
-from tdformer.logs.trajectories import Trajectories
+from tdformer.logs.trajectories import Trajectories, has_reward
 
 
 def summarise(log: Trajectories, gamma: float) -> dict[str, Any]:
@@ -22,6 +22,7 @@ def summarise(log: Trajectories, gamma: float) -> dict[str, Any]:
     return {
         "columns": dict(log._origin.roles),
         "outcomes": list(log._outcomes),
+        "has_reward": has_reward(log._origin.options),
         "lower_is_better": log._is_cost,
         "state_columns": list(log.state_names),
         "action_type": kind,

@@ -11,8 +11,23 @@ from numpy.typing import NDArray
 from tdformer.logs.columns import Flags, Floats, Integers
 from tdformer.logs.columns.conversion import as_date
 from tdformer.logs.columns.states import StateSchema
+from tdformer.logs.formulas.formula import Formula
 from tdformer.logs.notes import Note, as_assumptions, as_warnings
-from tdformer.support.messages import Caveat
+from tdformer.support.messages import Caveat, InputError, option
+
+FEW_RUNS = 10  # a log with fewer is of long runs, and not of episodes
+
+
+def has_reward(options: Mapping[str, Any]) -> bool:
+    return options.get("reward") is not False
+
+
+def require_reward(options: Mapping[str, Any]) -> None:
+    if not has_reward(options):
+        raise InputError(
+            "The log was read with reward=False (--no-reward), so there is nothing to value. Give "
+            f"{option('reward')} or {option('cost')} a column, or a formula such as 'abs(sp - pv)'."
+        )
 
 
 @dataclass(frozen=True)
@@ -27,6 +42,8 @@ class Origin:
     groups: NDArray[Any] | None
     date_units: dict[str, str | None]  # of the columns that held typed dates
     files: tuple[Path, ...] = ()
+    formulas: dict[int, Formula] = field(default_factory=dict)  # by amount; 0 is the reward
+    runs: int | None = None  # the episodes as given, if they were split at breaks
 
     def shown(self, role: str, key: Any) -> str:
         """Return an "episode" or a "step" as the user wrote it."""
@@ -66,6 +83,7 @@ class Trajectories:
     _outcomes: Mapping[str, Floats] = field(default_factory=dict)
     _weights: Floats | None = None  # of each row's episode
     _censored: Flags | None = None  # only the row's state is known
+    _resumes: Flags | None = None  # the row starts an episode only since a break precedes it
     _spare: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # see `Roles`
     _durations: Floats  # of each step, in the units of the discount
     _groups: Integers  # numbered from 0
@@ -114,9 +132,13 @@ class Trajectories:
 
     def _to_maximise(self) -> "Trajectories":
         """Return the log as a learner wants it: with costs negated, and no further outcomes."""
+        require_reward(self._origin.options)
         roles = {name: "reward" if x == "cost" else x for name, x in self._origin.roles.items()}
         rewards = -self.rewards if self._is_cost else self.rewards
-        origin = replace(self._origin, roles=roles)
+        formulas = {}
+        if formula := self._origin.formulas.get(0):
+            formulas[0] = formula.negated() if self._is_cost else formula
+        origin = replace(self._origin, roles=roles, formulas=formulas)
         return replace(self, rewards=rewards, _outcomes={}, _origin=origin)
 
     def __len__(self) -> int:

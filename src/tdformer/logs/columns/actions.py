@@ -47,6 +47,17 @@ def read_actions(
     return actions, sorted_labels(actions)
 
 
+def action_entries(columns: Columns, names: list[str], action_type: ActionType | None) -> list[str]:
+    """Return a name for each column of the actions that `read_actions` gives."""
+    if action_type != "continuous" and _only_keys(columns, names) is not None:
+        return ["action"]
+    entries = []
+    for name in names:
+        cells = columns.array(name)
+        entries += [name] if cells.ndim == 1 else [f"{name}[{i}]" for i in range(cells.shape[1])]
+    return entries
+
+
 def _are_arms(amounts: NDArray[Any], is_excerpt: bool) -> bool:
     """Tell whether one column has a few whole numbers, such as 0.0 and 1.0.
 

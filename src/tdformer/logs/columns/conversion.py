@@ -146,6 +146,15 @@ def nanoseconds(cells: list[str]) -> NDArray[Any] | None:
     return None
 
 
+def iso_seconds(cells: list[str]) -> NDArray[Any] | None:
+    """Return the seconds since 1970 if all cells are ISO dates, which Arrow reads quickly."""
+    for zone in (None, "UTC"):
+        with suppress(pa.ArrowInvalid):
+            micro = _from_arrow(pa.array(cells, pa.string()).cast(pa.timestamp("us", zone)))
+            return np.asarray(micro / PER_SECOND["us"])
+    return None
+
+
 def _floats_would_merge(array: pa.Array) -> bool:
     """Tell whether these are long whole numbers that NumPy can only hold as floats."""
     is_whole = pa.types.is_decimal(array.type) and array.type.scale == 0

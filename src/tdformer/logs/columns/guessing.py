@@ -1,6 +1,7 @@
 """Choose the state where the user has not, and keep the columns that might belong in it."""
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -15,6 +16,11 @@ _NEXT = re.compile(r"next_.+|.+_next(_\d+)?")
 _NEVER_GUESSED = re.compile(
     r"|unnamed:_\d+|_?index(_level_\d+_)?|time|timestamp|tstamp|date|datetime|is_first|task_index"
     r"|tdformer_log|(actions?|rewards?|returns?|infos?|(log_)?propensity)(_.+)?"
+)
+_TIME = re.compile(
+    r"(elapsed_?)?(time|time_?stamp|tstamp|date|date_?time)"
+    r"(_?[(\[].*[)\]]|_(ms|s|secs?|seconds|mins?|minutes|h|hrs?|hours|utc|local))?"
+    r"|t_?[(\[](ms|s|sec|min|h)[)\]]"
 )
 _PEOPLE = "patient|subject|participant|person|user|customer|client|student|player|account|member"
 _ID = re.compile(rf"(.+_)?(id|uuid|guid|mrn)|({_PEOPLE}|session|visit|stay)(_?(id|no|nr|number))?")
@@ -35,29 +41,44 @@ class Guess:
     labels: tuple[str, ...] = ()
 
 
-def guess_state(columns: Columns, free: list[str], never: set[str], episode: str | None) -> Guess:
-    """Take the `free` columns that are called a state, or else the numbers among them."""
-    free = [name for name in free if not _NEXT.fullmatch(canonical(name))]
+def is_named_as_time(name: str) -> bool:
+    return bool(_TIME.fullmatch(canonical(name)))
+
+
+def guess_state(
+    columns: Columns, free: list[str], never: set[str], episode: str | None, wanted: Sequence[str]
+) -> Guess:
+    """Take the `free` columns that are called a state, or else the numbers among them.
+
+    The `wanted` columns are part of it in any case, unless they are next states.
+    """
+    free, wanted = ([x for x in own if not _NEXT.fullmatch(canonical(x))] for own in (free, wanted))
     usable = [x for x in free if not _NEVER_GUESSED.fullmatch(canonical(x)) and x not in never]
+    usable = [name for name in usable if not is_named_as_time(name)]
     if called := [name for name in usable if _STATE.fullmatch(canonical(name))]:
         state, explained = _measurements(columns, called), called
         # A state that is one vector is a simulator's, and complete.
         is_table = all(columns.array(name).ndim == 1 for name in state)
-        others = [x for x in usable * is_table if x not in called]
+        state = [*state, *(name for name in wanted if name not in state)]
+        others = [x for x in usable * is_table if x not in {*called, *wanted}]
         found = Guess(state, _spare(columns, others, episode))
     else:
-        found, explained = _guessed(columns, usable, episode), usable
-    if unused := [name for name in free if name not in {*explained, "", "tdformer_log"}]:
+        found, explained = _guessed(columns, usable, episode, wanted), usable
+    if unused := [name for name in free if name not in {*explained, *wanted, "", "tdformer_log"}]:
         columns.notes.append(Note("not_in_state", (listed(unused),)))
     return found
 
 
-def _guessed(columns: Columns, usable: list[str], episode: str | None) -> Guess:
+def _guessed(
+    columns: Columns, usable: list[str], episode: str | None, wanted: Sequence[str]
+) -> Guess:
     usable = _measurements(columns, usable)
-    ids = {name for name in usable if _is_id(columns, name, episode)}
+    ids = {name for name in usable if name not in wanted and _is_id(columns, name, episode)}
     measured = [name for name in usable if name not in ids] or usable
     # Text beside numbers is more often a note or an outcome than part of the state.
     state = [name for name in measured if not columns.is_text(name)] or measured
+    if wanted:
+        state = [name for name in columns.names if name in {*state, *wanted}]
     if not state:
         columns.refuse(
             "no column is left for the state",
@@ -77,7 +98,7 @@ def _measurements(columns: Columns, names: list[str]) -> list[str]:
     kinds = {name: _kind_of_no_use(columns, name) for name in names}
     if not (kept := [name for name in names if not kinds[name]]):
         kept = [name for name in names if kinds[name] != "objects"] or names
-    for kind in ("objects", "images", "free_text"):
+    for kind in ("objects", "images", "free_text", "one_cell"):
         if left_out := [name for name in names if kinds[name] == kind and name not in kept]:
             columns.notes.append(Note(kind, (listed(left_out),)))
     return kept
@@ -92,6 +113,8 @@ def _kind_of_no_use(columns: Columns, name: str) -> str | None:
         return None
     if name in columns.images:
         return "images"
+    if len(cells) > _FEW_LABELS and columns.missing(name)[1:].all():
+        return "one_cell"
     if cells.dtype.kind != "U" or not columns.is_text(name):
         return None
     kinds = np.unique(filled := cells[cells != ""])

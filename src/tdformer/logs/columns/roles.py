@@ -3,15 +3,16 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from tdformer.logs.columns.guessing import Guess, guess_state
+from tdformer.logs.columns.guessing import Guess, guess_state, is_named_as_time
 from tdformer.logs.columns.libraries import COSTS, LIBRARIES, PACKED, REWARDS, Library, library_of
 from tdformer.logs.columns.propensities import unavailable
 from tdformer.logs.columns.spelling import parse_number
-from tdformer.logs.columns.table import Columns, Key, Spelling, canonical
+from tdformer.logs.columns.table import Blank, Columns, Key, Spelling, canonical
+from tdformer.logs.formulas.naming import columns_read, is_formula, require_in_state
 from tdformer.logs.notes import Note
 from tdformer.logs.options import ReadOptions
 from tdformer.support.messages import InputError, listed, option, quoted
@@ -49,6 +50,7 @@ AUTO = "auto"  # as `by=`, unless a column has that name
 _DATES, _TIMES = ("date", "datetime"), ("timestamp", "time")
 _WEIGHTS = ("sample_weight", "sampling_weight", "survey_weight")
 _CENSORED = ("censored", "censor", "is_censored", "lost_to_follow_up")
+_NO_REWARD = "\0no reward"
 FOR_POLICIES = "state of other policies"  # the role of the `labels`
 
 
@@ -58,6 +60,8 @@ class Roles:
 
     Attributes:
         clock: dates or times that stand in for the step, as far as they can.
+        timer: a time that orders nothing, but may show gaps.
+        formulas: by amount, where 0 is the reward. Their columns are `Blank`, as is no reward.
         done: an end of either kind.
         boundary, start: mark every episode's last row, or its first.
         final: marks a row that only holds the last state.
@@ -80,6 +84,7 @@ class Roles:
     episode: str | None = None
     step: str | None = None
     clock: str | None = None
+    timer: str | None = None
     terminated: str | None = None
     truncated: str | None = None
     done: str | None = None
@@ -98,6 +103,7 @@ class Roles:
     one_step: bool = False
     ids_are_global: bool = False
     leak: str | None = None
+    formulas: dict[int, str] = field(default_factory=dict)
 
     @property
     def end_flags(self) -> list[str]:
@@ -118,15 +124,17 @@ class Roles:
     def by_column(self) -> dict[str, str]:
         """Return the role of each column that has one."""
         words = {"done": "end of either kind", "boundary": "episode's end", "final": "final row"}
-        words |= {"start": "episode's start", "clock": "step"}
+        words |= {"start": "episode's start", "clock": "step", "timer": "time"}
         words |= {"reward": "cost"} if self.is_cost else {}
         found = dict.fromkeys(self.kept.values(), "kept")
-        found |= dict.fromkeys(self.outcomes.values(), "outcome")
+        found |= dict.fromkeys(map(str, self.outcomes.values()), "outcome")
         for role, names in vars(self).items():
-            if role == "censored" and names == self.reward:
+            if (role == "censored" and names == self.reward) or names == _NO_REWARD:
+                continue
+            if role == "timer" and names in (*self.state, *found):
                 continue
             if isinstance(names, str | list) and role != "leak":
-                parts = getattr(names, "parts", [names]) if isinstance(names, str) else names
+                parts = getattr(names, "parts", [str(names)]) if isinstance(names, str) else names
                 found |= dict.fromkeys(parts, words.get(role, role.replace("_", " ")))
         return found
 
@@ -146,9 +154,11 @@ def assign_roles(columns: Columns, options: ReadOptions) -> Roles:
     chosen, library = _chosen(columns, options), library_of(map(canonical, columns.names))
     # A kept column or an outcome may have a role as well, but is not guessed to be the state.
     kept, outcomes = (
-        dict(zip(options.roles[role] or [], chosen.pop(role, []), strict=True))
+        dict(zip(getattr(options, role) or [], chosen.pop(role, []), strict=True))
         for role in ("keep", "outcomes")
     )
+    if options.reward is False:
+        chosen["reward"] = [_NO_REWARD]
     is_cost = _takes_cost(columns, chosen, library)
     single = _single_roles(columns, chosen, library, options)
     if list(columns.names) == ["item"]:
@@ -160,8 +170,18 @@ def assign_roles(columns: Columns, options: ReadOptions) -> Roles:
         columns.refuse(
             "no column is called 'reward'",
             f"Name it with {option('reward')} or {option('cost')}, or remove any lines above a "
-            f"file's header. If it has none, give {option('names')}. The columns are "
+            f"file's header. If it has none, give {option('names')}. Either may be a formula, such "
+            "as 'abs(sp - pv)'. If the log has no reward, give reward=False (--no-reward). The "
+            "columns are "
             f"{listed(columns.names) or 'none'}",
+        )
+    amounts = enumerate([reward, *outcomes.values()])
+    formulas = {i: text for i, text in amounts if text not in (*columns.names, _NO_REWARD)}
+    is_blank = reward not in columns.names
+    if is_blank and (options.reward_on in ("arriving", "episode")):
+        columns.refuse(
+            f"{option('reward_on')} says where a column holds the reward, and none does",
+            f"Leave it out. For states read after their row's action, give {option('observed')}",
         )
     if canonical(reward) == "next_success" and "reward" not in chosen:
         columns.notes.append(Note("success_as_reward", (quoted(reward),)))
@@ -183,6 +203,11 @@ def assign_roles(columns: Columns, options: ReadOptions) -> Roles:
         # Without ids, only a date is sure not to restart with each episode.
         clocks = library.usual.get("clock", _DATES + _TIMES if single["episode"] else _DATES)
         single["clock"] = next((x for name in clocks for x in free if canonical(x) == name), None)
+    if not (single["step"] or single["clock"]):
+        single["timer"] = _timer(columns, [*free, *chosen.get("state", [])])
+        has_flags = any(single[role] for role in ("terminated", "truncated", "done", "start"))
+        if single["timer"] and not has_flags and _is_newest_first(columns, single["timer"]):
+            single["clock"] = single.pop("timer")
 
     actions = [n for n in free if _ACTION.fullmatch(canonical(n)) or _NESTED_ACTION.fullmatch(n)]
     action = chosen.get("action") or actions
@@ -190,13 +215,21 @@ def assign_roles(columns: Columns, options: ReadOptions) -> Roles:
         is_one_step = options.one_step or _is_one_step(columns, single)
         _found_by_name(columns, single, reward, free, is_one_step)
     taken = {*action, *kept.values(), *key, *map(single.get, ("clock", "weight", "censored"))}
+    read = columns_read(columns, formulas, action)
+    exogenous = [x for name in options.exogenous or () for x in columns.fields_of(name)]
+    may_join = {*free, single["step"], *kept.values()} - {*action, single.get("clock")}
+    wanted = [name for name in dict.fromkeys([*read, *exogenous]) if name in may_join]
     free = [name for name in free if name not in {*taken, *outcomes.values()}]
     own, following = map(columns.fields_of, library.states) if library.states else ([], [])
     guess = Guess(chosen.get("state") or own)
     if not guess.state:
         never = {name for name in free if canonical(name) in _PROPENSITIES}
-        guess = guess_state(columns, free, never, single["episode"])
+        never |= {x for x in free if x == single.get("timer") or (is_blank and _is_paid(x))}
+        guess = guess_state(columns, free, never, single["episode"], wanted)
     state = guess.state
+    require_in_state(columns, read, state)
+    reward = Blank.of(reward, like=state[0]) if is_blank else reward
+    outcomes = {k: x if x in columns.names else Blank.of(x, state[0]) for k, x in outcomes.items()}
     next_state = _alike(state, chosen.get("next_state") or following * (state == own))
     next_state = next_state or _next_state_columns(columns, free, state)
     if library.states and columns.is_text(state[0]):
@@ -210,6 +243,7 @@ def assign_roles(columns: Columns, options: ReadOptions) -> Roles:
     roles = Roles(state, next_state, action, reward, kept, outcomes, frozenset(chosen), **single)  # type: ignore[arg-type]
     is_global = library.ids_are_global and "episode" not in chosen
     roles = replace(roles, is_cost=is_cost, one_step=options.one_step, ids_are_global=is_global)
+    roles = replace(roles, formulas=formulas)
     if options.propensity_of is not None:
         found = unavailable(columns, roles.propensity, action, reward, options.propensity_of)
         roles = replace(roles, unavailable=found)
@@ -217,7 +251,7 @@ def assign_roles(columns: Columns, options: ReadOptions) -> Roles:
 
 
 def _chosen(columns: Columns, options: ReadOptions) -> dict[str, list[str]]:
-    chosen = {}
+    chosen: dict[str, list[str]] = {}
     for role, names in options.roles.items():
         if names is None:
             continue
@@ -232,12 +266,36 @@ def _chosen(columns: Columns, options: ReadOptions) -> dict[str, list[str]]:
         is_one = (whole := ",".join(names)) in columns.names and role not in ("keep", "outcomes")
         names = [whole] if is_one else names
         nests, remedy = role in _LISTS[:3], f"Give {option(role)} one of these"
-        chosen[role] = [
-            found
-            for name in names
-            for found in (nests and columns.fields_of(name)) or [columns.find(name, remedy)]
-        ]
+        chosen[role] = []
+        for name in names:
+            if role in ("reward", "cost", "outcomes") and is_formula(columns, name):
+                chosen[role].append(name)
+            else:
+                chosen[role] += (nests and columns.fields_of(name)) or [columns.find(name, remedy)]
     return chosen
+
+
+def _is_paid(name: str) -> bool:
+    return len(name) > 1 and canonical(name) in (*REWARDS, *COSTS)
+
+
+def _timer(columns: Columns, names: list[str]) -> str | None:
+    """Find a column that is called a time, or else the table's first if that holds dates."""
+    with suppress(InputError):
+        if called := [name for name in names if is_named_as_time(name)]:
+            return called[0]
+        if (first := columns.names[0]) in names and columns.holds_dates(first):
+            return first
+    return None
+
+
+def _is_newest_first(columns: Columns, name: str) -> bool:
+    with suppress(InputError):
+        if columns.holds_dates(name):
+            first_rows = columns.select(np.arange(min(len(columns.array(name)), 100)), {})
+            steps = np.diff(first_rows.moments(name))
+            return len(steps) > 1 and bool((steps < 0).all())
+    return False
 
 
 def _takes_cost(columns: Columns, chosen: dict[str, list[str]], library: Library) -> bool:
@@ -293,7 +351,7 @@ def _found_by_name(
     with suppress(InputError):
         if not single["censored"] and (name := _usual_column(columns, free, _CENSORED)):
             flags = columns.flags(name, needed=False)
-            if flags.any() and columns.missing(reward)[flags].all():
+            if flags.any() and reward in columns.names and columns.missing(reward)[flags].all():
                 single["censored"] = name
     with suppress(InputError):
         if not single["weight"] and (name := _usual_column(columns, free, _WEIGHTS)):

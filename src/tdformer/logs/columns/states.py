@@ -132,6 +132,10 @@ class StateSchema:
     def _categories(self) -> list[tuple[str, ...] | None]:
         return [field.categories for field in self.fields for _ in range(field.width)]
 
+    def labels_at(self, place: int) -> tuple[str, ...] | None:
+        """Return the labels of a column of one encoded observation, or None if it is numeric."""
+        return self._categories[place]
+
     def admitting(self, other: "StateSchema", new_labels: bool) -> "StateSchema":
         """Return a schema for the states of another log too.
 

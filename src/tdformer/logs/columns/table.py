@@ -20,9 +20,11 @@ from tdformer.logs.columns.conversion import (
     as_array,
     date_unit,
     is_image,
+    iso_seconds,
     nanoseconds,
     span_unit,
 )
+from tdformer.logs.columns.daylight import without_shifts
 from tdformer.logs.columns.libraries import NEGATED_FLAGS
 from tdformer.logs.columns.spelling import (
     DATE_ORDERS,
@@ -44,6 +46,7 @@ _NUMBER = re.compile(
     r"(\((?=[$€£¥₹]))?[$€£¥₹+\-−]* ?[.,]?\d[\d.,']*([eE][+\-]?\d+)?( ?[%$€£])?(?(1)\))"
 )
 _NUMBERS = re.compile(r"[\[($€£¥₹+\-−\s]*[.,]?\d[\d\s.,'eE+\-−]*[%\])$€£]*")
+_DATE = re.compile(r"^\d{1,4}([-./])(\d\d?|[A-Za-z]{3})\1\d{2,4}\b")
 # Sums of squares of anything smaller stay finite in float64.
 _LARGEST = 1e100
 
@@ -91,6 +94,21 @@ class Key(str):
         key = cls(" and ".join(parts))
         key.parts = parts
         return key
+
+
+class Blank(str):
+    """A blank is the name of a column of zeros, as long as the column `like`.
+
+    It stands in for a reward that a log lacks, or that a formula gives once the rows are read.
+    """
+
+    like: str
+
+    @classmethod
+    def of(cls, name: str, like: str) -> "Blank":
+        blank = cls(name)
+        blank.like = like
+        return blank
 
 
 @dataclass
@@ -169,6 +187,8 @@ class Columns:
 
     def array(self, name: str) -> NDArray[Any]:
         """Return a column as numbers, booleans or text. Missing cells are NaN or empty text."""
+        if isinstance(name, Blank) and name not in self._counts:
+            return np.zeros(len(self.array(name.like)))
         if name not in self._arrays:
             if self._counts[name] > 1:
                 self.refuse(f"several columns are called {quoted(name)}", "Rename all but one")
@@ -224,16 +244,30 @@ class Columns:
     def moments(self, name: str, needed: Flags | bool = True) -> Floats:
         """Return numbers, dates or times, as numbers in the same order."""
         array = self.single(name, self.array(name))
-        if array.dtype.kind in "iu" and np.abs(array).max(initial=0) > 2**53:
-            return array.astype(np.int64)  # nanoseconds, of which a float would lose hundreds
-        if array.dtype.kind != "U":
-            return self.numbers(name, needed)
-        cells, inverse = np.unique(array, return_inverse=True)
+        if array.dtype.kind == "U":
+            return self._written_moments(name, needed)
+        # A float would lose hundreds of nanoseconds.
+        is_fine = array.dtype.kind in "iu" and np.abs(array).max(initial=0) > 2**53
+        moments: NDArray[Any] = array.astype(np.int64) if is_fine else self.numbers(name, needed)
+        per_second = PER_SECOND.get(self.date_units.get(name) or "")
+        return without_shifts(moments, per_second) if per_second else moments
+
+    def holds_dates(self, name: str) -> bool:
+        """Tell whether a column has dates, to judge by its first cell."""
+        first = self.array(name)[:1]
+        if first.dtype.kind != "U" or first.shape != (1,):
+            return self.date_units.get(name) not in (None, SECONDS)
+        return bool(_DATE.search(first[0]))
+
+    def _written_moments(self, name: str, needed: Flags | bool) -> Floats:
+        cells, inverse = np.unique(self.array(name), return_inverse=True)
         if (exact := nanoseconds(cells.tolist())) is not None:
-            return exact[inverse]
+            return without_shifts(exact[inverse], PER_SECOND["ns"])
+        if (seconds := iso_seconds(cells.tolist())) is not None:
+            return without_shifts(seconds[inverse], 1)
         orders = [self.spelling.date_order] if self.spelling.date_order else DATE_ORDERS
         readings = [np.array([parse_date(c, order) for c in cells.tolist()]) for order in orders]
-        best, *others = sorted(readings, key=lambda reading: int(np.isnan(reading).sum()))
+        best, *others = sorted(readings, key=_misfit)
         if np.isnan(best).all():
             return self.numbers(name, needed)
         for other in others:
@@ -248,7 +282,7 @@ class Columns:
                     f"Set {option('date_order')} to 'dmy' or 'mdy'",
                 )
         self._require(name, np.isnan(best[inverse]) & needed, "a date such as 2024-01-31")
-        return best[inverse]
+        return without_shifts(best[inverse], 1)
 
     def missing(self, name: str) -> Flags:
         """Return the rows with an empty cell, or one that says so."""
@@ -359,6 +393,12 @@ class Columns:
         if width == 0:
             self.refuse(f"the rows of {quoted(name)} are empty", "Give at least one value per step")
         return array.reshape(len(array), width) if width > 1 else array.reshape(len(array))
+
+
+def _misfit(dates: Floats) -> tuple[int, float]:
+    """Rank a reading of dates by the cells that it fails on, and then by the time that it spans."""
+    known = dates[~np.isnan(dates)]
+    return len(dates) - len(known), float(np.ptp(known)) if len(known) else 0.0
 
 
 class Block(NamedTuple):

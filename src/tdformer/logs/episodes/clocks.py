@@ -47,13 +47,13 @@ def clock_steps(columns: Columns, roles: Roles, ids: Integers, notes: list[Note]
         if not known.all():
             doubt("unordered_clock/kept", moves < 0)
             return as_given
-        if not is_whole or _is_time_of_day(columns, roles.clock):
+        if not is_whole or is_time_of_day(columns, roles.clock):
             doubt("unordered_clock/sorted", moves < 0)
         steps = np.lexsort((as_given, moments)).argsort().astype(np.float64)
     elif back > forward and not _flags_show_order(columns, roles, ids):
         steps = as_given[::-1]
         notes.append(Note("newest_first", (name,)))
-        if forward or _is_time_of_day(columns, roles.clock):
+        if forward or is_time_of_day(columns, roles.clock):
             doubt("unordered_clock/reversed", moves > 0)
     else:
         steps = as_given
@@ -70,7 +70,7 @@ def clock_steps(columns: Columns, roles: Roles, ids: Integers, notes: list[Note]
 
 def past_midnight(columns: Columns, name: str, moments: Floats, ids: Integers) -> Floats:
     """Return times of day that run on into the next, if that puts every episode's rows in order."""
-    if not _is_time_of_day(columns, name):
+    if not is_time_of_day(columns, name):
         return moments
     rows = np.argsort(ids, kind="stable")
     inner = np.diff(ids[rows]) == 0
@@ -93,13 +93,13 @@ def _moves(columns: Columns, name: str, moments: Floats, inner: Flags) -> Floats
     A time of day takes the shorter way round.
     """
     moves = np.diff(moments)[inner]
-    if not _is_time_of_day(columns, name) or (moves >= 0).all():
+    if not is_time_of_day(columns, name) or (moves >= 0).all():
         return moves
     around = (moves + _DAY / 2) % _DAY - _DAY / 2
     return around if (around >= 0).all() or (around <= 0).all() else moves
 
 
-def _is_time_of_day(columns: Columns, name: str) -> bool:
+def is_time_of_day(columns: Columns, name: str) -> bool:
     first = next((cell for cell in columns.array(name)[:100].tolist() if cell), "")
     return isinstance(first, str) and bool(_TIME_OF_DAY.fullmatch(first))
 

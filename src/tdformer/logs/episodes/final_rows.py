@@ -12,18 +12,21 @@ from tdformer.logs.episodes.boundaries import Marks
 from tdformer.logs.episodes.last_rows import AT_THE_END
 from tdformer.logs.episodes.ordering import order_rows
 from tdformer.logs.notes import Note
+from tdformer.logs.options import ReadOptions
 from tdformer.support.messages import option, quoted
 
 
-def fold_final_rows(columns: Columns, roles: Roles, arriving: bool) -> tuple[Columns, Roles]:
+def fold_final_rows(columns: Columns, roles: Roles, options: ReadOptions) -> tuple[Columns, Roles]:
     """Fold in the rows that only hold a final state.
 
     Each becomes the next state of the row before, which also gets its end flags. Its outcomes
     are kept for `with_final_amounts`.
 
     They are marked by RLDS's `is_last`, by an empty reward at the end of every episode, or by the
-    user's word that rewards are logged on `arriving`.
+    user's word that rewards are logged on `arriving`. If states were read after their rows'
+    actions, the actions move up a row with the rewards.
     """
+    arriving, acts_on_arriving = options.arriving, options.observed == "after"
     unpaid = columns.missing(roles.reward)
     if not (arriving or roles.final or unpaid.any()):
         return columns, roles
@@ -43,6 +46,11 @@ def fold_final_rows(columns: Columns, roles: Roles, arriving: bool) -> tuple[Col
             )
         if not np.array_equal(unpaid, final):
             return columns, roles
+    if roles.next_state and acts_on_arriving:
+        columns.refuse(
+            "there are next states, so each row already holds its whole step",
+            f"Leave out {option('observed')}",
+        )
     if roles.next_state:
         columns.refuse(
             "there are both next states and rows that only hold a final state",
@@ -66,7 +74,11 @@ def fold_final_rows(columns: Columns, roles: Roles, arriving: bool) -> tuple[Col
         later = {name: f"{x} on arriving" for name, x in roles.outcomes.items()}
         changes |= {later[k]: columns.array(x)[order[kept + 1]] for k, x in roles.outcomes.items()}
         roles = replace(roles, outcomes=later)
-        columns.notes += _on_first_rows(columns, roles.reward, order[np.roll(final, 1)])
+        if acts_on_arriving:
+            of_actions = filter(None, (*roles.action, roles.propensity))
+            changes |= {name: columns.array(name)[order[kept + 1]] for name in of_actions}
+        else:
+            columns.notes += _on_first_rows(columns, roles.reward, order[np.roll(final, 1)])
     else:
         for name in roles.outcomes.values():
             in_final_row = np.isin(np.arange(len(order)), order[kept[ends] + 1])
@@ -88,7 +100,10 @@ def fold_final_rows(columns: Columns, roles: Roles, arriving: bool) -> tuple[Col
         changes["episode number"] = np.cumsum(final | last)[kept]
         roles = replace(roles, episode="episode number", start=None)
     folded = columns.select(here, changes)
-    folded.notes.append(Note("final_rows", rows=len(order) - len(kept)))
+    if acts_on_arriving:
+        folded.notes.append(Note("states_after"))
+    else:
+        folded.notes.append(Note("final_rows", rows=len(order) - len(kept)))
     return folded, replace(roles, next_state=following)
 
 

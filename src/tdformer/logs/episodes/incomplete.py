@@ -28,6 +28,8 @@ def skip_episodes(columns: Columns, roles: Roles, options: ReadOptions) -> Colum
     empty = np.zeros(len(last), bool)
     for name, role in roles.by_column().items():
         excused = last & (role in _AT_AN_END or (has_finals and role not in _ALWAYS_NEEDED))
+        if name not in columns.names or role == "time":  # a formula, or nothing that is needed
+            continue
         is_sparse = (
             name in roles.end_flags and (columns.flags(name, False) | columns.missing(name)).all()
         )
@@ -35,7 +37,9 @@ def skip_episodes(columns: Columns, roles: Roles, options: ReadOptions) -> Colum
             continue
         if arriving and (name == roles.reward or role == "outcome"):
             excused = np.roll(last, 1)
-        if role in ("state", "action", "propensity") and is_one_in_each:
+        if options.observed == "after" and role in ("action", "propensity"):
+            excused = np.roll(last, 1)
+        elif role in ("state", "action", "propensity") and is_one_in_each:
             excused = excused | no_action
         if role in ("propensity", "outcome") and roles.censored:
             excused = excused | columns.flags(roles.censored)

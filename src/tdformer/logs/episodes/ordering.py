@@ -1,6 +1,6 @@
 """Put rows in order of group, episode and step."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -27,7 +27,10 @@ class Ordering:
     new_id: Flags
 
 
-def order_rows(columns: Columns, roles: Roles, notes: list[Note]) -> Ordering:
+def order_rows(
+    columns: Columns, roles: Roles, notes: list[Note], stops: Flags | None = None
+) -> Ordering:
+    """Order the rows. `stops` flags the source's rows after which a run is going to be split."""
     steps = np.arange(len(columns.array(roles.reward)), dtype=np.float64)
     ids, groups = (_codes(columns, name, len(steps)) for name in (roles.episode, roles.group))
     runs = ids + groups * (ids.max(initial=0) + 1)
@@ -57,7 +60,11 @@ def order_rows(columns: Columns, roles: Roles, notes: list[Note]) -> Ordering:
         notes.append(Note("ids_in_groups"))
     if roles.step:
         reordered = bool((np.diff(rows) < 0)[~new_id[1:]].any())
-        notes += _check_steps(columns, roles, ordering, steps[rows], restarting or reordered)
+        checked = ordering
+        if stops is not None:
+            sources = rows if columns.source_rows is None else columns.source_rows[rows]
+            checked = replace(ordering, new_id=new_id | np.roll(stops[sources], 1))
+        notes += _check_steps(columns, roles, checked, steps[rows], restarting or reordered)
     return ordering
 
 

@@ -7,33 +7,44 @@ from functools import partial
 from typing import Any
 
 from tdformer.logs.assembly import sorted_rows
+from tdformer.logs.columns.exogenous import exogenous_places
 from tdformer.logs.columns.roles import Roles, assign_roles
 from tdformer.logs.columns.states import StateSchema
 from tdformer.logs.columns.table import Columns
+from tdformer.logs.episodes.breaks import watch_for
 from tdformer.logs.episodes.leaks import JUDGED_ROWS, diagnose
 from tdformer.logs.formats.folders import Listing
 from tdformer.logs.formats.sources import comes_in_blocks, list_files, place_of
+from tdformer.logs.formulas.amounts import bound_formulas
 from tdformer.logs.limits import SIZES, Sizes
-from tdformer.logs.loading import as_scan, load_for, options_for
+from tdformer.logs.loading import Scan, as_scan, load_for, options_for
 from tdformer.logs.notes import Note
 from tdformer.logs.options import ReadOptions
 from tdformer.logs.streaming.outline import Reader, outline_file
 from tdformer.logs.streaming.pieces import FilePieces, MemoryPieces, OpenedPieces
 from tdformer.logs.streaming.plan import WINDOWS_IN_A_PIECE, make_plan
 from tdformer.logs.streaming.rows import File, FileRows, Header
-from tdformer.logs.trajectories import Trajectories
+from tdformer.logs.trajectories import Trajectories, require_reward
 from tdformer.support.cluster import cluster_threads
 from tdformer.support.messages import InputError, quoted
 from tdformer.support.parallel import each_job
 
 
 def read_whole(
-    log: Any, history: int, keep: Sequence[str] = (), by: str | None = None, sizes: Sizes = SIZES
+    log: Any,
+    history: int,
+    keep: Sequence[str] = (),
+    by: str | None = None,
+    sizes: Sizes = SIZES,
+    *,
+    needs_reward: bool = True,
 ) -> MemoryPieces:
     """Read a log into memory.
 
     `log` is `Trajectories`, a `Scan` or a source. See `load_for` for `keep` and `by`.
     """
+    if needs_reward:
+        require_reward(_options_of(log))
     whole = log if isinstance(log, Trajectories) else load_for(log, keep, by)
     return MemoryPieces(whole, history, sizes)
 
@@ -45,9 +56,13 @@ def open_pieces(
     by: str | None = None,
     sizes: Sizes = SIZES,
     progress: bool = False,
+    *,
+    needs_reward: bool = True,
 ) -> OpenedPieces:
     """A small log is read whole. Without a cluster, a small file is taken to hold one."""
-    whole = partial(read_whole, log, history, keep, by, sizes)
+    if needs_reward:
+        require_reward(_options_of(log))
+    whole = partial(read_whole, log, history, keep, by, sizes, needs_reward=needs_reward)
     source = as_scan(log)._source
     listing = None if isinstance(log, Trajectories) else list_files(source)
     files = [File.at(path) for path in listing.paths] if listing else []
@@ -69,6 +84,12 @@ def open_pieces(
     return FilePieces(*planned, history)
 
 
+def _options_of(log: Any) -> dict[str, Any]:
+    if isinstance(log, list | tuple) and log and isinstance(log[0], Trajectories | Scan):
+        return _options_of(log[0])
+    return log._origin.options if isinstance(log, Trajectories) else as_scan(log)._options
+
+
 def _settle(
     place: str,
     listing: Listing,
@@ -88,8 +109,20 @@ def _settle(
                 schema = StateSchema.infer(columns, roles.state, roles.next_state, options.carries)
                 roles = _with_leak(columns, roles, schema, options)
                 window = sizes.rows_in_piece(len(schema.names) * history) // WINDOWS_IN_A_PIECE
-                notes = tuple(columns.notes)
-                return Reader(place, header, roles, options, schema, sizes, window, notes)
+                exogenous_places(schema, options.exogenous)  # refuses a wrong name at once
+                watched = watch_for(columns, roles, options)
+                return Reader(
+                    place=place,
+                    example=header,
+                    roles=roles,
+                    options=options,
+                    schema=schema,
+                    sizes=sizes,
+                    window=window,
+                    notes=tuple(columns.notes),
+                    formulas=bound_formulas(columns, roles, options, schema),
+                    watch=watched[0] if watched else None,
+                )
     return None
 
 

@@ -14,7 +14,10 @@ from tdformer.logs.columns.roles import Roles
 from tdformer.logs.columns.states import StateSchema, as_labels
 from tdformer.logs.columns.table import Columns, Spelling
 from tdformer.logs.episodes.boundaries import Marks, changes, differ, restarts, row_ids
+from tdformer.logs.episodes.breaks import MARGIN, Signs, Watch
+from tdformer.logs.episodes.gaps import times_between
 from tdformer.logs.formats.folders import concatenated
+from tdformer.logs.formulas.formula import Formula
 from tdformer.logs.limits import Sizes
 from tdformer.logs.notes import Note, joined
 from tdformer.logs.options import ReadOptions
@@ -37,6 +40,8 @@ class Reader:
     sizes: Sizes
     window: int
     notes: tuple[Note, ...]
+    formulas: dict[int, Formula]
+    watch: Watch | None
 
 
 @dataclass
@@ -50,6 +55,8 @@ class Outline:
         runs: (id, first step) of each run of one id, as hashes. Of many, those of the lowest ids.
         steps: the lowest hashes of its steps, if it has no ids.
         spare: how often each label occurs, of the text that joins the state of other policies.
+        signs: of gaps in its clock and of hangs.
+        is_unsorted: a clock goes back within one id, so that those cannot be trusted.
         goes_back: a step does not advance, within one id.
     """
 
@@ -63,6 +70,8 @@ class Outline:
     first_run: Hashes | None = None
     steps: Hashes = field(default_factory=lambda: np.empty((0, 1), np.uint64))
     strides: list[float] = field(default_factory=list)
+    signs: Signs = field(default_factory=Signs)
+    is_unsorted: bool = False
     goes_back: bool = False
     has_flags: bool = False
     labels: dict[str, set[str]] = field(default_factory=dict)
@@ -74,6 +83,8 @@ def outline_file(reader: Reader, file: File) -> Outline:
     found = Outline()
     with closing(FileRows(file, reader.options, reader.sizes, reader.example)) as rows:
         for start in count(0, reader.window):
+            if reader.watch:
+                _add_signs(found, reader, reader.watch, rows, start)
             first = max(start - _BEHIND, 0)
             block = rows.read(first, start + reader.window + 1)
             if block is None or first + block.rows <= start:
@@ -133,6 +144,22 @@ def _add_window(found: Outline, reader: Reader, columns: Columns, own: slice) ->
     found.goes_back |= bool(back[own].any()) or _clock_goes_back(columns, roles)
     found.has_flags |= bool(marks.flagged.any())
     found.rows = offset + own.stop
+
+
+def _add_signs(found: Outline, reader: Reader, watch: Watch, rows: FileRows, start: int) -> None:
+    """Add the signs of breaks in the window that begins at the row `start`."""
+    first, roles = max(start - MARGIN, 0), reader.roles
+    if not (block := rows.read(first, start + reader.window + MARGIN)):
+        return
+    columns, own = block.columns, slice(start - first, start - first + reader.window)
+    new_run = changes(row_ids(columns, roles))
+    if roles.step:
+        new_run |= restarts(columns.moments(roles.step, needed=False))
+    marks = Marks.read(columns, roles, new_run, arriving=reader.options.arriving, is_excerpt=True)
+    order, goes_on = np.arange(block.rows), ~marks.last
+    found.signs.extend(watch.signs(columns, order, goes_on, own), first)
+    if roles.clock and watch.rhythm:
+        found.is_unsorted |= bool((times_between(columns, roles.clock, order, goes_on) < 0).any())
 
 
 def _clock_goes_back(columns: Columns, roles: Roles) -> bool:

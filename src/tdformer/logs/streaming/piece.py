@@ -18,6 +18,7 @@ from tdformer.support.hashing import Hashes, hash_rows
 # Keys among a piece's columns, which no column of a log can have.
 ACTIONS, LOG_PROPENSITIES = "\0actions", "\0propensities"
 WEIGHTS, CENSORED = "\0weights", "\0censored"
+RESUMES = "\0resumes"  # if the log was split: the row is a start only since a break precedes it
 SPARE, OUTCOME = "\0spare ", "\0outcome "  # and then the column's name
 
 
@@ -65,7 +66,7 @@ class Piece:
         last, groups = log.terminated | log.truncated, log._origin.groups
         within = positions(last)
         own = {ACTIONS: log.actions, LOG_PROPENSITIES: log._log_propensities}
-        own |= {WEIGHTS: log._weights, CENSORED: log._censored}
+        own |= {WEIGHTS: log._weights, CENSORED: log._censored, RESUMES: log._resumes}
         own |= {SPARE + name: cells for name, cells in log._spare.items()}
         own |= {OUTCOME + name: cells for name, cells in log._outcomes.items()}
         columns = dict(log.columns) | {key: x for key, x in own.items() if x is not None}

@@ -12,19 +12,21 @@ import numpy as np
 
 from tdformer.logs.assembly import assemble
 from tdformer.logs.columns import Flags, Integers
+from tdformer.logs.columns.exogenous import exogenous_places
 from tdformer.logs.columns.roles import FOR_POLICIES
 from tdformer.logs.columns.states import StateField, StateSchema, as_labels
 from tdformer.logs.columns.table import Columns
 from tdformer.logs.episodes.endings import Excerpt
 from tdformer.logs.episodes.leaks import JUDGED_ROWS
 from tdformer.logs.formats.sources import can_seek
+from tdformer.logs.formulas.formula import Formula
 from tdformer.logs.limits import Sizes
 from tdformer.logs.notes import Note
 from tdformer.logs.streaming.history import with_history, with_labels
 from tdformer.logs.streaming.piece import Piece
 from tdformer.logs.streaming.plan import Plan, Span
 from tdformer.logs.streaming.rows import FileRows, stitched
-from tdformer.logs.trajectories import Origin, Trajectories
+from tdformer.logs.trajectories import FEW_RUNS, Origin, Trajectories, has_reward
 from tdformer.support.cluster import cluster_threads
 from tdformer.support.parallel import added, each_job
 from tdformer.support.progress import progress_bar
@@ -86,6 +88,25 @@ class MemoryPieces:
     @property
     def has_actions(self) -> bool:
         return self.log.actions is not None
+
+    @property
+    def formulas(self) -> dict[int, Formula]:
+        """Return the formulas by amount: 0 is the reward or cost, and then come the outcomes."""
+        return self.origin.formulas
+
+    @property
+    def exogenous(self) -> tuple[int, ...] | None:
+        """Return the named exogenous columns' places in one observation. None leaves them open."""
+        return exogenous_places(self.schema, self.options.get("exogenous"))
+
+    @property
+    def has_reward(self) -> bool:
+        return has_reward(self.options)
+
+    @property
+    def is_split(self) -> bool:
+        """Tell whether the episodes are the parts of a few long runs, between their breaks."""
+        return self.origin.runs is not None and self.origin.runs < FEW_RUNS
 
     @property
     def origin(self) -> Origin:
@@ -187,6 +208,25 @@ class FilePieces:
         return bool(self.plan.reader.roles.action)
 
     @property
+    def formulas(self) -> dict[int, Formula]:
+        """Return the formulas by amount: 0 is the reward or cost, and then come the outcomes."""
+        return self.plan.reader.formulas
+
+    @property
+    def exogenous(self) -> tuple[int, ...] | None:
+        """Return the named exogenous columns' places in one observation. None leaves them open."""
+        return exogenous_places(self.schema, self.options.get("exogenous"))
+
+    @property
+    def has_reward(self) -> bool:
+        return has_reward(self.options)
+
+    @property
+    def is_split(self) -> bool:
+        """Tell whether the episodes are the parts of a few long runs, between their breaks."""
+        return self.plan.breaks is not None and self.plan.runs_given < FEW_RUNS
+
+    @property
     def is_one_piece(self) -> bool:
         return False
 
@@ -206,7 +246,8 @@ class FilePieces:
     def __iter__(self) -> Iterator[Piece]:
         with closing(_OpenFiles(self.plan)) as files:
             for span in self.spans:
-                yield self._piece(files, span)
+                if len(piece := self._piece(files, span)):
+                    yield piece
 
     def _piece(self, files: "_OpenFiles", span: Span) -> Piece:
         plan, reader = self.plan, self.plan.reader
@@ -215,12 +256,13 @@ class FilePieces:
         columns = files.read(span.start - before, span.stop + span.ends_midway)
         judged = 0 if self.is_checked else _JUDGED_LATER if span.start else JUDGED_ROWS
         excerpt = Excerpt(plan.lengths, span.stop == plan.edges[-1], span.ends_midway, judged)
-        log = assemble(columns, reader.roles, reader.options, reader.schema, excerpt)
+        broken = plan.breaks.among(span.start - before, span.stop + 1) if plan.breaks else None
+        log = assemble(columns, reader.roles, reader.options, reader.schema, excerpt, broken)
         log, rows = with_labels(log, self.added), log._origin.rows + span.start - before
         piece = Piece.of(with_history(log, self.history), rows, span.steps_before - before)
         if span.steps_before or span.ends_midway:
             piece = piece[(rows >= span.start) & (rows < span.stop)]
-        if span.ends_midway:
+        if span.ends_midway and span.stop - 1 in piece.row[-1:]:
             piece.terminated[-1], piece.last[-1] = False, True
         return piece
 
@@ -240,6 +282,22 @@ class ChangedPieces:
     @property
     def roles(self) -> dict[str, str]:
         return self.source.roles
+
+    @property
+    def formulas(self) -> dict[int, Formula]:
+        return self.source.formulas
+
+    @property
+    def exogenous(self) -> tuple[int, ...] | None:
+        return self.source.exogenous
+
+    @property
+    def has_reward(self) -> bool:
+        return self.source.has_reward
+
+    @property
+    def is_split(self) -> bool:
+        return self.source.is_split
 
     @property
     def is_one_piece(self) -> bool:

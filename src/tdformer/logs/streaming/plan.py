@@ -14,6 +14,7 @@ from tdformer.logs.episodes.boundaries import (
     counts_off_time_limits,
     notes_on_files,
 )
+from tdformer.logs.episodes.breaks import Breaks, Signs
 from tdformer.logs.formats.folders import concatenated
 from tdformer.logs.notes import Note, joined
 from tdformer.logs.streaming.outline import Outline, Reader, has_repeats, watched
@@ -51,6 +52,8 @@ class Plan:
     lengths: Integers  # as `Excerpt` takes them
     notes: tuple[Note, ...]
     added: tuple[StateField, ...]  # to the state of other policies
+    breaks: Breaks | None
+    runs_given: int  # the episodes, before any was split at a break
 
 
 def make_plan(
@@ -70,8 +73,16 @@ def make_plan(
         edge + np.array(each.starts, np.int64) for edge, each in zip(edges, outlines, strict=False)
     ]
     seams = edges[1:-1][~goes_on]
-    spans = _spans(reader, np.unique(np.concatenate([edges[[0, -1]], seams, *inner])), edges)
+    starts = np.unique(np.concatenate([edges[[0, -1]], seams, *inner]))
     options, roles = reader.options, reader.roles
+    runs = sum(outline.episodes for outline in outlines) - int(goes_on.sum())
+    if breaks := _breaks(reader, outlines, edges, runs):
+        if options.time_limit or any(outline.is_unsorted for outline in outlines):
+            return None
+        notes += breaks.notes
+    spans = (
+        _broken_spans(reader, starts, edges, breaks) if breaks else _spans(reader, starts, edges)
+    )
     looks_back = options.skip_incomplete or options.carries or options.reward_on == "episode"
     if (looks_back or roles.duration or roles.leak or roles.censored) and any(
         span.ends_midway for span in spans
@@ -85,6 +96,8 @@ def make_plan(
         _lengths(outlines, edges, goes_on),
         joined(notes),
         _added_fields(reader, outlines),
+        breaks,
+        runs,
     )
     return plan, spans
 
@@ -152,6 +165,30 @@ def _spans(reader: Reader, starts: Integers, edges: Integers) -> list[Span]:
         short = spans and not spans[-1].steps_before and edges[-1] - begin < reader.window // 2
         spans.append(Span(spans.pop().start if short else begin, int(edges[-1])))
     return spans
+
+
+def _breaks(reader: Reader, outlines: list[Outline], edges: Integers, runs: int) -> Breaks | None:
+    if not reader.watch:
+        return None
+    signs = Signs()
+    for outline, edge in zip(outlines, edges.tolist(), strict=False):
+        signs.extend(outline.signs, edge)
+    return reader.watch.breaks(signs, int(edges[-1]), runs)
+
+
+def _broken_spans(reader: Reader, starts: Integers, edges: Integers, breaks: Breaks) -> list[Span]:
+    """Cut the log into spans, where a break starts an episode too.
+
+    A span that stops at a break ends midway, as far as ids and flags show. One with nothing but
+    the repeats of a hang is not read.
+    """
+    midway = {*(breaks.stops + 1).tolist(), *breaks.restarts[breaks.is_resumed].tolist()}
+    every_start = np.unique(np.concatenate([starts, breaks.stops + 1, breaks.restarts]))
+    return [
+        replace(span, ends_midway=span.ends_midway or span.stop in midway)
+        for span in _spans(reader, every_start, edges)
+        if not breaks.among(span.start, span.stop).hung.all()
+    ]
 
 
 def _parts_of_a_gap(reader: Reader, start: int, stop: int, size: int) -> list[Span]:

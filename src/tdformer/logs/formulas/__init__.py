@@ -1,0 +1,1 @@
+"""Rewards, costs and outcomes that are given as formulas in a row's state and action."""
