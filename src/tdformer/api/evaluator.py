@@ -187,11 +187,11 @@ class Evaluator:
         """
         if isinstance(log, Evaluator):
             return log._for(settings, start_states)
-        reading = log, settings.history, keep, by, settings.tuning.sizes
+        reading = log, settings.frames, keep, by, settings.tuning.sizes
         with spread_over(scheduler):
             pieces = open_pieces(*reading, settings.progress)
         # Given states and frames of history come without the text that other policies would add.
-        if for_policies and start_states is None and settings.history == 1:
+        if for_policies and start_states is None and settings.frames == 1:
             pieces = pieces.for_policies()
         given = read_starts(start_states, pieces.schema)
         reread = partial(read_whole, *reading)
@@ -323,7 +323,7 @@ def load_evaluator(
     settings = Settings(**description["settings"], device=usable, progress=progress, tuning=tuning)
     log = keeping.restored(description["log"], under("log.", tensors))
     log = replace(log, _origin=replace(log._origin, files=sources_of(path)))
-    pieces = MemoryPieces(log, settings.history, tuning.sizes)
+    pieces = MemoryPieces(log, settings.frames, tuning.sizes)
     dealt = tuple(description["dealt"])
     pieces = pieces.for_policies() if description.get("with_labels") else pieces
     learning = restore_learning(description["learned"], tensors, usable)

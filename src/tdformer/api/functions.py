@@ -28,7 +28,7 @@ def fit(
     gamma: float,
     *,
     horizon: int | None = None,
-    history: int = 1,
+    history: int | None = None,
     confidence: float = 0.95,
     start_states: Any = None,
     quick: bool = False,
@@ -62,7 +62,7 @@ def evaluate(
     policy: Any = None,
     estimator: str = "auto",
     horizon: int | None = None,
-    history: int = 1,
+    history: int | None = None,
     confidence: float = 0.95,
     start_states: Any = None,
     method: str = "auto",
@@ -89,7 +89,8 @@ def evaluate(
         estimator: for another policy, "td", "model", "importance" or "doubly-robust". "auto" runs
             all that apply, and tests each against those that assume less.
         horizon: count the rewards of this many steps only.
-        history: the state is this many of the latest observations.
+        history: the state is this many of the latest observations, and the model reads the actions
+            between them. By default the state is one, and the model finds its own lags.
         confidence: the level of the interval.
         start_states: the states to average over, in any form that `Result.predict` takes. By
             default the episodes' first states, as a sample of where episodes start.
@@ -141,7 +142,7 @@ def compare(
     limits: Mapping[str, float] | None = None,
     estimator: str = "auto",
     horizon: int | None = None,
-    history: int = 1,
+    history: int | None = None,
     confidence: float = 0.95,
     start_states: Any = None,
     quick: bool = False,
@@ -181,7 +182,7 @@ def improve(
     *,
     allowed: Any = None,
     horizon: int | None = None,
-    history: int = 1,
+    history: int | None = None,
     confidence: float = 0.95,
     seed: int = 0,
     device: Any = "cpu",
@@ -204,7 +205,7 @@ def improve(
         progress=progress,
     )
     keep = column_names(allowed)
-    log = log if isinstance(log, Evaluator) else read_whole(log, history, keep).log
+    log = log if isinstance(log, Evaluator) else read_whole(log, settings.frames, keep).log
     return Evaluator._of(log, settings).improve(allowed=allowed)
 
 
@@ -231,7 +232,7 @@ def evaluate_with(
     with spread_over(scheduler):
         sizes = settings.tuning.sizes
         progress = settings.progress
-        pieces = open_pieces(source, settings.history, sizes=sizes, progress=progress)
+        pieces = open_pieces(source, settings.frames, sizes=sizes, progress=progress)
         return earlier._on(pieces, settings, start_states)
 
 
@@ -249,6 +250,6 @@ def compare_with(
         source = with_outcomes(source, list(checked_limits(limits)))
     keep = [name for policy in policies.values() for name in column_names(policy)]
     if by == AUTO and not isinstance(source, Evaluator):
-        source = read_whole(source, settings.history, keep, by).log
+        source = read_whole(source, settings.frames, keep, by).log
     fitted = Evaluator._of(source, settings, start_states, scheduler, keep, by, bool(policies))
     return fitted.compare(policies, by=by, limits=limits, estimator=settings.estimator)

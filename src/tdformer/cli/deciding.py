@@ -45,7 +45,7 @@ def compare(
     risk: flags.Risk = None,
     estimator: flags.Estimator = "auto",
     horizon: flags.Horizon = None,
-    history: flags.History = 1,
+    history: flags.History = None,
     confidence: flags.Confidence = 0.95,
     start_states: flags.StartStates = None,
     quick: flags.Quick = False,
@@ -112,7 +112,7 @@ def improve(
         str | None, typer.Option(help="Or one column of flags for each action.", metavar="A,B,...")
     ] = None,
     horizon: flags.Horizon = None,
-    history: flags.History = 1,
+    history: flags.History = None,
     confidence: flags.Confidence = 0.95,
     seed: flags.Seed = 0,
     device: flags.Device = "cpu",

@@ -28,7 +28,7 @@ def fit(
         typer.Option(help="Columns for --policy-columns or --by.", metavar="A,B,..."),
     ] = None,
     horizon: flags.Horizon = None,
-    history: flags.History = 1,
+    history: flags.History = None,
     confidence: flags.Confidence = 0.95,
     start_states: flags.StartStates = None,
     quick: flags.Quick = False,
@@ -85,7 +85,7 @@ def evaluate(
     risk: flags.Risk = None,
     estimator: flags.Estimator = "auto",
     horizon: flags.Horizon = None,
-    history: flags.History = 1,
+    history: flags.History = None,
     confidence: flags.Confidence = 0.95,
     start_states: flags.StartStates = None,
     method: Annotated[

@@ -173,6 +173,8 @@ class Diagnostics:
         shifts: what another reading of a guessed state would do to the value.
         late_effect: the strongest that the log shows beyond chance, whatever the policy.
         by_propensities: the score is weighted by logged ones, which the log does not refute.
+        dither_needed: in each action column, where the logged actions hardly vary given the state.
+        reads_past: the estimate allows for earlier steps, so it needs no Markov state.
         state_values: the fitted values of some logged states, before any clipping.
     """
 
@@ -184,6 +186,8 @@ class Diagnostics:
     held_out_r2: float | None = None
     mean_ratio: float | None = None
     effective_episodes: float | None = None
+    dither_needed: tuple[float, ...] = ()
+    reads_past: bool = False
     shifts: tuple[Shift, ...] = ()
     late_effect: LateEffect | None = None
     by_propensities: bool = False

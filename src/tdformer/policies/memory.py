@@ -1,11 +1,12 @@
 """What a policy remembers of some episodes that run side by side."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
@@ -61,6 +62,23 @@ class Memory:
         if len(fewer) != len(more):
             raise InputError(_BY_ROW)
         return tuple(map(_growing_axis, fewer, more))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Memory"]) -> "Memory":
+        """Put the episodes of several memories side by side. A shared number is the last one's."""
+        each = [tree_flatten(part.value) for part in parts]
+        leaves, tree = each[-1]
+        if any(own != tree for _, own in each):
+            raise InputError(
+                "The policy's memory changes its layout as it goes, so it cannot be warmed up "
+                "along a long run. Keep it in arrays of a fixed size from the first step on."
+            )
+        axes = parts[-1].axes
+        for i, (leaf, axis) in enumerate(zip(leaves, axes, strict=False)):
+            if np.shape(leaf):
+                concatenate: Any = torch.cat if isinstance(leaf, torch.Tensor) else np.concatenate
+                leaves[i] = concatenate([own[i] for own, _ in each], axis)
+        return cls(tree_unflatten(leaves, tree), axes, sum(part.rows for part in parts))
 
     def __getitem__(self, rows: NDArray[np.int64]) -> "Memory":
         """Return a copy with those episodes only."""

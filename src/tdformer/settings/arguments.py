@@ -25,7 +25,7 @@ class Settings:
     confidence: float = 0.95
     seed: int = 0
     horizon: int | None = None
-    history: int = 1
+    history: int | None = None
     estimator: str = "auto"
     method: str = "auto"
     depth: int | None = None
@@ -48,7 +48,7 @@ class Settings:
         require(option("estimator"), self.estimator, known, f"one of {listed(_ESTIMATORS)}")
         vars(self).update(gamma=gamma, confidence=confidence)
         for name, least in (("seed", 0), ("history", 1), ("horizon", 1), ("depth", 1)):
-            if (value := getattr(self, name)) is not None or name in ("seed", "history"):
+            if (value := getattr(self, name)) is not None or name == "seed":
                 require_whole(option(name), value, least)
                 vars(self)[name] = int(value)
         remedy = f"at most {LONGEST_HORIZON:,}, or leave it out and give a gamma below 1"
@@ -57,7 +57,7 @@ class Settings:
         require(
             option("history"),
             self.history,
-            self.history <= _LONGEST_HISTORY,
+            self.frames <= _LONGEST_HISTORY,
             f"at most {_LONGEST_HISTORY}",
         )
         if self.depth and not self.by_layers:
@@ -71,6 +71,11 @@ class Settings:
                 f"Only the default method takes {option('horizon')}. Leave it out, or leave out "
                 f"{option('method')} and {option('weights')}."
             )
+
+    @property
+    def frames(self) -> int:
+        """Return the number of observations in a state."""
+        return self.history or 1
 
     @property
     def by_layers(self) -> bool:

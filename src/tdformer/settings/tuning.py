@@ -36,6 +36,7 @@ class Tuning:
     # Rollouts
     rollout_work: float = 5e8  # steps times weights, for one policy: under a second
     rollouts: tuple[int, int] = (300, 6000)  # the least and the most
+    logged_starts: int = 1000  # at most, for rollouts along the log
     last_discount: float = 0.02  # the rest of a return is that step's reward, kept up
     imagined_tokens: int = 6000  # that join TD's context; several for each centre
 
@@ -53,6 +54,7 @@ QUICK = replace(
     least_draws=20_000,
     rollouts=(200, 6000),
     rollout_work=2e8,
+    logged_starts=400,
     last_discount=0.05,
     centres=400,
     action_centres=500,

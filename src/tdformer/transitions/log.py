@@ -32,6 +32,7 @@ from tdformer.support.messages import InputError, option
 from tdformer.transitions import weighted
 from tdformer.transitions.actions import ActionSpace, action_space
 from tdformer.transitions.batch import Batch
+from tdformer.transitions.long_runs import Cutting
 from tdformer.transitions.layout import UNPOOLED, Layout
 from tdformer.transitions.survey import (
     Range,
@@ -56,6 +57,7 @@ class Request:
         schema, stretch: those of an earlier result whose features are used. The schema admits
             this log's labels too.
         weight_unit: that of the earlier logs, so that all sample weights are on one scale.
+        cutting: that of an earlier log or of a whole one, which this one gets too.
         for_memory: policies with memory are to be valued, which only a learned model rolls out.
     """
 
@@ -67,6 +69,7 @@ class Request:
     stretch: int = STRETCH
     weight_unit: float | None = None
     for_memory: bool = False
+    cutting: Cutting | None = None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -84,6 +87,7 @@ class Log:
         noise: the size of the rounding errors in a value.
         is_cost: lower is better.
         outcomes: the names of the amounts after the reward.
+        cutting, runs: if the episodes are cut from long runs, how, and from how many.
     """
 
     schema: StateSchema
@@ -100,6 +104,8 @@ class Log:
     noise: float
     is_cost: bool
     outcomes: tuple[str, ...]
+    cutting: Cutting | None = None
+    runs: int = 0
 
     def of_outcome(self, amount: int, settings: Settings) -> "Log":
         """Return the log with that amount in the reward's place, in its totals and its sample.
@@ -124,6 +130,10 @@ class Log:
     def never_shows(self, amount: int) -> bool:
         """Tell whether the amount is a further outcome that is 0 throughout."""
         return bool(amount) and not self.totals.of_outcome(amount).largest_reward
+
+    @property
+    def is_long_run(self) -> bool:
+        return self.cutting is not None
 
     @property
     def amounts(self) -> int:

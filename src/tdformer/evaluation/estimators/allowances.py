@@ -71,16 +71,22 @@ def with_heavy_units(score: Score, fit: Fit) -> Score:
 def _with_unshown(score: Score, fit: Fit) -> Score:
     """Count an outcome that the log never shows as not covered.
 
-    A smooth fit to an outcome that is always 0 says so everywhere, and no error shows that.
+    A smooth fit to an outcome that is always 0 says so everywhere, and no error shows that. A
+    formula is exact on the model's states, though.
     """
     if score.assumes < MARKOV or fit.ground.counts_pairs:
         return score
-    return score.each(lambda x, k: x.diagnosed(uncovered=1.0) if fit.log.never_shows(k) else x)
+
+    def with_share(own: Score, amount: int) -> Score:
+        is_exact = own.estimator == "model" and amount in fit.passes.pieces.formulas
+        return own.diagnosed(uncovered=1.0) if fit.log.never_shows(amount) and not is_exact else own
+
+    return score.each(with_share)
 
 
 def _shifts(fit: Fit, target: Target) -> list[tuple[Shift, ...]]:
     """Return, for each amount, how other readings of a guessed state would move its value."""
-    deciding = fit.parts.doubts.deciding
+    deciding = fit.parts.deciding
     guess = fit.parts.guess
     return guess.shifts(target, deciding) if guess else [()] * fit.log.amounts
 
@@ -98,7 +104,7 @@ def _with_doubts(score: Score, shifts: list[tuple[Shift, ...]], fit: Fit) -> Sco
     def doubted(own: Score, amount: int) -> Score:
         return own.diagnosed(
             shifts=tuple(filter(applies, shifts[amount])),
-            late_effect=fit.parts.doubts.late_effect,
+            late_effect=None if own.diagnostics.reads_past else fit.parts.late_effect,
             by_propensities=by_propensities,
         )
 

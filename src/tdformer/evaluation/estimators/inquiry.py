@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import ClassVar
 
 from tdformer.evaluation.fit.fit import Fit
+from tdformer.evaluation.imagining.along import AlongTheLog, Followed
 from tdformer.evaluation.imagining.policies import imagine
 from tdformer.evaluation.imagining.recording import UnansweredError
 from tdformer.evaluation.imagining.returns import Imagined
@@ -21,12 +22,14 @@ from tdformer.values.solving import Weighed, solve, weighed
 class Scored:
     """A score comes with the `critic` that belongs to it, if it has its own, and any `notes`.
 
-    The estimators that it `supersedes` still test it, but answer only if it fails.
+    The estimators that it `supersedes` still test it, but answer only if it fails. Those that it
+    `overrules` assume what it has shown to be false, and are only shown beside it.
     """
 
     score: Score
     critic: Critic | None = None
     supersedes: tuple[str, ...] = ()
+    overrules: tuple[str, ...] = ()
     notes: tuple[Note, ...] = ()
 
 
@@ -50,6 +53,10 @@ class Estimator(ABC):
     def remark(self, fit: Fit, obstacle: str) -> str | None:
         """Return what a user should be told when it stands aside unasked, if anything."""
         return None
+
+    def suffices(self, fit: Fit) -> bool:
+        """Tell whether the others have nothing to add on this log, and need not run unasked."""
+        return False
 
     @abstractmethod
     def score(self, inquiry: "Inquiry", target: Target) -> list[Scored]:
@@ -89,6 +96,21 @@ class Inquiry:
         if isinstance(found, UnansweredError):
             raise found
         return found
+
+    def followed(self, target: Target) -> Followed:
+        """Return what comes of a policy's rollouts along the log."""
+        found = self._followed[target]
+        if isinstance(found, UnansweredError):
+            raise found
+        return found
+
+    @cached_property
+    def along(self) -> AlongTheLog:
+        return AlongTheLog(self.fit)
+
+    @cached_property
+    def _followed(self) -> dict[Target, Followed | UnansweredError]:
+        return dict(zip(self.targets, self.along.follow(self.targets), strict=True))
 
     @cached_property
     def _imagined(self) -> dict[Target, Imagined | UnansweredError]:

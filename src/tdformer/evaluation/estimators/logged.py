@@ -96,6 +96,8 @@ def of_logging_policy(
         [x.surprises for x in every],
         log.given,
         None if log.sample.weighting is None else fit.passes.layout.weight_unit,
+        cutting=log.cutting,
+        runs=log.runs + (added_to.runs if added_to else 0),
     )
     explained = None
     if not added_to and charted.numel():

@@ -16,6 +16,7 @@ from torch.nn.functional import pad
 from tdformer.evaluation.estimators.base import as_terms, on_sample, unseen
 from tdformer.evaluation.estimators.distributions import of_rollouts
 from tdformer.evaluation.estimators.inquiry import Estimator, Inquiry, Scored
+from tdformer.evaluation.estimators.replay import replayed_score
 from tdformer.evaluation.estimators.smoothing import smoothed
 from tdformer.evaluation.estimators.td import TD
 from tdformer.evaluation.fit.fit import Fit
@@ -47,10 +48,19 @@ class ModelEstimator(Estimator):
             return f"does not learn how long steps take. Leave out {option('duration')}"
         return None
 
+    def suffices(self, fit: Fit) -> bool:
+        """A long run has no episodes to weight, and no Markov state for TD to rely on."""
+        return fit.log.is_long_run and not (fit.ground.counts_pairs or fit.log.propensities)
+
     def score(self, inquiry: Inquiry, target: Target) -> list[Scored]:
-        fit, solved = inquiry.fit, inquiry.solutions[target].solved
-        if not isinstance(solved, SolvedPairs):  # a table's counts are already the exact model
+        fit = inquiry.fit
+        if fit.ground.counts_pairs:  # a table's counts are already the exact model
             return []
+        if fit.process.follows_log:
+            score = replayed_score(inquiry.along, inquiry.followed(target))
+            return [Scored(score, overrules=TD.names)]
+        solved = inquiry.solutions[target].solved
+        assert isinstance(solved, SolvedPairs)
         (of_td,) = inquiry.scores(TD, target)
         check = _Check(fit, solved, inquiry.imagined(target))
         # A model of all the rows assumes the same as TD, and blurs less.

@@ -19,7 +19,9 @@ from tdformer.evaluation.estimators.td import TD
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.imagining.recording import UnansweredError
 from tdformer.evaluation.scores import Score
-from tdformer.evaluation.valuation import Statistics, Valuation
+from tdformer.evaluation.valuation import Later, Statistics, Valuation
+from tdformer.evaluation.estimators.replay import with_logged_returns
+from tdformer.values.critics.base import Solved
 from tdformer.logs.notes import Note
 from tdformer.policies.targets import Target
 from tdformer.settings.thresholds import NEGLIGIBLE
@@ -28,6 +30,13 @@ from tdformer.support.parallel import side_by_side
 from tdformer.values.solving import solve
 
 ESTIMATORS = (TD, MODEL, WEIGHTED)
+_ALL_ALONG = Note(
+    "sentence",
+    (
+        "The log is of long runs that never end, so the value is the mean over starts all along "
+        f"them. To value certain states, such as the first row, give {option('start_states')}.",
+    ),
+)
 _POLICIES_AT_ONCE = 12  # in an inquiry; each adds up to 50 MB
 
 
@@ -68,7 +77,6 @@ def valued(
         inquiry = inquiries.pop(0)
         for target in inquiry.targets:
             valuations[target] = _valuation(_fit_for(target, fit), inquiry, target, plans[target])
-            target.forget()
     return [valuations[target] for target in targets]
 
 
@@ -78,6 +86,9 @@ def prepare(fit: Fit) -> None:
         return
     clocked = fit.clocked(on_policy=False)
     if clocked.ground.counts_pairs:
+        return
+    if MODEL.suffices(fit) and not fit.log.has_durations:
+        while_model_trains(fit, partial(_kept_own, fit))
         return
 
     def make_the_rest() -> object:
@@ -99,8 +110,8 @@ def while_model_trains(fit: Fit, work: Callable[[], object]) -> None:
         work()
         return
     # What both sides read is made first, so that it is made once.
-    _ = process.checked_sample, process.sampled_steps
-    side_by_side([work, lambda: process.held_out_steps], fit.settings.device)
+    _ = process.checked_sample, process.sampled_steps, process.logged_starts
+    side_by_side([work, lambda: process.model], fit.settings.device)
 
 
 def of_own_policy(fit: Fit, earlier: Statistics | None = None) -> Valuation:
@@ -115,9 +126,13 @@ def of_own_policy(fit: Fit, earlier: Statistics | None = None) -> Valuation:
         if fit.tail_share > NEGLIGIBLE:
             score = of_logging_policy(clocked).score
         score = with_late_steps(score, fit, on_policy=True)
+    if fit.log.is_long_run:
+        notes += (_ALL_ALONG,) if fit.log.given is None else ()
+        if not (earlier or fit.ground.counts_states or fit.log.given is not None or fit.log.has_durations):
+            score = with_logged_returns(score, fit)
     return Valuation(
         scores=[with_heavy_units(score, fit)],
-        critics={"td": logged.statistics.features},
+        critics={"td": Later.known(logged.statistics.features)},
         notes=notes,
         statistics=logged.statistics,
         explanation=logged.explanation,
@@ -158,6 +173,8 @@ def _plan(fit: Fit, target: Target, estimators: Sequence[Estimator]) -> _Plan:
                 notes.append(Note("sentence", (remark,)))
     if not applying:
         raise InputError(" ".join(["No estimator can value the policy.", *obstacles]))
+    if sufficing := [estimator for estimator in applying if estimator.suffices(fit)]:
+        return _Plan(sufficing, notes=())
     return _Plan(applying, tuple(notes))
 
 
@@ -192,8 +209,7 @@ def _valuation(plain: Fit, inquiry: Inquiry, target: Target, plan: _Plan) -> Val
             if plain.settings.estimator != "auto" or len(plan.estimators) == 1:
                 raise
             unanswered += estimator.names
-    superseded = {name for scored in every for name in scored.supersedes}
-    scores = [_in_reserve(x.score) if x.score.estimator in superseded else x.score for x in every]
+    scores = [_ranked(scored.score, every) for scored in every]
     notes = plan.notes + tuple(note for scored in every for note in scored.notes)
     valuation = Valuation(
         scores=with_allowances(scores, plain, target),
@@ -201,14 +217,44 @@ def _valuation(plain: Fit, inquiry: Inquiry, target: Target, plan: _Plan) -> Val
         unanswered=unanswered,
     )
     if target.has_memory:  # a state alone has no value under it
+        target.forget()
         return valuation
-    solved = inquiry.solutions[target].solved
-    critics = {x.score.estimator: x.critic for x in every if x.critic}
-    if inquiry.fit.parts is not plain.parts:
-        (solved,) = solve(plain.ground, plain.passes, [target], plain.log.given)
-        critics = {"td": solved.critic}
-    return replace(valuation, critics=critics, greedy_support=solved.greedy_support())
+    critics = {x.score.estimator: Later.known(x.critic) for x in every if x.critic}
+    if critics and inquiry.fit.parts is plain.parts:
+        support = Later.known(inquiry.solutions[target].solved.greedy_support())
+        target.forget()
+        return replace(valuation, critics=critics, greedy_support=support)
+    solved = _solved_later(plain, target)
+    return replace(
+        valuation,
+        critics={scores[0].estimator: Later(lambda: solved.get().critic)},
+        greedy_support=Later(lambda: solved.get().greedy_support()),
+    )
 
 
-def _in_reserve(score: Score) -> Score:
-    return score.each(lambda own, _: replace(own, is_reserve=True))
+def _solved_later(fit: Fit, target: Target) -> Later[Solved]:
+    """Return TD's solution on the log's sample, which is made only if a critic is asked for.
+
+    The policy decides now, since it may be a network that trains on.
+    """
+    log, ground = fit.log, fit.ground
+    target.forget()
+    for batch in (log.sample, log.pool):
+        target.remembered(batch)
+    of_starts = log.sample.sample_weights[log.sample.starts.token]
+    passes = replace(
+        fit.passes,
+        kept=log.sample,
+        episodes=float(of_starts.sum()) or 1.0,
+        share=len(log.sample.sources) / log.survey.totals.transitions,
+    )
+    return Later(lambda: solve(ground, passes, [target])[0])
+
+
+def _ranked(score: Score, every: list[Scored]) -> Score:
+    """Take away as much of a score's say as the other estimators' scores call for."""
+    if any(score.estimator in other.overrules for other in every):
+        return score.each(lambda own, _: replace(own, refutation=None))
+    if any(score.estimator in other.supersedes for other in every):
+        return score.each(lambda own, _: replace(own, is_reserve=True))
+    return score

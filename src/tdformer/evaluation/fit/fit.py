@@ -61,7 +61,7 @@ class Fit:
     def for_memory(self) -> "Fit":
         """Return the fit for policies with memory."""
         has_history, given = self.log.schema.history > 1, self.log.given
-        if has_history and not self.ground.counts_pairs:
+        if (has_history or self.log.is_long_run) and not self.ground.counts_pairs:
             return self
         parts = self.parts.for_memory
         if given is not None and not has_history:

@@ -15,7 +15,9 @@ from tdformer.evaluation.valuation import Valuation
 from tdformer.logs.columns.states import STEP
 from tdformer.logs.notes import Note
 from tdformer.logs.streaming.history import with_clocks
-from tdformer.logs.streaming.pieces import ChangedPieces, OpenedPieces
+from tdformer.logs.streaming.pieces import ChangedPieces, OpenedPieces, Pieces
+from tdformer.logs.streaming.piece import RESUMES
+from tdformer.transitions.long_runs import Cutting, without_resumed_starts
 from tdformer.settings.arguments import Settings
 from tdformer.transitions import weighted
 from tdformer.transitions.log import Log, Passes, Request, surveyed
@@ -48,6 +50,7 @@ class Parts:
 
     Attributes:
         source: the log as it was read, before any amendment.
+        uncut: the pieces of the `passes`, but with any long runs whole.
         inherited_doubts: those of a whole log, which this part of it may be too small to show.
         own_valuations: the logging policy's, by confidence and whether they are by episode.
     """
@@ -57,6 +60,7 @@ class Parts:
     settings: Settings
     request: Request
     source: OpenedPieces
+    uncut: Pieces
     learning: Learning
     inherited_doubts: Doubts | None = None
     own_valuations: dict[tuple[float, bool], Valuation] = field(default_factory=dict)
@@ -66,17 +70,24 @@ class Parts:
         cls, pieces: OpenedPieces, settings: Settings, request: Request, learning: Learning
     ) -> "Parts":
         log, passes = surveyed(pieces, pieces.notes, settings, request)
-        if successors := Successors.if_needed(log):
-            notes = (*pieces.notes, Note("sentence", (_BORROWED,)))
-            amended = ChangedPieces(pieces, successors, log.schema)
-            log, passes = surveyed(amended, notes, settings, request)
-            log = _with_notes(log, tuple(x for x in log.totals.notes if x.kind != "no_last_state"))
+        cutting = request.cutting
+        if not (cutting or request.earlier):
+            cutting = Cutting.if_long(log.totals, pieces.is_split, settings)
+        if cutting:
+            runs, notes, uncut = log.survey.totals.episodes, log.totals.notes, passes.pieces
+            cut = ChangedPieces(uncut, cutting, pieces.schema)
+            log, passes = surveyed(cut, (), settings, request)
+            log = replace(_with_notes(log, notes), cutting=cutting, runs=runs)
+        else:
+            log, passes = _amended(pieces, log, passes, request)
+            uncut = passes.pieces
         return cls(
             log=log,
             passes=passes,
             settings=settings,
             request=request,
             source=pieces,
+            uncut=uncut,
             learning=learning,
         )
 
@@ -86,7 +97,7 @@ class Parts:
 
     @cached_property
     def process(self) -> Process:
-        return Process(self.ground, self.passes, self.learning)
+        return Process(self.ground, self.passes, self.learning, self.uncut)
 
     @cached_property
     def outcome_logs(self) -> list[Log]:
@@ -113,16 +124,23 @@ class Parts:
         values = partial(self.ground.held_out_values, self.log.sample)
         return Guess.of(self.log, self.passes.pieces.roles, values, self.settings)
 
-    @cached_property
+    @property
     def doubts(self) -> Doubts:
+        return Doubts(self.deciding, self.late_effect)
+
+    @cached_property
+    def deciding(self) -> tuple[Change, ...]:
         if self.inherited_doubts:
-            return self.inherited_doubts
+            return self.inherited_doubts.deciding
+        return self.guess.deciding() if self.guess else ()
+
+    @cached_property
+    def late_effect(self) -> LateEffect | None:
+        if self.inherited_doubts:
+            return self.inherited_doubts.late_effect
         ground = self.clocked(on_policy=False).ground
         regression = partial(explained, design=ground.rough.design)
-        return Doubts(
-            deciding=self.guess.deciding() if self.guess else (),
-            late_effect=late_effect(ground.log, regression, ground.counts_states),
-        )
+        return late_effect(ground.log, regression, ground.counts_states)
 
     @cached_property
     def occurrences(self) -> list[Occurrences]:
@@ -160,7 +178,7 @@ class Parts:
 
     @cached_property
     def _step_effects(self) -> list[StepEffect]:
-        if not self.log.survey.steps.high:
+        if self.log.is_long_run or not self.log.survey.steps.high:
             return [StepEffect.NONE] * self.log.amounts
         design = self.ground.rough.design
         return step_effects(self.log, design, by_action=False, settings=self.settings)
@@ -189,14 +207,34 @@ class Parts:
 
     def _with_clocks(self, clocks: tuple[int, ...]) -> "Parts | None":
         last_step = int(self.log.survey.steps.high)
-        if not (clocks and last_step):
+        if self.log.is_long_run or not (clocks and last_step):
             return None
         schema = replace(self.log.schema, clocks=clocks, clock_limit=last_step)
         pieces = ChangedPieces(self.passes.pieces, partial(with_clocks, schema), schema)
         request = replace(self.request, given=None, schema=None)
         log, passes = surveyed(pieces, (), self.settings, request)
         log = _with_notes(log, self.log.totals.notes)
-        return replace(self, log=log, passes=passes, request=request, own_valuations={})
+        return replace(self, log=log, passes=passes, uncut=passes.pieces, request=request, own_valuations={})
+
+
+def _amended(
+    pieces: OpenedPieces, log: Log, passes: Passes, request: Request
+) -> tuple[Log, Passes]:
+    """Survey a log of episodes again, if it would mislead as it was read."""
+    settings = passes.layout.settings
+    amended: Pieces = pieces
+    notes = pieces.notes
+    if RESUMES in log.pool.columns and not pieces.is_split:
+        amended = ChangedPieces(amended, without_resumed_starts, pieces.schema)
+    if successors := Successors.if_needed(log, settings):
+        amended = ChangedPieces(amended, successors, log.schema)
+        notes += (Note("sentence", (_BORROWED,)),)
+    if amended is pieces:
+        return log, passes
+    log, passes = surveyed(amended, notes, settings, request)
+    if successors:
+        log = _with_notes(log, tuple(x for x in log.totals.notes if x.kind != "no_last_state"))
+    return log, passes
 
 
 def _with_notes(log: Log, notes: tuple[Note, ...]) -> Log:

@@ -16,7 +16,13 @@ from tdformer.transitions.log import Passes
 from tdformer.values.groundwork import Groundwork
 from tdformer.world.base import Starts
 from tdformer.world.learned.examples import Effort
-from tdformer.world.learned.fitting import Material, Spaces, fit_learned
+from tdformer.world.learned.fitting import fit_learned
+from tdformer.world.learned.material import Material, Spaces
+from tdformer.world.learned.excitation import Excitation
+from tdformer.world.learned.inputs import Lags
+from tdformer.world.learned.script import nearest_rows
+from tdformer.logs.streaming.pieces import Pieces
+from tdformer.logs.columns import Floats, Integers
 from tdformer.world.learned.model import LearnedModel
 from tdformer.world.steps import Steps
 
@@ -45,13 +51,30 @@ class HeldOutSteps:
     usual_disagreement: float
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LoggedStarts:
+    """These are some of the log's starts: their `rows` among the model's steps, and their labels."""
+
+    rows: Tensor
+    episodes: Integers
+    units: Integers
+    weights: Floats
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+
 @dataclass(frozen=True, eq=False)
 class Process:
-    """Its parts are made when they are first needed. None depends on a policy to be valued."""
+    """Its parts are made when they are first needed. None depends on a policy to be valued.
+
+    `uncut` has the log's runs whole, where the `passes` have them cut into short episodes.
+    """
 
     ground: Groundwork
     passes: Passes
     learning: Learning
+    uncut: Pieces
 
     @cached_property
     def logger(self) -> Logger:
@@ -84,14 +107,70 @@ class Process:
         return self.learning.models[self._key]
 
     @cached_property
+    def drawing_model(self) -> LearnedModel:
+        """Return the model for rollouts with drawn noise. Exogenous columns follow the log."""
+        if not len(self.model.moves.columns.exogenous):
+            return self.model
+        return self.model.along(self.material.steps)
+
+    @cached_property
+    def replaying_model(self) -> LearnedModel:
+        """Return the model for rollouts that meet the log's own disturbances."""
+        return self.model.along(self.material.steps, replays=True)
+
+    @property
+    def follows_log(self) -> bool:
+        """Tell whether values come from rollouts along the log, as they do for a plant."""
+        log = self.ground.log
+        if log.totals.terminates or not len(self.logged_starts):
+            return False
+        return log.is_long_run or self.model.reads_time
+
+    def starts_like(self, states: Tensor) -> Starts:
+        """Return those starts of episodes. Exogenous columns go on as in the likest episode."""
+        rows = self.logged_starts.rows
+        if not (len(self.model.moves.columns.exogenous) and len(rows)):
+            return Starts(states)
+        steps = self.material.steps
+        likest = nearest_rows(states, steps.states[rows], steps.states.std(dim=0, correction=0))
+        return Starts(states, steps, rows[likest])
+
+    @cached_property
+    def logged_starts(self) -> LoggedStarts:
+        rows = self.rows[(self.rows.step == 0) & self.rows.has_outcome]
+        rows = rows[:: len(rows) // self.ground.settings.tuning.logged_starts + 1]
+        layout = self.passes.layout
+        return LoggedStarts(
+            rows=self.material.steps.locate(torch.from_numpy(rows.row.copy())),
+            episodes=rows.episode,
+            units=layout.units(rows),
+            weights=layout.sample_weights(rows),
+        )
+
+    @cached_property
+    def excitation(self) -> Excitation | None:
+        """Return how much continuous actions vary given the state."""
+        return None if self.material.spaces.actions.labels else Excitation.of(self.material)
+
+    @cached_property
     def rows(self) -> Piece:
         """Return as many of the log's rows as networks are trained on."""
+        return self._cut(self._uncut_rows)
+
+    @cached_property
+    def _uncut_rows(self) -> Piece:
         most = _MOST_CELLS // len(self.ground.log.schema.names)
-        return self.passes.drawn(min(self.ground.settings.tuning.model_rows, most))
+        passes = replace(self.passes, pieces=self.uncut)
+        return passes.drawn(min(self.ground.settings.tuning.model_rows, most))
+
+    def _cut(self, rows: Piece) -> Piece:
+        cutting = self.ground.log.cutting
+        return cutting(rows) if cutting else rows
 
     @cached_property
     def material(self) -> Material:
         log = self.ground.log
+        history = self.ground.settings.history
         assert log.actions
         spaces = Spaces(
             schema=log.schema,
@@ -99,15 +178,19 @@ class Process:
             actions=log.actions,
             has_ids=log.has_ids,
             folds=FOLDS,
+            exogenous=self.uncut.exogenous,
+            # The state has the earlier observations of a `history` already.
+            lags=None if history is None else Lags(actions=history - 1),
+            formulas=tuple(map(self.uncut.formulas.get, range(log.amounts))),
         )
-        return Material(self._steps_of(self.rows), spaces)
+        return Material(self._steps_of(self._uncut_rows, self.rows), spaces)
 
     @cached_property
     def sampled_steps(self) -> Steps:
         """Return the steps of the log's sample."""
         if self.passes.kept is self.ground.log.sample and len(self.rows) == self.passes.pieces.rows:
             return self.material.steps
-        return self._steps_of(Piece.concatenate(self.ground.log.survey.sample))
+        return self._steps_of(rows := Piece.concatenate(self.ground.log.survey.sample), rows)
 
     @cached_property
     def checked_sample(self) -> Batch:
@@ -125,9 +208,10 @@ class Process:
         steps = self.sampled_steps if sample is log.sample else self.material.steps
         draws = min(max(settings.tuning.sample_rows // log.totals.rows, 1), _MOST_DRAWS)
         rows = steps.locate(sample.row).repeat(draws)
-        state = self.model.reset(Starts.logged(steps, rows), member=steps.fold[rows])
+        model = self.model.along(steps) if len(self.model.moves.columns.exogenous) else self.model
+        state = model.reset(Starts.logged(steps, rows), member=steps.fold[rows])
         uniform = torch.from_numpy(settings.rng(_DRAWS_STREAM).random(len(rows)))
-        step = self.model.step(state, steps.actions[rows], uniform)
+        step = model.step(state, steps.actions[rows], uniform)
         disagreement = step.disagreement[: len(sample)][sample.is_source]
         return HeldOutSteps(
             next_states=step.next_state.observations,
@@ -153,10 +237,11 @@ class Process:
         share = len(sample.sources) / log.totals.transitions
         return replace(passes, kept=sample, episodes=float(of_starts.sum()), share=share)
 
-    def _steps_of(self, rows: Piece) -> Steps:
+    def _steps_of(self, rows: Piece, as_cut: Piece) -> Steps:
+        """Return the steps of some rows, in the folds that they have once they are cut."""
         log = self.ground.log
         assert log.actions
-        return Steps.of(rows.recoded(log.schema), self.passes.layout.folds(rows), log.actions)
+        return Steps.of(rows.recoded(log.schema), self.passes.layout.folds(as_cut), log.actions)
 
     @property
     def _prefix(self) -> str:

@@ -19,11 +19,11 @@ _STARTS_STREAM = 10
 
 def imagine(fit: Fit, targets: Sequence[Target]) -> list[Imagined | UnansweredError]:
     """Return what comes of each policy's rollouts, or why nothing does."""
-    settings, starts = fit.settings, Starts(fit.start_states)
+    settings, starts = fit.settings, fit.process.starts_like(fit.start_states)
     timeline = Timeline.of(settings)
     order = settings.rng(_STARTS_STREAM).permutation(len(starts))
     recorder = Recorder(
-        model=fit.process.model,
+        model=fit.process.drawing_model,
         starts=starts,
         blank_action=fit.log.sample.actions[0],
         most_runs=len(_blocks(fit, timeline, policy_work=0).runs(order)),
@@ -61,7 +61,7 @@ def _blocks(fit: Fit, timeline: Timeline, policy_work: int) -> Blocks:
     """Return as many blocks as a fixed amount of work allows."""
     settings, model = fit.settings, fit.process.model
     steps = episode_worth(fit.log.totals, settings.gamma, settings.stages)
-    work_of_a_run = steps * (policy_work + model.moves.network.weights_per_member)
+    work_of_a_run = steps * (policy_work + model.moves.predictor.weights_per_member)
     least, most = settings.tuning.rollouts
     runs = min(max(settings.tuning.rollout_work / work_of_a_run, least), most)
     return Blocks.of_about(runs, model.members, timeline)

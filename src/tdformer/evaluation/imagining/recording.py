@@ -24,6 +24,8 @@ from tdformer.policies.targets import Target
 from tdformer.settings.arguments import Settings
 from tdformer.support.messages import InputError, option
 from tdformer.world.base import Model, ModelState, Starts
+from tdformer.policies.warming import warmed_up
+from tdformer.world.steps import Steps
 from tdformer.world.rollouts import Moment, Rollout
 
 _LEAST_CHANCE = 1e-3  # a run that is less likely to be still going changes no answer
@@ -89,12 +91,23 @@ class Record:
 class _Player:
     """A player asks one policy for its actions, and keeps its memory of each run."""
 
-    def __init__(self, target: Target, settings: Settings) -> None:
+    def __init__(self, target: Target, starts: Starts, settings: Settings) -> None:
         self.failure: UnansweredError | None = None
         self._target = target
         self._rng = settings.rng(_POLICY_STREAM)
         self._memory: Memory | None = None
-        self._remembered_runs = np.zeros(0, np.int64)
+        self._remembered_runs = np.arange(len(starts))
+        if target.has_memory and starts.steps and starts.rows is not None:
+            self._warm_up(starts.steps, starts.rows.numpy())
+
+    def _warm_up(self, steps: Steps, rows: Integers) -> None:
+        def remember(logged: Integers, memory: Memory | None) -> Memory | None:
+            draws = torch.from_numpy(self._rng.random(len(logged)))
+            return self._target.step(steps.states[logged], memory, self._rng, draws)[1]
+
+        steps_before = steps.steps_before.numpy()
+        if steps_before[rows].any():  # else they are the starts of episodes
+            self._memory = warmed_up(remember, steps_before, rows)
 
     def act(self, states: Tensor, runs: Integers, draws: Tensor) -> Tensor | None:
         """Return the actions, or None if the policy fails, which does not stop the others."""
@@ -114,10 +127,11 @@ class _Company:
     """A company has the runs of several policies in one row, one policy after another."""
 
     def __init__(
-        self, targets: Sequence[Target], every: Sequence[Runs], most_runs: int, settings: Settings
+        self, players: list[_Player], every: Sequence[Runs], most_runs: int, settings: Settings
     ) -> None:
-        self.players = [_Player(target, settings) for target in targets]
+        self.players = players
         self.own_run = np.concatenate([np.arange(len(runs)) for runs in every])
+        self._noise = np.concatenate([runs.noise for runs in every])
         self.lifetime = np.concatenate([runs.lifetime for runs in every])
         self._edges = np.cumsum([0, *map(len, every)])
         self._most_runs = most_runs
@@ -132,7 +146,7 @@ class _Company:
         """A policy that fails takes the `blank` action for a last step."""
         actions = blank.new_zeros(len(runs), *blank.shape)
         own_runs = self.own_run[runs.numpy()]
-        draws = torch.from_numpy(self._choice_rng.random(self._most_runs)[own_runs])
+        draws = torch.from_numpy(self._choice_rng.random(self._most_runs)[self._noise[runs.numpy()]])
         for place, part in enumerate(self.parts(runs.numpy())):
             if part.start == part.stop:
                 continue
@@ -144,7 +158,7 @@ class _Company:
         return actions
 
     def draw(self, runs: Tensor) -> Tensor:
-        return torch.from_numpy(self._model_rng.random(self._most_runs)[self.own_run[runs.numpy()]])
+        return torch.from_numpy(self._model_rng.random(self._most_runs)[self._noise[runs.numpy()]])
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -168,7 +182,11 @@ class Recorder:
         self, targets: Sequence[Target], every: Sequence[Runs]
     ) -> list[Record | UnansweredError]:
         """Return the record of each policy's runs, or why it has none."""
-        company = _Company(targets, every, self.most_runs, self.settings)
+        players = [
+            _Player(target, self.starts[torch.from_numpy(runs.origin)], self.settings)
+            for target, runs in zip(targets, every, strict=True)
+        ]
+        company = _Company(players, every, self.most_runs, self.settings)
         origins = torch.from_numpy(np.concatenate([runs.origin for runs in every]))
         members = torch.from_numpy(np.concatenate([runs.member for runs in every]))
         state = self.model.reset(self.starts[origins], members)

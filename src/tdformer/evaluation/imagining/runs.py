@@ -55,11 +55,13 @@ class Runs:
         origin: the place of each one's start among the start states.
         member: the one that it follows, or `ALL_MEMBERS`.
         lifetime: the most steps that it takes.
+        noise: runs with the same number here meet the same draws, whichever policy they follow.
     """
 
     origin: Integers
     member: Integers
     lifetime: Integers
+    noise: Integers
 
     def __len__(self) -> int:
         return len(self.origin)
@@ -103,4 +105,5 @@ class Blocks:
             origin=shuffled_starts[turn % len(shuffled_starts)],
             member=np.where(follows_mean, ALL_MEMBERS, place),
             lifetime=np.searchsorted(-self.carried, -block, side="left"),
+            noise=np.arange(len(block)),
         )

@@ -59,6 +59,11 @@ WARNINGS = {
         f"For that share {_WIDENED} by the range of the log's own returns, which is no guarantee. "
         "Log episodes closer to this policy, or keep it to the logged actions."
     ),
+    "poor_coverage/dither": (
+        "The logged action hardly varies given the state, so the log cannot show what another "
+        "action would do, and this policy is not covered. Log a run of the same length with "
+        "random dither added to the action, of a standard deviation of about {dither}."
+    ),
     "history_would_help": (
         "The step before explains a further {share:.0%} of the variance of returns, so the state "
         f"seems to miss something. Add the missing column, or raise {_HISTORY}."

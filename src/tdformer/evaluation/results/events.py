@@ -25,7 +25,7 @@ class Recount:
 def events_among(names: Sequence[str], fit: Fit) -> dict[str, Event]:
     """Return those outcomes that no episode has twice, if the discount changes their sums."""
     is_one_step = fit.log.survey.terminations == fit.log.totals.rows
-    if fit.settings.gamma == 1 or is_one_step:
+    if fit.settings.gamma == 1 or is_one_step or fit.log.is_long_run:
         return {}
     events = {}
     for name in names:

@@ -25,7 +25,7 @@ from tdformer.evaluation.results import stored
 from tdformer.evaluation.results.display import result_lines, result_warnings, results_table
 from tdformer.evaluation.results.module import CriticModule
 from tdformer.evaluation.scores import Diagnostics, Distribution
-from tdformer.evaluation.valuation import Statistics, Valuation
+from tdformer.evaluation.valuation import Later, Statistics, Valuation
 from tdformer.logs import keeping
 from tdformer.logs.columns import Floats
 from tdformer.logs.columns.queries import state_blocks
@@ -42,6 +42,7 @@ from tdformer.support.cluster import spread_over
 from tdformer.support.devices import full_precision, usable_device
 from tdformer.support.messages import Caveat, InputError, option, quoted
 from tdformer.support.storage import prefixed, under
+from tdformer.transitions import weighted
 from tdformer.transitions.log import Request
 from tdformer.transitions.survey import Totals, steps_worth
 from tdformer.values.critics.base import Critic
@@ -58,8 +59,12 @@ class ValueFunction:
     """A value function is a critic that reads raw states, and keeps its values in a range."""
 
     schema: StateSchema
-    critic: Critic
+    later_critic: Later[Critic]
     bounds: tuple[float, float]
+
+    @property
+    def critic(self) -> Critic:
+        return self.later_critic.get()
 
     def values(self, states: Tensor) -> Tensor:
         return self.critic(states).clamp(*self.bounds)
@@ -83,6 +88,7 @@ class Result:
         logged_return: the mean return of the episodes as logged, with nothing added at cut-offs.
         held_out_r2: the share of the variance of returns that state values explain on episodes
             that they were not fitted to. None if returns do not vary, or unless "auto".
+        per_step: for a process that never ends, (1 − γ) times the value. Otherwise None.
         coverage: for another policy, the share of its value that rests on what the log covers.
         estimator: the one that gave `value`.
         estimates: the `value` and `interval` of each estimator that ran, by its name.
@@ -104,6 +110,7 @@ class Result:
     confidence: float
     episodes: int
     transitions: int
+    per_step: float | None = None
     coverage: float | None = None
     history: int = 1
     seed: int = 0
@@ -371,7 +378,8 @@ def load_result(path: str | os.PathLike[str]) -> Result:
     if "critic" not in description:
         return Result(**public, _function=None)
     lowest, highest = tensors["bounds"].tolist()
-    function = ValueFunction(*stored.restore_critic(description, tensors), (lowest, highest))
+    schema, critic = stored.restore_critic(description, tensors)
+    function = ValueFunction(schema, Later.known(critic), (lowest, highest))
     if sums := description.get("sums"):
         own = under("sums.", tensors)
         public["_statistics"] = stored.restore_statistics(sums, own, function.critic)
@@ -412,7 +420,7 @@ def facts_of(fit: Fit, segment: Totals | None = None, amount: int = 0) -> Facts:
     return Facts(
         episodes=totals.episodes,
         groups=len(totals.groups),
-        bounds=log.bounds,
+        bounds=_bounds(fit, amount),
         own_range=fit.own_range(amount),
         confidence=settings.confidence,
         noise=log.noise,
@@ -426,6 +434,16 @@ def facts_of(fit: Fit, segment: Totals | None = None, amount: int = 0) -> Facts:
         lacks_step=not (fit.request.schema or fit.never_ends)
         and any(fit.parts.step_effects(on_policy=True)),
     )
+
+
+def _bounds(fit: Fit, amount: int) -> tuple[float, float]:
+    """Return the values that an amount allows. A formula may go beyond what the log shows of it."""
+    formula = fit.passes.pieces.formulas.get(amount)
+    if formula is None or not fit.log.actions or fit.ground.counts_pairs:
+        return fit.log_of(amount).bounds
+    if formula.is_flag:
+        return 0.0, steps_worth(fit.log.discount, fit.settings.stages)
+    return -math.inf, math.inf
 
 
 def only_result(valuation: Valuation, fit: Fit, pieces: OpenedPieces) -> Result:
@@ -498,15 +516,16 @@ def as_result(
         value=verdict.value,
         interval=verdict.interval,
         warnings=verdict.caveats + read,
-        logged_return=totals.returns / totals.episodes,
+        logged_return=_logged_return(fit, totals),
+        per_step=_per_step(fit, verdict.value),
         held_out_r2=_if_finite(found.held_out_r2),
         gamma=settings.gamma,
         horizon=settings.horizon,
         confidence=settings.confidence,
-        episodes=totals.episodes,
+        episodes=_episodes(valuation, fit, totals),
         transitions=totals.transitions,
         coverage=None if found.uncovered is None else _if_finite(1 - found.uncovered),
-        history=settings.history,
+        history=settings.frames,
         seed=settings.seed,
         estimator=score.estimator if score else "td",
         estimates=answers or {"td": Answer(verdict.value, verdict.interval)},
@@ -556,6 +575,28 @@ def readers_warnings(valuation: Valuation, fit: Fit) -> list[Caveat]:
     every = as_warnings(joined(fit.log.totals.notes + valuation.notes))
     # The order of the rows matters only for finding start states.
     return [x for x in every if fit.log.given is None or x.code != "unordered_rows"]
+
+
+def _logged_return(fit: Fit, totals: Totals) -> float:
+    """In a long run, it is what the logged rewards make of a return from any step on."""
+    if not fit.log.is_long_run:
+        return totals.returns / totals.episodes
+    sample = fit.log.sample
+    mean_reward = weighted.mean(sample.rewards[sample.sources], sample.sample_weights[sample.sources])
+    return float(mean_reward) * steps_worth(fit.log.discount, fit.settings.stages)
+
+
+def _per_step(fit: Fit, value: float | None) -> float | None:
+    if value is None or fit.log.totals.terminates or fit.settings.stages:
+        return None
+    return (1 - fit.log.discount) * value
+
+
+def _episodes(valuation: Valuation, fit: Fit, totals: Totals) -> int:
+    """Long runs count as they were logged, and not as the short episodes that they are cut into."""
+    if not fit.log.is_long_run:
+        return totals.episodes
+    return valuation.statistics.runs if valuation.statistics else fit.log.runs
 
 
 def _about_a_flag(name: str, totals: Totals, gamma: float) -> tuple[Note, ...]:

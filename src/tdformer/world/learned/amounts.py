@@ -92,6 +92,8 @@ class Scatter:
         Rewards that take a few values only, as clicks do, are not shifted to values between.
         """
         known, rewards = self.means.numpy(), self.rewards.numpy()
+        if len(known) == 1:  # the reward is constant, or a formula gives it
+            return means
         reach = math.isqrt(len(known)) // 2
         first = (known.searchsorted(means, "left") - reach).clip(0, len(known) - 1)
         stop = (known.searchsorted(means, "right") + reach).clip(first + 1, len(known))

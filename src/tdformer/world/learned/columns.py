@@ -254,7 +254,8 @@ def idle_columns(now: Tensor, after: Tensor, actions: Tensor, outcomes: Tensor) 
     linked = correlations(causes, effects).abs() > LINK_ERRORS / rows**0.5
     is_cause = linked.any(dim=1).view(2, -1).any(dim=0)[:width]
     is_effect = linked.any(dim=0).view(2, -1).any(dim=0)[:width]
-    return torch.logical_or(is_cause, is_effect).logical_not_()
+    is_linked: Tensor = is_cause | is_effect
+    return ~is_linked
 
 
 def correlations(these: Tensor, those: Tensor) -> Tensor:

@@ -1,2 +1,171 @@
-from tdformer.world.learned.material import Material, Spaces
-fit_learned=None
+"""From logged steps to a learned model: the closed form and the networks compete for its moves."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+
+from tdformer.networks.training import Trainer
+from tdformer.support.parallel import both, on_one_thread
+from tdformer.support.progress import working
+from tdformer.world.learned.amounts import Payments
+from tdformer.world.learned.endings import Endings
+from tdformer.world.learned.examples import Effort, Teacher
+from tdformer.world.learned.inputs import Inputs, Lags, with_move
+from tdformer.world.learned.material import Material
+from tdformer.world.learned.model import LearnedModel
+from tdformer.world.learned.moves import Noise, Outputs, noise_rows
+from tdformer.world.learned.neural import NeuralMoves
+from tdformer.world.learned.residuals import Residuals
+from tdformer.world.learned.searching import MOST_INPUTS, Search
+
+_LEAST_PROMISE = 0.05  # of the closed form's loss, for networks to be trained at all
+_TRIAL = Effort(moves=(400, 400), others=400)
+_LEAST_LAG_SHARE = 0.25  # of a trial's errors, that lags must explain for networks to read them
+_NETWORK_LAGS = 8  # of the states, at most; networks overfit more
+_SEARCH_STREAM, _NOISE_STREAM = 23, 9
+
+
+def fit_learned(material: Material, trainer: Trainer, effort: Effort) -> LearnedModel:
+    """Fit a model. It is the same however many threads there are."""
+    with on_one_thread():
+        return _Fitting(material, trainer, effort).model()
+
+
+@dataclass(frozen=True, eq=False)
+class _Fitting:
+    material: Material
+    trainer: Trainer
+    effort: Effort
+
+    def model(self) -> LearnedModel:
+        if inputs := self._inputs_of_earlier_networks():
+            moves = NeuralMoves(self.material).trained(inputs, self._teacher(self.material.members))
+            return self._completed(moves)
+        inputs = self.material.inputs
+        first = self._with_best_moves(inputs)
+        if self.material.spaces.lags is not None or first.inputs.recalls:
+            return first
+        if self.material.is_large and not first.is_closed_form:  # its trial has settled that
+            return first
+        if Residuals.of(first, self.material, self.trainer).go_with_last_action():
+            return self._with_best_moves(replace(inputs, recalls=True), like=first)
+        return first
+
+    def _with_best_moves(self, inputs: Inputs, like: LearnedModel | None = None) -> LearnedModel:
+        """Fit a whole model. If it is to be `like` another, only its inputs differ."""
+        if like and not like.is_closed_form:
+            inputs = replace(like.inputs, recalls=inputs.recalls)
+            return self._completed(NeuralMoves(self.material).trained(inputs, self._usual_teacher))
+        if self.material.is_large:  # its members fill the cores
+            return self._completed(self._best_moves(inputs))
+        moves, ongoing = both(
+            partial(self._best_moves, inputs),
+            partial(self._ongoing_payments, inputs, self._usual_teacher),
+            self.trainer.device,
+        )
+        return self._completed(moves, ongoing)
+
+    def _best_moves(self, inputs: Inputs) -> LearnedModel:
+        """Networks are trained only where they promise to win, and kept only if they then do."""
+        material, neural = self.material, NeuralMoves(self.material)
+        if not material.suits_closed_form(MOST_INPUTS):
+            return neural.trained(self._network_inputs(inputs, None), self._usual_teacher)
+        with working("Fitting the dynamics in closed form", self.trainer.progress):
+            rng = self.trainer.rng(_SEARCH_STREAM)
+            closed = Search(material, inputs, material.spaces.lags, rng).best()
+        promise = neural.promise(closed, replace(self.trainer, earlier={}))
+        if DEBUG: print('promise',promise,closed.inputs.lags)
+        if promise < _LEAST_PROMISE:
+            return closed
+        networks = neural.trained(self._network_inputs(inputs, closed), self._usual_teacher)
+        folds = networks.members
+        if DEBUG: print(networks.inputs.lags,networks.inputs.recalls,material.loss(networks, folds),material.loss(closed, folds))
+        return networks if material.loss(networks, folds) < material.loss(closed, folds) else closed
+
+    def _network_inputs(self, inputs: Inputs, closed: LearnedModel | None) -> Inputs:
+        """Return what the networks are to read.
+
+        A linear model gains from lags wherever the dynamics bend. So networks take its lags only if
+        those also explain what briefly trained networks miss.
+        """
+        material, told = self.material, self.material.spaces.lags
+        if told is not None:
+            return replace(inputs, lags=told).with_changes_of(material.steps, torch.arange(0))
+        lags = closed.inputs.lags if closed else Lags()
+        if not (lags or material.is_large):
+            return inputs
+        teacher = Teacher(replace(self.trainer, earlier={}), material.members, _TRIAL)
+        trial = self._with_noise(NeuralMoves(material).trained(inputs, teacher))
+        if closed and lags:
+            lagged = replace(closed.inputs, lags=replace(lags, states=min(lags.states, _NETWORK_LAGS)))
+            share = Residuals.of(trial, material, self.trainer).share_explained_by(lagged)
+            if DEBUG: print('share',share)
+            if share > _LEAST_LAG_SHARE:
+                return lagged
+        if not material.is_large:
+            return inputs
+        residuals = Residuals.of(self._completed(trial, teacher=teacher), material, self.trainer)
+        return replace(inputs, recalls=inputs.recalls or residuals.go_with_last_action())
+
+    def _inputs_of_earlier_networks(self) -> Inputs | None:
+        """Return what earlier networks read, if training is to go on from them."""
+        earlier = self.trainer.earlier.get("dynamics")
+        if not earlier:
+            return None
+        plain = self.material.inputs
+        choices = [plain, replace(plain, recalls=True)]
+        return next((inputs for inputs in choices if inputs.width == earlier.inputs), None)
+
+    def _completed(
+        self, model: LearnedModel, ongoing: Payments | None = None, teacher: Teacher | None = None
+    ) -> LearnedModel:
+        """Add the noise, the endings and the amounts to a model that has only its moves."""
+        teacher = teacher or self._teacher(model.members)
+        with_endings = partial(self._with_endings, self._with_noise(model), teacher)
+        if ongoing and teacher.members == self.material.members:
+            model = with_endings()
+        else:
+            paying = partial(self._ongoing_payments, model.inputs, teacher)
+            model, ongoing = both(with_endings, paying, teacher.device)
+        return replace(model, ongoing=ongoing, formulas=self.material.spaces.formulas, script=None)
+
+    def _with_noise(self, model: LearnedModel) -> LearnedModel:
+        material, weights = self.material, self.material.steps.weights
+        rng, rows = self.trainer.rng(_NOISE_STREAM), self.material.going_on
+        rows = rows[noise_rows(len(rows), None if weights is None else weights[rows], rng)]
+        outputs = model.moves.predictor(model.inputs.of_steps(material.steps, rows)).cpu()
+        noise = Noise.fit(material.columns, outputs, *material.observations_at(rows), rng)
+        return replace(model, moves=replace(model.moves, noise=noise))
+
+    def _ongoing_payments(self, inputs: Inputs, teacher: Teacher) -> Payments:
+        material, steps, rows = self.material, self.material.steps, self.material.going_on
+        examples = material.examples(replace(inputs, lags=Lags()), rows)
+        move = material.columns.move(*material.observations_at(rows))
+        examples = examples.with_inputs(with_move(examples.inputs, move))
+        amounts = material.learned_amounts[rows] * ~steps.terminated[rows, None]
+        return Payments.fit("", examples, amounts, teacher)
+
+    def _with_endings(self, model: LearnedModel, teacher: Teacher) -> LearnedModel:
+        material, terminated = self.material, self.material.steps.terminated
+        rows = torch.arange(len(terminated) if terminated.any() else 0)
+        examples = material.examples(model.inputs, rows)
+        endings = Endings()
+        if len(rows):
+            mean_outputs = model.moves.predictor(examples.inputs).mean(dim=0).cpu()
+            outputs = Outputs.split(mean_outputs, material.columns)
+            recent = examples.inputs[:, : model.inputs.recent_width]
+            examples = examples.with_inputs(with_move(recent, outputs.location))
+            expected = model.expected_states(outputs, material.steps.states)
+            endings = Endings.fit(examples, expected, terminated, teacher)
+        last = terminated.nonzero()[:, 0]
+        final = Payments.fit("last ", examples[last], material.learned_amounts[last], teacher)
+        return replace(model, endings=endings, final=final)
+
+    @property
+    def _usual_teacher(self) -> Teacher:
+        return self._teacher(self.material.members)
+
+    def _teacher(self, members: int) -> Teacher:
+        return Teacher(self.trainer, members, self.effort)
+import os; DEBUG=os.environ.get('DEBUG')

@@ -1,6 +1,6 @@
 """The logged steps, prepared once for every kind of model that is tried on them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -14,7 +14,10 @@ from tdformer.networks.losses import LEAST_ERROR
 from tdformer.world.learned.columns import Columns, idle_columns
 from tdformer.world.learned.examples import Examples
 from tdformer.world.learned.exogenous import exogenous_columns
-from tdformer.world.learned.inputs import Inputs
+from tdformer.world.learned.inputs import Inputs, Lags
+from tdformer.logs.formulas.formula import Formula
+from tdformer.world.learned.moves import MoveLoss
+from tdformer.support.devices import CPU
 from tdformer.world.learned.model import LearnedModel
 from tdformer.world.learned.moves import Moves
 from tdformer.world.learned.script import Script
@@ -23,6 +26,9 @@ from tdformer.world.steps import Steps
 
 WIDE_FROM = 300_000  # predicted cells, which pay for hidden layers of twice the width
 _LARGE_FROM = 20_000  # steps
+_MEMBERS_IF_LARGE = 2  # in the same time, five are less accurate
+_LEAST_ROWS_PER_INPUT = 10
+_SCORED_ROWS = 5000
 _FORECAST_STEPS = 20
 _FORECASTS = 500
 
@@ -35,6 +41,8 @@ class Spaces:
         has_ids: an observation is one small whole number, and so may be a name.
         folds: how many there are.
         exogenous: the places of those columns of an observation. None if they are to be found.
+        lags: those that the moves read. None if they are to be found.
+        formulas: for each amount, its formula, or None if it is to be learned.
     """
 
     schema: StateSchema
@@ -43,10 +51,14 @@ class Spaces:
     has_ids: bool
     folds: int
     exogenous: tuple[int, ...] | None = None
+    lags: Lags | None = None
+    formulas: tuple[Formula | None, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
 class Material:
+    """Material is some logged `steps`, with what all kinds of model need to know of them."""
+
     steps: Steps
     spaces: Spaces
 
@@ -57,6 +69,25 @@ class Material:
         has_every_fold = len(self.steps.fold.unique()) == self.spaces.folds
         cells = rows * int((~self._is_idle).sum())
         return rows > _LARGE_FROM and cells >= WIDE_FROM and has_every_fold
+
+    @property
+    def members(self) -> int:
+        """Return how many members an ensemble of networks gets. If large, fewer get more steps."""
+        return _MEMBERS_IF_LARGE if self.is_large else self.spaces.folds
+
+    def suits_closed_form(self, most_inputs: int) -> bool:
+        """Tell whether there are numbers to predict, and enough steps for each input's weight."""
+        width = self.inputs.width
+        has_rows = len(self.going_on) >= _LEAST_ROWS_PER_INPUT * (width + 1)
+        has_folds = len(self.steps.fold[self.going_on].unique()) > 1
+        return len(self.columns.learned) > 0 and width <= most_inputs and has_rows and has_folds
+
+    @cached_property
+    def learned_amounts(self) -> Tensor:
+        """Return each step's amounts, with 0 for any that a formula gives."""
+        amounts = self.steps.amounts.clone()
+        amounts[:, [k for k, formula in enumerate(self.spaces.formulas) if formula]] = 0
+        return amounts
 
     @cached_property
     def going_on(self) -> Tensor:
@@ -105,7 +136,7 @@ class Material:
     def bare_model(self, inputs: Inputs, moves: Moves) -> LearnedModel:
         """Return a model that has only those moves, and follows these steps."""
         low, high = self._range
-        model = LearnedModel(
+        return LearnedModel(
             schema=self.spaces.schema,
             inputs=inputs,
             moves=moves,
@@ -114,7 +145,10 @@ class Material:
             transitions=len(self.steps),
             script=self._script,
         )
-        return model
+
+    def following_steps(self, model: LearnedModel) -> LearnedModel:
+        """Return a model that takes exogenous values from these steps, within their runs."""
+        return replace(model, script=self._script)
 
     def forecast_starts(self, ahead: int, folds: range, count: int) -> Tensor:
         """Return up to that many evenly spaced steps of those folds, with `ahead` steps to go."""
@@ -137,10 +171,25 @@ class Material:
         errors = model.latest(imagined.flatten(0, 1)).view(real.shape) - real
         return errors[..., learned.columns] / learned.spread
 
-    def forecast_losses(self, model: LearnedModel) -> Tensor:
+    def loss(self, model: LearnedModel, folds: int) -> float:
+        """Return a model's held-out loss on that many folds, by which kinds of model compete.
+
+        It adds the loss of forecasts over many steps to that of one step. Only the second shows
+        whether the model knows how much noise there is, and what changes a label.
+        """
+        rows = self.going_on[self.steps.fold[self.going_on] < folds]
+        rows = rows[:: len(rows) // _SCORED_ROWS + 1]
+        every = torch.arange(len(rows))
+        outputs = model.moves.predictor(model.inputs.of_steps(self.steps, rows)).cpu()
+        held_out = outputs[self.steps.fold[rows], every]
+        of_one_step = MoveLoss(self.columns, *self.observations_at(rows), CPU)(held_out[None], every[None])
+        of_forecasts = self.forecast_losses(model, folds).sum() / len(self.columns.learned) ** 0.5
+        return float(of_one_step + of_forecasts)
+
+    def forecast_losses(self, model: LearnedModel, folds: int | None = None) -> Tensor:
         """Return the logarithm of each number's held-out forecast error, as a mean over steps."""
         ahead = self._steps_ahead
-        rows = self.forecast_starts(ahead, range(model.members), _FORECASTS)
+        rows = self.forecast_starts(ahead, range(folds or model.members), _FORECASTS)
         if not (len(rows) and len(self.columns.learned)):
             return torch.zeros(len(self.columns.learned), dtype=torch.float64)
         errors = self.forecast_errors(model, rows, ahead, self.steps.fold[rows])

@@ -9,6 +9,7 @@ from torch import Tensor
 from tdformer.support.devices import CPU
 from tdformer.transitions.scaling import Warp
 from tdformer.logs.columns.states import StateSchema
+from tdformer.logs.formulas.formula import Formula
 from tdformer.networks.ensemble import Ensemble
 from tdformer.world.base import ALL_MEMBERS, Model, ModelState, Starts, Step
 from tdformer.world.learned.amounts import Payments
@@ -51,6 +52,7 @@ class LearnedModel(Model):
         low, high: the range of the logged observations.
         ongoing, final: what the steps pay that go on, and that terminate. None for no amounts.
         transitions: the number that it was fitted to.
+        formulas: for each amount, one that gives it exactly, or None if it is learned.
         script: it needs one if it has exogenous columns. See `along`.
     """
 
@@ -63,6 +65,7 @@ class LearnedModel(Model):
     ongoing: Payments | None = None
     final: Payments | None = None
     transitions: int
+    formulas: tuple[Formula | None, ...] = ()
     script: Script | None = None
 
     @property
@@ -80,6 +83,11 @@ class LearnedModel(Model):
         if self.ongoing and self.final:
             named |= self.ongoing.networks("") | self.final.networks("last ")
         return {name: x for name, x in named.items() if isinstance(x, Ensemble)}
+
+    @property
+    def reads_time(self) -> bool:
+        """Tell whether it has lags or exogenous columns, so that the state alone does not do."""
+        return bool(self.inputs.lags) or len(self.moves.columns.exogenous) > 0
 
     def along(self, steps: Steps, replays: bool = False) -> "LearnedModel":
         """Return the model whose runs follow those steps in time, from the rows where they start.
@@ -126,12 +134,18 @@ class LearnedModel(Model):
             expected = self.expected_states(outputs, state.observations)
             ending = self.endings(with_expected_move, expected, state.mixture)
             final = self.final(with_expected_move, state.mixture)
+        left_range = (unbounded.clamp(*self._known_range) != unbounded).any(dim=1)
+        if any(self.formulas):
+            exact = self._by_formulas(state.observations, actions)
+            left_range |= ~exact.isfinite().all(dim=1)  # a formula may have no value there
+            exact = exact.nan_to_num(0, 0, 0)
+            ongoing, final = ongoing + exact, final + exact
         return Step(
             next_state=self._advanced(state, actions, after),
             ending=ending,
             ongoing=ongoing,
             final=final,
-            left_range=(unbounded.clamp(*self._known_range) != unbounded).any(dim=1),
+            left_range=left_range,
             disagreement=self.moves.disagreement(each_member),
         )
 
@@ -143,6 +157,15 @@ class LearnedModel(Model):
         """Return what endings depend on: the expected next observation, and any clocks."""
         clocks = states[:, self.schema.width * self.schema.history :]
         return torch.cat([self.moves.expected(outputs, self.latest(states)), clocks], dim=1)
+
+    def _by_formulas(self, states: Tensor, actions: Tensor) -> Tensor:
+        """Return the amounts that have formulas, with 0 for the others, (N, amounts)."""
+        exact = states.new_zeros(len(states), len(self.formulas))
+        as_logged = self.inputs.actions.as_logged(actions)
+        for amount, formula in enumerate(self.formulas):
+            if formula:
+                exact[:, amount] = torch.tensor(formula.of(self.schema, states.numpy(), as_logged))
+        return exact
 
     def _predicted(self, inputs: Tensor) -> Tensor:
         """Return the members' outputs, (members, N, outputs), on the CPU."""
@@ -198,10 +221,13 @@ class LearnedModel(Model):
             self._ongoing_amounts(recent, now, after, mixture.expand(len(steps), -1))
             for mixture in self._mixtures
         ]
+        logged = steps.amounts[:, : amounts[0].shape[1]]
+        if any(self.formulas):
+            logged = logged - self._by_formulas(steps.states, steps.actions)
         return Misses(
             learned=columns.learned.standardised(now, after) - locations,
             plain=columns.plain.standardised(now, after).expand(len(locations), -1, -1),
-            amounts=steps.amounts[:, : amounts[0].shape[1]] - torch.stack(amounts),
+            amounts=logged - torch.stack(amounts),
         )
 
     @cached_property

@@ -7,7 +7,9 @@ from tdformer.transitions.scaling import Scaler, Warp
 from tdformer.world.learned.amounts import MeanAmounts, Payments, Scatter
 from tdformer.world.learned.columns import Columns, Constraints, Labels, Numbers
 from tdformer.world.learned.endings import Endings, Limit
-from tdformer.world.learned.inputs import Inputs
+from tdformer.world.learned.inputs import Inputs, Lags
+from tdformer.world.learned.closed_form import Attention, Bends, ClosedForm
+from tdformer.logs.formulas.formula import Formula, Input
 from tdformer.world.learned.model import LearnedModel
 from tdformer.world.learned.moves import Moves, Noise
 
@@ -15,5 +17,6 @@ MODEL_CLASSES = (
     *(LearnedModel, StateSchema, StateField, Ensemble),
     *(Inputs, Scaler, Warp, ContinuousActions, DiscreteActions),
     *(Moves, Noise, Columns, Constraints, Labels, Numbers),
+    *(ClosedForm, Bends, Attention, Lags, Formula, Input),
     *(Endings, Limit, Payments, MeanAmounts, Scatter),
 )
