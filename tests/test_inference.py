@@ -8,9 +8,10 @@ import pytest
 from scipy import stats
 
 from tdformer.evaluation.infer.choice import conclude
+from tdformer.evaluation.infer.facts import Facts
 from tdformer.evaluation.infer.intervals import Estimate, stretches
 from tdformer.evaluation.infer.ranking import differences
-from tdformer.evaluation.infer.verdict import Facts, judge
+from tdformer.evaluation.infer.verdict import judge
 from tdformer.evaluation.scores import MARKOV, Diagnostics, Score, Terms
 
 FACTS = Facts(episodes=400, groups=400, bounds=(-100, 100), own_range=(-10, 10))

@@ -8,7 +8,7 @@ from tdformer.evaluation.scores import Score
 from tdformer.logs.notes import Note
 from tdformer.logs.streaming.piece import Piece
 from tdformer.transitions.batch import UnitSums
-from tdformer.transitions.survey import Range, Totals
+from tdformer.transitions.totals import Range, Totals
 from tdformer.values.critics.base import Critic, Features
 from tdformer.values.held_out import Explanation, SampleChecks
 

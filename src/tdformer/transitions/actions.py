@@ -24,6 +24,7 @@ _ACTION_LANDMARKS = 24  # enough for a Gaussian kernel on a few action columns
 _CANDIDATE_ACTIONS = 16  # continuous ones, from the nearest states only
 
 _MOST_LABELS = 2000
+_LANDMARK_STREAM = 3
 
 
 @dataclass(frozen=True)
@@ -61,31 +62,13 @@ class DiscreteActions:
         return len(self.labels)
 
     def read(self, actions: NDArray[Any], count: int) -> Tensor:
-        """Turn the log's actions, or a user's, into indices."""
-        width = len(self.labels[0]) if isinstance(self.labels[0], tuple) else 1
-        if actions.shape == (count,) and self._is_one_hot:  # given as the place of the 1
-            actions = 1 * (as_numbers(actions)[:, None] == np.arange(width))
-        if actions.shape not in ((count, width), (count,) * (width == 1)) or not actions.ndim:
-            wanted = "(N,)" if width == 1 else f"(N, {width})"
-            wanted = f"actions {wanted} or probabilities (N, {len(self.labels)})"
-            raise wrong_shape(actions, count, wanted)
-        if actions.dtype.kind == "f":
-            as_numbers(actions)
-        cells = actions.astype(str) if actions.dtype.kind == "O" else actions
-        kinds, inverse = np.unique(
-            cells.reshape(count, width), axis=0 if width > 1 else None, return_inverse=True
-        )
-        index = self._float32_index if actions.dtype == np.float32 else self._index
-        indices = []
-        for action in kinds.reshape(-1, width).tolist():
-            if (key := _key(action)) not in index:
-                raise InputError(
-                    f"The action {quoted(action if width > 1 else action[0])} does not occur in "
-                    f"the log, so nothing is known of it. Use only {listed(self.labels)}, or if "
-                    f"actions are amounts, set {option('action_type')} to 'continuous'."
-                )
-            indices.append(index[key])
-        return torch.tensor(indices, dtype=torch.int64)[torch.from_numpy(inverse.ravel())]
+        """Turn `count` of the log's actions, or of a user's, into indices."""
+        cells = self._as_rows(actions, count)
+        axis = 0 if self._columns > 1 else None  # a flat array sorts much faster
+        kinds, kind = np.unique(cells, axis=axis, return_inverse=True)
+        index = self._float32_index if cells.dtype == np.float32 else self._index
+        indices = [self._look_up(x, index) for x in kinds.reshape(-1, self._columns).tolist()]
+        return torch.tensor(indices, dtype=torch.int64)[torch.from_numpy(kind.ravel())]
 
     def as_logged(self, actions: Tensor) -> NDArray[Any]:
         return np.take(self.labels, actions.numpy(), axis=0)
@@ -98,14 +81,18 @@ class DiscreteActions:
         return self.embed(actions)
 
     def always(self, actions: Tensor) -> Decisions:
-        return Decisions(torch.eye(len(self.labels), dtype=torch.float64), None, actions)
+        """Return the decisions to take just those actions."""
+        one_hot = torch.eye(len(self.labels), dtype=torch.float64)
+        return Decisions(means=one_hot, draws=None, index=actions)
 
     def decisions(self, output: NDArray[Any], count: int) -> Decisions:
-        """Return the decisions from one call of a policy."""
-        wide_labels = isinstance(self.labels[0], tuple) and len(self.labels[0]) == len(self.labels)
-        could_be_actions = len(self.labels) == 1 or (wide_labels and output.dtype.kind != "f")
+        """Return the decisions from one call of a policy, which gave actions or probabilities."""
+        # An action may have as many columns as there are labels. Only floats are then chances.
+        is_ambiguous = self._columns == len(self.labels)
+        could_be_actions = len(self.labels) == 1 or (is_ambiguous and output.dtype.kind != "f")
         if output.shape == (count, len(self.labels)) and not could_be_actions:
-            return Decisions(torch.from_numpy(as_probabilities(output)), None, torch.arange(count))
+            chances = torch.from_numpy(as_probabilities(output))
+            return Decisions(means=chances, draws=None, index=torch.arange(count))
         return self.always(self.read(output, count))
 
     def drawn(self, output: NDArray[Any], uniform: Tensor) -> Tensor:
@@ -121,6 +108,37 @@ class DiscreteActions:
 
     def tensors(self) -> dict[str, Tensor]:
         return {}
+
+    def _as_rows(self, actions: NDArray[Any], count: int) -> NDArray[Any]:
+        """Check the actions' shape and numbers, and return them as (count, columns)."""
+        columns = self._columns
+        if actions.shape == (count,) and self._is_one_hot:  # given as the place of the 1
+            actions = (as_numbers(actions)[:, None] == np.arange(columns)).astype(int)
+        is_flat = columns == 1 and actions.shape == (count,)
+        if not (is_flat or actions.shape == (count, columns)):
+            shape = "(N,)" if columns == 1 else f"(N, {columns})"
+            wanted = f"actions {shape} or probabilities (N, {len(self.labels)})"
+            raise wrong_shape(actions, count, wanted)
+        if actions.dtype.kind == "f":
+            as_numbers(actions)  # it refuses NaN
+        if actions.dtype.kind == "O":
+            actions = actions.astype(str)
+        return actions.reshape(count, columns)
+
+    def _look_up(self, action: list[Any], index: dict[tuple[str, ...], int]) -> int:
+        key = _key(action)
+        if key not in index:
+            raise InputError(
+                f"The action {quoted(action if len(action) > 1 else action[0])} does not occur in "
+                f"the log, so nothing is known of it. Use only {listed(self.labels)}, or if "
+                f"actions are amounts, set {option('action_type')} to 'continuous'."
+            )
+        return index[key]
+
+    @property
+    def _columns(self) -> int:
+        """Return the number of the log's columns that make up an action."""
+        return len(self.labels[0]) if isinstance(self.labels[0], tuple) else 1
 
     @cached_property
     def _is_one_hot(self) -> bool:
@@ -151,7 +169,8 @@ def _key(action: Any) -> tuple[str, ...]:
 
 def ranks(values: Tensor, counts: Tensor, supported: Tensor) -> Tensor:
     """Rank the supported actions by value, and below them the rest by how often they were taken."""
-    by_value, by_count = (x.argsort(dim=1, stable=True).argsort(dim=1) for x in (values, counts))
+    by_value = values.argsort(dim=1, stable=True).argsort(dim=1)
+    by_count = counts.argsort(dim=1, stable=True).argsort(dim=1)
     return torch.where(supported, values.shape[1] + by_value, by_count)
 
 
@@ -165,6 +184,12 @@ class ContinuousActions:
 
     ⟨g(a), g(b)⟩ is the mean of a linear kernel on standardised actions and the Nyström
     approximation of a Gaussian one.
+
+    Attributes:
+        mean, spread: of each of the k columns. The spread is the standard deviation times √k, so
+            that a scaled action has a length of about 1.
+        landmarks: some scaled actions, (landmarks, k).
+        whitening: turns the kernel's scores against those into features, (landmarks, features).
     """
 
     mean: Tensor
@@ -177,11 +202,13 @@ class ContinuousActions:
     def fit(cls, actions: Tensor, settings: Settings) -> "ContinuousActions":
         spread, mean = torch.std_mean(actions, dim=0, correction=0)
         spread = spread.where(spread > 0, 1) * actions.shape[1] ** 0.5
-        pool = actions[settings.rng(3).permutation(len(actions))]
-        landmarks = (pool[distinct(pool)[0][:_ACTION_LANDMARKS]] - mean) / spread
-        strengths, directions = torch.linalg.eigh(GaussianKernel()(landmarks, landmarks))
-        kept = strengths > 1e-6 * strengths[-1]
-        return cls(mean, spread, landmarks, directions[:, kept] / strengths[kept].sqrt())
+        shuffled = actions[settings.rng(_LANDMARK_STREAM).permutation(len(actions))]
+        first_of_each, _ = distinct(shuffled)
+        landmarks = (shuffled[first_of_each[:_ACTION_LANDMARKS]] - mean) / spread
+        eigenvalues, directions = torch.linalg.eigh(GaussianKernel()(landmarks, landmarks))
+        kept = eigenvalues > 1e-6 * eigenvalues[-1]
+        whitening = directions[:, kept] / eigenvalues[kept].sqrt()
+        return cls(mean=mean, spread=spread, landmarks=landmarks, whitening=whitening)
 
     @property
     def width(self) -> int:
@@ -189,7 +216,8 @@ class ContinuousActions:
 
     def read(self, actions: NDArray[Any], count: int) -> Tensor:
         width = len(self.mean)
-        if actions.shape != (count, width) and (actions.shape, width) != ((count,), 1):
+        is_flat = width == 1 and actions.shape == (count,)
+        if not (is_flat or actions.shape == (count, width)):
             remedy = f"(N, {width}). If the actions are discrete, set {option('action_type')}"
             raise wrong_shape(actions, count, remedy)
         return torch.from_numpy(as_numbers(actions).reshape(count, width))
@@ -210,7 +238,7 @@ class ContinuousActions:
         return decisions.mean[:, : len(self.mean)].mul((2 * len(self.mean)) ** 0.5)
 
     def always(self, actions: Tensor) -> Decisions:
-        return Decisions(self.embed(actions), actions, torch.arange(len(actions)))
+        return Decisions(means=self.embed(actions), draws=actions, index=torch.arange(len(actions)))
 
     def decisions(self, output: NDArray[Any], count: int) -> Decisions:
         return self.always(self.read(output, count))
@@ -219,6 +247,7 @@ class ContinuousActions:
         return self.read(output, len(uniform))
 
     def best(self, slopes: Tensor, nearby: Tensor, mask: Tensor | None, tuning: Tuning) -> Tensor:
+        """Return the mean of the few `nearby` actions with the highest ⟨slopes, g(a)⟩."""
         candidates = nearby[:, :_CANDIDATE_ACTIONS]
         embedded = self.embed(candidates.flatten(0, 1)).unflatten(0, candidates.shape[:2])
         values = (embedded @ slopes[..., None])[..., 0]
@@ -249,7 +278,8 @@ def action_space(
             "The log has no actions, so it says nothing of other policies. Name their column with "
             f"{option('action')}."
         )
-    if (found := all_labels(labels)) is None:
+    found = all_labels(labels)
+    if found is None:
         parts = (piece.columns[ACTIONS] for piece in pool)
         actions = np.concatenate([x[:, None] if x.ndim == 1 else x for x in parts])
         return ContinuousActions.fit(torch.from_numpy(as_numbers(actions)), settings)
@@ -262,13 +292,14 @@ def action_space(
 
 
 def all_labels(by_piece: Sequence[tuple[Any, ...] | None]) -> tuple[Any, ...] | None:
-    return (
-        None if None in by_piece else sorted_labels(np.concatenate(list(map(np.array, by_piece))))
-    )
+    """Return the labels of all the pieces, or None if some piece has amounts."""
+    if None in by_piece:
+        return None
+    return sorted_labels(np.concatenate([np.array(labels) for labels in by_piece]))
 
 
 def stored_actions(labels: list[Any] | None, tensors: dict[str, Tensor]) -> ActionSpace:
     if labels is not None:
         return DiscreteActions(tuple(tuple(x) if isinstance(x, list) else x for x in labels))
     names = ("mean", "spread", "landmarks", "whitening")
-    return ContinuousActions(*(tensors[f"action.{name}"] for name in names))
+    return ContinuousActions(**{name: tensors[f"action.{name}"] for name in names})

@@ -28,9 +28,12 @@ class Returns:
     @classmethod
     def from_start(cls, first: Tensor, horizon: int | None) -> "Returns":
         """Return the 0-step returns, which are the values of the first tokens."""
-        ones = torch.ones(len(first), dtype=torch.float64)
         return cls(
-            0 * ones[:, None], ones, torch.full_like(first, (horizon or 1) - 1), first, first
+            earned=torch.zeros(len(first), 1, dtype=torch.float64),
+            weight=torch.ones(len(first), dtype=torch.float64),
+            stage=torch.full_like(first, (horizon or 1) - 1),
+            token=first,
+            first=first,
         )
 
 
@@ -85,12 +88,15 @@ class Episodes:
     most: int
 
     def __add__(self, other: "Episodes") -> "Episodes":
-        both = {k: torch.cat([x, getattr(other, k)]) for k, x in self._columns().items()}
+        theirs = other._columns()
+        both = {name: torch.cat([ours, theirs[name]]) for name, ours in self._columns().items()}
         return Episodes(**both, most=self.most).drawn()
 
     def drawn(self) -> "Episodes":
+        """Keep at most `most` episodes, those with the lowest lots."""
         kept = self.lots.argsort(stable=True)[: self.most]
-        return Episodes(**{k: x[kept] for k, x in self._columns().items()}, most=self.most)
+        columns = {name: column[kept] for name, column in self._columns().items()}
+        return Episodes(**columns, most=self.most)
 
     def _columns(self) -> dict[str, Tensor]:
         return {name: x for name, x in vars(self).items() if isinstance(x, Tensor)}
@@ -117,6 +123,7 @@ class UnitSums:
         return replace(both, episodes=torch.cat([self.episodes, other.episodes]))
 
     def pooled(self) -> "UnitSums":
+        """Return the sums with one row for each unit."""
         units, row = (self.units % self.modulus).unique(return_inverse=True)
         sums = self.sums.new_zeros(len(units), *self.sums.shape[1:]).index_add_(0, row, self.sums)
         return UnitSums(self.modulus, units, sums)

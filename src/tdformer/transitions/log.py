@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tdformer.logs.columns import Integers
 from tdformer.logs.columns.states import StateSchema
 from tdformer.logs.loading import NO_TRANSITIONS
 from tdformer.logs.notes import Note
@@ -33,14 +34,8 @@ from tdformer.transitions import weighted
 from tdformer.transitions.actions import ActionSpace, action_space
 from tdformer.transitions.batch import Batch
 from tdformer.transitions.layout import UNPOOLED, Layout
-from tdformer.transitions.survey import (
-    Range,
-    Survey,
-    Totals,
-    drawn_stretches,
-    steps_worth,
-    survey,
-)
+from tdformer.transitions.survey import Survey, drawn_stretches, survey
+from tdformer.transitions.totals import Range, Totals, steps_worth
 
 _Sum = TypeVar("_Sum")
 
@@ -50,6 +45,7 @@ class Request:
     """A request says what a survey must provide for, beyond the logging policy's own value.
 
     Attributes:
+        with_actions: another policy is to be valued, so the actions are read.
         given: the states to average over, in place of the episodes' first.
         earlier: the totals of the logs that this one is added to.
         dealt: as in the layout of a fit to this log's first groups, which then keep their folds.
@@ -111,10 +107,14 @@ class Log:
             flag = Range.of(np.arange(2.0))
             final = flag if totals.terminates else totals.final
             totals = replace(totals, ongoing=flag, final=final)
-        sample = replace(self.sample, rewards=self.sample.amounts[:, amount])
-        survey = replace(self.survey, totals=totals)
-        scales = _scales(totals, self.discount, settings)
-        return replace(self, survey=survey, totals=totals, sample=sample, **scales)
+        return replace(
+            self,
+            survey=replace(self.survey, totals=totals),
+            totals=totals,
+            sample=replace(self.sample, rewards=self.sample.amounts[:, amount]),
+            bounds=totals.value_bounds(settings.gamma, settings.stages),
+            noise=_rounding_noise(totals, self.discount, settings),
+        )
 
     def start_tokens(self) -> Tensor:
         """Return tokens of `firsts` to play episodes out from, each of which counts alike."""
@@ -137,9 +137,9 @@ class Log:
     @property
     def has_ids(self) -> bool:
         """Tell whether an observation is one small whole number, and so may be a name."""
-        is_one = self.schema.width == 1 and self.schema.fields[0].whole
-        is_few = 2 < len(self.survey.first_column) <= SMALL_TABLE
-        return is_one and is_few and bool(self.totals.states.low[0] >= 0)
+        is_one_whole_number = self.schema.width == 1 and self.schema.fields[0].whole
+        has_few_values = 2 < len(self.survey.first_column) <= SMALL_TABLE
+        return is_one_whole_number and has_few_values and bool(self.totals.states.low[0] >= 0)
 
     @property
     def propensities(self) -> str | None:
@@ -151,10 +151,13 @@ class Log:
 
 @dataclass(frozen=True, eq=False)
 class Passes:
-    """Passes go over the stretches that make up that `share` of the pieces.
+    """Passes are the means to go over a log again, batch by batch.
 
-    A batch that is `kept` has all of those. What is solved on them is checked on the `sample`.
-    `episodes` is the sum of the sample weights of those that start in them.
+    Attributes:
+        kept: one batch with all that a pass reads, if that fits in memory.
+        sample: what is solved in these passes is checked on this batch.
+        episodes: the sum of the sample weights of the episodes that start in what a pass reads.
+        share: the part of the log's stretches that a pass reads.
     """
 
     pieces: Pieces
@@ -185,63 +188,47 @@ def surveyed(
     pieces: Pieces, notes: tuple[Note, ...], settings: Settings, request: Request
 ) -> tuple[Log, Passes]:
     """Make the first pass. `notes` are those on the whole log."""
-    earlier = request.earlier
-    schema = request.schema or pieces.schema
-    before = earlier.rows if earlier else 0
-    # A power of 2, so that it divides the lengths at which long episodes are cut into pieces.
-    short = 2 ** int(math.log2(max((before + pieces.rows) // BLOCKS, 1)))
-    weight_unit = request.weight_unit or mean_weight(pieces, settings.progress)
-    layout = Layout(settings, schema, before, min(short, request.stretch), weight_unit=weight_unit)
-    work = partial(survey, layout, pieces.rows, request.with_actions)
-    found = one_pass("Sampling the log", work, pieces, settings.progress)
-    if not found.totals.transitions:
-        raise InputError("In the log, {}. {}.".format(*NO_TRANSITIONS))
-    own = replace(found.totals, notes=notes + found.totals.notes + found.copies.notes())
-    totals = earlier + own if earlier else own
+    layout = _layout_for_survey(pieces, settings, request)
+    found = _first_pass(pieces, layout, request)
+    totals = replace(found.totals, notes=notes + found.totals.notes + found.copies.notes())
+    if request.earlier:
+        totals = request.earlier + totals
     discount = _discount_of_a_step(totals, settings)
+    layout = _settled(layout, found, totals, request)
 
-    # Units go round the folds in order of size, so that the folds come out about equal.
-    by_group = len(totals.groups) >= FOLDS
-    sizes = found.sizes[0 if by_group else 1]
-    dealt = (np.argsort(-sizes, kind="stable").argsort() % FOLDS).astype(np.int8)
-    units = len(totals.groups) if by_group else totals.rows // layout.stretch
-    layout = replace(
-        layout,
-        stretch=request.stretch if by_group else layout.stretch,
-        by_group=by_group,
-        modulus=UNPOOLED if units <= MOST_UNITS else MOST_UNITS,
-        dealt=dealt,
-        actions=action_space(found.action_labels, found.pool, settings),
-        by_episode=own.episodes <= MOST_UNITS,
-    )
-    if request.dealt and by_group:
-        layout = replace(layout, dealt=(dealt := np.array(request.dealt, np.int8)))
-    kept = layout.batch(next(iter(pieces))) if pieces.is_one_piece else None
-    sample, pool = (
-        kept
-        if kept is not None and len(x[0]) == pieces.rows
-        else layout.batch(Piece.concatenate(x))
-        for x in (found.sample, found.pool)
-    )
-    firsts = found.ends.rows[found.ends.rows.step == 0]
+    whole = layout.batch(next(iter(pieces))) if pieces.is_one_piece else None
+
+    def as_batch(drawn: list[Piece]) -> Batch:
+        """A draw that has every row is the whole log's batch, and shares what that remembers."""
+        if whole is not None and len(drawn[0]) == pieces.rows:
+            return whole
+        return layout.batch(Piece.concatenate(drawn))
+
+    sample = as_batch(found.sample)
     log = Log(
-        schema=schema,
+        schema=layout.schema,
         survey=found,
         totals=totals,
         actions=layout.actions,
         given=request.given,
         sample=sample,
-        pool=pool,
-        firsts=sample if len(sample.starts.token) >= len(firsts) else layout.batch(firsts),
-        can_hold_out=[
-            0 < x < totals.transitions for x in np.bincount(dealt, sizes, FOLDS).tolist()
-        ],
+        pool=as_batch(found.pool),
+        firsts=_batch_of_starts(found, sample, layout),
+        can_hold_out=_can_hold_out(found, totals, layout),
         discount=discount,
+        bounds=totals.value_bounds(settings.gamma, settings.stages),
+        noise=_rounding_noise(totals, discount, settings),
         is_cost="cost" in pieces.roles.values(),
         outcomes=tuple(found.pool[0].outcomes),
-        **_scales(totals, discount, settings),
     )
-    return log, Passes(pieces.checked(), layout, kept, sample, totals.weights.episodes)
+    passes = Passes(
+        pieces=pieces.checked(),
+        layout=layout,
+        kept=whole,
+        sample=sample,
+        episodes=totals.weights.episodes,
+    )
+    return log, passes
 
 
 def spaced(count: int) -> Tensor:
@@ -249,24 +236,93 @@ def spaced(count: int) -> Tensor:
     return torch.arange(0, count, count // PROBES + 1)
 
 
-def _scales(totals: Totals, discount: float, settings: Settings) -> dict[str, Any]:
+def _layout_for_survey(pieces: Pieces, settings: Settings, request: Request) -> Layout:
+    """Return a layout whose stretches are short enough to be the units, should that be needed."""
+    rows_before = request.earlier.rows if request.earlier else 0
+    rows_in_a_block = max((rows_before + pieces.rows) // BLOCKS, 1)
+    # A power of 2, so that it divides the lengths at which long episodes are cut into pieces.
+    short_stretch = 2 ** int(math.log2(rows_in_a_block))
+    return Layout(
+        settings=settings,
+        schema=request.schema or pieces.schema,
+        rows_before=rows_before,
+        stretch=min(short_stretch, request.stretch),
+        weight_unit=request.weight_unit or mean_weight(pieces, settings.progress),
+    )
+
+
+def _first_pass(pieces: Pieces, layout: Layout, request: Request) -> Survey:
+    work = partial(survey, layout, pieces.rows, request.with_actions)
+    found = one_pass("Sampling the log", work, pieces, layout.settings.progress)
+    if not found.totals.transitions:
+        cause, remedy = NO_TRANSITIONS
+        raise InputError(f"In the log, {cause}. {remedy}.")
+    return found
+
+
+def _settled(layout: Layout, found: Survey, totals: Totals, request: Request) -> Layout:
+    """Complete the layout with what the survey found: the units, their folds, and the actions."""
+    by_group = len(totals.groups) >= FOLDS
+    if by_group:
+        stretch = request.stretch
+        units = len(totals.groups)
+        dealt = np.array(request.dealt) if request.dealt else _dealt(found.group_sizes)
+    else:
+        stretch = layout.stretch
+        units = totals.rows // stretch
+        dealt = _dealt(found.stretch_sizes)
+    return replace(
+        layout,
+        stretch=stretch,
+        by_group=by_group,
+        modulus=UNPOOLED if units <= MOST_UNITS else MOST_UNITS,
+        dealt=dealt.astype(np.int8),
+        actions=action_space(found.action_labels, found.pool, layout.settings),
+        by_episode=found.totals.episodes <= MOST_UNITS,
+    )
+
+
+def _dealt(sizes: Integers) -> Integers:
+    """Deal units round the folds in order of size, so that the folds come out about equal."""
+    rank = np.argsort(-sizes, kind="stable").argsort()
+    return rank % FOLDS
+
+
+def _can_hold_out(found: Survey, totals: Totals, layout: Layout) -> list[bool]:
+    assert layout.dealt is not None
+    unit_sizes = found.group_sizes if layout.by_group else found.stretch_sizes
+    fold_sizes = np.bincount(layout.dealt, weights=unit_sizes, minlength=FOLDS)
+    return [0 < size < totals.transitions for size in fold_sizes.tolist()]
+
+
+def _batch_of_starts(found: Survey, sample: Batch, layout: Layout) -> Batch:
+    """Return the sample, unless the survey drew the first rows of more episodes than it has."""
+    ends = found.ends.rows
+    first_rows = ends[ends.step == 0]
+    return sample if len(sample.starts.token) >= len(first_rows) else layout.batch(first_rows)
+
+
+def _rounding_noise(totals: Totals, discount: float, settings: Settings) -> float:
+    """Return how far rounding may move a value, in proportion to the largest possible one."""
     steps = steps_worth(discount, settings.stages)
-    steps = steps if steps < math.inf else totals.rows / totals.episodes
-    noise = ROUNDING * totals.largest_reward * steps
-    return {"bounds": totals.value_bounds(settings.gamma, settings.stages), "noise": noise}
+    if steps == math.inf:
+        steps = totals.rows / totals.episodes
+    return ROUNDING * totals.largest_reward * steps
 
 
 def _discount_of_a_step(totals: Totals, settings: Settings) -> float:
+    """Return the discount over the mean duration, or refuse one in units far from a step."""
     duration = totals.time / totals.timed if totals.timed else 1
-    least = NEGLIGIBLE_DISCOUNT
     discount: float = settings.gamma**duration
-    is_long = discount < least < settings.gamma
-    # `stages` drops a horizon that γ itself leaves nothing of.
-    if is_long or (settings.horizon and not settings.stages and discount**settings.horizon > least):
+    is_too_long = discount < NEGLIGIBLE_DISCOUNT < settings.gamma
+    # `stages` drops a horizon that γ itself leaves nothing of, though short steps may reach it.
+    dropped_horizon = None if settings.stages else settings.horizon
+    is_too_short = dropped_horizon is not None and discount**dropped_horizon > NEGLIGIBLE_DISCOUNT
+    if is_too_long or is_too_short:
         raise InputError(
             f"{option('gamma')} is per unit of the duration, and a step takes {duration:.3g} of "
-            f"those. Give both in a {'larger' if is_long else 'smaller'} unit, about as long as a "
-            "step."
+            f"those. Give both in a {'larger' if is_too_long else 'smaller'} unit, about as long "
+            "as a step."
         )
     return discount
 
@@ -275,5 +331,6 @@ def _on_batches(
     layout: Layout, share: float, work: Callable[..., _Sum], pieces: Iterable[Piece]
 ) -> _Sum:
     if share < 1:
-        pieces = filter(len, (drawn_stretches(layout, share, [x])[0] for x in pieces))
+        thinned = (drawn_stretches(layout, share, [piece])[0] for piece in pieces)
+        pieces = (piece for piece in thinned if len(piece))
     return work(map(layout.batch, pieces))

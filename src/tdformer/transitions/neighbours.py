@@ -10,21 +10,24 @@ _LARGEST = 1e15  # its square is finite in float32
 def nearest(
     queries: Tensor, points: Tensor, count: int, precision: torch.dtype = torch.float32
 ) -> Tensor:
-    """Return the indices of the nearest points, in order, (N, count).
+    """Return the indices of each query's nearest points, from the nearest on, (queries, count).
 
-    All of them, if there are fewer.
+    If there are fewer points than `count`, it returns them all.
     """
-    points, count = points.to(precision), min(count, len(points))
-    norms = points.square().sum(dim=1)
-    size = max(_CELLS // len(points), 1)
-    found = torch.empty(len(queries), count, dtype=torch.int64)
-    for chunk, part in zip(queries.split(size), found.split(size), strict=True):
+    points = points.to(precision)
+    count = min(count, len(points))
+    squared_norms = points.square().sum(dim=1)
+    chunk_size = max(_CELLS // len(points), 1)
+    indices = torch.empty(len(queries), count, dtype=torch.int64)
+    for chunk, out in zip(queries.split(chunk_size), indices.split(chunk_size), strict=True):
         chunk = chunk.clamp(-_LARGEST, _LARGEST).to(precision)
-        part.copy_(torch.addmm(norms, chunk, points.T, alpha=-2).topk(count, largest=False).indices)
-    return found
+        # |p|² − 2 q·p is the squared distance less |q|², which all of a query's points share.
+        farness = torch.addmm(squared_norms, chunk, points.T, alpha=-2)
+        out.copy_(farness.topk(count, largest=False).indices)
+    return indices
 
 
 def gaps(queries: Tensor, points: Tensor, rank: int = 1) -> Tensor:
     """Return the distance from each query to its nearest point, or to its `rank`-th nearest."""
-    found = nearest(queries, points, rank, torch.float64)[:, -1]
-    return (queries - points[found]).square().sum(dim=1).sqrt()
+    neighbour = nearest(queries, points, rank, torch.float64)[:, -1]
+    return (queries - points[neighbour]).square().sum(dim=1).sqrt()

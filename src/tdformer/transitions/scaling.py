@@ -8,17 +8,20 @@ import torch
 from scipy.special import ndtr, ndtri
 from torch import Tensor
 
+from tdformer.logs.columns import Floats
 from tdformer.logs.columns.states import UNKNOWN_CATEGORY
-from tdformer.settings.thresholds import NOTABLE
 from tdformer.support.messages import InputError, option, quoted
 from tdformer.support.storage import Tensors, prefixed, under
 from tdformer.transitions.log import Log
-from tdformer.transitions.survey import Range
+from tdformer.transitions.totals import Range
 
+_BULK = 0.95  # a column's bulk is the shortest range with this share of its distinct values
 _HEAVY_TAILS = 0.8  # a standard deviation of this many bulks is thrice a normal one
 _KNOTS = 33  # of a column's normal scores, about a quarter of a standard deviation apart
 
-_MOST_LABELS, _MOST_COLUMNS = 500, 4096
+_MOST_LABELS = 500
+_MOST_COLUMNS = 4096
+_NO_LABEL = -1
 _SCALING = ("column", "label", "mean", "spread")
 
 
@@ -28,6 +31,11 @@ class Warp:
 
     Each row of `knots` goes to 0, 1, 2, …, with straight lines between them and beyond. They are
     quantiles of the distinct values, so a frequent code such as −999 takes no more room than one.
+
+    Attributes:
+        columns: their places in the state, (warped,).
+        knots: (warped, knots).
+        whole: flags those that hold whole numbers, (warped,).
     """
 
     columns: Tensor
@@ -38,35 +46,37 @@ class Warp:
     def of(cls, log: Log) -> "Warp":
         ranges = log.totals.states
         states = torch.cat([log.pool.states, torch.stack([ranges.low, ranges.high])]).numpy()
-        columns = []
-        knots = []
-        for i in np.flatnonzero(ranges.varies.numpy() & (np.array(log.schema.category_counts) < 1)):
-            count = len(values := np.unique(states[:, i]))
-            span = int((1 - NOTABLE) * (count - 1))
-            bulk = (values[span:] - values[: count - span]).min()
-            if 0 < _HEAVY_TAILS * bulk < states[:, i].std():
-                ranks = ndtr(ndtri(0.5 / count) * np.linspace(1, -1, _KNOTS)) * count - 0.5
-                columns.append(i)
-                knots.append(np.interp(ranks, np.arange(count), values))
+        is_number = np.array(log.schema.category_counts) < 1
+        candidates = np.flatnonzero(ranges.varies.numpy() & is_number)
+        columns = [i for i in candidates if _has_heavy_tails(states[:, i])]
+        knots = [_knots(states[:, i]) for i in columns]
         whole = (states[:, columns] == states[:, columns].round()).all(axis=0)
-        arrays = np.array(columns, np.int64), np.reshape(knots, (-1, _KNOTS)), whole
-        return cls(*map(torch.from_numpy, arrays))
+        return cls(
+            columns=torch.from_numpy(np.array(columns, np.int64)),
+            knots=torch.from_numpy(np.reshape(knots, (-1, _KNOTS))),
+            whole=torch.from_numpy(whole),
+        )
 
     def __call__(self, states: Tensor) -> Tensor:
+        """Replace the warped columns of the states by their scores."""
         if not len(self.columns):
             return states
         cells = states[:, self.columns].T.contiguous()
-        below = torch.searchsorted(self.knots[:, 1:-1].contiguous(), cells)
-        low, high = self.knots.gather(1, below), self.knots.gather(1, below + 1)
-        scores = below + ((cells - low) / (high - low)).nan_to_num(0, 0, 0)
+        knot_below = torch.searchsorted(self.knots[:, 1:-1].contiguous(), cells)
+        low = self.knots.gather(1, knot_below)
+        high = self.knots.gather(1, knot_below + 1)
+        scores = knot_below + ((cells - low) / (high - low)).nan_to_num(0, 0, 0)
         return states.index_copy(1, self.columns, scores.T)
 
     def undone(self, states: Tensor) -> Tensor:
+        """Turn the scores back into the columns' own units."""
         if not len(self.columns):
             return states
         scores = states[:, self.columns].T
-        below = scores.floor().clamp(0, self.knots.shape[1] - 2).long()
-        cells = self.knots.gather(1, below).lerp(self.knots.gather(1, below + 1), scores - below).T
+        knot_below = scores.floor().clamp(0, self.knots.shape[1] - 2).long()
+        low = self.knots.gather(1, knot_below)
+        high = self.knots.gather(1, knot_below + 1)
+        cells = low.lerp(high, scores - knot_below).T
         return states.index_copy(1, self.columns, cells.round().where(self.whole, cells))
 
     def among_first(self, width: int) -> "Warp":
@@ -90,43 +100,35 @@ class Scaler:
 
     @classmethod
     def of(cls, log: Log) -> "Scaler":
-        schema = log.schema
-        ranges = log.totals.states
-        kept = ranges.varies if ranges.varies.any() else ranges.high > ranges.low
-        kept[0] |= ~kept.any()  # a kernel needs a column, even if only the actions vary
-        outputs = []
-        for i, labels in enumerate(schema.category_counts):
-            if labels > _MOST_LABELS:
-                raise InputError(
-                    f"The state column {quoted(schema.names[i])} has {labels:,} different labels, "
-                    f"and beside numbers at most {_MOST_LABELS} are supported. If it is an id, "
-                    f"leave it out with {option('state')}."
-                )
-            if kept[i]:
-                outputs += [(i, label) for label in range(labels)] or [(i, -1)]
-        if log.has_ids:
-            outputs += [(0, int(label)) for label in log.pool.states[:, 0].unique()]
-        if len(outputs) > _MOST_COLUMNS:
-            raise InputError(
-                f"The state has {len(outputs):,} columns, and at most {_MOST_COLUMNS:,} are "
-                "supported. Log an embedding in place of images or other wide observations."
-            )
-        column, label = torch.tensor(outputs, dtype=torch.int64).reshape(-1, 2).T
+        column, label = torch.tensor(_outputs(log), dtype=torch.int64).reshape(-1, 2).T
         warp = Warp.of(log)
         states = warp(log.pool.states)
-        low, high = warp(torch.stack([ranges.low, ranges.high]))
         spread, mean = torch.std_mean(states, dim=0, correction=0)
-        # A column may vary only in rows that the pool lacks.
-        spread = spread.where(Range(*states.aminmax(dim=0)).varies, high - low)
-        return cls(column, label, mean[column], spread.where(spread > 0, 1)[column], warp)
+
+        # A column may vary only in rows that the pool lacks. Its range then stands for its spread.
+        in_pool = Range(low=states.amin(dim=0), high=states.amax(dim=0))
+        low, high = warp(torch.stack([log.totals.states.low, log.totals.states.high]))
+        spread = spread.where(in_pool.varies, high - low)
+        spread = spread.where(spread > 0, 1)
+        return cls(column=column, label=label, mean=mean[column], spread=spread[column], warp=warp)
 
     @classmethod
     def standardising(cls, states: Tensor) -> "Scaler":
         """Return a scaler that takes every column for a number."""
-        spread, mean = torch.std_mean(states, 0, correction=0)
+        spread, mean = torch.std_mean(states, dim=0, correction=0)
         column = torch.arange(states.shape[1])
-        warp = Warp(column[:0].clone(), states.new_zeros(0, 2), column[:0] > 0)
-        return cls(column, torch.full_like(column, -1), mean, spread.where(spread > 0, 1), warp)
+        no_warp = Warp(
+            columns=torch.zeros(0, dtype=torch.int64),
+            knots=states.new_zeros(0, 2),
+            whole=torch.zeros(0, dtype=torch.bool),
+        )
+        return cls(
+            column=column,
+            label=torch.full_like(column, _NO_LABEL),
+            mean=mean,
+            spread=spread.where(spread > 0, 1),
+            warp=no_warp,
+        )
 
     @classmethod
     def restored(cls, tensors: Tensors) -> "Scaler":
@@ -154,3 +156,48 @@ class Scaler:
     @cached_property
     def _has_labels(self) -> bool:
         return bool((self.label >= 0).any())
+
+
+def _has_heavy_tails(cells: Floats) -> bool:
+    values = np.unique(cells)
+    span = int(_BULK * (len(values) - 1))
+    bulk = (values[span:] - values[: len(values) - span]).min()
+    return bool(0 < _HEAVY_TAILS * bulk < cells.std())
+
+
+def _knots(cells: Floats) -> Floats:
+    """Return the quantiles of a column's distinct values at evenly spaced normal scores."""
+    values = np.unique(cells)
+    count = len(values)
+    lowest_score = ndtri(0.5 / count)
+    ranks = ndtr(lowest_score * np.linspace(1, -1, _KNOTS)) * count - 0.5
+    return np.asarray(np.interp(ranks, np.arange(count), values))
+
+
+def _outputs(log: Log) -> list[tuple[int, int]]:
+    """List the column and the label that each output of a scaler reads."""
+    ranges = log.totals.states
+    is_kept = ranges.varies if ranges.varies.any() else ranges.high > ranges.low
+    if not is_kept.any():
+        is_kept[0] = True  # a kernel needs a column, even if only the actions vary
+
+    outputs = []
+    for column, labels in enumerate(log.schema.category_counts):
+        if labels > _MOST_LABELS:
+            raise InputError(
+                f"The state column {quoted(log.schema.names[column])} has {labels:,} different "
+                f"labels, and beside numbers at most {_MOST_LABELS} are supported. If it is an id, "
+                f"leave it out with {option('state')}."
+            )
+        if is_kept[column] and labels:
+            outputs += [(column, label) for label in range(labels)]
+        elif is_kept[column]:
+            outputs.append((column, _NO_LABEL))
+    if log.has_ids:  # they are read both as a number and as labels
+        outputs += [(0, int(label)) for label in log.pool.states[:, 0].unique()]
+    if len(outputs) > _MOST_COLUMNS:
+        raise InputError(
+            f"The state has {len(outputs):,} columns, and at most {_MOST_COLUMNS:,} are "
+            "supported. Log an embedding in place of images or other wide observations."
+        )
+    return outputs

@@ -27,15 +27,18 @@ class StateTable:
 
     @classmethod
     def of(cls, states: Tensor) -> "StateTable":
-        return cls(states[np.unique(row_keys(states), return_index=True)[1]], states.new_zeros(0))
+        _, first_rows = np.unique(row_keys(states), return_index=True)
+        return cls(rows=states[first_rows], scale=states.new_zeros(0))
 
     @classmethod
     def scaled(cls, rows: Tensor, schema: StateSchema) -> "StateTable":
-        labels = schema.category_counts
+        """Return a table of sorted, distinct rows, with a scale unless they are ids."""
+        are_labels = all(schema.category_counts)
+        has_one_column = len(schema.category_counts) == schema.history
+        if are_labels or (has_one_column and (rows == rows.round()).all()):
+            return cls(rows=rows, scale=rows.new_zeros(0))
         varies = (rows != rows[0]).any(dim=0)
-        are_ids = all(labels) or (len(labels) == schema.history and (rows == rows.round()).all())
-        scale = (1 / rows.std(dim=0, correction=0)).where(varies, 0)
-        return cls(rows, scale[:0] if are_ids else scale)
+        return cls(rows=rows, scale=(1 / rows.std(dim=0, correction=0)).where(varies, 0))
 
     @property
     def size(self) -> int:
@@ -46,23 +49,29 @@ class StateTable:
 
         One that the table lacks takes the nearest, unless it is an id.
         """
-        wanted = row_keys(states)
-        other = len(self.rows)
-        place = np.searchsorted(self._keys, wanted).clip(max=other - 1)
-        index = torch.from_numpy(np.where(self._keys[place] == wanted, place, other))
-        if len(self.scale) and (absent := index == other).any():
-            first, kind = distinct(states[absent])
-            origin = self.rows[0]
-            queries, rows = ((x - origin) * self.scale for x in (states[absent][first], self.rows))
-            index[absent] = nearest(queries, rows, 1, torch.float64)[kind, 0]
-        return index
+        keys = row_keys(states)
+        other_entry = len(self.rows)
+        place = np.searchsorted(self._keys, keys).clip(max=len(self.rows) - 1)
+        entry = torch.from_numpy(np.where(self._keys[place] == keys, place, other_entry))
+        is_absent = entry == other_entry
+        if len(self.scale) and is_absent.any():
+            entry[is_absent] = self._nearest(states[is_absent])
+        return entry
 
     def unseen(self, states: Tensor) -> Tensor:
+        """Flag the states that are none of the table's, beyond rounding."""
         index = self.locate(states)
         if not len(self.scale):
             return index == len(self.rows)
         gaps: Tensor = ((states - self.rows[index]) * self.scale).norm(dim=1)
         return gaps > _SAME_STATE
+
+    def _nearest(self, states: Tensor) -> Tensor:
+        first, kind = distinct(states)
+        origin = self.rows[0]  # an offset that all share would cost the distances their digits
+        queries = (states[first] - origin) * self.scale
+        points = (self.rows - origin) * self.scale
+        return nearest(queries, points, count=1, precision=torch.float64)[kind, 0]
 
     @cached_property
     def _keys(self) -> NDArray[np.void]:

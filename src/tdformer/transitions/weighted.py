@@ -6,6 +6,8 @@ from torch import Tensor
 
 from tdformer.td.context import Context
 
+_ORDER_SEED = 0  # any fixed order will do
+
 
 def mean(values: Tensor, weights: Tensor) -> Tensor:
     """Return the weighted mean of the rows of `values`, (N, ...). It is 0 if none has weight."""
@@ -27,8 +29,9 @@ def in_proportion(context: Context, tokens: Tensor, count: int) -> Tensor:
     if context.weighting is None or not weights.any():
         return tokens
     # In the log's own order, a pattern in the weights could keep step with the evenly spaced marks.
-    order = torch.from_numpy(np.random.default_rng(0).permutation(len(tokens)))
+    order = torch.from_numpy(np.random.default_rng(_ORDER_SEED).permutation(len(tokens)))
     order = order[weights[order].argsort(stable=True)]
-    reach = weights[order].cumsum(dim=0)
-    marks = (torch.arange(count, dtype=torch.float64) + 0.5) * reach[-1] / count
-    return tokens[order[torch.searchsorted(reach, marks)].sort().values]
+    cumulative = weights[order].cumsum(dim=0)
+    marks = (torch.arange(count, dtype=torch.float64) + 0.5) * cumulative[-1] / count
+    drawn = order[torch.searchsorted(cumulative, marks)]
+    return tokens[drawn.sort().values]

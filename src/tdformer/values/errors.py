@@ -17,7 +17,7 @@ from tdformer.support.parallel import Additive, Each, added, in_threads
 from tdformer.transitions.actions import Decisions
 from tdformer.transitions.batch import Batch, Episodes, UnitSums
 from tdformer.transitions.layout import Layout
-from tdformer.transitions.survey import Range
+from tdformer.transitions.totals import Range
 from tdformer.values.lstd import Design, Trace
 from tdformer.values.td_layers import Layer, RunningProducts
 

@@ -29,7 +29,7 @@ from tdformer.td.context import Context
 from tdformer.transitions.layout import tails
 from tdformer.transitions.log import Log
 from tdformer.transitions.neighbours import gaps, nearest
-from tdformer.transitions.survey import steps_worth
+from tdformer.transitions.totals import steps_worth
 
 _STITCH_NEIGHBOURS = 10  # a cut-off carries on along this many runs, to average them
 _LEAST_FAR_GAP = 0.5  # in standard deviations; a kernel interpolates over less

@@ -30,7 +30,7 @@ from tdformer.settings.thresholds import ENOUGH, MATTERS, NEGLIGIBLE, REJECT, SU
 from tdformer.td.scan import discounted_returns
 from tdformer.transitions.batch import Batch
 from tdformer.transitions.log import Log
-from tdformer.transitions.survey import episode_worth
+from tdformer.transitions.totals import episode_worth
 
 # Columns that would all leave the state, or all join it.
 Change = tuple[str, ...]

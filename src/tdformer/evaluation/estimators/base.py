@@ -6,7 +6,7 @@ from torch import Tensor
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.scores import Terms, events_unseen
 from tdformer.transitions.batch import UnitSums
-from tdformer.transitions.survey import Range
+from tdformer.transitions.totals import Range
 from tdformer.values.critics.base import Solved
 from tdformer.values.errors import EPISODES, RETURNS, THROUGH_FIT, Errors
 from tdformer.values.solving import Mean

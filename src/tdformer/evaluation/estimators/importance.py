@@ -39,7 +39,7 @@ from tdformer.support.parallel import Additive, added
 from tdformer.td.scan import accumulate
 from tdformer.transitions.batch import Batch, Episodes, UnitSums
 from tdformer.transitions.layout import Layout
-from tdformer.transitions.survey import Range, steps_worth
+from tdformer.transitions.totals import Range, steps_worth
 from tdformer.values.critics.base import Solved
 from tdformer.values.lstd import Design
 

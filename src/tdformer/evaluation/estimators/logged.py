@@ -27,7 +27,7 @@ from tdformer.settings.thresholds import (
 )
 from tdformer.settings.tuning import Tuning
 from tdformer.support.messages import Caveat
-from tdformer.transitions.survey import Totals, steps_worth
+from tdformer.transitions.totals import Totals, steps_worth
 from tdformer.values import held_out
 from tdformer.values.critics import KINDS
 from tdformer.values.critics.base import Features, Solved

@@ -27,7 +27,7 @@ from tdformer.settings.thresholds import EDGE
 from tdformer.support.devices import moved
 from tdformer.support.messages import option
 from tdformer.transitions.actions import Decisions
-from tdformer.transitions.survey import Range
+from tdformer.transitions.totals import Range
 from tdformer.values.critics.action_kernel import SolvedPairs
 from tdformer.values.sums import DenseEquations, DenseSolution, Sums
 

@@ -19,7 +19,7 @@ from tdformer.logs.streaming.pieces import ChangedPieces, OpenedPieces
 from tdformer.settings.arguments import Settings
 from tdformer.transitions import weighted
 from tdformer.transitions.log import Log, Passes, Request, surveyed
-from tdformer.transitions.survey import steps_worth
+from tdformer.transitions.totals import steps_worth
 from tdformer.values import held_out
 from tdformer.values.groundwork import Groundwork
 

@@ -9,7 +9,7 @@ import numpy as np
 from tdformer.logs.columns import Floats, Integers
 from tdformer.settings.arguments import Settings
 from tdformer.settings.thresholds import LONGEST_ROLLOUT
-from tdformer.transitions.survey import steps_worth
+from tdformer.transitions.totals import steps_worth
 from tdformer.world.base import ALL_MEMBERS
 
 _MEAN_RUNS_PER_MEMBER = 2

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from tdformer.evaluation.infer.facts import Facts
 from tdformer.evaluation.infer.intervals import Estimate
-from tdformer.evaluation.infer.verdict import Facts, Gap, Verdict, judge
+from tdformer.evaluation.infer.verdict import Gap, Verdict, judge
 from tdformer.evaluation.infer.wording import worded
 from tdformer.evaluation.scores import MARKOV, Score
 from tdformer.settings.thresholds import MATTERS, NOTABLE, PRICE, REJECT

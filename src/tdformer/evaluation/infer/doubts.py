@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
+from tdformer.evaluation.infer.caveats import needs_no_state
 from tdformer.evaluation.infer.choice import Conclusion
-from tdformer.evaluation.infer.verdict import Facts, needs_no_state
+from tdformer.evaluation.infer.facts import Facts
 from tdformer.evaluation.infer.wording import worded
 from tdformer.evaluation.scores import Score
 from tdformer.support.messages import Caveat

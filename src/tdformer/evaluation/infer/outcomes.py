@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
+from tdformer.evaluation.infer.caveats import with_new
 from tdformer.evaluation.infer.choice import conclude
-from tdformer.evaluation.infer.verdict import Facts, status_of, with_new
+from tdformer.evaluation.infer.facts import Facts
+from tdformer.evaluation.infer.verdict import status_of
 from tdformer.evaluation.infer.wording import worded
 from tdformer.evaluation.scores import Score
 from tdformer.support.messages import Caveat

@@ -10,8 +10,9 @@ import numpy as np
 
 from tdformer.evaluation.infer.conditions import Condition, Table, best_condition
 from tdformer.evaluation.infer.doubts import has_doubt_about_the_log
+from tdformer.evaluation.infer.facts import Facts
 from tdformer.evaluation.infer.intervals import Estimate, stretches
-from tdformer.evaluation.infer.verdict import Facts, Verdict
+from tdformer.evaluation.infer.verdict import Verdict
 from tdformer.evaluation.scores import Score
 from tdformer.logs.columns import Flags, Floats, Integers
 from tdformer.settings.thresholds import FEW_GROUPS

@@ -12,8 +12,9 @@ from typing import Any, Literal
 import numpy as np
 
 from tdformer.evaluation.infer.choice import Conclusion
+from tdformer.evaluation.infer.facts import Facts
 from tdformer.evaluation.infer.intervals import Estimate
-from tdformer.evaluation.infer.verdict import Facts, status_of
+from tdformer.evaluation.infer.verdict import status_of
 from tdformer.evaluation.infer.wording import worded
 from tdformer.evaluation.scores import Distribution, Score, Terms, beyond_chance, events_unseen
 from tdformer.logs.columns import Floats

@@ -15,8 +15,9 @@ from typing import NamedTuple
 from scipy.special import ndtri
 
 from tdformer.evaluation.infer.choice import Conclusion
+from tdformer.evaluation.infer.facts import Facts
 from tdformer.evaluation.infer.intervals import Estimate
-from tdformer.evaluation.infer.verdict import Facts, Verdict
+from tdformer.evaluation.infer.verdict import Verdict
 from tdformer.evaluation.scores import FADING, MARKOV, Score
 from tdformer.settings.thresholds import FEW_GROUPS, MATTERS
 from tdformer.support.messages import quoted

@@ -11,13 +11,14 @@ import numpy as np
 
 from tdformer.evaluation.estimators.scoring import valued
 from tdformer.evaluation.fit.fit import Fit
+from tdformer.evaluation.infer.caveats import one_of_each
 from tdformer.evaluation.infer.choice import conclude
 from tdformer.evaluation.infer.doubts import OF_THE_LOG, reaching
 from tdformer.evaluation.infer.limits import Ruling, Undiscounted, ruling_on, worst_of
 from tdformer.evaluation.infer.outcomes import Outcome
 from tdformer.evaluation.infer.ranking import Difference, differences, found_splits
 from tdformer.evaluation.infer.sample_size import Need, Planning, Prospect
-from tdformer.evaluation.infer.verdict import Verdict, one_of_each
+from tdformer.evaluation.infer.verdict import Verdict
 from tdformer.evaluation.results.display import comparison_lines, results_table, warning_lines
 from tdformer.evaluation.results.events import Recount
 from tdformer.evaluation.results.result import (
@@ -37,7 +38,7 @@ from tdformer.policies.targets import Target
 from tdformer.settings.thresholds import FEW_GROUPS
 from tdformer.support.checks import real, require
 from tdformer.support.messages import Caveat, InputError, option, quoted
-from tdformer.transitions.survey import Totals, totals_by_segment
+from tdformer.transitions.totals import Totals, totals_by_segment
 
 LOGGED = "logged"
 _UNKNOWN = frozenset({"poor_coverage", "wide_interval"})

@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from tdformer.evaluation.fit.fit import Fit
-from tdformer.evaluation.infer.verdict import Facts, Verdict
+from tdformer.evaluation.infer.facts import Facts
+from tdformer.evaluation.infer.verdict import Verdict
 from tdformer.evaluation.valuation import Valuation
 from tdformer.logs.columns.states import StateSchema
 from tdformer.logs.notes import Note
@@ -43,7 +44,7 @@ from tdformer.td.transitions import Transitions, shares
 from tdformer.transitions.batch import Batch
 from tdformer.transitions.log import spaced
 from tdformer.transitions.neighbours import gaps
-from tdformer.transitions.survey import steps_worth
+from tdformer.transitions.totals import steps_worth
 from tdformer.values.critics.base import Critic
 from tdformer.values.critics.kernel import Kernel
 from tdformer.values.critics.table import value_iteration

@@ -16,11 +16,13 @@ from torch import Tensor
 from tdformer.evaluation.estimators.advantages import Advantages, steps_to_keep
 from tdformer.evaluation.estimators.scoring import of_own_policy
 from tdformer.evaluation.fit.fit import Fit
+from tdformer.evaluation.infer.caveats import one_of_each, with_new
 from tdformer.evaluation.infer.choice import Answer, Conclusion, conclude
 from tdformer.evaluation.infer.doubts import reaching, shared_doubts
+from tdformer.evaluation.infer.facts import Facts
 from tdformer.evaluation.infer.outcomes import Outcome, outcome_of
 from tdformer.evaluation.infer.risk import Evidence, Risk, evidence_of, pooled, risk_of
-from tdformer.evaluation.infer.verdict import Facts, one_of_each, status_of, with_new
+from tdformer.evaluation.infer.verdict import status_of
 from tdformer.evaluation.results import stored
 from tdformer.evaluation.results.display import result_lines, result_warnings, results_table
 from tdformer.evaluation.results.module import CriticModule
@@ -43,7 +45,7 @@ from tdformer.support.devices import full_precision, usable_device
 from tdformer.support.messages import Caveat, InputError, option, quoted
 from tdformer.support.storage import prefixed, under
 from tdformer.transitions.log import Request
-from tdformer.transitions.survey import Totals, steps_worth
+from tdformer.transitions.totals import Totals, steps_worth
 from tdformer.values.critics.base import Critic
 from tdformer.values.held_out import Explanation
 

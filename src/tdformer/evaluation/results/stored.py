@@ -22,7 +22,7 @@ from tdformer.support.messages import Caveat
 from tdformer.support.parallel import Each
 from tdformer.support.storage import Description, Format, Tensors, prefixed, under
 from tdformer.transitions.batch import UnitSums
-from tdformer.transitions.survey import Paid, Range, Totals, WeightSums
+from tdformer.transitions.totals import Paid, Range, Totals, WeightSums
 from tdformer.values.critics import KINDS
 from tdformer.values.critics.base import Critic, Features
 from tdformer.values.held_out import SampleChecks
