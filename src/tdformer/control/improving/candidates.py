@@ -5,6 +5,7 @@ cannot leave the log. So both kinds are made, each as the network that would be 
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,59 +13,75 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdformer.control.improving.actor import Actor
+from tdformer.control.improving.imitation import imitate
 from tdformer.control.improving.policy import Greedy, Policy, target_of
 from tdformer.evaluation.estimators.scoring import valued
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.infer.choice import conclude
 from tdformer.evaluation.results.result import facts_of
 from tdformer.logs.streaming.piece import ACTIONS
-from tdformer.networks.losses import CrossEntropy, LogSquaredError, Loss
-from tdformer.networks.training import WIDTH, Problem, Trainer
 from tdformer.transitions import weighted
+from tdformer.transitions.actions import Decisions
 from tdformer.transitions.batch import Batch
 from tdformer.values.critics.action_kernel import ActionKernel
 from tdformer.values.critics.base import Critic
 from tdformer.values.solving import solve
 
-_WIDE_FROM = 300_000  # predicted cells, which pay for twice that width
+CLONE = "cloning the log"
+_ITERATION = "policy iteration"
+
 _TABLE_ROUNDS = 20  # exact policy iteration ends long before
 _KERNEL_ROUNDS = 4  # later rounds chase the fit's errors
 
-CLONE = "cloning the log"
 _TRACE = 0.99  # of advantages: one step's error is mostly V's own
-_SHARPNESS, _MOST_LOG_WEIGHT = 1.5, 4.0  # per standard deviation of advantages, and at most
+_SHARPNESS = 1.5  # of a step's log weight, for each standard deviation of its advantage
+_MOST_LOG_WEIGHT = 4.0
 _BEST_SHARE = 0.25  # of the steps, in the episodes that earned most
-_PARTS = 10  # of which one decides when training stops
 
 
 def candidates(fit: Fit, allowed: Any, columns: list[str]) -> dict[str, Policy]:
-    """Return policies by the method that made them.
+    """Return policies by the method that made them. A table's policy iteration needs no rival.
 
-    A table's exact policy iteration needs no rival.
+    Args:
+        allowed: the mask, as a `Policy` holds it.
+        columns: any of the log's that hold the mask.
     """
     greedy = _policy_iteration(fit, allowed, columns)
     if fit.ground.counts_pairs:
-        return {"policy iteration": greedy}
+        return {_ITERATION: greedy}
+
     batch = fit.passes.layout.batch(fit.process.rows)
-    rows = batch.sources
-    chosen = Greedy(greedy, fit.log, columns).decide(batch)
-    wanted = chosen.mean.argmax(dim=1) if chosen.draws is None else chosen.draws[chosen.index]
-    values = fit.ground.held_out_values(batch).nan_to_num(0)
-    counts = batch.sample_weights[rows]
-    of_step = _standardised(batch.lambda_errors(values, _TRACE)[rows], counts)
-    of_episode = _standardised(_episode_advantages(batch, values), counts)
-    typical = torch.searchsorted(rows, weighted.in_proportion(batch, rows, len(rows)))
-    is_best = of_episode >= of_episode[typical].quantile(1 - _BEST_SHARE)
-    lessons = {
-        "policy iteration": (wanted, counts),
-        CLONE: (batch.actions, counts),
-        "cloning its best episodes": (batch.actions, counts * is_best * _weights(of_step)),
-        "advantage-weighted cloning": (batch.actions, counts * _weights(of_step + of_episode)),
-    }
+    greedy_actions = _as_actions(Greedy(greedy, fit.log, columns).decide(batch))
+    actors = {_ITERATION: imitate(fit, batch, greedy_actions, batch.sample_weights[batch.sources])}
+    for method, weights in _cloning_weights(fit, batch).items():
+        actors[method] = imitate(fit, batch, batch.actions, weights)
     return {
-        method: replace(greedy, _critic=_imitating(fit, batch, *lesson), _support=torch.zeros(0))
-        for method, lesson in lessons.items()
+        method: replace(greedy, _critic=actor, _support=torch.zeros(0))
+        for method, actor in actors.items()
+    }
+
+
+def _as_actions(decisions: Decisions) -> Tensor:
+    """Return a deterministic policy's places among the labels (N,), or its numbers (N, k)."""
+    if decisions.draws is None:
+        return decisions.mean.argmax(dim=1)
+    return decisions.draws[decisions.index]
+
+
+def _cloning_weights(fit: Fit, batch: Batch) -> dict[str, Tensor]:
+    """Return how much each of the batch's sources counts, for each method of cloning."""
+    rows = batch.sources
+    counts = batch.sample_weights[rows]
+    values = fit.ground.held_out_values(batch).nan_to_num(0)
+    step_advantages = _standardised(batch.lambda_errors(values, _TRACE)[rows], counts)
+    episode_advantages = _standardised(_episode_advantages(batch, values), counts)
+
+    resampled = torch.searchsorted(rows, weighted.in_proportion(batch, rows, len(rows)))
+    is_best = episode_advantages >= episode_advantages[resampled].quantile(1 - _BEST_SHARE)
+    return {
+        CLONE: counts,
+        "cloning its best episodes": counts * is_best * _favouring(step_advantages),
+        "advantage-weighted cloning": counts * _favouring(step_advantages + episode_advantages),
     }
 
 
@@ -75,18 +92,21 @@ def _episode_advantages(batch: Batch, values: Tensor) -> Tensor:
     """
     rows = batch.sources
     _, firsts, episode = np.unique(batch.episode[rows], return_index=True, return_inverse=True)
-    earned = torch.bincount(torch.from_numpy(episode), batch.rewards[rows])
+    totals = torch.bincount(torch.from_numpy(episode), weights=batch.rewards[rows])
     counts = batch.sample_weights[rows[firsts]]
-    start = _standardised(values[rows[firsts]], counts)
-    return (earned - start * weighted.mean(start * earned, counts))[episode]
+    first_values = _standardised(values[rows[firsts]], counts)
+    slope = weighted.mean(first_values * totals, counts)
+    return (totals - slope * first_values)[episode]
 
 
 def _standardised(numbers: Tensor, counts: Tensor) -> Tensor:
     centred = numbers - weighted.mean(numbers, counts)
-    return (centred / weighted.variance(numbers, counts).sqrt()).nan_to_num(0, 0, 0)
+    spread = weighted.variance(numbers, counts).sqrt()
+    return (centred / spread).nan_to_num(nan=0, posinf=0, neginf=0)
 
 
-def _weights(advantages: Tensor) -> Tensor:
+def _favouring(advantages: Tensor) -> Tensor:
+    """Return weights that grow exponentially with standardised advantages, up to a limit."""
     return (_SHARPNESS * advantages).clamp(max=_MOST_LOG_WEIGHT).exp()
 
 
@@ -95,80 +115,52 @@ def _policy_iteration(fit: Fit, allowed: Any, columns: list[str]) -> Policy:
 
     Fitted values can lead iteration astray, so the policy with the best lower bound is kept.
     """
-    log = fit.log
-    tuning = fit.settings.tuning
-    before = None
     best = None
-    floor = -math.inf
-    (solved,) = solve(fit.ground, fit.passes, [target_of(ACTIONS, fit)])
-    critic: Critic = solved.critic
-    support = solved.greedy_support()
-    for _ in range(_KERNEL_ROUNDS if critic.kernel else _TABLE_ROUNDS):
-        policy = Policy(log.schema, critic, support, allowed, tuning)
-        target = Greedy(policy, log, columns)
-        chosen = target.remembered(log.pool).mean
-        if before is not None and torch.equal(chosen, before):
-            break
-        (valuation,) = valued(fit, [target])
-        before = chosen
-        conclusion = conclude(valuation.scores, facts_of(fit))
-        assert valuation.greedy_support is not None
-        new = next(valuation.critics[x] for x in conclusion.ranking if x in valuation.critics)
-        if isinstance(new, ActionKernel) and isinstance(critic, ActionKernel):
-            # Half steps average out the noise of each round's fit, which whole ones chase.
-            new = replace(new, weights=(new.weights + critic.weights) / 2)
-        critic = new
-        support = valuation.greedy_support
-        interval = conclusion.verdict.interval
-        if best is None or (interval and interval[0] >= floor):
+    best_bound = -math.inf
+    for policy, interval in _rounds(fit, allowed, columns):
+        if interval and interval[0] >= best_bound:
             best = policy
-            floor = interval[0] if interval else floor
+            best_bound = interval[0]
+        elif best is None:
+            best = policy
     assert best is not None
     return best
 
 
-def _imitating(fit: Fit, batch: Batch, taken: Tensor, weights: Tensor) -> Actor:
-    """Train an actor on each source's action, in proportion to its weight."""
-    log = fit.log
-    settings = fit.settings
-    tuning = fit.settings.tuning
-    actions = fit.log.actions
-    assert actions
-    rows = batch.sources[weights > 0]
-    weights = weights[weights > 0].float()
-    counts = log.schema.category_counts
-    logged = batch.actions[batch.sources]
-    if log.has_ids and log.totals.states.low[0] >= 0:
-        counts[0] = counts[0] or int(log.totals.states.high[0]) + 1
-    actor = Actor.blank(batch.states[batch.sources], counts, actions)
-    inputs = actor.network.inputs(batch.states[rows].float()).to(settings.device)
-    device = settings.device
-    loss: Loss
-    if actions.labels:
-        width = len(actions.labels)
-        mean = torch.zeros(1)
-        spread = torch.ones(1)
-        low = -torch.inf * spread
-        high = torch.inf * spread
-        loss = CrossEntropy(taken[rows].to(device), torch.zeros(width, device=device), floor=1e-3)
-    else:
-        spread, mean = torch.std_mean(logged, dim=0, correction=0)
-        width = logged.shape[1]
-        low, high = logged.aminmax(dim=0)
-        targets = ((taken[rows] - mean) / spread).nan_to_num(0, 0, 0).float()
-        loss = LogSquaredError(targets.to(device), scale=2 / width, pools_outputs=True)
-    is_wide = len(batch.sources) * inputs.shape[1] >= _WIDE_FROM
-    problem = Problem(
-        name="policy",
-        inputs=inputs,
-        fold=torch.from_numpy(settings.rng(16).permutation(len(rows)) % _PARTS),
-        weights=weights.double(),
-        sizes=[*[2 * WIDTH if is_wide else WIDTH] * 2, width],
-        loss=loss,
-        members=1,
-        steps=tuning.short_training,
-    )
-    trainer = Trainer(seed=settings.seed, device=device, progress=settings.progress)
-    *hidden, last = (layer[0].cpu() for layer in trainer.train(problem).layers)
-    last = torch.cat([last[:-1] * spread, last[-1:] * spread + mean])
-    return actor.with_layers([*hidden, last], low, high)
+def _rounds(
+    fit: Fit, allowed: Any, columns: list[str]
+) -> Iterator[tuple[Policy, tuple[float, float] | None]]:
+    """Yield each round's greedy policy with its value's interval, until its actions settle."""
+    (logged,) = solve(fit.ground, fit.passes, [target_of(ACTIONS, fit)])
+    critic: Critic = logged.critic
+    support = logged.greedy_support()
+    earlier_choices = None
+    for _ in range(_KERNEL_ROUNDS if critic.kernel else _TABLE_ROUNDS):
+        policy = Policy(
+            _schema=fit.log.schema,
+            _critic=critic,
+            _support=support,
+            _allowed=allowed,
+            _tuning=fit.settings.tuning,
+        )
+        target = Greedy(policy, fit.log, columns)
+        choices = target.remembered(fit.log.pool).mean
+        if earlier_choices is not None and torch.equal(choices, earlier_choices):
+            return
+        earlier_choices = choices
+
+        (valuation,) = valued(fit, [target])
+        conclusion = conclude(valuation.scores, facts_of(fit))
+        yield policy, conclusion.verdict.interval
+
+        best_estimator = next(name for name in conclusion.ranking if name in valuation.critics)
+        critic = _stepped(critic, toward=valuation.critics[best_estimator])
+        assert valuation.greedy_support is not None
+        support = valuation.greedy_support
+
+
+def _stepped(critic: Critic, toward: Critic) -> Critic:
+    """For kernels, half steps average out the noise of each round's fit, which whole ones chase."""
+    if isinstance(critic, ActionKernel) and isinstance(toward, ActionKernel):
+        return replace(toward, weights=(toward.weights + critic.weights) / 2)
+    return toward

@@ -12,7 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tdformer.control.improving.actor import Actor, Lookup, Network, PolicyModule
+from tdformer.control.improving.actor import Actor, Network
+from tdformer.control.improving.exporting import Lookup, PolicyModule
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.results.result import warn_of_unseen
 from tdformer.evaluation.results.stored import POLICY, restore_critic, store_critic
@@ -67,8 +68,7 @@ class Policy:
             observations = observations.ordered_as(self._schema.names)
         states = torch.from_numpy(self._schema.read(observations))
         warn_of_unseen(*self._critic.unseen(states))
-        assert self._critic.actions
-        return self._critic.actions.as_logged(self._choose(states, allowed))
+        return self._actions.as_logged(self._choose(states, allowed))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file, atomically. It may contain states and actions from the log."""
@@ -76,8 +76,12 @@ class Policy:
         mask = np.asarray(self._allowed).tolist() if is_fixed else bool(self._allowed)
         description, tensors = store_critic(self._schema, self._critic)
         tensors["support"] = self._support
-        own = {"allowed": mask, "averaged": self._tuning.averaged_actions, "rule": self._rule}
-        POLICY.write(path, description | own, tensors, self._inputs)
+        description |= {
+            "allowed": mask,
+            "averaged": self._tuning.averaged_actions,
+            "rule": self._rule,
+        }
+        POLICY.write(path, description, tensors, self._inputs)
 
     def as_module(self) -> PolicyModule:
         """Return a module from states (N, d) to actions, for `torch.export` or ONNX.
@@ -87,7 +91,6 @@ class Policy:
         columns is a second argument, (N, A).
         """
         critic = self._critic
-        assert critic.actions
         body: Network | Lookup
         if isinstance(critic, Actor):
             body = Network(critic.tensors)
@@ -99,20 +102,29 @@ class Policy:
             )
         is_fixed = isinstance(self._allowed, np.ndarray)
         mask = torch.as_tensor(self._allowed) if is_fixed else bool(self._allowed)
-        return PolicyModule(self._schema, body, critic.actions, mask).eval()
+        module = PolicyModule(schema=self._schema, body=body, actions=self._actions, mask=mask)
+        return module.eval()
+
+    @property
+    def _actions(self) -> ActionSpace:
+        assert self._critic.actions
+        return self._critic.actions
 
     @full_precision()
     def _choose(self, states: Tensor, allowed: Any) -> Tensor:
-        """Return indices of discrete actions, or continuous ones."""
+        """Return places among the labels (N,), or continuous actions (N, k)."""
         mask = self._mask(states, allowed)
         if mask is not None and not mask.any(dim=1).all():
             row = int((~mask.any(dim=1)).nonzero()[0])
             raise InputError(
                 f"The mask allows no action for observation {row}. Allow at least one."
             )
+        if isinstance(self._critic, Actor):
+            return self._critic.act(states, mask)
         return self._critic.greedy(states, self._support, mask, self._tuning)
 
     def _mask(self, states: Tensor, given: Any) -> Tensor | None:
+        """Return flags (N, A) from the `given` mask or the policy's own, or None for no mask."""
         allowed = self._allowed if given is None else given
         if allowed is False:
             return None
@@ -124,7 +136,7 @@ class Policy:
         if callable(allowed):
             names = self._schema.names[: self._schema.width]
             allowed = allowed(Observations.of(self._schema.as_logged(states.numpy()), names))
-        return as_mask(allowed, len(states), self._critic.actions)
+        return as_mask(allowed, len(states), self._actions)
 
 
 class Greedy(Target):
@@ -154,11 +166,10 @@ class Greedy(Target):
     def _choose(self, states: Tensor, allowed: Any) -> Tensor:
         """The log may number its labels otherwise than the one that the policy came from."""
         policy = self._policy
-        actions = self._policy._critic.actions
-        assert actions
-        states = states[:, : len(self._schema.names)]  # without any clocks
-        states = torch.from_numpy(policy._schema.recode(states.numpy(), self._schema))
-        return self._actions.read(actions.as_logged(policy._choose(states, allowed)), len(states))
+        without_clocks = states[:, : len(self._schema.names)]
+        recoded = torch.from_numpy(policy._schema.recode(without_clocks.numpy(), self._schema))
+        logged_actions = policy._actions.as_logged(policy._choose(recoded, allowed))
+        return self._actions.read(logged_actions, len(states))
 
 
 def target_of(policy: Any, fit: Fit) -> Target:
@@ -186,10 +197,10 @@ def target_of(policy: Any, fit: Fit) -> Target:
 def _on_columns_of(schema: StateSchema, policy: Policy) -> Callable[..., NDArray[Any]]:
     """Return the policy as a function of observations whose columns are those of `schema`."""
     names = schema.names[: schema.width]
-    own = policy._schema.as_loaded
-    if own.width == 1 and by_name(own.names, names) == (None,):
+    wanted = policy._schema.as_loaded
+    if wanted.width == 1 and by_name(wanted.names, names) == (None,):
         # The policy would take a lone column under any name. This refuses all but a generic one.
-        places_of(own.names, schema.as_loaded.names[: schema.as_loaded.width])
+        places_of(wanted.names, schema.as_loaded.names[: schema.as_loaded.width])
     return partial(_by_name, policy, names) if len(schema.fields) > 1 else policy
 
 
@@ -209,11 +220,18 @@ def load_policy(path: str | os.PathLike[str], allowed: MaskFunction | None = Non
         critic = Actor.restored(description, tensors)
     else:
         schema, critic = restore_critic(description, tensors)
-    tuning = replace(TUNING, averaged_actions=description["averaged"])
-    return Policy(schema, critic, tensors["support"], mask, tuning, _rule=description["rule"])
+    return Policy(
+        _schema=schema,
+        _critic=critic,
+        _support=tensors["support"],
+        _allowed=mask,
+        _tuning=replace(TUNING, averaged_actions=description["averaged"]),
+        _rule=description["rule"],
+    )
 
 
 def as_mask(flags: Any, count: int, actions: ActionSpace | None) -> Tensor:
+    """Return a user's flags as a mask (count, A), or refuse them."""
     if not (actions and actions.labels):
         raise InputError("A mask needs discrete actions. Leave it out.")
     array = np.asarray(flags)
