@@ -109,22 +109,25 @@ def by_agent(name: str, seed: int, marks: list[float]) -> Arrays:
 @contextmanager
 def pretrained_kernel() -> Iterator[None]:
     """Let the pretrained model set V's metric from the imagined tokens, in place of V's slopes."""
-    roll_out, heads_over, model, latest = planning._roll_out, planning.heads_over, pretrained(), []
+    imagine_tokens, head_over = planning.imagine_tokens, planning.head_over
+    model, latest = pretrained(), []
 
-    def recorded(plan: Any, *rest: Any) -> Any:
-        latest[:] = plan, roll_out(plan, *rest)
-        return latest[1]
+    def recorded(plan: Any, world: Any, *rest: Any) -> Any:
+        tokens, positions = imagine_tokens(plan, world, *rest)
+        latest[:] = plan, world, tokens
+        return tokens, positions
 
-    def set_in_context(states: torch.Tensor, _: torch.Tensor, *rest: Any) -> Any:
-        plan, (tokens, _) = latest
-        rewards = tokens.rewards @ plan.values.mixture
+    def set_in_context(states: torch.Tensor, _: torch.Tensor, **options: Any) -> Any:
+        plan, world, tokens = latest
+        rewards = torch.column_stack([tokens.rewards, world.visited.novelty(states)])
+        rewards = rewards @ plan.values.mixture
         task = Transitions(states, rewards, tokens.next_states, tokens.discounts)
         context, counts = Context.of(task.to(torch.float64), folds=5)
         with torch.no_grad():
-            *_, last = model._blocks(context, counts, context.states, 100, rest[-1])
-        return heads_over(states, last.heads.metric, *rest)
+            *_, last = model._blocks(context, counts, context.states, 100, options["rng"])
+        return head_over(states, last.heads.metric, **options)
 
-    with mock.patch.multiple(planning, _roll_out=recorded, heads_over=set_in_context):
+    with mock.patch.multiple(planning, imagine_tokens=recorded, head_over=set_in_context):
         yield
 
 

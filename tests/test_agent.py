@@ -13,22 +13,24 @@ import tdformer
 import tdformer.tasks
 from tdformer import Agent, InputError
 from tdformer.cli import app
-from tdformer.control.agent import attention, endings, imagining, learners, model, planning
-from tdformer.control.agent.attention import Ridge
-from tdformer.control.agent.spaces import Actions, columns_of
-from tdformer.control.agent.tuning import AgentTuning
+from tdformer.control.agent import imagining, learners, planning
+from tdformer.control.agent.actions import Actions
+from tdformer.control.agent.spaces import columns_of
+from tdformer.world.attention import fitting
+from tdformer.world.attention.regression import Ridge
 
-# Fewer imagined tokens need a larger decay.
-SMALL = AgentTuning(
-    model_keys=40, value_keys=150, value_decay=1e-3, walkers=100, window=10, trials=8, growth=0.3
-)
 BOX = spaces.Box(-np.inf, np.inf, (2,))
 
 
 @pytest.fixture(autouse=True)
 def few_keys(monkeypatch):
-    for module in (attention, endings, imagining, learners, model, planning):
-        monkeypatch.setattr(module, "TUNING", SMALL)
+    monkeypatch.setattr(fitting, "_KEYS", 40)
+    monkeypatch.setattr(planning, "_KEYS", 150)
+    monkeypatch.setattr(planning, "_RUNS", 100)
+    monkeypatch.setattr(planning, "_PENALTY", 1e-3)  # fewer imagined tokens need a larger one
+    monkeypatch.setattr(imagining, "_WINDOW", 10)
+    monkeypatch.setattr(imagining, "_TRIALS", 8)
+    monkeypatch.setattr(learners, "_GROWTH", 0.3)
 
 
 class Slider(gym.Env):

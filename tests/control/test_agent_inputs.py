@@ -38,6 +38,7 @@ class Sensors(spaces.Dict):
         (spaces.Box(0, 1, (2,), bool), spaces.MultiDiscrete([2, 3], np.int32)),
         (spaces.MultiDiscrete([100], np.int8, start=[28]), spaces.MultiBinary([2, 1])),
         (spaces.Dict({(0, 1): LINE, (0, 0): TWO}), spaces.Dict({np.int64(1): TWO})),
+        (spaces.Dict({1: LINE, "a": TWO}), spaces.Dict([("z", LINE), ("a", TWO)])),
         (Sensors(b=LINE, a=spaces.Tuple([TWO, LINE])), spaces.Box(0, 1, ())),
     ],
 )
@@ -120,7 +121,7 @@ def test_an_agent_from_a_log_reads_other_logs_by_name(first, tmp_path):
     assert value(agent, agent.log) == pytest.approx(1)
     table = pd.DataFrame({"y": [0, 1], "x": [1, 0], "word": ["yes", "no"]})
     assert agent(table).tolist() == agent([[1, 0], [0, 1]]).tolist() == [1, 0]
-    with pytest.raises(InputError, match="The agent reads the columns"):
+    with pytest.raises(InputError, match=r"The policy reads '(x|word)'"):
         value(agent, matching("y", "z"))
 
 
@@ -138,7 +139,7 @@ def test_the_keys_of_a_dict_are_names_too():
         (lambda agent: agent([["a"]]), "not all numbers"),
         (lambda agent: agent(np.zeros((0, 1))), "no rows"),
         (lambda _: Agent(spaces.Box(0, 1, (3, 720, 1280)), TWO), "2,764,800 numbers"),
-        (lambda _: Agent(spaces.Dict({1: TWO, "a": TWO}), TWO), "sort and save the keys"),
+        (lambda _: Agent(spaces.Dict({b"a": TWO}), TWO), "cannot save the keys"),
     ],
 )
 def test_misuse_gets_one_message(call, cause):

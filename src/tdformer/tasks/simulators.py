@@ -1,7 +1,7 @@
 """A Gymnasium task with flat observations, no time limit, and a way back to an earlier state."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -9,6 +9,7 @@ import gymnasium as gym
 import numpy as np
 from numpy.typing import NDArray
 
+from tdformer.policies.flattening import flat, names_of
 from tdformer.support.messages import InputError
 
 Observation = NDArray[Any]
@@ -37,7 +38,7 @@ class Simulator:
     def names(self) -> tuple[str, ...]:
         """Return the names of an observation's columns. Only those of a Dict have any."""
         is_named = isinstance(self._space, gym.spaces.Dict)
-        return tuple(_names(self._space)) if is_named else ()
+        return tuple(names_of(self._space)) if is_named else ()
 
     @cached_property
     def _space(self) -> Any:
@@ -72,40 +73,11 @@ class Simulator:
         return replay
 
 
-def _names(space: gym.spaces.Dict, above: str = "") -> Iterator[str]:
-    """Yield names such as `goal`, `pos[0]` and `arm.angle`."""
-    for key, part in space.spaces.items():
-        if isinstance(part, gym.spaces.Dict):
-            yield from _names(part, f"{above}{key}.")
-        elif (width := _width(part)) == 1:
-            yield f"{above}{key}"
-        else:
-            yield from (f"{above}{key}[{i}]" for i in range(width))
-
-
-def _width(space: Any) -> int:
-    parts = _parts(space)
-    return sum(map(_width, parts.values())) if parts else math.prod(space.shape or ())
-
-
-def _parts(space: Any) -> Mapping[Any, Any]:
-    """Return the parts of a Dict or a Tuple by their keys, in the space's own order."""
-    parts = getattr(space, "spaces", {})
-    return parts if isinstance(parts, Mapping) else dict(enumerate(parts))
-
-
 def _flat(observation: Any, space: Any) -> Observation:
-    """The parts are in Gymnasium's order. A discrete one stays an id, and is not made one-hot."""
-    if isinstance(observation, tuple):
-        observation = dict(enumerate(observation))
-    if isinstance(observation, Mapping):
-        parts = _parts(space)
-        keys = parts if parts.keys() == observation.keys() else sorted(observation)
-        return np.concatenate([_flat(observation[key], parts.get(key)) for key in keys])
-    flat = np.array(observation).ravel()
-    if flat.dtype.kind not in "biuf":
+    cells = flat(observation, space)
+    if cells.dtype.kind not in "biuf":
         raise InputError(
             "The task's observations are not numbers. Wrap it so that they are, for example with "
             "gymnasium.wrappers.FilterObservation."
         )
-    return flat
+    return cells

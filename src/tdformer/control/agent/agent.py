@@ -10,22 +10,16 @@ import torch
 from gymnasium.vector import VectorEnv
 from numpy.typing import NDArray
 
-from tdformer.control.agent.experience import Experience
-from tdformer.control.agent.learners import KernelLearner, Learner
+from tdformer.control.agent.actions import Actions
+from tdformer.control.agent.experience import Experience, Rows
+from tdformer.control.agent.learners import LEAST_STEPS, KernelLearner, Learner
 from tdformer.control.agent.names import Names, as_rows
-from tdformer.control.agent.spaces import (
-    Actions,
-    checked,
-    columns_of,
-    described,
-    flat,
-    restored,
-    shaped,
-)
+from tdformer.control.agent.spaces import cells_of, checked, columns_of, member_of
+from tdformer.control.agent.stored_spaces import described, restored
 from tdformer.control.agent.table import TableLearner
-from tdformer.control.agent.tuning import TUNING
 from tdformer.logs.loading import as_scan, load
 from tdformer.logs.trajectories import Trajectories
+from tdformer.policies.names import is_bare
 from tdformer.support.checks import real, require, require_whole
 from tdformer.support.files import writable_file
 from tdformer.support.messages import InputError, option
@@ -60,16 +54,20 @@ class Agent:
     ) -> None:
         require(option("gamma"), gamma, 0 <= real(gamma) < 1, "a discount from 0 to below 1")
         require_whole(option("seed"), seed, least=0)
-        self._spaces = (observation_space, action_space)
+        self._observation_space = observation_space
+        self._action_space = action_space
         self._gamma = gamma
         self._seed = int(seed)
         self._columns = columns_of(observation_space, "observation")
         self._actions = Actions(columns_of(action_space, "action"))
         self._experience = Experience(self._columns, self._actions)
-        kind = TableLearner if TableLearner.suits(self._columns, self._actions) else KernelLearner
-        self._learner: Learner = kind(self._experience, float(gamma), self._seed)
+        self._learner: Learner
+        if TableLearner.suits(self._columns, self._actions):
+            self._learner = TableLearner(self._experience, gamma=float(gamma))
+        else:
+            self._learner = KernelLearner(self._experience, gamma=float(gamma), seed=self._seed)
         self._rng = np.random.default_rng(seed)
-        self._inputs: tuple[Any, ...] = ()
+        self._inputs: tuple[Any, ...] = ()  # the files of its log, which `save` must not replace
         self._names = Names.of_space(observation_space)
         # What `act` was last given, and a copy of its columns at that time.
         self._acted_on: tuple[Any, NDArray[np.float64]] | None = None
@@ -82,11 +80,14 @@ class Agent:
         Without exploring it is deterministic. The first such call after new steps plans for a few
         seconds.
         """
-        cells = flat(observation)
-        rows = torch.from_numpy(checked(cells[None], self._columns, "observation"))
-        self._acted_on = observation, cells
-        chosen = self._learner.explore(rows, self._rng) if explore else self._learner.exploit(rows)
-        return shaped(self._spaces[1], iter(self._actions.decoded(chosen)[0].tolist()))
+        row = self._observation_row(observation)
+        self._acted_on = (observation, row.copy())
+        if explore:
+            encoded = self._learner.explore(torch.from_numpy(row), self._rng)
+        else:
+            encoded = self._learner.exploit(torch.from_numpy(row))
+        cells = self._actions.decoded(encoded)[0].tolist()
+        return member_of(self._action_space, iter(cells))
 
     def observe(
         self,
@@ -98,18 +99,24 @@ class Agent:
         truncated: bool,
     ) -> None:
         """Add a step to the context. Now and then this plans afresh, for a second or so."""
-        paid = flat(reward)
-        require("The reward", reward, paid.size == 1 and math.isfinite(paid[0]), "a finite number")
-        now, after = (
-            checked(flat(x)[None], self._columns, "observation")[0]
-            for x in (observation, next_observation)
-        )
+        rewards = cells_of(reward)
+        is_one_number = rewards.size == 1 and math.isfinite(rewards[0])
+        require("The reward", reward, is_one_number, "a finite number")
+        before = self._observation_row(observation)
+        after = self._observation_row(next_observation)
         # A task that changes its observation in place has by now made it the next one.
-        if self._acted_on and self._acted_on[0] is observation and np.array_equal(now, after):
-            now = self._acted_on[1]
-        taken = checked(flat(action)[None], self._actions.columns, "action")[0]
-        flags = bool(terminated), bool(truncated)
-        self._experience.extend(np.concatenate([now, taken, paid, after, flags])[None])
+        if self._acted_on and self._acted_on[0] is observation and np.array_equal(before, after):
+            before = self._acted_on[1]
+        taken = cells_of(action, self._action_space)[None]
+        step = Rows(
+            observations=before,
+            actions=checked(taken, self._actions.columns, "action"),
+            rewards=rewards,
+            next_observations=after,
+            terminated=np.array([bool(terminated)]),
+            truncated=np.array([bool(truncated)]),
+        )
+        self._experience.extend(np.column_stack(step))
         self._acted_on = None
         self._learner.update()
 
@@ -121,16 +128,18 @@ class Agent:
         """
         require_whole(option("steps"), steps)
         self._check_task(env)
-        returns = list[float]()
+        returns: list[float] = []
         total = 0.0
         observation = env.reset(seed=int(self._rng.integers(2**31)))[0]
         with progress_bar("Learning", steps, progress) as advance:
             for _ in range(steps):
                 action = self.act(observation)
-                before, taken = flat(observation), flat(action)  # a task may change both in place
+                # These are copies, since a task may change both in place.
+                before = cells_of(observation, self._observation_space)
+                taken = cells_of(action, self._action_space)
                 observation, reward, terminated, truncated, _ = env.step(action)
                 self.observe(before, taken, reward, observation, terminated, truncated)
-                total += float(flat(reward)[0])
+                total += float(cells_of(reward)[0])
                 advance(1)
                 if terminated or truncated:
                     returns.append(total)
@@ -150,7 +159,7 @@ class Agent:
         writable_file(path, self._inputs, AGENT.noun)
         try:
             # A loaded agent then seldom has to plan, and saving after every step stays quick.
-            self._learner.settle(least_new=TUNING.least_steps)
+            self._learner.settle(least_new=LEAST_STEPS)
         finally:
             self._write(path)
 
@@ -158,8 +167,8 @@ class Agent:
         """The best actions as its log holds them: (N,) for one label, and otherwise (N, k)."""
         rows = checked(as_rows(observations, self._names), self._columns, "observation")
         parts = torch.from_numpy(rows).split(_STATES_AT_ONCE)
-        found = self._actions.decoded(torch.cat([self._learner.exploit(x) for x in parts])).numpy()
-        return found[:, 0].astype(int) if self._has_one_label else found
+        encoded = torch.cat([self._learner.exploit(part) for part in parts])
+        return self._as_logged(self._actions.decoded(encoded).numpy())
 
     def __repr__(self) -> str:
         return f"Agent(steps={len(self._experience)}, gamma={self._gamma})"
@@ -168,12 +177,12 @@ class Agent:
         """Save it as it is, with no more planning."""
         learner, tensors = self._learner.stored()
         description = {
-            "spaces": [described(space) for space in self._spaces],
+            "spaces": [described(self._observation_space), described(self._action_space)],
             "gamma": float(self._gamma),
             "seed": self._seed,
             "generator": self._rng.bit_generator.state,
             "learner": learner,
-            "names": self._names and asdict(self._names),
+            "names": asdict(self._names) if self._names else None,
         }
         steps = {"steps": torch.from_numpy(self._experience.table)}
         AGENT.write(path, description, steps | prefixed("learner.", tensors), self._inputs)
@@ -181,9 +190,15 @@ class Agent:
     def _arrays(self) -> dict[str, NDArray[Any]]:
         """Return its steps in the D4RL layout."""
         arrays = self._experience.arrays()
-        if self._has_one_label:
-            arrays["actions"] = arrays["actions"][:, 0].astype(int)
-        return arrays
+        return arrays | {"actions": self._as_logged(arrays["actions"])}
+
+    def _as_logged(self, actions: NDArray[Any]) -> NDArray[Any]:
+        return actions[:, 0].astype(int) if self._has_one_label else actions
+
+    def _observation_row(self, observation: Any) -> NDArray[np.float64]:
+        """Return one observation as a checked copy, (1, d)."""
+        cells = cells_of(observation, self._observation_space)
+        return checked(cells[None], self._columns, "observation")
 
     def _check_task(self, env: Any) -> None:
         if isinstance(env, VectorEnv) or hasattr(env, "step_async"):  # as Stable-Baselines3's have
@@ -196,9 +211,10 @@ class Agent:
                 f"A {type(env).__name__} is no Gymnasium environment. Give one, such as "
                 "gymnasium.make('CartPole-v1')."
             )
-        observed = columns_of(env.observation_space, "observation")
-        acted = columns_of(env.action_space, "action")
-        if (observed, acted) != (self._columns, self._actions.columns):
+        # A Dict is read by its keys, so the task's may be in another order than the agent's.
+        task_columns = columns_of(env.observation_space, "observation")
+        task_columns += columns_of(env.action_space, "action")
+        if sorted(task_columns) != sorted(self._columns + self._actions.columns):
             raise InputError(
                 "The task's spaces are not those that the agent was made for. Make an agent from "
                 "env.observation_space and env.action_space."
@@ -209,33 +225,47 @@ class Agent:
         return len(self._actions.columns) == 1 and self._actions.columns[0].labels > 0
 
     def _start_from(self, log: Trajectories) -> None:
-        """A cut-off row with no next state teaches nothing. The row before takes its flag."""
+        order = list(range(len(log.state_names)))
+        if self._names and len(order) == len(self._columns):
+            order = self._names.places_in(log.state_names) or order
+        self._experience.extend(self._steps_of(log, order))
+        self._inputs = log._origin.files
+        if not (self._names and is_bare(log.state_names)):  # a Dict's keys say more than numbers
+            self._names = Names.of_log(log, order)
+        self._learner.update()
+
+    def _steps_of(self, log: Trajectories, order: list[int]) -> NDArray[np.float64]:
+        """Return the log as rows of the experience, with its state columns in that order."""
         if log.actions is None or log.actions.dtype.kind not in "biuf":
             raise InputError(
                 "The log has no actions as numbers. Give those of the action space, and name their "
                 f"columns with {option('action')}."
             )
-        order = list(range(len(log.state_names)))
-        if self._names and len(order) == len(self._columns):
-            order = self._names.places_in(log.state_names) or order
-        states = checked(log.observations[:, order], self._columns, "log's observation")
-        taken = checked(log.actions.reshape(len(log), -1), self._actions.columns, "log's action")
-        after = log.next_observations[:, order]
-        ends = log.terminated
-        is_known = ~np.isnan(after).any(axis=1)
-        checked(after[is_known], self._columns, "log's next observation")
-        cuts = log.truncated | np.roll(~(is_known | ends), -1)
-        rows = np.column_stack([states, taken, log._to_maximise().rewards, after, ends, cuts])
-        self._experience.extend(rows[is_known | ends])
-        self._inputs = log._origin.files
-        self._names = Names.of_log(log, order)
-        self._learner.update()
+        observations = checked(log.observations[:, order], self._columns, "log's observation")
+        actions = checked(log.actions.reshape(len(log), -1), self._actions.columns, "log's action")
+        next_observations = log.next_observations[:, order]
+        has_next = ~np.isnan(next_observations).any(axis=1)
+        checked(next_observations[has_next], self._columns, "log's next observation")
+
+        # A cut-off row with no next state teaches nothing. The row before takes its flag.
+        is_kept = has_next | log.terminated
+        steps = Rows(
+            observations=observations,
+            actions=actions,
+            rewards=log._to_maximise().rewards,
+            next_observations=next_observations,
+            terminated=log.terminated,
+            truncated=log.truncated | np.roll(~is_kept, -1),
+        )
+        table: NDArray[np.float64] = np.column_stack(steps)[is_kept]
+        return table
 
 
 def load_agent(path: str | os.PathLike[str]) -> Agent:
     """Read what `Agent.save` wrote. It goes on exactly as the original would have."""
     stored, tensors = AGENT.read(path)
-    agent = Agent(*map(restored, stored["spaces"]), gamma=stored["gamma"], seed=stored["seed"])
+    observation_space, action_space = map(restored, stored["spaces"])
+    agent = Agent(observation_space, action_space, gamma=stored["gamma"], seed=stored["seed"])
     agent._rng.bit_generator.state = stored["generator"]
     if names := stored.get("names"):
         agent._names = Names(**names)

@@ -7,21 +7,33 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tdformer.control.agent.spaces import Actions, Column, as_points
+from tdformer.control.agent.actions import Actions
+from tdformer.control.agent.spaces import Column, as_points
+from tdformer.world.attention.fitting import Sample
+
+Floats = NDArray[np.float64]
 
 
-class Steps(NamedTuple):
-    """Steps have states as points, and actions as the agent encodes them.
+class Rows(NamedTuple):
+    """Rows are N steps in the task's own units. Side by side, the fields make the stored table.
 
-    The next state of a termination is NaN if a log did not have it.
+    Attributes:
+        observations, next_observations: (N, d). That after a termination may be NaN.
+        actions: (N, k).
+        rewards, terminated, truncated: (N,). A flag is 0 or 1.
     """
 
-    states: Tensor
-    actions: Tensor
-    rewards: Tensor
-    next_states: Tensor
-    terminated: Tensor
-    is_first: Tensor
+    observations: NDArray[Any]
+    actions: NDArray[Any]
+    rewards: NDArray[Any]
+    next_observations: NDArray[Any]
+    terminated: NDArray[Any]
+    truncated: NDArray[Any]
+
+    @property
+    def is_last(self) -> NDArray[Any]:
+        """Flag the steps that ended an episode, in either way."""
+        return (self.terminated > 0) | (self.truncated > 0)
 
 
 class Experience:
@@ -31,53 +43,77 @@ class Experience:
         self.columns = columns
         self.actions = actions
         self._count = 0
-        self._edges = np.cumsum([len(columns), len(actions.columns), 1, len(columns), 1])
-        self._table = np.zeros((0, self._edges[-1] + 1))
+        self._table = np.zeros((0, 2 * len(columns) + len(actions.columns) + 3))
 
     def __len__(self) -> int:
         return self._count
 
     @property
-    def table(self) -> NDArray[np.float64]:
-        """Each row has an observation, action, reward, next observation and the two flags."""
+    def table(self) -> Floats:
+        """Return a row for each step, with the fields of `Rows`."""
         return self._table[: self._count]
-
-    def extend(self, rows: NDArray[np.float64]) -> None:
-        """An episode that the new rows do not go on with counts as cut off."""
-        count = self._count + len(rows)
-        width, _, start, stop, _ = self._edges
-        if self._count and not (last := self.table[-1])[-2:].any():
-            last[-1] = not np.array_equal(last[start:stop], rows[0, :width])
-        if count > len(self._table):
-            self._table = np.pad(self.table, ((0, 2 * count - self._count), (0, 0)))
-        self._table[self._count : count], self._count = rows, count
-
-    def arrays(self) -> dict[str, NDArray[Any]]:
-        """The arrays have the D4RL layout. An episode that is still running counts as cut off."""
-        states, actions, rewards, after, ends, cuts = np.split(self.table.copy(), self._edges, 1)
-        cuts[-1:] = 1
-        return {
-            "observations": states,
-            "actions": actions,
-            "rewards": rewards[:, 0],
-            "next_observations": after,
-            "terminals": ends[:, 0] > 0,
-            "timeouts": cuts[:, 0] > ends[:, 0],
-        }
-
-    def steps(self, rows: NDArray[np.int64]) -> Steps:
-        parts = map(torch.from_numpy, np.split(self.table[rows], self._edges, axis=1))
-        states, actions, rewards, after, ends, _ = parts
-        is_first = torch.from_numpy(self.table[rows - 1, -2:].any(axis=1) | (rows == 0))
-        states, after = (as_points(self.columns, x) for x in (states, after))
-        taken = self.actions.encoded(actions)
-        return Steps(states, taken, rewards[:, 0], after, ends[:, 0] > 0, is_first)
 
     @property
     def episodes(self) -> int:
-        return int(self.table[:, -2:].any(axis=1).sum())
+        """Return how many have ended."""
+        return int(self.fields(self.table).is_last.sum())
 
     @property
     def longest_episode(self) -> int:
-        lasts = np.flatnonzero(self.table[:, -2:].any(axis=1))
-        return int(np.diff(lasts, prepend=-1, append=self._count - 1).max())
+        last_steps = np.flatnonzero(self.fields(self.table).is_last)
+        return int(np.diff(last_steps, prepend=-1, append=self._count - 1).max())
+
+    def fields(self, table: Floats) -> Rows:
+        """Return views of the parts of some rows of the table."""
+        width = len(self.columns)
+        reward_column = width + len(self.actions.columns)
+        return Rows(
+            observations=table[:, :width],
+            actions=table[:, width:reward_column],
+            rewards=table[:, reward_column],
+            next_observations=table[:, reward_column + 1 : -2],
+            terminated=table[:, -2],
+            truncated=table[:, -1],
+        )
+
+    def extend(self, table: Floats) -> None:
+        """Add those rows. An episode that they do not go on with counts as cut off."""
+        latest = self.fields(self.table[-1:])
+        if self._count and not latest.is_last[0]:
+            first_observation = self.fields(table).observations[0]
+            latest.truncated[0] = not np.array_equal(latest.next_observations[0], first_observation)
+
+        count = self._count + len(table)
+        if count > len(self._table):
+            self._table = np.pad(self.table, ((0, 2 * count - self._count), (0, 0)))
+        self._table[self._count : count] = table
+        self._count = count
+
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        """Return a copy in the D4RL layout. An episode that is still running counts as cut off."""
+        steps = self.fields(self.table.copy())
+        steps.truncated[-1:] = 1
+        return {
+            "observations": steps.observations,
+            "actions": steps.actions,
+            "rewards": steps.rewards,
+            "next_observations": steps.next_observations,
+            "terminals": steps.terminated > 0,
+            "timeouts": steps.truncated > steps.terminated,
+        }
+
+    def sample(self, rows: NDArray[np.int64]) -> Sample:
+        """Return those steps as a model reads them: with one-hot labels, and encoded actions."""
+        steps = self.fields(self.table[rows])
+        return Sample(
+            states=as_points(self.columns, torch.from_numpy(steps.observations)),
+            actions=self.actions.encoded(torch.from_numpy(steps.actions)),
+            rewards=torch.from_numpy(steps.rewards),
+            next_states=as_points(self.columns, torch.from_numpy(steps.next_observations)),
+            terminated=torch.from_numpy(steps.terminated > 0),
+        )
+
+    def is_first(self, rows: NDArray[np.int64]) -> Tensor:
+        """Flag those of the steps that began an episode."""
+        follows_an_end = self.fields(self.table[rows - 1]).is_last
+        return torch.from_numpy(follows_an_end | (rows == 0))

@@ -1,75 +1,159 @@
-"""Imagined steps are the model's mean, plus what it missed on a real step nearby.
+"""The agent's two uses of a rollout: tokens for the TD layers, and the trial of a plan."""
 
-That brings back the noise and the impacts which a smooth fit blurs.
-"""
-
+from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tdformer.control.agent.attention import nearest
-from tdformer.control.agent.model import Fitted
-from tdformer.control.agent.spaces import Actions
-from tdformer.control.agent.tuning import TUNING
-from tdformer.models.adaptive.heads import spread_out
+from tdformer.control.agent.actions import Actions
+from tdformer.control.agent.plan import Plan
+from tdformer.control.agent.visited import Visited
+from tdformer.world.attention.fitting import Fitted
+from tdformer.world.attention.model import AttentionModel, AttentionState
+from tdformer.world.base import ModelState
+from tdformer.world.rollouts import Act, Moment, Rollout
+
+_WINDOW = 25  # steps of each run, in one round of policy iteration
+_CHANCE_TO_CARRY_ON = 0.5  # from where the last round left a run
+_TRACE = 0.93  # λ
+_SLIP = 0.05  # the chance of a random action, which leaves a safety margin
+
+_TRIALS = 48  # imagined episodes for each plan
+_LONGEST_TRIAL = 400
+_NEGLIGIBLE_CHANCE = 1e-3  # that a trial is still going
 
 
-class Drawn(NamedTuple):
-    """An imagined step has its reward, its next state and the chance that it ends the episode."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class World:
+    """A world is all that planning takes from one sample of the agent's experience."""
 
+    fitted: Fitted
+    visited: Visited
+    model: AttentionModel
+    actions: Actions
+
+    def rollout(self, states: Tensor, act: Act, rng: np.random.Generator) -> Rollout:
+        """Begin a noisy run at each of these standardised states."""
+        model = self.model
+        return Rollout(model, model.at(states), act, lambda x: model.shared_draws(len(x), rng))
+
+
+class Tokens(NamedTuple):
+    """Tokens are N imagined steps under the greedy action, with standardised states.
+
+    Attributes:
+        states, next_states: (N, d).
+        rewards: (N,).
+        discounts: γ times the chance that the episode goes on, (N,).
+        traces: γλ if the next token continues this one, and otherwise 0, (N,).
+    """
+
+    states: Tensor
     rewards: Tensor
     next_states: Tensor
-    ending: Tensor
+    discounts: Tensor
+    traces: Tensor
 
 
-class World:
-    """A world draws start states and steps from one fit, and tells how novel a state is."""
+def imagine_tokens(
+    plan: Plan, world: World, positions: Tensor, rng: np.random.Generator
+) -> tuple[Tokens, Tensor]:
+    """Roll the plan out for a window of steps. A run whose episode ends starts afresh.
 
-    def __init__(self, fit: Fitted, actions: Actions, rng: np.random.Generator) -> None:
-        self.fit = fit
-        self.model = fit.model
-        self.actions = actions
-        steps = fit.steps
-        expected, rewards = fit.expected
-        count = min(TUNING.landmarks, len(steps.states) // 4 + 1)
-        self._landmarks = steps.states[spread_out(steps.states, count, rng)]
-        cell = nearest(steps.states, self._landmarks)[1]
-        # Rare places get more than their share of the starts, and first states a quarter.
-        rarity = torch.bincount(cell)[cell].double().rsqrt()
-        firsts = steps.is_first.double()
-        odds = 3 * rarity / rarity.sum() + firsts / firsts.sum().clamp(min=1)
-        self._odds = (odds / odds.sum()).numpy()
-        # Visited states may lie on a lattice, and a start that is jittered off it is not novel.
-        self._usual = nearest(self.starts(1000, rng), self._landmarks)[0].quantile(0.99).sqrt()
+    Args:
+        positions: where the last round left each run, (runs, d). Some start afresh at once.
 
-        order = torch.from_numpy(rng.permutation(len(cell)))
-        misses = steps.next_states - expected, (steps.rewards - rewards) * ~steps.terminated
-        self._keys = _pairs(steps.states, actions.basis(steps.actions))[order]
-        self._misses = torch.column_stack(misses)[order]
+    Returns:
+        The tokens in order of run and step, and the runs' new positions.
+    """
+    runs = len(positions)
+    fresh = world.visited.starts((_WINDOW + 1) * runs, rng).view(_WINDOW + 1, runs, -1)
+    carries_on = _by_chance(_CHANCE_TO_CARRY_ON, runs, rng)
+    greedy = _Greedy(plan, world)
+    rollout = world.rollout(positions.where(carries_on[:, None], fresh[-1]), greedy, rng)
 
-    def starts(self, count: int, rng: np.random.Generator) -> Tensor:
-        states = self.fit.steps.states[rng.choice(len(self._odds), count, p=self._odds)]
-        noise = torch.from_numpy(rng.standard_normal(states.shape, dtype=np.float32))
-        return self.model.within(states + TUNING.jitter * noise)
+    by_step = []
+    for index, moment in enumerate(islice(rollout, _WINDOW)):
+        step = moment.step
+        after_slips = _after_slips(moment, world, rng)
+        survival = 1 - step.ending.float()
+        goes_on = _by_chance(survival, runs, rng)
+        is_continued = goes_on & (index < _WINDOW - 1)
+        tokens = Tokens(
+            states=_standardised(moment.state),
+            # A slip counts by its expected cost, which has less noise than its draw.
+            rewards=step.amounts[:, 0].float() - _SLIP * greedy.lead_over_random,
+            next_states=_standardised(step.next_state),
+            discounts=plan.gamma * survival,
+            traces=_TRACE * plan.gamma * is_continued.float(),
+        )
+        by_step.append(tokens)
+        rollout.state = world.model.at(after_slips)
+        rollout.restart(~goes_on, world.model.at(fresh[index]))
 
-    def novelty(self, states: Tensor) -> Tensor:
-        """It is 0 as near to the landmarks as start states are, and 1 at twice that distance."""
-        return (nearest(states, self._landmarks)[0].sqrt() / self._usual - 1).clamp(0, 1)
-
-    def step(
-        self, states: Tensor, effects: Tensor, basis: Tensor, rng: np.random.Generator
-    ) -> Drawn:
-        """The real step is the nearest in a random part of all, so that it varies between calls."""
-        count = min(len(self._keys) // 2 + 1, TUNING.neighbours)
-        first = int(rng.integers(len(self._keys) - count + 1))
-        rows = first + nearest(_pairs(states, basis), self._keys[first : first + count])[1]
-        found = (basis[:, None] @ effects)[:, 0] + self._misses[rows]
-        after = self.model.within(states + found[:, :-1])
-        ending, payoffs = self.model.endings(after)
-        return Drawn(found[:, -1] + ending * payoffs, after, ending)
+    by_run = (torch.stack(field, dim=1).flatten(0, 1) for field in zip(*by_step, strict=True))
+    return Tokens(*by_run), _standardised(rollout.state)
 
 
-def _pairs(states: Tensor, basis: Tensor) -> Tensor:
-    return torch.cat([states, TUNING.action_weight * basis], dim=1)
+def trial_return(plan: Plan, world: World, steps: int, rng: np.random.Generator) -> float:
+    """Return a plan's mean total reward over that many steps from real first states.
+
+    The world may be newer than the plan's own dynamics.
+    """
+
+    def act(state: ModelState, runs: Tensor) -> Tensor:
+        return plan.act(state.observations, world.actions)
+
+    rollout = world.rollout(world.visited.first_states(_TRIALS, rng), act, rng)
+    survival = torch.ones(_TRIALS, dtype=torch.float64)
+    total = 0.0
+    for moment in islice(rollout, min(steps, _LONGEST_TRIAL)):
+        total += float(survival @ moment.step.amounts[:, 0])
+        survival = survival * (1 - moment.step.ending)
+        if survival.max() < _NEGLIGIBLE_CHANCE:
+            break
+    return total / _TRIALS
+
+
+class _Greedy:
+    """It takes the best actions of a plan that was made for the world's own dynamics.
+
+    Attributes:
+        lead_over_random: the best Q less the mean Q in each of the latest states, (N,).
+    """
+
+    lead_over_random: Tensor
+
+    def __init__(self, plan: Plan, world: World) -> None:
+        self._plan = plan
+        self._model = world.model
+        self._actions = world.actions
+
+    def __call__(self, state: ModelState, runs: Tensor) -> Tensor:
+        q = self._plan.q(self._model.predict(state), self._actions.probes)
+        self.lead_over_random = q.amax(dim=1) - q.mean(dim=1)
+        return self._actions.best(q)
+
+
+def _after_slips(moment: Moment, world: World, rng: np.random.Generator) -> Tensor:
+    """Return the next states (N, d), with a few moved to where a random action would have led."""
+    actions = world.actions
+    runs = len(moment.runs)
+    random_actions = actions.random(runs, rng)
+    slips = _by_chance(_SLIP, runs, rng)
+    taken = random_actions.where(slips[:, None], moment.actions)
+    change_of_basis = actions.basis(taken) - actions.basis(moment.actions)
+    shifts = world.model.predict(moment.state).under(change_of_basis)[:, :-1]
+    return world.model.dynamics.within_range(_standardised(moment.step.next_state) + shifts)
+
+
+def _by_chance(chance: float | Tensor, count: int, rng: np.random.Generator) -> Tensor:
+    return torch.from_numpy(rng.random(count)) < chance
+
+
+def _standardised(state: ModelState) -> Tensor:
+    assert isinstance(state, AttentionState)
+    return state.standardised

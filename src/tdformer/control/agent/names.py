@@ -1,7 +1,6 @@
 """An agent that knows what its columns are called finds them in a table by name."""
 
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,17 +8,14 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
-from tdformer.control.agent.spaces import parts_of, width_of
-from tdformer.logs.columns.table import canonical
 from tdformer.logs.formats.sources import is_named, open_columns
 from tdformer.logs.trajectories import Trajectories
+from tdformer.policies.flattening import entries_of, names_of
+from tdformer.policies.names import by_name, is_bare, places_of
 from tdformer.policies.observations import Observations
-from tdformer.support.messages import InputError, listed, option, quoted
+from tdformer.support.messages import InputError, listed, quoted
 
 Table = dict[str, NDArray[Any]]
-
-# Such a name gives only a column's place, as in `observations[3]` or `obs_3`.
-_PLACE = re.compile(r"(obs|observations?|states?|column)?(_?\d*|\[\d+\])")
 
 
 @dataclass(frozen=True)
@@ -40,49 +36,46 @@ class Names:
     def of_space(cls, space: Any) -> "Names | None":
         if not isinstance(space, spaces.Dict):
             return None
-        return cls(list(_keys(space)), labels={}, are_required=False)
+        return cls(list(names_of(space)), labels={}, are_required=False)
 
     @classmethod
     def of_log(cls, log: Trajectories, order: Sequence[int]) -> "Names":
         """Take the names of the log's state columns, in that order."""
         names = log.state_names
         categories = zip(names, log._schema._categories, strict=True)
-        labels = {name: list(own) for name, own in categories if own}
+        labels = {name: list(texts) for name, texts in categories if texts}
         return cls([names[i] for i in order], labels, are_required=True)
 
     def places_in(self, names: Sequence[str]) -> list[int] | None:
         """Return where each column is among those names, or None if they must go by position."""
-        for spelled in (str, canonical):  # the exact name comes first, since `V` may not be `v`
-            places = {spelled(name): i for i, name in enumerate(names)}
-            if all(spelled(name) in places for name in self.columns):
-                return [places[spelled(name)] for name in self.columns]
-        is_one_column = len(names) == len(self.columns) == 1
-        if not self.are_required or is_one_column or _are_places(names, self.columns):
+        if len(names) == len(self.columns) == 1:
+            return [0]
+        if self.are_required:
+            return places_of(self.columns, names)
+        if is_bare(names) and set(names) != set(self.columns):  # a key 0 is not `observations[0]`
             return None
-        raise InputError(
-            f"The agent reads the columns {listed(self.columns)}, and was given {listed(names)}. "
-            f"Give those, and in a log name them with {option('state')}."
-        )
+        places = [x for x in by_name(tuple(self.columns), tuple(names)) if x is not None]
+        return places if len(set(places)) == len(self.columns) else None
 
     def as_numbers(self, name: str, cells: NDArray[Any]) -> NDArray[Any]:
+        """Return a column with any text replaced by the numbers that stand for it."""
         if name not in self.labels or cells.dtype.kind in "biuf":
             return cells
         codes = {label: code for code, label in enumerate(self.labels[name])}
-        for unknown in set(cells.tolist()) - set(codes):
+        texts = cells.tolist()
+        unknown = [text for text in texts if text not in codes]
+        if unknown:
             raise InputError(
-                f"The agent has never seen {quoted(unknown)} as {quoted(name)}. Give one of "
+                f"The agent has never seen {quoted(unknown[0])} as {quoted(name)}. Give one of "
                 f"{listed(codes)}."
             )
-        return np.array([codes[label] for label in cells.tolist()])
+        return np.array([codes[text] for text in texts])
 
 
 def as_rows(observations: Any, names: Names | None) -> NDArray[np.float64]:
     """Return observations as numbers (N, d), by name where both sides have names."""
-    table = _as_table(observations) if names else None
-    if names and table and (places := names.places_in(list(table))) is not None:
-        cells = list(table.values())
-        found = zip(names.columns, places, strict=True)
-        observations = np.column_stack([names.as_numbers(name, cells[i]) for name, i in found])
+    if names:
+        observations = _in_order_of(names, observations)
     remedy = "Give an array of numbers (N, d), with a row for each observation."
     try:
         rows = np.array(observations, dtype=np.float64)
@@ -93,35 +86,26 @@ def as_rows(observations: Any, names: Names | None) -> NDArray[np.float64]:
     return rows.reshape(len(rows), -1)
 
 
-def _as_table(observations: Any) -> Table | None:
-    """Return each single column by its name, or None for a plain array."""
+def _in_order_of(names: Names, observations: Any) -> Any:
+    """Return the named columns of a table. What goes by position is returned as it is."""
+    table = _as_table(observations)
+    places = names.places_in(list(table)) if table else None
+    if places is None:
+        return observations
+    cells = list(table.values())
+    matches = zip(names.columns, places, strict=True)
+    return np.column_stack([names.as_numbers(name, cells[place]) for name, place in matches])
+
+
+def _as_table(observations: Any) -> Table:
+    """Return each single column by its name. A plain array has none."""
     if isinstance(observations, Observations):
         return {name: observations[name] for name in observations._names}
-    if not is_named(observations):
-        return None
     table: Table = {}
-    with open_columns(observations) as columns:
-        for name in columns.names:
-            array = columns.array(name)
-            entries = [array] if array.ndim == 1 else list(array.T)
-            table |= dict(zip(_entries(name, len(entries)), entries, strict=True))
+    if is_named(observations):
+        with open_columns(observations) as columns:
+            for name in columns.names:
+                array = columns.array(name)
+                entries = [array] if array.ndim == 1 else list(array.T)
+                table |= dict(zip(entries_of(name, len(entries)), entries, strict=True))
     return table
-
-
-def _keys(space: Any, above: str = "") -> Iterator[str]:
-    for key, part in parts_of(space):
-        if isinstance(part, spaces.Dict):
-            yield from _keys(part, f"{above}{key}.")
-        else:
-            yield from _entries(f"{above}{key}", width_of(part))
-
-
-def _entries(name: str, width: int) -> list[str]:
-    return [name] if width == 1 else [f"{name}[{i}]" for i in range(width)]
-
-
-def _are_places(first: Sequence[str], second: Sequence[str]) -> bool:
-    """Tell whether one side only numbers its columns, so that there are no names to match."""
-    sides = [set(map(canonical, names)) for names in (first, second)]
-    is_numbered = any(all(map(_PLACE.fullmatch, side)) for side in sides)
-    return is_numbered and sides[0].isdisjoint(sides[1])

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from tdformer.logs.streaming.piece import ACTIONS, WEIGHTS, Piece
-from tdformer.models.adaptive.heads import Heads
+from tdformer.models.adaptive.heads import Heads, with_bandwidth
 from tdformer.settings.arguments import Settings
 from tdformer.settings.thresholds import BANDWIDTH, FOLDS, LEAST_GAP
 from tdformer.support.rows import shuffled_distinct
@@ -25,7 +25,7 @@ from tdformer.transitions.scaling import Scaler
 from tdformer.transitions.table import StateTable
 from tdformer.values.critics.base import Critic
 from tdformer.values.critics.table import Table
-from tdformer.values.features.nystrom import Nystrom, with_bandwidth
+from tdformer.values.features.nystrom import Nystrom
 from tdformer.values.held_out import is_clear_gain
 
 _ADVANTAGE_TRACE = 0.98  # one step's error is mostly V's own, where a step changes little

@@ -18,7 +18,7 @@ from tdformer.evaluation.infer.verdict import Verdict
 from tdformer.evaluation.valuation import Valuation
 from tdformer.logs.columns.states import StateSchema
 from tdformer.logs.notes import Note
-from tdformer.models.adaptive.heads import Heads, spread_out
+from tdformer.models.adaptive.heads import Heads, spread_out, with_bandwidth
 from tdformer.models.base import TDTransformer
 from tdformer.models.chain_of_thought import ChainOfThoughtTDTransformer
 from tdformer.models.softmax import SoftmaxTDTransformer
@@ -48,7 +48,7 @@ from tdformer.transitions.totals import steps_worth
 from tdformer.values.critics.base import Critic
 from tdformer.values.critics.kernel import Kernel
 from tdformer.values.critics.table import value_iteration
-from tdformer.values.features.nystrom import Nystrom, with_bandwidth
+from tdformer.values.features.nystrom import Nystrom
 
 _ATTENDED_TOKENS = 3000  # a layer holds a matrix of this many squared
 _THOUGHT_FEATURES = (20, 120)  # the prompt is three times as high

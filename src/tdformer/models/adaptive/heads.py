@@ -140,6 +140,12 @@ class _Matern(torch.autograd.Function):
         return (falling * slopes[0]).mul_(-0.5)
 
 
+def with_bandwidth(metric: Tensor, pool: Tensor, bandwidth: float) -> Tensor:
+    """Scale the metric so that `bandwidth` root-mean-square distances of the pool become 1."""
+    typical = float((2 * (pool @ metric).var(dim=0, correction=0).sum()).sqrt()) or 1.0
+    return metric / (bandwidth * typical)
+
+
 def spread_out(points: Tensor, count: int, rng: np.random.Generator) -> Tensor:
     """Draw indices in proportion to their squared distance from those before (k-means++).
 

@@ -116,9 +116,3 @@ class Nystrom(Design):
 
     def penalty(self) -> Tensor:
         return self.heads.penalty()
-
-
-def with_bandwidth(metric: Tensor, pool: Tensor, bandwidth: float) -> Tensor:
-    """Scale the metric so that `bandwidth` root-mean-square distances of the pool become 1."""
-    typical = float((2 * (pool @ metric).var(dim=0, correction=0).sum()).sqrt()) or 1.0
-    return metric / (bandwidth * typical)

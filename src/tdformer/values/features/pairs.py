@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tdformer.models.adaptive.heads import Heads, spread_out
+from tdformer.models.adaptive.heads import Heads, spread_out, with_bandwidth
 from tdformer.policies.targets import Target
 from tdformer.settings.arguments import Settings
 from tdformer.settings.thresholds import BANDWIDTH
@@ -19,7 +19,7 @@ from tdformer.transitions.actions import ActionSpace, Decisions
 from tdformer.transitions.batch import Batch
 from tdformer.transitions.log import Log
 from tdformer.transitions.neighbours import nearest
-from tdformer.values.features.nystrom import Nystrom, with_bandwidth
+from tdformer.values.features.nystrom import Nystrom
 from tdformer.values.lstd import Design
 
 _METRIC_FLOOR = 0.05  # what mattered little to the logging policy may matter to another
