@@ -61,6 +61,18 @@ def test_padding_by_the_last_row_is_left_out(written):
     assert_read_as(table, written(table.loc[table.index.repeat(1 + spare), BARE + NEXT]))
 
 
+@pytest.mark.parametrize("spare_rows", [0, 4])
+def test_like_episodes_of_one_step_are_no_padding_if_each_has_its_own_id(written, spare_rows):
+    long_one = [(0, 0.0, False), (1, 0.0, False), (2, 1.0, True)]
+    episodes = ([long_one] + 8 * [long_one[-1:]]) * 20
+    rows = [(episode, *row) for episode, own in enumerate(episodes) for row in own]
+    table = pd.DataFrame(rows, columns=["episode", "state", "reward", "terminated"])
+    is_padded = table.terminated & (table.episode % 9 == 0)
+    log = tdformer.load(written(table.loc[table.index.repeat(1 + spare_rows * is_padded)]))
+    assert log.rewards.tolist() == table.reward.tolist()
+    assert log.terminated.tolist() == table.terminated.tolist()
+
+
 @pytest.mark.parametrize("more", [[], NEXT])
 def test_idle_rows_from_a_final_state_to_the_next_start_are_left_out(written, more):
     table = walks(limit=12)

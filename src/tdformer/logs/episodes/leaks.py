@@ -66,7 +66,7 @@ class Rows:
     def left_out(self, kind: str) -> Flags:
         """Return the rows that belong to no episode."""
         if kind == "padding":
-            return _after(self.flagged) & self.flagged & _after(self.repeats)
+            return _after(self.flagged) & self.flagged & _after(self.repeats) & ~self.new_id
         if kind == "lingering":
             return _after(self.terminal & ~self.cut_off) & self.terminal & ~self.new_id
         if kind == "lingering_to_time_out":
@@ -138,6 +138,7 @@ def _after_terminations(rows: Rows, roles: Roles) -> str | Note | None:
     # An end of several steps, at once followed by another: a short episode, or none at all.
     ends = flagged & ~_after(flagged) & ~rows.new_id
     twice, starts = ends & _before(flagged), flagged & ~_before(flagged)
+    twice &= ~_before(rows.new_id)  # a row with an id of its own is an episode, and no padding
     starts[-1] = False
     if _nearly_all(rows.repeats[twice], 1) and 2 * rows.repeats[starts].sum() <= starts.sum():
         return "padding" if (twice & rows.repeats).sum() + flagged.sum() > 2 * ends.sum() else None
