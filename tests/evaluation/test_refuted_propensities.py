@@ -48,11 +48,85 @@ def holds(result, truth):
 @pytest.mark.parametrize("is_table", [True, False])
 def test_even_chances_that_the_logger_did_not_use_are_set_aside(rng, is_table):
     state = rng.integers(-2, 3, ROWS) if is_table else rng.normal(size=ROWS)
-    result = evaluated(bandit(rng, state, 0.1 + 0.8 * expit(3 * state), stated=0.5))
+    table = bandit(rng, state, 0.1 + 0.8 * expit(3 * state), stated=0.5)
+    result = evaluated(table)
     assert [x.code for x in result.warnings] == ["implausible_propensities"]
     assert is_refuted(result)
     assert result.value == pytest.approx(state.mean() - 0.3, abs=0.05)
-    assert np.ptp(result.interval) < 0.15
+    # Each end is that of one reading: the column is wrong, or the state followed the action.
+    by_plain_weighting = table.reward[table.action == 1].mean()
+    assert result.value - 0.1 < result.interval[0] < result.value
+    assert by_plain_weighting < result.interval[1] < by_plain_weighting + 0.15
+
+
+def trial_with_later_column(rng, rows=ROWS):
+    """Action 1 is a coin's toss. It costs 0.3, and raises the chance of `later` from 0.2 to 0.8."""
+    action = rng.integers(2, size=rows)
+    later = 1 * (rng.random(rows) < 0.2 + 0.6 * action)
+    reward = later - 0.3 * action + 0.5 * rng.normal(size=rows)
+    columns = {"site": rng.integers(2, size=rows), "later": later, "action": action}
+    return pd.DataFrame(columns).assign(propensity=0.5, reward=reward, load=2 * later)
+
+
+@pytest.mark.parametrize("estimator", ["auto", "td"])
+def test_a_named_column_that_follows_the_action_leaves_the_truth_in_every_interval(rng, estimator):
+    table = trial_with_later_column(rng)
+    log = tdformer.load(table, state=["site", "later"], outcomes=["load"], one_step=True)
+    policies = {"always": always, "never": lambda states: 0 * always(states)}
+    # Twelve intervals must all hold, hence the level.
+    comparison = QUICK.compare(log, 1, policies, by="site", estimator=estimator, confidence=0.999)
+    for part in [comparison, *comparison.segments.values()]:
+        assert holds(part.results["always"], 0.5)
+        assert holds(part.results["always"].outcomes["load"], 1.6)
+        assert holds(part.results["never"], 0.2)
+        difference = part.difference("always", "never")
+        assert holds(difference, 0.3)
+        assert not difference.clear
+    warnings = comparison.results["always"].warnings
+    (message,) = (x.message for x in warnings if x.code == "implausible_propensities")
+    assert "they are wrong" in message
+    assert "measured after the action" in message
+
+
+def test_a_column_that_follows_a_continuous_action_leaves_the_truth_in_the_interval(rng):
+    action = rng.normal(size=1000)
+    later = action + rng.normal(size=1000)
+    columns = {"state": later, "action": action, "propensity": norm.pdf(action)}
+    table = pd.DataFrame(columns).assign(reward=later + 0.1 * rng.normal(size=1000))
+
+    def policy(states):
+        return torch.distributions.Normal(torch.full((len(states), 1), 0.5), 0.8)
+
+    result = evaluated(table, policy)
+    assert is_refuted(result)
+    assert holds(result, 0.5)
+
+
+def test_refuted_propensities_do_not_hide_a_guess_that_decides(rng):
+    """The column has half of each chance, so weighting by it cancels the tie of `bought`."""
+    bought = rng.integers(2, size=ROWS)
+    chance = 0.3 + 0.4 * bought
+    action = 1 * (rng.random(ROWS) < chance)
+    table = pd.DataFrame({"tier": rng.integers(3, size=ROWS), "action": action, "bought": bought})
+    table["propensity"] = np.where(action, chance, 1 - chance) / 2
+    table["reward"] = bought + rng.normal(size=ROWS)
+    table = table[["tier", "bought", "action", "propensity", "reward"]]
+    result = tdformer.evaluate(tdformer.load(table, one_step=True), 1, policy=always)
+    assert is_refuted(result)
+    assert "guessed_state" in [x.code for x in result.warnings]
+
+
+def test_a_guess_is_judged_in_the_weighted_population(rng):
+    """In the rows as they were drawn, `bought` does not go with the action. By weight it does."""
+    action = rng.integers(2, size=ROWS)
+    bought = rng.integers(2, size=ROWS)
+    table = pd.DataFrame({"tier": rng.integers(3, size=ROWS), "bought": bought, "action": action})
+    table["reward"] = bought + 0.5 * rng.normal(size=ROWS)
+    table["w"] = np.where(bought == action, 3, 1)
+    result = tdformer.evaluate(tdformer.load(table, one_step=True, weight="w"), 1, policy=always)
+    assert "guessed_state" in [x.code for x in result.warnings]
+    assert holds(result, 0.5)
+    assert holds(result, 0.75)
 
 
 def test_the_propensities_of_another_logger_are_refuted(rng):

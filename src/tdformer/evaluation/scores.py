@@ -203,6 +203,8 @@ class Score:
             None if this one is only shown, and answers only if it is asked for.
         is_reserve: it refutes, but answers only if the others fail.
         exact: a value to report in place of the mean, such as a table's own.
+        other_reading: the score under another reading of the log, which the log cannot rule out.
+            It has no say in the value, but the answer's interval holds its interval.
         outcomes: the same estimator's score of each further outcome.
         distribution: makes that of the returns, if the estimator has one.
     """
@@ -218,6 +220,7 @@ class Score:
     refutation: str | None = "estimators_disagree"
     is_reserve: bool = False
     exact: float | None = None
+    other_reading: "Score | None" = None
     outcomes: tuple["Score", ...] = ()
     distribution: MakeDistribution | None = None
 
@@ -259,6 +262,7 @@ class Score:
             unseen=(rise * self.unseen[0], rise * self.unseen[1]),
             checks={code: x.among(episodes) for code, x in self.checks.items()},
             exact=None,
+            other_reading=self.other_reading and self.other_reading.among(episodes),
             outcomes=tuple(x.among(episodes) for x in self.outcomes),
             distribution=distribution,
         )

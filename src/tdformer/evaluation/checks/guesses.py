@@ -13,14 +13,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import dropwhile
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from scipy.special import ndtri
 from torch import Tensor
 
+from tdformer.evaluation.checks.regression import Regression, centred, explained_share, features_of
 from tdformer.evaluation.scores import Shift, Terms
 from tdformer.logs.columns import Floats, Integers
 from tdformer.logs.streaming.piece import LOG_PROPENSITIES, SPARE
@@ -28,16 +27,16 @@ from tdformer.policies.targets import Target
 from tdformer.settings.arguments import Settings
 from tdformer.settings.thresholds import ENOUGH, MATTERS, NEGLIGIBLE, REJECT, SUSPECT
 from tdformer.td.scan import discounted_returns
-from tdformer.transitions.batch import Batch
+from tdformer.transitions import weighted
 from tdformer.transitions.log import Log
 from tdformer.transitions.totals import episode_worth
 
 # Columns that would all leave the state, or all join it.
 Change = tuple[str, ...]
 
-_MOST_COLUMNS, _MOST_LABELS, _RANGES = 24, 12, 4  # these bound the regressions' size
-_MOST_PROBES = 6
-_VALUE = "\0value"
+_MOST_COLUMNS = 24  # those that go most with the action; it bounds the regression's size
+_MOST_PROBES = 6  # constant policies, on which a change is tried
+_VALUE = "\0value"  # the name of the logging policy's value, as a further column
 _REPEATS = 0.9  # the share of a column's variance that shows it to be the action in other units
 
 
@@ -55,7 +54,21 @@ class _Move:
     matters: bool
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
+class _Ties:
+    """These are the columns that go with whether a policy was followed.
+
+    Attributes:
+        closest: those that do so most, in the table's order. No others are looked at.
+        likely, sure: those of them that do so beyond chance, at a lenient and at a strict level.
+    """
+
+    closest: list[str]
+    likely: list[str]
+    sure: set[str]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Guess:
     """A guess has what the log's sample shows of the columns that may belong in the state.
 
@@ -64,6 +77,7 @@ class Guess:
         blocks: the features of those and of the spare ones, each (rows, features).
         later: the columns that stand after the action in the table.
         is_guessed: the taken ones are open to doubt too, and not only the spare ones.
+        trusts_propensities: the log has some, and its actions do not refute them.
         values: gives the logging policy's, of the sample's tokens.
     """
 
@@ -73,26 +87,45 @@ class Guess:
     blocks: Mapping[str, Floats]
     later: list[str]
     is_guessed: bool
+    trusts_propensities: bool
     values: Callable[[], Tensor]
 
     @classmethod
     def of(
-        cls, log: Log, roles: Mapping[str, str], values: Callable[[], Tensor], settings: Settings
+        cls,
+        log: Log,
+        roles: Mapping[str, str],
+        values: Callable[[], Tensor],
+        settings: Settings,
+        trusts_propensities: bool,
     ) -> "Guess | None":
         """Return None if the state was named, or the sample is too small to tell anything."""
         sample = log.sample
         tokens = sample.sources.numpy()
-        spare = {k.removeprefix(SPARE): x for k, x in sample.columns.items() if k.startswith(SPARE)}
+        spare = {
+            name.removeprefix(SPARE): cells
+            for name, cells in sample.columns.items()
+            if name.startswith(SPARE)
+        }
         is_guessed = any(note.kind == "guessed_state" for note in log.totals.notes)
-        if not (log.actions and (spare or is_guessed)) or len(tokens) < ENOUGH:
+        rows_that_count = sample.sample_weights[sample.sources].count_nonzero()
+        if not (log.actions and (spare or is_guessed)) or rows_that_count < ENOUGH:
             return None
-        state = tuple(x.name for x in log.schema.logged)
+
+        state = tuple(column.name for column in log.schema.logged)
         table = log.schema.table(sample.states.numpy())
-        cells = {name: table[name] for name in state if name in table}
-        cells |= {name: x for name, x in spare.items() if name not in state}
-        blocks = {name: _features(x[tokens]) for name, x in cells.items()}
-        later = list(dropwhile(lambda name: roles[name] != "action", roles))
-        return cls(log, settings, state, blocks, later, is_guessed, values)
+        columns = {name: table[name] for name in state if name in table}
+        columns |= {name: cells for name, cells in spare.items() if name not in state}
+        return cls(
+            log=log,
+            settings=settings,
+            state=state,
+            blocks={name: features_of(cells[tokens]) for name, cells in columns.items()},
+            later=list(dropwhile(lambda name: roles[name] != "action", roles)),
+            is_guessed=is_guessed,
+            trusts_propensities=trusts_propensities,
+            values=values,
+        )
 
     def deciding(self) -> tuple[Change, ...]:
         """Return the changes that matter to the value of always taking one action."""
@@ -122,11 +155,12 @@ class Guess:
         actions = self.log.actions
         assert actions
         taken = self.log.sample.actions[self._tokens]
+        weights = torch.from_numpy(self._weights)
         if actions.labels:
-            probes = torch.bincount(taken).argsort(descending=True, stable=True)
+            probes = torch.bincount(taken, weights).argsort(descending=True, stable=True)
         else:
-            mean = taken.mean(dim=0)
-            deviations = torch.diag(taken.std(dim=0))
+            mean = weighted.mean(taken, weights)
+            deviations = torch.diag(weighted.variance(taken, weights).sqrt())
             probes = torch.stack([mean - deviations, mean + deviations], dim=1).flatten(0, 1)
         return actions.embed(probes[:_MOST_PROBES]).numpy()
 
@@ -136,62 +170,115 @@ class Guess:
         Args:
             wanted: the policy's embedded action in each row.
         """
-        ties = _ties(self.blocks, self._taken, wanted, self.log)
-        closest = sorted(ties, key=lambda name: -ties[name])[:_MOST_COLUMNS]
-        tests = sum(x.shape[1] for x in self.blocks.values()) or 1
-        surely_tied = {x for x in closest if ties[x] > -ndtri((1 - REJECT) / 2 / tests)}
-        tied = [x for x in self.blocks if x in closest and ties[x] > ndtri((1 + SUSPECT) / 2)]
-        own = [x for x in self.blocks if x in self.state and x in closest]
-        changes = dict.fromkeys([*self._plausible(own, tied, surely_tied), *known])
+        ties = self._ties(wanted)
+        changes = dict.fromkeys([*self._plausible(ties), *known])
         if not changes:
             return {}
 
         changed = {name for change in changes for name in change}
-        blocks = {name: x for name, x in self.blocks.items() if name in own or name in changed}
-        taken = {name for name in blocks if name in self.state}
-        rough = self.values().numpy()
-        blocks[_VALUE] = _features(rough[self._tokens])[:, :1]
-        regression = _Regression(blocks, self._taken, wanted, self._returns(rough), self._weights)
+        blocks = {
+            name: features
+            for name, features in self.blocks.items()
+            if name in changed or (name in self.state and name in ties.closest)
+        }
+        state = {name for name in blocks if name in self.state}
+        regression = self._regression(blocks, wanted)
 
-        found = {}
+        moves = {}
         for change in changes:
-            leaves = change[0] in self.state
+            leaves_state = change[0] in self.state
             # Beside the state's own value, a spare column cannot stand in for its curvature.
-            columns = taken if leaves or self._steps <= 1 else taken | {_VALUE}
+            needs_value = not leaves_state and self._steps > 1
+            columns = state | {_VALUE} if needs_value else state
             before = regression.terms(columns)
             after = regression.terms(columns ^ set(change))
-            level = SUSPECT if leaves and surely_tied & set(change) else REJECT
-            found[change] = [
+            level = SUSPECT if leaves_state and ties.sure & set(change) else REJECT
+            moves[change] = [
                 self._move(before[:, amount], after[:, amount], level)
                 for amount in range(self.log.amounts)
             ]
-        return found
+        return moves
 
-    def _plausible(self, own: list[str], tied: list[str], surely_tied: set[str]) -> list[Change]:
-        """List the changes to try. Only a column that goes with the action can matter.
+    def _regression(self, blocks: Mapping[str, Floats], wanted: Floats) -> Regression:
+        values = self.values().numpy()
+        return Regression(
+            blocks={**blocks, _VALUE: features_of(values[self._tokens])[:, :1]},
+            taken=self._taken,
+            wanted=wanted,
+            returns=self._returns(values),
+            weights=self._weights,
+        )
 
-        Args:
-            own: the state's columns that go with it most.
-            tied, surely_tied: the columns that do so beyond chance, at two levels.
+    def _ties(self, wanted: Floats) -> _Ties:
+        """Find the columns that go with whether the policy was followed."""
+        followed = self._followed(wanted)
+        t = {name: _largest_t(x, followed, self._weights) for name, x in self.blocks.items()}
+        strongest = sorted(t, key=lambda name: -t[name])[:_MOST_COLUMNS]
+        closest = [name for name in self.blocks if name in strongest]
+        tests = sum(features.shape[1] for features in self.blocks.values()) or 1
+        likely_from = ndtri((1 + SUSPECT) / 2)
+        sure_from = -ndtri((1 - REJECT) / 2 / tests)
+        return _Ties(
+            closest=closest,
+            likely=[name for name in closest if t[name] > likely_from],
+            sure={name for name in closest if t[name] > sure_from},
+        )
+
+    def _followed(self, wanted: Floats) -> Floats:
+        """Return how much better than expected each row's action matches the policy's.
+
+        Under true propensities, no column that was known before the action goes with this.
         """
-        suspects = []
-        if self.is_guessed and own:
-            state = {name: self.blocks[name] for name in own}
-            suspects = _may_follow(state, self.later, self._taken, self.log.sample)
-        left_out = [x for x in tied if x not in self.state]
-        changes = [[x for x in suspects if x in self.later]]
-        if surely_tied:
-            changes.append([x for x in suspects if x in tied])
-        changes += [[x] for x in suspects if x in surely_tied]
-        changes += [[x] for x in left_out]
+        assert self.log.actions
+        match = (wanted * self._taken).sum(axis=1)
+        if self.trusts_propensities and self.log.actions.labels:
+            propensities = np.exp(self.log.sample.columns[LOG_PROPENSITIES][self._tokens])
+            return np.asarray(np.nan_to_num(match / propensities, nan=1))
+        usual_action = np.average(self._taken, axis=0, weights=self._weights)
+        return np.asarray(match - wanted @ usual_action)
+
+    def _plausible(self, ties: _Ties) -> list[Change]:
+        """List the changes to try. Only a column that goes with the action can matter."""
+        own = [name for name in ties.closest if name in self.state]
+        suspects = self._may_follow_action(own) if self.is_guessed and own else []
+        left_out = [name for name in ties.likely if name not in self.state]
+
+        changes = [[name for name in suspects if name in self.later]]
+        if ties.sure:
+            changes.append([name for name in suspects if name in ties.likely])
+        changes += [[name] for name in suspects if name in ties.sure]
+        changes += [[name] for name in left_out]
         changes.append(left_out)
-        return [tuple(x) for x in changes if x]
+        return [tuple(change) for change in changes if change]
+
+    def _may_follow_action(self, names: list[str]) -> list[str]:
+        """Return those of the state's columns that may have been measured after the action.
+
+        In episodes of one step any column may. In longer ones, the step before explains a state.
+        There a suspect is explained better by its own row's action, and either stands later in the
+        table than the action, or all but repeats it.
+        """
+        has_step_before = self.log.sample.discounts.numpy()[self._tokens - 1] > 0
+        rows = np.flatnonzero(has_step_before & (self._weights > 0))
+        if len(rows) < ENOUGH:
+            return names
+        weights = self._weights[rows]
+        step_before = np.hstack([*(self.blocks[name] for name in names), self._taken])[rows - 1]
+
+        def is_suspect(name: str) -> bool:
+            features = self.blocks[name][rows]
+            by_action = explained_share(features, by=self._taken[rows], weights=weights)
+            by_step_before = explained_share(features, by=step_before, weights=weights)
+            return by_action > by_step_before and (name in self.later or by_action > _REPEATS)
+
+        return [name for name in names if is_suspect(name)]
 
     def _move(self, before: Floats, after: Floats, level: float) -> _Move:
         """Judge a move, from each row's term of the mean prediction before and after a change."""
         terms = self._as_terms(after - before)
         noise = self._as_terms(before).half_width(SUSPECT)
-        least = max(MATTERS * noise, NEGLIGIBLE * self._steps * float(after.std()))
+        spread = float(np.sqrt(np.cov(after, aweights=self._weights, ddof=0)))
+        least = max(MATTERS * noise, NEGLIGIBLE * self._steps * spread)
         size = abs(terms.mean)
         return _Move(terms, is_sure=size > terms.half_width(level), matters=size > least)
 
@@ -233,112 +320,10 @@ class Guess:
         return episode_worth(self.log.totals, self.log.discount, self.settings.stages)
 
 
-def _ties(
-    blocks: Mapping[str, Floats], taken: Floats, wanted: Floats, log: Log
-) -> dict[str, float]:
-    """Return each column's largest t, of its covariances with whether the policy was followed.
-
-    Under logged propensities, no column that was known before the action has any.
-    """
-    match = (wanted * taken).sum(axis=1)
-    surprise = match - wanted @ taken.mean(axis=0)
-    if log.propensities and log.actions and log.actions.labels:
-        chances = np.exp(log.sample.columns[LOG_PROPENSITIES][log.sample.sources])
-        surprise = np.nan_to_num(match / chances, nan=1)
-    found = {}
-    for name, features in blocks.items():
-        products = features * (surprise - surprise.mean())[:, None]
-        spreads = np.linalg.norm(products, axis=0).clip(min=1e-9)
-        found[name] = float(np.abs(products.sum(axis=0) / spreads).max(initial=0))
-    return found
-
-
-def _may_follow(
-    state: Mapping[str, Floats], later: list[str], taken: Floats, sample: Batch
-) -> list[str]:
-    """Return the columns that may have been measured after the action.
-
-    In episodes of one step any column may. In longer ones, the step before explains a state.
-
-    There a suspect is explained better by its own row's action, and either stands `later` in the
-    table than that, or all but repeats it.
-    """
-    tokens = sample.sources.numpy()
-    if len(rows := np.flatnonzero(sample.discounts.numpy()[tokens - 1] > 0)) < ENOUGH:
-        return list(state)
-    before = np.hstack([*state.values(), taken])[rows - 1]
-    return [
-        name
-        for name, x in state.items()
-        if _explained(x[rows], taken[rows])
-        > max(_explained(x[rows], before), _REPEATS * (name not in later))
-    ]
-
-
-class _Regression:
-    """This regresses returns on any of the `blocks` of features, from one Gram matrix.
-
-    Args:
-        taken, wanted: the logged action and the policy's, embedded, (rows, features).
-        returns: (rows, amounts).
-        weights: the rows' sample weights.
-    """
-
-    def __init__(
-        self,
-        blocks: Mapping[str, Floats],
-        taken: Floats,
-        wanted: Floats,
-        returns: Floats,
-        weights: Floats,
-    ) -> None:
-        self._owners = ["", *(name for name, x in blocks.items() for _ in x.T)]
-        states = np.hstack([np.ones((len(returns), 1)), *blocks.values()])
-        common = np.argsort(-taken.var(axis=0))[:_MOST_COLUMNS]
-
-        def features(actions: Floats) -> Floats:
-            match = (wanted * actions).sum(axis=1, keepdims=True)
-            return np.hstack([states, states * match, actions[:, common]])
-
-        self._logged = features(taken)
-        self._wanted = features(wanted)
-        self._weights = weights / weights.mean()
-        self._returns = returns - np.average(returns, axis=0, weights=weights)
-        weighted = self._weights[:, None] * self._logged
-        self._gram = weighted.T @ self._logged + np.eye(weighted.shape[1]) / 100
-        self._right_sides = np.column_stack(
-            [weighted.T @ self._returns, self._weights @ self._wanted]
-        )
-
-    def terms(self, names: set[str]) -> Floats:
-        """Return each row's term of the mean prediction at the policy's action, (rows, amounts)."""
-        used = np.ones(len(self._gram), bool)
-        used[: 2 * len(self._owners)] = [x in ("", *names) for x in self._owners] * 2
-        solved = np.zeros_like(self._right_sides)
-        solved[used] = np.linalg.solve(self._gram[np.ix_(used, used)], self._right_sides[used])
-        slopes = solved[:, :-1]
-        adjoint = solved[:, -1:]
-        residuals = self._returns - self._logged @ slopes
-        return np.asarray(self._wanted @ slopes + (self._logged @ adjoint) * residuals)
-
-
-def _features(cells: NDArray[Any]) -> Floats:
-    """Flag a column's commonest labels, or standardise its amounts and flag their ranges."""
-    labels, index, counts = np.unique(cells, return_inverse=True, return_counts=True)
-    if cells.dtype.kind == "U" or len(labels) <= _MOST_LABELS:
-        columns = index[:, None] == np.argsort(-counts)[1 : 2 * _MOST_LABELS]
-    else:
-        known = cells[np.isfinite(cells)].astype(float)
-        amounts = np.nan_to_num(cells, nan=known.mean()).clip(known.min(), known.max())
-        cuts = np.unique(np.quantile(known, np.arange(1, _RANGES) / _RANGES))
-        columns = np.column_stack([amounts, amounts[:, None] > cuts, np.isnan(cells)])
-    varied = columns[:, np.ptp(columns * 1.0, axis=0) > 0] * 1.0
-    return np.asarray((varied - varied.mean(axis=0)) / varied.std(axis=0))
-
-
-def _explained(features: Floats, by: Floats) -> float:
-    """Return the share of the first feature's variance that a linear fit explains."""
-    column = features[:, :1] - features[:, :1].mean(axis=0)
-    by = by - by.mean(axis=0)
-    fitted = by @ np.linalg.lstsq(by.T @ by, by.T @ column)[0]
-    return float(np.square(fitted).sum() / max(np.square(column).sum(), 1e-9))
+def _largest_t(features: Floats, column: Floats, weights: Floats) -> float:
+    """Return the largest t of the features' weighted covariances with a column."""
+    features = centred(features, weights)
+    column = centred(column, weights)
+    products = features * (weights * column)[:, None]
+    standard_errors = np.linalg.norm(products, axis=0).clip(min=1e-9)
+    return float(np.abs(products.sum(axis=0) / standard_errors).max(initial=0))

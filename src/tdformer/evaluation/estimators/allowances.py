@@ -105,15 +105,19 @@ def _with_doubts(score: Score, shifts: list[tuple[Shift, ...]], fit: Fit) -> Sco
     return score.each(doubted)
 
 
-def about_propensities(fit: Fit) -> tuple[Note, ...]:
+def about_propensities(fit: Fit, scores: list[Score]) -> tuple[Note, ...]:
     if not fit.parts.propensities_are_refuted:
         return ()
+    held = ""
+    if any(score.other_reading for score in scores):
+        held = " The interval also holds what plain weighting by them gives."
     message = (
         f"The logged actions refute the propensities in {fit.log.propensities}: in some states, an "
-        "action was taken more often than they allow. They were set aside, so the value assumes "
-        "that the state came before the action, and that nothing else drove it. Check the state "
-        "and that column, or name another with "
-        f"{option('propensity')}. If it is the chance of one of two actions, name that with "
+        "action was taken more often than they allow. Either they are wrong, or the state has a "
+        "column that was measured after the action, and the log cannot tell which. The value "
+        f"assumes that they are wrong, and that only the state drove the action.{held} Leave any "
+        f"such column out of {option('state')}, or name other propensities with "
+        f"{option('propensity')}. If they are the chance of one of two actions, name that with "
         f"{option('propensity_of')}."
     )
     return (Note.worded(Caveat("implausible_propensities", message)),)

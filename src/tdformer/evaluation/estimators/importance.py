@@ -5,74 +5,68 @@ it is once the episode has ended, an estimate is
 
     base + Σ_t γᵗ Σ_i W_it x_it / Σ_i W_it.
 
-For importance weighting x is the reward (Precup et al., 2000). For the doubly robust estimate it is
-the held-out TD error, and the base is the mean V of the starts (Thomas and Brunskill, 2016). V
-stands for what follows a cut-off, and for the doubly robust estimate also for the steps at which
-too few episodes have weight. That part is corrected by the mean TD error under one step's π/μ.
+Here π is the policy's chance of the logged action, and μ the logging policy's, its propensity.
+
+For plain importance weighting x is the reward, and the base is 0 (Precup et al., 2000). For the
+doubly robust estimate x is the held-out TD error, and the base is the mean V of the starts (Thomas
+and Brunskill, 2016). V stands for what follows a cut-off, and in the doubly robust estimate also
+for the steps at which too few episodes have weight. That part is corrected by the *pooled error*,
+the mean TD error of all steps, each under its own π/μ alone.
 """
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from tdformer.evaluation.estimators.base import as_terms, unseen
 from tdformer.evaluation.estimators.distributions import of_episodes
 from tdformer.evaluation.estimators.inquiry import Estimator, Inquiry, Scored
 from tdformer.evaluation.estimators.td import TD
+from tdformer.evaluation.estimators.weighting import (
+    PLAIN,
+    POOLED,
+    ROBUST,
+    SAMPLE_WEIGHT,
+    StepSums,
+    Weigher,
+)
 from tdformer.evaluation.fit.fit import Fit
-from tdformer.evaluation.fit.propensities import Logger, has_outcome_in_state
-from tdformer.evaluation.scores import EITHER, PROPENSITIES, Diagnostics, Score
+from tdformer.evaluation.fit.propensities import Logger
+from tdformer.evaluation.fit.refutation import has_outcome_in_state
+from tdformer.evaluation.scores import EITHER, PROPENSITIES, Bias, Diagnostics, Score, Terms
 from tdformer.logs.notes import Note
-from tdformer.logs.streaming.piece import LOG_PROPENSITIES
 from tdformer.policies.targets import Target
-from tdformer.settings.thresholds import ENOUGH, MATTERS, NOTABLE, REJECT, SURE_ERRORS
-from tdformer.support.devices import moved
+from tdformer.settings.thresholds import ENOUGH, REJECT, SURE_ERRORS
 from tdformer.support.messages import option
-from tdformer.support.parallel import Additive, added
-from tdformer.td.scan import accumulate
-from tdformer.transitions.batch import Batch, Episodes, UnitSums
-from tdformer.transitions.layout import Layout
+from tdformer.transitions.batch import UnitSums
 from tdformer.transitions.totals import Range, steps_worth
 from tdformer.values.critics.base import Solved
-from tdformer.values.lstd import Design
 
-_NAMES = ("importance", "doubly-robust")
+_LONG_EPISODE = 20  # steps; estimated weights seldom reach the end of a longer one
+_RATIO_SLACK = 0.05  # a mean ratio this near to 1 passes, however many rows there are
+_MOSTLY_UNREACHED = 0.5  # of the steps: weights that miss more cannot test another estimator
+
 _CONTRADICTED = (
     "The doubly robust estimate contradicts plain importance weighting, which therefore has no "
     "say. The propensities in {} may be slightly off."
 )
-_LOG_LIMIT = 300.0  # the square of such a weight is still finite
-
-
-def _obstacle(fit: Fit, target: Target) -> str | None:
-    log = fit.log
-    for note in (x for x in log.totals.notes if x.kind == "unused_propensities"):
-        return f"cannot use {note.subjects[0]}. Name it with {option('propensity')} to be shown why"
-    if log.given is not None:
-        return f"follows the logged episodes from their starts. Leave out {option('start_states')}"
-    if log.actions and log.actions.labels:
-        return None
-    if not log.propensities:
-        return f"needs the densities of continuous actions. Name them with {option('propensity')}"
-    if not target.has_density:
-        return "needs the density of a continuous action. Let the policy return a distribution"
-    if fit.clocked(False).parts.propensities_are_refuted:
-        return f"cannot use {log.propensities}, which the logged actions refute. Check that column"
-    return None
 
 
 class Weighting(Estimator):
-    names = _NAMES
+    names = ("importance", "doubly-robust")
 
     def obstacle(self, fit: Fit, target: Target) -> str | None:
-        return _obstacle(fit, target)
+        if obstacle := _obstacle_to_any_weights(fit, target):
+            return obstacle
+        # The chances of discrete actions can be estimated instead, but not densities.
+        if not _is_discrete(fit) and fit.clocked(on_policy=False).parts.propensities_are_refuted:
+            column = fit.log.propensities
+            return f"cannot use {column}, which the logged actions refute. Check that column"
+        return None
 
     def remark(self, fit: Fit, obstacle: str) -> str | None:
         if not fit.log.propensities:
@@ -80,94 +74,270 @@ class Weighting(Estimator):
         return f"The propensities were not used. Weighting {obstacle}."
 
     def score(self, inquiry: Inquiry, target: Target) -> list[Scored]:
-        (of_td,) = inquiry.scores(TD, target)
-        return _score(inquiry.fit, inquiry.solutions[target].solved, of_td.score)
+        fit = inquiry.fit
+        (td,) = inquiry.scores(TD, target)
+        logger = None if fit.trusts_propensities else fit.process.logger
+        weighted = _Weighted.of(fit, inquiry.solutions[target].solved, logger)
+        robust = replace(td.score.each(weighted.doubly_robust), distribution=None)
+        plain = td.score.each(weighted.plain)
+        return [_checked_plain(plain, robust, weighted), Scored(robust)]
 
 
 WEIGHTED = Weighting()
 
 
-def _score(fit: Fit, solved: Solved, td: Score) -> list[Scored]:
-    solution = solved.solution
+def with_refuted_reading(scores: list[Score], inquiry: Inquiry, target: Target) -> list[Score]:
+    """Where the log refutes its propensities, give each score what plain weighting by them says.
+
+    They may be true all the same, if the state holds something that followed the action. Plain
+    weighting reads no state, and would then be the only estimate that is right.
+    """
+    fit = inquiry.fit
+    if not fit.parts.propensities_are_refuted or _obstacle_to_any_weights(fit, target):
+        return scores
+    (td,) = inquiry.scores(TD, target)
+    weighted = _Weighted.of(fit, inquiry.solutions[target].solved, logger=None)
+    readings = [weighted.plain(own, amount) for amount, own in enumerate(td.score.by_amount)]
+
+    def with_reading(score: Score, amount: int) -> Score:
+        return replace(score, other_reading=readings[amount])
+
+    return [score.each(with_reading) for score in scores]
+
+
+def _obstacle_to_any_weights(fit: Fit, target: Target) -> str | None:
     log = fit.log
-    logger = None if fit.trusts_propensities else fit.process.logger
-    # Estimated weights seldom reach the end of a long episode, and are then not worth a pass.
-    is_long = log.totals.rows > ENOUGH * log.totals.episodes
-    passes = solved.passes if logger and is_long else fit.passes
-    given = solution.design, solution.held_out_by_amount, solved.target, log.discount, logger
-    weighting = _Weighting(passes.layout, *given)
-    sums = passes.run("Weighting the episodes", weighting.sums)
+    for note in log.totals.notes:
+        if note.kind == "unused_propensities":
+            column = note.subjects[0]
+            return f"cannot use {column}. Name it with {option('propensity')} to be shown why"
+    if log.given is not None:
+        return f"follows the logged episodes from their starts. Leave out {option('start_states')}"
+    if _is_discrete(fit):
+        return None
+    if not log.propensities:
+        return f"needs the densities of continuous actions. Name them with {option('propensity')}"
+    if not target.has_density:
+        return "needs the density of a continuous action. Let the policy return a distribution"
+    return None
 
-    episodes, tails, *first_values = sums.of_episodes.tolist()
-    weights = sums.weights
-    discounts = log.discount ** torch.arange(len(weights)).double()
-    effective = (weights.square() / sums.squares).nan_to_num(0).clamp(min=1)  # Kish's
-    # Weights that average less than 1 have missed episodes, however even they are.
-    seen = effective * (weights / episodes).clamp(max=1).square()
-    is_reached = (seen >= ENOUGH).cummin(dim=0).values
-    counted = torch.stack([discounts, discounts * is_reached], dim=1)
-    found = passes.run("Weighing the errors", partial(weighting.errors, sums, counted))
-    if passes.kept is not None:
-        passes.kept.forget((solved.target, "steps"))
 
-    length = float(discounts @ sums.steps)
-    tail = tails / episodes
-    shares = (discounts * sums.steps / length).nan_to_num(0)
-    beyond = float(shares[~is_reached].sum())
-    ratio = sums.mean_ratio(fit)
-    steps = min(length / max(episodes - tails, 1), steps_worth(log.discount, fit.settings.stages))
-    means = (sums.terms / weights[:, None, None]).nan_to_num(0, 0, 0)
-    values = (counted[:, None] * means).sum(dim=0).tolist()
-    count = found.sums[:, 0, 3]
+def _is_discrete(fit: Fit) -> bool:
+    return bool(fit.log.actions and fit.log.actions.labels)
 
-    def scored(k: int, theirs: Score, amount: int) -> Score:
-        """Estimate 0 is importance weighting, and 1 is doubly robust. `theirs` is TD's score."""
-        left = 1 - (1 - k * beyond) * (1 - tail)  # the critic's share in the value
-        own = found.sums[:, amount, k]
-        pooled = as_terms(found, found.sums[:, amount, 2])
-        terms = as_terms(found, episodes * own, count).plus(pooled, left * steps)
-        value = k * first_values[amount] / episodes + values[amount][k]
-        value += left * steps * float(sums.pooled_error[amount])
-        terms = terms.at(math.nan if k and math.isnan(theirs.terms.mean) else value)
-        noise = solved.target.noise
-        checked = theirs.diagnostics
-        bias = {name: x * (left if name != noise else 1) for name, x in theirs.bias.items()}
-        bias["few weights"] = np.array([(1 - k) * beyond * np.ptp(fit.own_range(amount))])
-        missed = abs(1 - ratio) if logger and ratio is not None else 0.0
-        # A critic has no memory, so it does not cover what a policy with one does after a cut-off.
-        after = tail * (1 if solved.target.has_memory else checked.uncovered or 0)
-        diagnostics = Diagnostics(
-            unsupported=checked.unsupported,
-            uncovered=min(max(beyond, missed, after), 1),
-            history_gain=tail * checked.history_gain,
-            mean_ratio=None if logger else ratio,
-            effective_episodes=float(1 / (shares / effective).sum()),
-            state_values=np.nan_to_num(checked.state_values).clip(*fit.log_of(amount).bounds),
+
+@dataclass(frozen=True, kw_only=True)
+class _Reach:
+    """This says how far along the episodes the weights reach.
+
+    Attributes:
+        effective: the effective number of episodes at each step, (Σ W)² / Σ W², (T,).
+        shares: each step's share of all the discounted steps, (T,).
+        counted: what each step counts in the two estimates, (T, 2). That is its discount, or for
+            the doubly robust estimate 0 from the first step that too few episodes reach.
+        unreached: the share of the discounted steps from that one on.
+        tail: the mean discount at which episodes are cut off.
+        steps: the discounted steps of an episode that is not cut off.
+    """
+
+    effective: Tensor
+    shares: Tensor
+    counted: Tensor
+    unreached: float
+    tail: float
+    steps: float
+
+    @classmethod
+    def of(cls, sums: StepSums, fit: Fit) -> "_Reach":
+        discounts = fit.log.discount ** torch.arange(len(sums.weights)).double()
+        effective = (sums.weights.square() / sums.squares).nan_to_num(0).clamp(min=1)
+        # Weights that average less than 1 have missed episodes, however even they are.
+        mean_weights = (sums.weights / sums.count).clamp(max=1)
+        is_reached = (effective * mean_weights.square() >= ENOUGH).cummin(dim=0).values
+
+        all_steps = float(discounts @ sums.running)
+        shares = (discounts * sums.running / all_steps).nan_to_num(0)
+        whole_episodes = max(sums.count - sums.tails, 1)
+        most_steps = steps_worth(fit.log.discount, fit.settings.stages)
+        return cls(
+            effective=effective,
+            shares=shares,
+            counted=torch.stack([discounts, discounts * is_reached], dim=1),
+            unreached=float(shares[~is_reached].sum()),
+            tail=sums.tails / sums.count,
+            steps=min(all_steps / whole_episodes, most_steps),
         )
-        # One more episode would weigh 1 / effective at a step.
-        surprises = Range(sums.surprises.low[amount], sums.surprises.high[amount])
-        rare = unseen(float((shares / effective) @ counted[:, k]), surprises, fit, amount)
-        # Without a critic, an error in estimated propensities would go straight into the value.
-        code = ("own_episodes_disagree" if k else None) if logger else "propensities_disagree"
-        # Nor has it anything to say of the steps that its weights do not reach.
-        if diagnostics.mean_ratio is not None or ((logger or not k) and beyond > MATTERS):
-            code = None
-        doubts = diagnostics, bias, rare, left * theirs.lean
-        return Score(_NAMES[k], terms, *doubts, assumes=(PROPENSITIES, EITHER)[k], refutation=code)
 
-    plain, robust = (td.each(partial(scored, k)) for k in range(2))
-    notes: tuple[Note, ...] = ()
-    if not (logger or beyond or has_outcome_in_state(log.sample)):
-        checked = plain.each(partial(_checked_against, robust, fit))
-        if plain.refutation and not checked.refutation:
-            notes = (Note("sentence", (_CONTRADICTED.format(log.propensities),)),)
-        plain = checked
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Weighted:
+    """This has what the two passes found, and makes the scores from it.
+
+    Its methods take TD's score of the same amount, since both estimates rest in part on its critic.
+
+    Attributes:
+        is_estimated: the propensities are a fitted logging policy's, and not the log's.
+        errors: as `Weigher.errors` returns them.
+        mean_ratio: that of π/μ, or None if it is 1 as it should be.
+    """
+
+    fit: Fit
+    target: Target
+    is_estimated: bool
+    sums: StepSums
+    reach: _Reach
+    errors: UnitSums
+    mean_ratio: float | None
+
+    @classmethod
+    def of(cls, fit: Fit, solved: Solved, logger: Logger | None) -> "_Weighted":
+        """Make the two passes. Without a `logger`, the propensities are the log's."""
+        totals = fit.log.totals
+        has_long_episodes = totals.rows > _LONG_EPISODE * totals.episodes
+        # Weights that will not reach far are not worth a pass over more than TD has read.
+        passes = solved.passes if logger and has_long_episodes else fit.passes
+        weigher = Weigher(
+            layout=passes.layout,
+            design=solved.solution.design,
+            held_out=solved.solution.held_out_by_amount,
+            target=solved.target,
+            discount=fit.log.discount,
+            logger=logger,
+        )
+        sums = passes.run("Weighting the episodes", weigher.sums)
+        reach = _Reach.of(sums, fit)
+        errors = passes.run("Weighing the errors", partial(weigher.errors, sums, reach.counted))
+        if passes.kept is not None:
+            weigher.forget(passes.kept)
+        return cls(
+            fit=fit,
+            target=solved.target,
+            is_estimated=logger is not None,
+            sums=sums,
+            reach=reach,
+            errors=errors,
+            mean_ratio=_mean_ratio(sums),
+        )
+
+    def plain(self, td: Score, amount: int) -> Score:
+        """Return the score of plain weighting, whose critic stands only for what is cut off."""
+        critic_share = self.reach.tail
+        has_critic = math.isfinite(self._start_value(amount))
+        few_weights = self.reach.unreached * np.ptp(self.fit.own_range(amount))
+        return Score(
+            "importance",
+            terms=self._terms(PLAIN, amount, critic_share, base=0.0 if has_critic else math.nan),
+            diagnostics=self._diagnostics(td, amount),
+            bias=self._critic_bias(td, critic_share) | {"few weights": np.array([few_weights])},
+            unseen=self._unseen(PLAIN, amount),
+            lean=critic_share * td.lean,
+            assumes=PROPENSITIES,
+            refutation=self._refutation(PLAIN),
+        )
+
+    def doubly_robust(self, td: Score, amount: int) -> Score:
+        """Return the doubly robust score, whose critic stands for the unreached steps too."""
+        critic_share = 1 - (1 - self.reach.unreached) * (1 - self.reach.tail)
+        base = math.nan if math.isnan(td.terms.mean) else self._start_value(amount)
+        return Score(
+            "doubly-robust",
+            terms=self._terms(ROBUST, amount, critic_share, base=base),
+            diagnostics=self._diagnostics(td, amount),
+            bias=self._critic_bias(td, critic_share),
+            unseen=self._unseen(ROBUST, amount),
+            lean=critic_share * td.lean,
+            assumes=EITHER,
+            refutation=self._refutation(ROBUST),
+        )
+
+    def _start_value(self, amount: int) -> float:
+        return float(self.sums.first_values[amount]) / self.sums.count
+
+    def _terms(self, estimate: int, amount: int, critic_share: float, base: float) -> Terms:
+        """Return the terms of base + Σ_t counted_t · mean_t + the critic's steps · pooled error."""
+        sums = self.sums
+        means = (sums.terms[:, amount, estimate] / sums.weights).nan_to_num(0, 0, 0)
+        critic_steps = critic_share * self.reach.steps
+        value = base + float(self.reach.counted[:, estimate] @ means)
+        value += critic_steps * float(sums.pooled_error[amount])
+
+        errors = self.errors.sums[:, amount]
+        of_means = as_terms(self.errors, sums.count * errors[:, estimate], errors[:, SAMPLE_WEIGHT])
+        of_pooled = as_terms(self.errors, errors[:, POOLED])
+        return of_means.plus(of_pooled, times=critic_steps).at(value)
+
+    def _critic_bias(self, td: Score, critic_share: float) -> Bias:
+        """Scale TD's biases to the critic's share. The noise of a policy's draws stays whole."""
+        return {
+            source: sizes if source == self.target.noise else sizes * critic_share
+            for source, sizes in td.bias.items()
+        }
+
+    def _diagnostics(self, td: Score, amount: int) -> Diagnostics:
+        reach = self.reach
+        of_td = td.diagnostics
+        # Estimated ratios that do not average 1 show actions that the log lacks.
+        missed = 0.0
+        if self.is_estimated and self.mean_ratio is not None:
+            missed = abs(1 - self.mean_ratio)
+        # A critic has no memory, so it does not cover what a policy with one does after a cut-off.
+        uncovered_by_critic = 1 if self.target.has_memory else of_td.uncovered or 0
+        return Diagnostics(
+            unsupported=of_td.unsupported,
+            uncovered=min(max(reach.unreached, missed, reach.tail * uncovered_by_critic), 1),
+            history_gain=reach.tail * of_td.history_gain,
+            mean_ratio=None if self.is_estimated else self.mean_ratio,
+            effective_episodes=float(1 / (reach.shares / reach.effective).sum()),
+            state_values=np.nan_to_num(of_td.state_values).clip(*self.fit.log_of(amount).bounds),
+        )
+
+    def _unseen(self, estimate: int, amount: int) -> tuple[float, float]:
+        """One more episode would have 1 / `effective` of the weight at a step."""
+        reach = self.reach
+        weight = float((reach.shares / reach.effective) @ reach.counted[:, estimate])
+        surprises = Range(self.sums.surprises.low[amount], self.sums.surprises.high[amount])
+        return unseen(weight, surprises, self.fit, amount)
+
+    def _refutation(self, estimate: int) -> str | None:
+        """Return the warning for an estimator that disagrees with this one, if it has a say."""
+        reaches_little = self.reach.unreached > _MOSTLY_UNREACHED
+        if self.is_estimated:
+            # Without a critic, an error in estimated propensities goes straight into the value.
+            has_say = estimate == ROBUST and not reaches_little
+            return "own_episodes_disagree" if has_say else None
+        has_say = self.mean_ratio is None and (estimate == ROBUST or not reaches_little)
+        return "propensities_disagree" if has_say else None
+
+
+def _mean_ratio(sums: StepSums) -> float | None:
+    """Return the mean of π/μ, or None if it is 1 within chance.
+
+    True ratios average 1 if the log covers the policy.
+    """
+    count, total, _ = sums.moments.tolist()
+    count = count or 1
+    mean = total / count
+    # With w the sample weights, this is Σ w² (ratio − mean)².
+    zeroth, first, second = sums.moments_by_squares.tolist()
+    scatter = second - 2 * mean * first + mean**2 * zeroth
+    chance = SURE_ERRORS * math.sqrt(max(scatter, 0)) / count
+    return None if abs(mean - 1) <= max(chance, _RATIO_SLACK) else float(mean)
+
+
+def _checked_plain(plain: Score, robust: Score, weighted: _Weighted) -> Scored:
+    """Set plain weighting against the doubly robust estimate, and give it its distribution."""
+    fit = weighted.fit
+    is_by_logged_weights_alone = not (weighted.is_estimated or weighted.reach.unreached)
+    if is_by_logged_weights_alone and not has_outcome_in_state(fit.log.sample):
+        had_say = plain.refutation is not None
+        plain = plain.each(partial(_checked_against, robust, fit))
+        if had_say and plain.refutation is None:
+            note = Note("sentence", (_CONTRADICTED.format(fit.log.propensities),))
+            return Scored(replace(plain, distribution=None), notes=(note,))
     # Weights that do not average 1 are wrong, or have missed episodes.
-    distribution = partial(of_episodes, sums.episodes) if ratio is None else None
-    return [
-        Scored(replace(plain, distribution=None if notes else distribution), notes=notes),
-        Scored(replace(robust, distribution=None)),
-    ]
+    if weighted.mean_ratio is not None:
+        return Scored(replace(plain, distribution=None))
+    return Scored(replace(plain, distribution=partial(of_episodes, weighted.sums.episodes)))
 
 
 def _checked_against(robust: Score, fit: Fit, plain: Score, amount: int) -> Score:
@@ -179,202 +349,3 @@ def _checked_against(robust: Score, fit: Fit, plain: Score, amount: int) -> Scor
     gap = replace(plain.terms, sums=plain.terms.sums - robust.by_amount[amount].terms.sums)
     allowed = gap.half_width(REJECT) + fit.log_of(amount).noise
     return replace(plain, refutation=None) if abs(gap.mean) > allowed else plain
-
-
-class _Steps(NamedTuple):
-    """`_Steps` are each episode's transitions up to its first cut, with its first and last.
-
-    Attributes:
-        sample_weights: those of the episodes.
-        ratios, weights: π/μ of the step, and W.
-        terms: (steps, amounts, 2), the x of importance weighting and of the doubly robust estimate.
-        pace: the discount to the step, over what it would be if all had the mean duration.
-        returns: each episode's rewards, with V where it is cut off.
-        first_values, tails: V of each start, and the discount that is left where it is cut off.
-    """
-
-    sample_weights: Tensor
-    episode: Tensor
-    step: Tensor
-    ratios: Tensor
-    weights: Tensor
-    terms: Tensor
-    pace: Tensor
-    returns: Tensor
-    first_values: Tensor
-    last_step: Tensor
-    last_weights: Tensor
-    tails: Tensor
-
-
-@dataclass(frozen=True)
-class _StepSums(Additive):
-    """`_StepSums` are the sums of the first pass, all under the sample weights.
-
-    Attributes:
-        surprises: the range of the held-out TD errors.
-        weights, squares, terms, steps: for each t, Σ W, Σ W², Σ W x and the episodes that take it.
-        of_episodes: their number, and the sums of their `tails` and `first_values`.
-        ratios: the sums of the `ratios`, and of them times the TD errors.
-        moments: the first three of the ratios, at steps that the policy could have come to. A
-            second row has them under the squares of the sample weights.
-        episodes: their returns and their last weights.
-    """
-
-    surprises: Range
-    weights: Tensor
-    squares: Tensor
-    terms: Tensor
-    steps: Tensor
-    of_episodes: Tensor
-    ratios: Tensor
-    moments: Tensor
-    episodes: Episodes
-
-    @property
-    def pooled_error(self) -> Tensor:
-        return (self.ratios[1:] / self.ratios[0]).nan_to_num(0)
-
-    def mean_ratio(self, fit: Fit) -> float | None:
-        """Return the mean ratio, or None if it is 1 within chance.
-
-        True ratios average 1 if the log covers the policy.
-        """
-        (count, total, _), squared = self.moments.tolist()
-        count = count or 1
-        mean = total / count
-        scatter = squared[2] - 2 * mean * squared[1] + mean**2 * squared[0]  # Σ w² (ratio − mean)²
-        chance = SURE_ERRORS * math.sqrt(max(scatter, 0)) / count
-        return None if abs(mean - 1) <= max(chance, NOTABLE) else float(mean)
-
-
-@dataclass(frozen=True, eq=False)
-class _Weighting:
-    """A weighting is all that a worker needs.
-
-    Without a `logger`, the propensities are the log's.
-    """
-
-    layout: Layout
-    design: Design
-    held_out: list[Tensor]
-    target: Target
-    discount: float
-    logger: Logger | None
-
-    def sums(self, batches: Iterable[Batch]) -> _StepSums:
-        return added(map(self._sums, batches))
-
-    def errors(self, sums: _StepSums, counted: Tensor, batches: Iterable[Batch]) -> UnitSums:
-        """Return how far each episode moves the two estimates and the pooled error, and its weight.
-
-        Step t counts `counted[t, k]` in estimate k.
-        """
-        return added(self._errors(sums, counted, batch) for batch in batches)
-
-    def _sums(self, batch: Batch) -> _StepSums:
-        found = self._steps(batch)
-        length = self.layout.stretch
-
-        def by_step(step: Tensor, amounts: Tensor) -> Tensor:
-            return amounts.new_zeros(length + 1, *amounts.shape[1:]).index_add_(0, step, amounts)
-
-        weights = found.weights
-        last = found.last_weights
-        ratios = found.ratios
-        powers = [
-            by_step(found.step, weights**k) + by_step(found.last_step + 1, last**k).cumsum(0)
-            for k in (1, 2)
-        ]
-        terms = by_step(found.step, (weights * found.pace)[:, None, None] * found.terms)
-        counts = found.sample_weights[found.episode]
-        steps = by_step(found.step, counts)
-        by_t = powers[0][:-1], powers[1][:-1], terms[:-1], steps[:-1]
-        each = torch.column_stack([torch.ones_like(found.tails), found.tails, found.first_values])
-        pooled = torch.cat([(counts @ ratios)[None], (counts * ratios) @ found.terms[..., 1]])
-        is_possible = (found.step == 0) | (weights.roll(1) > 0)
-        possible = ratios[is_possible, None] ** torch.arange(3)
-        moments = torch.stack([counts[is_possible] ** k @ possible for k in (1, 2)])
-        surprises = Range.of(found.terms[..., 1].numpy())
-        episodes = self.layout.episodes(batch, found.returns, last, found.tails)
-        return _StepSums(surprises, *by_t, found.sample_weights @ each, pooled, moments, episodes)
-
-    def _errors(self, sums: _StepSums, counted: Tensor, batch: Batch) -> UnitSums:
-        found = self._steps(batch)
-        inverse = (1 / sums.weights).nan_to_num(posinf=0)
-        means = sums.terms * inverse[:, None, None]
-        counted = counted[:, None]
-        # The jackknife's errors: an episode with much of the weight pulls the mean to itself.
-        share = found.weights * inverse[found.step]
-        own = found.pace[:, None, None] * found.terms - means[found.step]
-        own *= (share / (1 - share).clamp(min=0.5))[:, None, None] * counted[found.step]
-        later = (counted * means * inverse[:, None, None]).flip(0).cumsum(0).flip(0)
-        later = torch.cat([later, torch.zeros_like(later[:1])])
-        errors = -found.last_weights[:, None, None] * later[found.last_step + 1]
-        count = sums.of_episodes[0]
-        total = sums.of_episodes[2:]
-        sample_weights = found.sample_weights[:, None]
-        errors[..., 1] += sample_weights * (found.first_values - total / count) / count
-        ratios = sample_weights[found.episode] * found.ratios[:, None]
-        pooled = ratios * (found.terms[..., 1] - sums.pooled_error) / sums.ratios[0]
-        own = torch.cat([own, pooled.nan_to_num(0)[..., None]], dim=2)
-        errors = pad(pad(errors, (0, 1)).index_add_(0, found.episode, own), (0, 1))
-        errors[..., -1] = sample_weights
-        by_token = errors.new_zeros(len(batch), *errors.shape[1:])
-        by_token[batch.starts.token] = errors
-        return self.layout.summed(batch, by_token)
-
-    def _steps(self, batch: Batch) -> _Steps:
-        return batch.remembered((self.target, "steps"), lambda: self._followed(batch))
-
-    def _followed(self, batch: Batch) -> _Steps:
-        settings = self.layout.settings
-        first = batch.starts.token
-        horizon = settings.stages
-        stop = batch.stops(first)
-        lengths = (stop - first + batch.is_source[stop]).clamp(max=horizon or len(batch))
-        episode = torch.arange(len(first)).repeat_interleave(lengths)
-        step = torch.arange(len(episode)) - (lengths.cumsum(0) - lengths)[episode]
-        token = first[episode] + step
-        goes_on = batch.discounts[token] * (step + 1 != (horizon or 0))
-
-        stage = torch.full_like(batch.unit, (horizon or 1) - 1)
-        if horizon:
-            stage[token[goes_on > 0] + 1] = horizon - 2 - step[goes_on > 0]
-        q, v, log_chances = self._read(batch, stage)
-        later = goes_on[:, None] * v[(token + 1) % len(batch)]
-        is_last = step + 1 == lengths[episode]
-        paid = batch.amounts[token]
-        terms = torch.stack([paid + is_last[:, None] * later, paid + later - q[token]], dim=2)
-
-        if self.logger:
-            logged = self.logger.log_chances(batch, token)
-        else:
-            logged = torch.from_numpy(batch.columns[LOG_PROPENSITIES])[token]
-        log_ratios = (log_chances[token] - logged).nan_to_num(-1e4).clamp(-1e4, _LOG_LIMIT)
-        log_weights = accumulate(log_ratios[:, None], (step > 0).double())[:, 0]
-        sample_weights = batch.sample_weights[first]
-        weights = sample_weights[episode] * log_weights.clamp(max=_LOG_LIMIT).exp()
-        # An episode with no transition keeps its sample weight, and is cut off at once.
-        last_weights = sample_weights.clone()
-        tails = torch.ones_like(sample_weights)
-        last_weights[episode[is_last]] = weights[is_last]
-        discount = batch.discount(first[episode], token)
-        tails[episode[is_last]] = (discount * goes_on)[is_last]
-        pace = (discount / self.discount ** step.double()).nan_to_num(1, 1)
-        returns = (v[first, 0] * (lengths == 0)).index_add_(0, episode, discount * terms[:, 0, 0])
-        ends = returns, v[first], lengths - 1, last_weights, tails
-        return _Steps(sample_weights, episode, step, log_ratios.exp(), weights, terms, pace, *ends)
-
-    def _read(self, batch: Batch, stage: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return each token's held-out Q and V at its stage, and log π of its action."""
-        design = self.design
-        policy = self.design.decisions(batch, self.target)
-        q, v = (torch.empty_like(batch.amounts) for _ in range(2))
-        there, decisions, stages = batch.on(design.device), *moved((policy, stage), design.device)
-        for fold, rows in batch.chunks(design.chunk_rows):
-            given = decisions, self.held_out[fold], stages[rows]
-            q[rows], v[rows] = (x.cpu() for x in design.action_values(there, rows, *given))
-        if policy.draws is None:
-            return q, v, policy.means[policy.index, batch.actions].log()
-        return q, v, self.target.log_density(batch)

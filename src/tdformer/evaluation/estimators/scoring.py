@@ -11,7 +11,7 @@ from tdformer.evaluation.estimators.allowances import (
     with_heavy_units,
     with_late_steps,
 )
-from tdformer.evaluation.estimators.importance import WEIGHTED
+from tdformer.evaluation.estimators.importance import WEIGHTED, with_refuted_reading
 from tdformer.evaluation.estimators.inquiry import Estimator, Inquiry, Scored
 from tdformer.evaluation.estimators.logged import of_logging_policy
 from tdformer.evaluation.estimators.model import MODEL
@@ -194,10 +194,11 @@ def _valuation(plain: Fit, inquiry: Inquiry, target: Target, plan: _Plan) -> Val
             unanswered += estimator.names
     superseded = {name for scored in every for name in scored.supersedes}
     scores = [_in_reserve(x.score) if x.score.estimator in superseded else x.score for x in every]
+    scores = with_refuted_reading(scores, inquiry, target)
     notes = plan.notes + tuple(note for scored in every for note in scored.notes)
     valuation = Valuation(
         scores=with_allowances(scores, plain, target),
-        notes=notes + about_clocks(inquiry.fit) + about_propensities(inquiry.fit),
+        notes=notes + about_clocks(inquiry.fit) + about_propensities(inquiry.fit, scores),
         unanswered=unanswered,
     )
     if target.has_memory:  # a state alone has no value under it

@@ -3,10 +3,18 @@
 Either estimate is off by Σ w δ if the weights are the true visit ratios. The fitted ones are not,
 and this file has what follows from that: a correction, a check, and a bound on the rest. Errors
 have a column for each amount, and all share the weights.
+
+The bound is
+
+    Σ |w| · typical error · √(unbalanced² + (1.1 · persistence)²) · (1 + distance).
+
+`unbalanced` is the share of the errors that fitted weights may fail to cancel. `persistence` is how
+much more often than not consecutive errors have the same sign, so that they add up. `distance` is
+how far the policy's continuous action is from the logging policy's, in its standard deviations.
 """
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import cast
 
 import numpy as np
@@ -19,6 +27,7 @@ from tdformer.evaluation.fit.propensities import FittedLogger
 from tdformer.evaluation.scores import Score, Terms, beyond_chance, t_half_width
 from tdformer.logs.streaming.piece import LOG_PROPENSITIES
 from tdformer.settings.thresholds import NOTABLE, PROBES, SUSPECT, TRACE
+from tdformer.transitions import weighted
 from tdformer.transitions.batch import Batch
 from tdformer.values.critics.base import Solved
 from tdformer.values.lstd import Trace
@@ -30,49 +39,6 @@ _PEAK = 2.5  # times the trend of TD's errors toward the policy's action
 _LARGEST_LOG = 3.0  # of a ratio; beyond it, the fitted density's own error rules
 
 
-def with_markov_checks(
-    score: Score, fit: Fit, solved: Solved, weights: Tensor, errors: Tensor
-) -> Score:
-    """Add two checks of the Markov assumption.
-
-    If the state is Markov and the fit is sound, earlier steps leave no trace in an error.
-
-    Nor does anything that the logging policy knew beyond the state, which logged propensities show.
-    """
-    sample = solved.sample
-    trace = Trace(TRACE, sample.discounts)
-    earlier = trace(weights[:, None].clone(), slice(0, len(sample)))[:, 0] - weights
-    # Weights change slowly along an episode, so a correction would pass for a delayed effect.
-    earlier -= weights * (earlier @ weights / (weights @ weights)).nan_to_num(0)
-    changes = {"delayed_effects": earlier}
-    if fit.trusts_propensities:
-        changes["propensities_disagree"] = weights * (
-            _unconfounding(fit, solved, weights.abs()) - 1
-        )
-    if (gain := fit.ground.history_gain(sample)) > NOTABLE:
-        gain = min(gain, fit.ground.history_gain(sample, errors[:, 0]))
-
-    def checked(own: Score, amount: int) -> Score:
-        moves = {code: (x * errors[:, amount]).nan_to_num(0, 0, 0) for code, x in changes.items()}
-        checks = {code: own.terms.zero().plus(on_sample(solved, x)) for code, x in moves.items()}
-        return replace(own, checks=checks, diagnostics=replace(own.diagnostics, history_gain=gain))
-
-    return score.each(checked)
-
-
-def _unconfounding(fit: Fit, solved: Solved, sizes: Tensor) -> Tensor:
-    """Return the fitted propensities over the logged ones, which undo any confounding."""
-
-    def ratios() -> Tensor:
-        fitted = fit.process.logger.log_chances(sample, sample.sources)
-        logs = fitted - torch.from_numpy(sample.columns[LOG_PROPENSITIES])[sample.sources]
-        logs = (logs - logs.nanmedian()).nan_to_num(0).clamp(-_LARGEST_LOG, _LARGEST_LOG)
-        return torch.ones_like(sizes).index_copy_(0, sample.sources, logs.exp())
-
-    found = (sample := solved.sample).remembered("unconfounding", ratios)
-    return found * sizes.sum() / (sizes @ found)
-
-
 def smoothed(
     score: Score,
     fit: Fit,
@@ -82,95 +48,229 @@ def smoothed(
     share: float = 1,
     td: Score | None = None,
 ) -> Score:
-    """Add the support and the bound to a score.
+    """Add to a smooth fit's score the correction, the bound, the support and the checks.
 
-    That `share` of a correction from the sample counts.
-
-    If the true weights differ from these in a way that goes with the errors, the estimate misses a
-    part of Σ |w| times the typical error. That part is larger if errors persist along an episode,
-    and grows with the policy's distance from the logger, as the weights' own error does.
+    Args:
+        weights: w of the tokens of `solved.sample`, (tokens,).
+        errors: δ, (tokens, amounts).
+        share: how much of a correction from the sample counts.
+        td: TD's score, if the score to be smoothed is the model's.
     """
-    sample = solved.sample
-    tuning = fit.settings.tuning
     weights = weights.nan_to_num(0, 0, 0)
     errors = errors.nan_to_num(0, 0, 0)
-    if not (sizes := weights.abs()).any():
+    if not weights.any():
         return score
-    policy = solved.decisions
-    logger = cast(FittedLogger, fit.process.logger)
-    visits = (sizes * sample.discounts).roll(1)
-    of_starts = sample.sample_weights[sample.starts.token]
-    visits[sample.starts.token] += of_starts / (of_starts.sum() or 1)
-    thin, distance = logger.support(sample, policy, solved.target, visits)
-    change = (_calibration if logger.actions.labels else _toward_policy)(fit, solved, weights)
-    # What TD misses is a product of two fits' errors, so it falls like 1/√n in a large log.
-    rows = solved.passes.share * fit.log.totals.transitions
-    unbalanced = _UNBALANCED * (1 if td else min(tuning.sample_rows / rows, 1) ** 0.5)
 
-    def bounded(own: Score, amount: int) -> Score:
-        misses = errors[:, amount]
-        terms = own.terms
-        lean = 0.0
-        moves = on_sample(solved, change * misses)
-        if logger.actions.labels:
-            terms = terms.plus(moves, share)
-        else:
-            # The trend shows under half of what is missed, since the fit has taken the rest. Either
-            # fit can hide it altogether, so the model leans by the larger, unless TD is too rough.
-            lean = _trend(moves, terms.half_width(SUSPECT))
-            terms = terms.at(terms.mean + share * lean)
-            if td:
-                theirs = td.by_amount[amount]
-                rough = float(np.linalg.norm(theirs.bias.get("td's weights", 0.0)))
-                seen = math.copysign(beyond_chance(theirs.lean, rough), theirs.lean)
-                lean = _PEAK * max(seen, lean, key=abs) - share * lean
+    logger = cast(FittedLogger, fit.process.logger)
+    visits = _visits(solved.sample, weights.abs())
+    rare_actions, distance = logger.support(solved.sample, solved.decisions, solved.target, visits)
+    is_discrete = bool(logger.actions.labels)
+    unsmoothing = _calibration if is_discrete else _toward_policy
+    smoothing = _Smoothing(
+        solved=solved,
+        weights=weights,
+        errors=errors,
+        change=unsmoothing(fit, solved, weights),
+        share=share,
+        td=td,
+        unbalanced=_UNBALANCED if td else _unbalanced_in_td(fit, solved),
+        rare_actions=rare_actions,
+        distance=distance,
+    )
+    score = score.each(smoothing.calibrated if is_discrete else smoothing.with_trend)
+    score = score.each(smoothing.with_bound).each(smoothing.with_support)
+    return with_markov_checks(score, fit, solved, weights, errors)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Smoothing:
+    """Each method of this changes the score of one amount.
+
+    Attributes:
+        weights, errors, share, td: as `smoothed` takes them.
+        change: what the weights lack because the fit smooths over actions, (tokens,).
+        unbalanced, distance: those of the bound.
+        rare_actions: the share of the policy's visits at which the log hardly has its action.
+    """
+
+    solved: Solved
+    weights: Tensor
+    errors: Tensor
+    change: Tensor
+    share: float
+    td: Score | None
+    unbalanced: float
+    rare_actions: float
+    distance: float
+
+    def calibrated(self, score: Score, amount: int) -> Score:
+        """Add the correction for discrete actions."""
+        terms = score.terms.plus(self._correction(amount), times=self.share)
+        return replace(score, terms=terms, lean=0.0)
+
+    def with_trend(self, score: Score, amount: int) -> Score:
+        """Add the correction for continuous actions, and lean the interval further that way.
+
+        The trend of the errors shows under half of what is missed, since the fit has taken the
+        rest. So TD leans by one more trend. Either fit can hide the trend altogether, so the model
+        allows in all for `_PEAK` times the larger of its own and TD's.
+        """
+        trend = _trend(self._correction(amount), noise=score.terms.half_width(SUSPECT))
+        correction = self.share * trend
+        lean = trend
+        if self.td:
+            larger = max(_sure_trend(self.td.by_amount[amount]), trend, key=abs)
+            lean = _PEAK * larger - correction
+        return replace(score, terms=score.terms.at(score.terms.mean + correction), lean=lean)
+
+    def with_bound(self, score: Score, amount: int) -> Score:
+        sizes = self.weights.abs()
+        errors = self.errors[:, amount]
         # TD's errors are those of its own fit, which is at its worst where few have large ones. So
         # is the V in a further outcome's errors, whose kernel was chosen for the reward.
-        is_fine = td and not amount
-        usual = (
-            _median(misses.abs(), sizes) if is_fine else float(sizes @ misses.abs() / sizes.sum())
-        )
-        persistent = _PERSISTENT * _persistence(sample, sizes, misses)
-        missed = math.hypot(unbalanced * (1 if is_fine else 2), persistent) * (1 + distance)
-        # The length of this is Σ |w|, and it cancels in a difference as far as two policies agree.
-        bound = usual * missed * weights.sign() * (sizes * sizes.sum()).sqrt()
-        bias = own.bias | {f"{own.estimator}'s weights": bound.numpy()}
-        # Errors that persist show hidden state, and then the fit says little away from the logger.
-        hidden = distance and _persistence(sample, sample.is_source * sample.sample_weights, misses)
-        hidden = min(_PERSISTENT * hidden * max(distance, distance**2), 1)
-        uncovered = max(own.diagnostics.uncovered or 0, thin, hidden)
-        diagnostics = replace(own.diagnostics, uncovered=uncovered)
-        return replace(own, terms=terms, diagnostics=diagnostics, bias=bias, lean=lean)
+        is_models_reward = self.td is not None and amount == 0
+        if is_models_reward:
+            typical_error = _median(errors.abs(), sizes)
+            unbalanced = self.unbalanced
+        else:
+            typical_error = float(weighted.mean(errors.abs(), sizes))
+            unbalanced = 2 * self.unbalanced
+        persistence = _persistence(self.solved.sample, sizes, errors)
+        missed_share = math.hypot(unbalanced, _PERSISTENT * persistence) * (1 + self.distance)
 
-    return with_markov_checks(score.each(bounded), fit, solved, weights, errors)
+        # The length of this is Σ |w|, and it cancels in a difference as far as two policies agree.
+        direction = self.weights.sign() * (sizes * sizes.sum()).sqrt()
+        bound = typical_error * missed_share * direction
+        return replace(score, bias=score.bias | {_bound_of(score): bound.numpy()})
+
+    def with_support(self, score: Score, amount: int) -> Score:
+        uncovered = score.diagnostics.uncovered or 0
+        return score.diagnosed(uncovered=max(uncovered, self.rare_actions, self._hidden(amount)))
+
+    def _hidden(self, amount: int) -> float:
+        """Return the share of the value that hidden state leaves uncovered.
+
+        Errors that persist show such state, and then the fit says little away from the logger.
+        """
+        if not self.distance:
+            return 0.0
+        sample = self.solved.sample
+        all_rows = sample.is_source * sample.sample_weights
+        persistence = _persistence(sample, all_rows, self.errors[:, amount])
+        return min(_PERSISTENT * persistence * max(self.distance, self.distance**2), 1)
+
+    def _correction(self, amount: int) -> Terms:
+        return on_sample(self.solved, self.change * self.errors[:, amount])
+
+
+def with_markov_checks(
+    score: Score, fit: Fit, solved: Solved, weights: Tensor, errors: Tensor
+) -> Score:
+    """Add two checks of the Markov assumption. Each is a change in the weights.
+
+    If the state is Markov and the fit is sound, an error says nothing of earlier steps. Nor does it
+    of anything that the logging policy knew beyond the state, which logged propensities show. So
+    neither change should move Σ w δ.
+    """
+    sample = solved.sample
+    changes = {"delayed_effects": _earlier_weights(sample, weights)}
+    if fit.trusts_propensities:
+        factors = _unconfounding(fit, sample, weights.abs())
+        changes["propensities_disagree"] = weights * (factors - 1)
+
+    history_gain = fit.ground.history_gain(sample)
+    if history_gain > NOTABLE:  # it counts only if this fit's own errors show it too
+        history_gain = min(history_gain, fit.ground.history_gain(sample, errors[:, 0]))
+
+    def checked(own: Score, amount: int) -> Score:
+        checks = {}
+        for code, change in changes.items():
+            moves = (change * errors[:, amount]).nan_to_num(0, 0, 0)
+            checks[code] = own.terms.zero().plus(on_sample(solved, moves))
+        return replace(own, checks=checks).diagnosed(history_gain=history_gain)
+
+    return score.each(checked)
+
+
+def _earlier_weights(sample: Batch, weights: Tensor) -> Tensor:
+    """Return at each token the decaying sum of the weights before it."""
+    trace = Trace(TRACE, sample.discounts)
+    earlier = trace(weights[:, None].clone(), slice(0, len(sample)))[:, 0] - weights
+    # Weights change slowly along an episode, so a correction would pass for a delayed effect.
+    slope = (earlier @ weights / (weights @ weights)).nan_to_num(0)
+    return earlier - weights * slope
+
+
+def _unconfounding(fit: Fit, sample: Batch, sizes: Tensor) -> Tensor:
+    """Return the fitted propensities over the logged ones, which undo any confounding.
+
+    They are scaled to a mean of 1 under the `sizes`.
+    """
+
+    def fitted_over_logged() -> Tensor:
+        fitted = fit.process.logger.log_chances(sample, sample.sources)
+        logs = fitted - torch.from_numpy(sample.columns[LOG_PROPENSITIES])[sample.sources]
+        logs = (logs - logs.nanmedian()).nan_to_num(0).clamp(-_LARGEST_LOG, _LARGEST_LOG)
+        return torch.ones_like(sizes).index_copy_(0, sample.sources, logs.exp())
+
+    ratios = sample.remembered("unconfounding", fitted_over_logged)
+    return ratios * sizes.sum() / (sizes @ ratios)
+
+
+def _visits(sample: Batch, sizes: Tensor) -> Tensor:
+    """Return the policy's discounted visits to each token, by the step before it or as a start."""
+    visits = (sizes * sample.discounts).roll(1)
+    start_weights = sample.sample_weights[sample.starts.token]
+    visits[sample.starts.token] += start_weights / (start_weights.sum() or 1)
+    return visits
+
+
+def _unbalanced_in_td(fit: Fit, solved: Solved) -> float:
+    """What TD misses is a product of two fits' errors, so it falls like 1/√n in a large log."""
+    rows = solved.passes.share * fit.log.totals.transitions
+    return _UNBALANCED * math.sqrt(min(fit.settings.tuning.sample_rows / rows, 1))
+
+
+def _bound_of(score: Score) -> str:
+    """Return the name of the bound among a score's sources of bias."""
+    return f"{score.estimator}'s weights"
+
+
+def _sure_trend(td: Score) -> float:
+    """Return TD's trend, as far as it is beyond TD's own bound."""
+    bound = float(np.linalg.norm(td.bias.get(_bound_of(td), 0.0)))
+    return math.copysign(beyond_chance(td.lean, bound), td.lean)
 
 
 def _toward_policy(fit: Fit, solved: Solved, weights: Tensor) -> Tensor:
     """Return what a smooth fit misses where outcomes peak at the policy's continuous action.
 
     Errors then go with the logged action's distance from it. This change in the weights draws that
-    line out to the policy's own distances.
+    line out to the distance that the policy's own draws have from each other.
     """
-    target = solved.target
-    sizes = weights.abs()
     sample = solved.sample
-    actions = fit.log.actions
     policy = solved.decisions
+    actions = fit.log.actions
     assert actions
     assert policy.draws is not None
-    count = PROBES
-    probes = torch.searchsorted(sizes.cumsum(0) / sizes.sum(), (torch.arange(count) + 0.5) / count)
-    again = target.again(sample, probes, policy)
-    assert again.draws is not None
     drawn = actions.standardised(policy.draws[policy.index])
-    logged = (actions.standardised(sample.actions) - drawn).norm(dim=1)
-    own = (actions.standardised(again.draws[again.index]) - drawn[probes]).norm(dim=1)
-    return _least_change(sizes, logged, weights.sum() * own.mean() - weights @ logged)
+    logged_distances = (actions.standardised(sample.actions) - drawn).norm(dim=1)
+
+    sizes = weights.abs()
+    marks = (torch.arange(PROBES) + 0.5) / PROBES
+    probes = torch.searchsorted(sizes.cumsum(0) / sizes.sum(), marks)
+    again = solved.target.again(sample, probes, policy)
+    assert again.draws is not None
+    own_distances = (actions.standardised(again.draws[again.index]) - drawn[probes]).norm(dim=1)
+
+    missing = weights.sum() * own_distances.mean() - weights @ logged_distances
+    return _least_change(sizes, logged_distances, missing)
 
 
 def _trend(moves: Terms, noise: float) -> float:
     """Return their sum, as far as it is beyond chance and the value's own `noise`."""
-    by_unit = np.bincount(np.unique(moves.units, return_inverse=True)[1], moves.sums).astype(float)
+    _, unit = np.unique(moves.units, return_inverse=True)
+    by_unit = np.bincount(unit, moves.sums).astype(float)
     trend = by_unit.sum()
     chance = t_half_width(by_unit, SUSPECT)
     return math.copysign(beyond_chance(trend, max(chance, noise)), trend)
@@ -183,16 +283,22 @@ def _calibration(fit: Fit, solved: Solved, weights: Tensor) -> Tensor:
     lean toward the logger (Deville and Särndal, 1992). Here b is π over the action's frequency.
     """
     chances = solved.decisions.mean
-    ratios = chances / fit.process.logger.usual
-    logged = ratios.gather(1, solved.sample.actions[:, None])[:, 0]
-    return _least_change(weights.abs(), logged, weights @ ((chances * ratios).sum(dim=1) - logged))
+    b = chances / fit.process.logger.usual
+    at_logged_action = b.gather(1, solved.sample.actions[:, None])[:, 0]
+    under_policy = (chances * b).sum(dim=1)
+    missing = weights @ (under_policy - at_logged_action)
+    return _least_change(weights.abs(), at_logged_action, missing)
 
 
 def _least_change(sizes: Tensor, feature: Tensor, missing: Tensor) -> Tensor:
-    """Return a change in proportion to `sizes`, with a sum of 0, that adds what is `missing`."""
+    """Return the change in weights that adds what is `missing` to the feature's weighted sum.
+
+    It is in proportion to the weights' `sizes`, and leaves their own sum as it is.
+    """
     centred = feature - sizes @ feature / sizes.sum()
     spread = sizes @ centred.square()
-    return sizes * centred * (missing / spread if spread > 1e-9 * sizes.sum() else 0)
+    varies = spread > 1e-9 * sizes.sum()
+    return sizes * centred * (missing / spread if varies else 0)
 
 
 def _persistence(sample: Batch, sizes: Tensor, errors: Tensor) -> float:
@@ -204,7 +310,8 @@ def _persistence(sample: Batch, sizes: Tensor, errors: Tensor) -> float:
     episode = sample.episode.unique(return_inverse=True)[1]
     signs -= (torch.bincount(episode, signs) / torch.bincount(episode))[episode]
     agreement = sizes * signs * signs.roll(-1) * (sample.discounts > 0) / sizes.sum()
-    return max(float(agreement.sum() - 2 * agreement.norm()), 0.0)
+    chance = 2 * agreement.norm()
+    return max(float(agreement.sum() - chance), 0.0)
 
 
 def _median(values: Tensor, weights: Tensor) -> float:

@@ -9,7 +9,7 @@ from tdformer.evaluation.fit.amendments import StepEffect, Successors, explained
 from tdformer.evaluation.fit.learning import Learning
 from tdformer.evaluation.fit.occurrences import Occurrences, occurrences_in, steps_of_an_episode
 from tdformer.evaluation.fit.process import Process
-from tdformer.evaluation.fit.propensities import refutes_propensities
+from tdformer.evaluation.fit.refutation import refutes_propensities
 from tdformer.evaluation.scores import LateEffect
 from tdformer.evaluation.valuation import Valuation
 from tdformer.logs.columns.states import STEP
@@ -111,7 +111,10 @@ class Parts:
     def guess(self) -> Guess | None:
         """Return the guess of the log's state, or None if nothing about it is open."""
         values = partial(self.ground.held_out_values, self.log.sample)
-        return Guess.of(self.log, self.passes.pieces.roles, values, self.settings)
+        are_refuted = self.clocked(on_policy=False).propensities_are_refuted
+        is_trusted = bool(self.log.propensities) and not are_refuted
+        roles = self.passes.pieces.roles
+        return Guess.of(self.log, roles, values, self.settings, trusts_propensities=is_trusted)
 
     @cached_property
     def doubts(self) -> Doubts:

@@ -116,6 +116,25 @@ def judge(score: Score, facts: Facts, others: Sequence[Gap] = ()) -> Verdict:
     )
 
 
+def holding(verdict: Verdict, reading: Score, confidence: float) -> Verdict:
+    """Widen a verdict to hold the interval of another reading of the log. Its value stays."""
+    if verdict.interval is None or verdict.estimate is None:
+        return verdict
+    theirs = Estimate.scored(reading)
+    if math.isnan(theirs.value):
+        return verdict
+    below, above = theirs.sides(confidence)
+    if not math.isfinite(below + above):  # it has too few units for an interval
+        below = above = 0.0
+
+    own_low, own_high = verdict.interval
+    floor, ceiling = verdict.bounds
+    low = max(min(own_low, theirs.value - below), floor)
+    high = min(max(own_high, theirs.value + above), ceiling)
+    estimate = verdict.estimate.widened(own_low - low, high - own_high)
+    return replace(verdict, interval=(low, high), estimate=estimate)
+
+
 class _Weighed(NamedTuple):
     """What the gaps come to: `warnings`, a bound on the `bias`, and values to be `held`."""
 
