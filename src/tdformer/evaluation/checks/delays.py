@@ -37,35 +37,49 @@ def late_effect(log: Log, regression: Regression, is_table: bool) -> LateEffect 
         return None
     weights = weights / weights.sum()
 
-    actions = log.actions.standardised(sample.actions)
-    actions = actions - weights @ actions[tokens]
-    actions = actions[:, actions[tokens].var(dim=0).argsort(descending=True)[:_MOST_ACTIONS]]
+    actions = _most_varied(log.actions.standardised(sample.actions), tokens, weights)
     earlier = _earlier_actions(log, tokens, actions)
     outcomes = _outcomes(log, tokens, weights)
     columns = torch.cat([earlier, outcomes], dim=1)
     columns = columns - weights @ columns
+
     inputs = log.actions.embed(sample.actions[tokens])
-    if not (is_table and log.actions.labels):  # there each pair has a mean of its own
+    has_mean_for_each_pair = is_table and log.actions.labels
+    if not has_mean_for_each_pair:
         inputs = torch.cat([inputs, _linear_inputs(log, tokens, actions[tokens], weights)], dim=1)
     residuals = columns - regression(sample.states[tokens], inputs, columns, len(tokens) * weights)
     earlier, outcomes = residuals.split([earlier.shape[1], outcomes.shape[1]], dim=1)
 
-    # Each of these is (lags · actions, outcomes).
-    weighted = weights[:, None] * earlier
-    covariances = weighted.T @ outcomes
-    errors = (weighted.square().T @ outcomes.square()).sqrt()
-    shares = covariances.square() / (weighted * earlier).sum(dim=0)[:, None]
-    least_errors = -ndtri((1 - REJECT) / 2 / covariances.numel())
-    shares = shares.where(covariances.abs() > least_errors * errors, 0).amax(dim=1)
+    shares = _sure_shares(earlier, outcomes, weights).amax(dim=1)
     if not shares.max() > 0:
         return None
     return LateEffect(lag=1 + int(shares.argmax()) // actions.shape[1], share=float(shares.max()))
 
 
+def _most_varied(actions: Tensor, tokens: Tensor, weights: Tensor) -> Tensor:
+    """Centre the actions of all tokens, and keep the columns that vary most at those `tokens`."""
+    centred = actions - weights @ actions[tokens]
+    by_variance = centred[tokens].var(dim=0).argsort(descending=True)
+    return centred[:, by_variance[:_MOST_ACTIONS]]
+
+
+def _sure_shares(earlier: Tensor, outcomes: Tensor, weights: Tensor) -> Tensor:
+    """Return the variance of each outcome that each earlier action explains, if beyond chance.
+
+    Both are residuals. The result is (lags · actions, outcomes), with 0 for what may be chance.
+    """
+    weighted = weights[:, None] * earlier
+    covariances = weighted.T @ outcomes
+    shares = covariances.square() / (weighted * earlier).sum(dim=0)[:, None]
+    standard_errors = (weighted.square().T @ outcomes.square()).sqrt()
+    critical_t = -ndtri((1 - REJECT) / 2 / covariances.numel())  # Bonferroni's correction
+    return shares.where(covariances.abs() > critical_t * standard_errors, 0)
+
+
 def _earlier_actions(log: Log, tokens: Tensor, actions: Tensor) -> Tensor:
     """Return the actions 1, 2, … steps before, (tokens, lags · actions), or 0 where none was."""
     sample = log.sample
-    found = []
+    by_lag = []
     for lag in range(1, min(_LONGEST_LAG, int(log.survey.steps.high)) + 1):
         before = (tokens - lag).clamp(min=0)
         is_known = (
@@ -73,8 +87,8 @@ def _earlier_actions(log: Log, tokens: Tensor, actions: Tensor) -> Tensor:
             & (sample.episode[before] == sample.episode[tokens])
             & (sample.step[before] == sample.step[tokens] - lag)
         )
-        found.append(actions[before] * is_known[:, None])
-    return torch.cat(found, dim=1)
+        by_lag.append(actions[before] * is_known[:, None])
+    return torch.cat(by_lag, dim=1)
 
 
 def _outcomes(log: Log, tokens: Tensor, weights: Tensor) -> Tensor:

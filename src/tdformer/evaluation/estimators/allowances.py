@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from tdformer.evaluation.fit.amendments import StepEffect
 from tdformer.evaluation.fit.fit import Fit
+from tdformer.evaluation.fit.step_effects import StepEffect
 from tdformer.evaluation.scores import MARKOV, PROPENSITIES, Score, Shift
 from tdformer.logs.columns.states import STEP
 from tdformer.logs.notes import Note

@@ -9,9 +9,10 @@ from tdformer.logs.columns import Floats, Integers
 from tdformer.logs.streaming.piece import Piece
 from tdformer.logs.streaming.pieces import Pieces, one_pass
 from tdformer.settings.arguments import LONGEST_HORIZON
-from tdformer.settings.thresholds import NOTABLE
 from tdformer.support.parallel import Additive, Each, added
 from tdformer.transitions.log import Log
+
+_FEW_CUT_OFFS = 0.05  # of the episodes; with no more, an event counts to an episode's end
 
 
 @dataclass(frozen=True)
@@ -52,17 +53,20 @@ def steps_of_an_episode(log: Log, every: list[Occurrences]) -> int | None:
     within the longest logged episode, unless the log is of single transitions.
     """
     # A last row without a next state says nothing of other policies, but its event must count.
-    occurrences = (x for x in every if x.is_once_at_most())
-    last_steps = [step for x in occurrences for step in x.last_steps]
+    events = (outcome for outcome in every if outcome.is_once_at_most())
+    last_steps = [step for event in events for step in event.last_steps]
     longest = 1 + max(int(log.survey.steps.high), *last_steps)
-    cut_off = 1 - log.survey.terminations / log.totals.episodes
-    if cut_off > NOTABLE and 1 < longest <= LONGEST_HORIZON:
+    cut_off_share = 1 - log.survey.terminations / log.totals.episodes
+    if cut_off_share > _FEW_CUT_OFFS and 1 < longest <= LONGEST_HORIZON:
         return longest
     return None
 
 
 def _counted(pieces: Iterable[Piece]) -> Each:
-    return added(Each(Occurrences.of(x, own) for own in x.outcomes.values()) for x in pieces)
+    return added(
+        Each(Occurrences.of(piece, outcome) for outcome in piece.outcomes.values())
+        for piece in pieces
+    )
 
 
 def _has_repeats(episodes: Integers) -> bool:

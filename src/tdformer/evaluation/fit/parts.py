@@ -5,11 +5,12 @@ from functools import cached_property, partial
 
 from tdformer.evaluation.checks.delays import late_effect
 from tdformer.evaluation.checks.guesses import Change, Guess
-from tdformer.evaluation.fit.amendments import StepEffect, Successors, explained, step_effects
 from tdformer.evaluation.fit.learning import Learning
 from tdformer.evaluation.fit.occurrences import Occurrences, occurrences_in, steps_of_an_episode
 from tdformer.evaluation.fit.process import Process
 from tdformer.evaluation.fit.refutation import refutes_propensities
+from tdformer.evaluation.fit.step_effects import StepEffect, explained, step_effects
+from tdformer.evaluation.fit.successors import Successors
 from tdformer.evaluation.scores import LateEffect
 from tdformer.evaluation.valuation import Valuation
 from tdformer.logs.columns.states import STEP

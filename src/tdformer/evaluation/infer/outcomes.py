@@ -47,8 +47,10 @@ def outcome_of(
     conclusion = conclude(scores, facts, asked)
     verdict = conclusion.verdict
     score = conclusion.score
-    # The estimate of a rare event often falls just below 0, which is no cause for doubt.
-    caveats = [x for x in verdict.caveats if not verdict.is_sound and x.code != "clipped_value"]
+    caveats = []
+    if not verdict.is_sound:
+        # The estimate of a rare event often falls just below 0, which is no cause for doubt.
+        caveats = [x for x in verdict.caveats if x.code != "clipped_value"]
     if not is_shown:
         caveats = [worded("never_seen"), *(x for x in caveats if x.code not in _FOLLOW)]
     estimator = score.estimator if score else "td"

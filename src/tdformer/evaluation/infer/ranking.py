@@ -61,19 +61,28 @@ def differences(
         better = verdicts[first]
         worse = verdicts[second]
         gap = estimates[first] - estimates[second]
-        below, above = gap.sides(confidence, stretch)
-        # Two values are no further apart than their bounds are.
-        low = max(float(gap.value - below), better.bounds[0] - worse.bounds[1])
-        high = min(float(gap.value + above), better.bounds[1] - worse.bounds[0])
+        low, high = _interval_of(gap, gap.sides(confidence, stretch), better, worse)
         if math.isfinite(high - low):
             leaves_out_zero = high < 0 if is_cost else low > 0
             is_clear = leaves_out_zero and better.is_sound and worse.is_sound
-            pairs.append(Difference(first, second, gap.value, (low, high), is_clear))
-        toward_zero = gap.sides(confidence, stretch_to_best[second])[is_cost]
+            pairs.append(Difference(first, second, gap.value, (low, high), clear=is_clear))
+
+        below, above = gap.sides(confidence, stretch_to_best[second])
+        toward_zero = above if is_cost else below
         can_rule_out = better.is_sound and not has_doubt_about_the_log(worse.caveats)
         if can_rule_out and abs(gap.value) > toward_zero:
             beats.add((first, second))
     return Differences(pairs, frozenset(beats), stretch)
+
+
+def _interval_of(
+    gap: Estimate, sides: tuple[float, float], first: Verdict, second: Verdict
+) -> tuple[float, float]:
+    """Two values are no further apart than their bounds are."""
+    below, above = sides
+    low = max(float(gap.value - below), first.bounds[0] - second.bounds[1])
+    high = min(float(gap.value + above), first.bounds[1] - second.bounds[0])
+    return low, high
 
 
 def found_splits(
@@ -81,27 +90,49 @@ def found_splits(
 ) -> list[Condition]:
     """Return conditions on the starts across which some policy's gain differs.
 
-    The sorted `episodes` that `chooses` flags propose one for each policy, and the others test it.
+    Args:
+        scores: the logging policy's, and then the others'.
+        starts: the columns of each episode's first row.
+        episodes: sorted.
+        chooses: flags those that propose a condition for each policy. The others test it.
     """
+    splits = _proposed_splits(scores, starts, episodes, chooses)
+    tests = len(splits) * (len(scores) - 1)
+    level = facts.confidence ** (1 / max(tests, 1))  # Šidák's correction
+
+    def is_confirmed(split: Condition) -> bool:
+        holds = split.holds(starts)
+        return _gains_differ(scores, episodes[~chooses & holds], episodes[~chooses & ~holds], level)
+
+    return [split for split in splits if is_confirmed(split)]
+
+
+def _proposed_splits(
+    scores: Sequence[Score], starts: Table, episodes: Integers, chooses: Flags
+) -> list[Condition]:
+    """Return the conditions that explain most of some policy's gains, from the strongest down."""
     logged, *others = scores
     table = {name: cells[chooses] for name, cells in starts.items()}
     least = max(round(_LEAST_SHARE * chooses.sum()), FEW_GROUPS)
-    gains = (_by_episode(x, episodes) - _by_episode(logged, episodes) for x in others)
-    proposed = [best_condition(table, x[chooses, None], least, bands=True) for x in gains]
-    ranked = (condition for condition, _ in sorted(proposed, key=lambda x: -x[1]) if condition)
-    splits = list(dict.fromkeys(ranked))[:_MOST_SPLITS]
-    each = facts.confidence ** (1 / max(len(splits) * len(others), 1))  # Šidák's correction
+    proposals = []
+    for score in others:
+        gains = _by_episode(score, episodes) - _by_episode(logged, episodes)
+        proposals.append(best_condition(table, gains[chooses, None], least, bands=True))
+    proposals.sort(key=lambda proposal: -proposal[1])
+    conditions = dict.fromkeys(condition for condition, _ in proposals if condition)
+    return list(conditions)[:_MOST_SPLITS]
 
-    def gains_differ(split: Condition) -> bool:
-        sides = [episodes[~chooses & (split.holds(starts) == side)] for side in (True, False)]
-        if min(map(len, sides)) < 2:
-            return False
-        apart = [
-            Estimate.scored(x.among(sides[0])) - Estimate.scored(x.among(sides[1])) for x in scores
-        ]
-        return any(abs((gap := x - apart[0]).value) > gap.allowed(each) for x in apart[1:])
 
-    return list(filter(gains_differ, splits))
+def _gains_differ(scores: Sequence[Score], these: Integers, those: Integers, level: float) -> bool:
+    """Tell whether some policy gains more on the logged one in one of two sets of episodes."""
+    if min(len(these), len(those)) < 2:
+        return False
+    of_logged, *of_others = (
+        Estimate.scored(score.among(these)) - Estimate.scored(score.among(those))
+        for score in scores
+    )
+    gaps = (of_other - of_logged for of_other in of_others)
+    return any(abs(gap.value) > gap.allowed(level) for gap in gaps)
 
 
 def _by_episode(score: Score, episodes: Integers) -> Floats:

@@ -19,13 +19,22 @@ from tdformer.evaluation.infer.facts import Facts
 from tdformer.evaluation.infer.intervals import Estimate
 from tdformer.evaluation.infer.verdict import Verdict
 from tdformer.evaluation.scores import FADING, MARKOV, Score
-from tdformer.settings.thresholds import FEW_GROUPS, MATTERS
+from tdformer.settings.thresholds import FEW_GROUPS
 from tdformer.support.messages import quoted
 
 _POWER = 0.8
 _MOST_TIMES = 10_000  # the log's own size; beyond that it says nothing
-_CURED = {"few_episodes", "rare_outcomes", "no_variation", "poor_fit"}
-_CURED |= {"wide_interval", "clipped_value"}
+_TO_BLAME = 0.5  # of the larger lasting bias of two; a policy with as much should be logged
+
+# More episodes of the same kind cure these warnings.
+_CURED = {
+    "few_episodes",
+    "rare_outcomes",
+    "no_variation",
+    "poor_fit",
+    "wide_interval",
+    "clipped_value",
+}
 _NO_HELP = "More episodes like these would not make the difference clear, since {}. {}."
 
 
@@ -77,46 +86,65 @@ def _need(
 ) -> Need:
     """The `difference` is the first's value less the second's. `logged` may be one of the pair."""
     # A policy's own episodes would settle any doubt but those that the logging policy has too.
-    for code in (x for own in pair.values() for x in own.lasting if x in logged.lasting):
-        return Need(None, _NO_HELP.format(f"the log has the warning {code}", "Resolve that first"))
-    if doubted := {name: own.lasting[0] for name, own in pair.items() if own.lasting}:
+    shared = [code for own in pair.values() for code in own.lasting if code in logged.lasting]
+    if shared:
+        advice = _NO_HELP.format(f"the log has the warning {shared[0]}", "Resolve that first")
+        return Need(None, advice)
+    doubted = {name: own.lasting[0] for name, own in pair.items() if own.lasting}
+    if doubted:
         causes = (f"{quoted(name)} has the warning {code}" for name, code in doubted.items())
         return _instead(" and ".join(causes), list(doubted))
     if not difference:
         return Need(None, "The two have the same value, so no number of episodes parts them.")
-    first, second = (x.estimates for x in pair.values())
-    gaps = [a - b if difference > 0 else b - a for a, b in product(first, second)]
+
+    better, worse = pair.values()
+    if difference < 0:
+        better, worse = worse, better
+    gaps = [high - low for high, low in product(better.estimates, worse.estimates)]
+
+    def is_enough(episodes: float) -> bool:
+        later = (_with_more(gap, times=episodes / facts.episodes) for gap in gaps)
+        return any(_would_show(abs(difference), gap, stretch, facts.confidence) for gap in later)
+
     least = math.ceil(FEW_GROUPS * facts.episodes / facts.groups)
     counts = range(least, _MOST_TIMES * facts.episodes)
-
-    def is_enough(count: float) -> bool:
-        scaled = (_with_more(gap, count / facts.episodes) for gap in gaps)
-        return any(
-            abs(difference) - ndtri(_POWER) * x.deviation > x.sides(facts.confidence, stretch)[0]
-            for x in scaled
-        )
-
-    if (index := bisect_left(counts, True, key=is_enough)) < len(counts):
-        return Need(counts[index])
+    first_enough = bisect_left(counts, True, key=is_enough)
+    if first_enough < len(counts):
+        return Need(counts[first_enough])
     if is_enough(math.inf):
         return Need(None, f"The difference is too small to show in {counts.stop:,} episodes.")
-    floors = {k: max(_with_more(x.estimates[0], math.inf).sides(0.5)) for k, x in pair.items()}
-    most = MATTERS * max(floors.values())
-    names = [name for name, x in floors.items() if x >= most and pair[name] is not logged]
-    return _instead("the bound on its bias is too large beside it", names or list(pair))
+    return _instead("the bound on its bias is too large beside it", _most_biased(pair, logged))
+
+
+def _would_show(size: float, gap: Estimate, stretch: float, confidence: float) -> bool:
+    """Tell whether a true gap of that size would be clear, with a chance of `_POWER`."""
+    unlucky_estimate = size - ndtri(_POWER) * gap.deviation
+    below, _ = gap.sides(confidence, stretch)
+    return bool(unlucky_estimate > below)
+
+
+def _most_biased(pair: Mapping[str, Prospect], logged: Prospect) -> list[str]:
+    """Name the policies whose intervals would stay widest, however large the log."""
+    lasting = {}
+    for name, prospect in pair.items():
+        in_endless_log = _with_more(prospect.estimates[0], times=math.inf)
+        lasting[name] = max(in_endless_log.sides(0.5))  # without noise, any level gives the same
+    least = _TO_BLAME * max(lasting.values())
+    names = [name for name in pair if lasting[name] >= least and pair[name] is not logged]
+    return names or list(pair)
 
 
 def _instead(cause: str, names: Sequence[str]) -> Need:
-    advice = _NO_HELP.format(cause, f"Log episodes of {' and '.join(map(quoted, names))} instead")
-    return Need(None, advice, tuple(names))
+    remedy = f"Log episodes of {' and '.join(map(quoted, names))} instead"
+    return Need(None, advice=_NO_HELP.format(cause, remedy), log_instead=tuple(names))
 
 
 def _with_more(estimate: Estimate, times: float) -> Estimate:
     """Return the estimate as a log that many times as large would give it."""
-    root = times**-0.5
-    bias = {name: x * (root if name in FADING else 1) for name, x in estimate.bias.items()}
+    shrinking = times**-0.5
+    bias = {name: x * (shrinking if name in FADING else 1) for name, x in estimate.bias.items()}
     unseen = estimate.unseen[0] / times, estimate.unseen[1] / times
-    unknown = estimate.unknown[0] * root, estimate.unknown[1] * root
+    unknown = estimate.unknown[0] * shrinking, estimate.unknown[1] * shrinking
     return replace(
-        estimate, errors=estimate.errors * root, bias=bias, unseen=unseen, unknown=unknown
+        estimate, errors=estimate.errors * shrinking, bias=bias, unseen=unseen, unknown=unknown
     )

@@ -1,5 +1,7 @@
 """The words of each warning about an estimate: its cause, and then the remedy."""
 
+from collections.abc import Sequence
+
 from tdformer.evaluation.scores import Shift
 from tdformer.support.messages import Caveat, listed, option
 
@@ -158,14 +160,23 @@ def about_a_late_effect(lag: int) -> Caveat:
 
 
 def about_a_guess(shift: Shift, value: float) -> Caveat:
-    columns = shift.columns
-    state = shift.state
-    other = [x for x in (*state, *columns) if (x in state) != (x in columns)]
-    own, named = (f"state=[{listed(x, len(x))}]" for x in (state, other))
+    is_taken = shift.columns[0] in shift.state
+    if is_taken:
+        other_state = [name for name in shift.state if name not in shift.columns]
+    else:
+        other_state = [*shift.state, *shift.columns]
+    if other_state:
+        other = f"{_as_argument(other_state)} (--state)"
+    else:
+        other = f"a constant column as {option('state')}"
     return worded(
-        f"guessed_state/{'taken' if columns[0] in state else 'left_out'}",
-        columns=listed(columns),
+        "guessed_state/taken" if is_taken else "guessed_state/left_out",
+        columns=listed(shift.columns),
         value=value + shift.terms.mean,
-        own=own,
-        other=f"{named} (--state)" if other else f"a constant column as {option('state')}",
+        own=_as_argument(shift.state),
+        other=other,
     )
+
+
+def _as_argument(state: Sequence[str]) -> str:
+    return f"state=[{listed(state, len(state))}]"

@@ -19,9 +19,10 @@ from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.infer.caveats import one_of_each, with_new
 from tdformer.evaluation.infer.choice import Answer, Conclusion, conclude
 from tdformer.evaluation.infer.doubts import reaching, shared_doubts
+from tdformer.evaluation.infer.evidence import Evidence, evidence_of, pooled
 from tdformer.evaluation.infer.facts import Facts
 from tdformer.evaluation.infer.outcomes import Outcome, outcome_of
-from tdformer.evaluation.infer.risk import Evidence, Risk, evidence_of, pooled, risk_of
+from tdformer.evaluation.infer.risk import Risk, risk_of
 from tdformer.evaluation.infer.verdict import status_of
 from tdformer.evaluation.results import stored
 from tdformer.evaluation.results.display import result_lines, result_warnings, results_table

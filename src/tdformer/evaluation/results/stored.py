@@ -1,4 +1,4 @@
-"""The layouts of saved files, and the way from each released one to the next."""
+"""The layouts of saved results. `migrations.py` has the way from each released one to the next."""
 
 import json
 import os
@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdformer.evaluation.infer.risk import Evidence
-from tdformer.evaluation.results.layers import ModelCritic, SoftmaxCritic
+from tdformer.evaluation.infer.evidence import Evidence
+from tdformer.evaluation.results import migrations
+from tdformer.evaluation.results.layer_critics import ModelCritic, SoftmaxCritic
 from tdformer.evaluation.scores import Distribution
 from tdformer.evaluation.valuation import Statistics
 from tdformer.logs.columns.states import StateSchema
@@ -27,9 +28,20 @@ from tdformer.values.critics import KINDS
 from tdformer.values.critics.base import Critic, Features
 from tdformer.values.held_out import SampleChecks
 
-_COUNTS = ["rows", "transitions", "episodes", "stretches", "time", "timed"]
-_COUNTS += ["returns", "earned", "tail_weight"]
-_SKETCHES, _RANGES = ("groups", "contents"), ("ongoing", "final", "states", "durations")
+# The fields of `Totals`, by how they are stored.
+_COUNTS = (
+    "rows",
+    "transitions",
+    "episodes",
+    "stretches",
+    "time",
+    "timed",
+    "returns",
+    "earned",
+    "tail_weight",
+)
+_SKETCHES = ("groups", "contents")
+_RANGES = ("ongoing", "final", "states", "durations")
 
 
 class _Storable(Protocol):
@@ -51,78 +63,125 @@ def restore_critic(description: Description, tensors: Tensors) -> tuple[StateSch
 
 def store_statistics(kept: Statistics) -> tuple[Description, Tensors]:
     """Return the statistics as they are stored, but for the features, which are the critic."""
-    totals = vars(kept.totals)
-    description = {name: totals[name] for name in _COUNTS}
-    description |= {"share": kept.share, "stretch": kept.stretch}
-    description |= {"weights": astuple(kept.totals.weights), "weight_unit": kept.weight_unit}
-    description |= {"notes": [note.describe() for note in joined(kept.totals.notes)]}
-    tensors = {name: torch.from_numpy(totals[name].lowest.view(np.int64)) for name in _SKETCHES}
-    tensors |= {name: _ends(totals[name]) for name in _RANGES}
-    tensors |= {"units": kept.errors[0].units}
-    tensors |= {"checks": torch.tensor(astuple(kept.checks), dtype=torch.float64)}
+    description, tensors = _store_totals(kept.totals)
+    description["share"] = kept.share
+    description["stretch"] = kept.stretch
+    description["weight_unit"] = kept.weight_unit
+    description["modulus"] = kept.errors[0].modulus
+    tensors["units"] = kept.errors[0].units
+    tensors["checks"] = torch.tensor(astuple(kept.checks), dtype=torch.float64)
     for amount, (errors, surprises) in enumerate(zip(kept.errors, kept.surprises, strict=True)):
         own = {"errors": errors.sums, "surprises": _ends(surprises)}
-        tensors |= prefixed(_of_amount(amount), own)
-    description["paid"] = [(x.returns, x.earned) for x in kept.totals.paid]
-    for amount, paid in enumerate(kept.totals.paid):
-        ranges = paid.ongoing, paid.final, paid.known
-        tensors[f"{_of_amount(amount)}paid"] = torch.stack(list(map(_ends, ranges)))
-    tensors |= {} if kept.given is None else {"given": kept.given}
-    return description | {"modulus": kept.errors[0].modulus}, tensors
+        tensors |= prefixed(_prefix_of(amount), own)
+    if kept.given is not None:
+        tensors["given"] = kept.given
+    return description, tensors
+
+
+def restore_statistics(stored: Description, tensors: Tensors, critic: Critic) -> Statistics:
+    totals = _restore_totals(stored, tensors)
+    amounts = len(totals.paid) or 1
+    by_amount = [under(_prefix_of(amount), tensors) for amount in range(amounts)]
+    return Statistics(
+        features=cast(Features, critic),
+        share=stored["share"],
+        stretch=stored["stretch"],
+        totals=totals,
+        errors=[UnitSums(stored["modulus"], tensors["units"], own["errors"]) for own in by_amount],
+        checks=SampleChecks(*tensors["checks"].tolist()),
+        surprises=[_range(own["surprises"]) for own in by_amount],
+        given=tensors.get("given"),
+        weight_unit=stored.get("weight_unit"),
+    )
+
+
+def _store_totals(totals: Totals) -> tuple[Description, Tensors]:
+    description = {name: getattr(totals, name) for name in _COUNTS}
+    description["weights"] = astuple(totals.weights)
+    description["notes"] = [note.describe() for note in joined(totals.notes)]
+    description["paid"] = [(paid.returns, paid.earned) for paid in totals.paid]
+
+    tensors = {name: _ends(getattr(totals, name)) for name in _RANGES}
+    for name in _SKETCHES:
+        tensors[name] = torch.from_numpy(getattr(totals, name).lowest.view(np.int64))
+    for amount, paid in enumerate(totals.paid):
+        ranges = [_ends(paid.ongoing), _ends(paid.final), _ends(paid.known)]
+        tensors[f"{_prefix_of(amount)}paid"] = torch.stack(ranges)
+    return description, tensors
+
+
+def _restore_totals(stored: Description, tensors: Tensors) -> Totals:
+    fields = {name: stored[name] for name in _COUNTS}
+    fields |= {name: Sketch(tensors[name].numpy().view(np.uint64)) for name in _SKETCHES}
+    fields |= {name: _range(tensors[name]) for name in _RANGES}
+
+    # A file without sums of weights is of a log in which each row counts once.
+    unweighted = stored["episodes"], stored["episodes"], stored["transitions"]
+    episodes, squares, transitions = stored.get("weights", unweighted)
+    paid = Each()
+    for amount, (returns, earned) in enumerate(stored.get("paid", ())):
+        ongoing, final, known = map(_range, tensors[f"{_prefix_of(amount)}paid"])
+        paid.append(Paid(returns=returns, earned=earned, ongoing=ongoing, final=final, known=known))
+    return Totals(
+        **fields,
+        notes=tuple(map(Note.described, stored["notes"])),
+        weights=WeightSums(episodes=episodes, squares=squares, transitions=transitions),
+        paid=paid,
+    )
 
 
 def _ends(found: Range) -> Tensor:
     return torch.stack([found.low, found.high])
 
 
-def _of_amount(amount: int) -> str:
+def _range(ends: Tensor) -> Range:
+    low, high = ends
+    return Range(low, high)
+
+
+def _prefix_of(amount: int) -> str:
     """Return the prefix of that amount's tensors. The reward's have none."""
-    return f"outcome {amount}." * bool(amount)
-
-
-def restore_statistics(stored: Description, tensors: Tensors, critic: Critic) -> Statistics:
-    parts = {name: stored[name] for name in _COUNTS}
-    parts |= {name: Sketch(tensors[name].numpy().view(np.uint64)) for name in _SKETCHES}
-    parts |= {name: Range(*tensors[name]) for name in _RANGES}
-    counts = stored["episodes"], stored["episodes"], stored["transitions"]
-    parts["weights"] = WeightSums(*stored.get("weights", counts))
-    paid = Each(
-        Paid(returns, earned, *(Range(*x) for x in tensors[f"{_of_amount(amount)}paid"]))
-        for amount, (returns, earned) in enumerate(stored.get("paid", ()))
-    )
-    totals = Totals(**parts, notes=tuple(map(Note.described, stored["notes"])), paid=paid)
-    each = [under(_of_amount(amount), tensors) for amount in range(len(paid) or 1)]
-    errors = [UnitSums(stored["modulus"], tensors["units"], x["errors"]) for x in each]
-    features = cast(Features, critic)
-    checks = SampleChecks(*tensors["checks"].tolist())
-    choices = stored["share"], stored["stretch"]
-    surprises = [Range(*x["surprises"]) for x in each]
-    optional = tensors.get("given"), stored.get("weight_unit")
-    return Statistics(features, *choices, totals, errors, checks, surprises, *optional)
+    return f"outcome {amount}." if amount else ""
 
 
 def store_evidence(every: list[Evidence]) -> tuple[Description, Tensors]:
     """The ends of its ranges are tensors, since JSON has no infinity."""
-    described = []
+    descriptions = []
     tensors = Tensors()
-    for i, known in enumerate(every):
-        own = {name: getattr(known, name) for name in ("value", "uncovered", "groups")}
-        own |= {"caveats": list(map(asdict, known.caveats))}
-        described.append(own | {"is_imagined": known.distribution.is_imagined})
-        arrays = known.distribution.arrays()
-        arrays["ends"] = np.array([known.sides, known.bounds, known.own_range], float)
-        tensors |= {f"returns.{i}.{name}": torch.tensor(x) for name, x in arrays.items()}
-    return {"returns": described}, tensors
+    for index, evidence in enumerate(every):
+        descriptions.append(
+            {
+                "value": evidence.value,
+                "uncovered": evidence.uncovered,
+                "groups": evidence.groups,
+                "caveats": [asdict(caveat) for caveat in evidence.caveats],
+                "is_imagined": evidence.distribution.is_imagined,
+            }
+        )
+        arrays = evidence.distribution.arrays()
+        arrays["ends"] = np.array([evidence.sides, evidence.bounds, evidence.own_range], float)
+        tensors |= {f"returns.{index}.{name}": torch.tensor(x) for name, x in arrays.items()}
+    return {"returns": descriptions}, tensors
 
 
 def restore_evidence(description: Description, tensors: Tensors) -> list[Evidence]:
-    found = []
-    for i, own in enumerate(description.get("returns", ())):
-        arrays: Description = {k: x.numpy() for k, x in under(f"returns.{i}.", tensors).items()}
-        own["sides"], own["bounds"], own["own_range"] = arrays.pop("ends").tolist()
-        own["caveats"] = [Caveat(**x) for x in own["caveats"]]
-        found.append(Evidence(Distribution(**arrays, is_imagined=own.pop("is_imagined")), **own))
-    return found
+    every = []
+    for index, stored in enumerate(description.get("returns", ())):
+        own = under(f"returns.{index}.", tensors)
+        sides, bounds, own_range = own.pop("ends").tolist()
+        arrays: Description = {name: tensor.numpy() for name, tensor in own.items()}
+        evidence = Evidence(
+            distribution=Distribution(**arrays, is_imagined=stored["is_imagined"]),
+            value=stored["value"],
+            sides=sides,
+            uncovered=stored["uncovered"],
+            caveats=[Caveat(**caveat) for caveat in stored["caveats"]],
+            groups=stored["groups"],
+            bounds=bounds,
+            own_range=own_range,
+        )
+        every.append(evidence)
+    return every
 
 
 def store_sources(files: tuple[Path, ...], target: Path) -> Description:
@@ -140,107 +199,6 @@ def sources_of(path: str | os.PathLike[str]) -> tuple[Path, ...]:
     return tuple(place for place in places if place.exists())
 
 
-def _from_version_1(description: Description, tensors: Tensors) -> None:
-    old = description.get("sums")
-    name = description["critic"]
-    if name.startswith("tabular"):
-        description |= {"critic": "tabular", "actions": description.get("actions")}
-        tensors.setdefault("q", torch.zeros(0, dtype=torch.float64))
-    description |= {"shared": 0.9, "trace": 0.0, "decay": 0.0} | ((old and old["kernel"]) or {})
-    if not old:
-        return
-
-    def take(name: str) -> Tensor:
-        return tensors.pop(f"sums.{name}")
-
-    census = old.pop("census")
-    notes = [Note("sentence", (text,)) for text in census["assumptions"]]
-    notes += [Note.worded(Caveat(**caveat)) for caveat in census["warnings"]]
-    old |= census | {"modulus": 2**14, "stretch": 1024, "notes": [x.describe() for x in notes]}
-    # Given start states had a column among the errors through the fit, and none in the others.
-    errors = take("errors.through_fit")[:, None].repeat(1, 3, 1)
-    errors[:, 1:] = 0
-    errors[:, 1, :2] = take("errors.terms")
-    errors[:, 2, :2] = take("errors.episodes")[:, None]
-    new = {x: errors.new_tensor(census[x] or [np.inf, -np.inf]) for x in ("ongoing", "final")}
-    new |= {"states": torch.stack([take("low"), take("high")])}
-    new |= {"errors": errors, "units": take("errors.units")}
-    new |= {"functionals": torch.stack([take("starts"), take("tails")], dim=1)}
-    new |= {"used_stages": torch.isin(torch.arange(old["stages"]), take("stages"))}
-    if old["kernel"]:
-        new["gram"] = take("system") + tensors.get("sums.lookahead", 0)
-    else:
-        new["moves.action"] = torch.zeros_like(tensors["sums.moves.here"])
-    tensors |= {f"sums.{name}": x for name, x in new.items()}
-
-
-def _from_version_2(description: Description, tensors: Tensors) -> None:
-    result = description["result"]
-    result["estimates"] = {"td": {key: result[key] for key in ("value", "interval")}}
-
-
-def _without_warp(description: Description, tensors: Tensors) -> None:
-    """Migrate a file that has no warp, so that every column stays scaled as it was."""
-    none = torch.zeros(0, 2, dtype=torch.float64)
-    tensors |= {"warp.columns": none[:, 0].long(), "warp.knots": none, "warp.whole": none[:, 0] > 0}
-
-
-def _from_version_3(description: Description, tensors: Tensors) -> None:
-    _without_warp(description, tensors)
-    tensors["sums.surprises"] = torch.zeros(2, dtype=torch.float64)
-
-
-def _with_one_head(description: Description, tensors: Tensors) -> None:
-    if "metric" in tensors:
-        ones = torch.ones(1, tensors["metric"].shape[1], dtype=torch.float64)
-        tensors |= {"scales": ones, "mixture": ones[:, 0].clone()}
-        tensors["sizes"] = torch.tensor([len(tensors["centres"])])
-
-
-def _from_version_4(description: Description, tensors: Tensors) -> None:
-    _with_one_head(description, tensors)
-    if sums := description.get("sums"):
-        sums |= {"time": float(sums["transitions"]), "timed": sums["transitions"]}
-        tensors["sums.durations"] = torch.ones(2, dtype=torch.float64)
-
-
-def _from_version_5(description: Description, tensors: Tensors) -> None:
-    """Migrate a result of version 5. Its advantages are fitted already, so it needs no steps."""
-    description["steps"] = None
-
-
-def _policy_from_version_3(description: Description, tensors: Tensors) -> None:
-    _with_one_head(description, tensors)
-    description |= {"averaged": 1, "rule": None}
-
-
-def _policy_from_version_4(description: Description, tensors: Tensors) -> None:
-    """Migrate a policy of version 4, which has a critic and no network, and still acts by that."""
-
-
-def _evaluator_from_version_1(description: Description, tensors: Tensors) -> None:
-    """Migrate an evaluator that has networks without their scaling.
-
-    They become the earlier networks of its models. A trainer takes those as they are if their
-    held-out loss is still the stored one, which shows that they are fed as they were.
-    """
-    earlier = {}
-    for name, (depth, loss) in description.pop("networks").items():
-        layers = [{"tensor": f"networks.{name}.{i}"} for i in range(depth)]
-        earlier[name] = {"class": "Ensemble", "fields": {"layers": layers, "loss": loss}}
-    description["learned"] = {"models": {}, "loggers": {}, "earlier": earlier, "new_share": 0.0}
-
-
-RESULT = Format(
-    "result",
-    "`tdformer evaluate --save` or Result.save",
-    (_from_version_1, _from_version_2, _from_version_3, _from_version_4, _from_version_5),
-)
-EVALUATOR = Format(
-    "evaluator", "`tdformer fit --save` or Evaluator.save", (_evaluator_from_version_1,)
-)
-POLICY = Format(
-    "policy",
-    "`tdformer improve --save` or Policy.save",
-    (_from_version_1, _without_warp, _policy_from_version_3, _policy_from_version_4),
-)
+RESULT = Format("result", "`tdformer evaluate --save` or Result.save", migrations.OF_RESULTS)
+EVALUATOR = Format("evaluator", "`tdformer fit --save` or Evaluator.save", migrations.OF_EVALUATORS)
+POLICY = Format("policy", "`tdformer improve --save` or Policy.save", migrations.OF_POLICIES)
