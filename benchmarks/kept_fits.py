@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import tdformer
-from benchmarks.scale import alone, peak_gigabytes
+from benchmarks.large_logs import alone, peak_gigabytes
 from benchmarks.snapshots import GAMMA, MAKERS, Problem
 from benchmarks.tables import print_header, print_row
 

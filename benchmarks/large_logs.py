@@ -1,22 +1,36 @@
-"""Large logs whose values are known, which are written once and kept in the cache."""
+"""Large logs whose values are known, and what `evaluate` takes on them. Linux only.
 
-from collections.abc import Iterator
+The logs are written once and kept in the cache. Each measurement has a process of its own.
+"""
+
+import argparse
+import multiprocessing
+import re
+import sys
+import time
+import timeit
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
 
 import h5py
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
+import torch
 
-from benchmarks import snapshots
+import tdformer
 from benchmarks.cache import FOLDER, Arrays, cached
-from benchmarks.worlds import Simulated
+from benchmarks.tables import print_header, print_row
 
 PULL = 0.9
 _CELLS_IN_A_PART = 2 * 10**7
+_SQUARE = 2048  # the size of the matrices whose product gives the processor's rate
 
 
 @dataclass(frozen=True)
@@ -107,29 +121,34 @@ class HopperLog:
     """The first rows of a million steps of Hopper under one of Deep OPE's policies, as Parquet."""
 
     rows: int = 10**6
-    gamma = snapshots.GAMMA
+
+    @property
+    def gamma(self) -> float:
+        return _snapshots().GAMMA
 
     @property
     def name(self) -> str:
         return f"{self.rows:,} of Hopper"
 
     @property
-    def problem(self) -> snapshots.Problem:
+    def problem(self) -> Any:
         """The problem has the eleven policies with their true values. The fourth is the logger."""
-        return snapshots.MAKERS["hopper-single"](0)
+        return _snapshots().MAKERS["hopper-single"](0)
 
     @property
     def value(self) -> float:
         return float(self.problem.truth["3"][0])
 
     def unseen_states(self) -> Arrays:
+        from benchmarks.worlds import Simulated
+
         world = Simulated(self.gamma, 1000, "Hopper-v5", self.problem.policies["3"], rollouts=6)
         return cached("large-hopper-truth", partial(world.unseen_states, 200))
 
     def path(self) -> Path:
         if not (path := FOLDER / f"large-hopper-{self.rows}.parquet").exists():
             given = "Hopper-v5", [self.problem.policies["3"]], 10**6, np.random.default_rng(0)
-            log, columns = cached("large-hopper", partial(snapshots.recorded, *given)), {}
+            log, columns = cached("large-hopper", partial(_snapshots().recorded, *given)), {}
             stops = np.flatnonzero(log["terminals"] | log["timeouts"]) + 1
             for name, cells in log.items():
                 cells = cells[: stops[stops.searchsorted(self.rows)]]
@@ -138,3 +157,143 @@ class HopperLog:
                 columns |= named or {name: cells}
             pyarrow.parquet.write_table(pa.table(columns), path)
         return path
+
+
+def _snapshots() -> Any:
+    """It is imported late: a timed process needs none of it, and may have an older tdformer."""
+    from benchmarks import snapshots
+
+    return snapshots
+
+
+LOGS = {
+    "small": LargeLog(10**5),
+    "million": LargeLog(10**6),
+    "eight-columns": LargeLog(10**6, columns=8),
+    "hopper": HopperLog(),
+    "ten-million": LargeLog(10**7),
+    "csv": LargeLog(10**6, ending="csv"),
+    "hdf5": LargeLog(10**6, ending="hdf5"),
+    "wide": LargeLog(2 * 10**5, columns=500),
+    "one-step": LargeLog(10**6, steps=1),
+}
+
+
+def alone(measure: Callable[..., Any], *arguments: Any, source: str | None = None) -> Any:
+    """Measure in a fresh process, which imports tdformer from the `source` folder if given."""
+    path = [source, *sys.path] if source else sys.path
+    with (
+        mock.patch.object(sys, "path", path),
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process,
+    ):
+        return process.submit(measure, *arguments).result()
+
+
+def peak_gigabytes() -> float:
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e9
+
+
+def error_of(values: np.ndarray, truth: Arrays) -> float:
+    return float(np.sqrt(np.mean((values - truth["values"]) ** 2)) / truth["values"].std())
+
+
+def interval_of(result: dict[str, Any]) -> str:
+    codes = "".join(f", {warning['code']}" for warning in result["warnings"])
+    return "{:.5g} to {:.5g}".format(*result["interval"]) + codes
+
+
+def processor_rate() -> float:
+    """Return the GFLOP/s of a large float32 product, on all of torch's threads."""
+    left, right, out = torch.ones(3, _SQUARE, _SQUARE)
+    seconds = timeit.repeat(lambda: torch.mm(left, right, out=out), number=1, repeat=9)
+    return 2 * _SQUARE**3 / float(np.median(seconds)) / 1e9
+
+
+class Measured(NamedTuple):
+    seconds: float
+    gigabytes: float
+    error: float
+    interval: str
+    source: Path
+
+
+def evaluated(path: Path, gamma: float, truth: Arrays) -> Measured:
+    """Time `evaluate`. It uses only public names, so it runs on any version."""
+    evaluate = tdformer.evaluate  # which imports it
+    start = time.perf_counter()
+    result = evaluate(path, gamma)
+    return Measured(
+        seconds=time.perf_counter() - start,
+        gigabytes=peak_gigabytes(),
+        error=error_of(result.predict(truth["observations"]), truth),
+        interval=interval_of(result.to_dict()),
+        source=Path(tdformer.__file__).resolve().parents[1],
+    )
+
+
+def evaluated_by_pass(path: Path, gamma: float, truth: Arrays) -> tuple[Measured, str, str]:
+    """Time `evaluate`, and add the seconds of each pass and the rate of the last TD layer.
+
+    The rate counts only the layer's three products, for distances, values and the update. Its time
+    includes reading.
+    """
+    from tdformer.transitions import log as module
+
+    one_pass = module.one_pass
+    seconds = []
+    rates = []
+
+    def timed(title: str, work: Any, pieces: Any, *rest: Any) -> Any:
+        start = time.perf_counter()
+        total = one_pass(title, work, pieces, *rest)
+        seconds.append(time.perf_counter() - start)
+        if title.startswith("TD layer"):
+            design, (asked,), _ = work.args[-1].args
+            columns = len(design.heads._keys) + asked.columns(0).shape[1]
+            columns += asked.layer.columns.shape[1]
+            rates.append(2 * pieces.rows * design.size * columns / seconds[-1] / 1e9)
+        return total
+
+    with mock.patch.object(module, "one_pass", timed):
+        measured = evaluated(path, gamma, truth)
+    peak = processor_rate()
+    rate = f"{rates[-1]:.0f} of {peak:.0f} ({rates[-1] / peak:.0%})" if rates else "exact sums"
+    return measured, ", ".join(f"{each:.1f}" for each in seconds), rate
+
+
+def print_evaluations(names: list[str], beside: str | None) -> None:
+    """Print a row for each log, and with another source its row and their ratios."""
+    titles = "Seconds", "Peak (GB)", "Error of V", "Interval", "Truth", "Each pass"
+    print_header("Log", *titles, "A layer's GFLOP/s")
+    for name in names:
+        log = LOGS[name]
+        task = log.path(), log.gamma, log.unseen_states()
+        truth = f"{log.value:.4g}"
+        ours, passes, rate = alone(evaluated_by_pass, *task)
+        print_row(log.name, *_cells(ours), truth, passes, rate)
+        if not beside:
+            continue
+
+        theirs = alone(evaluated, *task, source=beside)
+        if theirs.source != Path(beside).resolve():
+            sys.exit(f"{beside} holds no tdformer. Give the src folder of a checkout.")
+        print_row("The other source", *_cells(theirs), truth, "", "")
+        ratios = (f"{our / their:.2f}" for our, their in zip(ours[:3], theirs[:3], strict=True))
+        print_row("This over the other", *ratios, "", "", "", "")
+
+
+def _cells(measured: Measured) -> list[str]:
+    seconds, gigabytes, error, interval, _ = measured
+    return [f"{seconds:.1f}", f"{gigabytes:.2f}", f"{error:.3f}", interval]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--logs", nargs="+", choices=LOGS, default=["million", "eight-columns"])
+    parser.add_argument("--beside", metavar="SRC", help="another version's source, to time too")
+    arguments = parser.parse_args()
+    print_evaluations(arguments.logs, arguments.beside)
+
+
+if __name__ == "__main__":
+    main()

@@ -4,7 +4,6 @@ What only some parts need is imported there, so that it does not count in the ot
 """
 
 import argparse
-import multiprocessing
 import re
 import statistics
 import subprocess
@@ -12,92 +11,30 @@ import sys
 import tempfile
 import time
 import timeit
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
-import torch
 
 import tdformer
-from benchmarks.cache import FOLDER, Arrays
-from benchmarks.large_logs import HopperLog, LargeLog
+from benchmarks.cache import FOLDER
+from benchmarks.large_logs import (
+    LOGS,
+    HopperLog,
+    LargeLog,
+    alone,
+    error_of,
+    interval_of,
+    peak_gigabytes,
+    print_evaluations,
+)
 from benchmarks.tables import print_header, print_row
 
 GAMMA = LargeLog.gamma
-LOGS = {
-    "small": LargeLog(10**5),
-    "million": LargeLog(10**6),
-    "hopper": HopperLog(),
-    "ten-million": LargeLog(10**7),
-    **{ending: LargeLog(10**6, ending=ending) for ending in ("csv", "hdf5")},
-    "wide": LargeLog(2 * 10**5, columns=500),
-    "one-step": LargeLog(10**6, steps=1),
-}
 DECISIONS, PUSHES = LargeLog(2 * 10**6, actions=True), (0.2, -0.2, 0.5)
-SQUARE = 2048
 MODEL = FOLDER / "large.safetensors"
 Log = LargeLog | HopperLog
-
-
-def alone(measure: Callable[..., Any], *arguments: Any, source: str | None = None) -> Any:
-    """Measure in a fresh process, which imports tdformer from the `source` folder if given."""
-    with (
-        mock.patch.object(sys, "path", [source] * bool(source) + sys.path),
-        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process,
-    ):
-        return process.submit(measure, *arguments).result()
-
-
-def peak_gigabytes() -> float:
-    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e9
-
-
-def error_of(values: np.ndarray, truth: Arrays) -> float:
-    return float(np.sqrt(np.mean((values - truth["values"]) ** 2)) / truth["values"].std())
-
-
-def interval_of(result: dict[str, Any]) -> str:
-    codes = "".join(f", {warning['code']}" for warning in result["warnings"])
-    return "{:.5g} to {:.5g}".format(*result["interval"]) + codes
-
-
-def evaluated(log: Log) -> list[str]:
-    """A layer's rate counts only its three products: for distances, values and the update."""
-    from tdformer.transitions import log as module
-
-    passes, rates, one_pass = [], [], module.one_pass
-
-    def timed(title: str, work: Any, pieces: Any, *rest: Any) -> Any:
-        start = time.perf_counter()
-        found = one_pass(title, work, pieces, *rest)
-        passes.append(time.perf_counter() - start)
-        if title.startswith("TD layer"):
-            design, (asked,), _ = work.args[-1].args
-            read, own = asked.columns[0].shape[1], asked.layer
-            summed = sum(x.shape[1] for x in (own.weights, own.right, own.left))
-            columns = len(design.heads._keys) + read + summed
-            rates.append(2 * pieces.rows * design.size * columns / passes[-1] / 1e9)
-        return found
-
-    with mock.patch.object(module, "one_pass", timed):
-        evaluate, start = tdformer.evaluate, time.perf_counter()
-        result = evaluate(log.path(), log.gamma)
-        seconds, peak = time.perf_counter() - start, peak_gigabytes()
-    a, b, out = torch.ones(3, SQUARE, SQUARE)
-    products = timeit.repeat(lambda: torch.mm(a, b, out=out), number=1, repeat=9)
-    machine, truth = 2 * SQUARE**3 / statistics.median(products) / 1e9, log.unseen_states()
-    return [
-        f"{seconds:.1f}",
-        ", ".join(f"{x:.1f}" for x in passes),
-        f"{peak:.2f}",
-        f"{rates[-1]:.0f} of {machine:.0f} ({rates[-1] / machine:.0%})" if rates else "",
-        f"{error_of(result.predict(truth['observations']), truth):.3f}",
-        interval_of(result.to_dict()),
-    ]
 
 
 def _versions(arguments: argparse.Namespace) -> dict[str, str | None]:
@@ -105,12 +42,7 @@ def _versions(arguments: argparse.Namespace) -> dict[str, str | None]:
 
 
 def evaluation(arguments: argparse.Namespace) -> None:
-    titles = "Seconds", "Each pass", "Peak (GB)", "A layer's GFLOP/s", "Error of V", "Interval"
-    print_header("Log", *titles, "Truth")
-    for log in map(LOGS.get, arguments.logs):
-        log.path(), log.unseen_states()
-        for label, source in _versions(arguments).items():
-            print_row(log.name + label, *alone(evaluated, log, source=source), f"{log.value:.4g}")
+    print_evaluations(arguments.logs, arguments.beside)
 
 
 def fitted_otherwise(log: Log, is_mlp: bool) -> tuple[float, float]:

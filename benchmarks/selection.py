@@ -10,8 +10,8 @@ from scipy.stats import spearmanr
 
 import tdformer
 from benchmarks.cache import Arrays, cached
+from benchmarks.large_logs import alone, peak_gigabytes
 from benchmarks.off_policy import FQE_STEPS, fqe
-from benchmarks.scale import alone, peak_gigabytes
 from benchmarks.snapshots import GAMMA, MAKERS
 from benchmarks.tables import print_header, print_row
 
