@@ -20,7 +20,7 @@ from tdformer.td import MaternKernel, Transitions
 from tdformer.td.scan import accumulate
 from tdformer.transitions.log import Request
 from tdformer.transitions.scaling import Scaler, Warp
-from tdformer.values.errors import THROUGH_FIT, Asked, weigh
+from tdformer.values.errors import THROUGH_FIT, Asked, Weighing, weigh
 from tdformer.values.features.nystrom import Nystrom
 from tdformer.values.features.pairs import PairKernel
 from tdformer.values.sums import DenseSolution, dense_sums
@@ -142,9 +142,10 @@ def test_influence_is_the_change_in_value_when_a_reward_changes(trace, horizon):
     functional = solution.sums.functionals[0] / 6
     adjoints = torch.stack([solution.adjoint(each) for each in functional.unbind(1)], dim=1)
     value = float((functional[:, 0] * solution.weights).sum())
-    weights = Asked(LOGGED[0], solution.held_out_by_amount, adjoints)
+    asked = Asked(LOGGED[0], Weighing(solution.held_out_by_amount, adjoints))
     fit = surveyed(log, horizon)
-    (((errors,),),) = fit.passes.run("", partial(weigh, basis, [weights], fit.passes.layout))
+    (answer,) = fit.passes.run("", partial(weigh, basis, [asked], fit.passes.layout))
+    (errors,) = answer.errors
     own = errors.by_unit.units == fit.log.sample.unit[fit.log.sample.rewards.argmax()]
     assert abs(value) > 1e-5
     assert float(errors.by_unit.sums[own, THROUGH_FIT, 0].sum()) == pytest.approx(value, rel=1e-6)

@@ -116,13 +116,15 @@ def summed_rows(passes):
 
 @pytest.mark.parametrize("horizon", [None, 6])
 @pytest.mark.parametrize("policy", [None, lambda x: -x[:, 0] / 2], ids=["logged", "other"])
-def test_layers_reach_the_answer_of_exact_sums(passes, horizon, policy):
+def test_layers_reach_the_answer_of_exact_sums(monkeypatch, passes, horizon, policy):
     log = steering(discrete=False, episodes=1200)
     options = {"horizon": horizon, "policy": policy, "estimator": "td"}
-    decays = {"final_decays": (1.0,), "decays": (0.1,)}  # layers would choose them on the sample
-    layered = LARGE.but(**decays).evaluate(log, 0.9, **options)
+    # Layers would choose the decays on the sample.
+    monkeypatch.setattr("tdformer.values.critics.kernel._FINAL_DECAYS", (1.0,))
+    monkeypatch.setattr("tdformer.values.critics.action_kernel._DECAYS", (0.1,))
+    layered = LARGE.evaluate(log, 0.9, **options)
     assert max(summed_rows(passes)) < 0.25
-    exact = LARGE.but(**decays, most_layers=0).evaluate(log, 0.9, **options)
+    exact = LARGE.but(most_layers=0).evaluate(log, 0.9, **options)
     assert max(summed_rows(passes)) == 1
     width, states = np.ptp(exact.interval), log["state"][::50]
     assert layered.value == pytest.approx(exact.value, abs=0.1 * width)

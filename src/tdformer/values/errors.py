@@ -6,20 +6,22 @@ of the true values. Those of the weights without transition j's fold stand in fo
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from tdformer.policies.targets import Target
 from tdformer.support.devices import moved
 from tdformer.support.parallel import Additive, Each, added, in_threads
+from tdformer.td.scan import accumulate
 from tdformer.transitions.actions import Decisions
 from tdformer.transitions.batch import Batch, Episodes, UnitSums
 from tdformer.transitions.layout import Layout
 from tdformer.transitions.totals import Range
-from tdformer.values.lstd import Design, Trace
-from tdformer.values.td_layers import Layer, RunningProducts
+from tdformer.values.lstd import Chunk, Design
+from tdformer.values.td_layers import Layer, Products, RunningProducts
 
 # What is summed for an estimate: z_jᵀu δ_j, the episodes' own returns, and their number.
 # Each counts by its sample weight.
@@ -45,108 +47,202 @@ class Errors(Additive):
 
 
 @dataclass(frozen=True)
-class Asked:
-    """A pass is asked for a target's `Errors` in each amount, and for the products of any layer.
+class Weighing:
+    """A weighing is all that a worker needs of a solution to weigh its errors.
 
-    This is all that a worker needs of a solution. Each of `held_out` is (m, amounts, stages), and
-    `adjoints` is (m, estimates, stages).
+    Attributes:
+        held_out: the weights without each fold, (m, amounts, stages).
+        adjoints: (m, estimates, stages).
     """
 
-    target: Target
     held_out: list[Tensor]
     adjoints: Tensor
+
+    def columns(self, fold: int) -> Tensor:
+        return torch.cat([self.held_out[fold].flatten(1), self.adjoints.flatten(1)], dim=1)
+
+
+@dataclass(frozen=True)
+class Asked:
+    """A pass is asked for a target's errors under a `weighing`, for a `layer`, or for both."""
+
+    target: Target
+    weighing: Weighing | None = None
     layer: Layer | None = None
 
+    def columns(self, fold: int) -> Tensor:
+        """Return all weights side by side, the layer's last, so that features are read once."""
+        if fold not in self._columns:
+            parts = [self.weighing.columns(fold)] if self.weighing else []
+            parts += [self.layer.columns] if self.layer else []
+            self._columns[fold] = torch.cat(parts, dim=1)
+        return self._columns[fold]
+
     @cached_property
-    def columns(self) -> list[Tensor]:
-        """Each fold has all its weights side by side, so that features are read only once."""
-        more = [self.layer.weights, self.layer.right, self.layer.left] if self.layer else []
-        return [
-            torch.cat([x.flatten(1), self.adjoints.flatten(1), *more], 1) for x in self.held_out
-        ]
+    def _columns(self) -> dict[int, Tensor]:
+        return {}
 
 
-def weigh(design: Design, each: list[Asked], layout: Layout, batches: Iterable[Batch]) -> Each:
-    """Return what is asked for each target, in that order. They share a chunk's kernel scores."""
+@dataclass(frozen=True)
+class Answer:
+    """An answer has each amount's `errors` and the layer's `products`, if they were asked for."""
 
-    def decided(batch: Batch) -> tuple[Batch, list[Decisions]]:
+    errors: list[Errors]
+    products: Products | None
+
+    def __add__(self, other: "Answer") -> "Answer":
+        products = self.products + other.products if self.products and other.products else None
+        return Answer(errors=Each(self.errors) + other.errors, products=products)
+
+
+def weigh(
+    design: Design, questions: list[Asked], layout: Layout, batches: Iterable[Batch]
+) -> list[Answer]:
+    """Answer what is asked for each target, in that order. They share a chunk's kernel scores."""
+
+    def with_decisions(batch: Batch) -> tuple[Batch, list[Decisions]]:
         """A user's policy is only ever called from the caller's thread."""
-        return batch, [moved(design.decisions(batch, x.target), design.device) for x in each]
+        policies = [design.decisions(batch, asked.target) for asked in questions]
+        return batch, [moved(policy, design.device) for policy in policies]
 
-    def of(job: tuple[Batch, list[Decisions]]) -> Each:
-        batch, policies = job
-        errors = [_RunningErrors(design, x, layout, batch) for x in each]
-        products = [
-            RunningProducts(design, x.layer, batch, policy, x.target.on_policy) if x.layer else None
-            for x, policy in zip(each, policies, strict=True)
-        ]
-        # Another policy has features of its own, which share the cache with the scores.
-        for fold, rows in batch.runs(design.chunk_rows // (1 if each[0].target.on_policy else 2)):
-            chunks = design.chunks(batch.on(design.device), rows, policies)
-            for asked, own, more, chunk in zip(each, errors, products, chunks, strict=True):
-                taken, values = chunk.read(asked.columns[fold])
-                own.add(rows, taken[:, : own.width], values[:, : own.width])
-                if more:
-                    more.add(fold, rows, chunk, taken[:, own.width :], values[:, own.width :])
-        both = zip(errors, products, strict=True)
-        return Each(Each(x.result() for x in pair if x) for pair in both)
+    work = partial(_answers_on_batch, design, questions, layout)
+    return added(in_threads(work, map(with_decisions, batches)))
 
-    return added(in_threads(of, map(decided, batches)))
+
+def _answers_on_batch(
+    design: Design, questions: list[Asked], layout: Layout, job: tuple[Batch, list[Decisions]]
+) -> Each:
+    batch, policies = job
+    answers = [
+        _RunningAnswer(design, asked, layout, batch, policy)
+        for asked, policy in zip(questions, policies, strict=True)
+    ]
+    # Another policy has features of its own, which share the cache with the scores.
+    chunk_rows = design.chunk_rows if questions[0].target.on_policy else design.chunk_rows // 2
+    for fold, rows in batch.runs(chunk_rows):
+        chunks = design.chunks(batch.on(design.device), rows, policies)
+        for answer, chunk in zip(answers, chunks, strict=True):
+            answer.add(fold, rows, chunk)
+    return Each(answer.result() for answer in answers)
+
+
+class _RunningAnswer:
+    """It reads each chunk once for one target, and hands the columns to those who need them."""
+
+    def __init__(
+        self, design: Design, asked: Asked, layout: Layout, batch: Batch, policy: Decisions
+    ) -> None:
+        on_policy = asked.target.on_policy
+        self._asked = asked
+        self._errors = None
+        self._products = None
+        if asked.weighing:
+            self._errors = _RunningErrors(design, asked.weighing, layout, batch, on_policy)
+        if asked.layer:
+            self._products = RunningProducts(design, asked.layer, batch, policy, on_policy)
+
+    def add(self, fold: int, rows: slice, chunk: Chunk) -> None:
+        q, v = chunk.read(self._asked.columns(fold))
+        width = self._errors.width if self._errors else 0
+        if self._errors:
+            self._errors.add(rows, q[:, :width], v[:, :width])
+        if self._products:
+            self._products.add(fold, rows, chunk, q[:, width:], v[:, width:])
+
+    def result(self) -> Answer:
+        return Answer(
+            errors=self._errors.result() if self._errors else [],
+            products=self._products.result() if self._products else None,
+        )
 
 
 class _RunningErrors:
-    def __init__(self, design: Design, asked: Asked, layout: Layout, batch: Batch) -> None:
+    """It notes a few numbers for each token of a batch, and then sums them by unit."""
+
+    def __init__(
+        self, design: Design, weighing: Weighing, layout: Layout, batch: Batch, on_policy: bool
+    ) -> None:
         self._layout = layout
-        self._on_policy = asked.target.on_policy
+        self._on_policy = on_policy
         self._batch = batch
-        self._there = batch.on(design.device)
-        stage = torch.zeros_like(batch.unit).index_copy_(0, batch.tails.token, batch.tails.stage)
-        self._tail_stage = stage.to(design.device)
-        self._trace = Trace(design.trace, self._there.discounts)
-        self._amounts = asked.held_out[0].shape[1]
-        _, estimates, self._stages = asked.adjoints.shape
+        self._tokens = batch.on(design.device)
+        self._trace = design.trace
+        self._amounts = weighing.held_out[0].shape[1]
+        _, estimates, self._stages = weighing.adjoints.shape
         self.width = (self._amounts + estimates) * self._stages
-        # A token's value as a start and as a cut-off, its TD error, and that in each estimate.
-        self._by_token = self._there.discounts.new_zeros(len(batch), self._amounts, 3 + estimates)
 
-    def add(self, rows: slice, taken: Tensor, values: Tensor) -> None:
-        """Take in what a chunk has read of the held-out weights and the adjoints."""
-        tokens = self._there
-        shape = (-1, self._stages)
-        width = self._amounts * self._stages
-        q, values = (x[:, :width].unflatten(1, shape) for x in (taken, values))
-        later = values[1:]
-        source = tokens.is_source[rows, None]
+        tail_stage = torch.zeros_like(batch.unit)
+        tail_stage[batch.tails.token] = batch.tails.stage
+        self._tail_stage = tail_stage.to(design.device)
+
+        zeros = self._tokens.discounts.new_zeros
+        self._as_start = zeros((len(batch), self._amounts))  # V at the last stage
+        self._as_tail = zeros((len(batch), self._amounts))  # V at the stage of a cut-off
+        self._td_errors = zeros((len(batch), self._amounts))  # δ at the last stage
+        self._influence = zeros((len(batch), self._amounts, estimates))  # zᵀu δ, over all stages
+
+    def add(self, rows: slice, q: Tensor, v: Tensor) -> None:
+        """Take in what a chunk of whole runs has read of the `Weighing`."""
+        of_weights = self._amounts * self._stages
+        values = v[:, :of_weights].unflatten(1, (-1, self._stages))
+        td_errors = self._td_errors_of(rows, q[:, :of_weights].view_as(values[1:]), values[1:])
+        ratios = self._traced(rows, q[:, of_weights:]).unflatten(1, (-1, self._stages))
+
+        tail_stage = self._tail_stage[rows, None, None]
+        self._as_start[rows] = values[:-1, :, -1]
+        self._as_tail[rows] = values[:-1].take_along_dim(tail_stage, dim=2)[..., 0]
+        self._td_errors[rows] = td_errors[..., -1]
+        self._influence[rows] = (td_errors[:, :, None] * ratios[:, None]).sum(dim=3)
+
+    def result(self) -> list[Errors]:
+        return [self._of_amount(amount) for amount in range(self._amounts)]
+
+    def _td_errors_of(self, rows: slice, q: Tensor, next_values: Tensor) -> Tensor:
+        """Return δ = r + γ V(s') − Q(s, a). All three are (n, amounts, stages)."""
+        tokens = self._tokens
         if self._layout.settings.stages:  # the next state has one step fewer to go
-            later = torch.nn.functional.pad(later[..., :-1], (1, 0))
-        errors = tokens.amounts[rows, :, None] + tokens.discounts[rows, None, None] * later - q
-        errors *= source[..., None]
-        ratios = self._trace((taken[:, width:] * source).contiguous(), rows)
-        moves = (ratios.unflatten(1, shape)[:, None] * errors[:, :, None]).sum(dim=3)
-        at_tail = values[:-1].take_along_dim(self._tail_stage[rows, None, None], dim=2)
-        self._by_token[rows] = torch.cat([values[:-1, :, -1:], at_tail, errors[..., -1:], moves], 2)
+            next_values = pad(next_values[..., :-1], (1, 0))
+        backups = tokens.amounts[rows, :, None] + tokens.discounts[rows, None, None] * next_values
+        return (backups - q) * tokens.is_source[rows, None, None]
 
-    def result(self) -> Each:
-        return Each(self._of(*each) for each in enumerate(self._by_token.cpu().unbind(dim=1)))
+    def _traced(self, rows: slice, of_adjoints: Tensor) -> Tensor:
+        """Return zᵀu from φᵀu."""
+        ratios = of_adjoints * self._tokens.is_source[rows, None]
+        if not self._trace:
+            return ratios
+        return accumulate(ratios, self._trace * self._tokens.discounts[rows].roll(1))
 
-    def _of(self, amount: int, by_token: Tensor) -> Errors:
+    def _of_amount(self, amount: int) -> Errors:
         batch = self._batch
-        layout = self._layout
-        sums = by_token.new_zeros(len(batch), len(_KINDS), by_token.shape[1] - 3)
-        sums[:, THROUGH_FIT] = by_token[:, 3:]
-        for i, returns in enumerate(batch.returns(self._on_policy)):
-            values = by_token[returns.token, i].where(returns.weight != 0, 0)
+        influence = self._influence[:, amount].cpu()
+        sums = influence.new_zeros(len(batch), len(_KINDS), influence.shape[1])
+        sums[:, THROUGH_FIT] = influence
+
+        every_returns = batch.returns(self._on_policy)
+        completions = self._as_start[:, amount].cpu(), self._as_tail[:, amount].cpu()
+        for estimate, (returns, values) in enumerate(zip(every_returns, completions, strict=False)):
+            rest = returns.weight * values[returns.token].where(returns.weight != 0, 0)
             earned = returns.earned.expand(-1, batch.amounts.shape[1])[:, amount]
-            sums[returns.first, RETURNS, i] = longest = earned + returns.weight * values
-            sums[returns.first, EPISODES, i] = 1
+            sums[returns.first, RETURNS, estimate] = earned + rest
+            sums[returns.first, EPISODES, estimate] = 1
+
+        longest = every_returns[-1]
+        longest_returns = sums[longest.first, RETURNS, len(every_returns) - 1]
         weights = batch.sample_weights
-        sums *= weights[:, None, None]
-        errors = by_token[:, 2].nan_to_num(0)
-        most = min(SURPRISES_SHOWN, len(batch.sources))
-        top = batch.sources[errors[batch.sources].abs().topk(most).indices]
-        largest = [x[top] for x in (errors, batch.row, batch.rewards, batch.unit, batch.states)]
-        episodes = layout.episodes(batch, longest, weights[returns.first], returns.weight)
-        surprises = Range.of(errors.numpy())
+        td_errors = self._td_errors[:, amount].cpu().nan_to_num(0)
         return Errors(
-            layout.summed(batch, sums), surprises, [torch.column_stack(largest)], episodes
+            by_unit=self._layout.summed(batch, sums.mul_(weights[:, None, None])),
+            surprises=Range.of(td_errors.numpy()),
+            largest=[_largest(batch, td_errors)],
+            episodes=self._layout.episodes(
+                batch, longest_returns, weights[longest.first], longest.weight
+            ),
         )
+
+
+def _largest(batch: Batch, td_errors: Tensor) -> Tensor:
+    """Return the transitions with the largest errors, as `Errors.largest` has them."""
+    sources = batch.sources
+    tokens = sources[td_errors[sources].abs().topk(min(SURPRISES_SHOWN, len(sources))).indices]
+    columns = td_errors, batch.row, batch.rewards, batch.unit, batch.states
+    return torch.column_stack([column[tokens] for column in columns])

@@ -52,7 +52,9 @@ class CountedValues(RoughValues):
         sample = log.sample.looking_ahead(settings.stages)
         sums = count([LoggingPolicy()], settings.stages, [sample])
         table = StateTable.scaled(sums.rows, log.schema)
-        self._solution = TableSolution.of(table, sums.moves, None, None, log.can_hold_out)
+        self._solution = TableSolution.of(
+            table, sums.moves, policy=None, horizon=None, can_hold_out=log.can_hold_out
+        )
 
     def encode(self, states: Tensor) -> Tensor:
         return self._solution.design.encode(states)
@@ -133,10 +135,7 @@ class Groundwork:
 
     @cached_property
     def context(self) -> Context:
-        """Return what the pretrained model reads.
-
-        For a horizon, it is the discounted problem of like reach.
-        """
+        """Return what the pretrained model reads. A horizon becomes a discount of like reach."""
         context = self.log.sample.thinned(CONTEXT_TOKENS, WINDOW, self.settings.rng())
         return context.looking_ahead(self.settings.stages)
 

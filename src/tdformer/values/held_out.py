@@ -1,10 +1,11 @@
 """How well the logging policy's values predict episodes that they were not fitted to."""
 
 import math
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from tdformer.settings.arguments import Settings
 from tdformer.settings.thresholds import BLOCKS, FEW_GROUPS, LEAST_ERROR, SURE_ERRORS, TRACE
@@ -16,8 +17,9 @@ from tdformer.transitions.log import Log
 from tdformer.values.errors import SURPRISES_SHOWN
 from tdformer.values.lstd import Solution, Trace
 
-_HISTORY_COMPONENTS = (12, 6)  # of the last move and the state: 84 features
-
+# Principal components of the last move and of the state, whose products make 84 features.
+_MOVE_COMPONENTS = 12
+_STATE_COMPONENTS = 6
 _CHARTED_RETURNS = 4000  # more points would only overlap
 _ATTENDED = 3  # transitions that the report lists under each surprise
 
@@ -41,20 +43,25 @@ class SampleChecks:
     unfamiliar: float = 0.0
 
     def after(self, earlier: "SampleChecks", log: Log) -> "SampleChecks":
-        new = log.survey.totals.weights
-        every = log.totals.weights
-        shares = [new.transitions / every.transitions] * 4 + [new.episodes / every.episodes]
-        parts = zip(shares, astuple(self), astuple(earlier), strict=False)
-        mixed = SampleChecks(*(share * now + (1 - share) * old for share, now, old in parts))
-        between = shares[0] * (1 - shares[0]) * (self.mean - earlier.mean) ** 2
-        unfamiliar = min(self.unfamiliar, earlier.unfamiliar)
-        return replace(mixed, variance=mixed.variance + between, unfamiliar=unfamiliar)
+        """Return the checks of both logs together, where these are the newer one's."""
+        share = log.survey.totals.weights.transitions / log.totals.weights.transitions
+        episode_share = log.survey.totals.weights.episodes / log.totals.weights.episodes
+
+        def mixed(new: float, old: float, share: float = share) -> float:
+            return share * new + (1 - share) * old
+
+        between_logs = share * (1 - share) * (self.mean - earlier.mean) ** 2
+        return SampleChecks(
+            mean=mixed(self.mean, earlier.mean),
+            variance=mixed(self.variance, earlier.variance) + between_logs,
+            error=mixed(self.error, earlier.error),
+            history_gain=mixed(self.history_gain, earlier.history_gain),
+            unsupported=mixed(self.unsupported, earlier.unsupported, episode_share),
+            unfamiliar=min(self.unfamiliar, earlier.unfamiliar),
+        )
 
     def r2(self, log: Log) -> float | None:
-        """Return the share of the variance of returns that the values explain.
-
-        None if none varies.
-        """
+        """Return the share of the returns' variance that the values explain, if they vary."""
         varies = math.sqrt(self.variance) > log.noise and any(log.can_hold_out)
         return 1 - self.error / self.variance if varies else None
 
@@ -83,53 +90,63 @@ def measured(
     if not len(realised):
         return SampleChecks(), torch.zeros(2, 0)
     weights = context.sample_weights[context.is_source]
-    moments = (
-        weighted.mean(realised, weights),
-        weighted.variance(realised, weights),
-        weighted.mean((realised - predicted).square(), weights),
+    checks = SampleChecks(
+        mean=float(weighted.mean(realised, weights)),
+        variance=float(weighted.variance(realised, weights)),
+        error=float(weighted.mean((realised - predicted).square(), weights)),
     )
     drawn = weighted.in_proportion(context, context.sources, len(realised))
     shown = torch.searchsorted(context.sources, drawn)
     shown = shown[settings.rng().permutation(len(shown))[:_CHARTED_RETURNS]]
     returns = torch.stack([predicted[shown], realised[shown]]).nan_to_num(0).float()
-    return SampleChecks(*map(float, moments)), returns
+    return checks, returns
 
 
 def returns_from(context: Context, values: Tensor, horizon: int | None) -> Tensor:
-    """Return the return from each source.
-
-    At a cut-off, the value counts for the steps that are left.
-    """
-    token = context.sources
-    stop = context.stops(token).minimum(token + (horizon or len(context)))
-    left = 1 - (stop - token) / horizon if horizon else torch.ones(len(token))
-    to_go = discounted_returns(context.rewards, context.discounts)
-    rest = (left * values[stop]).where(~context.is_source[stop], (left == 0) * -to_go[stop])
-    return to_go[token] + context.discount(token, stop) * rest
+    """Return the return from each source. At a cut-off, the value counts for the steps left."""
+    start = context.sources
+    stop = context.stops(start).minimum(start + (horizon or len(context)))
+    share_left = 1 - (stop - start) / horizon if horizon else torch.ones(len(start))
+    to_end_of_run = discounted_returns(context.rewards, context.discounts)
+    beyond_horizon = (share_left == 0) * to_end_of_run[stop]
+    correction = torch.where(context.is_source[stop], -beyond_horizon, share_left * values[stop])
+    return to_end_of_run[start] + context.discount(start, stop) * correction
 
 
 def attended(log: Log, solution: Solution, parts: list[Tensor]) -> Tensor:
-    """Return the `surprises` of an `Explanation`, from the largest of the `Errors`."""
+    """Return the `surprises` of an `Explanation`, from the `largest` of the `Errors`."""
     sample = log.sample
-    design = solution.design
-    adjoints = []
     largest = torch.cat(parts)
     largest = largest[largest[:, 0].abs().argsort(descending=True)[:SURPRISES_SHOWN]]
-    for state in largest[:, 4:].to(design.device).split(1):
+    errors, rows, rewards, units = largest[:, :4].unbind(dim=1)
+    states = largest[:, 4:]
+    surprises = torch.stack([errors, rows, row_print(states, rewards)], dim=1)
+
+    is_of_others = sample.is_source & (sample.unit != units[:, None].long())
+    weights = _attention(sample, solution, states) * is_of_others
+    top_weights, tokens = weights.topk(min(_ATTENDED, len(sample)))
+    prints = row_print(sample.states[tokens], sample.rewards[tokens])
+    sources = torch.stack([top_weights, sample.row[tokens], prints], dim=2)
+    return torch.cat([surprises[:, None], sources], dim=1)
+
+
+def _attention(sample: Context, solution: Solution, states: Tensor) -> Tensor:
+    """Return how far a unit of reward at each token moves each state's value, (states, tokens)."""
+    design = solution.design
+    adjoints = []
+    for state in states.to(design.device).split(1):
         features = design.of_states(state).T @ state.new_ones(1, 1)
-        functional = torch.nn.functional.pad(features, ((solution.horizon or 1) - 1, 0))
-        adjoints.append(solution.adjoint(functional).sum(dim=1))
-    there = sample.on(design.device)
-    adjoint = torch.stack(adjoints, dim=1)
-    chunks = (design.of_transitions(there, x, ())[0] for _, x in sample.chunks(design.chunk_rows))
-    ratios = torch.cat([features @ adjoint for features in chunks]).cpu()
-    weights = Trace(design.trace, sample.discounts)(ratios, slice(0, len(sample))).T
-    weights = weights.nan_to_num(0) * sample.sample_weights
-    weights *= sample.is_source & (sample.unit != largest[:, 3:4].long())
-    weight, token = weights.topk(min(_ATTENDED, len(sample)))
-    prints = row_print(sample.states[token], sample.rewards[token])
-    largest[:, 2] = row_print(largest[:, 4:], largest[:, 2])
-    return torch.cat([largest[:, None, :3], torch.stack([weight, sample.row[token], prints], 2)], 1)
+        at_last_stage = pad(features, ((solution.horizon or 1) - 1, 0))
+        adjoints.append(solution.adjoint(at_last_stage).sum(dim=1))
+    columns = torch.stack(adjoints, dim=1)
+
+    on_device = sample.on(design.device)
+    parts = []
+    for _, rows in sample.chunks(design.chunk_rows):
+        features, _ = design.of_transitions(on_device, rows, policies=())
+        parts.append(features @ columns)
+    ratios = Trace(design.trace, sample.discounts)(torch.cat(parts).cpu(), slice(0, len(sample)))
+    return ratios.T.nan_to_num(0) * sample.sample_weights
 
 
 def row_print(states: Tensor, rewards: Tensor) -> Tensor:
@@ -153,25 +170,28 @@ def history_gain(
     another policy. So for that, its own one-step `errors` given the action are to be explained.
     """
     context = sample.looking_ahead(settings.stages)
-    tokens = (context.is_source & (context.discounts.roll(1) > 0)).nonzero()[:, 0]
+    has_last_move = context.is_source & (context.discounts.roll(1) > 0)
+    tokens = has_last_move.nonzero()[:, 0]
     if len(tokens) < FEW_GROUPS * BLOCKS:
         return 0.0
-    if not (surprises := context.lambda_errors(values, TRACE)).isfinite().all():
+    surprises = context.lambda_errors(values, TRACE)
+    if not surprises.isfinite().all():
         return 0.0
     weights = context.sample_weights[tokens]
     variance = float(weighted.variance((values + surprises)[tokens], weights))
     variance *= len(tokens) / (len(tokens) - 1)
+
     if errors is not None:
         surprises = discounted_returns(errors, TRACE * context.discounts)
-    errors = surprises[tokens]
+    centred = surprises[tokens] - weighted.mean(surprises[tokens], weights)
     explain = _by_pair if encoded.ndim == 1 else _by_move
-    errors = errors - weighted.mean(errors, weights)
     fold = context.fold_of(tokens)
-    explained = explain(encoded[tokens], encoded[tokens - 1], errors, weights, fold)
-    gains = errors.square() - (errors - explained).square()
+    explained = explain(encoded[tokens], encoded[tokens - 1], centred, weights, fold)
+    gains = centred.square() - (centred - explained).square()
     varies = variance > 1e-12 * float(values.square().mean())
-    sure = is_clear_gain(weights * gains)
-    return float(weighted.mean(gains, weights)) / variance if varies and sure else 0.0
+    if not (varies and is_clear_gain(weights * gains)):
+        return 0.0
+    return float(weighted.mean(gains, weights)) / variance
 
 
 def is_clear_gain(gains: Tensor) -> bool:
@@ -188,30 +208,30 @@ def _by_pair(now: Tensor, before: Tensor, errors: Tensor, weights: Tensor, fold:
     """Return the mean error of the same two states in the other folds."""
     pair = (now * (int(before.max()) + 1) + before).unique(return_inverse=True)[1]
     cell = pair * (int(fold.max()) + 1) + fold
-    sums, counts = (
-        torch.bincount(pair, x)[pair] - torch.bincount(cell, x)[cell]
-        for x in (weights * errors, weights)
-    )
-    return sums / (counts + FEW_GROUPS)
+
+    def in_other_folds(terms: Tensor) -> Tensor:
+        return torch.bincount(pair, terms)[pair] - torch.bincount(cell, terms)[cell]
+
+    return in_other_folds(weights * errors) / (in_other_folds(weights) + FEW_GROUPS)
 
 
 def _by_move(now: Tensor, before: Tensor, errors: Tensor, weights: Tensor, fold: Tensor) -> Tensor:
     """Explain the errors by a ridge regression on the last move, times the state."""
-    moves, places = (
-        _principal_components(x, count).clamp(-SURE_ERRORS, SURE_ERRORS)
-        for x, count in zip((now - before, now), _HISTORY_COMPONENTS, strict=True)
-    )
-    places = torch.nn.functional.pad(places, (0, 1), value=1)
-    features = (moves[:, :, None] * places[:, None]).flatten(1)
+    moves = _principal_components(now - before, _MOVE_COMPONENTS).clamp(-SURE_ERRORS, SURE_ERRORS)
+    places = _principal_components(now, _STATE_COMPONENTS).clamp(-SURE_ERRORS, SURE_ERRORS)
+    features = (moves[:, :, None] * pad(places, (0, 1), value=1)[:, None]).flatten(1)
     counted = weights[:, None] * features
     system = counted.T @ features + LEAST_ERROR * len(now) * torch.eye(features.shape[1])
     right = counted.T @ errors
+
     explained = torch.zeros_like(errors)
-    for inside in (fold == k for k in fold.unique()):
-        own = features[inside]
-        left = counted[inside].T
-        slopes = torch.linalg.solve(system - left @ own, right - left @ errors[inside])
-        explained[inside] = own @ slopes
+    for held_out in fold.unique():
+        inside = fold == held_out
+        slopes = torch.linalg.solve(
+            system - counted[inside].T @ features[inside],
+            right - counted[inside].T @ errors[inside],
+        )
+        explained[inside] = features[inside] @ slopes
     return explained
 
 

@@ -25,7 +25,7 @@ from torch.nn.functional import pad
 from tdformer.policies.targets import Target
 from tdformer.support.devices import CPU, moved
 from tdformer.td.context import Context, and_one_more, slices
-from tdformer.td.scan import accumulate
+from tdformer.td.scan import accumulate, running_products
 from tdformer.transitions.actions import Decisions
 from tdformer.transitions.batch import Batch, Returns
 
@@ -33,35 +33,52 @@ from tdformer.transitions.batch import Batch, Returns
 Matrix = Any
 
 
+class Chunk(Protocol):
+    """A chunk has φ of n tokens, and the expected features φ' of them and of one token more."""
+
+    def read(self, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Return Q = φw, (n, c), and V = φ'w, (n + 1, c), for weights (m, c)."""
+
+    def summed(self, at_pairs: Tensor, at_states: Tensor) -> Tensor:
+        """Return φᵀ `at_pairs` + φ'ᵀ `at_states`, (m, c), which is the transpose of `read`."""
+
+
 @dataclass(frozen=True)
-class Chunk:
-    """A chunk has φ of some tokens, and the `expected` features of them and one more.
+class PlainChunk:
+    """A plain chunk holds both matrices."""
 
-    Without `now`, φ is the expected features too, as it is for the logging policy.
-    """
-
-    now: Matrix | None
+    taken: Matrix
     expected: Matrix
 
     def read(self, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the products of both with the weights: Q, and V of one token more."""
-        values = _product(self.expected, weights)
-        return values[:-1] if self.now is None else _product(self.now, weights), values
+        return product(self.taken, weights), product(self.expected, weights)
 
-    def summed(self, own: Tensor, following: Tensor) -> Tensor:
-        """Return φᵀ `own`, with the expected features' product added to its last columns."""
-        following = pad(following, (own.shape[1] - following.shape[1], 0))
-        if self.now is None:
-            return _product(self.expected.T, pad(own, (0, 0, 0, 1)) + following)
-        return _product(self.now.T, own) + _product(self.expected.T, following)
+    def summed(self, at_pairs: Tensor, at_states: Tensor) -> Tensor:
+        return product(self.taken.T, at_pairs) + product(self.expected.T, at_states)
 
 
-def _product(features: Matrix, columns: Tensor) -> Tensor:
-    """A BLAS is several times quicker with the narrow factor on the left."""
+@dataclass(frozen=True)
+class StateChunk:
+    """For the logging policy φ is φ', so one product serves for both."""
+
+    features: Tensor
+
+    def read(self, weights: Tensor) -> tuple[Tensor, Tensor]:
+        values = product(self.features, weights)
+        return values[:-1], values
+
+    def summed(self, at_pairs: Tensor, at_states: Tensor) -> Tensor:
+        return product(self.features.T, pad(at_pairs, (0, 0, 0, 1)).add_(at_states))
+
+
+def product(features: Matrix, columns: Tensor) -> Tensor:
+    """Return `features @ columns` in float64, multiplied in the features' own precision."""
     if not isinstance(features, Tensor):
         sparse: Tensor = features @ columns
         return sparse
-    return (columns.T.to(features.dtype).contiguous() @ features.T).T.double()
+    # A BLAS is several times quicker with the narrow factor on the left.
+    narrow = columns.T.to(features.dtype, memory_format=torch.contiguous_format).contiguous()
+    return (narrow @ features.T).T.to(torch.float64, memory_format=torch.contiguous_format)
 
 
 class Design(ABC):
@@ -114,39 +131,42 @@ class Design(ABC):
         self, context: Context, rows: slice, policies: Sequence[Decisions]
     ) -> Iterator[Chunk]:
         """Yield the features of those tokens for each policy."""
-        now, expected = self.of_transitions(context, rows, policies)
-        return (Chunk(now, x) for x in expected)
+        taken, by_policy = self.of_transitions(context, rows, policies)
+        return (PlainChunk(taken, expected) for expected in by_policy)
 
     def action_values(
         self, context: Context, rows: slice, policy: Decisions, weights: Tensor, stage: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Return each amount's Q at those tokens and stages, and its mean under the policy."""
-        now, (expected,) = self.of_transitions(context, rows, [policy])
+        """Return Q at those tokens and stages, and its mean under the policy, each (n, amounts).
+
+        `weights` are (m, amounts, stages), and `stage` is (n,).
+        """
         if weights.shape[2] == 1:
-            return now @ weights[..., 0], (expected @ weights[..., 0])[: len(stage)]
-        own = weights.permute(2, 0, 1)[stage]
-        return (now[:, None] @ own)[:, 0], (expected[: len(stage), None] @ own)[:, 0]
+            q, v = next(self.chunks(context, rows, [policy])).read(weights[..., 0])
+            return q, v[:-1]
+        taken, (expected,) = self.of_transitions(context, rows, [policy])
+        by_token = weights.permute(2, 0, 1)[stage]  # (n, m, amounts)
+        return (taken[:, None] @ by_token)[:, 0], (expected[:-1, None] @ by_token)[:, 0]
 
     def decisions(self, batch: Batch, target: Target) -> Decisions:
         return target.remembered(batch)
 
     def read(self, states: Tensor, weights: Tensor, policy: Decisions | None = None) -> Tensor:
-        """Return the states' values, on the states' own device and in bounded memory."""
+        """Return the values (n, ...) for weights (m, ...), on the states' own device."""
+        columns = weights.reshape(len(weights), -1)
         # Filled in place: many small results between large temporaries would fragment the heap.
-        values = states.new_empty(len(states), *weights.shape[1:])
+        values = states.new_empty(len(states), columns.shape[1])
         for rows in slices(0, len(states), self.chunk_rows):
             features = self.of_states(states[rows], policy and policy[rows])
-            values[rows].copy_(
-                _product(features, weights.reshape(len(weights), -1)).view_as(values[rows])
-            )
-        return values
+            values[rows].copy_(product(features, columns))
+        return values.view(len(states), *weights.shape[1:])
 
     def by_fold(self, context: Context, weights: Sequence[Tensor]) -> Tensor:
         """Return each token's values under its fold's `weights`, on the CPU."""
         there = context.on(self.device)
         values = context.rewards.new_empty(len(context), weights[0].shape[1])
         for fold, rows in context.chunks(self.chunk_rows):
-            values[rows].copy_(_product(self.of_tokens(there, rows), weights[fold])[:-1])
+            values[rows].copy_(product(self.of_tokens(there, rows), weights[fold])[:-1])
         return values
 
     def read_transitions(
@@ -155,7 +175,8 @@ class Design(ABC):
         """Return Q of each token and its V, on the CPU. `weights` are (m, columns)."""
         there = context.on(self.device)
         policy = moved(policy, self.device)
-        q, v = (there.rewards.new_empty(len(there), weights.shape[1]) for _ in range(2))
+        q = there.rewards.new_empty(len(there), weights.shape[1])
+        v = torch.empty_like(q)
         for _, rows in context.chunks(self.chunk_rows):
             q[rows], values = next(self.chunks(there, rows, [policy])).read(weights)
             v[rows] = values[:-1]
@@ -167,12 +188,13 @@ class Design(ABC):
         """Return f, (m, stages), such that ⟨f, w⟩ is the sum of the returns' weighted values."""
         total = torch.zeros(self.size, horizon or 1, dtype=torch.float64, device=self.device)
         for part in returns.weight.nonzero()[:, 0].split(self.chunk_rows):
-            used, column = returns.stage[part].unique(return_inverse=True)
-            shares = returns.weight[part, None] * (column[:, None] == torch.arange(len(used)))
-            features = self.of_states(states[returns.token[part]], policy[returns.token[part]])
+            tokens = returns.token[part]
+            stages, column = returns.stage[part].unique(return_inverse=True)
+            by_stage = returns.weight[part, None] * (column[:, None] == torch.arange(len(stages)))
+            features = self.of_states(states[tokens], policy[tokens])
             if isinstance(features, Tensor):  # the adjoint would magnify a sum's rounding
                 features = features.double()
-            total[:, used] += _product(features.T, shares.to(self.device))
+            total[:, stages] += product(features.T, by_stage.to(self.device))
         return total
 
     def functionals(
@@ -180,9 +202,11 @@ class Design(ABC):
     ) -> Tensor:
         """Return the functional of each of the batch's `returns`, (m, returns, stages)."""
         states = batch.on(self.device).states
-        weights = batch.sample_weights
-        every = (replace(x, weight=x.weight * weights[x.first]) for x in batch.returns(on_policy))
-        return torch.stack([self.functional(states, policy, x, horizon) for x in every], dim=1)
+        functionals = []
+        for returns in batch.returns(on_policy):
+            weighted = replace(returns, weight=returns.weight * batch.sample_weights[returns.first])
+            functionals.append(self.functional(states, policy, weighted, horizon))
+        return torch.stack(functionals, dim=1)
 
 
 class Trace:
@@ -190,17 +214,17 @@ class Trace:
 
     def __init__(self, trace: float, discounts: Tensor) -> None:
         self._decays = trace * discounts.roll(1) if trace else None
-        self._carried: Tensor | None = None
+        self._last: Tensor | None = None
 
-    def __call__(self, terms: Tensor, rows: slice, out: Tensor | None = None) -> Tensor:
+    def __call__(self, terms: Tensor, rows: slice) -> Tensor:
+        """Return z for the `terms` x of those tokens, (n, c). If λ is 0, it is that same tensor."""
         if self._decays is None:
-            return terms if out is None else out.copy_(terms)
-        first = terms[0].clone()  # it holds what is carried over only for the moment
-        if self._carried is not None:
-            terms[0].addcmul_(self._decays[rows.start], self._carried)
-        traces = accumulate(terms, self._decays[rows], out)
-        terms[0] = first
-        self._carried = traces[-1].clone()
+            return terms
+        decays = self._decays[rows]
+        traces = accumulate(terms, decays)
+        if self._last is not None:
+            traces.addcmul_(running_products(decays, dim=0)[:, None], self._last)
+        self._last = traces[-1].clone()
         return traces
 
 
@@ -228,7 +252,8 @@ class Solution(ABC):
     can_hold_out: Sequence[bool]
 
     @abstractmethod
-    def equations(self, without_fold: int | None) -> Equations: ...
+    def equations(self, without_fold: int | None) -> Equations:
+        """Return the equations of the log without that fold, or of all of it."""
 
     def shrinkage(self, adjoint: Tensor, amount: int = 0) -> float:
         """Return what the decay took off the adjoint's estimate, to first order: uᵀρKw."""
@@ -236,6 +261,7 @@ class Solution(ABC):
 
     @cached_property
     def whole(self) -> Any:
+        """Return the equations of the whole log, which are factorised once."""
         return self.equations(None)
 
     @cached_property
@@ -280,6 +306,7 @@ class Solution(ABC):
         return self._solved(self.whole, rewards)[..., -1]
 
     def _solved(self, equations: Equations, rewards: Tensor | None = None) -> Tensor:
+        """Return the weights, (m, amounts, stages), for the equations' rewards or for others."""
         stages = [equations.solve(equations.rewards if rewards is None else rewards)]
         for _ in range((self.horizon or 1) - 1):
             stages.append(stages[0] + equations.back_up(stages[-1]))

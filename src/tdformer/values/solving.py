@@ -1,6 +1,6 @@
 """Solving TD for a policy: sum, solve, and weigh the errors. It is the same for all features."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import cast
@@ -11,30 +11,30 @@ from torch import Tensor
 from tdformer.policies.targets import Target
 from tdformer.settings.thresholds import NOTABLE
 from tdformer.support.devices import moved
-from tdformer.support.parallel import Each
 from tdformer.transitions.batch import Returns
 from tdformer.transitions.log import Passes, spaced
 from tdformer.values.critics import KINDS
 from tdformer.values.critics.base import Features, Solved
-from tdformer.values.errors import Asked, Errors, weigh
+from tdformer.values.errors import Answer, Asked, Errors, Weighing, weigh
 from tdformer.values.features.nystrom import Nystrom
 from tdformer.values.groundwork import Groundwork
 from tdformer.values.sums import DenseSolution
-from tdformer.values.td_layers import Layer, Whitening
+from tdformer.values.td_layers import Probes, Whitening
 
 # A log must be this many times its sample for layers to pay, and a failed sample grows by as much.
 _LARGER = 4
+_MOST_GROWTH = 2 * NOTABLE  # of the adjoints in a last layer, which weighs errors with the old ones
+_SKETCH_STREAM = 21
 
 
 @dataclass(frozen=True)
 class Mean:
-    """`Mean` is a mean of returns under a solution.
-
-    The last of a solution's is from any given states.
+    """A mean of returns under a solution. The last of a solution's is from any given states.
 
     Attributes:
-        plain: for each amount, what they earned, plus ⟨f, w⟩ for the functional f of their values.
+        plain: for each amount, what they earned, plus ⟨f, w⟩ where f is the `functional`.
         shrinkage: what the decay took off that, to first order.
+        adjoint, functional: (m, stages).
     """
 
     plain: list[float]
@@ -65,125 +65,182 @@ def solve(
     Dense features are summed on a sample of a large log, and layers do the rest. Where those do not
     converge the sample grows, at worst to the whole log.
     """
-    suited = (kind for kind in kinds if kind.suits(ground, targets[0].on_policy))
-    kind = type(earlier) if earlier else next(suited)
+    if earlier:
+        kind = type(earlier)
+    else:
+        kind = next(kind for kind in kinds if kind.suits(ground, targets[0].on_policy))
+
     log = ground.log
-    found = dict[Target, Solved]()
+    solutions: dict[Target, Solved] = {}
+    unsolved = list(targets)
     share = len(log.sample.sources) / log.survey.totals.transitions
     sample = replace(passes, kept=log.sample, share=share)
-    left = list(targets)
-    while left and kind.is_dense and passes.share == 1 and 0 < _LARGER * sample.share < 1:
-        found |= _by_layers(kind.solve(ground, sample, left, earlier), passes, given)
+    while unsolved and kind.is_dense and passes.share == 1 and 0 < _LARGER * sample.share < 1:
+        # The solutions of the sample get no name here, so that their sums can be freed.
+        running = _started(kind.solve(ground, sample, unsolved, earlier), given)
+        for layers in _converged(running, passes):
+            solutions[layers.solved.target] = layers.result(may_adapt=earlier is None)
+        unsolved = [target for target in unsolved if target not in solutions]
         sample = replace(passes, kept=None, share=_LARGER * sample.share)
-        left = [x for x in left if x not in found]
-    if left:
-        found |= zip(left, kind.solve(ground, passes, left, earlier), strict=True)
-    return [found[x] for x in targets]
+
+    if unsolved:
+        solutions |= zip(unsolved, kind.solve(ground, passes, unsolved, earlier), strict=True)
+    return [solutions[target] for target in targets]
 
 
-def weighed(every: list[Solved], given: Tensor | None) -> list[Weighed]:
+def weighed(solutions: list[Solved], given: Tensor | None) -> list[Weighed]:
     """Return each solution with its means. Those that need a pass for their errors share it."""
-    means = [_means(solved, given) for solved in every]
-    first = every[0]
-    asked = [_asked(x, y) for x, y in zip(every, means, strict=True) if not x.errors]
-    work = partial(weigh, first.solution.design, asked, first.passes.layout)
-    found = iter(first.passes.run("Weighing the errors", work) if asked else ())
-    return [Weighed(x, y, x.errors or next(found)[0]) for x, y in zip(every, means, strict=True)]
+    means = {solved: _means(solved, given) for solved in solutions}
+    errors = {solved: solved.errors for solved in solutions if solved.errors}
+    if unweighed := [solved for solved in solutions if not solved.errors]:
+        questions = [Asked(each.target, _weighing(each, means[each])) for each in unweighed]
+        passes = solutions[0].passes
+        work = partial(weigh, solutions[0].solution.design, questions, passes.layout)
+        for solved, answer in zip(unweighed, passes.run("Weighing the errors", work), strict=True):
+            errors[solved] = answer.errors
+    return [Weighed(solved, means[solved], errors[solved]) for solved in solutions]
 
 
-def _by_layers(every: list[Solved], passes: Passes, given: Tensor | None) -> dict[Target, Solved]:
-    """Take solutions of a sample to the whole log, and return those that converge.
+class _Layers:
+    """These are the layers of one target, which take its solution from a sample to the whole log.
 
-    The first layer only has to come nearer, so it reads the geometric mean of the two in rows. Each
-    later one also weighs the errors, with the weights and adjoints that it began with. So a target
-    stops once its weights are near LSTD's and its adjoints have kept their size.
+    The first one only has to come nearer. Each later one also weighs the errors, with the weights
+    and adjoints that it began with. So they have converged once the weights are near LSTD's and
+    the adjoints have kept their size.
     """
-    tuning = every[0].ground.settings.tuning
-    done = {}
-    design = cast(Nystrom, every[0].solution.design)
-    between = replace(passes, kept=None, share=every[0].passes.share ** 0.5)
-    running = {x.target: (x, _whitening(x)) for x in every}
-    every.clear()  # their sums go as soon as they are scaled up
-    for depth, over in enumerate([between, *[passes] * tuning.most_layers], 1):
-        found = list[tuple[Asked, Each]]()
-        planned = [_with_layer(*x, given) for x in running.values()]
-        for precision in dict.fromkeys(x for _, x in planned):
-            alike = [own for own, x in planned if x == precision]
-            work = partial(weigh, replace(design, precision=precision), alike, passes.layout)
-            found += zip(alike, over.run(f"TD layer {depth}", work), strict=True)
-        for own, (errors, products) in found:
-            solved, whitening = running.pop(own.target)
-            layer = cast(Layer, own.layer)
-            solved = solved.with_sums(whitening.after(layer, products), over)
-            solution = cast(DenseSolution, solved.solution)
-            if over is between:
-                running[own.target] = solved, whitening.of_more(solution, products)
-                continue
-            is_near = whitening.error_left(layer, solution) <= tuning.layer_error
-            growth = whitening.growth(own.adjoints, _adjoints(_means(solved, given)))
-            if is_near and abs(growth - 1) <= 2 * NOTABLE:
-                done[own.target] = replace(solved, errors=errors)
-            else:
-                running[own.target] = solved, whitening
-        if not running:
-            break
-    return done
+
+    def __init__(self, of_sample: Solved, given: Tensor | None) -> None:
+        self.solved = of_sample
+        self.has_converged = False
+        self._given = given
+        self._means = _means(of_sample, given)
+        rows = round(of_sample.passes.share * of_sample.ground.log.survey.totals.transitions)
+        self._whitening = Whitening(self._solution, rows, _probes(of_sample), is_first=True)
+
+    def next_layer(self, is_first: bool) -> tuple[Asked, torch.dtype]:
+        """Return what the next pass is asked, and the precision that its scores need."""
+        solved = self.solved
+        rng = solved.ground.settings.rng(_SKETCH_STREAM)
+        layer = self._whitening.layer(self._solution, _adjoints(self._means), rng)
+        weighing = None if is_first else _weighing(solved, self._means)
+        precision = self._whitening.precision(layer, self._solution, solved.passes.share)
+        return Asked(solved.target, weighing, layer), precision
+
+    def take(self, asked: Asked, answer: Answer, passes: Passes) -> None:
+        """Make the step of a layer that has gone over those passes."""
+        assert asked.layer
+        assert answer.products
+        self.solved = self.solved.with_sums(
+            self._whitening.after(asked.layer, answer.products), passes
+        )
+        self._means = _means(self.solved, self._given)
+        if not asked.weighing:
+            self._whitening = self._whitening.of_more(self._solution, answer.products)
+            return
+
+        error_left = self._whitening.error_left(asked.layer, self._solution)
+        growth = self._whitening.growth(asked.weighing.adjoints, _adjoints(self._means))
+        is_near = error_left <= self.solved.ground.settings.tuning.layer_error
+        self.has_converged = is_near and abs(growth - 1) <= _MOST_GROWTH
+        self.solved = replace(self.solved, errors=answer.errors)
+
+    def result(self, may_adapt: bool) -> Solved:
+        """Return the solution, with its penalty chosen anew for the whole log if that may be."""
+        if not may_adapt:
+            return self.solved
+        functionals = [mean.functional for mean in self._means]
+        return self.solved.with_best_penalty(self._whitening.probes, functionals)
+
+    @property
+    def _solution(self) -> DenseSolution:
+        return cast(DenseSolution, self.solved.solution)
 
 
-def _with_layer(
-    solved: Solved, whitening: Whitening, given: Tensor | None
-) -> tuple[Asked, torch.dtype]:
-    asked = _asked(solved, _means(solved, given))
-    solution = cast(DenseSolution, solved.solution)
-    layer = whitening.layer(solution, asked.adjoints, solved.ground.settings.rng(21))
-    return replace(asked, layer=layer), whitening.precision(layer, solution, solved.passes.share)
+def _started(of_sample: list[Solved], given: Tensor | None) -> list[_Layers]:
+    return [_Layers(solved, given) for solved in of_sample]
+
+
+def _converged(running: list[_Layers], passes: Passes) -> Iterator[_Layers]:
+    """Run layers, and yield those that converge.
+
+    The first reads the geometric mean of the sample's rows and the log's.
+    """
+    sample_share = running[0].solved.passes.share
+    most_layers = running[0].solved.ground.settings.tuning.most_layers
+    _run_layer(running, replace(passes, kept=None, share=sample_share**0.5), depth=1)
+    for depth in range(2, 2 + most_layers):
+        _run_layer(running, passes, depth)
+        yield from (layers for layers in running if layers.has_converged)
+        running = [layers for layers in running if not layers.has_converged]
+
+
+def _run_layer(running: list[_Layers], passes: Passes, depth: int) -> None:
+    """Make one layer for each target. Those that need the same precision share a pass."""
+    by_precision: dict[torch.dtype, dict[_Layers, Asked]] = {}
+    for layers in running:
+        asked, precision = layers.next_layer(is_first=depth == 1)
+        by_precision.setdefault(precision, {})[layers] = asked
+
+    for precision, questions in by_precision.items():
+        design = replace(cast(Nystrom, running[0].solved.solution.design), precision=precision)
+        work = partial(weigh, design, list(questions.values()), passes.layout)
+        answers = passes.run(f"TD layer {depth}", work)
+        for (layers, asked), answer in zip(questions.items(), answers, strict=True):
+            layers.take(asked, answer, passes)
+
+
+def _probes(solved: Solved) -> Probes:
+    pool = solved.ground.log.pool
+    design = cast(Nystrom, solved.solution.design)
+    tokens = spaced(len(pool))
+    policy = design.decisions(pool, solved.target)[tokens]
+    return Probes(states=design.of_states(pool.states[tokens], policy), centres=design.of_centres())
 
 
 def _adjoints(means: list[Mean]) -> Tensor:
-    return torch.stack([x.adjoint for x in means], dim=1)
+    """Return all the adjoints, (m, estimates, stages)."""
+    return torch.stack([mean.adjoint for mean in means], dim=1)
 
 
-def _whitening(solved: Solved) -> Whitening:
-    ground = solved.ground
-    solution = cast(DenseSolution, solved.solution)
-    pool = ground.log.pool
-    design = cast(Nystrom, solution.design)
-    policy = design.decisions(pool, solved.target)
-    tokens = spaced(len(pool))
-    probes = torch.cat([design.of_states(pool.states[tokens], policy[tokens]), design.of_centres()])
-    transitions = round(solved.passes.share * ground.log.survey.totals.transitions)
-    return Whitening(solution, transitions, probes, probes[len(tokens) :])
-
-
-def _asked(solved: Solved, means: list[Mean]) -> Asked:
+def _weighing(solved: Solved, means: list[Mean]) -> Weighing:
     solution = solved.solution
-    adjoints = _adjoints(means)
     # A table's rare pair is in no other fold, so there the errors are those of the whole fit.
     if solution.design.is_table and not solved.target.on_policy:
-        return Asked(solved.target, [solution.by_amount] * len(solution.can_hold_out), adjoints)
-    return Asked(solved.target, solution.held_out_by_amount, adjoints)
+        return Weighing([solution.by_amount] * len(solution.can_hold_out), _adjoints(means))
+    return Weighing(solution.held_out_by_amount, _adjoints(means))
 
 
 def _means(solved: Solved, given: Tensor | None) -> list[Mean]:
+    """Return the means of a batch's `returns`, and then that of the values of any given states."""
     log = solved.ground.log
-    solution = solved.solution
-    design = solved.solution.design
-    functionals = list((solved.functionals / solved.passes.episodes).unbind(dim=1))
-    amounts = range(log.amounts)
-    none = [0.0] * log.amounts
-    logged = [
-        (log.totals.of_outcome(k) if k else log.totals).earned / log.totals.weights.episodes
-        for k in amounts
-    ]
-    earned = [none, logged][: len(functionals)]
+    nothing = [0.0] * log.amounts
+    of_starts, *of_tails = (solved.functionals / solved.passes.episodes).unbind(dim=1)
+    means = [_mean(solved, of_starts, earned=nothing)]
+    if of_tails:
+        totals = [log.totals, *(log.totals.of_outcome(k) for k in range(1, log.amounts))]
+        earned = [each.earned / log.totals.weights.episodes for each in totals]
+        means.append(_mean(solved, of_tails[0], earned))
     if given is not None:
-        policy = moved(solved.target.at(given), design.device)
-        stages = solution.horizon
-        returns = Returns.from_start(torch.arange(len(given)), stages)
-        functionals.append(design.functional(given, policy, returns, stages) / len(given))
-    return [
-        Mean(plain, [solution.shrinkage(u, k) for k in amounts], u, f)
-        for known, f in zip([*earned, none], functionals, strict=False)
-        for u in [solution.adjoint(f)]
-        for plain in [[known[k] + float((f * solution.by_amount[:, k]).sum()) for k in amounts]]
-    ]
+        means.append(_mean(solved, _functional_of(given, solved), earned=nothing))
+    return means
+
+
+def _mean(solved: Solved, functional: Tensor, earned: list[float]) -> Mean:
+    solution = solved.solution
+    adjoint = solution.adjoint(functional)
+    amounts = range(len(earned))
+    return Mean(
+        plain=[earned[k] + float((functional * solution.by_amount[:, k]).sum()) for k in amounts],
+        shrinkage=[solution.shrinkage(adjoint, k) for k in amounts],
+        adjoint=adjoint,
+        functional=functional,
+    )
+
+
+def _functional_of(states: Tensor, solved: Solved) -> Tensor:
+    """Return the functional of the states' mean value, (m, stages)."""
+    design = solved.solution.design
+    horizon = solved.solution.horizon
+    policy = moved(solved.target.at(states), design.device)
+    returns = Returns.from_start(torch.arange(len(states)), horizon)
+    return design.functional(states, policy, returns, horizon) / len(states)

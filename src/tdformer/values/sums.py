@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,23 +12,22 @@ from tdformer.policies.targets import Target
 from tdformer.settings.arguments import Settings
 from tdformer.settings.thresholds import FOLDS
 from tdformer.support.devices import moved
-from tdformer.td.context import Context, slices
+from tdformer.td.context import Context
 from tdformer.transitions.actions import Decisions
 from tdformer.transitions.batch import Batch
 from tdformer.values.lstd import Design, Solution, Trace
 
-_ROWS_IN_A_PRODUCT = 2048
-
 
 @dataclass(frozen=True, eq=False)
 class Sums:
-    """`Sums` are LSTD's, in the notation of `lstd`. The first three have an entry for each fold.
+    """`Sums` are LSTD's, in the notation of `lstd`, kept apart by fold.
 
     Attributes:
-        gram: Σ z φᵀ. If there are no `lookaheads`, B is already taken off, which halves the cost.
-        rewards: b of each amount, and a further column for anything else that is regressed.
-        lookaheads: each target's B, in a tensor of its own: its place in a shared one would change
-            the rounding, and a policy's value must not depend on which others are asked for.
+        gram: Σ z φᵀ, (folds, m, m). If there are no `lookaheads`, B is already taken off, which
+            halves the cost.
+        rewards: b of each amount, and of anything else that is regressed, (folds, m, columns).
+        lookaheads: each target's B, (folds, m, m). Its place in a shared tensor would change the
+            rounding, and a policy's value must not depend on which others are asked for.
         functionals: of each of a batch's `returns`, (targets, m, returns, stages).
     """
 
@@ -38,26 +38,30 @@ class Sums:
 
     @classmethod
     def zeros(cls, design: Design, folds: int, lookaheads: int = 0, columns: int = 1) -> "Sums":
-        gram = torch.zeros(
-            folds, design.size, design.size, dtype=torch.float64, device=design.device
+        squares = (folds, design.size, design.size)
+        return cls(
+            gram=_zeros(squares, design.device),
+            rewards=_zeros((folds, design.size, columns), design.device),
+            lookaheads=tuple(_zeros(squares, design.device) for _ in range(lookaheads)),
+            functionals=_zeros((), design.device),
         )
-        apart = tuple(torch.zeros_like(gram) for _ in range(lookaheads))
-        return cls(gram, gram.new_zeros(folds, design.size, columns), apart, gram.new_zeros(()))
-
-    def mapped(self, change: Callable[..., Tensor], *others: "Sums") -> "Sums":
-        """The functionals of all are added."""
-        parts = ((each.gram, each.rewards, *each.lookaheads) for each in (self, *others))
-        gram, rewards, *lookaheads = map(change, *parts)
-        functionals = sum((other.functionals for other in others), self.functionals)
-        return Sums(gram, rewards, tuple(lookaheads), functionals)
 
     def __add__(self, other: "Sums") -> "Sums":
-        return self.mapped(torch.add, other)
+        return self._combined(other, torch.add)
+
+    def with_folds_of(self, other: "Sums") -> "Sums":
+        """Return these sums with the other's folds after their own."""
+        return self._combined(other, lambda ours, theirs: torch.cat([ours, theirs]))
 
     @cached_property
     def total(self) -> "Sums":
         """Return the sums with all folds added into one."""
-        return self.mapped(lambda sums: sums.sum(dim=0, keepdim=True))
+        return Sums(
+            gram=self.gram.sum(dim=0, keepdim=True),
+            rewards=self.rewards.sum(dim=0, keepdim=True),
+            lookaheads=tuple(each.sum(dim=0, keepdim=True) for each in self.lookaheads),
+            functionals=self.functionals,
+        )
 
     @cached_property
     def scratch(self) -> Tensor:
@@ -72,43 +76,43 @@ class Sums:
         further: Sequence[Tensor] = (),
         only_lookaheads: bool = False,
     ) -> "Sums":
-        """Add those tokens in place."""
+        """Add those tokens in place, with `further` columns (tokens,) beside their rewards."""
         context = tokens.on(design.device)
-        m = design.size
         regressands = torch.stack([context.rewards, *further], dim=1)
-        discounts = context.discounts
-        trace = Trace(design.trace, discounts)
-        at_once = min(_ROWS_IN_A_PRODUCT, len(context))
-        # The regressands are the last columns on the right, so that one product gives both sums.
-        left, right = (discounts.new_empty(at_once, m + more) for more in (0, regressands.shape[1]))
-        later = [torch.empty_like(left) for _ in self.lookaheads]
-        products = right.new_empty(m, right.shape[1])
-        square = right.new_empty(m, m)
-        for fold, chunk in context.chunks(at_once):
-            count = chunk.stop - chunk.start
-            for rows in slices(chunk.start, chunk.stop, design.chunk_rows):
-                part = slice(rows.start - chunk.start, rows.stop - chunk.start)
-                now, expected = design.of_transitions(context, rows, policies)
-                discount = discounts[rows, None]
-                own = right[part, :m]
-                if later:
-                    own.copy_(now)
-                    for buffer, after in zip(later, expected, strict=True):
-                        torch.mul(discount, after[1:], out=buffer[part])
-                else:
-                    torch.addcmul(now, discount, next(expected)[1:], value=-1, out=own)
-                trace(now, rows, out=left[part])
-            if context.weighting is not None:
-                left[:count] *= context.weighting[chunk, None]
+        regressands = regressands.where(context.is_source[:, None], 0)
+        counts = context.is_source * context.sample_weights  # a final state is no transition
+        trace = Trace(design.trace, context.discounts)
+
+        for fold, rows in context.chunks(design.chunk_rows):
+            features, expected_by_policy = design.of_transitions(context, rows, policies)
+            traces = trace(features, rows) * counts[rows, None]
+            discounts = context.discounts[rows, None]
+            if not self.lookaheads:
+                following = next(expected_by_policy)[1:]
+                features = torch.addcmul(features, discounts, following, value=-1)
             if not only_lookaheads:
-                right[:count, m:] = regressands[chunk]
-                right[(~tokens.is_source[chunk]).nonzero()[:, 0]] = 0
-                torch.mm(left[:count].T, right[:count], out=products)
-                self.gram[fold] += products[:, :m]
-                self.rewards[fold] += products[:, m:]
-            for lookahead, buffer in zip(self.lookaheads, later, strict=True):
-                lookahead[fold] += torch.mm(left[:count].T, buffer[:count], out=square)
+                self.gram[fold].addmm_(traces.T, features)
+                self.rewards[fold] += (regressands[rows].T @ traces).T
+            if self.lookaheads:
+                traces *= discounts
+                for lookahead, expected in zip(self.lookaheads, expected_by_policy, strict=True):
+                    lookahead[fold].addmm_(traces.T, expected[1:])
         return self
+
+    def _combined(self, other: "Sums", combine: Callable[[Tensor, Tensor], Tensor]) -> "Sums":
+        return Sums(
+            gram=combine(self.gram, other.gram),
+            rewards=combine(self.rewards, other.rewards),
+            lookaheads=tuple(map(combine, self.lookaheads, other.lookaheads)),
+            functionals=self.functionals + other.functionals,
+        )
+
+
+def _zeros(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """NumPy's zeros take no memory until they are written to, so an empty fold costs nothing."""
+    if device.type == "cpu":
+        return torch.from_numpy(np.zeros(shape))
+    return torch.zeros(shape, dtype=torch.float64, device=device)
 
 
 def dense_sums(
@@ -120,45 +124,58 @@ def dense_sums(
     amounts: int = 1,
     only_lookaheads: bool = False,
 ) -> Sums:
+    """Sum the batches for all targets. The `regressands` follow the amounts among the rewards."""
     horizon = settings.stages
     on_policy = targets[0].on_policy
-    apart = len(targets) if horizon or not on_policy else 0
-    sums = Sums.zeros(design, FOLDS, apart, amounts + len(regressands))
+    needs_lookaheads = bool(horizon) or not on_policy
+    sums = Sums.zeros(
+        design,
+        folds=FOLDS,
+        lookaheads=len(targets) if needs_lookaheads else 0,
+        columns=amounts + len(regressands),
+    )
     functionals = sums.functionals
     for batch in batches:
-        policies = [moved(design.decisions(batch, x), design.device) for x in targets]
-        there = batch.on(design.device)
-        further = [*there.amounts.T[1:amounts], *(regressand(there) for regressand in regressands)]
+        policies = [moved(design.decisions(batch, target), design.device) for target in targets]
+        on_device = batch.on(design.device)
+        further = list(on_device.amounts.T[1:amounts])
+        further += [regressand(on_device) for regressand in regressands]
         sums.add(design, batch, policies, further, only_lookaheads)
-        parts = [design.functionals(batch, each, on_policy, horizon) for each in policies]
-        functionals = functionals + torch.stack(parts)
+        by_target = [design.functionals(batch, policy, on_policy, horizon) for policy in policies]
+        functionals = functionals + torch.stack(by_target)
     return replace(sums, functionals=functionals)
 
 
 class DenseEquations:
-    """The equations overwrite their `system` with its factors."""
+    """Dense equations overwrite their `system` L with its factors. A horizon needs `lookahead`."""
 
     def __init__(self, system: Tensor, rewards: Tensor, lookahead: Tensor | None = None) -> None:
         self.rewards = rewards
-        # The transpose is already in LAPACK's layout.
-        own = system.T
+        transposed = system.T  # which is in LAPACK's layout, so nothing is copied
         pivots = system.new_empty(len(system), dtype=torch.int32)
-        self._factors = torch.linalg.lu_factor_ex(own, out=(own, pivots, pivots.new_empty(())))[:2]
-        self._step = rewards if lookahead is None else self.solve(lookahead)
+        status = pivots.new_empty(())
+        torch.linalg.lu_factor_ex(transposed, out=(transposed, pivots, status))
+        self._factors = transposed, pivots
+        self._backup = None if lookahead is None else self.solve(lookahead)
 
     def solve(self, right: Tensor, transposed: bool = False) -> Tensor:
         solution: Tensor = torch.linalg.lu_solve(*self._factors, right, adjoint=not transposed)
         return solution
 
     def back_up(self, weights: Tensor, transposed: bool = False) -> Tensor:
-        return (self._step.T if transposed else self._step) @ weights
+        assert self._backup is not None
+        return (self._backup.T if transposed else self._backup) @ weights
 
 
 @dataclass(frozen=True, eq=False)
 class DenseSolution(Solution):
     """A dense solution is found by factorising its sums.
 
-    `decay` is ρ. It applies to sums, so it is n times the decay of an update that averages.
+    Attributes:
+        penalty: K, (m, m).
+        decay: ρ. It applies to sums, so it is n times the decay of an update that averages.
+        target: the place of its lookahead among those of the sums.
+        amounts: how many columns of the sums' rewards it solves for.
     """
 
     sums: Sums
@@ -168,19 +185,18 @@ class DenseSolution(Solution):
     amounts: int = 1
 
     def equations(self, without_fold: int | None) -> DenseEquations:
-        def kept(whole: Tensor, by_fold: Tensor) -> Tensor:
-            return whole[0] if without_fold is None else whole[0] - by_fold[without_fold]
+        def kept(total: Tensor, by_fold: Tensor) -> Tensor:
+            return total[0] if without_fold is None else total[0] - by_fold[without_fold]
 
         sums = self.sums
-        total = self.sums.total
-        system = torch.empty_like(total.gram[0]) if without_fold is None else sums.scratch
-        torch.add(total.gram[0], self.penalty, alpha=self.decay, out=system)
+        system = torch.empty_like(self.penalty) if without_fold is None else sums.scratch
+        torch.add(sums.total.gram[0], self.penalty, alpha=self.decay, out=system)
         if without_fold is not None:
             system -= sums.gram[without_fold]
-        rewards = kept(total.rewards, sums.rewards)[:, : self.amounts]
+        rewards = kept(sums.total.rewards, sums.rewards)[:, : self.amounts]
         if not sums.lookaheads:
             return DenseEquations(system, rewards)
-        lookahead = kept(total.lookaheads[self.target], sums.lookaheads[self.target])
+        lookahead = kept(sums.total.lookaheads[self.target], sums.lookaheads[self.target])
         if self.horizon is None:
             return DenseEquations(system.sub_(lookahead), rewards)
         return DenseEquations(system, rewards, lookahead)

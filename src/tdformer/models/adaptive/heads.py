@@ -6,7 +6,7 @@ the squared norm wᵀKw in that sum's RKHS, with K the scores between the keys, 
 
 import math
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 from uuid import UUID, uuid4
 
@@ -18,8 +18,10 @@ from torch.nn.functional import pad
 _JITTER = 1e-7  # keeps K regular where keys nearly coincide
 _CACHE_BYTES = 2**19  # of scores, which then stay in a core's own cache through all their steps
 _AT_ONCE = 20  # centres drawn together; one by one spreads them little better
-# On a coordinate and on a distance, so that nothing overflows or becomes a slow subnormal.
-_FARTHEST, _NEAREST, _LONGEST = 1e12, 1e-17, {torch.float64: 100, torch.float32: 30}
+# Bounds that keep all numbers from overflowing, and from becoming slow subnormal ones.
+_LARGEST_COORDINATE = 1e12
+_SHORTEST_DISTANCE = 1e-17
+_LONGEST_DISTANCE = {torch.float64: 100, torch.float32: 30}
 _LN2 = math.log(2)
 
 
@@ -31,7 +33,9 @@ class Heads:
 
     Attributes:
         metric: M, (d, k). It is the first head's key and query projection, whose scales are 1.
-        mixture: each head's amplitude in the sum of kernels.
+        centres: (sizes[0], d).
+        scales: (heads, k).
+        mixture: each head's amplitude in the sum of kernels, (heads,).
         identity: the same in a copy on another device.
     """
 
@@ -45,7 +49,7 @@ class Heads:
     @classmethod
     def single(cls, metric: Tensor, centres: Tensor) -> "Heads":
         ones = metric.new_ones(1, metric.shape[1])
-        return cls(metric, centres, ones, (len(centres),), ones[:, 0])
+        return cls(metric, centres, scales=ones, sizes=(len(centres),), mixture=ones[:, 0])
 
     @property
     def size(self) -> int:
@@ -53,76 +57,105 @@ class Heads:
 
     def scores(self, states: Tensor, precision: torch.dtype = torch.float64) -> Tensor:
         """Return φ of each state, (n, size)."""
-        queries, keys = self._queries(states).to(precision), self._keys.to(precision)
+        queries = self._queries(states).to(precision)
+        keys = self._keys.to(precision)
         if queries.requires_grad or keys.requires_grad:
             scores: Tensor = _Matern.apply(queries @ keys)  # type: ignore[no-untyped-call]
             return scores
+
         scores = queries.new_empty(len(queries), self.size)
-        rows = _CACHE_BYTES * torch.get_num_threads() // (self.size * precision.itemsize) + 1
-        rows = rows if scores.is_cpu else max(len(scores), 1)
+        rows = rows_in_cache(scores)
         for part, out in zip(queries.split(rows), scores.split(rows), strict=True):
             _matern(torch.mm(part, keys, out=out))
         return scores
 
     def penalty(self) -> Tensor:
-        """Return K, with a row and a column of zeros, since the constant is free."""
-        scores = self.scores(self.centres)[:, :-1].split(list(self.sizes), dim=1)
-        jitter = _JITTER * torch.eye(
-            len(self.centres), dtype=torch.float64, device=scores[0].device
-        )
-        blocks = [
-            (own[:size] + jitter[:size, :size]) / share
-            for own, size, share in zip(scores, self.sizes, self.mixture, strict=True)
-        ]
+        """Return K, (size, size). Its last row and column are 0, since the constant is free."""
+        by_head = self.scores(self.centres)[:, :-1].split(list(self.sizes), dim=1)
+        blocks = []
+        for scores, size, amplitude in zip(by_head, self.sizes, self.mixture, strict=True):
+            jitter = _JITTER * torch.eye(size, dtype=scores.dtype, device=scores.device)
+            blocks.append((scores[:size] + jitter) / amplitude)
         return pad(torch.block_diag(*blocks), (0, 1, 0, 1))
 
     def gradients(self, states: Tensor, weights: Tensor) -> Tensor:
-        """Return the gradient of each function φᵀw with respect to sM, (functions, n, k)."""
-        pull = (self._queries(states) @ self._keys).clamp_(0, 1e4).sqrt_().neg_().exp_()[:, :-1]
-        flags, places = self._flags, self._places
-        both = torch.cat([flags, flags @ self.scales.square() * places], dim=1)
-        by_head, products = (pull @ (weights.T[:, :-1, None] * both)).tensor_split(
-            [flags.shape[1]], 2
-        )
-        return products - by_head @ self.scales.square() * (states @ self.metric)
+        """Return the gradient of each function φᵀw with respect to sM, (functions, n, k).
+
+        That of one score is e⁻ʳ scales² (cM − sM). `weights` are (size, functions).
+        """
+        squared = (self._queries(states) @ self._keys)[:, :-1]
+        falling = squared.clamp(0, _LONGEST_DISTANCE[torch.float64] ** 2).sqrt_().neg_().exp_()
+        by_key = weights.T[:, :-1, None]  # (functions, keys, 1)
+        toward_centres = falling @ (by_key * self._weighted_places)
+        by_head = falling @ (by_key * self._head_flags)
+        return toward_centres - by_head @ self.scales.square() * (states @ self.metric)
 
     @cached_property
-    def _flags(self) -> Tensor:
-        """Each key has a row, which flags its head."""
+    def _head_flags(self) -> Tensor:
+        """Return a 1 for each key at its head, (keys, heads)."""
         head = np.repeat(range(len(self.sizes)), self.sizes)
         return torch.eye(len(self.sizes)).to(self.centres)[head]
 
     @cached_property
     def _places(self) -> Tensor:
+        """Return cM of each key, (keys, k)."""
         places = self.centres @ self.metric
         return torch.cat([places[:size] for size in self.sizes])
 
     @cached_property
+    def _weighted_places(self) -> Tensor:
+        """Return scales² cM of each key, (keys, k)."""
+        return self._head_flags @ self.scales.square() * self._places
+
+    @cached_property
     def _keys(self) -> Tensor:
-        """Each column meets a query in a squared distance. Zeros make the constant feature.
+        """Return columns whose products with a query are squared distances, (heads + d + 1, size).
 
         So one product gives all distances. The kernel is flat at 0, and no digits are lost there.
+        The last column is 0, which makes the constant feature.
         """
-        weighted = self._flags @ self.scales.square() * self._places
-        norms = (weighted * self._places).sum(dim=1, keepdim=True)
-        keys = torch.cat([self._flags, -2 * weighted @ self.metric.T, norms], dim=1)
+        norms = (self._weighted_places * self._places).sum(dim=1, keepdim=True)
+        cross_terms = -2 * self._weighted_places @ self.metric.T
+        keys = torch.cat([self._head_flags, cross_terms, norms], dim=1)
         return pad(keys.T, (0, 1)).contiguous()
 
     def _queries(self, states: Tensor) -> Tensor:
-        """A query has the squared norm of sM in each head, then s, and then 1."""
-        states = states.clamp(-_FARTHEST, _FARTHEST)
+        """Return the squared norm of sM in each head, then s, and then 1, (n, heads + d + 1)."""
+        states = states.clamp(-_LARGEST_COORDINATE, _LARGEST_COORDINATE)
         norms = (states @ self.metric).square() @ self.scales.square().T
         return torch.cat([norms, states, torch.ones_like(norms[:, :1])], dim=1)
 
 
+def rows_in_cache(matrix: Tensor) -> int:
+    """Return how many rows to take through several steps at a time. On a GPU it is all."""
+    if not matrix.is_cpu:
+        return max(len(matrix), 1)
+    row_bytes = matrix.shape[1] * matrix.element_size()
+    return _CACHE_BYTES * torch.get_num_threads() // row_bytes + 1
+
+
 def _matern(squared: Tensor) -> Tensor:
-    """Overwrite squared distances with their scores, and return e⁻ʳ."""
-    inverse = squared.clamp_(_NEAREST**2, _LONGEST[squared.dtype] ** 2).rsqrt()
-    # These are quicker than sqrt and exp. The exponent is −r / ln 2.
-    exponent = torch.addcmul(squared.new_zeros(()), squared, inverse, value=-1 / _LN2, out=squared)
+    """Overwrite squared distances r² with their scores (1 + r) e⁻ʳ, and return e⁻ʳ."""
+    squared.clamp_(_SHORTEST_DISTANCE**2, _LONGEST_DISTANCE[squared.dtype] ** 2)
+    if _has_quick_sqrt_and_exp():
+        distances = squared.sqrt_()
+        falling = distances.neg().exp_()
+        torch.addcmul(falling, falling, distances, out=squared)
+        return falling
+
+    inverse = squared.rsqrt()
+    zero = squared.new_zeros(())
+    exponent = torch.addcmul(zero, squared, inverse, value=-1 / _LN2, out=squared)  # −r / ln 2
     falling = torch.exp2(exponent, out=inverse)
     torch.addcmul(falling, falling, exponent, value=-_LN2, out=squared)
     return falling
+
+
+@cache
+def _has_quick_sqrt_and_exp() -> bool:
+    """Torch takes those two from MKL. Except on Intel's processors, rsqrt and exp2 beat them."""
+    capabilities: Any = getattr(torch.cpu, "get_capabilities", dict)()
+    return "Intel" in capabilities.get("cpu_name", "")
 
 
 class _Matern(torch.autograd.Function):
@@ -151,11 +184,14 @@ def spread_out(points: Tensor, count: int, rng: np.random.Generator) -> Tensor:
 
     Uniform draws crowd where a policy lingers, and miss the rare states where values change.
     """
-    draws = torch.from_numpy(rng.exponential(size=len(points))).to(points)
+    count = min(count, len(points))
+    noise = torch.from_numpy(rng.exponential(size=len(points))).to(points)
     norms = points.square().sum(dim=1)
-    closest, drawn = torch.full_like(norms, float(norms.max()) * 4 + 1), []
-    for first in range(0, count := min(count, len(points)), _AT_ONCE):
-        odds = closest / draws.roll(int(rng.integers(len(draws))))
+    closest = torch.full_like(norms, float(norms.max()) * 4 + 1)  # beyond any squared distance
+    drawn = []
+    for first in range(0, count, _AT_ONCE):
+        # The largest of weight / exponential noise is a draw in proportion to the weights.
+        odds = closest / noise.roll(int(rng.integers(len(noise))))
         new = odds.topk(min(_AT_ONCE, count - first)).indices
         squared = torch.addmm(norms[new, None], points[new], points.T, alpha=-2).amin(dim=0) + norms
         closest = torch.minimum(closest, squared.clamp_(min=0))

@@ -22,7 +22,7 @@ from tdformer.td.context import slices
 from tdformer.transitions.actions import ActionSpace, stored_actions
 from tdformer.transitions.log import Passes
 from tdformer.transitions.neighbours import nearest
-from tdformer.values.critics.base import SUMMING, Features, Solved
+from tdformer.values.critics.base import SUMMING, Features, Solved, last_stage
 from tdformer.values.features.pairs import PairKernel
 from tdformer.values.groundwork import Groundwork, LoggedPairs
 from tdformer.values.sums import DenseEquations, DenseSolution, Sums, dense_sums
@@ -78,44 +78,65 @@ class ActionKernel(Features):
     ) -> list[Solved]:
         log = ground.log
         settings = ground.settings
-        own = ground.pair_kernel
-        found = list[Solved]()
-        assert own.landmarks
-        passes.sample.on(settings.device).keep_for_rereading(own.scores_key)
-        kernel = moved(own, settings.device)
-        bare = replace(own, landmarks=None)
-        sums, decay = _summed(ground, passes, kernel, targets)
-        penalty = ground.pair_penalty
+        kernel = ground.pair_kernel
+        assert kernel.landmarks
+        passes.sample.on(settings.device).keep_for_rereading(kernel.scores_key)
+        design = moved(kernel, settings.device)
+        sums, decay = _summed(ground, passes, design, targets)
         # A model's sample lacks some folds, and there is nothing to leave out for those.
         can_hold_out = [
-            x and bool(y.any()) for x, y in zip(log.can_hold_out, sums.gram, strict=True)
+            is_possible and bool(gram[-1, -1] > 0)  # which counts the fold's transitions
+            for is_possible, gram in zip(log.can_hold_out, sums.gram, strict=True)
         ]
-        for i, target in enumerate(targets):
-            choices = own.decisions(log.pool, target)[own.landmarks.tokens].mean
-            equations = sums, penalty, decay, i, log.amounts
-            first = DenseSolution(kernel, settings.stages, can_hold_out, *equations)
-            blank = cls(bare, own.actions, torch.zeros(0), own.landmarks.keys, choices)
-            solved = SolvedPairs(ground, passes, target, first, sums.functionals[i], blank)
-            found.append(solved.stabilised(partial(with_more_decay, first), NOTABLE))
-        return found
+
+        solutions: list[Solved] = []
+        for index, target in enumerate(targets):
+            solution = DenseSolution(
+                design=design,
+                horizon=settings.stages,
+                can_hold_out=can_hold_out,
+                sums=sums,
+                penalty=ground.pair_penalty,
+                decay=decay,
+                target=index,
+                amounts=log.amounts,
+            )
+            critic = cls(
+                kernel=replace(kernel, landmarks=None),
+                actions=kernel.actions,
+                weights=last_stage(solution),
+                keys=kernel.landmarks.keys,
+                choices=kernel.decisions(log.pool, target)[kernel.landmarks.tokens].mean,
+            )
+            solved = SolvedPairs(ground, passes, target, solution, sums.functionals[index], critic)
+            solutions.append(solved.stabilised(partial(with_more_decay, solution), NOTABLE))
+        return solutions
 
     def stored(self) -> tuple[Description, Tensors]:
-        own = {"weights": self.weights, "keys": self.keys, "choices": self.choices}
-        own |= {"centre_actions": self.kernel.centre_actions} | self.actions.tensors()
         description = {"actions": self.actions.labels, "shared": self.kernel.shared}
-        return description, self.kernel.tensors() | own
+        tensors = {
+            "weights": self.weights,
+            "keys": self.keys,
+            "choices": self.choices,
+            "centre_actions": self.kernel.centre_actions,
+        }
+        return description, self.kernel.tensors() | tensors | self.actions.tensors()
 
     @classmethod
     def restored(cls, description: Description, tensors: Tensors) -> Self:
         actions = stored_actions(description["actions"], tensors)
-        shared = description["shared"]
-        own = {"actions": actions, "centre_actions": tensors["centre_actions"], "shared": shared}
-        kernel = PairKernel.restored(tensors, **own)
+        kernel = PairKernel.restored(
+            tensors,
+            actions=actions,
+            centre_actions=tensors["centre_actions"],
+            shared=description["shared"],
+        )
         return cls(kernel, actions, tensors["weights"], tensors["keys"], tensors["choices"])
 
     def _in_chunks(
         self, states: Tensor, count: int
     ) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
+        """Yield some rows, their `split`, and that many nearest keys of each."""
         for rows in slices(0, len(states), _STATES_AT_ONCE):
             near = nearest(self.kernel.place(states[rows]), self.keys, count)
             yield rows, *self.split(states[rows]), near
@@ -128,19 +149,19 @@ class SolvedPairs(Solved):
 
     def with_sums(self, sums: Sums, passes: Passes) -> "SolvedPairs":
         can_hold_out = self.ground.log.can_hold_out
-        first = replace(self.solution, sums=sums, target=0, can_hold_out=can_hold_out)
+        solution = replace(self.solution, sums=sums, target=0, can_hold_out=can_hold_out)
         solved = replace(self, passes=passes, functionals=sums.functionals[0])
-        return solved.stabilised(partial(with_more_decay, first), NOTABLE)
+        return solved.stabilised(partial(with_more_decay, solution), NOTABLE)
 
     def stabilised(self, damped: Callable[[float], DenseSolution], share: float) -> "SolvedPairs":
         """Return the first of damped(1), damped(10), … with at most that share of wild values."""
         for raises in range(_DECAY_RAISES + 1):
             solution = damped(10**raises)
-            critic = replace(self.critic, weights=solution.weights[:, -1].cpu().clone())
-            found = replace(self, solution=solution, critic=critic)
-            if 1 - _share_within(found.state_values[:, 0], self.ground.log.bounds) <= share:
+            critic = replace(self.critic, weights=last_stage(solution))
+            solved = replace(self, solution=solution, critic=critic)
+            if 1 - _share_within(solved.state_values[:, 0], self.ground.log.bounds) <= share:
                 break
-        return found
+        return solved
 
     def greedy_support(self) -> Tensor:
         """Return the action that was taken at each of the critic's keys."""
@@ -153,9 +174,9 @@ def _summed(
     ground: Groundwork, passes: Passes, kernel: PairKernel, targets: Sequence[Target]
 ) -> tuple[Sums, float]:
     """Return the targets' sums, and the decay. Only the lookaheads differ from call to call."""
-    log, known = ground.log, ground.logged_pairs.get(passes.share)
+    log = ground.log
     work = partial(dense_sums, kernel, targets, ground.settings, amounts=log.amounts)
-    if known:
+    if known := ground.logged_pairs.get(passes.share):
         sums = passes.run(SUMMING, partial(work, only_lookaheads=True))
         return replace(sums, gram=known.sums.gram, rewards=known.sums.rewards), known.decay
     sums = passes.run(SUMMING, partial(work, regressands=[ground.kernel_values.backups]))
@@ -165,22 +186,23 @@ def _summed(
 
 
 def with_more_decay(solution: DenseSolution, factor: float) -> DenseSolution:
+    if factor == 1:  # it keeps what it has already solved
+        return solution
     return replace(solution, decay=factor * solution.decay)
 
 
 def _best_decay(sums: Sums, penalty: Tensor, can_hold_out: list[bool]) -> float:
     """Return the decay that best fits the logging policy's backup on two held-out folds."""
-    decays = _DECAYS
-    total = sums.total
     backups = sums.rewards[..., -1:]
-    losses = torch.zeros(len(decays), dtype=torch.float64)
-    for fold in [fold for fold, possible in enumerate(can_hold_out) if possible][:2]:
-        gram = total.gram[0] - sums.gram[fold]
+    losses = torch.zeros(len(_DECAYS), dtype=torch.float64)
+    for fold in [fold for fold, is_possible in enumerate(can_hold_out) if is_possible][:2]:
+        gram = sums.total.gram[0] - sums.gram[fold]
         right = backups.sum(dim=0) - backups[fold]
-        for i, decay in enumerate(decays):
-            w = DenseEquations(gram + decay * penalty, right).solve(right)
-            losses[i] += float(w.T @ (sums.gram[fold] @ w - 2 * backups[fold]))
-    return decays[int(losses.nan_to_num(math.inf).argmin())]
+        for index, decay in enumerate(_DECAYS):
+            weights = DenseEquations(torch.add(gram, penalty, alpha=decay), right).solve(right)
+            # The fold's squared error, less a constant.
+            losses[index] += float(weights.T @ (sums.gram[fold] @ weights - 2 * backups[fold]))
+    return _DECAYS[int(losses.nan_to_num(math.inf).argmin())]
 
 
 def _share_within(values: Tensor, bounds: tuple[float, float]) -> float:

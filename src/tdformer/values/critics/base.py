@@ -22,6 +22,7 @@ from tdformer.values.features.nystrom import Nystrom
 from tdformer.values.groundwork import Groundwork
 from tdformer.values.lstd import Solution
 from tdformer.values.sums import Sums
+from tdformer.values.td_layers import Probes
 
 SUMMING = "Summing the transitions"
 
@@ -50,9 +51,10 @@ class Critic(ABC):
 
     def unseen(self, states: Tensor) -> tuple[Tensor, str]:
         """Flag the states that the log has nothing like, and say what becomes of those."""
-        none = torch.zeros(len(states), dtype=torch.bool)
-        new = self.kernel.scaler.has_new_labels(states) if self.kernel else none
-        return new, "are valued without that label"
+        outcome = "are valued without that label"
+        if self.kernel is None:
+            return torch.zeros(len(states), dtype=torch.bool), outcome
+        return self.kernel.scaler.has_new_labels(states), outcome
 
     def split(self, states: Tensor) -> tuple[Tensor, Tensor]:
         """Return (base, slopes) such that Q(s, a) = base(s) + ⟨slopes(s), g(a)⟩."""
@@ -150,27 +152,36 @@ class Solved:
 
     @cached_property
     def td_errors(self) -> Tensor:
-        """Return another policy's TD errors, (tokens, amounts).
-
-        With a horizon, at the first step.
-        """
+        """Return another policy's TD errors, (tokens, amounts), at a horizon's first step."""
         sample = self.sample
-        weights = self.solution.by_amount[..., -2:]
-        read = self.solution.design.read_transitions(sample, weights.flatten(1), self.decisions)
-        q, v = (x.unflatten(1, weights.shape[1:]) for x in read)
-        later: Tensor = (
-            sample.discounts[:, None] * v[..., 0].roll(-1, 0) * (self.solution.horizon != 1)
-        )
-        errors: Tensor = sample.amounts + later - q[..., -1]
+        weights = self.solution.by_amount[..., -2:]  # for the next state and for this one
+        q, v = self.solution.design.read_transitions(sample, weights.flatten(1), self.decisions)
+        q = q.unflatten(1, weights.shape[1:])[..., -1]
+        next_values = v.unflatten(1, weights.shape[1:])[..., 0].roll(-1, 0)
+        if self.solution.horizon == 1:
+            next_values = torch.zeros_like(next_values)
+        errors: Tensor = sample.amounts + sample.discounts[:, None] * next_values - q
         return errors * sample.is_source[:, None]
 
     def with_sums(self, sums: Sums, passes: Passes) -> "Solved":
         """Return the solution in the same dense features for one target's sums of those passes."""
         raise NotImplementedError
 
+    def with_best_penalty(self, probes: Probes, functionals: list[Tensor]) -> "Solved":
+        """Return the solution under the penalty that suits a large log, if there is a choice.
+
+        The estimates of those `functionals`, each (m, stages), must stay about as they are.
+        """
+        return self
+
     def greedy_support(self) -> Tensor:
         """Return what a greedy policy needs in order to keep to the logged actions."""
         raise NotImplementedError
+
+
+def last_stage(solution: Solution) -> Tensor:
+    """Return the weights that a critic keeps: the reward's over the whole horizon, on the CPU."""
+    return solution.weights[:, -1].cpu().clone()
 
 
 def pack(functionals: Tensor) -> Tensors:

@@ -7,6 +7,7 @@ from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from tdformer.logs.columns.states import UNKNOWN_CATEGORY
 from tdformer.models.adaptive.model import keys_for
@@ -17,12 +18,14 @@ from tdformer.support.messages import Caveat, listed, option
 from tdformer.support.storage import Description, Tensors
 from tdformer.td.context import reach
 from tdformer.transitions.log import Passes, spaced
-from tdformer.values.critics.base import SUMMING, Features, Solved, pack, unpack
+from tdformer.values.critics.base import SUMMING, Features, Solved, last_stage, pack, unpack
 from tdformer.values.features.in_context import at_best_decay, set_in_context, with_softer_head
 from tdformer.values.features.nystrom import Nystrom
 from tdformer.values.groundwork import Groundwork
+from tdformer.values.shrinking import best_amplitudes
 from tdformer.values.sums import DenseSolution, Sums, dense_sums
 from tdformer.values.support import share_far_from
+from tdformer.values.td_layers import Probes
 
 _FINAL_DECAYS = (0.1, 1.0, 10.0)  # times its own, for held-out errors to judge
 _MOST_DECAY = 1e4  # leaves little but a constant
@@ -32,6 +35,8 @@ _OUTGROWN = 0.2  # fresh episodes of the same kind can put a tenth far from the 
 
 @dataclass(frozen=True, eq=False)
 class Kernel(Features):
+    """V(s) = φ(s)ᵀ `weights`. The `decay` and the total `sums` are kept for updates."""
+
     name: ClassVar[str] = "kernel"
     kernel: Nystrom
     weights: Tensor
@@ -52,50 +57,51 @@ class Kernel(Features):
     ) -> list[Solved]:
         log = ground.log
         settings = ground.settings
-        tuning = ground.settings.tuning
-        horizon = ground.settings.stages
-        if earlier:
-            own = earlier.kernel
-            decay = earlier.decay
-            decays = [earlier.decay]
-        else:
-            keys = min(keys_for(log.totals.transitions), tuning.centres)
-            own, decay = set_in_context(
-                ground.context, log.pool.states, ground.scaler, keys, settings
-            )
-            own = replace(own, heads=with_softer_head(own.heads, own.scaler(ground.context.states)))
-            decays = [decay * factor for factor in _FINAL_DECAYS]
-        own = replace(own, trace=0.0) if horizon else own
-        kernel = moved(own, settings.device)
+        kernel, decay = (earlier.kernel, earlier.decay) if earlier else _chosen_kernel(ground)
+        if settings.stages:
+            kernel = replace(kernel, trace=0.0)
         if len(log.sample.sources) == log.survey.totals.transitions:
-            log.sample.on(settings.device).keep_for_rereading(own.scores_key)
-        sums = passes.run(
-            SUMMING, partial(dense_sums, kernel, targets, settings, amounts=log.amounts)
+            log.sample.on(settings.device).keep_for_rereading(kernel.scores_key)
+
+        design = moved(kernel, settings.device)
+        work = partial(dense_sums, design, targets, settings, amounts=log.amounts)
+        sums = passes.run(SUMMING, work)
+        solution = DenseSolution(
+            design=design,
+            horizon=settings.stages,
+            can_hold_out=log.can_hold_out,
+            sums=sums,
+            penalty=design.penalty(),
+            decay=decay,
+            amounts=log.amounts,
         )
-        equations = sums, kernel.penalty(), decay
-        solution = DenseSolution(kernel, horizon, log.can_hold_out, *equations, amounts=log.amounts)
-        solution = _refined(solution, decays, ground) if decays[1:] else solution
         # An update has other folds than a fit to all, so only the first log's may choose.
-        solution = solution if earlier else _settled(solution, ground, with_folds=True)
-        added_to = (
-            moved(earlier.sums, settings.device) if ground.request.earlier and earlier else None
+        if not earlier:
+            solution = _settled(_refined(solution, ground), ground, with_folds=True)
+
+        earlier_sums = earlier.sums if earlier and ground.request.earlier else None
+        solved = SolvedStates(
+            ground=ground,
+            passes=passes,
+            target=targets[0],
+            solution=solution,
+            functionals=sums.functionals[0],
+            critic=cls(kernel, weights=last_stage(solution), decay=solution.decay),
+            added_to=moved(earlier_sums, settings.device),
         )
-        blank = cls(own, torch.zeros(0), solution.decay)
-        first = SolvedStates(
-            ground, passes, targets[0], solution, blank.weights, blank, added_to=added_to
-        )
-        return [first.with_sums(sums, passes)]
+        return [solved.with_sums(sums, passes)]
 
     def doubts(self, ground: Groundwork) -> list[Caveat]:
         """Return a doubt if the kernel has no centre or no column for the new states."""
         log = ground.log
         scaler = self.kernel.scaler
-        ranges = ground.log.totals.states
-        ignored = ranges.varies.index_fill(0, scaler.column, False)
-        labelled = torch.tensor(log.schema.category_counts) > 0
+        ranges = log.totals.states
+        is_ignored = ranges.varies.index_fill(0, scaler.column, False)
+        is_labelled = torch.tensor(log.schema.category_counts) > 0
+        is_missed = is_ignored | (is_labelled & (ranges.low == UNKNOWN_CATEGORY))
         far = share_far_from(self.kernel.heads.centres, scaler(log.pool.states), ground.settings)
-        if (missed := ignored | labelled & (ranges.low == UNKNOWN_CATEGORY)).any():
-            names = listed(log.schema.names[i] for i in missed.nonzero()[:, 0])
+        if is_missed.any():
+            names = listed(log.schema.names[i] for i in is_missed.nonzero()[:, 0])
             cause = f"The new states have labels or variation in {names} that the kernel ignores"
         elif far > _OUTGROWN:
             cause = f"{far:.0%} of the new states are far from those that the kernel was chosen on"
@@ -108,7 +114,8 @@ class Kernel(Features):
         tensors = self.kernel.tensors() | {"weights": self.weights}
         if sums := self.sums:
             tensors |= {"sums.gram": sums.gram, "sums.rewards": sums.rewards}
-            tensors |= dict(zip(["sums.lookahead"], sums.lookaheads, strict=False))
+            if sums.lookaheads:
+                tensors["sums.lookahead"] = sums.lookaheads[0]
             tensors |= pack(sums.functionals[0])
         return {"trace": self.kernel.trace, "decay": self.decay}, tensors
 
@@ -117,8 +124,12 @@ class Kernel(Features):
         kernel = replace(Nystrom.restored(tensors), trace=description["trace"])
         sums = None
         if "sums.gram" in tensors:
-            apart = tuple(x for name, x in tensors.items() if name == "sums.lookahead")
-            sums = Sums(tensors["sums.gram"], tensors["sums.rewards"], apart, unpack(tensors)[None])
+            sums = Sums(
+                gram=tensors["sums.gram"],
+                rewards=tensors["sums.rewards"],
+                lookaheads=(tensors["sums.lookahead"],) if "sums.lookahead" in tensors else (),
+                functionals=unpack(tensors)[None],
+            )
         return cls(kernel, tensors["weights"], description["decay"], sums)
 
 
@@ -136,22 +147,51 @@ class SolvedStates(Solved):
     def with_sums(self, sums: Sums, passes: Passes) -> "SolvedStates":
         solution = self.solution
         if self.added_to:
-            sums = sums.mapped(lambda *both: torch.cat(both), self.added_to)
+            sums = sums.with_folds_of(self.added_to)
         if sums is not solution.sums:
             solution = replace(solution, sums=sums, decay=self.critic.decay)
         solution = _settled(solution, self.ground, with_folds=False)
-        kept = moved(replace(sums.total, functionals=sums.functionals), CPU)
-        critic = replace(self.critic, weights=solution.weights[:, -1].cpu().clone(), sums=kept)
-        solved = replace(self, solution=solution, critic=critic)
-        return replace(solved, passes=passes, functionals=sums.functionals[0])
+        total = moved(replace(sums.total, functionals=sums.functionals), CPU)
+        return replace(
+            self,
+            passes=passes,
+            solution=solution,
+            functionals=sums.functionals[0],
+            critic=replace(self.critic, weights=last_stage(solution), sums=total),
+        )
+
+    def with_best_penalty(self, probes: Probes, functionals: list[Tensor]) -> "SolvedStates":
+        if self.solution.horizon:  # there the decay is set so that the backups do not grow
+            return self
+        solution, amplitudes = best_amplitudes(self.solution, probes, torch.cat(functionals, dim=1))
+        kernel = self.critic.kernel
+        heads = replace(kernel.heads, mixture=kernel.heads.mixture * amplitudes)
+        kernel = replace(kernel, heads=heads)
+        return replace(
+            self,
+            solution=solution,
+            critic=replace(self.critic, kernel=kernel, weights=last_stage(solution)),
+        )
 
 
-def _refined(solution: DenseSolution, decays: list[float], ground: Groundwork) -> DenseSolution:
-    """Return the solution at the best of the decays.
+def _chosen_kernel(ground: Groundwork) -> tuple[Nystrom, float]:
+    """Return the kernel that the pretrained model sets, with a softer head, and its decay."""
+    log = ground.log
+    context = ground.context
+    keys = min(keys_for(log.totals.transitions), ground.settings.tuning.centres)
+    kernel, decay = set_in_context(context, log.pool.states, ground.scaler, keys, ground.settings)
+    heads = with_softer_head(kernel.heads, kernel.scaler(context.states))
+    return replace(kernel, heads=heads), decay
+
+
+def _refined(solution: DenseSolution, ground: Groundwork) -> DenseSolution:
+    """Return the solution at the best decay near its own.
 
     A horizon's is that of the discounted problem of like reach.
     """
-    if not (horizon := solution.horizon):
+    decays = [solution.decay * factor for factor in _FINAL_DECAYS]
+    horizon = solution.horizon
+    if not horizon:
         return at_best_decay(solution, decays, ground.log.sample)
     sums = solution.sums
     sums = replace(sums, gram=sums.gram - reach(horizon) * sums.lookaheads[0], lookaheads=())
@@ -175,11 +215,12 @@ def _backups_grow(solution: DenseSolution, weights: Tensor, ground: Groundwork) 
 
     V_h − V_{h−1} is an average of V_{h−1} − V_{h−2}, so in truth its range never grows.
     """
-    stages = torch.tensor([0, weights.shape[1] // 2, -1])
-    increments = weights.diff(dim=1, prepend=0 * weights[:, :1])[:, stages]
-    rewards = solution.design.read(ground.log.pool.states[spaced(len(ground.log.pool))], increments)
+    first_middle_last = torch.tensor([0, weights.shape[1] // 2, -1])
+    steps = weights.diff(dim=1, prepend=torch.zeros_like(weights[:, :1]))[:, first_middle_last]
+    pool = ground.log.pool
+    increments = solution.design.read(pool.states[spaced(len(pool))], steps)
     if ground.log.totals.terminates or not ground.settings.gamma:
-        rewards = torch.nn.functional.pad(rewards, (0, 0, 0, 1))  # nothing follows a termination
-    first, middle, last = (rewards.amax(dim=0) - rewards.amin(dim=0)).tolist()
-    floor = NEGLIGIBLE * first + ROUNDING * float(rewards[:, 0].abs().max())
+        increments = pad(increments, (0, 0, 0, 1))  # nothing follows a termination
+    first, middle, last = (increments.amax(dim=0) - increments.amin(dim=0)).tolist()
+    floor = NEGLIGIBLE * first + ROUNDING * float(increments[:, 0].abs().max())
     return not last <= _INCREMENT_GROWTH * middle + floor

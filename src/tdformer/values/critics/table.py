@@ -76,22 +76,28 @@ class Table(Features):
     ) -> list[Solved]:
         log = ground.log
         horizon = ground.settings.stages
-        found = list[Solved]()
         sums = passes.run(SUMMING, partial(count, targets, horizon))
         if ground.request.earlier and earlier and earlier.sums:
             sums += earlier.sums
         table = StateTable.scaled(sums.rows, log.schema)
-        for i, target in enumerate(targets):
-            policy = None if target.on_policy else sums.policy(i)
+
+        solutions: list[Solved] = []
+        for index, target in enumerate(targets):
+            policy = None if target.on_policy else sums.policy(index)
             solution = TableSolution.of(table, sums.moves, policy, horizon, log.can_hold_out)
             if target.on_policy:
-                critic = cls(table, solution.state_values, sums.kept())
+                critic = cls(table, solution.state_values, sums=sums.kept())
             else:
-                critic = cls(table, solution.state_values, None, log.actions, solution.q())
-            pairs = (0, 0, 0, 0, 0, len(solution.design.pairs))
-            functionals = torch.nn.functional.pad(sums.functionals, pairs)
-            found.append(SolvedTable(ground, passes, target, solution, functionals, critic))
-        return found
+                critic = cls(
+                    table, solution.state_values, actions=log.actions, action_values=solution.q()
+                )
+            # An estimate reads only the states' values, and none of the pairs'.
+            of_pairs = sums.functionals.new_zeros(
+                len(solution.design.pairs), *sums.functionals.shape[1:]
+            )
+            functionals = torch.cat([sums.functionals, of_pairs])
+            solutions.append(SolvedTable(ground, passes, target, solution, functionals, critic))
+        return solutions
 
     def recoded(self, schema: StateSchema, own: StateSchema) -> Self:
         assert self.sums
@@ -101,8 +107,8 @@ class Table(Features):
     def stored(self) -> tuple[Description, Tensors]:
         tensors = {"rows": self.table.rows, "scale": self.table.scale, "values": self.values}
         if sums := self.sums:
-            moves = sums.moves
-            tensors |= {f"sums.moves.{k}": torch.tensor(x) for k, x in moves._asdict().items()}
+            for name, column in sums.moves._asdict().items():
+                tensors[f"sums.moves.{name}"] = torch.tensor(column)
             tensors |= pack(sums.functionals)
         labels = self.actions and self.actions.labels
         return {"actions": labels}, tensors | {"q": self.action_values}
@@ -116,8 +122,9 @@ class Table(Features):
             moves = Moves._make(tensors[f"sums.moves.{name}"].numpy() for name in Moves._fields)
             moves = moves._replace(rewards=moves.rewards.reshape(len(moves.here), -1))
             sums = TableSums(table.rows, moves, unpack(tensors), torch.zeros(table.size, 0, 1))
-        actions = stored_actions(labels, tensors) if (labels := description["actions"]) else None
-        return cls(table, tensors["values"], sums, actions, tensors["q"])
+        labels = description["actions"]
+        actions = stored_actions(labels, tensors) if labels else None
+        return cls(table, tensors["values"], sums, actions, action_values=tensors["q"])
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,7 +155,7 @@ def value_iteration(log: Log, passes: Passes) -> Iterator[Table]:
     """Yield the logging policy's values after 0, 1, 2, … backups."""
     sums = passes.run(SUMMING, partial(count, [LoggingPolicy()], None))
     table = StateTable.scaled(sums.rows, log.schema)
-    solution = TableSolution.of(table, sums.moves, None, 1, ())
+    solution = TableSolution.of(table, sums.moves, policy=None, horizon=1, can_hold_out=())
     weights = torch.zeros_like(solution.weights)
     while True:
         yield Table(table, weights[: table.size, 0])

@@ -34,19 +34,21 @@ _BELOW_ONE = 1 - 1e-12
 
 def is_table(log: Log, on_policy: bool, tuning: Tuning) -> bool:
     """Tell whether states, and for another policy actions, recur enough to be counted."""
-    survey = log.survey
-    schema = log.schema
-    visits = log.totals.transitions
-    states = len(survey.states)
-    whole = not survey.fractions
     if not (on_policy or (log.actions and log.actions.labels)):
         return False
-    labels = schema.category_counts[: schema.width]
-    if not all(labels) and len(survey.first_column) > max(SMALL_TABLE, visits / 2):
+    survey = log.survey
+    visits = log.totals.transitions
+    label_counts = log.schema.category_counts[: log.schema.width]
+    are_labels = all(label_counts)
+    if not are_labels and len(survey.first_column) > max(SMALL_TABLE, visits / 2):
         return False
-    ids = (all(labels) or (whole and len(labels) == 1)) and not schema.clocks
-    small = states <= SMALL_TABLE and (whole or states <= visits / 2)
-    return ids or small or states <= min(max(1, visits / ENOUGH), tuning.pool_rows)
+
+    states = len(survey.states)
+    are_whole = not survey.fractions
+    are_ids = (are_labels or (are_whole and len(label_counts) == 1)) and not log.schema.clocks
+    are_few = states <= SMALL_TABLE and (are_whole or states <= visits / 2)
+    recur_often = states <= min(max(1, visits / ENOUGH), tuning.pool_rows)
+    return are_ids or are_few or recur_often
 
 
 class Moves(NamedTuple):
@@ -102,8 +104,13 @@ class TableSums:
         table = StateTable.of(torch.cat([self.rows, other.rows]))
         ours = self._within(table)
         theirs = other._within(table)
-        moves = Moves._make(map(np.concatenate, zip(ours[0], theirs[0], strict=True)))
-        return TableSums(table.rows, moves.merged(), *map(torch.add, ours[1], theirs[1]))
+        moves = Moves._make(map(np.concatenate, zip(ours.moves, theirs.moves, strict=True)))
+        return TableSums(
+            rows=table.rows,
+            moves=moves.merged(),
+            functionals=ours.functionals + theirs.functionals,
+            chances=ours.chances + theirs.chances,
+        )
 
     def kept(self) -> "TableSums":
         """Return the sums as they are kept for updates, with the moves in no fold."""
@@ -115,14 +122,22 @@ class TableSums:
         chances = self.chances[:, index]
         return (chances / chances.sum(dim=1, keepdim=True)).nan_to_num(0).numpy()
 
-    def _within(self, table: StateTable) -> tuple[Moves, list[Tensor]]:
+    def _within(self, table: StateTable) -> "TableSums":
+        """Return the same sums, numbered as in a table that has all their states."""
         index = table.locate(self.rows)
+
+        def spread(by_state: Tensor) -> Tensor:
+            zeros = by_state.new_zeros(table.size, *by_state.shape[1:])
+            return zeros.index_copy_(0, index, by_state[:-1])
+
         here = index.numpy()[self.moves.here]
         there = index.numpy()[self.moves.there]
-        return self.moves._replace(here=here, there=there), [
-            x.new_zeros(table.size, *x.shape[1:]).index_copy_(0, index, x[:-1])
-            for x in (self.functionals, self.chances)
-        ]
+        return TableSums(
+            rows=table.rows,
+            moves=self.moves._replace(here=here, there=there),
+            functionals=spread(self.functionals),
+            chances=spread(self.chances),
+        )
 
 
 def count(targets: Sequence[Target], horizon: int | None, batches: Iterable[Batch]) -> TableSums:
@@ -133,25 +148,37 @@ def count(targets: Sequence[Target], horizon: int | None, batches: Iterable[Batc
 def _counted(targets: Sequence[Target], horizon: int | None, batch: Batch) -> TableSums:
     table = StateTable.of(batch.states)
     on_policy = targets[0].on_policy
-    sources = batch.sources
-    index = table.locate(batch.states)
-    design = PairDesign(table, np.zeros(0, np.int64), 1, horizon)
-    there = index.roll(-1).where(batch.discounts > 0, index)
-    actions = torch.zeros_like(index) if on_policy else batch.actions
-    weights = batch.sample_weights
-    summed = weights, weights * batch.discounts, weights[:, None] * batch.amounts, weights.square()
-    columns = (index, actions, there, *summed)
-    moves = Moves._make([batch.fold_of(sources).numpy(), *(x[sources].numpy() for x in columns)])
-
+    design = PairDesign(table, pairs=np.zeros(0, np.int64), width=1, horizon=horizon)
+    moves = _moves_of(batch, table, on_policy)
     policies = [design.decisions(batch, target) for target in targets]
-    shape = table.size, len(targets) * (not on_policy), policies[0].means.shape[1]
-    chances = torch.zeros(shape, dtype=torch.float64)
-    for policy, total in zip(policies, chances.unbind(dim=1), strict=False):
-        cells = (moves.here, policy.index[sources].numpy())
-        visits = csr_array((weights[sources].numpy(), cells), (table.size, len(policy.means)))
-        total.copy_(torch.from_numpy(visits @ policy.means.numpy()))
+
+    others = [] if on_policy else policies
+    chances = torch.zeros(table.size, len(others), policies[0].means.shape[1], dtype=torch.float64)
+    for index, policy in enumerate(others):
+        cells = (moves.here, policy.index[batch.sources].numpy())
+        visits = csr_array((moves.counts, cells), (table.size, len(policy.means)))
+        chances[:, index] = torch.from_numpy(visits @ policy.means.numpy())
     functionals = design.functionals(batch, policies[0], on_policy, horizon)
     return TableSums(table.rows, moves.merged(), functionals, chances)
+
+
+def _moves_of(batch: Batch, table: StateTable, on_policy: bool) -> Moves:
+    """Return a move for each transition. One that terminates stays where it is."""
+    sources = batch.sources
+    here = table.locate(batch.states)
+    there = here.roll(-1).where(batch.discounts > 0, here)
+    actions = torch.zeros_like(here) if on_policy else batch.actions
+    weights = batch.sample_weights[sources]
+    return Moves(
+        fold=batch.fold_of(sources).numpy(),
+        here=here[sources].numpy(),
+        action=actions[sources].numpy(),
+        there=there[sources].numpy(),
+        counts=weights.numpy(),
+        discounts=(weights * batch.discounts[sources]).numpy(),
+        rewards=(weights[:, None] * batch.amounts[sources]).numpy(),
+        squares=weights.square().numpy(),
+    )
 
 
 @dataclass(frozen=True)
@@ -218,9 +245,8 @@ class PairDesign(Design):
         state = self.table.locate(context.states[rows])[:, None]
         keys = (state * self.width + torch.arange(self.width)).numpy()
         pair = self.pairs.searchsorted(keys).clip(max=len(self.pairs) - 1)
-        index = state.where(
-            torch.tensor(self.pairs[pair] != keys), torch.tensor(pair) + self.table.size
-        )
+        is_logged = torch.tensor(self.pairs[pair] == keys)
+        index = torch.where(is_logged, torch.tensor(pair) + self.table.size, state)
         q = weights[index, :, stage[:, None]]
         v = (q * policy[rows].mean[..., None]).sum(dim=1)
         v = v.where(context.is_source[rows, None], weights[state[:, 0], :, stage])
@@ -259,11 +285,7 @@ class TableEquations:
             onward = diags_array(self._per_visit[:, 0]) @ self._lookahead
             self._from_states = csr_array(self._from_states + onward)
 
-        never_left = np.flatnonzero(visits[:-1] == 0)
-        mean = np.full(size, size - 1)
-        cells = (np.r_[never_left, mean], np.r_[mean[never_left], np.arange(size)])
-        shares = np.r_[np.ones(len(never_left)), visits / (visits.sum() or 1)]
-        borrowed = csr_array((shares, cells), (size, size))
+        borrowed = _borrowed_values(visits)
         self._system = csr_array(eye_array(size) - borrowed - self._policy @ self._from_states)
         self.rewards = torch.from_numpy(_summed(size + pair, moves.rewards, size + count))
 
@@ -363,6 +385,20 @@ class TableSolution(Solution):
         visits = counts.sum(dim=1)
         usual = ((q * counts).sum(dim=1) / visits).where(visits > 0, weights[: len(counts)])
         return q.where(counts > 0, usual[:, None])
+
+
+def _borrowed_values(visits: Floats) -> csr_array:
+    """Return what each V takes from other states' V, (states, states).
+
+    The last entry is the mean over all visits, and a state that is never left takes that.
+    """
+    size = len(visits)
+    mean = size - 1
+    never_left = np.flatnonzero(visits[:mean] == 0)
+    rows = np.r_[never_left, np.full(size, mean)]
+    columns = np.r_[np.full(len(never_left), mean), np.arange(size)]
+    shares = np.r_[np.ones(len(never_left)), visits / (visits.sum() or 1)]
+    return csr_array((shares, (rows, columns)), (size, size))
 
 
 def _or_one(sums: Floats) -> Floats:

@@ -14,11 +14,12 @@ from tdformer.td.context import Context, and_one_more, slices
 from tdformer.transitions.actions import Decisions
 from tdformer.transitions.neighbours import gaps
 from tdformer.transitions.scaling import Scaler
-from tdformer.values.lstd import Chunk, Design
+from tdformer.values.lstd import Chunk, Design, StateChunk
 
 _LEADING_CENTRES = 64  # are spread over the whole log, and near to most states
-
-_SCORES_IN_CACHE, _ROWS_ON_A_GPU = 2**20, 2**15
+_CHUNK_BYTES = 2**23  # of scores, which stay in the processor's shared cache between products
+_ROWS_ON_A_GPU = 2**15
+_STATES_AT_ONCE = 8192  # in a search for the nearest centre
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,15 +36,23 @@ class Nystrom(Design):
 
     @classmethod
     def restored(cls, tensors: dict[str, Tensor], **more: Any) -> Self:
-        metric, centres, scales = (tensors[name] for name in ("metric", "centres", "scales"))
-        heads = Heads(metric, centres, scales, tuple(tensors["sizes"].tolist()), tensors["mixture"])
+        heads = Heads(
+            metric=tensors["metric"],
+            centres=tensors["centres"],
+            scales=tensors["scales"],
+            sizes=tuple(tensors["sizes"].tolist()),
+            mixture=tensors["mixture"],
+        )
         return cls(Scaler.restored(tensors), heads, **more)
 
     def tensors(self) -> dict[str, Tensor]:
-        heads = self.heads
-        own = {"metric": heads.metric, "centres": heads.centres, "scales": heads.scales}
-        own |= {"mixture": heads.mixture, "sizes": torch.tensor(heads.sizes)}
-        return self.scaler.tensors() | own
+        return self.scaler.tensors() | {
+            "metric": self.heads.metric,
+            "centres": self.heads.centres,
+            "scales": self.heads.scales,
+            "mixture": self.heads.mixture,
+            "sizes": torch.tensor(self.heads.sizes),
+        }
 
     @property
     def size(self) -> int:
@@ -55,9 +64,10 @@ class Nystrom(Design):
 
     @property
     def chunk_rows(self) -> int:
-        """Return the rows of a chunk. On a CPU, their scores stay in the cache between products."""
-        in_cache = _SCORES_IN_CACHE // self.size
-        return max(in_cache // 64, 1) * 64 if self.heads.centres.is_cpu else _ROWS_ON_A_GPU
+        if not self.heads.centres.is_cpu:
+            return _ROWS_ON_A_GPU
+        rows = _CHUNK_BYTES // (self.size * self.precision.itemsize)
+        return max(rows // 64, 1) * 64
 
     @cached_property
     def keys(self) -> Tensor:
@@ -74,11 +84,11 @@ class Nystrom(Design):
         """Flag raw states much farther from the centres than any of those is from the others."""
         reach = max(FAR_GAP * self._widest_gap, 1)
         far = torch.ones(len(states), dtype=torch.bool)
-        for rows in torch.arange(len(states)).split(8192):
+        for rows in torch.arange(len(states)).split(_STATES_AT_ONCE):
             # The first centres are spread over the whole log, and settle it for most states.
-            for some in (self.keys[:_LEADING_CENTRES], self.keys):
+            for keys in (self.keys[:_LEADING_CENTRES], self.keys):
                 rows = rows[far[rows]]
-                far[rows] = gaps(self.place(states[rows]), some) > reach
+                far[rows] = gaps(self.place(states[rows]), keys) > reach
         return far
 
     @cached_property
@@ -92,18 +102,18 @@ class Nystrom(Design):
         if not context.is_reread(self.scores_key):
             return self.of_states(and_one_more(context.states, rows))
 
-        def every() -> Tensor:
+        def all_scores() -> Tensor:
             scores = context.rewards.new_empty(len(context), self.size, dtype=self.precision)
             for part in slices(0, len(context), self.chunk_rows):
                 scores[part] = self.of_states(context.states[part])
             return scores
 
-        return and_one_more(context.remembered(self.scores_key, every), rows)
+        return and_one_more(context.remembered(self.scores_key, all_scores), rows)
 
     def chunks(
         self, context: Context, rows: slice, policies: Sequence[Decisions]
     ) -> Iterator[Chunk]:
-        return iter([Chunk(None, self.of_tokens(context, rows))])
+        return iter([StateChunk(self.of_tokens(context, rows))])
 
     def of_centres(self) -> Tensor:
         """Return the features of the centres, which reach the rare parts of a log too."""

@@ -9,21 +9,23 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tdformer.models.adaptive.heads import Heads, spread_out, with_bandwidth
+from tdformer.models.adaptive.heads import Heads, rows_in_cache, spread_out, with_bandwidth
 from tdformer.policies.targets import Target
 from tdformer.settings.arguments import Settings
 from tdformer.settings.thresholds import BANDWIDTH
 from tdformer.support.rows import distinct
-from tdformer.td.context import Context, and_one_more
+from tdformer.td.context import Context, and_one_more, slices
 from tdformer.transitions.actions import ActionSpace, Decisions
 from tdformer.transitions.batch import Batch
 from tdformer.transitions.log import Log
 from tdformer.transitions.neighbours import nearest
 from tdformer.values.features.nystrom import Nystrom
-from tdformer.values.lstd import Design
+from tdformer.values.lstd import Chunk, product
 
 _METRIC_FLOOR = 0.05  # what mattered little to the logging policy may matter to another
 _SHARED_KERNEL = 0.9  # the part that ignores the action: states matter more than actions
+_FEW_COLUMNS = 4  # of weights; to read more, it pays to form the features
+_CENTRES_STREAM = 6
 
 
 class Landmarks:
@@ -40,13 +42,13 @@ class Landmarks:
 
         A cut-off's final state is no row of the log, so it takes the nearest one's columns.
         """
-        lacking = ~batch.has_columns
+        is_lacking = ~batch.has_columns
+        places = self._place(batch.states[torch.from_numpy(is_lacking)])
+        landmark = nearest(places, self.keys, 1)[:, 0].numpy()
         columns = {}
-        states = self._place(batch.states[torch.from_numpy(lacking)])
-        near = nearest(states, self.keys, 1)[:, 0].numpy()
-        for name, own in batch.columns.items():
-            columns[name] = own.astype(np.result_type(own, self._columns[name]))
-            columns[name][lacking] = self._columns[name][near]
+        for name, cells in batch.columns.items():
+            columns[name] = cells.astype(np.result_type(cells, self._columns[name]))
+            columns[name][is_lacking] = self._columns[name][landmark]
         return replace(batch, columns=columns)
 
 
@@ -72,11 +74,17 @@ class PairKernel(Nystrom):
         self, context: Context, rows: slice, policies: Sequence[Decisions]
     ) -> tuple[Tensor, Iterator[Tensor]]:
         scores = self.of_tokens(context, rows)
-        means = (policy.means[and_one_more(policy.index, rows)] for policy in policies)
         taken = self._modulated(scores[:-1], self.actions.embed(context.actions[rows]))
-        return taken, (self._modulated(scores, mean) for mean in means)
+        return taken, (self._modulated(scores, _means_at(policy, rows)) for policy in policies)
 
-    chunks = Design.chunks
+    def chunks(
+        self, context: Context, rows: slice, policies: Sequence[Decisions]
+    ) -> Iterator[Chunk]:
+        scores = self.of_tokens(context, rows)
+        factors = self.factors.to(scores)
+        taken = _Pairs(scores[:-1], self.actions.embed(context.actions[rows]), factors)
+        for policy in policies:
+            yield _PairChunk(taken, expected=_Pairs(scores, _means_at(policy, rows), factors))
 
     def of_centres(self) -> Tensor:
         return self._modulated(super().of_centres(), self.centre_actions)
@@ -98,35 +106,94 @@ class PairKernel(Nystrom):
         return factors
 
     def _modulated(self, scores: Tensor, embedded: Tensor) -> Tensor:
-        return (pad(embedded, (1, 0), value=1).to(scores) @ self.factors.to(scores)).mul_(scores)
+        return _Pairs(scores, embedded, self.factors.to(scores)).features
+
+
+def _means_at(policy: Decisions, rows: slice) -> Tensor:
+    """Return the policy's mean g(a) at those tokens and one more."""
+    return policy.means[and_one_more(policy.index, rows)]
+
+
+@dataclass(frozen=True)
+class _Pairs:
+    """Pairs have the `scores` of their states, (n, m), and their actions `embedded`, (n, p)."""
+
+    scores: Tensor
+    embedded: Tensor
+    factors: Tensor
+
+    @cached_property
+    def loadings(self) -> Tensor:
+        """Return 1 and then g(a), (n, 1 + p)."""
+        return pad(self.embedded, (1, 0), value=1)
+
+    @cached_property
+    def features(self) -> Tensor:
+        """Return φ(s, a), (n, m)."""
+        features = self.scores.new_empty(self.scores.shape)
+        loadings = self.loadings.to(features)
+        for rows in slices(0, len(features), rows_in_cache(features)):
+            torch.mm(loadings[rows], self.factors, out=features[rows]).mul_(self.scores[rows])
+        return features
+
+
+@dataclass(frozen=True)
+class _PairChunk:
+    """A few columns of weights are read from the scores, without forming any features."""
+
+    taken: _Pairs
+    expected: _Pairs
+
+    def read(self, weights: Tensor) -> tuple[Tensor, Tensor]:
+        if weights.shape[1] > _FEW_COLUMNS:
+            return product(self.taken.features, weights), product(self.expected.features, weights)
+        by_factor = weights[:, :, None] * self.expected.factors.T[:, None]  # (m, c, 1 + p)
+        slopes = product(self.expected.scores, by_factor.flatten(1))
+        slopes = slopes.unflatten(1, by_factor.shape[1:])
+        q = (slopes[:-1] * self.taken.loadings[:, None]).sum(dim=2)
+        v = (slopes * self.expected.loadings[:, None]).sum(dim=2)
+        return q, v
+
+    def summed(self, at_pairs: Tensor, at_states: Tensor) -> Tensor:
+        of_pairs = product(self.taken.features.T, at_pairs)
+        return of_pairs + product(self.expected.features.T, at_states)
 
 
 def pair_kernel(log: Log, guides: Sequence[Nystrom], settings: Settings) -> PairKernel:
-    """The metric is the harmonic mean of those of the `guides`, each with a floor.
+    """Return a kernel whose centres are spread over the log's pairs, in the `guides`' metric."""
+    assert log.actions
+    pool = log.pool
+    scaler = guides[0].scaler
+    rng = settings.rng(_CENTRES_STREAM)
+    tokens = pool.sources[rng.permutation(len(pool.sources))[: settings.tuning.pool_rows]]
+    states = scaler(pool.states[tokens])
+    embedded = log.actions.embed(pool.actions[tokens])
+
+    metric = with_bandwidth(_agreed_metric(guides), states, BANDWIDTH)
+    places = torch.cat([states @ metric, (1 - _SHARED_KERNEL) * embedded], dim=1)
+    candidates, _ = distinct(places)
+    centres = candidates[spread_out(places[candidates], settings.tuning.action_centres, rng)]
+    kernel = PairKernel(
+        scaler,
+        Heads.single(metric, states[centres]),
+        actions=log.actions,
+        centre_actions=embedded[centres],
+        shared=_SHARED_KERNEL,
+    )
+    return replace(kernel, landmarks=Landmarks(pool, tokens, kernel))
+
+
+def _agreed_metric(guides: Sequence[Nystrom]) -> Tensor:
+    """Return the harmonic mean of the guides' metrics, each with a floor, (d, d).
 
     They were set on separate episodes, so a direction counts only if all of them found it, and not
     if it merely fits the noise in some rewards.
     """
-    tuning = settings.tuning
-    pool = log.pool
-    actions = log.actions
-    rng = settings.rng(6)
-    assert actions
-    scaler = guides[0].scaler
-    squares = [x.heads.metric @ x.heads.metric.T for x in guides]
-    floor = _METRIC_FLOOR * torch.eye(len(squares[0]), dtype=torch.float64)
-    inverses = [(x / x.diagonal().mean() + floor).inverse() for x in squares]
+    inverses = []
+    for guide in guides:
+        square = guide.heads.metric @ guide.heads.metric.T
+        floor = _METRIC_FLOOR * torch.eye(len(square), dtype=torch.float64)
+        inverses.append((square / square.diagonal().mean() + floor).inverse())
     lengths, directions = torch.linalg.eigh(torch.stack(inverses).mean(dim=0))
-
-    tokens = pool.sources[rng.permutation(len(pool.sources))[: tuning.pool_rows]]
-    states = scaler(pool.states[tokens])
-    taken = actions.embed(pool.actions[tokens])
-    metric = with_bandwidth(directions * lengths.rsqrt(), states, BANDWIDTH)
-    places = torch.cat([states @ metric, (1 - _SHARED_KERNEL) * taken], dim=1)
-    kinds = distinct(places)[0]
-    centres = kinds[spread_out(places[kinds], tuning.action_centres, rng)]
-    heads = Heads.single(metric, states[centres])
-    kernel = PairKernel(
-        scaler, heads, actions=actions, centre_actions=taken[centres], shared=_SHARED_KERNEL
-    )
-    return replace(kernel, landmarks=Landmarks(pool, tokens, kernel))
+    metric: Tensor = directions * lengths.rsqrt()
+    return metric
