@@ -117,12 +117,17 @@ def _answers_on_batch(
         _RunningAnswer(design, asked, layout, batch, policy)
         for asked, policy in zip(questions, policies, strict=True)
     ]
-    # Another policy has features of its own, which share the cache with the scores.
-    chunk_rows = design.chunk_rows if questions[0].target.on_policy else design.chunk_rows // 2
-    for fold, rows in batch.runs(chunk_rows):
+
+    def add(fold: int, rows: slice) -> None:
+        """As it returns, the chunk's memory is freed for the next one."""
         chunks = design.chunks(batch.on(design.device), rows, policies)
         for answer, chunk in zip(answers, chunks, strict=True):
             answer.add(fold, rows, chunk)
+
+    # Another policy has features of its own, which share the cache with the scores.
+    chunk_rows = design.chunk_rows if questions[0].target.on_policy else design.chunk_rows // 2
+    for fold, rows in batch.runs(chunk_rows):
+        add(fold, rows)
     return Each(answer.result() for answer in answers)
 
 

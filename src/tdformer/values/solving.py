@@ -21,9 +21,9 @@ from tdformer.values.groundwork import Groundwork
 from tdformer.values.sums import DenseSolution
 from tdformer.values.td_layers import Probes, Whitening
 
-# A log must be this many times its sample for layers to pay, and a failed sample grows by as much.
-_LARGER = 4
-_MOST_GROWTH = 2 * NOTABLE  # of the adjoints in a last layer, which weighs errors with the old ones
+_LARGER = 4  # a log that is this many times its sample gets layers
+_SAMPLE_GROWTH = 4  # where the layers have not converged
+_MOST_CHANGE = 2 * NOTABLE  # of the adjoints in a last layer, which weighs errors with the old ones
 _SKETCH_STREAM = 21
 
 
@@ -81,7 +81,7 @@ def solve(
         for layers in _converged(running, passes):
             solutions[layers.solved.target] = layers.result(may_adapt=earlier is None)
         unsolved = [target for target in unsolved if target not in solutions]
-        sample = replace(passes, kept=None, share=_LARGER * sample.share)
+        sample = replace(passes, kept=None, share=_SAMPLE_GROWTH * sample.share)
 
     if unsolved:
         solutions |= zip(unsolved, kind.solve(ground, passes, unsolved, earlier), strict=True)
@@ -141,7 +141,7 @@ class _Layers:
         error_left = self._whitening.error_left(asked.layer, self._solution)
         growth = self._whitening.growth(asked.weighing.adjoints, _adjoints(self._means))
         is_near = error_left <= self.solved.ground.settings.tuning.layer_error
-        self.has_converged = is_near and abs(growth - 1) <= _MOST_GROWTH
+        self.has_converged = is_near and abs(growth - 1) <= _MOST_CHANGE
         self.solved = replace(self.solved, errors=answer.errors)
 
     def result(self, may_adapt: bool) -> Solved:
@@ -172,6 +172,8 @@ def _converged(running: list[_Layers], passes: Passes) -> Iterator[_Layers]:
         _run_layer(running, passes, depth)
         yield from (layers for layers in running if layers.has_converged)
         running = [layers for layers in running if not layers.has_converged]
+        if not running:
+            return
 
 
 def _run_layer(running: list[_Layers], passes: Passes, depth: int) -> None:
