@@ -5,11 +5,12 @@ from functools import cached_property, partial
 
 from tdformer.evaluation.checks.delays import late_effect
 from tdformer.evaluation.checks.guesses import Change, Guess
-from tdformer.evaluation.fit.amendments import StepEffect, Successors, explained, step_effects
 from tdformer.evaluation.fit.learning import Learning
 from tdformer.evaluation.fit.occurrences import Occurrences, occurrences_in, steps_of_an_episode
 from tdformer.evaluation.fit.process import Process
-from tdformer.evaluation.fit.propensities import refutes_propensities
+from tdformer.evaluation.fit.refutation import refutes_propensities
+from tdformer.evaluation.fit.step_effects import StepEffect, explained, step_effects
+from tdformer.evaluation.fit.successors import Successors
 from tdformer.evaluation.scores import LateEffect
 from tdformer.evaluation.valuation import Valuation
 from tdformer.logs.columns.states import STEP
@@ -21,7 +22,7 @@ from tdformer.transitions.long_runs import Cutting, without_resumed_starts
 from tdformer.settings.arguments import Settings
 from tdformer.transitions import weighted
 from tdformer.transitions.log import Log, Passes, Request, surveyed
-from tdformer.transitions.survey import steps_worth
+from tdformer.transitions.totals import steps_worth
 from tdformer.values import held_out
 from tdformer.values.groundwork import Groundwork
 
@@ -122,7 +123,10 @@ class Parts:
     def guess(self) -> Guess | None:
         """Return the guess of the log's state, or None if nothing about it is open."""
         values = partial(self.ground.held_out_values, self.log.sample)
-        return Guess.of(self.log, self.passes.pieces.roles, values, self.settings)
+        are_refuted = self.clocked(on_policy=False).propensities_are_refuted
+        is_trusted = bool(self.log.propensities) and not are_refuted
+        roles = self.passes.pieces.roles
+        return Guess.of(self.log, roles, values, self.settings, trusts_propensities=is_trusted)
 
     @property
     def doubts(self) -> Doubts:

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
+from tdformer.evaluation.infer.caveats import with_new
 from tdformer.evaluation.infer.choice import conclude
-from tdformer.evaluation.infer.verdict import Facts, status_of, with_new
+from tdformer.evaluation.infer.facts import Facts
+from tdformer.evaluation.infer.verdict import status_of
 from tdformer.evaluation.infer.wording import worded
 from tdformer.evaluation.scores import Score
 from tdformer.support.messages import Caveat
@@ -45,8 +47,10 @@ def outcome_of(
     conclusion = conclude(scores, facts, asked)
     verdict = conclusion.verdict
     score = conclusion.score
-    # The estimate of a rare event often falls just below 0, which is no cause for doubt.
-    caveats = [x for x in verdict.caveats if not verdict.is_sound and x.code != "clipped_value"]
+    caveats = []
+    if not verdict.is_sound:
+        # The estimate of a rare event often falls just below 0, which is no cause for doubt.
+        caveats = [x for x in verdict.caveats if x.code != "clipped_value"]
     if not is_shown:
         caveats = [worded("never_seen"), *(x for x in caveats if x.code not in _FOLLOW)]
     estimator = score.estimator if score else "td"
