@@ -21,7 +21,12 @@ Gamma = Annotated[
 ]
 Quick = Annotated[bool, typer.Option("--quick", help="Train briefly, for a first look.")]
 Horizon = Annotated[int | None, typer.Option(help="Count this many steps only.")]
-History = Annotated[int, typer.Option(help="The state is this many of the latest observations.")]
+History = Annotated[
+    int | None,
+    typer.Option(
+        help="The state is this many of the latest observations. Without it, lags are found."
+    ),
+]
 Confidence = Annotated[float, typer.Option(help="The level of the interval.")]
 StartStates = Annotated[
     Path | None, typer.Option(help="A file of states to start from, in place of the log's.")

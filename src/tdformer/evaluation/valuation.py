@@ -1,21 +1,20 @@
 """A policy's scores, with all that a result keeps beside them."""
 
 from collections.abc import Callable
-from typing import Generic, TypeVar
-from tdformer.support.devices import full_precision
-from tdformer.transitions.long_runs import Cutting
 from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 from torch import Tensor
 
 from tdformer.evaluation.scores import Score
 from tdformer.logs.notes import Note
 from tdformer.logs.streaming.piece import Piece
+from tdformer.support.devices import full_precision
 from tdformer.transitions.batch import UnitSums
+from tdformer.transitions.long_runs import Cutting
 from tdformer.transitions.totals import Range, Totals
 from tdformer.values.critics.base import Critic, Features
 from tdformer.values.held_out import Explanation, SampleChecks
-
 
 _Made = TypeVar("_Made")
 

@@ -73,6 +73,10 @@ class Layout:
         first_step = piece.step // steps * steps
         return self.hashed(piece.episode + first_step)
 
+    def units(self, piece: Piece) -> Integers:
+        """Return each row's independent unit."""
+        return remainder(self._units(piece), self.modulus)
+
     def folds(self, piece: Piece) -> NDArray[np.int8]:
         assert self.dealt is not None
         return self.dealt[remainder(self._units(piece), len(self.dealt))]
@@ -107,7 +111,7 @@ class Layout:
             fold_edges=tuple(np.searchsorted(fold[row], np.arange(FOLDS + 1)).tolist()),
             weighting=weighting,
             amounts=torch.from_numpy(piece.amounts[row] * is_source[:, None]),
-            unit=torch.from_numpy(remainder(self._units(piece), self.modulus)[row]),
+            unit=torch.from_numpy(self.units(piece)[row]),
             episode=torch.from_numpy(piece.episode[row]),
             step=torch.from_numpy(piece.step[row] + tokens.is_final),
             row=torch.from_numpy(piece.row[row]),

@@ -33,8 +33,8 @@ from tdformer.support.messages import InputError, option
 from tdformer.transitions import weighted
 from tdformer.transitions.actions import ActionSpace, action_space
 from tdformer.transitions.batch import Batch
-from tdformer.transitions.long_runs import Cutting
 from tdformer.transitions.layout import UNPOOLED, Layout
+from tdformer.transitions.long_runs import Cutting
 from tdformer.transitions.survey import Survey, drawn_stretches, survey
 from tdformer.transitions.totals import Range, Totals, steps_worth
 

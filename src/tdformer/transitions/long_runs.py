@@ -15,7 +15,7 @@ from tdformer.logs.streaming.plan import STRETCH
 from tdformer.settings.arguments import Settings
 from tdformer.settings.thresholds import FEW_GROUPS
 from tdformer.support.hashing import remainder, scramble
-from tdformer.transitions.survey import Totals, steps_worth
+from tdformer.transitions.totals import Totals, steps_worth
 
 # A *reach* is the discounted number of steps in a return, such as 1 / (1 − γ).
 _LEAST_REACHES = 5  # in a run, for it to be long

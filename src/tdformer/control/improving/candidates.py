@@ -154,9 +154,9 @@ def _rounds(
         yield policy, conclusion.verdict.interval
 
         best_estimator = next(name for name in conclusion.ranking if name in valuation.critics)
-        critic = _stepped(critic, toward=valuation.critics[best_estimator])
+        critic = _stepped(critic, toward=valuation.critics[best_estimator].get())
         assert valuation.greedy_support is not None
-        support = valuation.greedy_support
+        support = valuation.greedy_support.get()
 
 
 def _stepped(critic: Critic, toward: Critic) -> Critic:

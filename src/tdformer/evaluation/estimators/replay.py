@@ -5,6 +5,7 @@ start at logged rows and meet the log's own disturbances. Each start's return is
 block, as the logged return from there is, so a gain over the logging policy is paired.
 """
 
+import math
 from dataclasses import replace
 from functools import partial
 
@@ -45,7 +46,9 @@ def replayed_score(along: AlongTheLog, followed: Followed) -> Score:
             state_values=returns,
         )
         scores.append(Score("model", terms, diagnostics, bias, assumes=MARKOV))
-    return Score.of_amounts(scores, partial(_distribution, *_labels(fit, len(returns)), followed.returns[:, 0]))
+    return Score.of_amounts(
+        scores, partial(_distribution, *_labels(fit, len(returns)), followed.returns[:, 0])
+    )
 
 
 def with_logged_returns(score: Score, fit: Fit) -> Score:
@@ -71,11 +74,12 @@ def _terms(fit: Fit, returns: Floats) -> Terms:
 def _jackknife(gaps: Floats) -> Floats:
     """Return each member's part in the t-interval of a fit from which each left out one fold."""
     members = len(gaps)
-    return gaps * float(stdtrit(members - 1, (1 + SUSPECT) / 2)) * ((members - 1) / members) ** 0.5
+    quantile = float(stdtrit(members - 1, (1 + SUSPECT) / 2))
+    return gaps * quantile * math.sqrt((members - 1) / members)
 
 
 def _dither_needed(along: AlongTheLog, followed: Followed) -> tuple[float, ...]:
-    """Return the dither that a new log needs in each action column, or nothing if this has enough."""
+    """Return the dither that a new log needs in each action column, if this has too little."""
     starts, excitation = along.starts, along.fit.process.excitation
     if excitation is None or starts.steps is None:
         return ()
@@ -90,7 +94,11 @@ def _labels(fit: Fit, runs: int) -> tuple[Floats, Integers, Integers]:
     if fit.log.given is not None:
         return np.ones(runs), np.full(runs, -1), np.arange(runs)
     starts = fit.process.logged_starts
-    return np.resize(starts.weights, runs), np.resize(starts.episodes, runs), np.resize(starts.units, runs)
+    return (
+        np.resize(starts.weights, runs),
+        np.resize(starts.episodes, runs),
+        np.resize(starts.units, runs),
+    )
 
 
 def _distribution(

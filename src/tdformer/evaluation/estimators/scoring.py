@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tdformer.evaluation.estimators.advantages import steps_to_keep
 from tdformer.evaluation.estimators.allowances import (
@@ -15,18 +16,18 @@ from tdformer.evaluation.estimators.importance import WEIGHTED, with_refuted_rea
 from tdformer.evaluation.estimators.inquiry import Estimator, Inquiry, Scored
 from tdformer.evaluation.estimators.logged import of_logging_policy
 from tdformer.evaluation.estimators.model import MODEL
+from tdformer.evaluation.estimators.replay import with_logged_returns
 from tdformer.evaluation.estimators.td import TD
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.imagining.recording import UnansweredError
 from tdformer.evaluation.scores import Score
 from tdformer.evaluation.valuation import Later, Statistics, Valuation
-from tdformer.evaluation.estimators.replay import with_logged_returns
-from tdformer.values.critics.base import Solved
 from tdformer.logs.notes import Note
 from tdformer.policies.targets import Target
 from tdformer.settings.thresholds import NEGLIGIBLE
 from tdformer.support.messages import InputError, option
 from tdformer.support.parallel import side_by_side
+from tdformer.values.critics.base import Solved
 from tdformer.values.solving import solve
 
 ESTIMATORS = (TD, MODEL, WEIGHTED)
@@ -128,7 +129,12 @@ def of_own_policy(fit: Fit, earlier: Statistics | None = None) -> Valuation:
         score = with_late_steps(score, fit, on_policy=True)
     if fit.log.is_long_run:
         notes += (_ALL_ALONG,) if fit.log.given is None else ()
-        if not (earlier or fit.ground.counts_states or fit.log.given is not None or fit.log.has_durations):
+        if not (
+            earlier
+            or fit.ground.counts_states
+            or fit.log.given is not None
+            or fit.log.has_durations
+        ):
             score = with_logged_returns(score, fit)
     return Valuation(
         scores=[with_heavy_units(score, fit)],

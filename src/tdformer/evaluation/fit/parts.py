@@ -16,12 +16,12 @@ from tdformer.evaluation.valuation import Valuation
 from tdformer.logs.columns.states import STEP
 from tdformer.logs.notes import Note
 from tdformer.logs.streaming.history import with_clocks
-from tdformer.logs.streaming.pieces import ChangedPieces, OpenedPieces, Pieces
 from tdformer.logs.streaming.piece import RESUMES
-from tdformer.transitions.long_runs import Cutting, without_resumed_starts
+from tdformer.logs.streaming.pieces import ChangedPieces, OpenedPieces, Pieces
 from tdformer.settings.arguments import Settings
 from tdformer.transitions import weighted
 from tdformer.transitions.log import Log, Passes, Request, surveyed
+from tdformer.transitions.long_runs import Cutting, without_resumed_starts
 from tdformer.transitions.totals import steps_worth
 from tdformer.values import held_out
 from tdformer.values.groundwork import Groundwork
@@ -218,7 +218,9 @@ class Parts:
         request = replace(self.request, given=None, schema=None)
         log, passes = surveyed(pieces, (), self.settings, request)
         log = _with_notes(log, self.log.totals.notes)
-        return replace(self, log=log, passes=passes, uncut=passes.pieces, request=request, own_valuations={})
+        return replace(
+            self, log=log, passes=passes, uncut=passes.pieces, request=request, own_valuations={}
+        )
 
 
 def _amended(
@@ -230,7 +232,7 @@ def _amended(
     notes = pieces.notes
     if RESUMES in log.pool.columns and not pieces.is_split:
         amended = ChangedPieces(amended, without_resumed_starts, pieces.schema)
-    if successors := Successors.if_needed(log, settings):
+    if successors := Successors.if_needed(log):
         amended = ChangedPieces(amended, successors, log.schema)
         notes += (Note("sentence", (_BORROWED,)),)
     if amended is pieces:

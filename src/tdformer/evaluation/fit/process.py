@@ -8,7 +8,9 @@ from torch import Tensor
 
 from tdformer.evaluation.fit.learning import FOR_MEMORY, Learning
 from tdformer.evaluation.fit.propensities import CountedLogger, FittedLogger, Logger
+from tdformer.logs.columns import Floats, Integers
 from tdformer.logs.streaming.piece import Piece
+from tdformer.logs.streaming.pieces import Pieces
 from tdformer.settings.thresholds import FOLDS, LEAST_EXAMPLES
 from tdformer.support.hashing import below
 from tdformer.transitions.batch import Batch
@@ -16,14 +18,12 @@ from tdformer.transitions.log import Passes
 from tdformer.values.groundwork import Groundwork
 from tdformer.world.base import Starts
 from tdformer.world.learned.examples import Effort
-from tdformer.world.learned.fitting import fit_learned
-from tdformer.world.learned.material import Material, Spaces
 from tdformer.world.learned.excitation import Excitation
+from tdformer.world.learned.fitting import fit_learned
 from tdformer.world.learned.inputs import Lags
-from tdformer.world.learned.script import nearest_rows
-from tdformer.logs.streaming.pieces import Pieces
-from tdformer.logs.columns import Floats, Integers
+from tdformer.world.learned.material import Material, Spaces
 from tdformer.world.learned.model import LearnedModel
+from tdformer.world.learned.script import nearest_rows
 from tdformer.world.steps import Steps
 
 _MOST_CELLS = 2**23  # of the states that the model is fitted to, which bounds their memory
@@ -53,7 +53,7 @@ class HeldOutSteps:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class LoggedStarts:
-    """These are some of the log's starts: their `rows` among the model's steps, and their labels."""
+    """These are some of the log's starts, with their `rows` among the model's steps."""
 
     rows: Tensor
     episodes: Integers

@@ -1,4 +1,4 @@
-"""Rollouts that follow the log in time, from logged starts, and the log's own returns from those."""
+"""Rollouts that follow the log in time from logged starts, and the log's own returns."""
 
 import math
 from collections.abc import Sequence
@@ -43,7 +43,7 @@ class Followed:
 
 @dataclass(frozen=True, eq=False)
 class AlongTheLog:
-    """From logged starts, rollouts meet the log's own disturbances. From given ones they draw any."""
+    """From logged starts, rollouts meet the log's own disturbances. Others draw their noise."""
 
     fit: Fit
 
@@ -54,7 +54,9 @@ class AlongTheLog:
         rows = process.logged_starts.rows
         least = self.fit.settings.tuning.rollouts[0]
         if given is None:
-            return Starts.logged(process.material.steps, rows.repeat(math.ceil(least / 2 / len(rows))))
+            return Starts.logged(
+                process.material.steps, rows.repeat(math.ceil(least / 2 / len(rows)))
+            )
         # A given state takes its past, and the exogenous values to come, from a start like it.
         steps, rng = process.material.steps, self.fit.settings.rng(_STREAM)
         spread = steps.states.std(dim=0, correction=0)
@@ -99,7 +101,9 @@ class AlongTheLog:
         count, members = len(self.starts), self._model.members
         weights = self._step_weights[record.step]
         paid = weights[:, None] * record.amounts
-        returns = np.column_stack([np.bincount(record.run, x, len(self._runs)) for x in paid.T])
+        returns: Floats = np.column_stack(
+            [np.bincount(record.run, x, len(self._runs)) for x in paid.T]
+        )
         of_members = returns[count:].reshape(members, -1, returns.shape[1]).mean(axis=1)
         is_mean = record.run < count
         return Followed(

@@ -10,7 +10,6 @@ from tdformer.policies.targets import Target
 from tdformer.settings.thresholds import FAR_GAP
 from tdformer.support.progress import working
 from tdformer.transitions.totals import episode_worth
-from tdformer.world.base import Starts
 
 _RUNS_AT_ONCE = 4096  # a step's overhead is then spread thin, and its arrays stay in the cache
 _CELLS_AT_ONCE = 30_000_000  # that are recorded, which bounds their memory

@@ -21,12 +21,12 @@ from tdformer.logs.columns import Flags, Floats, Integers
 from tdformer.policies.calling import one_blas_thread
 from tdformer.policies.memory import Memory
 from tdformer.policies.targets import Target
+from tdformer.policies.warming import warmed_up
 from tdformer.settings.arguments import Settings
 from tdformer.support.messages import InputError, option
 from tdformer.world.base import Model, ModelState, Starts
-from tdformer.policies.warming import warmed_up
-from tdformer.world.steps import Steps
 from tdformer.world.rollouts import Moment, Rollout
+from tdformer.world.steps import Steps
 
 _LEAST_CHANCE = 1e-3  # a run that is less likely to be still going changes no answer
 _MODEL_STREAM, _POLICY_STREAM, _CHOICE_STREAM = 11, 12, 22
@@ -146,7 +146,9 @@ class _Company:
         """A policy that fails takes the `blank` action for a last step."""
         actions = blank.new_zeros(len(runs), *blank.shape)
         own_runs = self.own_run[runs.numpy()]
-        draws = torch.from_numpy(self._choice_rng.random(self._most_runs)[self._noise[runs.numpy()]])
+        draws = torch.from_numpy(
+            self._choice_rng.random(self._most_runs)[self._noise[runs.numpy()]]
+        )
         for place, part in enumerate(self.parts(runs.numpy())):
             if part.start == part.stop:
                 continue

@@ -77,7 +77,10 @@ def about_the_support(diagnostics: Diagnostics) -> list[Caveat]:
     # The log does not go on from an unfamiliar start either, which needs no second warning.
     if diagnostics.unsupported > max(UNSUPPORTED, diagnostics.unfamiliar + 1e-9):
         caveats.append(worded("cut_off_early", share=diagnostics.unsupported))
-    if (diagnostics.uncovered or 0) > NOTABLE:
+    if diagnostics.dither_needed:
+        dither = ", ".join(f"{x:.2g}" for x in diagnostics.dither_needed)
+        caveats.append(worded("poor_coverage/dither", dither=dither))
+    elif (diagnostics.uncovered or 0) > NOTABLE:
         caveats.append(worded("poor_coverage", share=diagnostics.uncovered))
     return caveats
 

@@ -12,7 +12,7 @@ from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.infer.facts import Facts
 from tdformer.evaluation.infer.verdict import Verdict
 from tdformer.evaluation.results.constructions import Layers, constructed, run_model
-from tdformer.evaluation.valuation import Valuation
+from tdformer.evaluation.valuation import Later, Valuation
 from tdformer.logs.columns.states import StateSchema
 from tdformer.logs.notes import Note
 from tdformer.models.base import TDTransformer
@@ -44,14 +44,14 @@ def by_layers(
 
     Return its margin too.
     """
-    td = default.critics["td"]
+    td = default.critics["td"].get()
     layers = run_model(model, fit) if model else constructed(method, depth, td, fit)
     notes: tuple[Note, ...] = ()
     if layers.transitions < fit.log.totals.transitions:
         sentence = f"The layers read a sample of {layers.transitions:,} transitions."
         notes = (Note("sentence", (sentence,)),)
     valuation = Valuation(
-        scores=[], critics={"td": layers.critic}, notes=notes, steps=default.steps
+        scores=[], critics={"td": Later.known(layers.critic)}, notes=notes, steps=default.steps
     )
 
     margin = layers.margin

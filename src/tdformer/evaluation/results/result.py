@@ -359,7 +359,8 @@ class Result:
             given = torch.from_numpy(schema.recode(kept.given.numpy(), own))
         earlier = kept.totals if added else None
         request = Request(given=given, earlier=earlier, schema=schema, stretch=kept.stretch)
-        request = replace(request, weight_unit=kept.weight_unit if added else None)
+        if added:
+            request = replace(request, weight_unit=kept.weight_unit, cutting=kept.cutting)
         kept = replace(kept, features=kept.features.recoded(schema, own))
         fit = Fit.of(pieces, settings, request)
         return only_result(
@@ -564,11 +565,14 @@ def outcome_named(
     """
     amount = 1 + fit.log.outcomes.index(name)
     facts = facts_of(fit, segment, amount)
+    # A formula is exact on a model's states, whether or not the log ever shows it.
+    by_model = any(score.estimator == "model" for score in valuation.scores)
+    is_imagined = by_model and amount in fit.passes.pieces.formulas
     return outcome_of(
         [score.by_amount[amount] for score in valuation.scores],
         replace(facts, own_range=own_range or facts.own_range),
         asked=fit.settings.estimator,
-        is_shown=not fit.log.never_shows(amount),
+        is_shown=is_imagined or not fit.log.never_shows(amount),
         read=readers_warnings(valuation, fit),
     )
 
@@ -585,7 +589,9 @@ def _logged_return(fit: Fit, totals: Totals) -> float:
     if not fit.log.is_long_run:
         return totals.returns / totals.episodes
     sample = fit.log.sample
-    mean_reward = weighted.mean(sample.rewards[sample.sources], sample.sample_weights[sample.sources])
+    mean_reward = weighted.mean(
+        sample.rewards[sample.sources], sample.sample_weights[sample.sources]
+    )
     return float(mean_reward) * steps_worth(fit.log.discount, fit.settings.stages)
 
 

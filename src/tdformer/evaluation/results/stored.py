@@ -23,6 +23,7 @@ from tdformer.support.messages import Caveat
 from tdformer.support.parallel import Each
 from tdformer.support.storage import Description, Format, Tensors, prefixed, under
 from tdformer.transitions.batch import UnitSums
+from tdformer.transitions.long_runs import Cutting
 from tdformer.transitions.totals import Paid, Range, Totals, WeightSums
 from tdformer.values.critics import KINDS
 from tdformer.values.critics.base import Critic, Features
@@ -67,6 +68,8 @@ def store_statistics(kept: Statistics) -> tuple[Description, Tensors]:
     description["share"] = kept.share
     description["stretch"] = kept.stretch
     description["weight_unit"] = kept.weight_unit
+    description["cutting"] = kept.cutting and astuple(kept.cutting)
+    description["runs"] = kept.runs
     description["modulus"] = kept.errors[0].modulus
     tensors["units"] = kept.errors[0].units
     tensors["checks"] = torch.tensor(astuple(kept.checks), dtype=torch.float64)
@@ -92,6 +95,8 @@ def restore_statistics(stored: Description, tensors: Tensors, critic: Critic) ->
         surprises=[_range(own["surprises"]) for own in by_amount],
         given=tensors.get("given"),
         weight_unit=stored.get("weight_unit"),
+        cutting=Cutting(*stored["cutting"]) if stored.get("cutting") else None,
+        runs=stored.get("runs", 0),
     )
 
 

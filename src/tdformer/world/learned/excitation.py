@@ -44,7 +44,9 @@ class Excitation:
         rows = rows[:: len(rows) // _MOST_ROWS + 1]
         read = inputs.of_steps(steps, rows).double()
         of_state = len(inputs.scaler.column)
-        read = pad(torch.cat([read[:, :of_state], read[:, inputs.present_width :]], 1), (0, 1), value=1)
+        read = pad(
+            torch.cat([read[:, :of_state], read[:, inputs.present_width :]], 1), (0, 1), value=1
+        )
 
         walls = Constraints.fit(actions)
         is_free = (actions > walls.low_wall) & (actions < walls.high_wall)

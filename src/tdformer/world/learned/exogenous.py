@@ -76,7 +76,9 @@ def _repeats(cells: Tensor, known: Tensor) -> bool:
     falling = np.flatnonzero(products < 0)  # a period lies beyond the first opposite phase
     if not len(falling):
         return False
-    period = int(falling[0] + np.argmax(products[falling[0] :] > _MOSTLY * products[falling[0] :].max()))
+    period = int(
+        falling[0] + np.argmax(products[falling[0] :] > _MOSTLY * products[falling[0] :].max())
+    )
     tolerance = _TOLERANCE * (cells.max() - cells.min())
     for lag in range(period, min(period + period // 10 + 2, longest + 1)):
         is_same = ((cells[lag:] - cells[:-lag]).abs() <= tolerance)[known[lag:] >= lag]

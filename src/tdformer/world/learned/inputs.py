@@ -6,9 +6,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from tdformer.td.scan import accumulate
 from tdformer.transitions.actions import ActionSpace
 from tdformer.transitions.scaling import Scaler
-from tdformer.td.scan import accumulate
 from tdformer.world.base import Starts
 from tdformer.world.steps import Steps
 
@@ -52,7 +52,7 @@ class Inputs:
     scaler: Scaler
     actions: ActionSpace
     recalls: bool = False
-    lags: Lags = Lags()  # noqa: RUF009
+    lags: Lags = Lags()
     changes: Scaler | None = None
 
     def __call__(self, states: Tensor, actions: Tensor, past: Tensor) -> Tensor:

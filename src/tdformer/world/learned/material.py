@@ -7,19 +7,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from tdformer.logs.columns.states import StateSchema
+from tdformer.logs.formulas.formula import Formula
+from tdformer.networks.losses import LEAST_ERROR
+from tdformer.support.devices import CPU
 from tdformer.transitions.actions import ActionSpace
 from tdformer.transitions.scaling import Scaler
-from tdformer.logs.columns.states import StateSchema
-from tdformer.networks.losses import LEAST_ERROR
 from tdformer.world.learned.columns import Columns, idle_columns
 from tdformer.world.learned.examples import Examples
 from tdformer.world.learned.exogenous import exogenous_columns
 from tdformer.world.learned.inputs import Inputs, Lags
-from tdformer.logs.formulas.formula import Formula
-from tdformer.world.learned.moves import MoveLoss
-from tdformer.support.devices import CPU
 from tdformer.world.learned.model import LearnedModel
-from tdformer.world.learned.moves import Moves
+from tdformer.world.learned.moves import MoveLoss, Moves
 from tdformer.world.learned.script import Script
 from tdformer.world.rollouts import forecast
 from tdformer.world.steps import Steps
@@ -182,7 +181,9 @@ class Material:
         every = torch.arange(len(rows))
         outputs = model.moves.predictor(model.inputs.of_steps(self.steps, rows)).cpu()
         held_out = outputs[self.steps.fold[rows], every]
-        of_one_step = MoveLoss(self.columns, *self.observations_at(rows), CPU)(held_out[None], every[None])
+        of_one_step = MoveLoss(self.columns, *self.observations_at(rows), CPU)(
+            held_out[None], every[None]
+        )
         of_forecasts = self.forecast_losses(model, folds).sum() / len(self.columns.learned) ** 0.5
         return float(of_one_step + of_forecasts)
 
@@ -234,4 +235,6 @@ class Material:
         width, named = self.spaces.schema.width, self.spaces.exogenous
         if named is not None:
             return torch.isin(torch.arange(width), torch.tensor(named, dtype=torch.int64))
-        return exogenous_columns(self.steps, width, self.spaces.actions.standardised(self.steps.actions))
+        return exogenous_columns(
+            self.steps, width, self.spaces.actions.standardised(self.steps.actions)
+        )

@@ -6,18 +6,17 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from tdformer.support.devices import CPU
-from tdformer.transitions.scaling import Warp
 from tdformer.logs.columns.states import StateSchema
 from tdformer.logs.formulas.formula import Formula
 from tdformer.networks.ensemble import Ensemble
+from tdformer.transitions.scaling import Warp
 from tdformer.world.base import ALL_MEMBERS, Model, ModelState, Starts, Step
 from tdformer.world.learned.amounts import Payments
 from tdformer.world.learned.closed_form import ClosedForm
 from tdformer.world.learned.endings import Endings
 from tdformer.world.learned.inputs import Inputs, mixed, with_move
 from tdformer.world.learned.moves import Moves, Outputs
-from tdformer.world.learned.script import Misses, Script, following_lines, nearest_rows
+from tdformer.world.learned.script import Misses, Script, following_lines
 from tdformer.world.steps import Steps
 
 _RANGE_MARGIN = 0.25  # of a column's logged range: so far out, the log says nothing

@@ -91,7 +91,9 @@ class NeuralMoves:
         own = torch.arange(len(members)).repeat_interleave(_JUDGED_FORECASTS)
         errors = material.forecast_errors(model, rows, _JUDGED_AHEAD, own)[-1]
         by_column = errors.abs().log1p().unflatten(0, (len(members), -1)).mean(dim=1)
-        losses = by_column.clamp(min=1e-30).log().sum(dim=1) / max(errors.shape[1], 1) ** 0.5
+        losses: Tensor = (
+            by_column.clamp(min=1e-30).log().sum(dim=1) / max(errors.shape[1], 1) ** 0.5
+        )
         return losses.to(network.layers[0])
 
     @cached_property

@@ -93,7 +93,9 @@ class Moments:
         charge = math.log(rows) * max(left / rows, _LEAST_VARIANCE)
         kept, gone = dict(enumerate(groups)), []
         while kept:
-            pulls = {k: torch.linalg.solve(covariance[x][:, x], weights[x]) for k, x in kept.items()}
+            pulls = {
+                k: torch.linalg.solve(covariance[x][:, x], weights[x]) for k, x in kept.items()
+            }
             worths = {k: float(weights[x] @ pulls[k]) / len(x) ** 0.5 for k, x in kept.items()}
             least = min(worths, key=worths.__getitem__)
             if worths[least] > _CAUTION * charge:

@@ -41,7 +41,9 @@ class Script:
     misses: Misses | None = None
 
 
-def following_lines(steps_before: Tensor, steps_after: Tensor, now: Tensor, after: Tensor) -> Tensor:
+def following_lines(
+    steps_before: Tensor, steps_after: Tensor, now: Tensor, after: Tensor
+) -> Tensor:
     """Return the logged step that follows each.
 
     Where a run stops, it resumes at the step whose exogenous columns are the most alike. `now` and

@@ -1,4 +1,4 @@
-"""The search for a closed form: the columns that it reads, its lags, and whether attention helps."""
+"""The search for a closed form: the columns that it reads, its lags, and any attention."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
