@@ -100,10 +100,10 @@ class Evaluator:
         with self._working():
             whole = self._whole() if by == AUTO else None
             searched = whole if whole and AUTO not in table_of(whole.whole()[:1]) else None
+            fit = self._fit(bool(policies), settings, start_states, by is not None)
             segments = None
             if by is not None and not searched:
-                segments = Segments.of(self._pieces, by, settings.progress)
-            fit = self._fit(bool(policies), settings, start_states, by is not None)
+                segments = Segments.of(self._pieces, by, settings.progress, fit.log.cutting)
             check_limited(limits, fit)
             targets = _targets(policies, fit)
             recount = None

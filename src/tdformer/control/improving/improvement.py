@@ -27,6 +27,7 @@ from tdformer.transitions.log import Request
 
 _IMPROVED, _RULE_LINES = "improved", 6
 _LEAST_GROUPS = 4  # each half needs two for an interval
+_BLOCKS = 4  # of a long run, so that each half has some of its beginning and of its end
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -78,15 +79,12 @@ class Improvement:
 
 def improved(pieces: MemoryPieces, settings: Settings, allowed: Any) -> Improvement:
     columns = column_names(allowed)
-    least = _LEAST_GROUPS
-    if (groups := int(pieces.groups.max()) + 1) < least:
-        raise InputError(
-            "Some episodes must choose the policy and others judge it, and there are only "
-            f"{groups} independent ones. Log at least {least}, and better 20."
-        )
-    halves = pieces.halves(settings.rng())
+    request = Request(with_actions=True)
+    whole = Fit.of(pieces, settings, request)
+    halves = pieces.halves_in_time(_BLOCKS) if whole.log.cutting else _halves(pieces, settings)
     halves[0] = replace(halves[0], log=halves[0].log._to_maximise())
-    fits = [Fit.of(x, settings, Request(with_actions=True)) for x in halves if x.log.transitions]
+    request = replace(request, cutting=whole.log.cutting)
+    fits = [Fit.of(x, settings, request) for x in halves if x.log.transitions]
     if len(fits) < 2 or any(fit.never_ends for fit in fits):
         raise InputError(
             f"Too few episodes terminate or have transitions. Give {option('gamma')} below 1, or "
@@ -94,7 +92,7 @@ def improved(pieces: MemoryPieces, settings: Settings, allowed: Any) -> Improvem
         )
 
     choosing, judging = fits
-    judging = judging.with_doubts(Fit.of(pieces, settings, Request(with_actions=True)).parts.doubts)
+    judging = judging.with_doubts(whole.parts.doubts)
     own: Any = False if allowed is None else True if columns else allowed
     if not (isinstance(own, bool) or callable(own)):
         own = as_mask(own, 1, choosing.log.actions)[0].numpy()
@@ -106,6 +104,15 @@ def improved(pieces: MemoryPieces, settings: Settings, allowed: Any) -> Improvem
     assert comparison._steps
     policy = replace(policies[method], _inputs=pieces.files, _rule=_as_rule(comparison._steps))
     return Improvement(policy, comparison, method)
+
+
+def _halves(pieces: MemoryPieces, settings: Settings) -> list[MemoryPieces]:
+    if (groups := int(pieces.groups.max()) + 1) < _LEAST_GROUPS:
+        raise InputError(
+            "Some episodes must choose the policy and others judge it, and there are only "
+            f"{groups} independent ones. Log at least {_LEAST_GROUPS}, and better 20."
+        )
+    return pieces.halves(settings.rng())
 
 
 def _gain(found: Comparison, name: str) -> Difference:

@@ -361,11 +361,15 @@ def _found_segments(
 
     Half of the groups propose splits, and the segments are of the other half.
     """
-    rows = pieces.whole()
+    rows, groups = pieces.whole(), pieces.groups
+    if fit.log.cutting:
+        rows = fit.log.cutting(rows)
+        assert rows.group is not None
+        groups = np.unique(rows.group, return_inverse=True)[1]
     firsts = np.flatnonzero(rows.step == 0)[np.argsort(rows.episode[rows.step == 0])]
     starts = table_of(rows[firsts])
     episodes = rows.episode[firsts]
-    groups = pieces.groups[firsts]
+    groups = groups[firsts]
     chooses = fit.settings.rng().permutation(groups.max() + 1)[groups] % 2 == 0
     scores = [
         score

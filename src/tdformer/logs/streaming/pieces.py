@@ -134,6 +134,13 @@ class MemoryPieces:
         first = rng.permutation(int(self.groups.max()) + 1)[self.groups] % 2 == 0
         return [self.among(rows) for rows in (first, ~first)]
 
+    def halves_in_time(self, blocks: int) -> list["MemoryPieces"]:
+        """Split a log of long runs into that many blocks of rows, which go to the halves in turn."""
+        is_first = np.arange(self.rows) * blocks // self.rows % 2 == 0
+        truncated = self.log.truncated | np.append(is_first[1:] != is_first[:-1], False)
+        cut = replace(self, log=replace(self.log, truncated=truncated))
+        return [cut.among(rows) for rows in (is_first, ~is_first)]
+
     def whole(self) -> Piece:
         return self._piece(self.log)
 

@@ -1,6 +1,6 @@
 """Split or weigh a log's episodes by what their first rows hold."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tdformer.logs.columns import Flags, Integers
 from tdformer.logs.columns.conversion import SECONDS, as_date
 from tdformer.logs.streaming.piece import WEIGHTS, Piece
-from tdformer.logs.streaming.pieces import MemoryPieces, Pieces, one_pass
+from tdformer.logs.streaming.pieces import ChangedPieces, MemoryPieces, Pieces, one_pass
 from tdformer.support.messages import InputError, listed, option, quoted
 
 _MOST_NUMBERS = 12  # distinct ones, such as months, make a segment each; more are quartered
@@ -32,8 +32,12 @@ class Segments:
     members: Flags
 
     @classmethod
-    def of(cls, pieces: Pieces, column: str, progress: bool) -> "Segments":
-        found = one_pass("Finding the segments", partial(_first_values, column), pieces, progress)
+    def of(
+        cls, pieces: Pieces, column: str, progress: bool, cut: Callable[[Piece], Piece] | None
+    ) -> "Segments":
+        """Split the episodes by a column. Long runs are `cut` into episodes first."""
+        episodic = ChangedPieces(pieces, cut, pieces.schema) if cut else pieces
+        found = one_pass("Finding the segments", partial(_first_values, column), episodic, progress)
         episodes, values = map(np.concatenate, zip(*found, strict=True))
         labels, segment = np.unique(values, return_inverse=True)
         is_text = values.dtype.kind == "U"

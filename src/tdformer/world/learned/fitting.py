@@ -138,7 +138,8 @@ class _Fitting:
         else:
             paying = partial(self._ongoing_payments, model.inputs, teacher)
             model, ongoing = both(with_endings, paying, teacher.device)
-        return replace(model, ongoing=ongoing, formulas=self.material.spaces.formulas, script=None)
+        formulas, terms = self.material.spaces.formulas, self.material.terms
+        return replace(model, ongoing=ongoing, formulas=formulas, terms=terms, script=None)
 
     def _with_noise(self, model: LearnedModel) -> LearnedModel:
         material, weights = self.material, self.material.steps.weights

@@ -64,6 +64,11 @@ class Inputs:
         past = self.pasts_at(Starts.logged(steps, rows))
         return self(steps.states[rows], steps.actions[rows], past)
 
+    def action_changes(self, actions: Tensor, past: Tensor) -> Tensor:
+        """Return each standardised action less the one before, which is known if it `recalls`."""
+        taken = self.actions.standardised(actions)
+        return taken - past[:, : self.actions.width] if self.recalls else torch.zeros_like(taken)
+
     def with_changes_of(self, steps: Steps, columns: Tensor) -> "Inputs":
         """Let the lags read the changes of those columns, in units of their size in the steps."""
         scaler = self.scaler[torch.isin(self.scaler.column, columns) & (self.scaler.label < 0)]

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
@@ -13,13 +14,16 @@ from tdformer.networks.losses import LEAST_ERROR
 from tdformer.support.devices import CPU
 from tdformer.transitions.actions import ActionSpace
 from tdformer.transitions.scaling import Scaler
+from tdformer.world.base import Starts
 from tdformer.world.learned.columns import Columns, idle_columns
 from tdformer.world.learned.examples import Examples
 from tdformer.world.learned.exogenous import exogenous_columns
 from tdformer.world.learned.inputs import Inputs, Lags
 from tdformer.world.learned.model import LearnedModel
 from tdformer.world.learned.moves import MoveLoss, Moves
+from tdformer.world.learned.recovering import recovered
 from tdformer.world.learned.script import Script
+from tdformer.world.learned.terms import Terms, readings_of
 from tdformer.world.rollouts import forecast
 from tdformer.world.steps import Steps
 
@@ -30,6 +34,7 @@ _LEAST_ROWS_PER_INPUT = 10
 _SCORED_ROWS = 5000
 _FORECAST_STEPS = 20
 _FORECASTS = 500
+_SHORT_RUN = 50  # steps; in longer runs, the first is too rare to matter
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -83,10 +88,44 @@ class Material:
 
     @cached_property
     def learned_amounts(self) -> Tensor:
-        """Return each step's amounts, with 0 for any that a formula gives."""
+        """Return each step's amounts, with 0 for any that a formula or terms give."""
         amounts = self.steps.amounts.clone()
         amounts[:, [k for k, formula in enumerate(self.spaces.formulas) if formula]] = 0
+        amounts[:, [k for k, terms in enumerate(self.terms) if terms]] = 0
         return amounts
+
+    @cached_property
+    def terms(self) -> tuple[Terms | None, ...]:
+        """Return the terms of each amount that has no formula, where they can be recovered.
+
+        Steps that terminate pay by another rule, so a log that has any is left to the networks.
+        """
+        steps, formulas = self.steps, self.spaces.formulas
+        if steps.terminated.any() or self.spaces.has_ids:
+            return ()
+        recalling = Inputs(self.spaces.scaler, self.spaces.actions, recalls=True)
+        past = recalling.pasts_at(Starts.logged(steps, torch.arange(len(steps))))
+        width = self.spaces.schema.width
+        now, after = steps.states[:, :width], steps.next_states[:, :width]
+        changes = recalling.action_changes(steps.actions, past)
+        # A run's first step has no action before it.
+        rows = steps.follows if self.typical_run > _SHORT_RUN else slice(None)
+
+        def from_readings(amounts: Tensor, after: Tensor) -> Terms | None:
+            readings = readings_of(now, steps.actions, after, changes)
+            return recovered(readings[rows], amounts[rows], comparable=self._logged_readings)
+
+        # The next observation is much like this one, and would lead the first search astray.
+        return tuple(
+            None
+            if formula
+            else from_readings(x, torch.zeros_like(after)) or from_readings(x, after)
+            for formula, x in zip_longest(formulas, steps.amounts.T)
+        )
+
+    @property
+    def _logged_readings(self) -> int:
+        return 2 * self.spaces.schema.width + self.steps.actions[0].numel()
 
     @cached_property
     def going_on(self) -> Tensor:
@@ -122,10 +161,11 @@ class Material:
 
     @cached_property
     def inputs(self) -> Inputs:
-        """Return the inputs that read nothing of earlier steps."""
+        """Return the inputs that read nothing of earlier steps, unless an amount's terms do."""
         schema, scaler = self.spaces.schema, self.spaces.scaler
         is_unread = pad(self._is_idle.repeat(schema.history), (0, len(schema.clocks)))
-        return Inputs(scaler[~is_unread[scaler.column]], self.spaces.actions)
+        recalls = any(x and x.reads_any_from(self._logged_readings) for x in self.terms)
+        return Inputs(scaler[~is_unread[scaler.column]], self.spaces.actions, recalls=recalls)
 
     def examples(self, inputs: Inputs, rows: Tensor) -> Examples:
         steps = self.steps

@@ -17,6 +17,7 @@ from tdformer.world.learned.endings import Endings
 from tdformer.world.learned.inputs import Inputs, mixed, with_move
 from tdformer.world.learned.moves import Moves, Outputs
 from tdformer.world.learned.script import Misses, Script, following_lines
+from tdformer.world.learned.terms import Terms, readings_of
 from tdformer.world.steps import Steps
 
 _RANGE_MARGIN = 0.25  # of a column's logged range: so far out, the log says nothing
@@ -52,6 +53,7 @@ class LearnedModel(Model):
         ongoing, final: what the steps pay that go on, and that terminate. None for no amounts.
         transitions: the number that it was fitted to.
         formulas: for each amount, one that gives it exactly, or None if it is learned.
+        terms: likewise, those that were found to give it.
         script: it needs one if it has exogenous columns. See `along`.
     """
 
@@ -65,6 +67,7 @@ class LearnedModel(Model):
     final: Payments | None = None
     transitions: int
     formulas: tuple[Formula | None, ...] = ()
+    terms: tuple[Terms | None, ...] = ()
     script: Script | None = None
 
     @property
@@ -134,13 +137,14 @@ class LearnedModel(Model):
             ending = self.endings(with_expected_move, expected, state.mixture)
             final = self.final(with_expected_move, state.mixture)
         left_range = (unbounded.clamp(*self._known_range) != unbounded).any(dim=1)
-        if any(self.formulas):
-            exact = self._by_formulas(state.observations, actions)
+        next_state = self._advanced(state, actions, after)
+        if any(self.formulas) or any(self.terms):
+            exact = self._exact(state.observations, state.past, actions, next_state.observations)
             left_range |= ~exact.isfinite().all(dim=1)  # a formula may have no value there
             exact = exact.nan_to_num(0, 0, 0)
             ongoing, final = ongoing + exact, final + exact
         return Step(
-            next_state=self._advanced(state, actions, after),
+            next_state=next_state,
             ending=ending,
             ongoing=ongoing,
             final=final,
@@ -157,12 +161,18 @@ class LearnedModel(Model):
         clocks = states[:, self.schema.width * self.schema.history :]
         return torch.cat([self.moves.expected(outputs, self.latest(states)), clocks], dim=1)
 
-    def _by_formulas(self, states: Tensor, actions: Tensor) -> Tensor:
-        """Return the amounts that have formulas, with 0 for the others, (N, amounts)."""
+    def _exact(self, states: Tensor, past: Tensor, actions: Tensor, next_states: Tensor) -> Tensor:
+        """Return the amounts that have formulas or terms, with 0 for the others, (N, amounts)."""
         exact = states.new_zeros(len(states), len(self.formulas))
-        as_logged = self.inputs.actions.as_logged(actions)
+        if any(self.terms):
+            width, changes = self.schema.width, self.inputs.action_changes(actions, past)
+            readings = readings_of(states[:, :width], actions, next_states[:, :width], changes)
+        for amount, terms in enumerate(self.terms):
+            if terms:
+                exact[:, amount] = terms(readings)
         for amount, formula in enumerate(self.formulas):
             if formula:
+                as_logged = self.inputs.actions.as_logged(actions)
                 exact[:, amount] = torch.tensor(formula.of(self.schema, states.numpy(), as_logged))
         return exact
 
@@ -211,7 +221,8 @@ class LearnedModel(Model):
 
     def _misses(self, steps: Steps) -> Misses:
         columns = self.moves.columns
-        inputs = self.inputs.of_steps(steps, torch.arange(len(steps)))
+        past = self.inputs.pasts_at(Starts.logged(steps, torch.arange(len(steps))))
+        inputs = self.inputs(steps.states, steps.actions, past)
         now, after = self.latest(steps.states), self.latest(steps.next_states)
         locations = Outputs.split(self._predicted(inputs), columns).location
         locations = torch.cat([locations, locations.mean(dim=0, keepdim=True)])
@@ -221,8 +232,8 @@ class LearnedModel(Model):
             for mixture in self._mixtures
         ]
         logged = steps.amounts[:, : amounts[0].shape[1]]
-        if any(self.formulas):
-            logged = logged - self._by_formulas(steps.states, steps.actions)
+        if any(self.formulas) or any(self.terms):
+            logged = logged - self._exact(steps.states, past, steps.actions, steps.next_states)
         return Misses(
             learned=columns.learned.standardised(now, after) - locations,
             plain=columns.plain.standardised(now, after).expand(len(locations), -1, -1),

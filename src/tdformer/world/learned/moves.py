@@ -1,7 +1,7 @@
 """The next observation, given that the episode goes on.
 
-A predictor gives a location and a scale for each learned number, and chances for each label. Noise is
-drawn from the log's own standardised residuals.
+A predictor gives a location and a scale for each learned number, and chances for each label.
+Noise is drawn from the log's own standardised residuals.
 """
 
 import math

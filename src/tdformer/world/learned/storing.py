@@ -12,11 +12,13 @@ from tdformer.world.learned.endings import Endings, Limit
 from tdformer.world.learned.inputs import Inputs, Lags
 from tdformer.world.learned.model import LearnedModel
 from tdformer.world.learned.moves import Moves, Noise
+from tdformer.world.learned.terms import Factor, Terms
 
 MODEL_CLASSES = (
     *(LearnedModel, StateSchema, StateField, Ensemble),
     *(Inputs, Scaler, Warp, ContinuousActions, DiscreteActions),
     *(Moves, Noise, Columns, Constraints, Labels, Numbers),
     *(ClosedForm, Bends, Attention, Lags, Formula, Input),
+    *(Terms, Factor),
     *(Endings, Limit, Payments, MeanAmounts, Scatter),
 )
