@@ -135,7 +135,7 @@ class MemoryPieces:
         return [self.among(rows) for rows in (first, ~first)]
 
     def halves_in_time(self, blocks: int) -> list["MemoryPieces"]:
-        """Split a log of long runs into that many blocks of rows, which go to the halves in turn."""
+        """Split long runs into that many blocks of rows, which go to the halves in turn."""
         is_first = np.arange(self.rows) * blocks // self.rows % 2 == 0
         truncated = self.log.truncated | np.append(is_first[1:] != is_first[:-1], False)
         cut = replace(self, log=replace(self.log, truncated=truncated))

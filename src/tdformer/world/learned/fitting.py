@@ -75,19 +75,10 @@ class _Fitting:
             rng = self.trainer.rng(_SEARCH_STREAM)
             closed = Search(material, inputs, material.spaces.lags, rng).best()
         promise = neural.promise(closed, replace(self.trainer, earlier={}))
-        if DEBUG:
-            print("promise", promise, closed.inputs.lags)
         if promise < _LEAST_PROMISE:
             return closed
         networks = neural.trained(self._network_inputs(inputs, closed), self._usual_teacher)
         folds = networks.members
-        if DEBUG:
-            print(
-                networks.inputs.lags,
-                networks.inputs.recalls,
-                material.loss(networks, folds),
-                material.loss(closed, folds),
-            )
         return networks if material.loss(networks, folds) < material.loss(closed, folds) else closed
 
     def _network_inputs(self, inputs: Inputs, closed: LearnedModel | None) -> Inputs:
@@ -109,8 +100,6 @@ class _Fitting:
                 closed.inputs, lags=replace(lags, states=min(lags.states, _NETWORK_LAGS))
             )
             share = Residuals.of(trial, material, self.trainer).share_explained_by(lagged)
-            if DEBUG:
-                print("share", share)
             if share > _LEAST_LAG_SHARE:
                 return lagged
         if not material.is_large:
@@ -179,8 +168,3 @@ class _Fitting:
 
     def _teacher(self, members: int) -> Teacher:
         return Teacher(self.trainer, members, self.effort)
-
-
-import os
-
-DEBUG = os.environ.get("DEBUG")
