@@ -15,6 +15,7 @@ from torch.nn.functional import pad
 
 from tdformer.evaluation.estimators.base import as_terms, on_sample, unseen
 from tdformer.evaluation.estimators.distributions import of_rollouts
+from tdformer.evaluation.estimators.findings import about_the_plant
 from tdformer.evaluation.estimators.inquiry import Estimator, Inquiry, Scored
 from tdformer.evaluation.estimators.replay import replayed_score
 from tdformer.evaluation.estimators.smoothing import smoothed
@@ -58,7 +59,7 @@ class ModelEstimator(Estimator):
             return []
         if fit.process.follows_log:
             score = replayed_score(inquiry.along, inquiry.followed(target))
-            return [Scored(score, overrules=TD.names)]
+            return [Scored(score, overrules=TD.names, notes=(about_the_plant(fit),))]
         solved = inquiry.solutions[target].solved
         assert isinstance(solved, SolvedPairs)
         (of_td,) = inquiry.scores(TD, target)

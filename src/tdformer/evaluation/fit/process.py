@@ -23,6 +23,7 @@ from tdformer.world.learned.fitting import fit_learned
 from tdformer.world.learned.inputs import Lags
 from tdformer.world.learned.material import Material, Spaces
 from tdformer.world.learned.model import LearnedModel
+from tdformer.world.learned.responses import dead_time
 from tdformer.world.learned.script import nearest_rows
 from tdformer.world.steps import Steps
 
@@ -151,6 +152,11 @@ class Process:
     def excitation(self) -> Excitation | None:
         """Return how much continuous actions vary given the state."""
         return None if self.material.spaces.actions.labels else Excitation.of(self.material)
+
+    @cached_property
+    def dead_time(self) -> int | None:
+        """Return the steps that pass in the model before an action has a notable effect."""
+        return dead_time(self.model, self.material)
 
     @cached_property
     def rows(self) -> Piece:

@@ -53,7 +53,7 @@ def exogenous_columns(steps: Steps, observed: int, actions: Tensor) -> Tensor:
     for column in undecided.nonzero()[:, 0].tolist():
         unaffected[column] = not forecasts.is_helped(column)
     # Where the actions show no effect at all, the log may just be too weak to show one.
-    if (undecided & ~unaffected & ~_copies_action(after, actions[:_MOST_ROWS])).any():
+    if (undecided & ~unaffected & ~copies_action(after, actions[:_MOST_ROWS])).any():
         found |= unaffected
     return found
 
@@ -89,7 +89,7 @@ def _repeats(cells: Tensor, known: Tensor) -> bool:
     return False
 
 
-def _copies_action(after: Tensor, actions: Tensor) -> Tensor:
+def copies_action(after: Tensor, actions: Tensor) -> Tensor:
     """Flag the columns that only hold the last action."""
     both = torch.corrcoef(torch.cat([after, actions], dim=1).T).nan_to_num(0)
     return both[: after.shape[1], after.shape[1] :].abs().amax(dim=1) > 0.999
