@@ -129,12 +129,8 @@ def of_own_policy(fit: Fit, earlier: Statistics | None = None) -> Valuation:
         score = with_late_steps(score, fit, on_policy=True)
     if fit.log.is_long_run:
         notes += (_ALL_ALONG,) if fit.log.given is None else ()
-        if not (
-            earlier
-            or fit.ground.counts_states
-            or fit.log.given is not None
-            or fit.log.has_durations
-        ):
+        is_sampled = fit.log.actions and not (earlier or fit.ground.counts_states)
+        if is_sampled and fit.log.given is None and not fit.log.has_durations:
             score = with_logged_returns(score, fit)
     return Valuation(
         scores=[with_heavy_units(score, fit)],

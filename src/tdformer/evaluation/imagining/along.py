@@ -17,7 +17,7 @@ from tdformer.policies.targets import Target
 from tdformer.support.progress import working
 from tdformer.world.base import ALL_MEMBERS, Starts
 from tdformer.world.learned.model import LearnedModel
-from tdformer.world.learned.script import nearest_rows
+from tdformer.world.learned.script import following_lines, nearest_rows
 
 _STARTS_PER_MEMBER = 5  # each member follows one start in this many
 _LIKE_STARTS = 0.05  # of the logged starts: the share among which a given state finds its likest
@@ -71,13 +71,15 @@ class AlongTheLog:
 
         Where a run stops, it resumes as the rollouts do.
         """
-        steps, script = self.fit.process.material.steps, self._model.script
-        assert script
+        material = self.fit.process.material
+        steps = material.steps
+        now, after = (x[:, material.columns.exogenous] for x in material.observations)
+        following = following_lines(steps.steps_before, steps.steps_after, now, after)
         rows = self.fit.process.logged_starts.rows
         returns = torch.zeros_like(steps.amounts[rows])
         for weight in self._step_weights:
             returns += weight * steps.amounts[rows]
-            rows = script.following[rows]
+            rows = following[rows]
         return returns.numpy()
 
     def follow(self, targets: Sequence[Target]) -> list[Followed | UnansweredError]:

@@ -117,6 +117,8 @@ def _evaluator_from_version_1(description: Description, tensors: Tensors) -> Non
         layers = [{"tensor": f"networks.{name}.{i}"} for i in range(depth)]
         earlier[name] = {"class": "Ensemble", "fields": {"layers": layers, "loss": loss}}
     description["learned"] = {"models": {}, "loggers": {}, "earlier": earlier, "new_share": 0.0}
+    if description["settings"]["history"] == 1:  # it was the default, and said nothing of lags
+        description["settings"]["history"] = None
 
 
 # Each format's migrations, from version 1 on.

@@ -32,8 +32,8 @@ _LARGE_FROM = 20_000  # steps
 _MEMBERS_IF_LARGE = 2  # in the same time, five are less accurate
 _LEAST_ROWS_PER_INPUT = 10
 _SCORED_ROWS = 5000
-_FORECAST_STEPS = 20
-_FORECASTS = 500
+_FORECAST_STEPS = 64  # a model that is slightly unstable shows it only late
+_FORECASTS = 300
 _SHORT_RUN = 50  # steps; in longer runs, the first is too rare to matter
 
 
@@ -111,17 +111,16 @@ class Material:
         # A run's first step has no action before it.
         rows = steps.follows if self.typical_run > _SHORT_RUN else slice(None)
 
-        def from_readings(amounts: Tensor, after: Tensor) -> Terms | None:
-            readings = readings_of(now, steps.actions, after, changes)
-            return recovered(readings[rows], amounts[rows], comparable=self._logged_readings)
-
         # The next observation is much like this one, and would lead the first search astray.
-        return tuple(
-            None
-            if formula
-            else from_readings(x, torch.zeros_like(after)) or from_readings(x, after)
-            for formula, x in zip_longest(formulas, steps.amounts.T)
-        )
+        present = readings_of(now, steps.actions, torch.zeros_like(after), changes)[rows]
+        every = readings_of(now, steps.actions, after, changes)[rows]
+
+        def found_for(amounts: Tensor) -> Terms | None:
+            first = recovered(present, amounts[rows], comparable=self._logged_readings)
+            return first or recovered(every, amounts[rows], comparable=self._logged_readings)
+
+        pairs = zip_longest(formulas, steps.amounts.T)
+        return tuple(None if formula else found_for(amounts) for formula, amounts in pairs)
 
     @property
     def _logged_readings(self) -> int:
@@ -228,12 +227,13 @@ class Material:
         return float(of_one_step + of_forecasts)
 
     def forecast_losses(self, model: LearnedModel, folds: int | None = None) -> Tensor:
-        """Return the logarithm of each number's held-out forecast error, as a mean over steps."""
+        """Return the logarithm of each number's held-out forecast error, over 1, 2, 4, … steps."""
         ahead = self._steps_ahead
         rows = self.forecast_starts(ahead, range(folds or model.members), _FORECASTS)
         if not (len(rows) and len(self.columns.learned)):
             return torch.zeros(len(self.columns.learned), dtype=torch.float64)
         errors = self.forecast_errors(model, rows, ahead, self.steps.fold[rows])
+        errors = errors[2 ** torch.arange(ahead.bit_length()) - 1]
         sizes = errors.square().mean(dim=1).add(LEAST_ERROR**2).sqrt()
         return sizes.log().mean(dim=0)
 

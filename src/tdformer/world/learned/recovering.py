@@ -153,6 +153,8 @@ class _Search:
         knot, spacing = factor.knot, float(variable.std()) / 4
         for _ in range(_ZOOMS if factor.shape != shapes.LINEAR else 1):
             knots = knot + spacing * offsets
+            if factor.shape == shapes.RISES_OUTSIDE:
+                knots.clamp_(min=0)
             values = (shaped(variable, factor.shape, knots[:, None]) * column).view(-1, len(column))
             gains = _gains(values @ against, values.square().sum(dim=1))
             knot, spacing = float(knots[gains.argmax()]), spacing / 4
@@ -191,8 +193,10 @@ class _Search:
         middle = self.readings.median(dim=0).values
         is_within = (low[:, None] <= middle) & (middle <= high[:, None])
         overlapping = [(a, b) for a, b in pairs if is_within[a, b] or is_within[b, a]]
-        plain = [Factor(reading, None, shapes.LINEAR) for reading in varying]
-        return plain + [Factor(a, b, shapes.LINEAR) for a, b in overlapping]
+        variables = [Factor(reading, None, shapes.LINEAR) for reading in varying]
+        variables += [Factor(a, b, shapes.LINEAR) for a, b in overlapping]
+        # A change of the action comes last, since it makes a model recall the action before.
+        return sorted(variables, key=lambda x: x.reading >= self.comparable)
 
     @cached_property
     def _factors(self) -> list[Factor]:

@@ -21,6 +21,8 @@ _CHARGE = 0.0001  # for each lag
 _LEAST_LAG_GAIN = 0.01  # for any lags at all
 _LEAST_BEND_GAIN = 0.001
 _LEAST_ATTENTION_GAIN = 0.02
+_FORECAST_CAUTION = 0.1
+_ONE_STEP_WEIGHT = 2
 _KEYS = 120
 _REACHES = (1.0, 3.0)
 
@@ -86,7 +88,24 @@ class Search:
         return replace(form, lags=min([Lags(), replace(lags, slow=0), lags], key=charged))
 
     def _with_any_attention(self, design: Design, linear: Solved) -> LearnedModel:
-        """Attention must gain both in one step's error and in forecasts of many steps."""
+        """Attention must gain both in one step's error and in forecasts of many steps.
+
+        Lags may only have stood in for a bend that attention can take. They are then dropped, if
+        forecasts gain by far more than one step loses.
+        """
+        plain = design.model(linear)
+        attending = self._attending(design, linear)
+        if self._loss(linear.losses - attending.losses) < _LEAST_ATTENTION_GAIN:
+            return plain
+        charges = {plain: 0.0, design.model(attending): 0.0}
+        if self.lags is None and linear.form.lags:
+            present = self._attending(design, design.solved(replace(linear.form, lags=Lags())))
+            lost = max(self._loss(present.losses - linear.losses), 0)
+            charges[design.model(present)] = _FORECAST_CAUTION + _ONE_STEP_WEIGHT * lost
+        return min(charges, key=lambda x: self._loss(self.material.forecast_losses(x)) + charges[x])
+
+    def _attending(self, design: Design, linear: Solved) -> Solved:
+        """Return a linear form with the head of attention that suits it best."""
         read = design.read(linear.form)
         heads = [
             Attention.over(read, places, _KEYS, reach, self.rng)
@@ -94,13 +113,7 @@ class Search:
             for reach in _REACHES
         ]
         solved = [design.solved(replace(linear.form, attention=head)) for head in heads]
-        attending = min(solved, key=lambda x: self._loss(x.losses))
-        plain = design.model(linear)
-        if self._loss(linear.losses - attending.losses) < _LEAST_ATTENTION_GAIN:
-            return plain
-        rival = design.model(attending)
-        gains = self.material.forecast_losses(plain) - self.material.forecast_losses(rival)
-        return rival if self._loss(gains) > 0 else plain
+        return min(solved, key=lambda x: self._loss(x.losses))
 
     def _attended(self, inputs: Inputs, linear: Solved) -> list[Tensor]:
         """Return the choices of the inputs that attention reads, each as their places.
