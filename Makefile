@@ -4,10 +4,13 @@ PEERS := .venv-peers/bin/python
 RESULTS := benchmarks/results
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-lowest test-peers package benchmarks
+.PHONY: demo demo-plant test test-lowest test-peers package benchmarks
 
 demo: .venv/installed
 	$(BIN)/tdformer demo
+
+demo-plant: .venv/installed
+	$(BIN)/python examples/plant.py
 
 test: .venv/installed
 	$(BIN)/ruff check src tests benchmarks examples

@@ -39,3 +39,10 @@ def test_the_treatment_rule_helps_those_without_diabetes_and_harms_the_others(ex
 def test_weighted_imitation_earns_more(example):
     found = example("weighted_imitation", 100)
     assert found["weighted"] > found["plain"] + 0.5
+
+
+def test_the_plant_demo_chooses_gains_that_are_truly_good(example):
+    found = example("plant", 3000)
+    truths = found["truths"]
+    assert truths[found["ranking"].best] < 1.05 * min(truths.values()) < truths["logged"]
+    assert max(truths.values()) > 2 * truths["logged"]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tdformer
-from tests.plants.simulators import GAMMA, Room, historian, logged, thermostat, true_value
+from tests.plants.simulators import GAMMA, Room, historian, thermostat, true_value
 
 pytestmark = pytest.mark.xdist_group("a heated room")
 
@@ -17,7 +17,9 @@ def record():
 
 
 def evaluated(record, policy, **options):
-    log = tdformer.load(logged(PLANT, record), state=list(PLANT.state), action="valve", **options)
+    table = record[[*PLANT.state, "valve"]]
+    cost = "price * valve + 0.2 * abs(room - 20)"
+    log = tdformer.load(table, state=list(PLANT.state), action="valve", cost=cost, **options)
     return tdformer.evaluate(log, GAMMA, policy=policy, quick=True)
 
 

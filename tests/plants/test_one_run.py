@@ -75,6 +75,7 @@ def test_history_overrules_the_lags(record):
     )
     assert "reads 5 earlier states and 5 earlier actions," in " ".join(result.assumptions)
     assert holds(result, true_value(PLANT, CONTROLLERS["gentle"], record))
+    assert "delayed_effects" not in codes(result)
 
 
 def test_too_short_a_history_does_not_pass_an_unstable_controller_as_ok(record):

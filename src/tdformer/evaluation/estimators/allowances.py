@@ -6,7 +6,7 @@ import numpy as np
 
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.fit.step_effects import StepEffect
-from tdformer.evaluation.scores import MARKOV, PROPENSITIES, Score, Shift
+from tdformer.evaluation.scores import MARKOV, PROPENSITIES, LateEffect, Score, Shift
 from tdformer.logs.columns.states import STEP
 from tdformer.logs.notes import Note
 from tdformer.policies.targets import Target
@@ -104,11 +104,22 @@ def _with_doubts(score: Score, shifts: list[tuple[Shift, ...]], fit: Fit) -> Sco
     def doubted(own: Score, amount: int) -> Score:
         return own.diagnosed(
             shifts=tuple(filter(applies, shifts[amount])),
-            late_effect=None if own.diagnostics.reads_past else fit.parts.late_effect,
+            late_effect=_missed_effect(own, fit),
             by_propensities=by_propensities,
         )
 
     return score.each(doubted)
+
+
+def _missed_effect(score: Score, fit: Fit) -> LateEffect | None:
+    """Return any late effect in the log, unless the estimate reads that far back."""
+    history = fit.settings.history
+    if score.diagnostics.reads_past and history is None:
+        return None
+    effect = fit.parts.late_effect
+    if score.diagnostics.reads_past and effect and history and effect.lag < history:
+        return None
+    return effect
 
 
 def about_propensities(fit: Fit, scores: list[Score]) -> tuple[Note, ...]:

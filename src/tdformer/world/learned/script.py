@@ -55,7 +55,8 @@ def following_lines(
     is_inner = (steps_after >= steps_after.median()) & (steps_before >= steps_before.median() // 4)
     places = (is_inner if is_inner.any() else steps_after >= 0).nonzero()[:, 0]
     places = places[:: len(places) // _PLACES_TO_RESUME + 1]
-    following[last] = places[nearest_rows(after[last], now[places], now.std(dim=0, correction=0))]
+    spread = (now - now.mean(dim=0)).square().mean(dim=0).sqrt()  # there may be no columns
+    following[last] = places[nearest_rows(after[last], now[places], spread)]
     return following
 
 
