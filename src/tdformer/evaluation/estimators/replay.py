@@ -19,7 +19,7 @@ from tdformer.evaluation.scores import MARKOV, Bias, Diagnostics, Distribution, 
 from tdformer.logs.columns import Floats, Integers
 from tdformer.settings.thresholds import SUSPECT
 
-_WRONG_FORM = 0.1  # of a gain, which a model of the wrong form misses although its members agree
+_WRONG_FORM = 0.1  # of a start's usual gain, which all members may miss alike
 _LEAST_PRECISION = 1.0  # an action's effect must be known to within one step's noise
 _GOOD_PRECISION = 0.1
 
@@ -27,13 +27,15 @@ _GOOD_PRECISION = 0.1
 def replayed_score(along: AlongTheLog, followed: Followed) -> Score:
     fit = along.fit
     dither = _dither_needed(along, followed)
-    logged = along.logged_returns().mean(axis=0)
+    logged = along.logged_returns()
     scores = []
     for amount, returns in enumerate(followed.returns.T):
         bias: Bias = {"members": _jackknife(followed.members[:, amount])}
         if fit.log.given is None:
             terms = _terms(fit, returns)
-            bias["form"] = np.array([_WRONG_FORM * (terms.mean - logged[amount])])
+            gains = returns.reshape(-1, len(logged)).mean(axis=0) - logged[:, amount]
+            size = math.copysign(np.square(gains).mean() ** 0.5, gains.mean())
+            bias["form"] = np.array([_WRONG_FORM * size])
         else:
             terms = _terms(fit, np.full(len(fit.process.logged_starts), returns.mean()))
             bias["rollouts"] = 2 * (returns - returns.mean()) / len(returns)

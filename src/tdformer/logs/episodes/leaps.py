@@ -42,7 +42,8 @@ class Leaps:
             return None
         suspects = np.sort(np.argsort(-self._sizes * self.usual)[:_SUSPECTS])
         candidates = {*steps[suspects].tolist(), *np.diff(suspects).tolist()}
-        ranks = self._sizes.argsort().argsort() / len(steps)
+        errors = self._errors
+        ranks = _ranks(errors)
         for period in sorted(int(x) for x in candidates if x >= _SHORTEST_PERIOD):
             rows = steps % period == 0
             rows[-1] = False
@@ -55,6 +56,9 @@ class Leaps:
             far = np.median(np.abs(self._errors[rows]), axis=0) > 2
             if 2 * (far & varies).sum() >= len(far):
                 return period
+            # Its leaps must not pass for those of a longer period.
+            errors = errors * (varies | ~far)
+            ranks = _ranks(errors)
         return None
 
     @cached_property
@@ -97,4 +101,13 @@ class Leaps:
     @cached_property
     def _sizes(self) -> Floats:
         assert self._errors is not None
-        return np.asarray(np.log1p(self._errors**2).sum(axis=1))
+        return _sizes_of(self._errors)
+
+
+def _sizes_of(errors: Floats) -> Floats:
+    return np.asarray(np.log1p(errors**2).sum(axis=1))
+
+
+def _ranks(errors: Floats) -> Floats:
+    """Return the share of the rows whose errors are smaller."""
+    return _sizes_of(errors).argsort().argsort() / len(errors)
