@@ -15,7 +15,6 @@ import numpy as np
 
 import tdformer
 
-ROWS = int(sys.argv[1]) if sys.argv[1:] else 10_000
 SECONDS = 10  # from row to row
 DEAD_TIME = 6  # in rows
 GAMMA = 0.98
@@ -60,8 +59,8 @@ def simulate(plants, phases):
     return {name: np.array([row[name] for row in rows]) for name in rows[0]}
 
 
-def write_historian(path):
-    columns = simulate(plants=1, phases=[(LOGGED_GAINS, DITHER, ROWS)])
+def write_historian(path, steps):
+    columns = simulate(plants=1, phases=[(LOGGED_GAINS, DITHER, steps)])
     rows = np.hstack(list(columns.values())).round(3).tolist()
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
@@ -77,21 +76,30 @@ def true_error(gains, dither=0.0, steps=400):
     return np.average(errors, weights=GAMMA ** np.arange(steps))
 
 
-with tempfile.TemporaryDirectory() as folder:
-    path = Path(folder) / "historian.csv"
-    write_historian(path)
-    log = tdformer.load(
-        path, state=["temp", "setpoint", "last_valve"], action="valve", cost="abs(setpoint - temp)"
-    )
+def main(steps):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "historian.csv"
+        write_historian(path, steps)
+        log = tdformer.load(
+            path,
+            state=["temp", "setpoint", "last_valve"],
+            action="valve",
+            cost="abs(setpoint - temp)",
+        )
 
-candidates = {f"kp {kp}, ki {ki}": (kp, ki) for kp, ki in CANDIDATES}
-controllers = {name: pi(*gains) for name, gains in candidates.items()}
-ranking = tdformer.compare(log, GAMMA, controllers)
-print(ranking, end="\n\n")
-print(*ranking.results[ranking.best].assumptions, sep="\n")
+    candidates = {f"kp {kp}, ki {ki}": (kp, ki) for kp, ki in CANDIDATES}
+    controllers = {name: pi(*gains) for name, gains in candidates.items()}
+    ranking = tdformer.compare(log, GAMMA, controllers)
+    print(ranking, end="\n\n")
+    print(*ranking.results[ranking.best].assumptions, sep="\n")
 
-truths = {name: true_error(gains) for name, gains in candidates.items()}
-truths["logged"] = true_error(LOGGED_GAINS, DITHER)
-print(f"\n{'mean error in °C':<18}{'from the log':>14}{'simulated':>11}")
-for name, result in ranking.results.items():
-    print(f"{name:<18}{result.per_step:>14.2f}{truths[name]:>11.2f}")
+    truths = {name: true_error(gains) for name, gains in candidates.items()}
+    truths["logged"] = true_error(LOGGED_GAINS, DITHER)
+    print(f"\n{'mean error in °C':<18}{'from the log':>14}{'simulated':>11}")
+    for name, result in ranking.results.items():
+        print(f"{name:<18}{result.per_step:>14.2f}{truths[name]:>11.2f}")
+    return ranking, truths
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if sys.argv[1:] else 10_000)

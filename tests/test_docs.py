@@ -1,6 +1,7 @@
 """The docs' snippets compute what they say, and no argument or warning goes undocumented."""
 
 import re
+import runpy
 import shlex
 from importlib import import_module
 from inspect import signature
@@ -59,6 +60,9 @@ CHECKS = {
         lambda x: (x.values - 10 * x.path[:5, 0].mean()).abs().max() < 5,
         lambda x: x.found.margin == pytest.approx(1 / (1 + 4 / np.exp(8)) - 0.95),
     ],
+    "plants": [
+        lambda x: x.ranking.best == "mild" and x.ranking.results["mild"].per_step < 1.5,
+    ],
     "policies": [
         lambda x: (
             holds_truth(x.result, towards_zero)
@@ -88,6 +92,10 @@ def example_files(tmp_path, monkeypatch):
     "page", [x for x in PAGES if snippets("python", [x])], ids=lambda x: x.stem
 )
 def test_python_snippets_compute_what_they_say(page):
+    if page.stem == "plants":
+        runpy.run_path(str(ROOT / "examples/plant.py"))["write_historian"](
+            Path("historian.csv"), 3000
+        )
     for code, check in zip(snippets("python", [page]), CHECKS[page.stem], strict=True):
         with torch.random.fork_rng():
             torch.manual_seed(0)

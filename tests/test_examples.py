@@ -42,7 +42,6 @@ def test_weighted_imitation_earns_more(example):
 
 
 def test_the_plant_demo_chooses_gains_that_are_truly_good(example):
-    found = example("plant", 3000)
-    truths = found["truths"]
-    assert truths[found["ranking"].best] < 1.05 * min(truths.values()) < truths["logged"]
+    ranking, truths = example("plant", 0)["main"](3000)
+    assert truths[ranking.best] < 1.05 * min(truths.values()) < truths["logged"]
     assert max(truths.values()) > 2 * truths["logged"]

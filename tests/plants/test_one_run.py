@@ -137,6 +137,11 @@ def test_formulas_give_a_cost_and_an_alarm_that_the_log_never_shows(record):
     assert results["gentle"].outcomes["alarm"].value < 0.1 * alarms
 
 
+def test_more_data_is_counted_in_runs_like_the_logged_one(ranking):
+    low, high = ranking.difference("gentle").interval
+    assert ranking.episodes_needed("gentle", difference=3 * (high - low)) == 1
+
+
 def test_segments_split_the_starts(fitted):
     segments = fitted.compare({"gentle": CONTROLLERS["gentle"]}, by="sp").segments
     assert len(segments) > 1

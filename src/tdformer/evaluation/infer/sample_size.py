@@ -70,15 +70,22 @@ class Prospect:
 
 @dataclass(frozen=True)
 class Planning:
-    """A planning has each policy's prospect, and the `stretch` of their differences."""
+    """A planning has each policy's prospect, and the `stretch` of their differences.
+
+    `runs` is the number of long runs that the facts' episodes were cut from, if they were.
+    """
 
     prospects: Mapping[str, Prospect]
     stretch: float
     facts: Facts
+    runs: int | None = None
 
     def need(self, first: str, second: str, logged: str, difference: float) -> Need:
         pair = {name: self.prospects[name] for name in (first, second)}
-        return _need(pair, self.prospects[logged], difference, self.stretch, self.facts)
+        need = _need(pair, self.prospects[logged], difference, self.stretch, self.facts)
+        if self.runs and need.episodes:
+            return Need(math.ceil(self.runs * need.episodes / self.facts.episodes))
+        return need
 
 
 def _need(

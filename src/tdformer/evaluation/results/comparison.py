@@ -343,7 +343,7 @@ def _ranked(
         {name: results[name] for name in order},
         pairs,
         _beats=beats,
-        _planning=Planning(prospects, stretch, facts),
+        _planning=Planning(prospects, stretch, facts, fit.log.runs if fit.log.cutting else None),
         _doubts=doubts,
     )
 
