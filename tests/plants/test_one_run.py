@@ -204,3 +204,21 @@ def test_the_command_line_reads_a_historians_csv(run, tmp_path, record, ranking)
     assert done.status == 0, done.err
     per_step = ranking.results["gentle"].per_step
     assert json.loads(done.out)["per_step"] == pytest.approx(per_step, rel=0.02)
+
+
+@pytest.mark.parametrize("kind", ["a switch", "two valves"])
+def test_dead_time_is_found_for_other_actions(kind):
+    rng, level = np.random.default_rng(0), np.zeros(2000)
+    first, second = rng.integers(2, size=len(level)), rng.normal(size=len(level))
+    for t in range(5, len(level) - 1):
+        level[t + 1] = 0.8 * level[t] + first[t - 2] + 0.1 * rng.normal()
+        level[t + 1] += second[t - 5] * (kind == "two valves")
+    table = {"level": level, "first": first, "second": second}
+    action = "first" if kind == "a switch" else ["first", "second"]
+    log = tdformer.load(table, state=["level"], action=action, cost="level**2")
+
+    def shut(o):
+        return np.zeros(len(o), int) if kind == "a switch" else np.zeros((len(o), 2))
+
+    result = tdformer.evaluate(log, 0.9, policy=shut, quick=True)
+    assert "a dead time of 2 steps" in " ".join(result.assumptions)
