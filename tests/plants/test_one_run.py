@@ -200,10 +200,12 @@ def test_the_command_line_reads_a_historians_csv(run, tmp_path, record, ranking)
     )
     columns = ["--state", "pv,sp", "--action", "valve", "--cost", "abs(sp - pv)"]
     options = ["--gamma", GAMMA, "--policy", "loop_gains:gentle", "--quick", "--json"]
-    done = run("evaluate", "loop.csv", *columns, *options)
+    done = run("compare", "loop.csv", *columns, *options)
     assert done.status == 0, done.err
     per_step = ranking.results["gentle"].per_step
-    assert json.loads(done.out)["per_step"] == pytest.approx(per_step, rel=0.02)
+    answer = json.loads(done.out)["results"]["loop_gains:gentle"]
+    assert answer["per_step"] == pytest.approx(per_step, rel=0.02)
+    assert "a dead time of 4 steps" in done.err
 
 
 @pytest.mark.parametrize("kind", ["a switch", "two valves"])

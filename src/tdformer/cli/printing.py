@@ -70,7 +70,10 @@ def lines(text: Iterable[str]) -> None:
 
 
 def caveats_of(found: "Comparison", share: float | None = None) -> None:
-    for assumption in found.results["logged"].assumptions:
+    of_log = found.results["logged"].assumptions
+    of_others = [x.assumptions for name, x in found.results.items() if name != "logged"]
+    shared = [note for notes in of_others for note in notes if all(note in x for x in of_others)]
+    for assumption in dict.fromkeys([*of_log, *shared]):
         aside("note", assumption)
     for line in warning_lines(found, share):
         typer.echo(line, err=True)
