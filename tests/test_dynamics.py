@@ -11,7 +11,6 @@ import pytest
 import tdformer
 from benchmarks.snapshots import Greedy, networks
 from tdformer import InputError
-from tdformer.world.learned import fitting
 from tests.decisions import GAMMA, exact_q, steered_value, steering, table_log
 from tests.processes import SHARED_LOGS, codes
 from tests.test_other_policies import holds
@@ -219,7 +218,9 @@ def test_a_policy_s_own_episodes_can_contradict_the_answer(monkeypatch):
 
     loyal = np.ones(400, bool)
     log = episodes_of(step, rng.normal(size=(400, 1)), steps)
-    monkeypatch.setattr(fitting, "LINK_ERRORS", np.inf)  # earlier actions would give it away
+    monkeypatch.setattr(
+        "tdformer.world.learned.residuals.LINK_ERRORS", np.inf
+    )  # earlier actions would give it away
     result = QUICK.evaluate(log, GAMMA, policy=lambda x: np.ones(len(x), int))
     assert result.estimates["model"].value < 8
     assert (result.estimator, result.value) == ("doubly-robust", pytest.approx(9.9, abs=0.3))

@@ -15,7 +15,6 @@ import tdformer
 from benchmarks.cases import ALWAYS
 from tdformer import InputError
 from tdformer.networks.training import Trainer
-from tdformer.world.learned import fitting
 from tests.decisions import steering, table_log
 from tests.processes import autoregression
 from tests.test_other_policies import holds
@@ -226,9 +225,10 @@ def test_a_result_does_not_keep_its_fit_alive_and_nor_does_a_cycle():
 def test_a_large_logs_two_members_are_checked_on_rows_that_one_has_not_seen(monkeypatch):
     log = steering(False, 150)
     with monkeypatch.context() as small:
-        small.setattr(fitting, "_LARGE_FROM", 1000)
-        small.setattr(fitting, "_WIDE_FROM", 0)
-        small.setattr(fitting, "WIDTH", 32)
+        small.setattr("tdformer.world.learned.material._LARGE_FROM", 1000)
+        small.setattr("tdformer.world.learned.material.WIDE_FROM", 0)
+        small.setattr("tdformer.world.learned.neural.WIDE_FROM", 0)
+        small.setattr("tdformer.world.learned.neural.WIDTH", 32)
         fitted = Tuned(**FEW_CENTRES, pool_rows=1000, checked_rows=600).fit(log, GAMMA)
     fit, result = fitted._fits[True], fitted.evaluate(damping)
     sample = fit.process.checked_sample

@@ -18,7 +18,7 @@ from tdformer.evaluation.estimators.td import TD
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.results.result import only_result
 from tdformer.evaluation.scores import Score
-from tdformer.evaluation.valuation import Valuation
+from tdformer.evaluation.valuation import Later, Valuation
 from tdformer.logs.streaming.opening import read_whole
 from tdformer.policies.targets import as_target
 from tdformer.settings.arguments import Settings
@@ -137,7 +137,9 @@ def test_a_new_kind_of_features_gets_the_passes_and_the_interval(tuned):
     pieces = read_whole(arrays, 1, sizes=tuned.tuning.sizes)
     fit = Fit.of(pieces, Settings(gamma=GAMMA, tuning=tuned.tuning), Request())
     logged = of_logging_policy(fit, kinds=[Linear])
-    result = only_result(Valuation([logged.score], {"td": logged.statistics.features}), fit, pieces)
+    result = only_result(
+        Valuation([logged.score], {"td": Later.known(logged.statistics.features)}), fit, pieces
+    )
 
     now, after = (np.c_[arrays[x], np.ones(3000)] for x in ("observations", "next_observations"))
     weights = np.linalg.solve(now.T @ (now - GAMMA * after), now.T @ arrays["rewards"])

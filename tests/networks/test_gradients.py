@@ -61,7 +61,13 @@ def test_the_slopes_of_the_moves_loss(carries):
     now, after = torch.from_numpy(cells)
     none = torch.zeros(4, dtype=torch.bool)
     columns = Columns.fit(
-        now, after, weights=None, are_names=none.tolist(), is_idle=none, carries=carries
+        now,
+        after,
+        weights=None,
+        are_names=none.tolist(),
+        is_idle=none,
+        is_exogenous=none,
+        carries=carries,
     )
     assert output_widths(columns) == [2, 2, 2, 2]
     loss, outputs = MoveLoss(columns, now, after, torch.device("cpu")), 3 * normal(MEMBERS, 20, 8)

@@ -20,6 +20,7 @@ class Tuning:
     centres: int = 935  # at most, and 1,200 with the softer head; errors have levelled off there
     rough_centres: int = 200  # for held-out values, which only check and guide
     action_centres: int = 800  # fewer than `centres`, since each policy needs sums of its own
+    checking_centres: int = 300  # in their place, where TD only checks the model of a large log
     least_draws: int = 80_000  # of a random policy over all logged states
 
     # TD layers over a large log
@@ -43,6 +44,13 @@ class Tuning:
     # Of the continuous actions that a greedy policy finds best; the very best is extreme
     averaged_actions: int = 6
 
+    def pair_centres(self, rows: int) -> int:
+        """Return how many centres the kernel of states and actions gets, in a log of that size."""
+        only_checks = 2 * self.sample_rows < rows <= self.model_rows
+        return (
+            min(self.action_centres, self.checking_centres) if only_checks else self.action_centres
+        )
+
 
 TUNING = Tuning()
 # For a first look: a short training, and less of all that would then take most of the time.
@@ -58,5 +66,6 @@ QUICK = replace(
     last_discount=0.05,
     centres=400,
     action_centres=500,
+    checking_centres=200,
     checked_rows=8000,
 )

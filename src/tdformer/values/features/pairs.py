@@ -172,7 +172,9 @@ def pair_kernel(log: Log, guides: Sequence[Nystrom], settings: Settings) -> Pair
     metric = with_bandwidth(_agreed_metric(guides), states, BANDWIDTH)
     places = torch.cat([states @ metric, (1 - _SHARED_KERNEL) * embedded], dim=1)
     candidates, _ = distinct(places)
-    centres = candidates[spread_out(places[candidates], settings.tuning.action_centres, rng)]
+    centres = candidates[
+        spread_out(places[candidates], settings.tuning.pair_centres(log.totals.rows), rng)
+    ]
     kernel = PairKernel(
         scaler,
         Heads.single(metric, states[centres]),
