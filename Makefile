@@ -39,6 +39,10 @@ benchmarks: .venv/installed test-peers
 	$(BIN)/python -m benchmarks.selection accuracy --seeds 1 2 > $(RESULTS)/selection.md
 	$(BIN)/python -m benchmarks.selection speed --only halfcheetah-mixed --d3rlpy $(PEERS) --fqe-steps 2000
 	$(BIN)/python -m benchmarks.kept_fits kept quick horizon
+	$(BIN)/python -m benchmarks.rates
+	$(BIN)/python -m benchmarks.plants generated
+	$(BIN)/python -m benchmarks.plants cases
+	$(BIN)/python -m benchmarks.plants times
 	$(BIN)/python -m benchmarks.generated --ablate
 	$(BIN)/python -m benchmarks.trust coverage --ablate > $(RESULTS)/trust.md
 	$(BIN)/python -m benchmarks.trust trials

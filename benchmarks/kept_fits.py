@@ -36,13 +36,23 @@ def a_tenth_more(name: str) -> dict[str, np.ndarray]:
     return {key: x[(is_last.cumsum() - is_last) % 10 == 0] for key, x in log.items()}
 
 
-def kept(name: str) -> Rows:
-    problem, more = MAKERS[name](0), a_tenth_more(name)
+def _asked(problem: Problem) -> tuple[Any, Rows]:
     fitted, fitting = timed(tdformer.fit, problem.log, GAMMA, horizon=problem.horizon)
     found, comparing = timed(fitted.compare, problem.policies)
-    rows = [("fit, then compare", fitting + comparing, error(found, problem))]
-    rows += [("of that, fit", fitting, np.nan)]
-    rows += [("one more policy", timed(fitted.evaluate, problem.policies["7"])[1], np.nan)]
+    return fitted, [
+        ("fit, then compare", fitting + comparing, error(found, problem)),
+        ("of that, fit", fitting, np.nan),
+        ("one more policy", timed(fitted.evaluate, problem.policies["7"])[1], np.nan),
+    ]
+
+
+def asked(name: str) -> Rows:
+    return _asked(MAKERS[name](0))[1]
+
+
+def kept(name: str) -> Rows:
+    problem, more = MAKERS[name](0), a_tenth_more(name)
+    fitted, rows = _asked(problem)
     with tempfile.TemporaryDirectory() as folder:
         fitted.save(path := Path(folder, "fit"))
         rows += [("opening its file", timed(tdformer.load_evaluator, path)[1], np.nan)]
@@ -72,6 +82,7 @@ def one_policy(name: str) -> Rows:
 
 
 QUESTIONS: dict[str, tuple[Callable[..., Rows], dict[str, Any]]] = {
+    "asked": (asked, {}),
     "kept": (kept, {}),
     "quick": (compared, {"quick": True}),
     "horizon": (compared, {"gamma": 1, "horizon": 1000}),
@@ -82,23 +93,29 @@ QUESTIONS: dict[str, tuple[Callable[..., Rows], dict[str, Any]]] = {
 
 def measured(question: str, name: str) -> tuple[Rows, float]:
     work, options = QUESTIONS[question]
+    _ = tdformer.compare  # so that importing it is not timed
     return work(name, **options), peak_gigabytes()
 
 
 def main() -> None:
-    logs = ["hopper-mixed", "halfcheetah-mixed", "door-mixed"]
+    logs = ["hopper-mixed", "halfcheetah-mixed", "walker2d-mixed", "door-mixed"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("questions", nargs="+", choices=QUESTIONS)
     parser.add_argument("--only", nargs="+", choices=logs, default=logs)
+    parser.add_argument("--beside", metavar="SRC", help="another version's source, to time too")
     arguments = parser.parse_args()
-    print_header("Log", "Call", "Seconds", "Error", "Peak (GB)")
+    sources = [None, arguments.beside] if arguments.beside else [None]
+    print_header("Log", "Call", *("Seconds", "Error", "Peak (GB)") * len(sources))
     for name in arguments.only:
         for question in arguments.questions:
-            rows, peak = alone(measured, question, name)
-            for title, seconds, off in rows:
-                print_row(
-                    name, title, f"{seconds:.2f}", f"{off:.3f}".replace("nan", ""), f"{peak:.2f}"
-                )
+            runs = [alone(measured, question, name, source=source) for source in sources]
+            for place, (title, _, _) in enumerate(runs[0][0]):
+                cells = [cell for rows, peak in runs for cell in _cells(*rows[place][1:], peak)]
+                print_row(name, title, *cells)
+
+
+def _cells(seconds: float, off: float, peak: float) -> list[str]:
+    return [f"{seconds:.2f}", f"{off:.3f}".replace("nan", ""), f"{peak:.2f}"]
 
 
 if __name__ == "__main__":

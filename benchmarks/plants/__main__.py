@@ -5,14 +5,17 @@ the true values. A large gain is over a quarter of the spread. A wrong sign is o
 """
 
 import argparse
+from functools import partial
+from itertools import product
 
 import numpy as np
 from joblib import Parallel, delayed
 
 from benchmarks.cache import Arrays
+from benchmarks.large_logs import alone
 from benchmarks.plants.cases import CASES
 from benchmarks.plants.problems import Problem, case, generated
-from benchmarks.plants.scoring import BASELINES, measured
+from benchmarks.plants.scoring import BASELINES, gain_error, measured, tdformer_answers
 from benchmarks.tables import print_header, print_row
 
 FIRST_PUBLISHED = 2000
@@ -59,6 +62,19 @@ def report(problems: list[Problem], quick: bool, run: str | None, workers: int) 
     print(f"Largest standard error of a truth: {noise:.3f} of its spread")
 
 
+def print_times(problems: list[Problem], beside: str | None) -> None:
+    """Time each `compare` in a process of its own, by default and with `quick`."""
+    sources = [None, beside] if beside else [None]
+    print_header("Log", "quick", *("Seconds", "Error") * len(sources))
+    for problem, quick in product(problems, (False, True)):
+        cells = []
+        for source in sources:
+            answers = alone(partial(tdformer_answers, quick=quick), problem, source=source)
+            error = gain_error(answers["values"], problem.truth)
+            cells += [f"{answers['seconds']:.1f}", f"{error:.3f}"]
+        print_row(problem.name, quick, *cells)
+
+
 def main() -> None:
     common = argparse.ArgumentParser(add_help=False)
     common.add_argument("--first", type=int, default=FIRST_PUBLISHED, help="the first seed")
@@ -71,7 +87,13 @@ def main() -> None:
     drawn.add_argument("--count", type=int, default=40)
     fixed = parts.add_parser("cases", parents=[common], help=", ".join(CASES))
     fixed.add_argument("--seeds", type=int, default=3, help="how many logs of each plant")
+    timed = parts.add_parser("times", help="the seconds that the cases take")
+    timed.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
+    timed.add_argument("--beside", metavar="SRC", help="another version's source, to time too")
     arguments = parser.parse_args()
+    if arguments.part == "times":
+        print_times([case(name, FIRST_PUBLISHED) for name in arguments.only], arguments.beside)
+        return
 
     first = arguments.first
     if arguments.part == "generated":

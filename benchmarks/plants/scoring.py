@@ -22,9 +22,10 @@ _LARGE_GAIN = 0.25  # of the spread
 def tdformer_answers(problem: Problem, **options: Any) -> Arrays:
     """Compare the controllers with only the state named. `options` go to `compare`."""
     table = problem.table
+    load, compare = tdformer.load, tdformer.compare  # which imports them
     began = time.perf_counter()
-    log = tdformer.load(table, state=problem.state)
-    comparison = tdformer.compare(log, GAMMA, problem.controllers, **options)
+    log = load(table, state=problem.state)
+    comparison = compare(log, GAMMA, problem.controllers, **options)
     return answers_of(problem, comparison, seconds=time.perf_counter() - began)
 
 
