@@ -16,6 +16,8 @@ from tdformer.world.learned.moves import Moves, output_widths
 from tdformer.world.learned.ridge import Moments
 
 _MOST_ROWS = 30_000
+_ROWS_PER_FREE_WEIGHT = 30
+_SLIGHT_PENALTY = 1e-6  # for each row
 _FORBIDDING = 1e15  # a penalty that leaves a weight at 0
 
 
@@ -74,7 +76,7 @@ class Design:
         """Attention's weights have a penalty of their own."""
         moments = self._moments.among(self._places(form))
         is_unread = form.unread[:, self._sources(form)]
-        penalties = moments.best_penalties().masked_fill(is_unread, _FORBIDDING)
+        penalties = self._linear_penalties(moments).masked_fill(is_unread, _FORBIDDING)
         if form.attention:
             read = self.read(form)
             features = [read, self._bends(form)(read), form.attention(read)]
@@ -112,6 +114,17 @@ class Design:
         columns = replace(columns, constraints=columns.constraints.without_ties())
         return self.material.bare_model(self.inputs(form), Moves(columns, predictor))
 
+    def _linear_penalties(self, moments: Moments) -> Tensor:
+        """Hardly shrink the weights, where there are rows enough.
+
+        Shrinking costs little in forecasts of the log, but it falls on what a closed loop seldom
+        excites. That is where other controllers go, and members would not show the bias.
+        """
+        penalties = moments.best_penalties()
+        if len(self._rows) < _ROWS_PER_FREE_WEIGHT * penalties.shape[1]:
+            return penalties
+        return penalties.clamp(max=_SLIGHT_PENALTY * float(moments.gram[:, -1, -1].sum()))
+
     def _bends(self, form: Form) -> Bends:
         places = self._bent(self.inputs(form), form.is_bent)
         among_widest = self._places(form)[self.inputs(form).width :] - self.widest.width
@@ -146,11 +159,8 @@ class Design:
 
     @cached_property
     def _rows(self) -> Tensor:
-        """Return the steps to fit to: those whose past is known, unless they are too few."""
-        rows, lags = self.material.going_on, self.widest.lags
-        has_past = self.material.steps.steps_before[rows] >= max(lags.states, lags.actions)
-        if has_past.double().mean() > 0.5:
-            rows = rows[has_past]
+        """Return the steps to fit to. A run's first ones count too, as they do in rollouts."""
+        rows = self.material.going_on
         return rows[:: len(rows) // _MOST_ROWS + 1]
 
     @cached_property

@@ -65,7 +65,8 @@ def _searched_rows(columns: Tensor) -> Tensor:
     order = columns.argsort(dim=0, stable=True)
     spaced = torch.linspace(0, len(columns) - 1, _SEARCHED_ROWS).long()
     ends = [order[:_EXTREME_ROWS].flatten(), order[-_EXTREME_ROWS:].flatten()]
-    return torch.cat([spaced, *ends]).unique()
+    rows: Tensor = torch.cat([spaced, *ends]).unique()
+    return rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,7 +109,7 @@ class _Search:
         """
         misfit = (residuals - residuals.median()).square()
         misfit -= misfit.mean()
-        spans = {}
+        spans: dict[Term, float] = {}
         for plain in (x for x in self._variables if x.less is None):
             values, order = plain.variable(self.readings).sort()
             sums = misfit[order].cumsum(dim=0)
@@ -217,7 +218,7 @@ class _Search:
                 knots = _knots(variable)
                 factors += [
                     replace(linear, shape=x, knot=k)
-                    for x in (shapes.SQUARE, *_HINGES, *_STEPS)
+                    for x in (shapes.SQUARE, shapes.DISTANCE, *_HINGES, *_STEPS)
                     for k in knots
                 ]
             else:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 # The shapes of a factor. The third rises outside a band around 0, and with no band it is |x|.
-LINEAR, SQUARE, RISES_OUTSIDE, RISES_ABOVE, RISES_BELOW, IS_ABOVE, IS_BELOW = range(7)
+LINEAR, SQUARE, RISES_OUTSIDE, RISES_ABOVE, RISES_BELOW, IS_ABOVE, IS_BELOW, DISTANCE = range(8)
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,8 @@ def shaped(variable: Tensor, shape: int, knot: Tensor | float) -> Tensor:
         return variable
     if shape == SQUARE:
         return (variable - knot).square()
+    if shape == DISTANCE:
+        return (variable - knot).abs()
     if shape == RISES_OUTSIDE:
         return (variable.abs() - knot).clamp(min=0)
     beyond = variable - knot if shape in (RISES_ABOVE, IS_ABOVE) else knot - variable
