@@ -33,6 +33,8 @@ FILES = {
     for name, expected in pinned(f"results-{version}").items()
 }
 OBJECTS = pinned("objects-a74a473")
+# The defaults that were changed on purpose. Each has an upgrade step in the changelog.
+CHANGED = {"*history=1": "*history=None", "*--history=1": "*--history=None"}
 
 
 def breaks(released, current):
@@ -53,6 +55,7 @@ def breaks(released, current):
 @pytest.mark.parametrize("part", ["names", "flags"])
 def test_every_released_name_argument_and_flag_is_kept(part, release):
     current, released = getattr(surface, part)(), pinned(f"surface-{release}")[part]
+    released = {name: [CHANGED.get(x, x) for x in old] for name, old in released.items()}
     assert [name for name, old in released.items() if breaks(old, current.get(name))] == []
 
 

@@ -32,7 +32,9 @@ class TemporalDifference(Estimator):
     always_runs = True
 
     def obstacle(self, fit: Fit, target: Target) -> str | None:
-        return "cannot carry the policy's memory" if target.has_memory else None
+        return (
+            "cannot run, since TD cannot carry the policy's memory" if target.has_memory else None
+        )
 
     def remark(self, fit: Fit, obstacle: str) -> str | None:
         return (

@@ -58,7 +58,9 @@ def _unbatched(columns: Columns, batch: tuple[int, ...], mask: str | None) -> Co
         return cells.reshape(size, *(cells.shape[len(batch) :] or [1]))
 
     flags = [flat(x)[:, 0] != 0 for x in columns.names if canonical(x) in TORCHRL_OUTCOMES[1:]]
-    last = np.any([np.arange(size) % batch[-1] == batch[-1] - 1, *flags], axis=0)
+    flagged = np.any([np.zeros(size, bool), *flags], axis=0)
+    # An end right after another may be padding, which an id of its own would make an episode.
+    last = (flagged & ~np.roll(flagged, -1)) | (np.arange(size) % batch[-1] == batch[-1] - 1)
     valid = flat(mask)[:, 0] != 0 if mask else np.ones(size, bool)  # the rest is padding
 
     def fetch(name: str) -> NDArray[Any]:

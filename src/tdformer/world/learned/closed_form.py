@@ -16,6 +16,7 @@ from torch.nn.functional import pad
 from tdformer.models.adaptive.heads import Heads, spread_out
 
 _CANDIDATES_PER_KEY = 20
+_FARTHEST = 3.0  # standard deviations
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +79,23 @@ class Bends:
 
 
 @dataclass(frozen=True, eq=False)
+class Scales:
+    """They give each number's log scale, from what `sizes_of` makes of the first inputs."""
+
+    slopes: Tensor
+    constants: Tensor
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        return self.constants + sizes_of(inputs[:, : len(self.slopes) // 2]) @ self.slopes
+
+
+def sizes_of(inputs: Tensor) -> Tensor:
+    """Return standardised inputs and their sizes, (N, 2 × inputs). Far ones count as less far."""
+    near = inputs.double().clamp(-_FARTHEST, _FARTHEST)
+    return torch.cat([near, near.abs()], dim=1)
+
+
+@dataclass(frozen=True, eq=False)
 class ClosedForm:
     """It is called as an ensemble is. Member k is the fit without fold k.
 
@@ -85,12 +103,14 @@ class ClosedForm:
         weights: of the inputs, their bends, any attention's features and a constant, in that
             order, (members, features, numbers).
         constants: the outputs after the numbers' locations: their log scales, and zeros.
+        scales: they replace those log scales, if the noise depends on the inputs.
     """
 
     weights: Tensor
     bends: Bends
     attention: Attention | None
     constants: Tensor
+    scales: Scales | None = None
 
     @property
     def members(self) -> int:
@@ -109,7 +129,11 @@ class ClosedForm:
             locations.addmm_(self.attention.scores(inputs), of_scores)
         locations = locations.view(len(inputs), self.members, self.weights.shape[2]).transpose(0, 1)
         constants = self.constants.expand(self.members, len(inputs), -1)
-        return torch.cat([locations.float(), constants], dim=2)
+        outputs = torch.cat([locations.float(), constants], dim=2)
+        if self.scales:
+            numbers = locations.shape[2]
+            outputs[..., numbers : 2 * numbers] = self.scales(inputs)
+        return outputs
 
     @cached_property
     def _parts(self) -> tuple[Tensor, Tensor, Tensor]:

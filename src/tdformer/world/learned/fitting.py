@@ -17,6 +17,7 @@ from tdformer.world.learned.model import LearnedModel
 from tdformer.world.learned.moves import Noise, Outputs, noise_rows
 from tdformer.world.learned.neural import NeuralMoves
 from tdformer.world.learned.residuals import Residuals
+from tdformer.world.learned.scales import with_scales
 from tdformer.world.learned.searching import MOST_INPUTS, Search
 
 _LEAST_PROMISE = 0.05  # of the closed form's loss, for networks to be trained at all
@@ -73,7 +74,9 @@ class _Fitting:
             return neural.trained(self._network_inputs(inputs, None), self._usual_teacher)
         with working("Fitting the dynamics in closed form", self.trainer.progress):
             rng = self.trainer.rng(_SEARCH_STREAM)
-            closed = Search(material, inputs, material.spaces.lags, rng).best()
+            closed = with_scales(
+                Search(material, inputs, material.spaces.lags, rng).best(), material
+            )
         promise = neural.promise(closed, replace(self.trainer, earlier={}))
         if promise < _LEAST_PROMISE:
             return closed
