@@ -120,7 +120,10 @@ def test_history_makes_a_hidden_velocity_visible():
     log = springs(lambda x, rng: 0.7 * rng.normal(size=x.shape), 25)
     rewards = springs(lambda x, _: 0.4 * x, 80)["rewards"].reshape(100, -1)
     truth = rewards.mean(axis=0) @ GAMMA ** np.arange(80)
-    assert "history_would_help" in codes(QUICK.evaluate(log, GAMMA, policy=lambda x: 0.4 * x))
+    unaided = QUICK.evaluate(log, GAMMA, policy=lambda x: 0.4 * x, history=1)
+    assert "history_would_help" in codes(unaided)
+    by_lags = QUICK.evaluate(log, GAMMA, policy=lambda x: 0.4 * x)
+    assert (by_lags.status, by_lags.value) == ("ok", pytest.approx(truth, rel=0.04))
     result = modelled(log, GAMMA, lambda x: 0.4 * x, history=2)
     assert (result.status, result.value) == ("ok", pytest.approx(truth, rel=0.04))
 

@@ -175,6 +175,7 @@ class Diagnostics:
         by_propensities: the score is weighted by logged ones, which the log does not refute.
         dither_needed: in each action column, where the logged actions hardly vary given the state.
         reads_past: the estimate allows for earlier steps, so it needs no Markov state.
+        extrapolates: its rewards come from recovered terms, and may pass the logged ones.
         state_values: the fitted values of some logged states, before any clipping.
     """
 
@@ -188,6 +189,7 @@ class Diagnostics:
     effective_episodes: float | None = None
     dither_needed: tuple[float, ...] = ()
     reads_past: bool = False
+    extrapolates: bool = False
     shifts: tuple[Shift, ...] = ()
     late_effect: LateEffect | None = None
     by_propensities: bool = False

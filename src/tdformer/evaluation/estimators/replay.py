@@ -45,6 +45,7 @@ def replayed_score(along: AlongTheLog, followed: Followed) -> Score:
             unfamiliar=0.0 if fit.log.given is None else fit.shares_unknown[1],
             dither_needed=dither,
             reads_past=True,
+            extrapolates=amount == 0 and any(fit.process.model.terms[:1]),
             state_values=returns,
         )
         scores.append(Score("model", terms, diagnostics, bias, assumes=MARKOV))

@@ -86,6 +86,8 @@ def judge(score: Score, facts: Facts, others: Sequence[Gap] = ()) -> Verdict:
         others: its gaps to other estimators. They are weighed together with its own checks.
     """
     diagnostics = score.diagnostics
+    if diagnostics.extrapolates:
+        facts = replace(facts, bounds=(-math.inf, math.inf))
     estimate = _with_what_is_not_shown(Estimate.scored(score), diagnostics, facts)
     checks = [Gap(code, Estimate.of(terms)) for code, terms in score.checks.items()]
     gaps = _weighed([*checks, *others], estimate, facts)

@@ -169,7 +169,8 @@ class LearnedModel(Model):
             readings = readings_of(states[:, :width], actions, next_states[:, :width], changes)
         for amount, terms in enumerate(self.terms):
             if terms:
-                exact[:, amount] = terms(readings)
+                # Rollouts that do not follow the log are checked by TD, within its range.
+                exact[:, amount] = terms(readings, extrapolating=self.script is not None)
         for amount, formula in enumerate(self.formulas):
             if formula:
                 as_logged = self.inputs.actions.as_logged(actions)

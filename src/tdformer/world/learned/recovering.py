@@ -55,10 +55,8 @@ def recovered(readings: Tensor, amounts: Tensor, comparable: int) -> Terms | Non
     left = float((amounts - columns @ weights).square().mean() / amounts.var())
     if not left < _MOST_LEFT:
         return None
-    if left < _EXACT:
-        return Terms(terms, weights, bounds=None)
-    low, high = float(amounts.min()), float(amounts.max())
-    return Terms(terms, weights, bounds=(low - (high - low) / 2, high + (high - low) / 2))
+    logged = float(amounts.min()), float(amounts.max())
+    return Terms(terms, weights, logged, is_exact=left < _EXACT)
 
 
 def _searched_rows(columns: Tensor) -> Tensor:

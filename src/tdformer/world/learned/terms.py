@@ -35,15 +35,25 @@ Term = tuple[Factor, ...]  # a product; without factors it is 1
 
 @dataclass(frozen=True, eq=False)
 class Terms:
-    """These are `terms` with their `weights`. They read what `readings_of` returns."""
+    """These are `terms` with their `weights`. They read what `readings_of` returns.
+
+    Attributes:
+        logged: the least and the most of the amounts that they were fitted to.
+        is_exact: they leave nothing of those, and may be trusted far beyond them.
+    """
 
     terms: tuple[Term, ...]
     weights: Tensor
-    bounds: tuple[float, float] | None
+    logged: tuple[float, float]
+    is_exact: bool
 
-    def __call__(self, readings: Tensor) -> Tensor:
+    def __call__(self, readings: Tensor, extrapolating: bool = True) -> Tensor:
         amounts = evaluated(self.terms, readings) @ self.weights
-        return amounts.clamp_(*self.bounds) if self.bounds else amounts
+        if extrapolating and self.is_exact:
+            return amounts
+        low, high = self.logged
+        margin = (high - low) / 2 if extrapolating else 0
+        return amounts.clamp_(low - margin, high + margin)
 
     def reads_any_from(self, first: int) -> bool:
         return any(factor.reading >= first for term in self.terms for factor in term)
