@@ -7,7 +7,10 @@ from tdformer.support.messages import Caveat, InputError
 
 if TYPE_CHECKING:
     from tdformer.api.evaluator import Evaluator, load_evaluator
-    from tdformer.api.functions import compare, evaluate, fit, improve
+    from tdformer.api.functions import compare, evaluate, fit, fit_model, improve
+    from tdformer.api.model.backtest import Backtest
+    from tdformer.api.model.paths import Paths
+    from tdformer.api.model.world_model import WorldModel
     from tdformer.api.rows import episode_values, row_values
     from tdformer.control.agent.agent import Agent, load_agent
     from tdformer.control.improving.improvement import Improvement
@@ -21,20 +24,24 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Agent",
+    "Backtest",
     "Caveat",
     "Comparison",
     "Difference",
     "Evaluator",
     "Improvement",
     "InputError",
+    "Paths",
     "Policy",
     "Result",
     "Scan",
     "Trajectories",
+    "WorldModel",
     "compare",
     "episode_values",
     "evaluate",
     "fit",
+    "fit_model",
     "improve",
     "load",
     "load_agent",
@@ -50,18 +57,22 @@ __version__ = "0.1.0"
 # Imported on first use, so that `tdformer --help` does not wait for torch.
 _HOMES = {
     "Agent": "control.agent.agent",
+    "Backtest": "api.model.backtest",
     "Comparison": "evaluation.results.comparison",
     "Difference": "evaluation.infer.ranking",
     "Evaluator": "api.evaluator",
     "Improvement": "control.improving.improvement",
+    "Paths": "api.model.paths",
     "Policy": "control.improving.policy",
     "Result": "evaluation.results.result",
     "Scan": "logs.loading",
     "Trajectories": "logs.trajectories",
+    "WorldModel": "api.model.world_model",
     "compare": "api.functions",
     "episode_values": "api.rows",
     "evaluate": "api.functions",
     "fit": "api.functions",
+    "fit_model": "api.functions",
     "improve": "api.functions",
     "load": "logs.loading",
     "load_agent": "control.agent.agent",

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from tdformer.api.learned import restore_learning, store_learning
+from tdformer.api.model.subject import Subject
+from tdformer.api.model.world_model import WorldModel
 from tdformer.api.repeats import repeat_notes
 from tdformer.control.improving.improvement import Improvement, improved
 from tdformer.control.improving.policy import target_of
@@ -117,6 +119,19 @@ class Evaluator:
         with self._lock, full_precision():
             whole = keeping.with_flags(self._whole(), column_names(allowed))
             return improved(whole, self._asking("auto", confidence), allowed)
+
+    @property
+    def model(self) -> WorldModel:
+        """Return the model of the dynamics. It is fitted now, if no question has needed it yet."""
+        if not self._pieces.has_actions:
+            raise InputError(
+                "The log has no actions, so it cannot show what they do. Name their column with "
+                f"{option('action')}."
+            )
+        with self._working():
+            fit = self._fit(with_actions=True, settings=self._settings).clocked(on_policy=False)
+            _ = fit.process.model
+        return WorldModel(Subject(fit, self._whole), self._working)
 
     def update(self, log: Any) -> "Evaluator":
         """Return a new evaluator with further episodes.

@@ -1,12 +1,15 @@
-"""`fit`, and the functions that fit a log for one question: `evaluate`, `compare` and `improve`."""
+"""`fit` and `fit_model`, and the functions that fit a log for one question."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from tdformer.api.evaluator import Evaluator, check_question
+from tdformer.api.model.world_model import WorldModel
 from tdformer.control.improving.improvement import Improvement
+from tdformer.evaluation.fit.learning import Learning
 from tdformer.evaluation.results.comparison import Comparison, check_policies, checked_limits
 from tdformer.evaluation.results.result import Result, load_result
 from tdformer.logs.columns.roles import AUTO
@@ -21,6 +24,11 @@ from tdformer.settings.tuning import QUICK, TUNING
 from tdformer.support.cluster import spread_over
 from tdformer.support.devices import usable_device
 from tdformer.support.messages import InputError, option
+
+# A long run is held out in blocks, whose length follows from the steps that a discount looks ahead.
+# A model has no discount, so it takes one that looks this far, or less in a short log.
+_MODEL_REACH = 50
+_LEAST_REACHES = 64
 
 
 def fit(
@@ -53,6 +61,32 @@ def fit(
         tuning=QUICK if quick else TUNING,
     )
     return Evaluator._of(log, settings, start_states, scheduler)._prepared()
+
+
+def fit_model(
+    log: Any,
+    *,
+    history: int | None = None,
+    quick: bool = False,
+    seed: int = 0,
+    device: Any = "cpu",
+    progress: bool = False,
+) -> WorldModel:
+    """Learn how a log's state moves, to simulate and to backtest. The log needs no reward.
+
+    The arguments are as for `evaluate`.
+    """
+    settings = Settings(
+        gamma=0,
+        history=history,
+        seed=seed,
+        device=usable_device(device, torch.float64),
+        progress=progress,
+        tuning=QUICK if quick else TUNING,
+    )
+    pieces = read_whole(log, settings.frames, sizes=settings.tuning.sizes, needs_reward=False)
+    reach = min(max(pieces.rows / _LEAST_REACHES, 2), _MODEL_REACH)
+    return Evaluator(pieces, replace(settings, gamma=1 - 1 / reach), None, Learning()).model
 
 
 def evaluate(

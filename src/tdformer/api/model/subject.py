@@ -1,0 +1,95 @@
+"""A fitted model with its log, and other logs as that model reads them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdformer.evaluation.fit.fit import Fit
+from tdformer.logs import keeping
+from tdformer.logs.columns.states import UNKNOWN_CATEGORY, StateSchema
+from tdformer.logs.streaming.history import with_clocks
+from tdformer.logs.streaming.piece import Piece
+from tdformer.logs.streaming.pieces import MemoryPieces
+from tdformer.support.messages import InputError, quoted
+from tdformer.transitions.actions import ActionSpace
+from tdformer.world.learned.model import LearnedModel
+from tdformer.world.steps import Steps
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    """The subject of simulations and backtests. `whole` gives the fit's log, in memory."""
+
+    fit: Fit
+    whole: Callable[[], MemoryPieces]
+
+    @property
+    def model(self) -> LearnedModel:
+        return self.fit.process.model
+
+    @property
+    def steps(self) -> Steps:
+        """Return the steps that the model was fitted to."""
+        return self.fit.process.material.steps
+
+    @property
+    def schema(self) -> StateSchema:
+        return self.model.schema
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Return the columns of one observation."""
+        return self.schema.names[: self.schema.width]
+
+    @property
+    def actions(self) -> ActionSpace:
+        return self.model.inputs.actions
+
+    @property
+    def exogenous(self) -> Tensor:
+        """Return the places of the exogenous columns in an observation."""
+        return self.model.moves.columns.exogenous
+
+    @property
+    def has_reward(self) -> bool:
+        return self.fit.parts.source.has_reward
+
+    def logged_starts(self, count: int, rng: np.random.Generator) -> Tensor:
+        """Draw rows of the steps at which episodes start. In a long run they are all along it."""
+        starts = self.fit.process.logged_starts
+        if not len(starts):
+            return torch.from_numpy(rng.choice(len(self.steps), count))
+        chances = starts.weights / starts.weights.sum()
+        return starts.rows[rng.choice(len(starts), count, p=chances)]
+
+    def steps_of(self, log: Any) -> Steps:
+        """Return the steps of another log, which is read as the model's own was."""
+        return self._as_steps(self._rows_of(log))
+
+    def steps_up_to_end_of(self, log: Any) -> Steps:
+        """Return the steps of a log's last episode, and last a stand-in for its last row's."""
+        rows = self._rows_of(log)
+        rows = rows[rows.episode == rows.episode[-1]]
+        next_states = np.vstack([rows.next_states[:-1], rows.states[-1:]])
+        return self._as_steps(replace(rows, next_states=next_states))
+
+    def _rows_of(self, log: Any) -> Piece:
+        own = self.whole()
+        both = replace(own, log=keeping.extended(own, log))
+        both = both.for_policies() if own.added else both
+        rows = both.among(slice(own.rows, None)).whole()
+        rows = rows.recoded(replace(self.schema, clocks=(), clock_limit=0))
+        for place, name in enumerate(self.names):
+            if self.schema.labels_at(place) and (rows.states[:, place] == UNKNOWN_CATEGORY).any():
+                raise InputError(
+                    f"In this log, {quoted(name)} has a label that the model has never seen. Leave "
+                    "out those episodes, or fit the model to a log that has it."
+                )
+        return with_clocks(self.schema, rows) if self.schema.clocks else rows
+
+    def _as_steps(self, rows: Piece) -> Steps:
+        return Steps.of(rows, np.zeros(len(rows), np.int8), self.actions)
