@@ -14,6 +14,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from tdformer.models.adaptive.heads import Heads, spread_out
+from tdformer.transitions.scaling import Scaler
+from tdformer.world.learned.columns import Columns
 
 _CANDIDATES_PER_KEY = 20
 
@@ -78,6 +80,39 @@ class Bends:
 
 
 @dataclass(frozen=True, eq=False)
+class Walls:
+    """Walls stop a move where its column is clipped, as a full tank's level is.
+
+    The room for a move depends on the present: it is from `low` to `high`, (numbers,), plus the
+    first inputs times the `slopes`, (inputs, numbers).
+    """
+
+    slopes: Tensor
+    low: Tensor
+    high: Tensor
+
+    @classmethod
+    def of(cls, columns: Columns, scaler: Scaler) -> "Walls | None":
+        """Return the walls in standardised moves, or None if no column is clipped."""
+        numbers, constraints = columns.learned, columns.constraints
+        is_own = (scaler.column[:, None] == numbers.columns) & (scaler.label[:, None] < 0)
+        walls = torch.stack([constraints.low_wall, constraints.high_wall])
+        is_known = walls.isfinite() & is_own.any(dim=0) & (numbers.spread > 0)
+        if not is_known.any():
+            return None
+        trend = numbers.offset + numbers.slope * (scaler.mean[:, None] * is_own).sum(dim=0)
+        none = torch.tensor([[-torch.inf], [torch.inf]])
+        low, high = ((walls - trend) / numbers.spread).where(is_known, none)
+        slopes = -scaler.spread[:, None] * is_own * numbers.slope / numbers.spread
+        return cls(slopes.nan_to_num(0, 0, 0), low, high)
+
+    def __call__(self, locations: Tensor, inputs: Tensor) -> Tensor:
+        """Hold the moves (members, N, numbers) within the walls."""
+        shift = inputs[:, : len(self.slopes)] @ self.slopes
+        return locations.clamp(self.low + shift, self.high + shift)
+
+
+@dataclass(frozen=True, eq=False)
 class ClosedForm:
     """It is called as an ensemble is. Member k is the fit without fold k.
 
@@ -91,6 +126,7 @@ class ClosedForm:
     bends: Bends
     attention: Attention | None
     constants: Tensor
+    walls: Walls | None = None
 
     @property
     def members(self) -> int:
@@ -108,6 +144,8 @@ class ClosedForm:
         if self.attention:
             locations.addmm_(self.attention.scores(inputs), of_scores)
         locations = locations.view(len(inputs), self.members, self.weights.shape[2]).transpose(0, 1)
+        if self.walls:
+            locations = self.walls(locations, inputs)
         constants = self.constants.expand(self.members, len(inputs), -1)
         return torch.cat([locations.float(), constants], dim=2)
 

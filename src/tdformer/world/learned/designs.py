@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from tdformer.networks.losses import LEAST_ERROR
-from tdformer.world.learned.closed_form import Attention, Bends, ClosedForm, constant_outputs
+from tdformer.world.learned.closed_form import Attention, Bends, ClosedForm, Walls, constant_outputs
 from tdformer.world.learned.examples import Examples
+from tdformer.world.learned.exogenous import copies_action
 from tdformer.world.learned.inputs import ACTION, Inputs, Lags
 from tdformer.world.learned.material import Material
 from tdformer.world.learned.model import LearnedModel
@@ -16,6 +17,7 @@ from tdformer.world.learned.moves import Moves, output_widths
 from tdformer.world.learned.ridge import Moments
 
 _MOST_ROWS = 30_000
+_MOST_CLIPPED = 0.25  # of the steps; to leave out more would leave an odd sample
 _FORBIDDING = 1e15  # a penalty that leaves a weight at 0
 
 
@@ -27,11 +29,13 @@ class Form:
         is_bent: it reads the squares of the actions and of the learned numbers too.
         unread: flags the columns of the state that each learned number does without,
             (numbers, columns + 1). The last, for the actions, is never set.
+        is_shrunk: its penalties are chosen by cross-validation. Otherwise they are the least.
     """
 
     lags: Lags
     is_bent: bool
     unread: Tensor
+    is_shrunk: bool = True
     attention: Attention | None = None
 
 
@@ -74,7 +78,8 @@ class Design:
         """Attention's weights have a penalty of their own."""
         moments = self._moments.among(self._places(form))
         is_unread = form.unread[:, self._sources(form)]
-        penalties = moments.best_penalties().masked_fill(is_unread, _FORBIDDING)
+        penalties = moments.best_penalties() if form.is_shrunk else moments.least_penalties()
+        penalties = penalties.masked_fill(is_unread, _FORBIDDING)
         if form.attention:
             read = self.read(form)
             features = [read, self._bends(form)(read), form.attention(read)]
@@ -107,6 +112,7 @@ class Design:
             bends=self._bends(form),
             attention=form.attention,
             constants=constant_outputs(solved.errors, sum(output_widths(columns))),
+            walls=Walls.of(columns, self.widest.scaler),
         )
         # A linear model keeps exact ties by itself, and near ones may be the logged controller's.
         columns = replace(columns, constraints=columns.constraints.without_ties())
@@ -151,7 +157,18 @@ class Design:
         has_past = self.material.steps.steps_before[rows] >= max(lags.states, lags.actions)
         if has_past.double().mean() > 0.5:
             rows = rows[has_past]
-        return rows[:: len(rows) // _MOST_ROWS + 1]
+        rows = rows[:: len(rows) // _MOST_ROWS + 1]
+        is_clipped = self._is_clipped(rows)
+        return rows[~is_clipped] if is_clipped.double().mean() <= _MOST_CLIPPED else rows
+
+    def _is_clipped(self, rows: Tensor) -> Tensor:
+        """Flag the steps that end at a wall, which hides how far they would have gone."""
+        material, constraints = self.material, self.material.columns.constraints
+        after = material.observations_at(rows)[1][:, material.columns.learned.columns]
+        is_at_wall = (after <= constraints.low_wall) | (after >= constraints.high_wall)
+        # A copy of a saturated action has walls too, but they hide nothing.
+        actions = material.spaces.actions.standardised(material.steps.actions[rows])
+        return (is_at_wall & ~copies_action(after, actions)).any(dim=1)
 
     @cached_property
     def _examples(self) -> Examples:

@@ -60,6 +60,11 @@ class Moments:
             found[alike] = self._best_further_penalty(penalties, alike)[:, None]
         return torch.cat([fixed, found], dim=1)
 
+    def least_penalties(self) -> Tensor:
+        """Return penalties that only keep the solution well defined, (k, p)."""
+        least = float(self.gram[:, -1, -1].sum() * _PENALTIES[0])
+        return self.gram.new_full((self.cross.shape[2], self.gram.shape[1] - 1), least)
+
     def without_each_fold(self, penalties: Tensor) -> Tensor:
         """Return the weights of the fit that leaves out each fold, (folds, p + 1, k).
 

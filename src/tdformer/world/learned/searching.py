@@ -21,6 +21,8 @@ _CHARGE = 0.0001  # for each lag
 _LEAST_LAG_GAIN = 0.01  # for any lags at all
 _LEAST_BEND_GAIN = 0.001
 _LEAST_ATTENTION_GAIN = 0.02
+_SLIGHT_LOSS = 0.05  # in one step, which forecasts may outweigh
+_LEAST_FORECAST_GAIN = 0.01
 _FORECAST_CAUTION = 0.1
 _ONE_STEP_WEIGHT = 2
 _KEYS = 120
@@ -51,13 +53,12 @@ class Search:
             straight = design.solved(replace(form, is_bent=False))
             if self._loss(straight.losses) < self._loss(linear.losses) + _LEAST_BEND_GAIN:
                 linear = straight
-        return self._with_any_attention(design, linear)
+        return self._with_any_attention(design, self._with_slight_effects(design, linear))
 
     def _pruned(self) -> tuple[Design, Form]:
         """Return a design with lags of just the columns that are read, and its widest form."""
-        numbers = self.material.columns.learned.columns
         # A column that is exact holds only what the lags of others do.
-        lagged = torch.cat([numbers[self._is_inexact], self.material.columns.exogenous])
+        lagged = torch.cat([self._inexact_columns, self.material.columns.exogenous])
         design = self._design(lagged)
         is_bent = self.inputs.actions.labels is None
         form = replace(self._plain_form, lags=design.widest.lags, is_bent=is_bent)
@@ -86,6 +87,30 @@ class Search:
         windows = [Lags(x, x, most.slow) for x in _WINDOWS if x <= most.states]
         lags = min(windows, key=charged)
         return replace(form, lags=min([Lags(), replace(lags, slow=0), lags], key=charged))
+
+    def _with_slight_effects(self, design: Design, linear: Solved) -> Solved:
+        """Put back what one step's error was too coarse to ask for, if forecasts gain by it.
+
+        A slow mode, a weak coupling or a level's pull on itself is lost in the noise of one step,
+        but adds up over many. Exogenous columns that were pruned stay so, and no lag is dropped.
+        """
+        form = linear.form
+        unread = form.unread.index_fill(1, self._inexact_columns, False)
+        fuller = [replace(form, unread=unread, is_shrunk=False)]
+        slow = design.widest.lags.slow
+        if self.lags is None and form.lags and form.lags.slow < slow:
+            fuller.append(replace(form, lags=replace(form.lags, slow=slow)))
+
+        charges = {linear: 0.0}
+        for solved in map(design.solved, fuller):
+            lost = self._loss(solved.losses - linear.losses)
+            if lost < _SLIGHT_LOSS:
+                charges[solved] = _LEAST_FORECAST_GAIN + max(lost, 0)
+
+        def charged(solved: Solved) -> float:
+            return self._loss(self.material.forecast_losses(design.model(solved))) + charges[solved]
+
+        return min(charges, key=charged) if len(charges) > 1 else linear
 
     def _with_any_attention(self, design: Design, linear: Solved) -> LearnedModel:
         """Attention must gain both in one step's error and in forecasts of many steps.
@@ -152,6 +177,10 @@ class Search:
     def _plain_form(self) -> Form:
         shape = len(self.material.columns.learned), len(self.material.spaces.schema.names) + 1
         return Form(lags=Lags(), is_bent=False, unread=torch.zeros(shape, dtype=torch.bool))
+
+    @property
+    def _inexact_columns(self) -> Tensor:
+        return self.material.columns.learned.columns[self._is_inexact]
 
     @cached_property
     def _is_inexact(self) -> Tensor:

@@ -6,7 +6,7 @@ from tdformer.networks.ensemble import Ensemble
 from tdformer.transitions.actions import ContinuousActions, DiscreteActions
 from tdformer.transitions.scaling import Scaler, Warp
 from tdformer.world.learned.amounts import MeanAmounts, Payments, Scatter
-from tdformer.world.learned.closed_form import Attention, Bends, ClosedForm
+from tdformer.world.learned.closed_form import Attention, Bends, ClosedForm, Walls
 from tdformer.world.learned.columns import Columns, Constraints, Labels, Numbers
 from tdformer.world.learned.endings import Endings, Limit
 from tdformer.world.learned.inputs import Inputs, Lags
@@ -18,7 +18,7 @@ MODEL_CLASSES = (
     *(LearnedModel, StateSchema, StateField, Ensemble),
     *(Inputs, Scaler, Warp, ContinuousActions, DiscreteActions),
     *(Moves, Noise, Columns, Constraints, Labels, Numbers),
-    *(ClosedForm, Bends, Attention, Lags, Formula, Input),
+    *(ClosedForm, Bends, Attention, Walls, Lags, Formula, Input),
     *(Terms, Factor),
     *(Endings, Limit, Payments, MeanAmounts, Scatter),
 )
