@@ -3,6 +3,7 @@
 Each model is fitted to one record, and forecasts another along its logged actions.
 """
 
+import argparse
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,8 +42,8 @@ def tclab():
     return Record(training[:, 3:5], training[:, 1:3]), Record(test[:, 3:5], test[:, 1:3])
 
 
-def by_tdformer(training):
-    model = tdformer.fit_model(training.log())
+def by_tdformer(training, seed):
+    model = tdformer.fit_model(training.log(), seed=seed)
     print(model)
 
     def forecast(test, start, steps):
@@ -84,12 +85,15 @@ def free_run_error(forecast, test):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=0)
+    seed = parser.parse_args().seed
     if not LOGS.is_dir():
         raise SystemExit(f"The logs are not in {LOGS}.")
     lines = ["| Log | Forecast | tdformer | ARX(5) | Ratio |", "|---|---|---|---|---|"]
     for name, records, steps in [("Cascaded tanks", cascaded_tanks, 50), ("TCLab", tclab, 20)]:
         training, test = records()
-        forecasts = [by_tdformer(training), by_arx(training)]
+        forecasts = [by_tdformer(training, seed), by_arx(training)]
         errors = {
             f"{steps} steps ahead": [error_ahead(x, test, steps) for x in forecasts],
             "Free run": [free_run_error(x, test) for x in forecasts],

@@ -55,6 +55,7 @@ CHECKS = {
     "collecting": [lambda x: np.abs(x.errors).mean() < 0.25 * x.collected.truth["values"].mean()],
     "decisions": [lambda x: (next(iter(x.found.results)), x.found.best) == ("steer", "save fuel")],
     "fits": [lambda x: holds_truth(x.result, towards_zero)],
+    "model": [lambda x: x.typical_x == pytest.approx(2.5 * (1 - 0.8**5), abs=0.25)],
     "models": [
         lambda x: x.error < 0.1 * x.chains.values.square().mean(),
         lambda x: (x.values - 10 * x.path[:5, 0].mean()).abs().max() < 5,

@@ -61,7 +61,7 @@ def test_a_plan_gives_the_plants_own_path(model):
     assert np.array_equal(paths.actions, np.tile(plan[:, None], (200, 1, 1)))
     assert paths.rewards is None
     assert paths.alive.all()
-    assert "exogenous=['weather']" in repr(model)
+    assert "dead_time=2, exogenous=['weather']" in repr(model)
 
 
 def test_columns_of_another_log_go_by_name(model):
@@ -123,7 +123,7 @@ def test_the_environment_is_the_plant(evaluator):
 
 
 def test_labels_and_terminations():
-    """ "go" always leads from "a" to "b", and from there to the end, which pays 1."""
+    """Going always leads from "a" to "b", and from there to the end, which pays 1."""
     rng, rows = np.random.default_rng(0), []
     for episode in range(150):
         place, is_over = "a", False
@@ -164,3 +164,25 @@ def test_bad_questions_are_refused(model, changed, message):
 def test_a_backtest_needs_long_enough_runs(model):
     with pytest.raises(tdformer.InputError, match="goes on for 40 steps"):
         model.backtest(plant(30, seed=0), steps=40)
+
+
+def test_the_commands_answer_as_the_library_does(evaluator, run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    past = plant(60, seed=1)
+    past.to_csv("past.csv", index=False)
+    pd.DataFrame({"valve": [1.5, 0, -1]}).to_csv("plan.csv", index=False)
+    pd.DataFrame({"weather": [0.5, 0, 1]}).to_csv("future.csv", index=False)
+    evaluator.save("fit")
+
+    inputs = ["--plan", "plan.csv", "--after", "past.csv", "--future", "future.csv"]
+    assert run("simulate", "fit", *inputs, "--steps", "3", "--out", "paths.csv").status == 0
+    paths = evaluator.model.simulate([1.5, 0, -1], 3, after=past, future={"weather": [0.5, 0, 1]})
+    table = pd.read_csv("paths.csv")
+    assert table.level.to_numpy() == pytest.approx(paths.observations[:, :-1, 0].ravel())
+    assert table.cost.to_numpy() == pytest.approx(paths.rewards.ravel())
+    assert table.valve.tolist() == [1.5, 0, -1] * 200
+    assert run("simulate", "fit", *inputs, "--steps", "3", "--out", "past.csv").status == 2
+
+    printed = run("backtest", "fit", "--on", "past.csv", "--steps", "2", "--json")
+    expected = evaluator.model.backtest(past, steps=2).errors
+    assert np.allclose(json.loads(printed.out)["errors"], expected)

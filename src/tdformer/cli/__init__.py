@@ -11,6 +11,7 @@ from tdformer.cli.deciding import compare, demo, improve
 from tdformer.cli.evaluating import evaluate, fit, predict, update
 from tdformer.cli.inspecting import inspect
 from tdformer.cli.learning import learn
+from tdformer.cli.modelling import backtest, simulate
 from tdformer.cli.pretraining import pretrain
 from tdformer.cli.studying import study
 from tdformer.support.messages import ClusterError, InputError, printable
@@ -27,6 +28,8 @@ for command in (
     compare,
     improve,
     predict,
+    simulate,
+    backtest,
     learn,
     demo,
     collect,

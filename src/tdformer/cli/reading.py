@@ -16,6 +16,7 @@ from tdformer.support.messages import InputError, option, printable
 
 if TYPE_CHECKING:
     from tdformer.api.evaluator import Evaluator
+    from tdformer.api.model.world_model import WorldModel
     from tdformer.logs.loading import Scan
     from tdformer.logs.trajectories import Trajectories
 
@@ -88,6 +89,12 @@ class LogFile:
         found = self._fit(device, scheduler)
         found = found._told(**typed(invocation, "confidence", "history", "seed"))
         return found, found._settings.gamma if gamma is None else gamma
+
+    def model(self, invocation: typer.Context, device: str, **options: Any) -> "WorldModel":
+        """The model of a fit, or one that is fitted to the log with those options."""
+        if self._holds_a_fit():
+            return self._fit(device)._told(**typed(invocation, "history", "seed")).model
+        return tdformer.fit_model(self.load(), device=device, progress=True, **options)
 
     def unread(self) -> "Scan | Trajectories":
         """The log, for a caller that reads it with options of its own. A fit's is read already."""

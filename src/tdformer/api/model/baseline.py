@@ -45,7 +45,7 @@ def _weights(subject: Subject, rows: Tensor) -> Tensor:
     design = _design(*_windows(subject, steps, rows))
     sizes = design.norm(dim=0).clamp(min=1e-300)  # so that no column's unit hides another
     weights: Tensor = torch.linalg.pinv(design / sizes) @ steps.next_states[rows, :width]
-    return weights / sizes[:, None]
+    return weights.div(sizes[:, None])
 
 
 def _windows(subject: Subject, steps: Steps, rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -94,6 +94,7 @@ class WorldModel:
             f"kind={kind!r}",
             f"state_lags={lags.states + subject.schema.history - 1}",
             f"action_lags={lags.actions}",
+            f"dead_time={subject.fit.process.dead_time}",
             f"exogenous={[subject.names[place] for place in subject.exogenous.tolist()]}",
         ]
         return f"WorldModel({', '.join(parts)})"
