@@ -71,6 +71,12 @@ def test_columns_of_another_log_go_by_name(model):
     assert np.array_equal(first.observations, second.observations)
 
 
+def test_another_log_needs_no_cost(evaluator):
+    past = plant(60, seed=1)
+    first, second = (evaluator.model.simulate([1], 1, after=x) for x in (past, loaded(past)))
+    assert np.array_equal(first.rewards, second.rewards)
+
+
 def test_a_policy_with_memory_is_warmed_up_along_the_past(model):
     def integrating(observations, memory):
         total = (0 if memory is None else memory) + 100 - observations[:, :1]

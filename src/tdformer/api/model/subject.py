@@ -11,10 +11,12 @@ from torch import Tensor
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.logs import keeping
 from tdformer.logs.columns.states import UNKNOWN_CATEGORY, StateSchema
+from tdformer.logs.joining import action_names
 from tdformer.logs.streaming.history import with_clocks
 from tdformer.logs.streaming.piece import Piece
 from tdformer.logs.streaming.pieces import MemoryPieces
-from tdformer.support.messages import InputError, quoted
+from tdformer.logs.trajectories import Trajectories
+from tdformer.support.messages import InputError, listed, option, quoted
 from tdformer.transitions.actions import ActionSpace
 from tdformer.world.learned.model import LearnedModel
 from tdformer.world.steps import Steps
@@ -79,9 +81,13 @@ class Subject:
 
     def _rows_of(self, log: Any) -> Piece:
         own = self.whole()
-        both = replace(own, log=keeping.extended(own, log))
-        both = both.for_policies() if own.added else both
-        rows = both.among(slice(own.rows, None)).whole()
+        other = keeping.read_like(own, log)
+        own.log._schema.admitting(other._schema, new_labels=True)  # it refuses other columns
+        _require_same_actions(own.log, other)
+        pieces = replace(own, log=other, added=())
+        added = {field.name for field in own.added}
+        fields = tuple(field for field in pieces.for_policies().added if field.name in added)
+        rows = replace(pieces, added=fields).whole()
         rows = rows.recoded(replace(self.schema, clocks=(), clock_limit=0))
         for place, name in enumerate(self.names):
             if self.schema.labels_at(place) and (rows.states[:, place] == UNKNOWN_CATEGORY).any():
@@ -93,3 +99,18 @@ class Subject:
 
     def _as_steps(self, rows: Piece) -> Steps:
         return Steps.of(rows, np.zeros(len(rows), np.int8), self.actions)
+
+
+def _require_same_actions(own: Trajectories, other: Trajectories) -> None:
+    """Several action columns must have the same names, in the same order."""
+
+    def columns_of(log: Trajectories) -> list[str]:
+        named = log._origin.options.get("action")
+        return action_names(log) if named is None or isinstance(named, str) else list(named)
+
+    wanted = columns_of(own)
+    if other.actions is None or (len(wanted) > 1 and columns_of(other) != wanted):
+        raise InputError(
+            f"The model needs a log with the actions {listed(wanted)}, in that order. Name them "
+            f"with {option('action')}."
+        )

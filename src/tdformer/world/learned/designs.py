@@ -6,6 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from tdformer.logs.trajectories import FEW_RUNS
 from tdformer.networks.losses import LEAST_ERROR
 from tdformer.world.learned.closed_form import Attention, Bends, ClosedForm, Walls, constant_outputs
 from tdformer.world.learned.examples import Examples
@@ -18,6 +19,9 @@ from tdformer.world.learned.ridge import Moments
 
 _MOST_ROWS = 30_000
 _MOST_CLIPPED = 0.25  # of the steps; to leave out more would leave an odd sample
+_ROWS_PER_FREE_WEIGHT = 30
+_SHORT_LOG = 2000  # rows; a smooth action has few independent values in so few
+_SLIGHT_PENALTY = 1e-6  # for each row
 _FORBIDDING = 1e15  # a penalty that leaves a weight at 0
 
 
@@ -78,7 +82,7 @@ class Design:
         """Attention's weights have a penalty of their own."""
         moments = self._moments.among(self._places(form))
         is_unread = form.unread[:, self._sources(form)]
-        penalties = moments.best_penalties() if form.is_shrunk else moments.least_penalties()
+        penalties = self._linear_penalties(moments) if form.is_shrunk else moments.least_penalties()
         penalties = penalties.masked_fill(is_unread, _FORBIDDING)
         if form.attention:
             read = self.read(form)
@@ -118,6 +122,17 @@ class Design:
         columns = replace(columns, constraints=columns.constraints.without_ties())
         return self.material.bare_model(self.inputs(form), Moves(columns, predictor))
 
+    def _linear_penalties(self, moments: Moments) -> Tensor:
+        """Hardly shrink the weights, where there are rows enough.
+
+        Shrinking costs little in forecasts of the log, but it falls on what a closed loop seldom
+        excites. That is where other controllers go, and members would not show the bias.
+        """
+        penalties = moments.best_penalties()
+        if len(self._rows) < max(_ROWS_PER_FREE_WEIGHT * penalties.shape[1], _SHORT_LOG):
+            return penalties
+        return penalties.clamp(max=_SLIGHT_PENALTY * float(moments.gram[:, -1, -1].sum()))
+
     def _bends(self, form: Form) -> Bends:
         places = self._bent(self.inputs(form), form.is_bent)
         among_widest = self._places(form)[self.inputs(form).width :] - self.widest.width
@@ -152,11 +167,15 @@ class Design:
 
     @cached_property
     def _rows(self) -> Tensor:
-        """Return the steps to fit to: those whose past is known, unless they are too few."""
-        rows, lags = self.material.going_on, self.widest.lags
-        has_past = self.material.steps.steps_before[rows] >= max(lags.states, lags.actions)
-        if has_past.double().mean() > 0.5:
-            rows = rows[has_past]
+        """Return the steps to fit to.
+
+        An episode's first ones count too, as they do in rollouts. But a few long runs began at no
+        special moment, so their first steps have a past that the log does not show.
+        """
+        steps, rows, lags = self.material.steps, self.material.going_on, self.widest.lags
+        if (steps.steps_before == 0).sum() < FEW_RUNS:
+            has_past = steps.steps_before[rows] >= max(lags.states, lags.actions)
+            rows = rows[has_past] if has_past.double().mean() > 0.5 else rows
         rows = rows[:: len(rows) // _MOST_ROWS + 1]
         is_clipped = self._is_clipped(rows)
         return rows[~is_clipped] if is_clipped.double().mean() <= _MOST_CLIPPED else rows

@@ -21,6 +21,7 @@ _CHARGE = 0.0001  # for each lag
 _LEAST_LAG_GAIN = 0.01  # for any lags at all
 _LEAST_BEND_GAIN = 0.001
 _LEAST_ATTENTION_GAIN = 0.02
+_SAME_FIT = 1e-4  # one that is no further from another is not worth a forecast
 _SLIGHT_LOSS = 0.05  # in one step, which forecasts may outweigh
 _LEAST_FORECAST_GAIN = 0.01
 _FORECAST_CAUTION = 0.1
@@ -104,7 +105,7 @@ class Search:
         charges = {linear: 0.0}
         for solved in map(design.solved, fuller):
             lost = self._loss(solved.losses - linear.losses)
-            if lost < _SLIGHT_LOSS:
+            if abs(lost) > _SAME_FIT and lost < _SLIGHT_LOSS:
                 charges[solved] = _LEAST_FORECAST_GAIN + max(lost, 0)
 
         def charged(solved: Solved) -> float:
