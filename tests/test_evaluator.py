@@ -15,6 +15,7 @@ import tdformer
 from benchmarks.cases import ALWAYS
 from tdformer import InputError
 from tdformer.networks.training import Trainer
+from tdformer.world.learned.material import Material
 from tests.decisions import steering, table_log
 from tests.processes import autoregression
 from tests.test_other_policies import holds
@@ -63,7 +64,10 @@ def steps_trained(monkeypatch):
 
 @pytest.fixture(scope="module")
 def fitted():
-    return tdformer.fit(steering(False, 40), GAMMA, quick=True)
+    """Networks make its moves, since only they have weights to train on from."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Material, "suits_closed_form", lambda *_: False)
+        return tdformer.fit(steering(False, 40), GAMMA, quick=True)
 
 
 @pytest.mark.xdist_group("fitted")

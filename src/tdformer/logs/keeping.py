@@ -29,6 +29,13 @@ def extended(kept: MemoryPieces, source: Any) -> Trajectories:
 
     Its rows keep their numbers.
     """
+    old = kept.log
+    rows = np.arange(len(old)) if kept.is_one_piece else old._origin.rows
+    return appended(replace(old, _origin=replace(old._origin, rows=rows)), read_like(kept, source))
+
+
+def read_like(kept: MemoryPieces, source: Any) -> Trajectories:
+    """Read another log as the kept one was read, unless it is loaded already."""
     old, labels = kept.log, kept.log.action_labels
     named: dict[str, Any] = {"state": [x.name for x in old._schema.logged], "keep": [*old.columns]}
     usual: dict[str, Any] = {}
@@ -44,8 +51,7 @@ def extended(kept: MemoryPieces, source: Any) -> Trajectories:
             f"The first log's state has {quoted(name)}, and this one's does not. Give it that "
             f"column, and leave out {option('state')}."
         )
-    rows = np.arange(len(old)) if kept.is_one_piece else old._origin.rows
-    return appended(replace(old, _origin=replace(old._origin, rows=rows)), new)
+    return new
 
 
 def with_flags(kept: MemoryPieces, names: Sequence[str]) -> MemoryPieces:

@@ -20,6 +20,7 @@ from tdformer.transitions.totals import Totals, steps_worth
 # A *reach* is the discounted number of steps in a return, such as 1 / (1 − γ).
 _LEAST_REACHES = 5  # in a run, for it to be long
 _LEAST_REACHES_IF_MANY = 10  # the same, where many parts of runs have starts of their own
+_LEAST_REACHES_IF_NAMED = 50  # and where the log itself marks several, whose starts may be meant
 _REACHES_IN_A_BLOCK = 4  # returns from two neighbouring blocks then hardly overlap
 _LEAST_BLOCKS = 16
 _MOST_BLOCKS = 128
@@ -48,10 +49,12 @@ class Cutting:
         reach = steps_worth(settings.gamma**duration, settings.stages)
         is_few = totals.episodes < FEW_GROUPS
         least = _LEAST_REACHES if is_few else _LEAST_REACHES_IF_MANY
+        if totals.episodes > 1 and not is_split:
+            least = _LEAST_REACHES_IF_NAMED
         is_long = totals.rows / totals.episodes >= max(least * reach, FEW_GROUPS)
         if totals.terminates or not (is_long and (is_few or is_split)):
             return None
-        block = max(min(_REACHES_IN_A_BLOCK * reach, totals.rows / _LEAST_BLOCKS), reach)
+        block = max(min(_REACHES_IN_A_BLOCK * reach, totals.rows / _LEAST_BLOCKS), 2 * reach)
         block = max(block, totals.rows / _MOST_BLOCKS)
         spacing = min(max(totals.rows / _STARTS, reach / 4, 2), _WIDEST_SPACING, block)
         return cls(spacing=2 ** int(math.log2(spacing)), block=math.ceil(block))

@@ -6,9 +6,11 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from tdformer.logs.trajectories import FEW_RUNS
 from tdformer.networks.losses import LEAST_ERROR
-from tdformer.world.learned.closed_form import Attention, Bends, ClosedForm, constant_outputs
+from tdformer.world.learned.closed_form import Attention, Bends, ClosedForm, Walls, constant_outputs
 from tdformer.world.learned.examples import Examples
+from tdformer.world.learned.exogenous import copies_action
 from tdformer.world.learned.inputs import ACTION, Inputs, Lags
 from tdformer.world.learned.material import Material
 from tdformer.world.learned.model import LearnedModel
@@ -16,7 +18,9 @@ from tdformer.world.learned.moves import Moves, output_widths
 from tdformer.world.learned.ridge import Moments
 
 _MOST_ROWS = 30_000
+_MOST_CLIPPED = 0.25  # of the steps; to leave out more would leave an odd sample
 _ROWS_PER_FREE_WEIGHT = 30
+_SHORT_LOG = 2000  # rows; a smooth action has few independent values in so few
 _SLIGHT_PENALTY = 1e-6  # for each row
 _FORBIDDING = 1e15  # a penalty that leaves a weight at 0
 
@@ -29,11 +33,13 @@ class Form:
         is_bent: it reads the squares of the actions and of the learned numbers too.
         unread: flags the columns of the state that each learned number does without,
             (numbers, columns + 1). The last, for the actions, is never set.
+        is_shrunk: its penalties are chosen by cross-validation. Otherwise they are the least.
     """
 
     lags: Lags
     is_bent: bool
     unread: Tensor
+    is_shrunk: bool = True
     attention: Attention | None = None
 
 
@@ -76,7 +82,8 @@ class Design:
         """Attention's weights have a penalty of their own."""
         moments = self._moments.among(self._places(form))
         is_unread = form.unread[:, self._sources(form)]
-        penalties = self._linear_penalties(moments).masked_fill(is_unread, _FORBIDDING)
+        penalties = self._linear_penalties(moments) if form.is_shrunk else moments.least_penalties()
+        penalties = penalties.masked_fill(is_unread, _FORBIDDING)
         if form.attention:
             read = self.read(form)
             features = [read, self._bends(form)(read), form.attention(read)]
@@ -109,6 +116,7 @@ class Design:
             bends=self._bends(form),
             attention=form.attention,
             constants=constant_outputs(solved.errors, sum(output_widths(columns))),
+            walls=Walls.of(columns, self.widest.scaler),
         )
         # A linear model keeps exact ties by itself, and near ones may be the logged controller's.
         columns = replace(columns, constraints=columns.constraints.without_ties())
@@ -121,7 +129,7 @@ class Design:
         excites. That is where other controllers go, and members would not show the bias.
         """
         penalties = moments.best_penalties()
-        if len(self._rows) < _ROWS_PER_FREE_WEIGHT * penalties.shape[1]:
+        if len(self._rows) < max(_ROWS_PER_FREE_WEIGHT * penalties.shape[1], _SHORT_LOG):
             return penalties
         return penalties.clamp(max=_SLIGHT_PENALTY * float(moments.gram[:, -1, -1].sum()))
 
@@ -159,9 +167,27 @@ class Design:
 
     @cached_property
     def _rows(self) -> Tensor:
-        """Return the steps to fit to. A run's first ones count too, as they do in rollouts."""
-        rows = self.material.going_on
-        return rows[:: len(rows) // _MOST_ROWS + 1]
+        """Return the steps to fit to.
+
+        An episode's first ones count too, as they do in rollouts. But a few long runs began at no
+        special moment, so their first steps have a past that the log does not show.
+        """
+        steps, rows, lags = self.material.steps, self.material.going_on, self.widest.lags
+        if (steps.steps_before == 0).sum() < FEW_RUNS:
+            has_past = steps.steps_before[rows] >= max(lags.states, lags.actions)
+            rows = rows[has_past] if has_past.double().mean() > 0.5 else rows
+        rows = rows[:: len(rows) // _MOST_ROWS + 1]
+        is_clipped = self._is_clipped(rows)
+        return rows[~is_clipped] if is_clipped.double().mean() <= _MOST_CLIPPED else rows
+
+    def _is_clipped(self, rows: Tensor) -> Tensor:
+        """Flag the steps that end at a wall, which hides how far they would have gone."""
+        material, constraints = self.material, self.material.columns.constraints
+        after = material.observations_at(rows)[1][:, material.columns.learned.columns]
+        is_at_wall = (after <= constraints.low_wall) | (after >= constraints.high_wall)
+        # A copy of a saturated action has walls too, but they hide nothing.
+        actions = material.spaces.actions.standardised(material.steps.actions[rows])
+        return (is_at_wall & ~copies_action(after, actions)).any(dim=1)
 
     @cached_property
     def _examples(self) -> Examples:
