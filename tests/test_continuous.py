@@ -123,10 +123,12 @@ def test_given_start_states_replace_the_logged_ones(log):
     assert "unfamiliar_start_states" in codes(far)
 
 
-def test_one_unbroken_run_is_evaluated_with_a_warning():
+def test_one_unbroken_run_is_valued_from_starts_all_along_it():
     run = autoregression(episodes=1, steps=3000)
     result = tdformer.evaluate({name: run[name] for name in ("observations", "rewards")}, 0.9)
-    assert codes(result) == ["few_episodes"]
+    low, high = result.interval
+    assert codes(result) == []
+    assert low < autoregression_values(run["observations"], 0.9).mean() < high
     assert relative_error(result.predict(QUERIES), autoregression_values(QUERIES, 0.9)) < 0.25
 
 

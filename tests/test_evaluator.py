@@ -233,6 +233,7 @@ def test_a_large_logs_two_members_are_checked_on_rows_that_one_has_not_seen(monk
         small.setattr("tdformer.world.learned.material.WIDE_FROM", 0)
         small.setattr("tdformer.world.learned.neural.WIDE_FROM", 0)
         small.setattr("tdformer.world.learned.neural.WIDTH", 32)
+        small.setattr(Material, "suits_closed_form", lambda *_: False)
         fitted = Tuned(**FEW_CENTRES, pool_rows=1000, checked_rows=600).fit(log, GAMMA)
     fit, result = fitted._fits[True], fitted.evaluate(damping)
     sample = fit.process.checked_sample

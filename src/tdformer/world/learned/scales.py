@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from tdformer.networks.losses import LEAST_ERROR
 from tdformer.world.learned.closed_form import ClosedForm, Scales, sizes_of
@@ -12,6 +13,8 @@ from tdformer.world.learned.ridge import Moments
 
 _MOST_ROWS = 10_000
 _FLOOR = 0.2  # of the mean error; the logarithm of a smaller one is mostly chance
+_SCORING_STEPS = 2
+_OUTLYING = 6  # scales
 _LEAST_SHARE = 0.01  # of the variance of those logarithms, for the scale to vary at all
 
 
@@ -26,13 +29,24 @@ def with_scales(model: LearnedModel, material: Material) -> LearnedModel:
     logarithms = (errors + _FLOOR * errors.mean(dim=0).clamp(min=LEAST_ERROR)).log()
 
     features = sizes_of(examples.inputs[:, : model.inputs.present_width])
-    moments = Moments.of(features, logarithms, examples.fold, form.members, examples.weights)
-    by_fold = moments.without_each_fold(moments.best_penalties())
-    left = moments.held_out_squares(by_fold).sum(dim=0) / moments.gram[:, -1, -1].sum()
+
+    def regressed(targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the weights, the constant's last, and the held-out mean squared error."""
+        moments = Moments.of(features, targets, examples.fold, form.members, examples.weights)
+        by_fold = moments.without_each_fold(moments.best_penalties())
+        left = moments.held_out_squares(by_fold).sum(dim=0) / moments.gram[:, -1, -1].sum()
+        return by_fold.mean(dim=0), left
+
+    weights, left = regressed(logarithms)
     varies = left < (1 - _LEAST_SHARE) * logarithms.var(dim=0)
     if not varies.any():
         return model
-    slopes = by_fold.mean(dim=0)[:-1] * varies
+    # The floor has flattened the slopes. Fisher scoring of the errors' likelihood undoes that.
+    for _ in range(_SCORING_STEPS):
+        log_scales = features @ weights[:-1] + weights[-1]
+        surprises = (errors / log_scales.exp()).clamp(max=_OUTLYING) - 1
+        weights = regressed(log_scales + surprises)[0]
+    slopes = weights[:-1] * varies
     mean_errors = (errors / (features @ slopes).exp()).mean(dim=0)
     scales = Scales(slopes, mean_errors.clamp(min=1e-30).log())
     return replace(model, moves=replace(model.moves, predictor=replace(form, scales=scales)))
