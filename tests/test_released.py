@@ -55,7 +55,8 @@ def breaks(released, current):
 @pytest.mark.parametrize("part", ["names", "flags"])
 def test_every_released_name_argument_and_flag_is_kept(part, release):
     current, released = getattr(surface, part)(), pinned(f"surface-{release}")[part]
-    released = {name: [CHANGED.get(x, x) for x in old] for name, old in released.items()}
+    for name in released.keys() - {"tdformer.Result"}:  # its `history` is no option
+        released[name] = [CHANGED.get(x, x) for x in released[name]]
     assert [name for name, old in released.items() if breaks(old, current.get(name))] == []
 
 

@@ -20,6 +20,7 @@ from tdformer.logs.columns import Floats, Integers
 from tdformer.settings.thresholds import SUSPECT
 
 _WRONG_FORM = 0.1  # of a start's usual gain, which all members may miss alike
+_WRONG_FORMS = 0.3  # the same, where the amount is approximated too, from what the log shows of it
 _LEAST_PRECISION = 1.0  # an action's effect must be known to within one step's noise
 _GOOD_PRECISION = 0.1
 
@@ -31,15 +32,16 @@ def replayed_score(along: AlongTheLog, followed: Followed) -> Score:
     scores = []
     for amount, returns in enumerate(followed.returns.T):
         bias: Bias = {"members": _jackknife(followed.members[:, amount])}
+        wrong = _WRONG_FORM if fit.process.model.knows_exactly(amount) else _WRONG_FORMS
         if fit.log.given is None:
             terms = _terms(fit, returns)
             gains = returns.reshape(-1, len(logged)).mean(axis=0) - logged[:, amount]
             size = math.copysign(np.square(gains).mean() ** 0.5, gains.mean())
-            bias["form"] = np.array([_WRONG_FORM * size])
+            bias["form"] = np.array([wrong * size])
         else:
             terms = _terms(fit, np.full(len(fit.process.logged_starts), returns.mean()))
             bias["rollouts"] = 2 * (returns - returns.mean()) / len(returns)
-            bias["form"] = np.array([_WRONG_FORM * returns.mean()])
+            bias["form"] = np.array([wrong * returns.mean()])
         diagnostics = Diagnostics(
             uncovered=1.0 if dither else followed.outside,
             unfamiliar=0.0 if fit.log.given is None else fit.shares_unknown[1],

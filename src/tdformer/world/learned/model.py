@@ -91,6 +91,11 @@ class LearnedModel(Model):
         """Tell whether it has lags or exogenous columns, so that the state alone does not do."""
         return bool(self.inputs.lags) or len(self.moves.columns.exogenous) > 0
 
+    def knows_exactly(self, amount: int) -> bool:
+        """Tell whether a formula or exact terms give that amount."""
+        terms = self.terms[amount] if self.terms else None
+        return bool(self.formulas and self.formulas[amount]) or bool(terms and terms.is_exact)
+
     def along(self, steps: Steps, replays: bool = False) -> "LearnedModel":
         """Return the model whose runs follow those steps in time, from the rows where they start.
 
