@@ -5,8 +5,7 @@ the true values. A large gain is over a quarter of the spread. A wrong sign is o
 """
 
 import argparse
-from functools import partial
-from itertools import product
+from itertools import chain, product
 
 import numpy as np
 from joblib import Parallel, delayed
@@ -15,7 +14,7 @@ from benchmarks.cache import Arrays
 from benchmarks.large_logs import alone
 from benchmarks.plants.cases import CASES
 from benchmarks.plants.problems import Problem, case, generated
-from benchmarks.plants.scoring import BASELINES, gain_error, measured, tdformer_answers
+from benchmarks.plants.scoring import BASELINES, measured, timed_case
 from benchmarks.tables import print_header, print_row
 
 FIRST_PUBLISHED = 2000
@@ -62,17 +61,15 @@ def report(problems: list[Problem], quick: bool, run: str | None, workers: int) 
     print(f"Largest standard error of a truth: {noise:.3f} of its spread")
 
 
-def print_times(problems: list[Problem], beside: str | None) -> None:
+def print_times(names: list[str], beside: str | None) -> None:
     """Time each `compare` in a process of its own, by default and with `quick`."""
     sources = [None, beside] if beside else [None]
     print_header("Log", "quick", *("Seconds", "Error") * len(sources))
-    for problem, quick in product(problems, (False, True)):
-        cells = []
-        for source in sources:
-            answers = alone(partial(tdformer_answers, quick=quick), problem, source=source)
-            error = gain_error(answers["values"], problem.truth)
-            cells += [f"{answers['seconds']:.1f}", f"{error:.3f}"]
-        print_row(problem.name, quick, *cells)
+    for name, quick in product(names, (False, True)):
+        runs = [
+            alone(timed_case, name, FIRST_PUBLISHED, quick, source=source) for source in sources
+        ]
+        print_row(name, quick, *chain(*runs))
 
 
 def main() -> None:
@@ -92,7 +89,7 @@ def main() -> None:
     timed.add_argument("--beside", metavar="SRC", help="another version's source, to time too")
     arguments = parser.parse_args()
     if arguments.part == "times":
-        print_times([case(name, FIRST_PUBLISHED) for name in arguments.only], arguments.beside)
+        print_times(arguments.only, arguments.beside)
         return
 
     first = arguments.first

@@ -12,7 +12,7 @@ import numpy as np
 import tdformer
 from benchmarks.cache import Arrays, cached
 from benchmarks.plants.arx import arx_values
-from benchmarks.plants.problems import Problem
+from benchmarks.plants.problems import Problem, case
 from benchmarks.plants.simulation import GAMMA
 
 BASELINES = {"ARX": False, "Informed ARX": True}  # whether each is informed
@@ -112,3 +112,10 @@ def measured(problem: Problem, quick: bool = False, run: str | None = None) -> A
         values = arx_answers(problem, informed)["values"]
         scores[name] = np.array([gain_error(values, problem.truth)])
     return scores
+
+
+def timed_case(name: str, seed: int, quick: bool) -> list[str]:
+    """Return the seconds and the error of one case, as the cells of a table."""
+    problem = case(name, seed)
+    answers = tdformer_answers(problem, quick=quick)
+    return [f"{answers['seconds']:.1f}", f"{gain_error(answers['values'], problem.truth):.3f}"]
