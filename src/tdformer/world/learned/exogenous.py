@@ -10,7 +10,7 @@ from tdformer.world.steps import Steps
 
 _LEAST_RUN = 30  # steps in a typical run; shorter ones are no stretch of time to follow
 _MOST_ROWS = 20_000
-_MOST_COLUMNS = 40  # a wider state is an embedding, and no list of sensors
+_MOST_COLUMNS = 20  # among more, the linear test would miss the effect on some, such as a contact
 _MOSTLY = 0.98  # a clock may skip or be reset now and then
 _LEAST_CYCLES = 3
 _TOLERANCE = 1e-3  # of a column's range, for the rounding of a clock in a file
@@ -48,7 +48,13 @@ def exogenous_columns(steps: Steps, observed: int, actions: Tensor) -> Tensor:
     undecided = changes & ~found & ~has_rule
     if not 0 < undecided.sum() <= _MOST_COLUMNS:
         return found
-    forecasts = _Forecasts(now, after, actions[:_MOST_ROWS], known, found)
+    forecasts = _Forecasts(
+        now=steps.states[:, :observed],
+        after=steps.next_states[:, :observed],
+        actions=actions,
+        known=steps.steps_before,
+        is_clock=found,
+    )
     unaffected = undecided.clone()
     for column in undecided.nonzero()[:, 0].tolist():
         unaffected[column] = not forecasts.is_helped(column)
@@ -106,6 +112,7 @@ class _Forecasts:
         moves = ((after - now) / (after - now).std(dim=0, correction=0)).nan_to_num(0, 0, 0)
         action_lags = min(_ACTION_LAGS, int(known.max()) // 4, 128 // actions.shape[1])
         rows = (known >= max(action_lags, _STATE_LAGS)).nonzero()[:, 0]
+        rows = rows[:: len(rows) // _MOST_ROWS + 1]  # from all of the log, whose parts may differ
 
         of_columns = [levels[rows], *(moves[rows - lag] for lag in range(1, _STATE_LAGS + 1))]
         of_actions = [actions[rows - lag] for lag in range(action_lags + 1)]
@@ -133,6 +140,9 @@ class _Forecasts:
         alone = narrow.held_out_squares(narrow.without_each_fold(penalties))
         helped = wide.held_out_squares(wide.without_each_fold(wide.best_penalties(penalties)))
         gains = alone - helped
+        # One block far from the others can cost the wider forecast all that it gains elsewhere.
+        if (gains > _LARGE_GAIN * alone + 1e-6 * moments.squares).double().mean() > 0.5:
+            return True
         is_sure = gains.mean() > _SURE * gains.std() / _BLOCKS**0.5
         least = _LEAST_GAIN if is_sure else _LARGE_GAIN
         return bool(gains.sum() > least * alone.sum() + 1e-6 * moments.squares.sum())
