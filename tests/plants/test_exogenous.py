@@ -1,9 +1,13 @@
 """Weather, a tariff and an hour that wraps keep their logged course in rollouts."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
+import torch
 
 import tdformer
+from tdformer.world.learned import exogenous
 from tests.plants.simulators import GAMMA, Room, historian, thermostat, true_value
 
 pytestmark = pytest.mark.xdist_group("a heated room")
@@ -46,3 +50,23 @@ def test_they_are_found_and_the_hour_wraps(record):
 def test_naming_them_overrules_the_search(record, named, said):
     result = evaluated(record, thermostat(at_peak=17), exogenous=named)
     assert said in " ".join(result.assumptions)
+
+
+def test_a_column_that_actions_drive_only_late_in_a_log_is_not_exogenous(monkeypatch):
+    monkeypatch.setattr(exogenous, "_MOST_ROWS", 1000)
+    rng, rows = np.random.default_rng(0), 4000
+    actions, states = rng.normal(size=(rows, 1)), np.zeros((rows + 1, 3))
+    for t in range(rows):
+        gains = np.array([1, t >= 1000, 0])
+        states[t + 1] = 0.8 * states[t] + gains * actions[t] + 0.3 * rng.normal(size=3)
+    states, before = torch.from_numpy(states), torch.arange(rows)
+    steps = mock.MagicMock(
+        states=states[:-1],
+        next_states=states[1:],
+        follows=before > 0,
+        steps_before=before,
+        terminated=before < 0,
+    )
+    steps.__len__.return_value = rows
+    found = exogenous.exogenous_columns(steps, 3, torch.from_numpy(actions))
+    assert found.tolist() == [False, False, True]
