@@ -64,10 +64,7 @@ def steps_trained(monkeypatch):
 
 @pytest.fixture(scope="module")
 def fitted():
-    """Networks make its moves, since only they have weights to train on from."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Material, "suits_closed_form", lambda *_: False)
-        return tdformer.fit(steering(False, 40), GAMMA, quick=True)
+    return tdformer.fit(steering(False, 40), GAMMA, quick=True)
 
 
 @pytest.mark.xdist_group("fitted")
@@ -110,10 +107,11 @@ def test_threads_get_the_answers_of_one_thread(fitted):
     assert [x.to_dict() for x in together] == [fitted.evaluate(x).to_dict() for x in policies]
 
 
-@pytest.mark.xdist_group("fitted")
-def test_an_update_trains_on_briefly_and_leaves_the_first_as_it_was(
-    fitted, steps_trained, tmp_path
-):
+def test_an_update_trains_on_briefly_and_leaves_the_first_as_it_was(steps_trained, tmp_path):
+    with pytest.MonkeyPatch.context() as patch:  # only networks have weights to train on from
+        patch.setattr(Material, "suits_closed_form", lambda *_: False)
+        fitted = tdformer.fit(steering(False, 40), GAMMA, quick=True)
+    steps_trained.clear()
     before = fitted.evaluate(damping)
     updated = fitted.update(steering(False, 4, seed=1))
     assert 0 < dict(steps_trained)["dynamics"] < 60
