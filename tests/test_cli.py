@@ -99,14 +99,7 @@ def test_help_does_not_import_torch():
 
 def test_the_demo_brackets_the_simulated_truth(run):
     answer = json.loads(run("demo", "--json").out)
-    results = answer["comparison"]["results"]
-    unwarned = [name for name, result in results.items() if result["warnings"] == []]
-    of_no_warning = {
-        f"comparison.results.{name}.warnings.{key}"
-        for name in unwarned
-        for key in ("code", "message")
-    }
-    assert lost_keys("demo", paths(answer)) <= of_no_warning
+    assert lost_keys("demo", paths(answer)) == set()
     assert answer["status"] == "ok"
     assert answer["interval"][0] < answer["truth"] < answer["interval"][1]
     assert answer["comparison"]["best"] == max(answer["truths"], key=answer["truths"].get)

@@ -80,7 +80,13 @@ class Material:
         return _MEMBERS_IF_LARGE if self.is_large else self.spaces.folds
 
     def suits_closed_form(self, most_inputs: int) -> bool:
-        """Tell whether there are numbers to predict, and enough steps for each input's weight."""
+        """Tell whether there are numbers to predict, and enough steps for each input's weight.
+
+        Where episodes terminate, values hang on rare states near an end. Only networks show by
+        their disagreement that the log does not cover those.
+        """
+        if self.steps.terminated.any():
+            return False
         width = self.inputs.width
         has_rows = len(self.going_on) >= _LEAST_ROWS_PER_INPUT * (width + 1)
         has_folds = len(self.steps.fold[self.going_on].unique()) > 1
