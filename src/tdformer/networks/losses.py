@@ -12,7 +12,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-LEAST_ERROR = 0.01  # in standard deviations; an output that exact gets no more effort
+from tdformer.settings.thresholds import LEAST_ERROR
 
 
 class Loss(Protocol):

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
+from tdformer.settings.thresholds import LEAST_EXAMPLES
+
 FEW_VALUES = 8  # a column with no more is a flag or a level, and has no values between
-LEAST_EXAMPLES = 3  # one or two may be chance
 LINK_ERRORS = 4.5  # standard errors of a correlation; chance passes that for 1% of 400 columns
 _FORGETFUL = 0.3  # a column that loses less than this in a step is learned as a change
 _THINNEST = 3e-3  # of the largest principal variance: a direction that only repeats others

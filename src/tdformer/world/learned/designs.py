@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tdformer.logs.trajectories import FEW_RUNS
-from tdformer.networks.losses import LEAST_ERROR
+from tdformer.settings.thresholds import LEAST_ERROR
 from tdformer.world.learned.closed_form import Attention, Bends, ClosedForm, Walls, constant_outputs
 from tdformer.world.learned.examples import Examples
 from tdformer.world.learned.exogenous import copies_action

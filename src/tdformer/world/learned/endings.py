@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tdformer.networks.ensemble import Ensemble
 from tdformer.networks.losses import RareEventLoss
-from tdformer.world.learned.columns import LEAST_EXAMPLES
+from tdformer.settings.thresholds import LEAST_EXAMPLES
 from tdformer.world.learned.examples import Examples, Teacher
 from tdformer.world.learned.inputs import mixed
 

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from tdformer.logs.columns.states import StateSchema
 from tdformer.logs.formulas.formula import Formula
-from tdformer.networks.losses import LEAST_ERROR
+from tdformer.settings.thresholds import LEAST_ERROR
 from tdformer.support.devices import CPU
 from tdformer.transitions.actions import ActionSpace
 from tdformer.transitions.scaling import Scaler

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from tdformer.networks.ensemble import Ensemble
-from tdformer.networks.losses import LEAST_ERROR, CrossEntropy, at_rows
+from tdformer.networks.losses import CrossEntropy, at_rows
+from tdformer.settings.thresholds import LEAST_ERROR
 from tdformer.world.learned.closed_form import ClosedForm
 from tdformer.world.learned.columns import Columns
 

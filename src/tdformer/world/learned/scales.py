@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from tdformer.networks.losses import LEAST_ERROR
+from tdformer.settings.thresholds import LEAST_ERROR
 from tdformer.world.learned.closed_form import ClosedForm, Scales, sizes_of
 from tdformer.world.learned.material import Material
 from tdformer.world.learned.model import LearnedModel
