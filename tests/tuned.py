@@ -34,10 +34,14 @@ class Tuned:
         return compare_with(self._settings(gamma, options), log, policies, **options)
 
     def fit(self, log, gamma, **options):
-        return Evaluator._of(log, self._settings(gamma, options), **options)._prepared()
+        return self.unprepared(log, gamma, **options)._prepared()
 
-    def improve(self, log, gamma):
-        return Evaluator._of(log, self._settings(gamma, {})).improve()
+    def unprepared(self, log, gamma, **options):
+        """Return an evaluator that has fitted nothing yet."""
+        return Evaluator._of(log, self._settings(gamma, options), **options)
+
+    def improve(self, log, gamma, **options):
+        return self.unprepared(log, gamma, **options).improve()
 
     def _settings(self, gamma, options):
         """It takes those that are settings out of the options."""

@@ -122,7 +122,7 @@ class Endings:
             logits += mixed(self.network(inputs), mixture)[:, 0]
         chances = logits.sigmoid_()
         for limit in reversed(self.limits):  # the first that is passed decides
-            chances.masked_fill_(limit.passed(expected), limit.share)
+            chances = chances.masked_fill(limit.passed(expected), limit.share)
         return chances
 
 

@@ -9,11 +9,13 @@ from torch import Tensor
 from tdformer.logs.columns.states import StateSchema
 from tdformer.logs.formulas.formula import Formula
 from tdformer.networks.ensemble import Ensemble
+from tdformer.transitions.actions import ContinuousActions
 from tdformer.transitions.scaling import Warp
 from tdformer.world.base import ALL_MEMBERS, Model, ModelState, Starts, Step
 from tdformer.world.learned.amounts import Payments
 from tdformer.world.learned.closed_form import ClosedForm
 from tdformer.world.learned.endings import Endings
+from tdformer.world.learned.gradients import advanced, formula_with_slopes
 from tdformer.world.learned.inputs import Inputs, mixed, with_move
 from tdformer.world.learned.moves import Moves, Outputs
 from tdformer.world.learned.script import Misses, Script, following_lines
@@ -47,6 +49,8 @@ class LearnedModel(Model):
 
     Only the latest observation in a state moves as it has learned. Any history and clocks there
     follow by the `schema`. Moves are in warped columns, in which no outlier dominates.
+
+    A step passes gradients back to continuous actions, so that a policy can be trained through it.
 
     Attributes:
         low, high: the range of the logged observations.
@@ -178,9 +182,17 @@ class LearnedModel(Model):
                 exact[:, amount] = terms(readings, extrapolating=self.script is not None)
         for amount, formula in enumerate(self.formulas):
             if formula:
-                as_logged = self.inputs.actions.as_logged(actions)
-                exact[:, amount] = torch.tensor(formula.of(self.schema, states.numpy(), as_logged))
+                exact[:, amount] = self._by_formula(formula, states, actions)
         return exact
+
+    def _by_formula(self, formula: Formula, states: Tensor, actions: Tensor) -> Tensor:
+        space = self.inputs.actions
+        if not actions.requires_grad:
+            return torch.tensor(formula.of(self.schema, states.numpy(), space.as_logged(actions)))
+        assert isinstance(space, ContinuousActions)
+        low, high = self._warp.undone(torch.stack([self.low, self.high]))
+        sizes = torch.cat([high - low, space.spread])
+        return formula_with_slopes(formula, self.schema, states, actions, sizes)
 
     def _predicted(self, inputs: Tensor) -> Tensor:
         """Return the members' outputs, (members, N, outputs), on the CPU."""
@@ -215,8 +227,7 @@ class LearnedModel(Model):
     def _advanced(self, state: LearnedState, actions: Tensor, after: Tensor) -> LearnedState:
         observations = self._warp.undone(after)
         if state.observations.shape != observations.shape:
-            states = self.schema.advanced(state.observations.numpy(), observations.numpy())
-            observations = torch.from_numpy(states)
+            observations = advanced(self.schema, state.observations, observations)
         return LearnedState(
             observations=observations,
             past=self.inputs.past_after(state.past, state.observations, actions, observations),

@@ -159,7 +159,8 @@ class Moves:
         location, _, logits = Outputs.split(each_member, self.columns)
         answers = torch.cat([location, *(x - x.mean(dim=2, keepdim=True) for x in logits)], dim=2)
         gaps = answers.sub_(answers.mean(dim=0))
-        return gaps.square_().sum(dim=0).sum(dim=1).sqrt_()
+        # The root has no gradient at 0.
+        return gaps.square_().sum(dim=0).sum(dim=1).clamp_(min=1e-30).sqrt_()
 
     def _drawn_labels(self, outputs: Outputs, now: Tensor, rows: Tensor) -> list[Tensor]:
         assert self.noise

@@ -4,6 +4,7 @@ A logged reward is often such a formula that nobody wrote down. Once it is recov
 beyond the logged range too, where another controller may well go and a network would guess.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -66,10 +67,9 @@ def readings_of(now: Tensor, actions: Tensor, after: Tensor, action_changes: Ten
 
 def evaluated(terms: tuple[Term, ...], readings: Tensor) -> Tensor:
     """Return the value of each term, (N, terms)."""
-    columns = readings.new_ones(len(terms), len(readings))
-    for column, term in zip(columns, terms, strict=True):
-        for factor in term:
-            column *= factor(readings)
+    columns = readings.new_empty(len(terms), len(readings))
+    for place, term in enumerate(terms):
+        columns[place] = math.prod(factor(readings) for factor in term)
     return columns.T
 
 
