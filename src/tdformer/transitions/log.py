@@ -54,6 +54,7 @@ class Request:
             this log's labels too.
         weight_unit: that of the earlier logs, so that all sample weights are on one scale.
         cutting: that of an earlier log or of a whole one, which this one gets too.
+        exogenous: the places of those columns, as a whole log shows them.
         for_memory: policies with memory are to be valued, which only a learned model rolls out.
     """
 
@@ -64,6 +65,7 @@ class Request:
     schema: StateSchema | None = None
     stretch: int = STRETCH
     weight_unit: float | None = None
+    exogenous: tuple[int, ...] | None = None
     for_memory: bool = False
     cutting: Cutting | None = None
 

@@ -50,7 +50,9 @@ def replayed_score(along: AlongTheLog, followed: Followed) -> Score:
             extrapolates=amount == 0 and any(fit.process.model.terms[:1]),
             state_values=returns,
         )
-        scores.append(Score("model", terms, diagnostics, bias, assumes=MARKOV))
+        toward_worse = 1 if fit.log.is_cost else -1
+        lean = 0.0 if amount else toward_worse * followed.unseen_penalty
+        scores.append(Score("model", terms, diagnostics, bias, lean=lean, assumes=MARKOV))
     return Score.of_amounts(
         scores, partial(_distribution, *_labels(fit, len(returns)), followed.returns[:, 0])
     )

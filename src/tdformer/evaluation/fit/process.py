@@ -17,13 +17,14 @@ from tdformer.transitions.batch import Batch
 from tdformer.transitions.log import Passes
 from tdformer.values.groundwork import Groundwork
 from tdformer.world.base import Starts
+from tdformer.world.learned.envelope import Envelope
 from tdformer.world.learned.examples import Effort
 from tdformer.world.learned.excitation import Excitation
 from tdformer.world.learned.fitting import fit_learned
 from tdformer.world.learned.inputs import Lags
 from tdformer.world.learned.material import Material, Spaces
 from tdformer.world.learned.model import LearnedModel
-from tdformer.world.learned.responses import dead_time
+from tdformer.world.learned.responses import dead_time, responding_columns
 from tdformer.world.learned.script import nearest_rows
 from tdformer.world.steps import Steps
 
@@ -153,6 +154,24 @@ class Process:
         """Return how much continuous actions vary given the state."""
         return None if self.material.spaces.actions.labels else Excitation.of(self.material)
 
+    def unseen_penalties(self, states: Tensor) -> Tensor:
+        """Return what those states may cost beyond their learned reward, (N,).
+
+        A penalty that the log never met may begin right at its envelope. It is taken to grow with
+        the square of the distance, to one deviation of the reward at one width. A formula
+        leaves nothing unseen.
+        """
+        if self.material.spaces.formulas[0]:
+            return states.new_zeros(len(states))
+        deviation = self.material.steps.amounts[:, 0].std(correction=0)
+        return deviation * self._envelope.distance(states).square()
+
+    @cached_property
+    def _envelope(self) -> Envelope:
+        material = self.material
+        columns = responding_columns(material)
+        return Envelope.of(material.steps.states, columns, material.columns.exogenous)
+
     @cached_property
     def dead_time(self) -> int | None:
         """Return the steps that pass in the model before an action has a notable effect."""
@@ -177,6 +196,7 @@ class Process:
     def material(self) -> Material:
         log = self.ground.log
         history = self.ground.settings.history
+        exogenous = self.ground.request.exogenous
         assert log.actions
         spaces = Spaces(
             schema=log.schema,
@@ -184,7 +204,7 @@ class Process:
             actions=log.actions,
             has_ids=log.has_ids,
             folds=FOLDS,
-            exogenous=self.uncut.exogenous,
+            exogenous=self.uncut.exogenous if exogenous is None else exogenous,
             # The state has the earlier observations of a `history` already.
             lags=None if history is None else Lags(actions=history - 1),
             formulas=tuple(map(self.uncut.formulas.get, range(log.amounts))),

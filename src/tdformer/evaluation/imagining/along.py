@@ -19,7 +19,6 @@ from tdformer.world.base import ALL_MEMBERS, Starts
 from tdformer.world.learned.model import LearnedModel
 from tdformer.world.learned.script import following_lines, nearest_rows
 
-_STARTS_PER_MEMBER = 5  # each member follows one start in this many
 _LIKE_STARTS = 0.05  # of the logged starts: the share among which a given state finds its likest
 _STREAM = 24
 
@@ -33,12 +32,14 @@ class Followed:
         members: how far each member's mean return is from that of all, (members, amounts).
         first_actions: what the policy did at each start.
         outside: the discounted share of the steps that were far out of the log's range.
+        unseen_penalty: what its states may cost beyond their reward, if that was learned.
     """
 
     returns: Floats
     members: Floats
     first_actions: Floats
     outside: float
+    unseen_penalty: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +47,7 @@ class AlongTheLog:
     """From logged starts, rollouts meet the log's own disturbances. Others draw their noise."""
 
     fit: Fit
+    starts_per_member: int = 5  # each member follows one start in this many
 
     @cached_property
     def starts(self) -> Starts:
@@ -108,11 +110,13 @@ class AlongTheLog:
         )
         of_members = returns[count:].reshape(members, -1, returns.shape[1]).mean(axis=1)
         is_mean = record.run < count
+        penalties = self.fit.process.unseen_penalties(torch.from_numpy(record.states[is_mean]))
         return Followed(
             returns=returns[:count],
             members=of_members - of_members.mean(axis=0),
             first_actions=record.actions[:count],
             outside=float(np.average(record.left_range[is_mean], weights=weights[is_mean])),
+            unseen_penalty=float(weights[is_mean] @ penalties.numpy()) / count,
         )
 
     @cached_property
@@ -132,7 +136,7 @@ class AlongTheLog:
     def _runs(self) -> Runs:
         """The mean's runs come first. All members then follow the same few starts and noise."""
         count, members = len(self.starts), self._model.members
-        shared: Integers = np.arange(0, count, _STARTS_PER_MEMBER)
+        shared: Integers = np.arange(0, count, self.starts_per_member)
         origin = np.concatenate([np.arange(count), np.tile(shared, members)])
         return Runs(
             origin=origin,

@@ -22,7 +22,7 @@ def dead_time(model: LearnedModel, material: Material) -> int | None:
     """
     ahead = min(model.inputs.lags.actions + _STEPS_PAST_THE_LAGS, material.typical_run // 2)
     rows = material.forecast_starts(max(ahead, 1), range(material.spaces.folds), _PULSES)
-    columns = _responding_columns(material)
+    columns = responding_columns(material)
     if not (ahead and len(rows) and len(columns)):
         return None
     rows = _apart(rows, ahead)
@@ -39,7 +39,7 @@ def dead_time(model: LearnedModel, material: Material) -> int | None:
     return min(delays, default=None)
 
 
-def _responding_columns(material: Material) -> Tensor:
+def responding_columns(material: Material) -> Tensor:
     """Return the learned columns, without any that only holds the last action."""
     steps, columns = material.steps, material.columns.learned.columns
     actions = material.spaces.actions.standardised(steps.actions)
