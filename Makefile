@@ -46,6 +46,8 @@ benchmarks: .venv/installed test-peers
 	$(BIN)/python -m benchmarks.plants generated
 	$(BIN)/python -m benchmarks.plants cases
 	$(BIN)/python -m benchmarks.plants times
+	$(BIN)/python -m benchmarks.plants.tuning generated --count 20
+	$(BIN)/python -m benchmarks.plants.tuning cases
 	$(BIN)/python -m benchmarks.real_logs
 	$(BIN)/python -m benchmarks.generated --ablate
 	$(BIN)/python -m benchmarks.trust coverage --ablate > $(RESULTS)/trust.md

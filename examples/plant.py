@@ -35,7 +35,7 @@ def pi(kp, ki):
 
 
 def simulate(plants, phases):
-    """Run some plants through phases of (gains, dither, steps).
+    """Run some plants through phases of (controller, dither, steps).
 
     Return the historian's columns by name, each (steps, plants).
     """
@@ -43,12 +43,13 @@ def simulate(plants, phases):
     temp, setpoint, load = np.full(plants, 60.0), np.full(plants, 60.0), np.zeros(plants)
     valve = np.full(plants, 50.0)
     on_the_way = [valve] * DEAD_TIME
-    memory, rows = None, []
-    for gains, dither, steps in phases:
+    rows = []
+    for controller, dither, steps in phases:
+        memory = None
         for _ in range(steps):
             reading = temp + 0.05 * rng.normal(size=plants)
             row = {"temp": reading, "setpoint": setpoint, "last_valve": valve}
-            wanted, memory = pi(*gains)(row, memory)
+            wanted, memory = controller(row, memory)
             valve = np.clip(wanted + dither * rng.normal(size=plants), 0, 100)
             rows.append(row | {"valve": valve})
             on_the_way.append(valve)
@@ -60,7 +61,7 @@ def simulate(plants, phases):
 
 
 def write_historian(path, steps):
-    columns = simulate(plants=1, phases=[(LOGGED_GAINS, DITHER, steps)])
+    columns = simulate(plants=1, phases=[(pi(*LOGGED_GAINS), DITHER, steps)])
     rows = np.hstack(list(columns.values())).round(3).tolist()
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
@@ -69,35 +70,42 @@ def write_historian(path, steps):
             writer.writerow([datetime(2025, 1, 6) + timedelta(seconds=SECONDS * step), *row])
 
 
-def true_error(gains, dither=0.0, steps=400):
-    """Return the discounted mean error once those gains take over from the logged ones."""
-    columns = simulate(plants=1000, phases=[(LOGGED_GAINS, DITHER, steps), (gains, dither, steps)])
-    errors = np.abs(columns["setpoint"] - columns["temp"])[steps:].mean(axis=1)
-    return np.average(errors, weights=GAMMA ** np.arange(steps))
-
-
-def main(steps):
+def historian_log(steps, **options):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "historian.csv"
         write_historian(path, steps)
-        log = tdformer.load(
+        return tdformer.load(
             path,
             state=["temp", "setpoint", "last_valve"],
             action="valve",
             cost="abs(setpoint - temp)",
+            **options,
         )
 
-    candidates = {f"kp {kp}, ki {ki}": (kp, ki) for kp, ki in CANDIDATES}
-    controllers = {name: pi(*gains) for name, gains in candidates.items()}
-    ranking = tdformer.compare(log, GAMMA, controllers)
-    print(ranking, end="\n\n")
-    print(*ranking.results[ranking.best].assumptions, sep="\n")
 
-    truths = {name: true_error(gains) for name, gains in candidates.items()}
-    truths["logged"] = true_error(LOGGED_GAINS, DITHER)
-    print(f"\n{'mean error in °C':<18}{'from the log':>14}{'simulated':>11}")
+def true_error(controller, dither=0.0, steps=400):
+    """Return the discounted mean error once a controller takes over from the logged one."""
+    phases = [(pi(*LOGGED_GAINS), DITHER, steps), (controller, dither, steps)]
+    columns = simulate(plants=1000, phases=phases)
+    errors = np.abs(columns["setpoint"] - columns["temp"])[steps:].mean(axis=1)
+    return np.average(errors, weights=GAMMA ** np.arange(steps))
+
+
+def print_errors(ranking, truths):
+    print(f"{'mean error in °C':<18}{'from the log':>14}{'simulated':>11}")
     for name, result in ranking.results.items():
         print(f"{name:<18}{result.per_step:>14.2f}{truths[name]:>11.2f}")
+
+
+def main(steps):
+    controllers = {f"kp {kp}, ki {ki}": pi(kp, ki) for kp, ki in CANDIDATES}
+    ranking = tdformer.compare(historian_log(steps), GAMMA, controllers)
+    print(ranking, end="\n\n")
+    print(*ranking.results[ranking.best].assumptions, sep="\n", end="\n\n")
+
+    truths = {name: true_error(controller) for name, controller in controllers.items()}
+    truths["logged"] = true_error(pi(*LOGGED_GAINS), DITHER)
+    print_errors(ranking, truths)
     return ranking, truths
 
 

@@ -78,6 +78,7 @@ CHECKS = {
     "reasoning": [lambda x: x.history.accuracy[1] == 1, lambda x: x.margins[1] < 0 < x.margins[0]],
     "results": [lambda x: holds_truth(x.result), lambda x: x.actor.weight[0, 0] < -1],
     "scale": [lambda x: holds_truth(x.result)],
+    "tuning": [lambda x: x.found.better and 0.8 < x.found.parameters["kp"] < 3],
 }
 
 
@@ -93,7 +94,7 @@ def example_files(tmp_path, monkeypatch):
     "page", [x for x in PAGES if snippets("python", [x])], ids=lambda x: x.stem
 )
 def test_python_snippets_compute_what_they_say(page):
-    if page.stem == "plants":
+    if page.stem in ("plants", "tuning"):
         runpy.run_path(str(ROOT / "examples/plant.py"))["write_historian"](
             Path("historian.csv"), 3000
         )

@@ -4,16 +4,20 @@ import runpy
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 @pytest.fixture
 def example(monkeypatch):
     def run(name, size):
         monkeypatch.setattr(sys, "argv", [name, str(size)])
+        monkeypatch.syspath_prepend(EXAMPLES)
         with torch.random.fork_rng():
-            return runpy.run_path(str(Path(__file__).parents[1] / f"examples/{name}.py"))
+            return runpy.run_path(str(EXAMPLES / f"{name}.py"))
 
     return run
 
@@ -45,3 +49,22 @@ def test_the_plant_demo_chooses_gains_that_are_truly_good(example):
     ranking, truths = example("plant", 0)["main"](3000)
     assert truths[ranking.best] < 1.05 * min(truths.values()) < truths["logged"]
     assert max(truths.values()) > 2 * truths["logged"]
+
+
+def test_the_pid_example_truly_cuts_the_error_within_its_limit(example):
+    script = example("pid", 0)
+    script["RANGES"].update(ti=(110, 110), td=(20, 20))  # one parameter is quicker to search
+    found, truths = script["main"](3000)
+    assert found.better
+    assert truths["improved"] < 0.7 * truths["logged"]
+
+
+def test_the_pid_controller_starts_without_a_bump_and_does_not_wind_up(example):
+    control = example("pid", 0)["pid"](kp=2, ti=100, td=30)
+    row = {"temp": np.array([50.0]), "setpoint": np.array([60.0]), "last_valve": np.array([37.0])}
+    valve, memory = control(row, None)
+    assert valve == pytest.approx(37 + 2 * 10 * 10 / 100)  # one step of the integral, and no more
+    for _ in range(500):
+        valve, memory = control(row | {"last_valve": valve}, memory)
+    assert valve == 100
+    assert control(row | {"last_valve": valve, "setpoint": np.array([49.0])}, memory)[0] < 80

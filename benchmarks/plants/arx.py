@@ -11,7 +11,7 @@ from itertools import product
 
 import numpy as np
 
-from benchmarks.plants.simulation import GAMMA, HORIZON, Plant, dithered, policies
+from benchmarks.plants.simulation import GAMMA, HORIZON, Controller, Plant, dithered, policies
 
 _ORDERS = (1, 2, 4, 8, 16)  # of states, and of actions
 _LONGEST = max(_ORDERS)
@@ -135,37 +135,56 @@ def fit(signals: Signals) -> Arx:
     return LeastSquares(signals, rows).solve(orders)
 
 
-def arx_values(
-    plant: Plant, observations: np.ndarray, actions: np.ndarray, informed: bool = False
-) -> np.ndarray:
-    """Return each policy's value in the fitted model, with common random numbers.
+class ClosedLoop:
+    """The fitted model, in which controllers are valued with common random numbers.
 
     Residuals are resampled by whole rows, and exogenous columns follow the log from each start.
     """
-    signals = Signals.of(plant, observations, actions, informed)
-    model = fit(signals)
-    width, k = len(signals.modelled), signals.actions
-    fitted = np.arange(_LONGEST, len(actions) - 1)
-    residuals = signals.values[fitted + 1, :width] - model.predict(signals.windows(fitted))
-    starts = np.arange(_START_EVERY // 2, len(actions), _START_EVERY)
 
-    values = []
-    for control, dither in policies(plant).values():
+    def __init__(
+        self, plant: Plant, observations: np.ndarray, actions: np.ndarray, informed: bool = False
+    ) -> None:
+        self.plant = plant
+        self.observations = observations
+        self.signals = Signals.of(plant, observations, actions, informed)
+        self.model = fit(self.signals)
+        fitted = np.arange(_LONGEST, len(actions) - 1)
+        following = self.signals.values[fitted + 1, : len(self.signals.modelled)]
+        self.residuals = following - self.model.predict(self.signals.windows(fitted))
+
+    def value(
+        self,
+        control: Controller,
+        dither: np.ndarray,
+        every: int = _START_EVERY,
+        steps: int = HORIZON,
+    ) -> float:
+        """Return the mean discounted reward, from one start in `every` rows."""
+        plant, signals, model = self.plant, self.signals, self.model
+        width, k = len(signals.modelled), signals.actions
+        length = len(self.observations)
         rng = np.random.default_rng(0)
-        rows, value = starts, 0.0
+        rows, value = np.arange(every // 2, length, every), 0.0
         windows = signals.windows(rows)[: max(model.orders)]
-        for step in range(HORIZON):
-            seen = observations[rows]
+        for step in range(steps):
+            seen = self.observations[rows]
             states = windows[0, :, :width]
             seen[:, signals.modelled] = signals.mean[:width] + signals.scale[:width] * states
             chosen = dithered(plant, control(seen), dither, rng)
             value += GAMMA**step * plant.reward(seen, chosen).mean()
             windows[0, :, -k:] = (chosen - signals.mean[-k:]) / signals.scale[-k:]
 
-            rows = np.where(rows + 1 < len(actions), rows + 1, rows + 1 - _REWIND)
+            rows = np.where(rows + 1 < length, rows + 1, rows + 1 - _REWIND)
             newest = signals.values[rows]
-            noise = residuals[rng.integers(len(residuals), size=len(rows))]
+            noise = self.residuals[rng.integers(len(self.residuals), size=len(rows))]
             newest[:, :width] = model.predict(windows) + noise
             windows = np.concatenate([newest[None], windows[:-1]])
-        values.append(value)
-    return np.array(values)
+        return value
+
+
+def arx_values(
+    plant: Plant, observations: np.ndarray, actions: np.ndarray, informed: bool = False
+) -> np.ndarray:
+    """Return each policy's value in the fitted model."""
+    loop = ClosedLoop(plant, observations, actions, informed)
+    return np.array([loop.value(*policy) for policy in policies(plant).values()])

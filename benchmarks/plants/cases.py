@@ -13,6 +13,8 @@ from benchmarks.plants.simulation import Controller
 PLANTS_FILE = Path(__file__).parents[3] / "shared/cases/plants.py"
 CASES = ("exchanger", "slow-exchanger", "building", "reactor")
 
+_PI_RANGES = {"kp": (0.2, 8), "ki": (0.01, 1)}
+_SCHEDULE_RANGES = {"day": (19, 25), "night": (14, 22), "start": (0, 7)}
 _SCHEDULES = {
     "cooler": {"day": 21.0},
     "warmer": {"day": 23.0},
@@ -39,6 +41,8 @@ class SharedPlant:
         self.dither = np.array([dither])
         self.incumbent = plant.incumbent
         self.candidates = candidates
+        self.family = plant.pi if hasattr(plant, "pi") else plant.schedule
+        self.ranges = _PI_RANGES if hasattr(plant, "pi") else _SCHEDULE_RANGES
         self._spare_rng = np.random.default_rng(0)
         self._some_state = plant.reset(1, self._spare_rng)
 

@@ -163,6 +163,8 @@ class GeneratedPlant:
                 name: self._pi(about(p) * caution * kp, about(i) * caution * ki)
                 for name, (p, i) in multiples.items()
             }
+            self.family = lambda p, i: self._pi(p * caution * kp, i * caution * ki)
+            self.ranges = {"p": (0.25, 6), "i": (0.25, 6)}
         elif self.parts["control"] == "proportional":
             dither = log_uniform(rng, 0.01, 0.04)
             forward = rng.uniform(0.4, 0.7)
@@ -175,6 +177,8 @@ class GeneratedPlant:
                 "firmer": self._proportional(about(2) * caution * kp, forward),
                 "tight": self._proportional(about(1.5) * kp, about(0.9)),
             }
+            self.family = lambda p, forward: self._proportional(p * caution * kp, forward)
+            self.ranges = {"p": (0.25, 6), "forward": (0, 1.5)}
         else:
             dither = log_uniform(rng, 0.015, 0.05)
             usual = {
@@ -194,6 +198,8 @@ class GeneratedPlant:
             }
             self.incumbent = self._schedule(**usual)
             self.candidates = {name: self._schedule(**usual | x) for name, x in changes.items()}
+            self.family = lambda **changed: self._schedule(**usual | changed)
+            self.ranges = {"margin": (-0.05, 0.12), "setback": (0, 0.25), "start": (0, 7)}
         self.dither = dither * (self.high - self.low)
 
     def _pi(self, kp: np.ndarray, ki: np.ndarray) -> Controller:

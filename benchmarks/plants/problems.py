@@ -42,11 +42,11 @@ class Problem:
 
     @cached_property
     def observations(self) -> np.ndarray:
-        return self.plant.observe(self._log)
+        return self.plant.observe(self.states)
 
     @property
     def actions(self) -> np.ndarray:
-        return self._log["actions"]
+        return self.states["actions"]
 
     @property
     def table(self) -> Arrays:
@@ -73,7 +73,7 @@ class Problem:
         return float(self._truth["noise"])
 
     @cached_property
-    def _log(self) -> Arrays:
+    def states(self) -> Arrays:
         """Return the full state at each row, and the actions."""
 
         def work() -> Arrays:
@@ -85,7 +85,7 @@ class Problem:
     @cached_property
     def _truth(self) -> Arrays:
         return cached(
-            f"plants-truth-{self.name}", lambda: true_values(self.plant, self._log, self.seed)
+            f"plants-truth-{self.name}", lambda: true_values(self.plant, self.states, self.seed)
         )
 
 

@@ -35,6 +35,8 @@ class Plant(Protocol):
     dither: np.ndarray  # the deviation of the noise on the incumbent's actions
     incumbent: Controller
     candidates: dict[str, Controller]
+    family: Callable[..., Controller]  # the incumbent's, to be tuned
+    ranges: dict[str, tuple[float, float]]  # of the family's parameters
 
     def reset(self, rng: Generator) -> Arrays:
         """Return the first state of one run."""
@@ -79,7 +81,12 @@ def spread_rows(rows: int, count: int, rng: Generator) -> np.ndarray:
 
 
 def replicate_values(
-    plant: Plant, control: Controller, dither: np.ndarray, states: Arrays, seed: list[int]
+    plant: Plant,
+    control: Controller,
+    dither: np.ndarray,
+    states: Arrays,
+    seed: list[int],
+    starts: int = _STARTS,
 ) -> np.ndarray:
     """Return independent, unbiased estimates of a mean value over the log's `states`.
 
@@ -88,7 +95,7 @@ def replicate_values(
     """
     rng = np.random.default_rng(seed)
     length = len(next(iter(states.values())))
-    rows = np.concatenate([spread_rows(length, _STARTS, rng) for _ in range(_REPLICATES)])
+    rows = np.concatenate([spread_rows(length, starts, rng) for _ in range(_REPLICATES)])
     state = {name: x[rows] for name, x in states.items()}
     values = np.zeros(_REPLICATES)
     for step in range(HORIZON):

@@ -7,7 +7,7 @@ from tdformer.support.messages import Caveat, InputError
 
 if TYPE_CHECKING:
     from tdformer.api.evaluator import Evaluator, load_evaluator
-    from tdformer.api.functions import compare, evaluate, fit, fit_model, improve
+    from tdformer.api.functions import compare, evaluate, fit, fit_model, improve, tune
     from tdformer.api.model.backtest import Backtest
     from tdformer.api.model.paths import Paths
     from tdformer.api.model.world_model import WorldModel
@@ -50,6 +50,7 @@ __all__ = [
     "load_result",
     "row_values",
     "scan",
+    "tune",
     "write_report",
 ]
 __version__ = "0.1.0"
@@ -81,6 +82,7 @@ _HOMES = {
     "load_result": "evaluation.results.result",
     "row_values": "api.rows",
     "scan": "logs.loading",
+    "tune": "api.functions",
     "write_report": "report.page",
 }
 

@@ -15,8 +15,11 @@ from tdformer.api.learned import restore_learning, store_learning
 from tdformer.api.model.subject import Subject
 from tdformer.api.model.world_model import WorldModel
 from tdformer.api.repeats import repeat_notes
+from tdformer.control.improving.halves import Halves
 from tdformer.control.improving.improvement import Improvement, improved
 from tdformer.control.improving.policy import target_of
+from tdformer.control.tuning.family import Family
+from tdformer.control.tuning.tuned import Tuner
 from tdformer.evaluation.estimators.scoring import prepare, valued
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.fit.learning import Learning
@@ -70,6 +73,7 @@ class Evaluator:
     _reread: Callable[[], MemoryPieces] | None = None  # for a log that is streamed from files
     _dealt: tuple[int, ...] = ()
     _fits: dict[bool, Fit] = field(default_factory=dict)  # with actions, and without
+    _tuners: list[Tuner] = field(default_factory=list)  # one, from the first search on
     _lock: Any = field(default_factory=RLock)
 
     def evaluate(
@@ -119,6 +123,23 @@ class Evaluator:
         with self._lock, full_precision():
             whole = keeping.with_flags(self._whole(), column_names(allowed))
             return improved(whole, self._asking("auto", confidence), allowed)
+
+    def tune(
+        self,
+        family: Callable[..., Any],
+        ranges: Mapping[str, tuple[float, float]],
+        *,
+        limits: Mapping[str, float] | None = None,
+        confidence: float | None = None,
+    ) -> Improvement:
+        """Search a controller's parameters. The first call fits a model to each half of the log."""
+        checked = Family.checked(family, ranges)
+        limits = checked_limits(limits)
+        settings = self._asking("auto", confidence)
+        with self._lock, full_precision():
+            if not self._tuners:
+                self._tuners.append(Tuner(Halves.of(self._whole(), settings, self._given)))
+            return self._tuners[0].tuned(checked, limits, settings)
 
     @property
     def model(self) -> WorldModel:

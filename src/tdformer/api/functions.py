@@ -1,6 +1,6 @@
 """`fit` and `fit_model`, and the functions that fit a log for one question."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -241,6 +241,51 @@ def improve(
     keep = column_names(allowed)
     log = log if isinstance(log, Evaluator) else read_whole(log, settings.frames, keep).log
     return Evaluator._of(log, settings).improve(allowed=allowed)
+
+
+def tune(
+    log: Any,
+    gamma: float,
+    family: Callable[..., Any],
+    ranges: Mapping[str, tuple[float, float]],
+    *,
+    limits: Mapping[str, float] | None = None,
+    horizon: int | None = None,
+    history: int | None = None,
+    confidence: float = 0.95,
+    quick: bool = False,
+    seed: int = 0,
+    device: Any = "cpu",
+    progress: bool = False,
+) -> Improvement:
+    """Search the parameters of your own controller on half of a log, and judge it on the rest.
+
+    The search keeps to what the log covers. A setting at which the controller fails is passed
+    over, with a note.
+
+    Args:
+        family: `family(**parameters)` is a policy, as for `evaluate`.
+        ranges: the (low, high) of each parameter, which is given to the family as a float. Equal
+            ends hold it there. Positive ends that are a factor of ten apart are searched by ratios.
+        limits: the most that each of those further outcomes may be, as for `compare`. Other
+            arguments are as for `evaluate`.
+
+    Returns:
+        An `Improvement`, whose `parameters` are the setting, and whose `policy` is the family's.
+    """
+    settings = Settings(
+        gamma=gamma,
+        horizon=horizon,
+        history=history,
+        confidence=confidence,
+        seed=seed,
+        device=usable_device(device, torch.float64),
+        progress=progress,
+        tuning=QUICK if quick else TUNING,
+    )
+    if not isinstance(log, Evaluator):
+        log = read_whole(with_outcomes(log, list(checked_limits(limits))), settings.frames).log
+    return Evaluator._of(log, settings).tune(family, ranges, limits=limits)
 
 
 def evaluate_with(

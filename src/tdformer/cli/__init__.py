@@ -14,6 +14,7 @@ from tdformer.cli.learning import learn
 from tdformer.cli.modelling import backtest, simulate
 from tdformer.cli.pretraining import pretrain
 from tdformer.cli.studying import study
+from tdformer.cli.tuning import tune
 from tdformer.support.messages import ClusterError, InputError, printable
 
 _NO_MEMORY = "There is not enough memory. Use fewer rows, state columns, tasks or seeds."
@@ -27,6 +28,7 @@ for command in (
     inspect,
     compare,
     improve,
+    tune,
     predict,
     simulate,
     backtest,

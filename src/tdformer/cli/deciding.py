@@ -9,7 +9,7 @@ import typer
 import tdformer
 from tdformer.cli import flags, printing
 from tdformer.cli.reading import LogFile, reads_a_log
-from tdformer.evaluation.results.display import comparison_lines, improvement_lines
+from tdformer.evaluation.results.display import comparison_lines
 from tdformer.support.files import writable_file, write_atomically
 from tdformer.support.messages import InputError, quoted
 from tdformer.support.progress import working
@@ -38,10 +38,7 @@ def compare(
     by: Annotated[
         str | None, typer.Option(help="Also by this column's value at the start, or auto.")
     ] = None,
-    limits: Annotated[
-        str | None,
-        typer.Option(help="The most that further outcomes may be.", metavar="NAME=MOST,..."),
-    ] = None,
+    limits: flags.Limits = None,
     risk: flags.Risk = None,
     estimator: flags.Estimator = "auto",
     horizon: flags.Horizon = None,
@@ -142,11 +139,7 @@ def improve(
     if onnx is not None:
         with working("Writing the network"):
             write_atomically(onnx, _as_onnx(found.policy))
-    if as_json:
-        typer.echo(json.dumps(found.to_dict(), allow_nan=False))
-    else:
-        printing.lines(improvement_lines(found))
-    printing.caveats_of(found.comparison)
+    printing.improvement(found, as_json)
     if found.gain is None:
         raise typer.Exit(1)
 

@@ -38,6 +38,9 @@ Scheduler = Annotated[
 Estimator = Annotated[
     str, typer.Option(help="For other policies: td, model, importance, doubly-robust, or auto.")
 ]
+Limits = Annotated[
+    str | None, typer.Option(help="The most that further outcomes may be.", metavar="NAME=MOST,...")
+]
 Device = Annotated[str, typer.Option(help="cpu, or a GPU such as cuda.")]
 
 

@@ -19,6 +19,7 @@ from tdformer.evaluation.results.display import (
 from tdformer.support.messages import Caveat, as_cell, printable
 
 if TYPE_CHECKING:
+    from tdformer.control.improving.improvement import Improvement
     from tdformer.evaluation.results.comparison import Comparison
     from tdformer.evaluation.results.result import Result
 
@@ -46,6 +47,16 @@ def comparison(found: "Comparison", as_json: bool, share: float | None) -> None:
     else:
         lines(comparison_lines(found, share=share))
     caveats_of(found, share)
+
+
+def improvement(found: "Improvement", as_json: bool) -> None:
+    if as_json:
+        typer.echo(json.dumps(found.to_dict(), allow_nan=False))
+    else:
+        lines(found._lines())
+    for note in found._notes:
+        aside("note", note)
+    caveats_of(found.comparison)
 
 
 def _risk(answer: "Result", share: float | None) -> dict[str, Any]:

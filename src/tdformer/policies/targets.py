@@ -223,7 +223,9 @@ class FunctionPolicy(Target):
         rng = self._settings.rng()
 
         def deviations(rows: NDArray[Any], calls: int) -> Tensor:
-            outputs = (policy(rows, rng) for _ in range(calls))
+            outputs = [policy(rows, rng).copy() for _ in range(calls)]
+            if all(np.array_equal(x, outputs[0]) for x in outputs):
+                outputs = outputs[:1]  # to read each would take longer than the calls
             means = torch.stack([self._actions.decisions(x, len(rows)).mean for x in outputs])
             return means - means[0]
 

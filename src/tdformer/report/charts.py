@@ -51,13 +51,13 @@ def intervals(results: Mapping[str, Result]) -> bytes:
         panel.set_xlim(
             max(every[0], answered.min() - margin), min(every[1], answered.max() + margin)
         )
-    panel.set_yticks(range(len(shown)), [_short(name, 22) for name in shown])
-    panel.set(xlabel=_measure(*shown.values()), ylim=(len(shown) - 0.3, -0.5))
+    panel.set_yticks(range(len(shown)), [short(name, 22) for name in shown])
+    panel.set(xlabel=measure(*shown.values()), ylim=(len(shown) - 0.3, -0.5))
     lines = {line.get_label(): line for line in panel.lines}
     names = [name for name in _COLOURS if name in lines]
     layout: dict[str, Any] = {"loc": "outside upper center", "ncols": 3, "frameon": False}
     figure.legend([lines[name] for name in names], names, fontsize="small", **layout)
-    return _finished(figure)
+    return finished(figure)
 
 
 def trade_off(results: Mapping[str, Result], outcome: str, limit: float | None) -> bytes:
@@ -68,15 +68,15 @@ def trade_off(results: Mapping[str, Result], outcome: str, limit: float | None) 
         if result.value is not None and result.interval and own.value is not None and own.interval:
             panel.plot(own.interval, [result.value] * 2, color=colour, lw=1, alpha=0.6)
             panel.plot([own.value] * 2, result.interval, color=colour, lw=1, alpha=0.6)
-            panel.plot(own.value, result.value, "o", color=colour, label=f" {_short(name, 18)}")
+            panel.plot(own.value, result.value, "o", color=colour, label=f" {short(name, 18)}")
     if limit is not None:
         panel.axvline(limit, color="#c0392b", lw=1, ls="--")
         panel.axvspan(limit, (ends := panel.get_xlim())[1], color="#c0392b", alpha=0.07, lw=0)
         panel.set_xlim(ends)
-    panel.set(xlabel=_short(outcome), ylabel=_measure(*results.values()))
+    panel.set(xlabel=short(outcome), ylabel=measure(*results.values()))
     if panel.get_legend_handles_labels()[0]:
         figure.legend(loc="outside right upper", frameon=False, fontsize="small", handletextpad=0)
-    return _finished(figure)
+    return finished(figure)
 
 
 def returns(each: dict[str, tuple[Risk, Distribution]], is_cost: bool) -> bytes:
@@ -94,10 +94,10 @@ def returns(each: dict[str, tuple[Risk, Distribution]], is_cost: bool) -> bytes:
             panel.stairs(
                 row + 0.85 * counts / every.max(), edges, baseline=row, fill=True, color=colour
             )
-    panel.set_yticks(np.arange(len(each)) + 0.3, [_short(name, 18) for name in reversed(each)])
+    panel.set_yticks(np.arange(len(each)) + 0.3, [short(name, 18) for name in reversed(each)])
     panel.tick_params(axis="y", length=0)
     panel.set(xlabel=f"an episode's {'cost' if is_cost else 'return'}", ylim=(0, len(each)))
-    return _finished(figure)
+    return finished(figure)
 
 
 def values_over_states(result: Result, columns: dict[str, np.ndarray], values: Floats) -> bytes:
@@ -105,25 +105,25 @@ def values_over_states(result: Result, columns: dict[str, np.ndarray], values: F
     figure, panel = _chart()
     shown = _thinned(len(values))
     (name, x), *second = [
-        (_short(name), _positions(panel, i, column)[shown])
+        (short(name), _positions(panel, i, column)[shown])
         for i, (name, column) in enumerate(columns.items())
     ]
     if second:
         points = panel.scatter(x, second[0][1], c=values[shown], s=9, linewidths=0)
-        figure.colorbar(points, label=_measure(result))
+        figure.colorbar(points, label=measure(result))
     else:
         panel.scatter(x, values[shown], s=12, linewidths=0)
-    panel.set(xlabel=name, ylabel=second[0][0] if second else _measure(result))
-    return _finished(figure)
+    panel.set(xlabel=name, ylabel=second[0][0] if second else measure(result))
+    return finished(figure)
 
 
 def along_episodes(result: Result, curves: dict[str, Floats]) -> bytes:
     figure, panel = _chart()
     for (label, values), style in zip(curves.items(), ("-", "--"), strict=False):
         panel.plot(values, style, label=label, marker="." if len(values) < 40 else "")
-    panel.set(xlabel="steps into the episode", ylabel=_measure(result))
+    panel.set(xlabel="steps into the episode", ylabel=measure(result))
     panel.legend(frameon=False)
-    return _finished(figure)
+    return finished(figure)
 
 
 def predicted_against_realised(result: Result, predicted: Floats, realised: Floats) -> bytes:
@@ -137,10 +137,10 @@ def predicted_against_realised(result: Result, predicted: Floats, realised: Floa
     total = "cost" if result.lower_is_better else "return"
     panel.set(xlabel=f"predicted {total}", ylabel=f"realised {total}")
     panel.legend(frameon=False)
-    return _finished(figure)
+    return finished(figure)
 
 
-def _measure(result: Result, *_: Result) -> str:
+def measure(result: Result, *_: Result) -> str:
     return "cost (lower is better)" if result.lower_is_better else "value"
 
 
@@ -157,7 +157,7 @@ def _positions(panel: Axes, axis: int, column: np.ndarray) -> np.ndarray:
     ticks = np.arange(len(labels))[:: len(labels) // 10 + 1]
     style: dict[str, Any] = {"rotation": 30, "ha": "right"} if axis == 0 else {}
     (panel.xaxis, panel.yaxis)[axis].set_ticks(
-        ticks, [_short(labels[i], 14) for i in ticks], **style
+        ticks, [short(labels[i], 14) for i in ticks], **style
     )
     return places
 
@@ -166,12 +166,12 @@ def _thinned(count: int) -> np.ndarray:
     return np.random.default_rng(0).permutation(count)[:_POINTS]
 
 
-def _short(text: str, most: int = 40) -> str:
+def short(text: str, most: int = 40) -> str:
     text = printable(text)
     return text if len(text) <= most else text[: most - 1] + "…"
 
 
-def _finished(figure: Figure) -> bytes:
+def finished(figure: Figure) -> bytes:
     """A user's text is no mathematics, and a letter that the font lacks is no fault."""
     for text in figure.findobj(Text):
         text.set(parse_math=False, usetex=False)

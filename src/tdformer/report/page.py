@@ -10,6 +10,8 @@ import numpy as np
 
 import tdformer
 from tdformer.api.rows import explanation_of, log_of, state_values
+from tdformer.control.improving.improvement import Improvement
+from tdformer.control.tuning.tuned import Tuned
 from tdformer.evaluation.results.comparison import LOGGED, Comparison
 from tdformer.evaluation.results.display import (
     further_warnings,
@@ -21,6 +23,7 @@ from tdformer.evaluation.results.result import Result
 from tdformer.logs.streaming.pieces import MemoryPieces
 from tdformer.report import charts
 from tdformer.report.departures import departures
+from tdformer.report.tuning import search_chart
 from tdformer.support.files import writable_file, write_atomically
 from tdformer.support.messages import InputError, printable
 
@@ -29,10 +32,18 @@ _COLUMNS_SHOWN, _POLICIES_SHOWN, _OUTCOMES_SHOWN = 12, 6, 6
 _WORST_SHARE = 0.1
 
 
-def write_report(answer: Result | Comparison, log: Any, path: str | os.PathLike[str]) -> None:
-    """Write a page on a result or a comparison. It shows parts of the log that they came from."""
+def write_report(
+    answer: Result | Comparison | Improvement, log: Any, path: str | os.PathLike[str]
+) -> None:
+    """Write a page on an answer. It shows parts of the log that this came from."""
+    tuned = answer if isinstance(answer, Tuned) else None
+    if isinstance(answer, Improvement):
+        answer = answer.comparison
     if not isinstance(answer, Result | Comparison):
-        raise InputError(f"A {type(answer).__name__} has no report. Give a Result or a Comparison.")
+        raise InputError(
+            f"A {type(answer).__name__} has no report. Give a Result, a Comparison or an "
+            "Improvement."
+        )
     name = "" if isinstance(answer, Result) else answer.best or next(iter(answer.results))
     shown = answer if isinstance(answer, Result) else answer.results[name]
     pieces = log_of(shown, log)
@@ -44,6 +55,8 @@ def write_report(answer: Result | Comparison, log: Any, path: str | os.PathLike[
         "logged": LOGGED,
         "version": tdformer.__version__,
         "paid": "cost" if shown.lower_is_better else "reward",
+        "tuned": tuned,
+        "search_chart": tuned and search_chart(tuned),
     }
     if shown.status != "failed":
         results = {"": answer} if isinstance(answer, Result) else _as_judged(answer)

@@ -38,7 +38,9 @@ class Tuning:
     rollout_work: float = 5e8  # steps times weights, for one policy: under a second
     rollouts: tuple[int, int] = (300, 6000)  # the least and the most
     logged_starts: int = 1000  # at most, for rollouts along the log
+    trial_runs: int = 128  # of each setting in `tune`; with shared noise, more hardly move the best
     last_discount: float = 0.02  # the rest of a return is that step's reward, kept up
+    longest_warm_up: int | None = None  # steps before a start that a policy with memory is shown
     imagined_tokens: int = 6000  # that join TD's context; several for each centre
 
     # Of the continuous actions that a greedy policy finds best; the very best is extreme
@@ -63,6 +65,7 @@ QUICK = replace(
     rollouts=(200, 6000),
     rollout_work=2e8,
     logged_starts=400,
+    trial_runs=64,
     last_discount=0.05,
     centres=400,
     action_centres=500,

@@ -1,47 +1,42 @@
 """`improve` makes candidates from half of a log, and the other half chooses and judges."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tdformer.control.improving.candidates import CLONE, candidates
-from tdformer.control.improving.policy import Greedy, Policy, as_mask
-from tdformer.evaluation.fit.fit import Fit
+from tdformer.control.improving.halves import Halves
+from tdformer.control.improving.policy import Greedy, as_mask
 from tdformer.evaluation.infer.conditions import all_hold, rule
 from tdformer.evaluation.infer.ranking import Difference
 from tdformer.evaluation.results.comparison import LOGGED, Comparison, compared
-from tdformer.evaluation.results.display import (
-    improvement_lines,
-    results_table,
-    verdict_on,
-    warning_lines,
-)
+from tdformer.evaluation.results.display import gain_lines, results_table, warning_lines
 from tdformer.evaluation.results.steps import SampledSteps
 from tdformer.logs.streaming.pieces import MemoryPieces
 from tdformer.policies.targets import LoggingPolicy, column_names
 from tdformer.settings.arguments import Settings
-from tdformer.support.messages import InputError, option
-from tdformer.transitions.log import Request
 
-_IMPROVED, _RULE_LINES = "improved", 6
-_LEAST_GROUPS = 4  # each half needs two for an interval
-_BLOCKS = 4  # of a long run, so that each half has some of its beginning and of its end
+IMPROVED = "improved"
+_RULE_LINES = 6
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Improvement:
-    """An improvement is the outcome of `improve`.
+    """An improvement is the outcome of `improve` or `tune`.
 
-    All but the policy comes from episodes that did not train it.
+    All but the policy comes from episodes that had no part in making it.
 
     Attributes:
+        policy: a `Policy` from `improve`, and from `tune` the family's own.
         comparison: of "improved" with "logged", with the warnings of each.
+        parameters: the setting that `tune` found. `improve` has none.
     """
 
-    policy: Policy
+    policy: Any
     comparison: Comparison
+    parameters: dict[str, float] = field(default_factory=dict)
     _method: str = ""
 
     @property
@@ -50,73 +45,88 @@ class Improvement:
 
         It is None if the log cannot value the new policy.
         """
-        return _gain(self.comparison, _IMPROVED).value if self.comparison.differences else None
+        gain = gain_of(self.comparison, IMPROVED)
+        return None if gain is None else gain.value
 
     @property
     def interval(self) -> tuple[float, float] | None:
-        return None if self.gain is None else _gain(self.comparison, _IMPROVED).interval
+        gain = gain_of(self.comparison, IMPROVED)
+        return None if gain is None else gain.interval
 
     @property
     def better(self) -> bool:
-        """The interval is above 0, and no warning casts doubt on either value."""
-        return (self.gain or 0) > 0 and self.comparison.difference(_IMPROVED).clear
+        """The interval is above 0, no warning casts doubt on either value, and limits are kept."""
+        gain = gain_of(self.comparison, IMPROVED)
+        is_clear = gain is not None and gain.clear and gain.value > 0
+        return is_clear and self.comparison._by_limits(IMPROVED) == "kept"
 
     def __str__(self) -> str:
-        return "\n".join(improvement_lines(self) + warning_lines(self.comparison))
+        notes = [f"note: {note}" for note in self._notes]
+        return "\n".join(self._lines() + notes + warning_lines(self.comparison))
 
     def __repr__(self) -> str:
         return f"Improvement(gain={self.gain!r}, interval={self.interval!r}, better={self.better})"
 
     def _repr_html_(self) -> str:
-        return results_table(self.comparison.results, verdict_on(self))
+        return results_table(self.comparison.results, self._footnote)
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the object that `tdformer improve --json` prints."""
+        """Return the object that the command prints with `--json`."""
         interval = self.interval and list(self.interval)
         summary = {"gain": self.gain, "interval": interval, "better": self.better}
         return summary | {"results": self.comparison.to_dict()["results"]}
 
+    def _lines(self) -> list[str]:
+        table = gain_lines(self.comparison)
+        return [*self._subject.split("\n"), "", self._origin, *table, self._verdict]
+
+    @property
+    def _subject(self) -> str:
+        return repr(self.policy)
+
+    @property
+    def _origin(self) -> str:
+        episodes = self.comparison.results[LOGGED].episodes
+        return f"Made by {self._method}, and valued on {episodes:,} episodes that did not train it"
+
+    @property
+    def _verdict(self) -> str:
+        if self.better:
+            return "The new policy is better."
+        return "The log shows no clear gain, so do not deploy the new policy."
+
+    @property
+    def _notes(self) -> list[str]:
+        return []
+
+    @property
+    def _footnote(self) -> str:
+        return self._verdict
+
 
 def improved(pieces: MemoryPieces, settings: Settings, allowed: Any) -> Improvement:
     columns = column_names(allowed)
-    request = Request(with_actions=True)
-    whole = Fit.of(pieces, settings, request)
-    halves = pieces.halves_in_time(_BLOCKS) if whole.log.cutting else _halves(pieces, settings)
-    halves[0] = replace(halves[0], log=halves[0].log._to_maximise())
-    request = replace(request, cutting=whole.log.cutting)
-    fits = [Fit.of(x, settings, request) for x in halves if x.log.transitions]
-    if len(fits) < 2 or any(fit.never_ends for fit in fits):
-        raise InputError(
-            f"Too few episodes terminate or have transitions. Give {option('gamma')} below 1, or "
-            "log more."
-        )
-
-    choosing, judging = fits
-    judging = judging.with_doubts(whole.parts.doubts)
+    halves = Halves.of(pieces, settings)
+    to_maximise = replace(halves.proposing, log=halves.proposing.log._to_maximise())
+    proposing = halves.fit(to_maximise, settings)
+    judging = halves.judge()
     own: Any = False if allowed is None else True if columns else allowed
     if not (isinstance(own, bool) or callable(own)):
-        own = as_mask(own, 1, choosing.log.actions)[0].numpy()
-    policies = candidates(choosing, own, columns)
+        own = as_mask(own, 1, proposing.log.actions)[0].numpy()
+    policies = candidates(proposing, own, columns)
     targets = {method: Greedy(x, judging.log, columns) for method, x in policies.items()}
-    every = compared(judging, halves[1], {LOGGED: LoggingPolicy(), **targets})
+    every = compared(judging, halves.judging, {LOGGED: LoggingPolicy(), **targets})
     method = max(policies, key=partial(_merit, every))
-    comparison = _of_one(every, method)
+    comparison = of_one(every, method)
     assert comparison._steps
     policy = replace(policies[method], _inputs=pieces.files, _rule=_as_rule(comparison._steps))
-    return Improvement(policy, comparison, method)
+    return Improvement(policy, comparison, _method=method)
 
 
-def _halves(pieces: MemoryPieces, settings: Settings) -> list[MemoryPieces]:
-    if (groups := int(pieces.groups.max()) + 1) < _LEAST_GROUPS:
-        raise InputError(
-            "Some episodes must choose the policy and others judge it, and there are only "
-            f"{groups} independent ones. Log at least {_LEAST_GROUPS}, and better 20."
-        )
-    return pieces.halves(settings.rng())
-
-
-def _gain(found: Comparison, name: str) -> Difference:
+def gain_of(found: Comparison, name: str) -> Difference | None:
     """Return the difference from the logging policy, with the sign that makes better positive."""
+    if not any({x.policy, x.other} == {name, LOGGED} for x in found.differences):
+        return None
     is_cost = found.results[LOGGED].lower_is_better
     return found.difference(LOGGED, name) if is_cost else found.difference(name)
 
@@ -127,28 +137,39 @@ def _merit(every: Comparison, method: str) -> tuple[bool, bool, float]:
     The others lean toward better actions on purpose. So a plain clone, whose bound is high because
     it is so near the log, must show a gain or be clearly better than one of them to count in full.
     """
-    if not any({x.policy, x.other} == {method, LOGGED} for x in every.differences):
+    gain = gain_of(every, method)
+    if gain is None:
         return False, False, -np.inf
-    gain = _gain(every, method)
     is_clear = gain.clear and gain.value > 0
     is_idle = method == CLONE and not any(x.policy == CLONE and x.clear for x in every.differences)
     return is_clear, not is_idle, gain.interval[0]
 
 
-def _of_one(every: Comparison, method: str) -> Comparison:
-    """The intervals of all differences hold together, so that of the chosen one still holds."""
-    names = {LOGGED: LOGGED, method: _IMPROVED}
+def of_one(every: Comparison, method: str) -> Comparison:
+    """Keep just one candidate beside the logging policy, and call it "improved".
+
+    The intervals of all differences hold together, so that of the chosen one still holds.
+    """
+    names = {LOGGED: LOGGED, method: IMPROVED}
     steps = every._steps
     assert steps
     planning = every._planning
     assert planning
     own = [x for x in every.differences if {x.policy, x.other} == set(names)]
+    # A policy with memory has none.
+    decisions = {IMPROVED: x for name, x in steps.decisions.items() if name == method}
+    undiscounted = {
+        outcome: replace(x, by_policy={new: x.by_policy[old] for old, new in names.items()})
+        for outcome, x in every._undiscounted.items()
+    }
     return Comparison(
         {names[name]: x for name, x in every.results.items() if name in names},
         [replace(x, policy=names[x.policy], other=names[x.other]) for x in own],
-        _steps=replace(steps, decisions={_IMPROVED: steps.decisions[method]}),
+        _steps=replace(steps, decisions=decisions),
         _beats=frozenset((names[x.policy], names[x.other]) for x in own if x.clear),
         _planning=replace(planning, prospects={x: planning.prospects[k] for k, x in names.items()}),
+        _limits=every._limits,
+        _undiscounted=undiscounted,
         _doubts=every._doubts,
     )
 
@@ -156,7 +177,7 @@ def _of_one(every: Comparison, method: str) -> Comparison:
 def _as_rule(steps: SampledSteps) -> list[str]:
     """Describe the policy by a rule, grown on every other step and checked on the rest."""
     actions = steps.actions
-    chosen = steps.decisions[_IMPROVED]
+    chosen = steps.decisions[IMPROVED]
     taken = chosen.mean.argmax(dim=1) if chosen.draws is None else chosen.draws[chosen.index]
     targets = actions.standardised(taken).numpy()
     table = steps.schema.table(steps.states.numpy())

@@ -98,14 +98,14 @@ class _Player:
         self._memory: Memory | None = None
         self._remembered_runs = np.arange(len(starts))
         if target.has_memory and starts.steps and starts.rows is not None:
-            self._warm_up(starts.steps, starts.rows.numpy())
+            self._warm_up(starts.steps, starts.rows.numpy(), settings.tuning.longest_warm_up)
 
-    def _warm_up(self, steps: Steps, rows: Integers) -> None:
+    def _warm_up(self, steps: Steps, rows: Integers, longest: int | None) -> None:
         def remember(logged: Integers, memory: Memory | None) -> Memory | None:
             draws = torch.from_numpy(self._rng.random(len(logged)))
             return self._target.step(steps.states[logged], memory, self._rng, draws)[1]
 
-        steps_before = steps.steps_before.numpy()
+        steps_before = steps.steps_before.numpy().clip(0, longest)
         if steps_before[rows].any():  # else they are the starts of episodes
             self._memory = warmed_up(remember, steps_before, rows)
 

@@ -238,18 +238,9 @@ def next_step(found: Any, where: str = "in all") -> str | None:
     )
 
 
-def improvement_lines(found: Any) -> list[str]:
-    title = f"Made by {found._method}, and valued on episodes that did not train it"
-    # The title, the header, and a row for each of the two policies.
-    table = comparison_lines(found.comparison, title)[:4]
-    table += _beyond_the_mean(found.comparison, share=None)
-    return [*repr(found.policy).split("\n"), "", *table, verdict_on(found)]
-
-
-def verdict_on(improvement: Any) -> str:
-    if improvement.better:
-        return "The new policy is better."
-    return "The log shows no clear gain, so do not deploy the new policy."
+def gain_lines(found: Any) -> list[str]:
+    """Return the tables of a comparison of one policy with the logging one, with no choice."""
+    return _ranking(found, truths={}) + _beyond_the_mean(found, share=None)
 
 
 def judged_outcomes(found: Any, policy: str) -> dict[str, Any]:
