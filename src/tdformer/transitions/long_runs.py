@@ -45,8 +45,7 @@ class Cutting:
         Args:
             is_split: the episodes are only the parts of such runs, between their breaks.
         """
-        duration = totals.time / totals.timed if totals.timed else 1
-        reach = steps_worth(settings.gamma**duration, settings.stages)
+        reach = _reach(totals, settings)
         is_few = totals.episodes < FEW_GROUPS
         least = _LEAST_REACHES if is_few else _LEAST_REACHES_IF_MANY
         if totals.episodes > 1 and not is_split:
@@ -54,10 +53,13 @@ class Cutting:
         is_long = totals.rows / totals.episodes >= max(least * reach, FEW_GROUPS)
         if totals.terminates or not (is_long and (is_few or is_split)):
             return None
-        block = max(min(_REACHES_IN_A_BLOCK * reach, totals.rows / _LEAST_BLOCKS), 2 * reach)
-        block = max(block, totals.rows / _MOST_BLOCKS)
+        block = _block(totals.rows, reach)
         spacing = min(max(totals.rows / _STARTS, reach / 4, 2), _WIDEST_SPACING, block)
         return cls(spacing=2 ** int(math.log2(spacing)), block=math.ceil(block))
+
+    def for_half(self, totals: Totals, settings: Settings) -> "Cutting":
+        """Return the cutting for half of the log with those totals, whose blocks may be shorter."""
+        return replace(self, block=math.ceil(_block(totals.rows / 2, _reach(totals, settings))))
 
     def __call__(self, piece: Piece) -> Piece:
         """Cut a piece of whole stretches. Its rows stay in their order."""
@@ -73,6 +75,16 @@ class Cutting:
             elapsed=piece.elapsed - piece.elapsed[start],
             group=scramble(piece.episode + piece.step[start] // self.block * self.block),
         )
+
+
+def _reach(totals: Totals, settings: Settings) -> float:
+    duration = totals.time / totals.timed if totals.timed else 1
+    return steps_worth(settings.gamma**duration, settings.stages)
+
+
+def _block(rows: float, reach: float) -> float:
+    block = max(min(_REACHES_IN_A_BLOCK * reach, rows / _LEAST_BLOCKS), 2 * reach)
+    return max(block, rows / _MOST_BLOCKS)
 
 
 def without_resumed_starts(piece: Piece) -> Piece:

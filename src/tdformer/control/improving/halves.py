@@ -62,7 +62,7 @@ class Halves:
 
     @cached_property
     def _request(self) -> Request:
-        """A long run's halves get the whole's blocks and exogenous columns.
+        """A long run's halves are cut as long runs too, and get the whole's exogenous columns.
 
         Half of a run may be too short to show that an action has an effect on a column.
         """
@@ -70,4 +70,5 @@ class Halves:
         if not whole.log.cutting:
             return whole.request
         exogenous = tuple(whole.process.material.columns.exogenous.tolist())
-        return replace(whole.request, cutting=whole.log.cutting, exogenous=exogenous)
+        cutting = whole.log.cutting.for_half(whole.log.totals, whole.settings)
+        return replace(whole.request, cutting=cutting, exogenous=exogenous)

@@ -156,8 +156,8 @@ def of_one(every: Comparison, method: str) -> Comparison:
     planning = every._planning
     assert planning
     own = [x for x in every.differences if {x.policy, x.other} == set(names)]
-    # A policy with memory has none.
-    decisions = {IMPROVED: x for name, x in steps.decisions.items() if name == method}
+    has_memory = method not in steps.decisions
+    decisions = {} if has_memory else {IMPROVED: steps.decisions[method]}
     undiscounted = {
         outcome: replace(x, by_policy={new: x.by_policy[old] for old, new in names.items()})
         for outcome, x in every._undiscounted.items()
