@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 _ROWS_AT_ONCE = 1024  # their hidden layers then stay in the cache
+_through_relu = torch.ops.aten.threshold_backward.default  # zeroes slopes where a unit was off
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +90,7 @@ class Ensemble:
             gradients.append(torch.cat([of_weight, of_bias], dim=1))
             if depth:
                 weight, _ = self._weights_and_biases[depth]
-                slopes = torch.bmm(slopes, weight.mT).mul_(read.sign())
+                slopes = _through_relu(torch.bmm(slopes, weight.mT), read, 0)
         return gradients[::-1]
 
     @cached_property

@@ -47,7 +47,8 @@ class Problem:
         weights: rows are drawn in proportion to these. None if all count alike.
         sizes: the widths of the layers after the inputs.
         steps: the most that the members take together.
-        judge: a further held-out loss of some members, which counts as much as the first.
+        held_out_parts: the held-out loss is the median over so many stretches of a fold. One
+            episode where no other fold has been would otherwise end a member's training.
         members_apart: each member is trained by itself, and so can have a core of its own.
     """
 
@@ -60,7 +61,7 @@ class Problem:
     members: int
     steps: int
     batch_rows: int = BATCH_ROWS
-    judge: Callable[[Ensemble, range], Tensor] | None = None
+    held_out_parts: int = 1
     members_apart: bool = False
 
 
@@ -173,13 +174,13 @@ class _Rows:
         return torch.from_numpy(np.stack(each, axis=1)).to(self._device)
 
     def held_out(self) -> Tensor:
-        """Return the rows to judge by, (members, N)."""
+        """Return the rows to judge by, in order, (members, N)."""
         if self._weights is None:
             count = min(max(map(len, self._held_out)), _HELD_OUT_ROWS)
             each = [np.resize(self._rng.permutation(rows), count) for rows in self._held_out]
         else:
             each = [self._drawn(rows, (_HELD_OUT_ROWS,)) for rows in self._held_out]
-        return torch.from_numpy(np.stack(each)).to(self._device)
+        return torch.from_numpy(np.sort(each, axis=1)).to(self._device)
 
     def _drawn(self, rows: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         if self._weights is None or not (total := self._weights[rows].sum()):
@@ -202,10 +203,9 @@ def _train_members(
     held_out_inputs = at_rows(problem.inputs, held_out)
 
     def held_out_losses(network: Ensemble) -> Tensor:
-        losses = problem.loss(network(held_out_inputs), held_out)
-        if problem.judge:
-            losses = (losses + problem.judge(network, members)) / 2
-        return losses
+        outputs = network(held_out_inputs).tensor_split(problem.held_out_parts, dim=1)
+        stretches = held_out.tensor_split(problem.held_out_parts, dim=1)
+        return torch.stack(list(map(problem.loss, outputs, stretches))).median(dim=0).values
 
     network, average, best = start.copy(), start.copy(), start.copy()
     optimisers = [Soap(layer) for layer in network.layers]

@@ -30,6 +30,8 @@ from tdformer.transitions.outputs import wrong_shape
 _OBSERVATIONS_IN_A_CALL = 4096  # a network's hidden layers then stay in the cache
 _WORK_OF_A_CALL = 200_000  # in multiplications, which take as long
 _COPIES, _CALLS = 4, 200  # show a coin that decides in 3% of the calls, and that its rows share it
+_PROBE_DRAWS = 8  # leave a third of a random policy's spread in its mean action
+_PROBE_STREAM = 2
 
 
 class Target(ABC):
@@ -65,10 +67,13 @@ class Target(ABC):
         return self._decisions[batch]
 
     def closely(self, batch: Batch, probes: Tensor) -> Decisions:
-        """Return its decisions at a batch's few `probes`, with many draws of a random policy."""
+        """Return its decisions at a batch's few `probes`, with fresh draws of a random policy."""
         if batch not in self._close_decisions:
-            self._close_decisions[batch] = self.at(batch.states[probes], stream=2)
+            self._close_decisions[batch] = self._probed(batch.states[probes])
         return self._close_decisions[batch]
+
+    def _probed(self, states: Tensor) -> Decisions:
+        return self.at(states, _PROBE_STREAM)
 
     def forget(self) -> None:
         """Free the decisions of a policy that has been valued."""
@@ -194,13 +199,20 @@ class FunctionPolicy(Target):
         return torch.from_numpy(np.concatenate(parts))
 
     def at(self, states: Tensor, stream: int = 0, as_rows: bool = False) -> Decisions:
+        return self._averaged(states, stream, self._total, among=self._rows * as_rows)
+
+    def _probed(self, states: Tensor) -> Decisions:
+        return self._averaged(states, _PROBE_STREAM, min(self._total, _PROBE_DRAWS * len(states)))
+
+    def _averaged(self, states: Tensor, stream: int, total: int, among: int = 0) -> Decisions:
+        """Share a `total` of draws between the states, which may be `among` so many others."""
         # The same draws for every policy, which makes their differences less noisy.
         rng = self._settings.rng(1, stream)
         index = torch.arange(len(states))
         read = states[:, : self._schema.width * self._schema.history]  # without any clocks
         entries, index = distinct(read) if self._shares_states else (index, index)
         observations = self._schema.as_logged(states[entries].numpy())
-        count = math.ceil(self._total / max(len(entries), self._rows * as_rows)) or 1
+        count = math.ceil(total / max(len(entries), among)) or 1
         means = []
         draws = []
         for start in range(0, len(entries), size := max(_OBSERVATIONS_IN_A_CALL // count, 1)):
@@ -226,7 +238,7 @@ class FunctionPolicy(Target):
             outputs = [policy(rows, rng).copy() for _ in range(calls)]
             if all(np.array_equal(x, outputs[0]) for x in outputs):
                 outputs = outputs[:1]  # to read each would take longer than the calls
-            means = torch.stack([self._actions.decisions(x, len(rows)).mean for x in outputs])
+            means = torch.stack([self._actions.mean_actions(x, len(rows)) for x in outputs])
             return means - means[0]
 
         varies = deviations(probe, _COPIES).any(dim=0).any(dim=1).numpy()

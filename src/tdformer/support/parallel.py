@@ -11,7 +11,7 @@ from itertools import chain, islice
 from operator import add
 from pickle import PicklingError
 from threading import Event
-from typing import Any, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 import joblib
 import torch
@@ -97,8 +97,7 @@ def side_by_side(jobs: Sequence[Callable[[], _Done]], device: torch.device) -> l
     one job fails or is interrupted, the others end at their next `stop_if_cancelled`. On a GPU, or
     if torch is given one thread, the jobs run in turn.
     """
-    cores = _CORES.get() or torch.get_num_threads()
-    if cores == 1 or len(jobs) == 1 or device.type != "cpu":
+    if not _can_share(len(jobs), device):
         return [job() for job in jobs]
     cancelled = Event()
 
@@ -122,6 +121,38 @@ def both(
     jobs: list[Callable[[], Any]] = [first, second]
     one, other = side_by_side(jobs, device)
     return one, other
+
+
+class Alternating(Protocol):
+    """A job that goes back and forth between the caller's thread and any other."""
+
+    def prepare(self) -> bool:
+        """Do the part that needs the caller's thread. Return False if nothing is left to do."""
+
+    def advance(self) -> None:
+        """Do the part that any thread may do."""
+
+
+def alternate(jobs: Sequence[Alternating], device: torch.device) -> None:
+    """Run the jobs to their ends. While this thread prepares one, the others advance."""
+    if not _can_share(len(jobs), device):
+        for job in jobs:
+            while job.prepare():
+                job.advance()
+        return
+    threads = ThreadPoolExecutor(len(jobs), initializer=torch.set_num_threads, initargs=(1,))
+    with on_one_thread(), threads as pool:
+        advancing = deque((job, pool.submit(job.advance)) for job in jobs if job.prepare())
+        while advancing:
+            job, advanced = advancing.popleft()
+            advanced.result()
+            if job.prepare():
+                advancing.append((job, pool.submit(job.advance)))
+
+
+def _can_share(jobs: int, device: torch.device) -> bool:
+    cores = _CORES.get() or torch.get_num_threads()
+    return cores > 1 and jobs > 1 and device.type == "cpu"
 
 
 def stop_if_cancelled() -> None:

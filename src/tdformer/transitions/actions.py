@@ -95,9 +95,13 @@ class DiscreteActions:
             return Decisions(means=chances, draws=None, index=torch.arange(count))
         return self.always(self.read(output, count))
 
+    def mean_actions(self, output: NDArray[Any], count: int) -> Tensor:
+        """Return the mean standardised action in each row of a policy's output."""
+        return self.decisions(output, count).mean
+
     def drawn(self, output: NDArray[Any], uniform: Tensor) -> Tensor:
         """Return one action for each row of a policy's output. `uniform` are draws from [0, 1)."""
-        chances = self.decisions(output, len(uniform)).mean
+        chances = self.mean_actions(output, len(uniform))
         return (chances.cumsum(dim=1)[:, :-1] <= uniform[:, None]).sum(dim=1)
 
     def best(self, slopes: Tensor, nearby: Tensor, mask: Tensor | None, tuning: Tuning) -> Tensor:
@@ -242,6 +246,9 @@ class ContinuousActions:
 
     def decisions(self, output: NDArray[Any], count: int) -> Decisions:
         return self.always(self.read(output, count))
+
+    def mean_actions(self, output: NDArray[Any], count: int) -> Tensor:
+        return self.standardised(self.read(output, count))
 
     def drawn(self, output: NDArray[Any], uniform: Tensor) -> Tensor:
         return self.read(output, len(uniform))

@@ -23,7 +23,7 @@ class Scored:
     """A score comes with the `critic` that belongs to it, if it has its own, and any `notes`.
 
     The estimators that it `supersedes` still test it, but answer only if it fails. Those that it
-    `overrules` assume what it has shown to be false, and are only shown beside it.
+    `overrules` assume what it has shown to be false, and do not run.
     """
 
     score: Score

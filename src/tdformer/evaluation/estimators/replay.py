@@ -28,7 +28,7 @@ _GOOD_PRECISION = 0.1
 def replayed_score(along: AlongTheLog, followed: Followed) -> Score:
     fit = along.fit
     dither = _dither_needed(along, followed)
-    logged = along.logged_returns()
+    logged = along.logged_returns
     scores = []
     for amount, returns in enumerate(followed.returns.T):
         bias: Bias = {"members": _jackknife(followed.members[:, amount])}
@@ -60,7 +60,7 @@ def replayed_score(along: AlongTheLog, followed: Followed) -> Score:
 
 def with_logged_returns(score: Score, fit: Fit) -> Score:
     """Give the logging policy's score the returns along a long run, which need no Markov state."""
-    every = AlongTheLog(fit).logged_returns()
+    every = AlongTheLog(fit).logged_returns
 
     def with_returns(own: Score, amount: int) -> Score:
         returns = every[:, amount]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from threading import Lock
 
 from tdformer.evaluation.estimators.advantages import steps_to_keep
 from tdformer.evaluation.estimators.allowances import (
@@ -64,16 +65,15 @@ def valued(
     inquiries = _inquiries(fit, plans)
     valuations: dict[Target, Valuation] = {}
 
-    def value_without_model() -> None:
+    def value_own() -> None:
         valuations.update({x: _kept_own(fit) for x in targets if x.on_policy})
-        for inquiry in inquiries[:1]:
-            for target in inquiry.targets:
-                _score_without_model(inquiry, target, plans[target])
 
     if inquiries and inquiries[0].beside_model:
-        while_model_trains(inquiries[0].fit, value_without_model)
+        ahead = partial(_score_without_model, inquiries[0], plans)
+        while_model_trains(inquiries[0].fit, first=value_own, then=ahead)
+        del ahead  # it would keep that inquiry's memory
     else:
-        value_without_model()
+        value_own()
     while inquiries:  # each is let go when it is done, and its memory with it
         inquiry = inquiries.pop(0)
         for target in inquiry.targets:
@@ -88,31 +88,43 @@ def prepare(fit: Fit) -> None:
     clocked = fit.clocked(on_policy=False)
     if clocked.ground.counts_pairs:
         return
-    if MODEL.suffices(fit) and not fit.log.has_durations:
-        while_model_trains(fit, partial(_kept_own, fit))
-        return
 
     def make_the_rest() -> object:
         return clocked.ground.pair_kernel, clocked.process.logger, fit.parts.doubts
 
     if fit.log.has_durations:
         make_the_rest()
+    elif MODEL.suffices(fit):
+        while_model_trains(fit, first=partial(_kept_own, fit), then=lambda: None)
     else:
-        while_model_trains(clocked, make_the_rest)
+        while_model_trains(clocked, first=partial(_kept_own, fit), then=make_the_rest)
 
 
-def while_model_trains(fit: Fit, work: Callable[[], object]) -> None:
-    """Do work that needs no model in this thread, while others train it.
+def while_model_trains(fit: Fit, first: Callable[[], object], then: Callable[[], object]) -> None:
+    """Do work that needs no model in this thread, while others fit it.
 
+    The `first` part starts at once. The other waits until the kind of model has been chosen.
     A user's policy is thus only ever called from the caller's thread.
     """
-    process = fit.process
+    process, device = fit.process, fit.settings.device
     if process.has_model:
-        work()
+        first()
+        then()
         return
     # What both sides read is made first, so that it is made once.
     _ = process.checked_sample, process.sampled_steps, process.logged_starts
-    side_by_side([work, lambda: process.model], fit.settings.device)
+    fitting, choosing = process.fitting, Lock()
+
+    def after_the_choice(work: Callable[[], object]) -> None:
+        with choosing:
+            _ = fitting.entrants
+        work()
+
+    def in_this_thread() -> None:
+        first()
+        after_the_choice(then)
+
+    side_by_side([in_this_thread, partial(after_the_choice, lambda: process.model)], device)
 
 
 def of_own_policy(fit: Fit, earlier: Statistics | None = None) -> Valuation:
@@ -194,23 +206,38 @@ def _inquiries(fit: Fit, plans: dict[Target, _Plan]) -> list[Inquiry]:
     return inquiries
 
 
-def _score_without_model(inquiry: Inquiry, target: Target, plan: _Plan) -> None:
-    for estimator in plan.estimators:
-        if not estimator.uses_model:
-            inquiry.scores(estimator, target)
+def _score_without_model(inquiry: Inquiry, plans: dict[Target, _Plan]) -> None:
+    """Make the scores that need no model, unless that is likely to overrule them."""
+    if inquiry.fit.process.is_likely_to_follow_log:
+        return
+    for target in inquiry.targets:
+        for estimator in plans[target].estimators:
+            if not estimator.uses_model:
+                inquiry.scores(estimator, target)
+
+
+def _scored(inquiry: Inquiry, target: Target, plan: _Plan) -> tuple[list[Scored], tuple[str, ...]]:
+    """Return the scores, and the names of the estimators that the policy failed."""
+    found: dict[Estimator, list[Scored]] = {}
+    unanswered: tuple[str, ...] = ()
+    overruled: set[str] = set()
+    for estimator in sorted(plan.estimators, key=lambda x: not x.uses_model):
+        if overruled.issuperset(estimator.names):
+            continue
+        try:
+            found[estimator] = inquiry.scores(estimator, target)
+        except UnansweredError:
+            if inquiry.fit.settings.estimator != "auto" or len(plan.estimators) == 1:
+                raise
+            unanswered += estimator.names
+        else:
+            overruled.update(name for scored in found[estimator] for name in scored.overrules)
+    return [scored for x in plan.estimators for scored in found.get(x, [])], unanswered
 
 
 def _valuation(plain: Fit, inquiry: Inquiry, target: Target, plan: _Plan) -> Valuation:
     """Values come from the inquiry's fit, with any clocks, and critics from the `plain` one."""
-    every: list[Scored] = []
-    unanswered: tuple[str, ...] = ()
-    for estimator in plan.estimators:
-        try:
-            every += inquiry.scores(estimator, target)
-        except UnansweredError:
-            if plain.settings.estimator != "auto" or len(plan.estimators) == 1:
-                raise
-            unanswered += estimator.names
+    every, unanswered = _scored(inquiry, target, plan)
     scores = [_ranked(scored.score, every) for scored in every]
     scores = with_refuted_reading(scores, inquiry, target)
     notes = plan.notes + tuple(note for scored in every for note in scored.notes)
@@ -255,9 +282,7 @@ def _solved_later(fit: Fit, target: Target) -> Later[Solved]:
 
 
 def _ranked(score: Score, every: list[Scored]) -> Score:
-    """Take away as much of a score's say as the other estimators' scores call for."""
-    if any(score.estimator in other.overrules for other in every):
-        return score.each(lambda own, _: replace(own, refutation=None))
+    """Put a score in reserve if another supersedes it."""
     if any(score.estimator in other.supersedes for other in every):
         return score.each(lambda own, _: replace(own, is_reserve=True))
     return score

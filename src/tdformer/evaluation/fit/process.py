@@ -20,7 +20,7 @@ from tdformer.world.base import Starts
 from tdformer.world.learned.envelope import Envelope
 from tdformer.world.learned.examples import Effort
 from tdformer.world.learned.excitation import Excitation
-from tdformer.world.learned.fitting import fit_learned
+from tdformer.world.learned.fitting import Fitting
 from tdformer.world.learned.inputs import Lags
 from tdformer.world.learned.material import Material, Spaces
 from tdformer.world.learned.model import LearnedModel
@@ -102,11 +102,14 @@ class Process:
     @property
     def model(self) -> LearnedModel:
         if not self.has_model:
-            settings = self.ground.settings
-            effort = Effort(moves=settings.tuning.training, others=settings.tuning.short_training)
-            trainer = self.learning.trainer(self._prefix, settings)
-            self.learning.models[self._key] = fit_learned(self.material, trainer, effort)
+            self.learning.models[self._key] = self.fitting.model()
         return self.learning.models[self._key]
+
+    @cached_property
+    def fitting(self) -> Fitting:
+        settings = self.ground.settings
+        effort = Effort(moves=settings.tuning.training, others=settings.tuning.short_training)
+        return Fitting(self.material, self.learning.trainer(self._prefix, settings), effort)
 
     @cached_property
     def drawing_model(self) -> LearnedModel:
@@ -123,10 +126,18 @@ class Process:
     @property
     def follows_log(self) -> bool:
         """Tell whether values come from rollouts along the log, as they do for a plant."""
-        log = self.ground.log
-        if log.totals.terminates or not len(self.logged_starts):
-            return False
-        return log.is_long_run or self.model.reads_time
+        return self._can_follow_log and (self.ground.log.is_long_run or self.model.reads_time)
+
+    @property
+    def is_likely_to_follow_log(self) -> bool:
+        """Foretell `follows_log`, without waiting for the model's training."""
+        if self.has_model or self.ground.log.is_long_run or not self._can_follow_log:
+            return self.follows_log
+        return bool(self.fitting.entrants.favourite.lags or len(self.material.columns.exogenous))
+
+    @property
+    def _can_follow_log(self) -> bool:
+        return not self.ground.log.totals.terminates and len(self.logged_starts) > 0
 
     def starts_like(self, states: Tensor) -> Starts:
         """Return those starts of episodes. Exogenous columns go on as in the likest episode."""

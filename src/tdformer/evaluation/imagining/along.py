@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from tdformer.evaluation.fit.fit import Fit
-from tdformer.evaluation.imagining.policies import companies
+from tdformer.evaluation.imagining.policies import together
 from tdformer.evaluation.imagining.recording import Record, Recorder, UnansweredError
 from tdformer.evaluation.imagining.runs import Runs, Timeline
 from tdformer.logs.columns import Floats, Integers
@@ -68,6 +68,7 @@ class AlongTheLog:
             likest.append(some[nearest_rows(given, steps.states[some], spread)])
         return Starts(given.repeat(len(likest), 1), steps, torch.cat(likest))
 
+    @cached_property
     def logged_returns(self) -> Floats:
         """Return the log's own returns from its starts, (starts, amounts).
 
@@ -96,7 +97,7 @@ class AlongTheLog:
         every = [self._runs] * len(targets)
         found: list[Followed | UnansweredError] = []
         with working("Rolling the policies out", self.fit.settings.progress):
-            for part in companies(every, cells_per_step=len(self.fit.log.schema.names) + 16):
+            for part in together(every, self.fit.log):
                 records = recorder.record(targets[part], every[part])
                 found += [x if isinstance(x, UnansweredError) else self._summed(x) for x in records]
         return found

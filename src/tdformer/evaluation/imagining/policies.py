@@ -9,10 +9,12 @@ from tdformer.evaluation.imagining.runs import Blocks, Runs, Timeline
 from tdformer.policies.targets import Target
 from tdformer.settings.thresholds import FAR_GAP
 from tdformer.support.progress import working
+from tdformer.transitions.log import Log
 from tdformer.transitions.totals import episode_worth
 
-_RUNS_AT_ONCE = 4096  # a step's overhead is then spread thin, and its arrays stay in the cache
-_CELLS_AT_ONCE = 30_000_000  # that are recorded, which bounds their memory
+_RUNS_AT_ONCE = 8192  # a step's overhead is then spread thin, and its arrays stay in the cache
+_CELLS_AT_ONCE = 36_000_000  # that are recorded, which bounds their memory
+_OTHER_CELLS = 8  # in a row of a record, beside its state and action
 _STARTS_STREAM = 10
 
 
@@ -34,7 +36,7 @@ def imagine(fit: Fit, targets: Sequence[Target]) -> list[Imagined | UnansweredEr
     runs = [each.runs(order) for each in blocks]
     found: list[Imagined | UnansweredError] = []
     with working("Rolling the policies out", settings.progress):
-        for part in companies(runs, cells_per_step=len(fit.log.schema.names) + 16):
+        for part in together(runs, fit.log):
             records = recorder.record(targets[part], runs[part])
             for record, own_runs, own_blocks in zip(records, runs[part], blocks[part], strict=True):
                 if isinstance(record, UnansweredError):
@@ -44,8 +46,9 @@ def imagine(fit: Fit, targets: Sequence[Target]) -> list[Imagined | UnansweredEr
     return found
 
 
-def companies(every: Sequence[Runs], cells_per_step: int) -> Iterator[slice]:
+def together(every: Sequence[Runs], log: Log) -> Iterator[slice]:
     """Yield the policies that are rolled out together, as slices."""
+    cells_per_step = len(log.schema.names) + log.sample.actions[0].numel() + _OTHER_CELLS
     first = 0
     for stop in range(1, len(every) + 1):
         with_next = every[first : stop + 1]

@@ -6,7 +6,7 @@ noisy than their values.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -24,11 +24,13 @@ from tdformer.policies.targets import Target
 from tdformer.policies.warming import warmed_up
 from tdformer.settings.arguments import Settings
 from tdformer.support.messages import InputError, option
-from tdformer.world.base import Model, ModelState, Starts
+from tdformer.support.parallel import alternate
+from tdformer.world.base import Model, Starts
 from tdformer.world.rollouts import Moment, Rollout
 from tdformer.world.steps import Steps
 
 _LEAST_CHANCE = 1e-3  # a run that is less likely to be still going changes no answer
+_RUNS_FOR_TWO_CORES = 1200  # with fewer, a step is mostly overhead, which threads cannot share
 _MODEL_STREAM, _POLICY_STREAM, _CHOICE_STREAM = 11, 12, 22
 
 
@@ -124,43 +126,99 @@ class _Player:
 
 
 class _Company:
-    """A company has the runs of several policies in one row, one policy after another."""
+    """A company has the runs of several policies in one row, one policy after another.
+
+    A user's policy is only ever called from the caller's thread, so a step has two parts.
+    """
 
     def __init__(
-        self, players: list[_Player], every: Sequence[Runs], most_runs: int, settings: Settings
+        self, recorder: "Recorder", targets: Sequence[Target], every: Sequence[Runs]
     ) -> None:
-        self.players = players
-        self.own_run = np.concatenate([np.arange(len(runs)) for runs in every])
+        settings = recorder.settings
+        self._recorder = recorder
+        self._players = [
+            _Player(target, recorder.starts[torch.from_numpy(runs.origin)], settings)
+            for target, runs in zip(targets, every, strict=True)
+        ]
+        self._own_run = np.concatenate([np.arange(len(runs)) for runs in every])
         self._noise = np.concatenate([runs.noise for runs in every])
-        self.lifetime = np.concatenate([runs.lifetime for runs in every])
+        self._lifetime = np.concatenate([runs.lifetime for runs in every])
         self._edges = np.cumsum([0, *map(len, every)])
-        self._most_runs = most_runs
         self._model_rng = settings.rng(_MODEL_STREAM)
         self._choice_rng = settings.rng(_CHOICE_STREAM)
 
-    def parts(self, runs: Integers) -> list[slice]:
+        origins = torch.from_numpy(np.concatenate([runs.origin for runs in every]))
+        members = torch.from_numpy(np.concatenate([runs.member for runs in every]))
+        self._rollout = Rollout(
+            recorder.model,
+            recorder.model.reset(recorder.starts[origins], members),
+            act=lambda state, runs: self._actions,
+            draw=partial(self._drawn, self._model_rng),
+        )
+        self._moments = enumerate(self._rollout)
+        self._alive = np.ones(len(origins))
+        self._steps: list[list[Record]] = [[] for _ in targets]
+
+    def prepare(self) -> bool:
+        """Ask the policies for their actions. One that fails takes a blank one for a last step."""
+        runs, blank = self._rollout.runs, self._recorder.blank_action
+        states = self._rollout.state.observations
+        own_runs = self._own_run[runs.numpy()]
+        draws = self._drawn(self._choice_rng, runs)
+        self._actions = blank.new_zeros(len(runs), *blank.shape)
+        for place, part in enumerate(self._parts(runs.numpy())):
+            if part.start == part.stop:
+                continue
+            taken = self._players[place].act(states[part], own_runs[part], draws[part])
+            if taken is None:
+                self._lifetime[self._edges[place] : self._edges[place + 1]] = 0
+            else:
+                self._actions[part] = taken
+        return len(runs) > 0
+
+    def advance(self) -> None:
+        """Take those actions in the model, and note what comes of them."""
+        step, moment = next(self._moments)
+        runs = moment.runs.numpy()
+        rows = _rows_of(moment, step, self._own_run[runs], self._alive)
+        if self._recorder.leaving_ends:
+            rows = replace(rows, going_on=rows.going_on * ~rows.left_range)
+        for own, part in zip(self._steps, self._parts(runs), strict=True):
+            own.append(rows[part])
+        alive = self._alive * rows.going_on
+        goes_on = (self._lifetime[runs] > step + 1) & (alive > _LEAST_CHANCE)
+        self._rollout.keep(torch.from_numpy(goes_on))
+        self._alive = alive[goes_on]
+
+    def records(self) -> list[Record | UnansweredError]:
+        pairs = zip(self._players, self._steps, strict=True)
+        found = [player.failure or Record.joined(own) for player, own in pairs]
+        self._steps.clear()  # the company refers to itself, so it is freed late
+        return found
+
+    def _parts(self, runs: Integers) -> list[slice]:
         """Return where each policy's are among some runs, which are in order."""
         return [slice(*ends) for ends in pairwise(runs.searchsorted(self._edges).tolist())]
 
-    def act(self, blank: Tensor, state: ModelState, runs: Tensor) -> Tensor:
-        """A policy that fails takes the `blank` action for a last step."""
-        actions = blank.new_zeros(len(runs), *blank.shape)
-        own_runs = self.own_run[runs.numpy()]
-        draws = torch.from_numpy(
-            self._choice_rng.random(self._most_runs)[self._noise[runs.numpy()]]
-        )
-        for place, part in enumerate(self.parts(runs.numpy())):
-            if part.start == part.stop:
-                continue
-            taken = self.players[place].act(state.observations[part], own_runs[part], draws[part])
-            if taken is None:
-                self.lifetime[self._edges[place] : self._edges[place + 1]] = 0
-            else:
-                actions[part] = taken
-        return actions
+    def _drawn(self, rng: np.random.Generator, runs: Tensor) -> Tensor:
+        return torch.from_numpy(rng.random(self._recorder.most_runs)[self._noise[runs.numpy()]])
 
-    def draw(self, runs: Tensor) -> Tensor:
-        return torch.from_numpy(self._model_rng.random(self._most_runs)[self._noise[runs.numpy()]])
+
+def _rows_of(moment: Moment, step: int, runs: Integers, alive: Floats) -> Record:
+    ending = moment.step.ending.numpy()
+    return Record(
+        step=np.full(len(runs), step),
+        run=runs,
+        states=moment.state.observations.numpy(),
+        actions=moment.actions.numpy(),
+        alive=alive,
+        going_on=1 - ending,
+        ongoing=moment.step.ongoing.numpy(),
+        final=moment.step.final.numpy(),
+        ending=ending,
+        left_range=moment.step.left_range.numpy(),
+        disagreement=moment.step.disagreement.numpy(),
+    )
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -184,44 +242,10 @@ class Recorder:
         self, targets: Sequence[Target], every: Sequence[Runs]
     ) -> list[Record | UnansweredError]:
         """Return the record of each policy's runs, or why it has none."""
-        players = [
-            _Player(target, self.starts[torch.from_numpy(runs.origin)], self.settings)
-            for target, runs in zip(targets, every, strict=True)
-        ]
-        company = _Company(players, every, self.most_runs, self.settings)
-        origins = torch.from_numpy(np.concatenate([runs.origin for runs in every]))
-        members = torch.from_numpy(np.concatenate([runs.member for runs in every]))
-        state = self.model.reset(self.starts[origins], members)
-        rollout = Rollout(self.model, state, partial(company.act, self.blank_action), company.draw)
-
-        alive = np.ones(len(origins))
-        steps: list[list[Record]] = [[] for _ in targets]
+        parts = [slice(None)]
+        if len(targets) > 1 and sum(map(len, every)) >= _RUNS_FOR_TWO_CORES:
+            parts = [slice(len(targets) // 2), slice(len(targets) // 2, None)]
         with one_blas_thread(), torch.no_grad():
-            for step, moment in enumerate(rollout):
-                runs = moment.runs.numpy()
-                rows = self._rows_of(moment, step, company.own_run[runs], alive)
-                for own, part in zip(steps, company.parts(runs), strict=True):
-                    own.append(rows[part])
-                alive = alive * rows.going_on
-                goes_on = (company.lifetime[runs] > step + 1) & (alive > _LEAST_CHANCE)
-                rollout.keep(torch.from_numpy(goes_on))
-                alive = alive[goes_on]
-        pairs = zip(company.players, steps, strict=True)
-        return [player.failure or Record.joined(own) for player, own in pairs]
-
-    def _rows_of(self, moment: Moment, step: int, runs: Integers, alive: Floats) -> Record:
-        ending = moment.step.ending.numpy()
-        left_range = moment.step.left_range.numpy()
-        return Record(
-            step=np.full(len(runs), step),
-            run=runs,
-            states=moment.state.observations.numpy(),
-            actions=moment.actions.numpy(),
-            alive=alive,
-            going_on=(1 - ending) * ~(left_range & self.leaving_ends),
-            ongoing=moment.step.ongoing.numpy(),
-            final=moment.step.final.numpy(),
-            ending=ending,
-            left_range=left_range,
-            disagreement=moment.step.disagreement.numpy(),
-        )
+            companies = [_Company(self, targets[part], every[part]) for part in parts]
+            alternate(companies, self.settings.device)
+        return [record for company in companies for record in company.records()]

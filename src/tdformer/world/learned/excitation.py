@@ -10,7 +10,8 @@ from tdformer.world.learned.columns import Constraints
 from tdformer.world.learned.inputs import Lags
 from tdformer.world.learned.material import Material
 
-_MOST_ROWS = 20_000
+_MOST_ROWS = 20_000  # which the action columns share
+_ROWS_PER_INPUT = 20  # at least
 _MOST_INPUTS = 200
 _ROUNDS = 12  # of reweighting
 _MEDIAN_OF_NORMAL = 0.6745  # of its size, in standard deviations
@@ -41,7 +42,8 @@ class Excitation:
         if inputs.width > _MOST_INPUTS:
             inputs = material.inputs
         rows = steps.follows.nonzero()[:, 0] if steps.follows.any() else torch.arange(len(steps))
-        rows = rows[:: len(rows) // _MOST_ROWS + 1]
+        most_rows = max(_MOST_ROWS // actions.shape[1], _ROWS_PER_INPUT * inputs.width)
+        rows = rows[:: len(rows) // most_rows + 1]
         read = inputs.of_steps(steps, rows).double()
         of_state = len(inputs.scaler.column)
         read = pad(

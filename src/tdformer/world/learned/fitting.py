@@ -1,7 +1,7 @@
 """From logged steps to a learned model: the closed form and the networks compete for its moves."""
 
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 
@@ -27,60 +27,92 @@ _NETWORK_LAGS = 8  # of the states, at most; networks overfit more
 _SEARCH_STREAM, _NOISE_STREAM = 23, 9
 
 
-def fit_learned(material: Material, trainer: Trainer, effort: Effort) -> LearnedModel:
-    """Fit a model. It is the same however many threads there are."""
-    with on_one_thread():
-        return _Fitting(material, trainer, effort).model()
+@dataclass(frozen=True, eq=False)
+class Entrants:
+    """Entrants compete for the moves: a `closed` form, networks that read some inputs, or both."""
+
+    closed: LearnedModel | None
+    network_inputs: Inputs | None
+
+    @property
+    def favourite(self) -> Inputs:
+        """Return what the likely winner reads. Networks enter only if they promise to win."""
+        if self.network_inputs:
+            return self.network_inputs
+        assert self.closed
+        return self.closed.inputs
 
 
 @dataclass(frozen=True, eq=False)
-class _Fitting:
+class Fitting:
+    """A fitting has two stages: it finds the `entrants`, and then trains the `model`.
+
+    Both are the same however many threads there are.
+    """
+
     material: Material
     trainer: Trainer
     effort: Effort
 
-    def model(self) -> LearnedModel:
-        if inputs := self._inputs_of_earlier_networks():
-            moves = NeuralMoves(self.material).trained(inputs, self._teacher(self.material.members))
-            return self._completed(moves)
-        inputs = self.material.inputs
-        first = self._with_best_moves(inputs)
-        if self.material.spaces.lags is not None or first.inputs.recalls:
-            return first
-        if self.material.is_large and not first.is_closed_form:  # its trial has settled that
-            return first
-        if Residuals.of(first, self.material, self.trainer).go_with_last_action():
-            return self._with_best_moves(replace(inputs, recalls=True), like=first)
-        return first
+    @cached_property
+    def entrants(self) -> Entrants:
+        with on_one_thread():
+            if inputs := self._inputs_of_earlier_networks():
+                return Entrants(closed=None, network_inputs=inputs)
+            return self._entrants(self.material.inputs)
 
-    def _with_best_moves(self, inputs: Inputs, like: LearnedModel | None = None) -> LearnedModel:
-        """Fit a whole model. If it is to be `like` another, only its inputs differ."""
-        if like and not like.is_closed_form:
-            inputs = replace(like.inputs, recalls=inputs.recalls)
-            return self._completed(NeuralMoves(self.material).trained(inputs, self._usual_teacher))
-        if self.material.is_large:  # its members fill the cores
-            return self._completed(self._best_moves(inputs))
+    def model(self) -> LearnedModel:
+        with on_one_thread():
+            first = self._winner(self.entrants)
+            if self._inputs_of_earlier_networks() or not self._needs_last_action(first):
+                return first
+            if first.is_closed_form:
+                return self._winner(self._entrants(replace(self.material.inputs, recalls=True)))
+            recalling = replace(first.inputs, recalls=True)
+            return self._winner(Entrants(closed=None, network_inputs=recalling))
+
+    def _needs_last_action(self, model: LearnedModel) -> bool:
+        if self.material.spaces.lags is not None or model.inputs.recalls:
+            return False
+        if self.material.is_large and not model.is_closed_form:  # its trial has settled that
+            return False
+        return Residuals.of(model, self.material, self.trainer).go_with_last_action()
+
+    def _entrants(self, inputs: Inputs) -> Entrants:
+        material = self.material
+        if not material.suits_closed_form(MOST_INPUTS):
+            return Entrants(closed=None, network_inputs=self._network_inputs(inputs, None))
+        with working("Fitting the dynamics in closed form", self.trainer.progress):
+            search = Search(
+                material, inputs, material.spaces.lags, self.trainer.rng(_SEARCH_STREAM)
+            )
+            closed = with_scales(search.best(), material)
+        promise = NeuralMoves(material).promise(closed, replace(self.trainer, earlier={}))
+        if promise < _LEAST_PROMISE:
+            return Entrants(closed, network_inputs=None)
+        return Entrants(closed, self._network_inputs(inputs, closed))
+
+    def _winner(self, entrants: Entrants) -> LearnedModel:
+        """Fit a whole model. Meanwhile the amounts are learned, for the likely winner."""
+        favourite = entrants.favourite
+        members = self.material.members if entrants.network_inputs else self.material.spaces.folds
         moves, ongoing = both(
-            partial(self._best_moves, inputs),
-            partial(self._ongoing_payments, inputs, self._usual_teacher),
+            partial(self._best_moves, entrants),
+            partial(self._ongoing_payments, favourite, self._teacher(members)),
             self.trainer.device,
         )
-        return self._completed(moves, ongoing)
+        fits_the_winner = (moves.inputs.recalls, moves.members) == (favourite.recalls, members)
+        return self._completed(moves, ongoing if fits_the_winner else None)
 
-    def _best_moves(self, inputs: Inputs) -> LearnedModel:
-        """Networks are trained only where they promise to win, and kept only if they then do."""
-        material, neural = self.material, NeuralMoves(self.material)
-        if not material.suits_closed_form(MOST_INPUTS):
-            return neural.trained(self._network_inputs(inputs, None), self._usual_teacher)
-        with working("Fitting the dynamics in closed form", self.trainer.progress):
-            rng = self.trainer.rng(_SEARCH_STREAM)
-            closed = with_scales(
-                Search(material, inputs, material.spaces.lags, rng).best(), material
-            )
-        promise = neural.promise(closed, replace(self.trainer, earlier={}))
-        if promise < _LEAST_PROMISE:
+    def _best_moves(self, entrants: Entrants) -> LearnedModel:
+        material, closed = self.material, entrants.closed
+        if entrants.network_inputs is None:
+            assert closed
             return closed
-        networks = neural.trained(self._network_inputs(inputs, closed), self._usual_teacher)
+        teacher = self._teacher(material.members)
+        networks = NeuralMoves(material).trained(entrants.network_inputs, teacher)
+        if closed is None:
+            return networks
         folds = networks.members
         return networks if material.loss(networks, folds) < material.loss(closed, folds) else closed
 
@@ -125,7 +157,7 @@ class _Fitting:
         """Add the noise, the endings and the amounts to a model that has only its moves."""
         teacher = teacher or self._teacher(model.members)
         with_endings = partial(self._with_endings, self._with_noise(model), teacher)
-        if ongoing and teacher.members == self.material.members:
+        if ongoing:
             model = with_endings()
         else:
             paying = partial(self._ongoing_payments, model.inputs, teacher)
@@ -164,10 +196,6 @@ class _Fitting:
         last = terminated.nonzero()[:, 0]
         final = Payments.fit("last ", examples[last], material.learned_amounts[last], teacher)
         return replace(model, endings=endings, final=final)
-
-    @property
-    def _usual_teacher(self) -> Teacher:
-        return self._teacher(self.material.members)
 
     def _teacher(self, members: int) -> Teacher:
         return Teacher(self.trainer, members, self.effort)

@@ -36,8 +36,9 @@ class Outputs(NamedTuple):
     @classmethod
     def split(cls, outputs: Tensor, columns: Columns) -> "Outputs":
         widths = output_widths(columns)
-        location, log_scale, *logits = outputs[..., : sum(widths)].split(widths, dim=-1)
-        return cls(location, log_scale.clamp(*_LOG_SCALES), logits)
+        location, log_scale, *logits = outputs[..., : sum(widths)].split_with_sizes(widths, dim=-1)
+        # Operations on a few columns of a wider array are several times slower.
+        return cls(location.contiguous(), log_scale.contiguous().clamp(*_LOG_SCALES), logits)
 
 
 def output_widths(columns: Columns) -> list[int]:

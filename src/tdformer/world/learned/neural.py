@@ -1,12 +1,10 @@
 """Moves by an ensemble of networks: a brief trial of whether they would pay, and their training."""
 
 from dataclasses import dataclass
-from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
-from tdformer.networks.ensemble import Ensemble
 from tdformer.networks.losses import Loss, at_rows
 from tdformer.networks.training import BATCH_ROWS, WIDTH, Problem, Trainer
 from tdformer.world.learned.examples import Teacher
@@ -17,8 +15,7 @@ from tdformer.world.learned.moves import MoveLoss, Moves, output_widths
 
 _DEPTH = 3  # hidden layers; two extrapolate worse, and four no better
 _ROWS_PER_TRAINING_STEP = 4  # each further step takes this many more transitions
-_JUDGED_AHEAD = 10  # a large log's networks are judged by their forecasts of this many steps too
-_JUDGED_FORECASTS = 256
+_HELD_OUT_PARTS = 7  # of a large log's fold
 _TRIAL_STEPS = 200
 _TRIAL_ROWS = 30_000
 
@@ -45,7 +42,7 @@ class NeuralMoves:
             members=teacher.members,
             steps=min(least + len(rows) // _ROWS_PER_TRAINING_STEP, most),
             batch_rows=2 * BATCH_ROWS if material.is_large else BATCH_ROWS,
-            judge=partial(self._forecast_loss, inputs) if self._judged_rows else None,
+            held_out_parts=_HELD_OUT_PARTS if material.is_large else 1,
             members_apart=material.is_large,
         )
         return material.bare_model(inputs, Moves(columns, teacher.trainer.train(problem)))
@@ -82,30 +79,6 @@ class NeuralMoves:
     @property
     def _outputs(self) -> int:
         return max(sum(output_widths(self.material.columns)), 1)
-
-    def _forecast_loss(self, inputs: Inputs, network: Ensemble, members: range) -> Tensor:
-        """Return the loss of each of those members after following held-out actions a while."""
-        material = self.material
-        model = material.bare_model(inputs, Moves(material.columns, network))
-        rows = torch.cat([self._judged_rows[member] for member in members])
-        own = torch.arange(len(members)).repeat_interleave(_JUDGED_FORECASTS)
-        errors = material.forecast_errors(model, rows, _JUDGED_AHEAD, own)[-1]
-        by_column = errors.abs().log1p().unflatten(0, (len(members), -1)).mean(dim=1)
-        losses: Tensor = (
-            by_column.clamp(min=1e-30).log().sum(dim=1) / max(errors.shape[1], 1) ** 0.5
-        )
-        return losses.to(network.layers[0])
-
-    @cached_property
-    def _judged_rows(self) -> list[Tensor]:
-        """Return, for each fold of a large log, where its judged forecasts start."""
-        if not self.material.is_large:
-            return []
-        each = [
-            self.material.forecast_starts(_JUDGED_AHEAD, range(fold, fold + 1), _JUDGED_FORECASTS)
-            for fold in range(self.material.spaces.folds)
-        ]
-        return each if min(map(len, each)) == _JUDGED_FORECASTS else []
 
 
 @dataclass(frozen=True, eq=False)

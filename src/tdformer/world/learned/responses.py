@@ -11,6 +11,7 @@ from tdformer.world.learned.model import LearnedModel
 from tdformer.world.rollouts import forecast
 
 _PULSES = 64
+_MOST_PULSED = 8  # action columns, one at a time
 _STEPS_PAST_THE_LAGS = 4
 _NOTABLE = 0.2  # of the largest response
 
@@ -61,4 +62,6 @@ def _pulsed_actions(material: Material, rows: Tensor) -> list[Tensor]:
     if labels:
         return [logged.index_put((rows,), (logged[rows] + 1) % len(labels))]
     pulses = torch.diag(logged.std(dim=0, correction=0))
+    if len(pulses) > _MOST_PULSED:  # each takes a forecast, and together they show the quickest too
+        pulses = pulses.sum(dim=0, keepdim=True)
     return [logged.index_put((rows,), logged[rows] + pulse) for pulse in pulses]

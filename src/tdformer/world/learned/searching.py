@@ -54,7 +54,10 @@ class Search:
             straight = design.solved(replace(form, is_bent=False))
             if self._loss(straight.losses) < self._loss(linear.losses) + _LEAST_BEND_GAIN:
                 linear = straight
-        return self._with_any_attention(design, self._with_slight_effects(design, linear))
+        linear = self._with_slight_effects(design, linear)
+        if self.material.is_large:  # networks have rows enough to take any bend better
+            return design.model(linear)
+        return self._with_any_attention(design, linear)
 
     def _pruned(self) -> tuple[Design, Form]:
         """Return a design with lags of just the columns that are read, and its widest form."""
