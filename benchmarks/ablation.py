@@ -16,6 +16,17 @@ def _without_bias(source: str, score: Any) -> Any:
     return replace(score, bias={k: x for k, x in score.bias.items() if source not in k})
 
 
+def _without_backtest(score: Any) -> Any:
+    return replace(score, checks={k: x for k, x in score.checks.items() if k != "backtest_failed"})
+
+
+def _without_correction(score: Any) -> Any:
+    """The model's value is then that of its rollouts, with the same spread around it."""
+    if score.uncorrected is None:
+        return score
+    return replace(score, terms=score.terms.at(score.uncorrected), exact=None)
+
+
 ALLOWANCES: dict[str, Callable[[Any], Any]] = {
     **{
         source: partial(_without_bias, source)
@@ -24,6 +35,8 @@ ALLOWANCES: dict[str, Callable[[Any], Any]] = {
     "lean": partial(replace, lean=0.0),
     "unseen": partial(replace, unseen=(0.0, 0.0)),
     "checks": partial(replace, checks={}),
+    "backtest": _without_backtest,
+    "correction": _without_correction,
 }
 
 

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 
+from tdformer.evaluation.fit.timeline import Timeline
 from tdformer.evaluation.imagining.recording import Recorder, UnansweredError
 from tdformer.evaluation.imagining.returns import Ledger
-from tdformer.evaluation.imagining.runs import Blocks, Timeline
+from tdformer.evaluation.imagining.runs import Blocks
 from tdformer.policies.targets import Target
 from tdformer.settings.arguments import Settings
 from tdformer.world.base import ALL_MEMBERS, Model, ModelState, Starts, Step

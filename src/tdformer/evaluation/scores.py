@@ -60,6 +60,10 @@ class Terms:
         moves = (self.sums - self.mean * self.counts) / (self.counts.sum() or 1)
         return units, np.bincount(unit, moves).astype(float)
 
+    def by_unit(self) -> Floats:
+        """Return the sum in each distinct unit."""
+        return np.bincount(np.unique(self.units, return_inverse=True)[1], self.sums).astype(float)
+
     def half_width(self, confidence: float) -> float:
         return t_half_width(self.errors()[1], confidence)
 
@@ -209,6 +213,7 @@ class Score:
             None if this one is only shown, and answers only if it is asked for.
         is_reserve: it refutes, but answers only if the others fail.
         exact: a value to report in place of the mean, such as a table's own.
+        uncorrected: a model's value before its errors on the log were added, for ablations.
         other_reading: the score under another reading of the log, which the log cannot rule out.
             It has no say in the value, but the answer's interval holds its interval.
         outcomes: the same estimator's score of each further outcome.
@@ -226,6 +231,7 @@ class Score:
     refutation: str | None = "estimators_disagree"
     is_reserve: bool = False
     exact: float | None = None
+    uncorrected: float | None = None
     other_reading: "Score | None" = None
     outcomes: tuple["Score", ...] = ()
     distribution: MakeDistribution | None = None

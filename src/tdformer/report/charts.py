@@ -22,7 +22,7 @@ _POINTS, _BINS = 4000, 36
 _FAR_TAIL = 0.002  # returns beyond it join the outer bins
 _POLICY_COLOURS = [f"C{i}" for i in range(10)]
 _COLOURS = {"answer": "#1c2430", "doubtful": "#c77700", "td": "#1f77b4", "model": "#2b9a5b"}
-_COLOURS |= {"importance": "#9467bd", "doubly-robust": "#d6457a"}
+_COLOURS |= {"importance": "#9467bd", "doubly-robust": "#d6457a", "episodes": "#8c564b"}
 
 
 def intervals(results: Mapping[str, Result]) -> bytes:

@@ -41,6 +41,8 @@ FEW_GROUPS = 10
 ENOUGH = 20
 # The states or episodes on which a fit is probed. Their mean is good to 2% of their spread.
 PROBES = 2000
+# In steps. Estimated weights seldom reach the end of a longer episode.
+LONG_EPISODE = 20
 
 # Folds and samples
 

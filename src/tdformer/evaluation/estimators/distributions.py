@@ -175,5 +175,5 @@ def _played_again(
         paid[ends] = of_final.drawn(payoffs.final[rows[ends]], rng)
         returns[going] += payoffs.discount[first] * paid
         lengths[going] += payoffs.discount[first] * payoffs.stands_for[first]
-        going = going[~(ends | payoffs.is_lost[rows])]
+        going = going[~ends]
     return setting.distribution(returns, lengths, origins[played], played)

@@ -40,13 +40,12 @@ from tdformer.evaluation.fit.refutation import has_outcome_in_state
 from tdformer.evaluation.scores import EITHER, PROPENSITIES, Bias, Diagnostics, Score, Terms
 from tdformer.logs.notes import Note
 from tdformer.policies.targets import Target
-from tdformer.settings.thresholds import ENOUGH, REJECT, SURE_ERRORS
+from tdformer.settings.thresholds import ENOUGH, LONG_EPISODE, REJECT, SURE_ERRORS
 from tdformer.support.messages import option
 from tdformer.transitions.batch import UnitSums
 from tdformer.transitions.totals import Range, steps_worth
 from tdformer.values.critics.base import Solved
 
-_LONG_EPISODE = 20  # steps; estimated weights seldom reach the end of a longer one
 _RATIO_SLACK = 0.05  # a mean ratio this near to 1 passes, however many rows there are
 _MOSTLY_UNREACHED = 0.5  # of the steps: weights that miss more cannot test another estimator
 
@@ -193,7 +192,7 @@ class _Weighted:
     def of(cls, fit: Fit, solved: Solved, logger: Logger | None) -> "_Weighted":
         """Make the two passes. Without a `logger`, the propensities are the log's."""
         totals = fit.log.totals
-        has_long_episodes = totals.rows > _LONG_EPISODE * totals.episodes
+        has_long_episodes = totals.rows > LONG_EPISODE * totals.episodes
         # Weights that will not reach far are not worth a pass over more than TD has read.
         passes = solved.passes if logger and has_long_episodes else fit.passes
         weigher = Weigher(

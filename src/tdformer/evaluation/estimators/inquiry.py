@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import ClassVar
 
+from tdformer.evaluation.estimators.likeness import Likeness
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.imagining.along import AlongTheLog, Followed
 from tdformer.evaluation.imagining.policies import imagine
@@ -16,6 +17,8 @@ from tdformer.logs.notes import Note
 from tdformer.policies.targets import Target
 from tdformer.values.critics.base import Critic
 from tdformer.values.solving import Weighed, solve, weighed
+
+_LIKENESS_STREAM = 25
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,7 @@ class Inquiry:
     targets: Sequence[Target]
     beside_model: bool = False
     _scores: dict[tuple[Estimator, Target], list[Scored]] = field(default_factory=dict)
+    _likenesses: dict[Target, Likeness] = field(default_factory=dict)
 
     def scores(self, estimator: Estimator, target: Target) -> list[Scored]:
         """Return an estimator's scores, which are made once however many build on them."""
@@ -103,6 +107,19 @@ class Inquiry:
         if isinstance(found, UnansweredError):
             raise found
         return found
+
+    def likeness(self, target: Target) -> Likeness:
+        """Return how like a policy's the logged episodes are."""
+        if target not in self._likenesses:
+            material = self.fit.process.material
+            self._likenesses[target] = Likeness(
+                steps=material.steps,
+                episodes=self.fit.process.episodes,
+                actions=material.spaces.actions,
+                target=target,
+                rng=self.fit.settings.rng(_LIKENESS_STREAM),
+            )
+        return self._likenesses[target]
 
     @cached_property
     def along(self) -> AlongTheLog:

@@ -5,6 +5,7 @@ r + γ V(s') less the model's, and w_j is how much more often the policy makes i
 Both V and w come from TD's features, once the imagined transitions have joined the real ones.
 """
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -13,19 +14,21 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from tdformer.evaluation.estimators.backtest import with_backtest
 from tdformer.evaluation.estimators.base import as_terms, on_sample, unseen
 from tdformer.evaluation.estimators.distributions import of_rollouts
 from tdformer.evaluation.estimators.findings import about_the_plant
 from tdformer.evaluation.estimators.inquiry import Estimator, Inquiry, Scored
 from tdformer.evaluation.estimators.replay import replayed_score
-from tdformer.evaluation.estimators.smoothing import smoothed
+from tdformer.evaluation.estimators.smoothing import calibration, smoothed
 from tdformer.evaluation.estimators.td import TD
 from tdformer.evaluation.fit.fit import Fit
+from tdformer.evaluation.fit.propensities import FittedLogger
 from tdformer.evaluation.imagining.recording import asking_off_the_log
 from tdformer.evaluation.imagining.returns import Imagined
-from tdformer.evaluation.scores import MARKOV, Bias, Score, Terms
+from tdformer.evaluation.scores import MARKOV, Bias, Score, Terms, beyond_chance, t_half_width
 from tdformer.policies.targets import Target
-from tdformer.settings.thresholds import EDGE
+from tdformer.settings.thresholds import EDGE, FAR_GAP, SUSPECT
 from tdformer.support.devices import moved
 from tdformer.support.messages import option
 from tdformer.transitions.actions import Decisions
@@ -35,6 +38,7 @@ from tdformer.values.sums import DenseEquations, DenseSolution, Sums
 
 _IMAGINED_TRACE = 0.9  # imagined transitions follow the policy, so a trace is sound
 _RATIO_DECAY = 1.0  # at least, for the visit ratios, which few rollouts make noisy
+_LEAST_CHANCE = 0.1  # of an action's frequency; a fitted chance below that is mostly error
 
 
 class ModelEstimator(Estimator):
@@ -59,6 +63,7 @@ class ModelEstimator(Estimator):
             return []
         if fit.process.follows_log:
             score = replayed_score(inquiry.along, inquiry.followed(target))
+            score = with_backtest(score, inquiry, target)
             return [Scored(score, overrules=TD.names, notes=(about_the_plant(fit),))]
         solved = inquiry.solutions[target].solved
         assert isinstance(solved, SolvedPairs)
@@ -66,7 +71,8 @@ class ModelEstimator(Estimator):
         check = _Check(fit, solved, inquiry.imagined(target))
         # A model of all the rows assumes the same as TD, and blurs less.
         supersedes = TD.names if fit.process.model_leads else ()
-        return [Scored(check.score(of_td.score), check.joined.critic, supersedes=supersedes)]
+        score = with_backtest(check.score(of_td.score), inquiry, target)
+        return [Scored(score, check.joined.critic, supersedes=supersedes)]
 
 
 MODEL = ModelEstimator()
@@ -86,7 +92,7 @@ class _Check:
         distribution = of_rollouts(fit, self.real.sample, self.imagined, self._errors[:, 0])
         score = Score.of_amounts(scores, distribution)
         score = smoothed(score, fit, self.joined, self._weights, self._errors, self._news, td)
-        score = score.each(self._drawn_back)
+        score = score.each(self._without_noise_of_values)
         if fit.process.model.inputs.recalls:  # its errors then hide that the state misses something
             score = score.each(lambda x, _: x.diagnosed(history_gain=td.diagnostics.history_gain))
         return score
@@ -127,6 +133,7 @@ class _Check:
     def _taken(self) -> Decisions:
         return self.real.critic.actions.always(self.imagined.tokens.context.actions)
 
+    @cached_property
     def _ratio_weights(self) -> Tensor:
         """Return weights under which the logged features add up to those that the rollouts met."""
         solution, tokens = self.real.solution, self.imagined.tokens
@@ -154,7 +161,7 @@ class _Check:
     def _read_on_sample(self) -> tuple[Tensor, Tensor]:
         """Return each token's visit ratio, and its V, in one pass over the features."""
         sample = self.real.sample
-        columns = torch.column_stack([self._critic_weights, self._ratio_weights()])
+        columns = torch.column_stack([self._critic_weights, self._ratio_weights])
         decisions = self.real.target.remembered(sample)
         of_pairs, of_states = self.real.solution.design.read_transitions(sample, columns, decisions)
         return of_pairs[:, -1], of_states[:, :-1]
@@ -162,7 +169,53 @@ class _Check:
     @cached_property
     def _weights(self) -> Tensor:
         """Return w, (tokens,)."""
-        return self._read_on_sample[0] * self.real.multiplicities
+        return self._read_on_sample[0] * self._counts
+
+    @cached_property
+    def _counts(self) -> Tensor:
+        """Return how many transitions each token stands for, or 0 far from all the rollouts.
+
+        A smooth ratio is never quite 0, and errors can be huge where the policy never goes.
+        """
+        scaler = self.fit.ground.scaler
+        low, high = scaler(self.imagined.tokens.context.states).aminmax(dim=0)
+        states = scaler(self.real.sample.states)
+        is_reached = ((low - FAR_GAP <= states) & (states <= high + FAR_GAP)).all(dim=1)
+        return self.real.multiplicities * is_reached
+
+    @cached_property
+    def _calibrated(self) -> Tensor:
+        """Return w with the change that `smoothed` makes for discrete actions."""
+        weights = self._weights.nan_to_num(0, 0, 0)
+        if self.real.critic.actions.labels and weights.any():
+            return weights + calibration(self.fit, self.joined, weights)
+        return weights
+
+    @cached_property
+    def _sharpening(self) -> Tensor:
+        """Return what w lacks, even once it is calibrated, for the errors of the amounts alone.
+
+        Those of V would make these rougher weights too noisy.
+        """
+        if not self.real.critic.actions.labels:
+            return torch.zeros_like(self._weights)
+        return self._sharp_ratios() * self._counts - self._calibrated
+
+    def _sharp_ratios(self) -> Tensor:
+        """Return each state's smooth ratio, times π/μ of its discrete action.
+
+        A smooth ratio of pairs would blur the lines at which the policy changes its action. A
+        reward often jumps just there, and the model's blur of that would go uncorrected.
+        """
+        sample, design = self.real.sample, self.real.solution.design
+        logger = self.fit.process.logger
+        assert isinstance(logger, FittedLogger)
+        of_logger = logger.usual.repeat(len(sample), 1)
+        of_logger[sample.sources] = logger.chances_by_state(sample)
+        decisions = Decisions(of_logger, draws=None, index=torch.arange(len(sample)))
+        _, of_states = design.read_transitions(sample, self._ratio_weights, decisions)
+        action_ratios = self.real.decisions.mean / of_logger.maximum(_LEAST_CHANCE * logger.usual)
+        return (of_states * action_ratios.gather(1, sample.actions[:, None]))[:, 0]
 
     @cached_property
     def _errors(self) -> Tensor:
@@ -178,6 +231,13 @@ class _Check:
         errors = of_log - of_model.view(steps.draws, *of_log.shape).mean(dim=0)
         return errors * sample.is_source[:, None]
 
+    @cached_property
+    def _errors_of_amounts(self) -> Tensor:
+        """Return the part of e that rests on no V: the amounts' own, on steps that go on."""
+        sample, steps = self.real.sample, self.fit.process.held_out_steps
+        paid = steps.ongoing.view(steps.draws, *sample.amounts.shape).mean(dim=0)
+        return (sample.amounts - paid) * (sample.discounts > 0)[:, None]
+
     @property
     def _news(self) -> float:
         """Return the share of the correction that is news to the model.
@@ -192,7 +252,8 @@ class _Check:
 
     def _of_amount(self, amount: int, of_starts: Terms, td: Score) -> Score:
         weights, errors = self._weights, self._errors[:, amount]
-        correction = (weights * errors).nan_to_num(0)
+        correction = weights * errors + self._sharpening * self._errors_of_amounts[:, amount]
+        correction = correction.nan_to_num(0)
         value = of_starts.mean + self._news * float(correction.sum())
         typical_weight = self._news * float(weights @ weights / weights.abs().sum())
         diagnostics = replace(
@@ -207,6 +268,7 @@ class _Check:
             bias=self._bias(amount),
             unseen=unseen(typical_weight, Range.of(errors.numpy()), self.fit, amount),
             assumes=MARKOV,
+            uncorrected=of_starts.mean,
         )
 
     def _bias(self, amount: int) -> Bias:
@@ -269,16 +331,15 @@ class _Check:
         of_outcomes = [log.bounds for log in self.fit.parts.outcome_logs]
         return values.clamp(*values.new_tensor([(-torch.inf, torch.inf), *of_outcomes]).T)
 
-    def _drawn_back(self, score: Score, amount: int) -> Score:
-        """An outcome's rough V makes its correction noisy, so the value takes only a share of that.
+    def _without_noise_of_values(self, score: Score, amount: int) -> Score:
+        """Let the part of the correction that rests on V move the value only beyond chance.
 
-        It is the best share if the rollouts are off by about a quarter of the range of the log's
-        own sums. The interval stays where the whole correction puts it.
+        V is rough where the policy seldom goes, so that part is often mere noise. The interval
+        stays where the whole correction puts it.
         """
-        if not amount:
-            return score
-        uncorrected = float(self.imagined.returns[:, amount].mean())
-        prior = np.ptp(self.fit.own_range(amount)) / 4
-        noise = np.linalg.norm(score.terms.errors()[1])
-        share = float(prior**2 / (prior**2 + noise**2)) if noise else 1.0
-        return replace(score, exact=uncorrected + share * (score.terms.mean - uncorrected))
+        of_values = (self._errors - self._errors_of_amounts)[:, amount]
+        moves = self._news * self._calibrated * of_values
+        by_unit = on_sample(self.real, moves.nan_to_num(0)).by_unit()
+        found = float(by_unit.sum())
+        sure = math.copysign(beyond_chance(found, t_half_width(by_unit, SUSPECT)), found)
+        return replace(score, exact=score.terms.mean - found + sure)

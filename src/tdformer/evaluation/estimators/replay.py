@@ -17,7 +17,7 @@ from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.imagining.along import AlongTheLog, Followed
 from tdformer.evaluation.scores import MARKOV, Bias, Diagnostics, Distribution, Score, Terms
 from tdformer.logs.columns import Floats, Integers
-from tdformer.settings.thresholds import SUSPECT
+from tdformer.settings.thresholds import FOLDS, SUSPECT
 
 _WRONG_FORM = 0.1  # of a start's usual gain, which all members may miss alike
 _WRONG_FORMS = 0.3  # the same, where the amount is approximated too, from what the log shows of it
@@ -79,9 +79,12 @@ def _terms(fit: Fit, returns: Floats) -> Terms:
 
 
 def _jackknife(gaps: Floats) -> Floats:
-    """Return each member's part in the t-interval of a fit from which each left out one fold."""
+    """Return each member's part in the t-interval of a fit from which each left out one fold.
+
+    Where a large log has only two members, they stand for all its folds.
+    """
     members = len(gaps)
-    quantile = float(stdtrit(members - 1, (1 + SUSPECT) / 2))
+    quantile = float(stdtrit(FOLDS - 1, (1 + SUSPECT) / 2))
     return gaps * quantile * math.sqrt((members - 1) / members)
 
 

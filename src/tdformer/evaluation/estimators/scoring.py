@@ -13,6 +13,7 @@ from tdformer.evaluation.estimators.allowances import (
     with_heavy_units,
     with_late_steps,
 )
+from tdformer.evaluation.estimators.episodes import EPISODES
 from tdformer.evaluation.estimators.importance import WEIGHTED, with_refuted_reading
 from tdformer.evaluation.estimators.inquiry import Estimator, Inquiry, Scored
 from tdformer.evaluation.estimators.logged import of_logging_policy
@@ -27,11 +28,11 @@ from tdformer.logs.notes import Note
 from tdformer.policies.targets import Target
 from tdformer.settings.thresholds import NEGLIGIBLE
 from tdformer.support.messages import InputError, option
-from tdformer.support.parallel import side_by_side
+from tdformer.support.parallel import both
 from tdformer.values.critics.base import Solved
 from tdformer.values.solving import solve
 
-ESTIMATORS = (TD, MODEL, WEIGHTED)
+ESTIMATORS = (TD, MODEL, WEIGHTED, EPISODES)
 _ALL_ALONG = Note(
     "sentence",
     (
@@ -124,7 +125,7 @@ def while_model_trains(fit: Fit, first: Callable[[], object], then: Callable[[],
         first()
         after_the_choice(then)
 
-    side_by_side([in_this_thread, partial(after_the_choice, lambda: process.model)], device)
+    both(in_this_thread, partial(after_the_choice, lambda: process.model), device)
 
 
 def of_own_policy(fit: Fit, earlier: Statistics | None = None) -> Valuation:
@@ -208,11 +209,10 @@ def _inquiries(fit: Fit, plans: dict[Target, _Plan]) -> list[Inquiry]:
 
 def _score_without_model(inquiry: Inquiry, plans: dict[Target, _Plan]) -> None:
     """Make the scores that need no model, unless that is likely to overrule them."""
-    if inquiry.fit.process.is_likely_to_follow_log:
-        return
+    is_overruled = inquiry.fit.process.is_likely_to_follow_log
     for target in inquiry.targets:
         for estimator in plans[target].estimators:
-            if not estimator.uses_model:
+            if not (estimator.uses_model or (is_overruled and estimator is TD)):
                 inquiry.scores(estimator, target)
 
 

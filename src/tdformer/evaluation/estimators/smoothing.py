@@ -65,7 +65,7 @@ def smoothed(
     visits = _visits(solved.sample, weights.abs())
     rare_actions, distance = logger.support(solved.sample, solved.decisions, solved.target, visits)
     is_discrete = bool(logger.actions.labels)
-    unsmoothing = _calibration if is_discrete else _toward_policy
+    unsmoothing = calibration if is_discrete else _toward_policy
     smoothing = _Smoothing(
         solved=solved,
         weights=weights,
@@ -269,14 +269,13 @@ def _toward_policy(fit: Fit, solved: Solved, weights: Tensor) -> Tensor:
 
 def _trend(moves: Terms, noise: float) -> float:
     """Return their sum, as far as it is beyond chance and the value's own `noise`."""
-    _, unit = np.unique(moves.units, return_inverse=True)
-    by_unit = np.bincount(unit, moves.sums).astype(float)
+    by_unit = moves.by_unit()
     trend = by_unit.sum()
     chance = t_half_width(by_unit, SUSPECT)
     return math.copysign(beyond_chance(trend, max(chance, noise)), trend)
 
 
-def _calibration(fit: Fit, solved: Solved, weights: Tensor) -> Tensor:
+def calibration(fit: Fit, solved: Solved, weights: Tensor) -> Tensor:
     """Return the least change in the weights that makes logged actions like the policy's.
 
     True weights give any b(s, a) the sum that it has under the policy's actions, and smoothed ones

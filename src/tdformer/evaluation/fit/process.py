@@ -6,12 +6,14 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from tdformer.evaluation.fit.episodes import LoggedEpisodes
 from tdformer.evaluation.fit.learning import FOR_MEMORY, Learning
 from tdformer.evaluation.fit.propensities import CountedLogger, FittedLogger, Logger
+from tdformer.evaluation.fit.reenactment import Reenactment, Stage
 from tdformer.logs.columns import Floats, Integers
 from tdformer.logs.streaming.piece import Piece
 from tdformer.logs.streaming.pieces import Pieces
-from tdformer.settings.thresholds import FOLDS, LEAST_EXAMPLES
+from tdformer.settings.thresholds import FEW_GROUPS, FOLDS, LEAST_EXAMPLES, LONG_EPISODE
 from tdformer.support.hashing import below
 from tdformer.transitions.batch import Batch
 from tdformer.transitions.log import Passes
@@ -32,6 +34,7 @@ _MOST_CELLS = 2**23  # of the states that the model is fitted to, which bounds t
 _CHECKED_STEPS = 256  # in a row, so that the checked rows come from many episodes
 _MOST_DRAWS = 8  # of the model's next state, against which a real one is set
 _USUAL_DISAGREEMENT = 0.99  # the quantile of the members', on logged transitions
+_NEARLY_EXACT = 0.1  # of a usual move; below this, an error may be the model's and no noise
 _DRAWS_STREAM = 14
 
 
@@ -42,12 +45,13 @@ class HeldOutSteps:
     There are several `draws` for a small log. Rows go through all the tokens for each in turn.
 
     Attributes:
-        amounts, ending: as in a model's `Step`.
+        amounts, ongoing, ending: as in a model's `Step`.
         usual_disagreement: the members seldom disagree more than this on a logged transition.
     """
 
     next_states: Tensor
     amounts: Tensor
+    ongoing: Tensor
     ending: Tensor
     draws: int
     usual_disagreement: float
@@ -122,6 +126,39 @@ class Process:
     def replaying_model(self) -> LearnedModel:
         """Return the model for rollouts that meet the log's own disturbances."""
         return self.model.along(self.material.steps, replays=True)
+
+    @cached_property
+    def episodes(self) -> LoggedEpisodes:
+        return LoggedEpisodes.of(self.material.steps, self.logged_starts.rows, self.ground.settings)
+
+    @property
+    def has_long_episodes(self) -> bool:
+        log = self.ground.log
+        is_long = log.totals.rows > LONG_EPISODE * log.totals.episodes
+        return is_long and not log.is_long_run and len(self.logged_starts) >= FEW_GROUPS
+
+    @cached_property
+    def reenactment(self) -> Reenactment | None:
+        """Return the backtest of the model's returns, if the log allows one.
+
+        A plant's controller remembers its disturbances, so its actions do not suit other ones.
+        """
+        is_plant = self.follows_log and self.model.is_closed_form
+        if is_plant or self.material.spaces.actions.labels or not self.has_long_episodes:
+            return None
+        assert isinstance(self.logger, FittedLogger)
+        stage = Stage(
+            model=self.drawing_model,
+            steps=self.material.steps,
+            episodes=self.episodes,
+            logger=self.logger,
+            settings=self.ground.settings,
+        )
+        return stage.reenactment(self.material.usual_error(self.model) < _NEARLY_EXACT)
+
+    def as_reenacted(self, model: LearnedModel) -> LearnedModel:
+        """Return a model with the share of its noise that gave the logged returns back."""
+        return model.with_less_noise(self.reenactment.noise_share) if self.reenactment else model
 
     @property
     def follows_log(self) -> bool:
@@ -253,6 +290,7 @@ class Process:
         return HeldOutSteps(
             next_states=step.next_state.observations,
             amounts=step.amounts,
+            ongoing=step.ongoing,
             ending=step.ending,
             draws=draws,
             usual_disagreement=float(disagreement.quantile(_USUAL_DISAGREEMENT)),

@@ -201,6 +201,20 @@ class FittedLogger:
         logits = self.usual.log() + self._outputs(batch, tokens, sees_past=True)
         return logits.log_softmax(dim=1).gather(1, batch.actions[tokens, None])[:, 0]
 
+    def mean_actions(self, states: Tensor) -> Tensor:
+        """Return the mean continuous action in any states, by all the members."""
+        actions = self.actions
+        assert isinstance(actions, ContinuousActions)
+        inputs = self.scaler(states).clamp(-_LARGEST_INPUT, _LARGEST_INPUT).float()
+        deviations: Tensor = actions.spread / actions.width**0.5
+        return actions.mean + deviations * self.network(inputs).mean(dim=0)
+
+    def chances_by_state(self, batch: Batch) -> Tensor:
+        """Return the chances of the discrete actions given each source's state alone."""
+        outputs = batch.remembered(self, partial(self._outputs, batch, batch.sources))
+        chances: Tensor = (self.usual.log() + outputs).softmax(dim=1)
+        return chances
+
     def support(
         self, batch: Batch, policy: Decisions, target: Target, visits: Tensor
     ) -> tuple[float, float]:

@@ -9,9 +9,11 @@ import numpy as np
 import torch
 
 from tdformer.evaluation.fit.fit import Fit
+from tdformer.evaluation.fit.timeline import Timeline
+from tdformer.evaluation.imagining.drift import share_beyond
 from tdformer.evaluation.imagining.policies import together
 from tdformer.evaluation.imagining.recording import Record, Recorder, UnansweredError
-from tdformer.evaluation.imagining.runs import Runs, Timeline
+from tdformer.evaluation.imagining.runs import Runs
 from tdformer.logs.columns import Floats, Integers
 from tdformer.policies.targets import Target
 from tdformer.support.progress import working
@@ -20,6 +22,7 @@ from tdformer.world.learned.model import LearnedModel
 from tdformer.world.learned.script import following_lines, nearest_rows
 
 _LIKE_STARTS = 0.05  # of the logged starts: the share among which a given state finds its likest
+_MOST_TESTED = 20_000  # states, for a drift beyond the log
 _STREAM = 24
 
 
@@ -31,7 +34,7 @@ class Followed:
         returns: from each start under the members' mean, (starts, amounts).
         members: how far each member's mean return is from that of all, (members, amounts).
         first_actions: what the policy did at each start.
-        outside: the discounted share of the steps that were far out of the log's range.
+        outside: the discounted share of the steps that were beyond what the log covers.
         unseen_penalty: what its states may cost beyond their reward, if that was learned.
     """
 
@@ -91,7 +94,6 @@ class AlongTheLog:
             starts=self.starts,
             blank_action=self.fit.log.sample.actions[0],
             most_runs=len(self._runs),
-            leaving_ends=False,
             settings=self.fit.settings,
         )
         every = [self._runs] * len(targets)
@@ -116,14 +118,29 @@ class AlongTheLog:
             returns=returns[:count],
             members=of_members - of_members.mean(axis=0),
             first_actions=record.actions[:count],
-            outside=float(np.average(record.left_range[is_mean], weights=weights[is_mean])),
+            outside=self._outside(record, weights * is_mean),
             unseen_penalty=float(weights[is_mean] @ penalties.numpy()) / count,
         )
+
+    def _outside(self, record: Record, weights: Floats) -> float:
+        """A closed form can be followed some way past the log, and networks cannot."""
+        far_out = float(np.average(record.left_range, weights=weights))
+        if self._model.is_closed_form or self.fit.log.is_long_run:
+            return far_out
+        rows = np.flatnonzero(weights)[:: len(record) // _MOST_TESTED + 1]
+        imagined = self.fit.ground.scaler(torch.from_numpy(record.states[rows]))
+        return max(far_out, share_beyond(self._logged, imagined, torch.from_numpy(weights[rows])))
+
+    @cached_property
+    def _logged(self) -> torch.Tensor:
+        states = self.fit.process.material.steps.states
+        return self.fit.ground.scaler(states[:: len(states) // _MOST_TESTED + 1])
 
     @cached_property
     def _model(self) -> LearnedModel:
         process = self.fit.process
-        return process.replaying_model if self.fit.log.given is None else process.drawing_model
+        model = process.replaying_model if self.fit.log.given is None else process.drawing_model
+        return process.as_reenacted(model)
 
     @cached_property
     def _timeline(self) -> Timeline:

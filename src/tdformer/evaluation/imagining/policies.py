@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from tdformer.evaluation.fit.fit import Fit
+from tdformer.evaluation.fit.timeline import Timeline
 from tdformer.evaluation.imagining.recording import Recorder, UnansweredError
 from tdformer.evaluation.imagining.returns import Imagined, Ledger
-from tdformer.evaluation.imagining.runs import Blocks, Runs, Timeline
+from tdformer.evaluation.imagining.runs import Blocks, Runs
 from tdformer.policies.targets import Target
 from tdformer.settings.thresholds import FAR_GAP
 from tdformer.support.progress import working
@@ -24,11 +25,10 @@ def imagine(fit: Fit, targets: Sequence[Target]) -> list[Imagined | UnansweredEr
     timeline = Timeline.of(settings)
     order = settings.rng(_STARTS_STREAM).permutation(len(starts))
     recorder = Recorder(
-        model=fit.process.drawing_model,
+        model=fit.process.as_reenacted(fit.process.drawing_model),
         starts=starts,
         blank_action=fit.log.sample.actions[0],
         most_runs=len(_blocks(fit, timeline, policy_work=0).runs(order)),
-        leaving_ends=_leaving_ends(fit),
         settings=settings,
     )
     strange = FAR_GAP * fit.process.held_out_steps.usual_disagreement
@@ -67,15 +67,3 @@ def _blocks(fit: Fit, timeline: Timeline, policy_work: int) -> Blocks:
     least, most = settings.tuning.rollouts
     runs = min(max(settings.tuning.rollout_work / work_of_a_run, least), most)
     return Blocks.of_about(runs, model.members, timeline)
-
-
-def _leaving_ends(fit: Fit) -> bool:
-    """Tell whether to leave the log's range counts as a termination.
-
-    It does where episodes can end and going on pays, since a failure that the log never shows
-    looks like this.
-    """
-    ongoing = fit.process.model.ongoing
-    assert ongoing
-    mean = float(ongoing.reward.mean)
-    return fit.log.totals.terminates and (mean < 0 if fit.log.is_cost else mean > 0)

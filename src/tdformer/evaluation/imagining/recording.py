@@ -6,7 +6,7 @@ noisy than their values.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -57,7 +57,6 @@ class Record:
 
     Attributes:
         alive: that chance before the step.
-        going_on: the chance that it goes on after the step, if it was alive.
         ongoing, final, ending, left_range, disagreement: as in a model's `Step`.
     """
 
@@ -66,7 +65,6 @@ class Record:
     states: Floats
     actions: NDArray[Any]
     alive: Floats
-    going_on: Floats
     ongoing: Floats
     final: Floats
     ending: Floats
@@ -83,6 +81,10 @@ class Record:
     def joined(cls, parts: Sequence["Record"]) -> "Record":
         names = [each.name for each in fields(cls)]
         return cls(**{name: np.concatenate([getattr(x, name) for x in parts]) for name in names})
+
+    @property
+    def going_on(self) -> Floats:
+        return 1 - self.ending
 
     @property
     def amounts(self) -> Floats:
@@ -181,8 +183,6 @@ class _Company:
         step, moment = next(self._moments)
         runs = moment.runs.numpy()
         rows = _rows_of(moment, step, self._own_run[runs], self._alive)
-        if self._recorder.leaving_ends:
-            rows = replace(rows, going_on=rows.going_on * ~rows.left_range)
         for own, part in zip(self._steps, self._parts(runs), strict=True):
             own.append(rows[part])
         alive = self._alive * rows.going_on
@@ -212,7 +212,6 @@ def _rows_of(moment: Moment, step: int, runs: Integers, alive: Floats) -> Record
         states=moment.state.observations.numpy(),
         actions=moment.actions.numpy(),
         alive=alive,
-        going_on=1 - ending,
         ongoing=moment.step.ongoing.numpy(),
         final=moment.step.final.numpy(),
         ending=ending,
@@ -228,14 +227,12 @@ class Recorder:
     Attributes:
         blank_action: an action's shape and type.
         most_runs: that any policy has.
-        leaving_ends: to leave the log's range counts as a termination.
     """
 
     model: Model
     starts: Starts
     blank_action: Tensor
     most_runs: int
-    leaving_ends: bool
     settings: Settings
 
     def record(

@@ -29,7 +29,6 @@ class Payoffs:
     Attributes:
         run: its place among those runs.
         ongoing, final: the mean reward if the episode goes on, and if it terminates.
-        is_lost: the run has left the log's range, and that counts as a termination.
         stands_for: the discounted number of steps whose rewards are taken to be the same.
     """
 
@@ -38,7 +37,6 @@ class Payoffs:
     ongoing: Floats
     final: Floats
     ending: Floats
-    is_lost: Flags
     discount: Floats
     stands_for: Floats
 
@@ -208,15 +206,13 @@ class Ledger:
     def _payoffs(self) -> Payoffs:
         rows = self._follows_mean
         step = self.record.step[rows]
-        ending = self.record.ending[rows]
         place = (self.runs.member == ALL_MEMBERS).cumsum() - 1
         return Payoffs(
             step=step,
             run=place[self.record.run[rows]],
             ongoing=self.record.ongoing[rows, 0],
             final=self.record.final[rows, 0],
-            ending=ending,
-            is_lost=(self.record.going_on[rows] == 0) & (ending < 1),
+            ending=self.record.ending[rows],
             discount=self.blocks.timeline.discounts[step],
             stands_for=self._stands_for[step],
         )

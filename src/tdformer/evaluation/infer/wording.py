@@ -105,6 +105,11 @@ WARNINGS = {
         f"{_WIDENED} to hold that. Evaluate those episodes alone, or check whether the state "
         f"misses something ({_HISTORY})."
     ),
+    "backtest_failed": (
+        "The model does not give back the returns of the logged episodes that are most like this "
+        f"policy's. If it is as far off here, the value is {_THEIRS}, and {_WIDENED} for that. "
+        "Look at its `backtest`, and log more episodes of this policy or one like it."
+    ),
     "propensities_disagree": (
         f"Weighting by the propensities gives {_THEIRS}, and {_WIDENED} to hold that. A gap like "
         "this means hidden state or confounding: the state misses something, or something that was "

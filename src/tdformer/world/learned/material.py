@@ -1,5 +1,6 @@
 """The logged steps, prepared once for every kind of model that is tried on them."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import zip_longest
@@ -214,6 +215,14 @@ class Material:
         real = self.observations[1][rows + torch.arange(ahead)[:, None]]
         errors = model.latest(imagined.flatten(0, 1)).view(real.shape) - real
         return errors[..., learned.columns] / learned.spread
+
+    def usual_error(self, model: LearnedModel) -> float:
+        """Return the mean of the learned numbers' median errors in one step, in usual moves."""
+        rows = self.forecast_starts(1, range(model.members), _FORECASTS)
+        if not (len(rows) and len(self.columns.learned)):
+            return math.inf
+        errors = self.forecast_errors(self.following_steps(model), rows, 1, self.steps.fold[rows])
+        return float(errors[0].abs().median(dim=0).values.mean())
 
     def loss(self, model: LearnedModel, folds: int) -> float:
         """Return a model's held-out loss on that many folds, by which kinds of model compete.

@@ -115,6 +115,16 @@ class LearnedModel(Model):
         )
         return replace(self, script=script)
 
+    def with_less_noise(self, share: float) -> "LearnedModel":
+        """Return the model whose learned numbers meet only that share of their noise or misses."""
+        noise, script = self.moves.noise, self.script
+        if share == 1 or noise is None:
+            return self
+        if script and (misses := script.misses):
+            script = replace(script, misses=replace(misses, learned=share * misses.learned))
+        moves = replace(self.moves, noise=replace(noise, learned=share * noise.learned))
+        return replace(self, moves=moves, script=script)
+
     def reset(self, starts: Starts, member: Tensor | None = None) -> LearnedState:
         if member is None:
             member = torch.full((len(starts),), ALL_MEMBERS)
