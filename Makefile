@@ -49,6 +49,7 @@ benchmarks: .venv/installed test-peers
 	$(BIN)/python -m benchmarks.plants.tuning generated --count 20
 	$(BIN)/python -m benchmarks.plants.tuning cases
 	$(BIN)/python -m benchmarks.real_logs
+	$(BIN)/python -m benchmarks.bands
 	$(BIN)/python -m benchmarks.generated --ablate
 	$(BIN)/python -m benchmarks.trust coverage --ablate > $(RESULTS)/trust.md
 	$(BIN)/python -m benchmarks.trust trials

@@ -226,7 +226,8 @@ def test_a_policy_s_own_episodes_can_contradict_the_answer(monkeypatch):
     )  # earlier actions would give it away
     result = QUICK.evaluate(log, GAMMA, policy=lambda x: np.ones(len(x), int))
     assert result.estimates["model"].value < 8
-    assert (result.estimator, result.value) == ("doubly-robust", pytest.approx(9.9, abs=0.3))
+    assert result.estimates["doubly-robust"].value == pytest.approx(9.9, abs=0.3)
+    assert (result.estimator, result.value) == ("episodes", pytest.approx(10))
     assert holds(result, 9.9)
 
 

@@ -68,3 +68,8 @@ def test_the_pid_controller_starts_without_a_bump_and_does_not_wind_up(example):
         valve, memory = control(row | {"last_valve": valve}, memory)
     assert valve == 100
     assert control(row | {"last_valve": valve, "setpoint": np.array([49.0])}, memory)[0] < 80
+
+
+def test_a_policy_that_is_trained_in_the_model_does_better_in_the_simulator(example):
+    found = example("train_in_model", 4096)
+    assert found["in_simulator"] > 3 * found["logged"]

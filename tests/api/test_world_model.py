@@ -9,6 +9,7 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 import tdformer
+from tests.test_report import HOSTILE, Page
 
 NOISE = 0.02
 
@@ -145,7 +146,31 @@ def test_labels_and_terminations():
     assert paths.alive.mean(axis=0) == pytest.approx([1, 1, 1, 0, 0], abs=0.05)
     assert paths.rewards.mean(axis=0) == pytest.approx([0, 0, 1, 0], abs=0.05)
     assert paths.actions[0].tolist() == ["go", "stay", "go", "go"]
-    assert model.backtest(steps=1).to_dict()["errors"] == [[None]]
+    assert "counts" in repr(model)
+    test = model.backtest(steps=1).to_dict()
+    assert (test["errors"], test["coverage"]) == ([[0]], [[None]])
+    assert test["baselines"]["last value"][0][0] == pytest.approx(1 / 3, abs=0.1)
+
+
+def test_a_table_is_simulated_by_its_counts():
+    """Among 60 ids, the action picks one of two permutations, and a step slips one time in five."""
+    rng = np.random.default_rng(0)
+    leads_to = np.stack([rng.permutation(60), rng.permutation(60)])
+    actions, states = rng.integers(2, size=12_000), [0]
+    for action in actions:
+        states.append(leads_to[action, states[-1]] if rng.random() < 0.8 else states[-1])
+    table = {"state": states[:-1], "next_state": states[1:], "action": actions}
+    table["truncated"] = np.arange(12_000) % 50 == 49
+    model = tdformer.fit_model(tdformer.load(table, reward=False))
+
+    paths = model.simulate([0, 1] * 10, 20)
+    now, after = paths.observations[:, :-1, 0].astype(int), paths.observations[:, 1:, 0]
+    is_meant = after == leads_to[paths.actions, now]
+    assert (is_meant | (after == now)).all()
+    assert is_meant.mean() == pytest.approx(0.8, abs=0.03)
+    env = model.as_env()
+    state, _ = env.reset(seed=0)
+    assert env.step(1)[0][0] in (state[0], leads_to[1, int(state[0])])
 
 
 @pytest.mark.parametrize(
@@ -189,6 +214,41 @@ def test_the_commands_answer_as_the_library_does(evaluator, run, tmp_path, monke
     assert table.valve.tolist() == [1.5, 0, -1] * 200
     assert run("simulate", "fit", *inputs, "--steps", "3", "--out", "past.csv").status == 2
 
+    assert run("simulate", "fit", *inputs, "--steps", "3", "--report", "paths.html").status == 0
+    assert "200 runs start where the given log ends" in (tmp_path / "paths.html").read_text()
+    assert run("simulate", "fit", *inputs, "--steps", "3").status == 2
+    assert run("backtest", "fit", "--on", "past.csv", "--report", "past.csv").status == 2
+
     printed = run("backtest", "fit", "--on", "past.csv", "--steps", "2", "--json")
     expected = evaluator.model.backtest(past, steps=2).errors
     assert np.allclose(json.loads(printed.out)["errors"], expected)
+
+
+def test_a_comparison_keeps_its_rollouts_beside_the_log(evaluator, tmp_path, monkeypatch):
+    log = loaded(plant(1000, seed=0), cost="abs(level - 100)")
+    found = evaluator.compare({"shut": lambda x: 0 * x[:, :1], "open": lambda x: 1 + 0 * x[:, :1]})
+    imagined, logged, columns = found._paths["open"]
+    assert [x.name for x in columns] == ["level", "weather", "valve"]
+    assert imagined.cells[:, -1].mean(axis=0) == pytest.approx([102.5, 0, 1], abs=0.3)
+    assert np.nanmean(logged.cells[:, -1], axis=0) == pytest.approx([100, 0, 0], abs=0.3)
+
+    monkeypatch.delattr("tdformer.world.learned.fitting.Fitting.model")
+    tdformer.write_report(found, log, tmp_path / "page.html")
+    page = Page((tmp_path / "page.html").read_text())
+    assert "What shut would do" in page.text
+    assert f"level{evaluator.model.backtest().errors[-1, 0]:.3g}" in page.text
+
+
+def test_pages_of_paths_and_backtests_show_names_as_text(tmp_path):
+    table = plant(400, seed=0).rename(columns={"level": HOSTILE})
+    table.to_csv(source := tmp_path / "log.csv", index=False)
+    log = tdformer.load(source, state=[HOSTILE, "weather"], action="valve", reward=False)
+    model = tdformer.fit_model(log, quick=True)
+    paths, test = model.simulate(np.ones(8), 8), model.backtest(steps=5)
+    for answer, charts in ((paths, 3), (test, 1)):
+        tdformer.write_report(answer, None, tmp_path / "page.html")
+        page = Page((tmp_path / "page.html").read_text())
+        assert [x[:15] for x in page.sources] == ["data:image/png;"] * charts
+        with pytest.raises(tdformer.InputError):
+            tdformer.write_report(answer, log, source)
+    assert HOSTILE in page.text

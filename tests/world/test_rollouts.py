@@ -66,7 +66,7 @@ def levels_of_one_run(rule, level, pushes, member=ALL_MEMBERS):
     return levels
 
 
-def return_of_one_run(rule, start, gamma, steps, member=ALL_MEMBERS, leaving_ends=False):
+def return_of_one_run(rule, start, gamma, steps, member=ALL_MEMBERS):
     """Return the expected discounted sums of the reward and of the further outcome."""
     levels = levels_of_one_run(rule, start, [0.0] * steps, member)
     reward = 0.0
@@ -78,8 +78,6 @@ def return_of_one_run(rule, start, gamma, steps, member=ALL_MEMBERS, leaving_end
         reward += gamma**step * alive * ((1 - ending) * level - 5 * ending)
         outcome += gamma**step * alive * (1 - ending) * rule(level) ** 2
         alive *= 1 - ending
-        if leaving_ends and levels[step + 1] > BRIM:
-            break
     return reward, outcome
 
 
@@ -146,7 +144,7 @@ class Rule(Target):
         return self.rule(states) + self.dither * noise[:, None]
 
 
-def imagine(policies, settings, *, starts=STARTS, noise=0.0, leaving_ends=False):
+def imagine(policies, settings, *, starts=STARTS, noise=0.0):
     """Roll the policies out together. Each comes with its number of blocks, up to 8."""
     tank = Tank(noise)
     timeline = Timeline.of(settings)
@@ -158,30 +156,25 @@ def imagine(policies, settings, *, starts=STARTS, noise=0.0, leaving_ends=False)
         starts=starts_at(starts),
         blank_action=torch.zeros(1).double(),
         most_runs=len(Blocks(8, tank.members, timeline).runs(order)),
-        leaving_ends=leaving_ends,
         settings=settings,
     )
     found = recorder.record([policy for policy, _ in policies], runs)
     for place, record in enumerate(found):
         if not isinstance(record, UnansweredError):
             ledger = Ledger(record, runs[place], blocks[place], settings)
-            found[place] = ledger.imagined(strange_disagreement=1.0)
+            found[place] = ledger.imagined(strange_disagreement=1.0, width=1)
     return found
 
 
-@pytest.mark.parametrize("leaving_ends", [False, True])
 @pytest.mark.parametrize(("gamma", "horizon"), [(0.9, 1), (0.9, 8), (1.0, 12)])
-def test_each_return_is_discounted_and_weighed_by_the_chance_to_get_there(
-    gamma, horizon, leaving_ends
-):
+def test_each_return_is_discounted_and_weighed_by_the_chance_to_get_there(gamma, horizon):
     rules = [draining, filling]
     settings = Settings(gamma=gamma, horizon=horizon)
-    found = imagine([(Rule(x), 4) for x in rules], settings, leaving_ends=leaving_ends)
+    found = imagine([(Rule(x), 4) for x in rules], settings)
     for rule, imagined in zip(rules, found, strict=True):
         assert np.bincount(imagined.origins).tolist() == [4] * len(STARTS)
         expected = [
-            return_of_one_run(rule, STARTS[origin], gamma, horizon, leaving_ends=leaving_ends)
-            for origin in imagined.origins
+            return_of_one_run(rule, STARTS[origin], gamma, horizon) for origin in imagined.origins
         ]
         assert imagined.returns == pytest.approx(np.array(expected))
 

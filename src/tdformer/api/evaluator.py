@@ -116,7 +116,9 @@ class Evaluator:
             if events := events_among(list(limits), fit):
                 undiscounted = fit.undiscounted()
                 recount = Recount(events, undiscounted, _targets(policies, undiscounted))
-            return compared(fit, self._pieces, targets, segments, searched, limits, recount)
+            found = compared(fit, self._pieces, targets, segments, searched, limits, recount)
+        # An updated fit has folds of its own, which a report could not deal again.
+        return found if self._dealt else replace(found, _learning=self._learning)
 
     def improve(self, *, allowed: Any = None, confidence: float | None = None) -> Improvement:
         """Derive a better policy. It fits each half of the log afresh, to keep them apart."""
@@ -151,7 +153,8 @@ class Evaluator:
             )
         with self._working():
             fit = self._fit(with_actions=True, settings=self._settings).clocked(on_policy=False)
-            _ = fit.process.model
+            if not fit.ground.counts_pairs:
+                _ = fit.process.model
         return WorldModel(Subject(fit, self._whole), self._working)
 
     def update(self, log: Any) -> "Evaluator":

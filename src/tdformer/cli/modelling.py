@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+import tdformer
 from tdformer.cli import flags, printing
 from tdformer.cli.reading import LogFile, reads_a_log
 from tdformer.support.messages import InputError
@@ -19,7 +20,10 @@ def simulate(
     invocation: typer.Context,
     log: LogFile,
     steps: Annotated[int, typer.Option(min=1, help="The length of each run.")],
-    out: Annotated[Path, typer.Option(help="The table of paths to write: .csv or .parquet.")],
+    out: Annotated[
+        Path | None, typer.Option(help="The table of paths to write: .csv or .parquet.")
+    ] = None,
+    report: flags.Report = None,
     policy: Annotated[
         str | None, typer.Option(help="module:function, an ONNX file, or one from `improve`.")
     ] = None,
@@ -37,15 +41,17 @@ def simulate(
     device: flags.Device = "cpu",
     as_json: flags.Json = False,
 ) -> None:
-    """Simulate a policy or planned actions in a model of the log, and write the paths."""
+    """Simulate a policy or planned actions in a model of the log, and write or draw the paths."""
     from tdformer.api.model.tables import future_in, paths_table, plan_in
     from tdformer.logs.formats.writing import table_destination, write_table
 
     flags.at_most_one(policy=policy, plan=plan)
     if not (policy or plan):
         raise InputError("There is nothing to simulate. Give --policy or --plan.")
-    flags.check_destinations([out], log.path, [policy, plan, after, future])
-    destination = table_destination(out)
+    if not (out or report):
+        raise InputError("There is nowhere to put the paths. Give --out, --report or both.")
+    flags.check_destinations([out, report], log.path, [policy, plan, after, future])
+    destination = out and table_destination(out)
     acting = flags.policy(policy) if policy else None
     model = _model_of(invocation, log, history=history, quick=quick, seed=seed, device=device)
     subject = model._subject
@@ -56,8 +62,13 @@ def simulate(
         future=future_in(future) if future else None,
         runs=runs,
     )
-    write_table(destination, paths_table(paths, subject))
-    written = {"saved": str(out), "runs": runs, "steps": steps}
+    written: dict[str, Any] = {"runs": runs, "steps": steps}
+    if destination:
+        write_table(destination, paths_table(paths, subject))
+        written["saved"] = str(out)
+    if report:
+        tdformer.write_report(paths, None, report)
+        written["report"] = str(report)
     if as_json:
         typer.echo(json.dumps(written))
     else:
@@ -74,6 +85,7 @@ def backtest(
         Path | None, typer.Option(help="Forecast this log, in place of held-out parts of LOG.")
     ] = None,
     steps: Annotated[int, typer.Option(min=1, help="Forecast this far ahead.")] = 20,
+    report: flags.Report = None,
     history: flags.History = None,
     quick: flags.Quick = False,
     seed: flags.Seed = 0,
@@ -81,8 +93,11 @@ def backtest(
     as_json: flags.Json = False,
 ) -> None:
     """Say how well a model of the log forecasts, beside the last value and a linear model."""
+    flags.check_destinations([report], log.path, [on])
     model = _model_of(invocation, log, history=history, quick=quick, seed=seed, device=device)
     found = model.backtest(on, steps=steps)
+    if report:
+        tdformer.write_report(found, None, report)
     typer.echo(json.dumps(found.to_dict(), allow_nan=False) if as_json else repr(found))
 
 

@@ -15,6 +15,7 @@ from tdformer.transitions.long_runs import Cutting
 from tdformer.transitions.totals import Range, Totals
 from tdformer.values.critics.base import Critic, Features
 from tdformer.values.held_out import Explanation, SampleChecks
+from tdformer.world.tracks import Contrast
 
 _Made = TypeVar("_Made")
 
@@ -79,6 +80,7 @@ class Valuation:
         unanswered: the estimators that the policy failed.
         steps: some logged ones, to fit the logging policy's advantages to.
         greedy_support: what a policy that is greedy for a critic needs.
+        paths: some of its rollouts in the model, beside logged runs.
     """
 
     scores: list[Score]
@@ -89,3 +91,4 @@ class Valuation:
     explanation: Explanation | None = None
     steps: Piece | None = None
     greedy_support: Later[Tensor] | None = None
+    paths: Contrast | None = None

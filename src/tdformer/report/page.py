@@ -9,6 +9,9 @@ import jinja2
 import numpy as np
 
 import tdformer
+from tdformer.api.model.backtest import Backtest
+from tdformer.api.model.paths import Paths
+from tdformer.api.model.views import backtest_behind
 from tdformer.api.rows import explanation_of, log_of, state_values
 from tdformer.control.improving.improvement import Improvement
 from tdformer.control.tuning.tuned import Tuned
@@ -23,26 +26,37 @@ from tdformer.evaluation.results.result import Result
 from tdformer.logs.streaming.pieces import MemoryPieces
 from tdformer.report import charts
 from tdformer.report.departures import departures
+from tdformer.report.model import about_backtest, about_paths
 from tdformer.report.tuning import search_chart
 from tdformer.support.files import writable_file, write_atomically
 from tdformer.support.messages import InputError, printable
 
 _CHARTED_STATES, _SHUFFLED_CELLS = 4000, 40_000
 _COLUMNS_SHOWN, _POLICIES_SHOWN, _OUTCOMES_SHOWN = 12, 6, 6
+_PATHS_SHOWN, _FORECASTS_SHOWN, _COLUMNS_ON_THEIR_OWN = 6, 4, 24
 _WORST_SHARE = 0.1
 
 
 def write_report(
-    answer: Result | Comparison | Improvement, log: Any, path: str | os.PathLike[str]
+    answer: Result | Comparison | Improvement | Paths | Backtest,
+    log: Any,
+    path: str | os.PathLike[str],
 ) -> None:
-    """Write a page on an answer. It shows parts of the log that this came from."""
+    """Write a page on an answer. It shows parts of the log that this came from.
+
+    Paths and backtests have those parts with them, so for them the `log` may be None.
+    """
+    if isinstance(answer, Paths | Backtest):
+        writable_file(path, answer._inputs)
+        _write("model_page.html", _about_a_model(answer), path)
+        return
     tuned = answer if isinstance(answer, Tuned) else None
     if isinstance(answer, Improvement):
         answer = answer.comparison
     if not isinstance(answer, Result | Comparison):
         raise InputError(
-            f"A {type(answer).__name__} has no report. Give a Result, a Comparison or an "
-            "Improvement."
+            f"A {type(answer).__name__} has no report. Give a Result, a Comparison, an "
+            "Improvement, Paths or a Backtest."
         )
     name = "" if isinstance(answer, Result) else answer.best or next(iter(answer.results))
     shown = answer if isinstance(answer, Result) else answer.results[name]
@@ -53,7 +67,6 @@ def write_report(
         "name": name,
         "result": shown,
         "logged": LOGGED,
-        "version": tdformer.__version__,
         "paid": "cost" if shown.lower_is_better else "reward",
         "tuned": tuned,
         "search_chart": tuned and search_chart(tuned),
@@ -61,13 +74,45 @@ def write_report(
     if shown.status != "failed":
         results = {"": answer} if isinstance(answer, Result) else _as_judged(answer)
         if isinstance(answer, Comparison):
-            content |= _about_the_policies(answer)
+            content |= _about_the_policies(answer) | _about_the_model(answer, log, pieces)
         elif answer._function:
             content |= _about_the_values(answer, pieces)
         content |= _beyond_the_mean({k: x for k, x in results.items() if x.interval})
         logged = results.get(LOGGED, shown)
         content |= {} if logged.status == "failed" else _about_the_fit(logged, pieces)
-    write_atomically(path, _environment().get_template("page.html").render(content).encode())
+    _write("page.html", content, path)
+
+
+def _write(template: str, content: dict[str, Any], path: str | os.PathLike[str]) -> None:
+    page = _environment().get_template(template).render(content, version=tdformer.__version__)
+    write_atomically(path, page.encode())
+
+
+def _about_a_model(answer: Paths | Backtest) -> dict[str, Any]:
+    if isinstance(answer, Backtest):
+        return {"backtest": about_backtest(answer, _COLUMNS_ON_THEIR_OWN)}
+    runs, steps = answer.left_range.shape
+    return {
+        "paths": about_paths(answer._contrast, _COLUMNS_ON_THEIR_OWN),
+        "runs": runs,
+        "steps": steps,
+        "strayed": int(answer.left_range.any(axis=1).sum()),
+        "ended": int((~answer.alive[:, -1]).sum()),
+        "follows_a_log": answer._contrast.logged.steps[0] < 0,
+    }
+
+
+def _about_the_model(found: Comparison, log: Any, pieces: MemoryPieces) -> dict[str, Any]:
+    """Show the paths of the best policy that has any. The logging policy has none of its own."""
+    challenger = next((x for x in [found.best, *found.results] if x in found._paths), None)
+    if challenger is None:
+        return {}
+    test = backtest_behind(found, log, pieces)
+    return {
+        "challenger": challenger,
+        "paths": about_paths(found._paths[challenger], _PATHS_SHOWN),
+        "backtest": test and about_backtest(test, _FORECASTS_SHOWN),
+    }
 
 
 def _as_judged(found: Comparison) -> dict[str, Result]:

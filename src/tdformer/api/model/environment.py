@@ -21,7 +21,7 @@ class ModelEnvironment(gymnasium.Env[NDArray[np.float64], Any]):
 
     def __init__(self, subject: Subject) -> None:
         self._subject = subject
-        self._model = subject.fit.process.drawing_model
+        self._model = subject.model
         self._sign = -1 if "cost" in subject.fit.parts.source.roles.values() else 1
         self._longest = min(int(subject.steps.steps_before.max()) + 1, _LONGEST_EPISODE)
         self._state: ModelState | None = None

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import pad
 
 from tdformer.api.model.subject import Subject
 from tdformer.control.improving.policy import target_of
@@ -16,12 +17,15 @@ from tdformer.logs.columns import Flags, Floats, Integers
 from tdformer.policies.memory import Memory
 from tdformer.policies.targets import Target, column_names
 from tdformer.policies.warming import warmed_up
+from tdformer.support.files import Inputs
 from tdformer.support.messages import InputError, listed, quoted
-from tdformer.world.base import ModelState, Starts
-from tdformer.world.learned.model import LearnedModel
+from tdformer.world.base import Model, ModelState, Starts
+from tdformer.world.learned.model import LearnedModel, LearnedState
 from tdformer.world.learned.script import Script, nearest_rows
 from tdformer.world.rollouts import Act, Rollout
+from tdformer.world.tracks import Contrast, Tracks, spaced_steps
 
+_MOST_DRAWN = 400  # of the runs, and of the steps
 _START_STREAM, _NOISE_STREAM, _POLICY_STREAM = 31, 32, 33
 
 
@@ -46,6 +50,8 @@ class Paths:
     rewards: Floats | None
     alive: Flags
     left_range: Flags
+    _contrast: Contrast
+    _inputs: Inputs
 
     def __repr__(self) -> str:
         runs, steps = self.left_range.shape
@@ -59,7 +65,8 @@ def simulated(
     model = _with_future(subject, rows, steps, future)
     # The runs take turns among the members, so that their spread has the model's own doubt.
     state = model.reset(starts, member=torch.arange(runs) % model.members)
-    state = replace(state, line=torch.arange(runs) * steps)
+    if isinstance(state, LearnedState):
+        state = replace(state, line=torch.arange(runs) * steps)
     act = _planned(subject, policy, steps) if _is_plan(policy) else _asked(subject, policy, starts)
     rng = subject.fit.settings.rng(_NOISE_STREAM)
 
@@ -79,14 +86,37 @@ def simulated(
         actions.append(moment.actions)
         rewards.append(torch.where(ends, step.final[:, 0], step.ongoing[:, 0]) * was_alive)
         left_range.append(step.left_range & alive[-1])
+
+    seen, taken, is_alive = (torch.stack(x, dim=1) for x in (observations, actions, alive))
+    imagined = _tracks(seen, taken, is_alive)
     return Paths(
+        _contrast=Contrast(imagined, _logged(subject, starts, imagined.steps), subject.columns),
+        _inputs=subject.fit.parts.source.files,
         state_names=subject.names,
-        observations=torch.stack(observations, dim=1).numpy(),
-        actions=subject.actions.as_logged(torch.stack(actions, dim=1)),
+        observations=seen.numpy(),
+        actions=subject.actions.as_logged(taken),
         rewards=torch.stack(rewards, dim=1).numpy() if subject.has_reward else None,
-        alive=torch.stack(alive, dim=1).numpy(),
+        alive=is_alive.numpy(),
         left_range=torch.stack(left_range, dim=1).numpy(),
     )
+
+
+def _tracks(observations: Tensor, actions: Tensor, alive: Tensor) -> Tracks:
+    """Take some of the runs and steps. The last observation has no action."""
+    steps = np.union1d(spaced_steps(alive.shape[1], _MOST_DRAWN), alive.shape[1] - 1)
+    observations, actions, alive = (x[:_MOST_DRAWN] for x in (observations, actions, alive))
+    actions = pad(actions.double().view(*actions.shape[:2], -1), (0, 0, 0, 1), value=torch.nan)
+    cells = torch.cat([observations[:, steps], actions[:, steps]], dim=2)
+    return Tracks(steps, cells.where(alive[:, steps, None], torch.nan).numpy())
+
+
+def _logged(subject: Subject, starts: Starts, steps: Integers) -> Tracks:
+    """Return what was logged from the starts on, or what led up to the end of another log."""
+    assert starts.steps is not None
+    assert starts.rows is not None
+    if starts.steps is not subject.steps:
+        steps = -steps[::-1].copy()
+    return Tracks.logged(starts.steps, starts.rows[:_MOST_DRAWN], steps, subject.schema.width)
 
 
 def _starts(subject: Subject, after: Any, runs: int) -> tuple[Starts, Tensor]:
@@ -103,11 +133,11 @@ def _starts(subject: Subject, after: Any, runs: int) -> tuple[Starts, Tensor]:
     return starts, nearest_rows(starts.states[:, subject.exogenous], logged, spread)
 
 
-def _with_future(subject: Subject, rows: Tensor, steps: int, future: Any) -> LearnedModel:
+def _with_future(subject: Subject, rows: Tensor, steps: int, future: Any) -> Model:
     """Return the model with a script in which run i has the lines from i * steps on."""
     given = _read_future(subject, {} if future is None else future, steps)
-    model = subject.fit.process.drawing_model
-    if not model.script:
+    model = subject.model
+    if not (isinstance(model, LearnedModel) and model.script):
         return model
     lines = [rows]
     for _ in range(steps - 1):

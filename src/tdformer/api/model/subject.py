@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,12 @@ from tdformer.logs.streaming.pieces import MemoryPieces
 from tdformer.logs.trajectories import Trajectories
 from tdformer.support.messages import InputError, listed, option, quoted
 from tdformer.transitions.actions import ActionSpace
+from tdformer.transitions.table import StateTable
+from tdformer.world.base import Model
+from tdformer.world.counts import CountedModel
 from tdformer.world.learned.model import LearnedModel
 from tdformer.world.steps import Steps
+from tdformer.world.tracks import Column, columns_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,8 +35,23 @@ class Subject:
     whole: Callable[[], MemoryPieces]
 
     @property
-    def model(self) -> LearnedModel:
-        return self.fit.process.model
+    def learned(self) -> LearnedModel | None:
+        """Return the learned model. Discrete states and actions have none, but are counted."""
+        return None if self.fit.ground.counts_pairs else self.fit.process.model
+
+    @cached_property
+    def model(self) -> Model:
+        """Return the model to run. Any exogenous columns follow its own log."""
+        return self.fit.process.drawing_model if self.learned else self.counts_of(self.steps)
+
+    def counts_of(self, steps: Steps) -> CountedModel:
+        table = StateTable.scaled(StateTable.of(steps.states).rows, self.schema)
+        return CountedModel(steps, table, self.actions.width)
+
+    @cached_property
+    def columns(self) -> list[Column]:
+        """Return the columns of an observation, and then those of an action."""
+        return columns_of(self.schema, self.actions, self.fit.parts.source.roles)
 
     @property
     def steps(self) -> Steps:
@@ -40,7 +60,7 @@ class Subject:
 
     @property
     def schema(self) -> StateSchema:
-        return self.model.schema
+        return self.fit.log.schema
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -49,12 +69,12 @@ class Subject:
 
     @property
     def actions(self) -> ActionSpace:
-        return self.model.inputs.actions
+        return self.fit.process.material.spaces.actions
 
     @property
     def exogenous(self) -> Tensor:
         """Return the places of the exogenous columns in an observation."""
-        return self.model.moves.columns.exogenous
+        return self.learned.moves.columns.exogenous if self.learned else torch.arange(0)
 
     @property
     def has_reward(self) -> bool:

@@ -13,6 +13,7 @@ from tdformer.api.model.subject import Subject
 from tdformer.support.checks import require_whole
 from tdformer.support.messages import InputError
 from tdformer.world.learned.closed_form import ClosedForm
+from tdformer.world.learned.inputs import Lags
 
 if TYPE_CHECKING:
     import gymnasium
@@ -86,15 +87,16 @@ class WorldModel:
 
     def __repr__(self) -> str:
         subject = self._subject
-        predictor, lags = subject.model.moves.predictor, subject.model.inputs.lags
-        kind = "networks"
-        if isinstance(predictor, ClosedForm):
-            kind = "closed form with attention" if predictor.attention else "closed form"
+        kind, lags, dead_time = "counts", Lags(), None
+        if learned := subject.learned:
+            kind, lags, dead_time = "networks", learned.inputs.lags, subject.fit.process.dead_time
+            if isinstance(predictor := learned.moves.predictor, ClosedForm):
+                kind = "closed form with attention" if predictor.attention else "closed form"
         parts = [
             f"kind={kind!r}",
             f"state_lags={lags.states + subject.schema.history - 1}",
             f"action_lags={lags.actions}",
-            f"dead_time={subject.fit.process.dead_time}",
+            f"dead_time={dead_time}",
             f"exogenous={[subject.names[place] for place in subject.exogenous.tolist()]}",
         ]
         return f"WorldModel({', '.join(parts)})"

@@ -17,6 +17,7 @@ from tdformer.logs.notes import Note
 from tdformer.policies.targets import Target
 from tdformer.values.critics.base import Critic
 from tdformer.values.solving import Weighed, solve, weighed
+from tdformer.world.tracks import Contrast
 
 _LIKENESS_STREAM = 25
 
@@ -24,6 +25,8 @@ _LIKENESS_STREAM = 25
 @dataclass(frozen=True)
 class Scored:
     """A score comes with the `critic` that belongs to it, if it has its own, and any `notes`.
+
+    One from rollouts has some of their `paths`.
 
     The estimators that it `supersedes` still test it, but answer only if it fails. Those that it
     `overrules` assume what it has shown to be false, and do not run.
@@ -34,6 +37,7 @@ class Scored:
     supersedes: tuple[str, ...] = ()
     overrules: tuple[str, ...] = ()
     notes: tuple[Note, ...] = ()
+    paths: Contrast | None = None
 
 
 class Estimator(ABC):

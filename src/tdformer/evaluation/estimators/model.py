@@ -26,6 +26,7 @@ from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.fit.propensities import FittedLogger
 from tdformer.evaluation.imagining.recording import asking_off_the_log
 from tdformer.evaluation.imagining.returns import Imagined
+from tdformer.evaluation.imagining.tracks import beside_the_log
 from tdformer.evaluation.scores import MARKOV, Bias, Score, Terms, beyond_chance, t_half_width
 from tdformer.policies.targets import Target
 from tdformer.settings.thresholds import EDGE, FAR_GAP, SUSPECT
@@ -62,9 +63,10 @@ class ModelEstimator(Estimator):
         if fit.ground.counts_pairs:  # a table's counts are already the exact model
             return []
         if fit.process.follows_log:
-            score = replayed_score(inquiry.along, inquiry.followed(target))
-            score = with_backtest(score, inquiry, target)
-            return [Scored(score, overrules=TD.names, notes=(about_the_plant(fit),))]
+            followed = inquiry.followed(target)
+            score = with_backtest(replayed_score(inquiry.along, followed), inquiry, target)
+            paths = beside_the_log(followed.tracks, fit)
+            return [Scored(score, overrules=TD.names, notes=(about_the_plant(fit),), paths=paths)]
         solved = inquiry.solutions[target].solved
         assert isinstance(solved, SolvedPairs)
         (of_td,) = inquiry.scores(TD, target)
@@ -72,7 +74,8 @@ class ModelEstimator(Estimator):
         # A model of all the rows assumes the same as TD, and blurs less.
         supersedes = TD.names if fit.process.model_leads else ()
         score = with_backtest(check.score(of_td.score), inquiry, target)
-        return [Scored(score, check.joined.critic, supersedes=supersedes)]
+        paths = beside_the_log(check.imagined.tracks, fit)
+        return [Scored(score, check.joined.critic, supersedes=supersedes, paths=paths)]
 
 
 MODEL = ModelEstimator()

@@ -245,6 +245,7 @@ def _valuation(plain: Fit, inquiry: Inquiry, target: Target, plan: _Plan) -> Val
         scores=with_allowances(scores, plain, target),
         notes=notes + about_clocks(inquiry.fit) + about_propensities(inquiry.fit, scores),
         unanswered=unanswered,
+        paths=next((scored.paths for scored in every if scored.paths), None),
     )
     if target.has_memory:  # a state alone has no value under it
         target.forget()

@@ -14,12 +14,14 @@ from tdformer.evaluation.imagining.drift import share_beyond
 from tdformer.evaluation.imagining.policies import together
 from tdformer.evaluation.imagining.recording import Record, Recorder, UnansweredError
 from tdformer.evaluation.imagining.runs import Runs
+from tdformer.evaluation.imagining.tracks import tracks_of
 from tdformer.logs.columns import Floats, Integers
 from tdformer.policies.targets import Target
 from tdformer.support.progress import working
 from tdformer.world.base import ALL_MEMBERS, Starts
 from tdformer.world.learned.model import LearnedModel
 from tdformer.world.learned.script import following_lines, nearest_rows
+from tdformer.world.tracks import Tracks
 
 _LIKE_STARTS = 0.05  # of the logged starts: the share among which a given state finds its likest
 _MOST_TESTED = 20_000  # states, for a drift beyond the log
@@ -43,6 +45,7 @@ class Followed:
     first_actions: Floats
     outside: float
     unseen_penalty: float
+    tracks: Tracks
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,6 +121,7 @@ class AlongTheLog:
             returns=returns[:count],
             members=of_members - of_members.mean(axis=0),
             first_actions=record.actions[:count],
+            tracks=tracks_of(record, self._runs, self.fit.log.schema.width),
             outside=self._outside(record, weights * is_mean),
             unseen_penalty=float(weights[is_mean] @ penalties.numpy()) / count,
         )

@@ -42,7 +42,8 @@ def imagine(fit: Fit, targets: Sequence[Target]) -> list[Imagined | UnansweredEr
                 if isinstance(record, UnansweredError):
                     found.append(record)
                 else:
-                    found.append(Ledger(record, own_runs, own_blocks, settings).imagined(strange))
+                    ledger = Ledger(record, own_runs, own_blocks, settings)
+                    found.append(ledger.imagined(strange, fit.log.schema.width))
     return found
 
 

@@ -10,11 +10,13 @@ from torch import Tensor
 
 from tdformer.evaluation.imagining.recording import Record
 from tdformer.evaluation.imagining.runs import Blocks, Runs
+from tdformer.evaluation.imagining.tracks import tracks_of
 from tdformer.evaluation.scores import beyond_chance
 from tdformer.logs.columns import Flags, Floats, Integers
 from tdformer.settings.arguments import Settings
 from tdformer.td.context import Context
 from tdformer.world.base import ALL_MEMBERS
+from tdformer.world.tracks import Tracks
 
 _WINDOW = 40  # imagined tokens in a row; long beside their trace
 _WINDOW_STREAM = 13
@@ -74,6 +76,7 @@ class Imagined:
     uncovered: float
     payoffs: Payoffs
     tokens: ImaginedTokens
+    tracks: Tracks
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,8 +92,11 @@ class Ledger:
     blocks: Blocks
     settings: Settings
 
-    def imagined(self, strange_disagreement: float) -> Imagined:
-        """Steps at which the members disagree more than that are not covered."""
+    def imagined(self, strange_disagreement: float, width: int) -> Imagined:
+        """Steps at which the members disagree more than that are not covered.
+
+        An observation has that `width`.
+        """
         is_mean = self.runs.member == ALL_MEMBERS
         is_strange = self.record.disagreement > strange_disagreement
         strange = float(self._visits[is_strange].sum() / self._visits.sum())
@@ -102,6 +108,7 @@ class Ledger:
             uncovered=min(max(self._chance_of_leaving(), strange), 1.0),
             payoffs=self._payoffs(),
             tokens=self._tokens(),
+            tracks=tracks_of(self.record, self.runs, width),
         )
 
     @cached_property

@@ -32,12 +32,14 @@ class Evidence:
     groups: int
     bounds: Sequence[float]
     own_range: Sequence[float]
+    is_negated: bool = False
 
     def negated(self) -> "Evidence":
         """Return the evidence on the opposite of each return, so that the worst costs are low."""
         return replace(
             self,
             distribution=replace(self.distribution, returns=-self.distribution.returns),
+            is_negated=not self.is_negated,
             value=-self.value,
             sides=self.sides[::-1],
             bounds=[-end for end in self.bounds[::-1]],

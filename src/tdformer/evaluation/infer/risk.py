@@ -232,7 +232,7 @@ def _about_rollouts(known: Evidence, share: float, width: float) -> list[Caveat]
     uncovered = _uncovered_in_tail(known, share)
     if uncovered > _MOST_OF_TAIL:
         caveats.append(worded("poor_coverage/tail", share=uncovered))
-    low, high = known.own_range
+    low, high = (known.negated() if known.is_negated else known).own_range
     if width > high - low > 0:
         caveats.append(worded("wide_interval", low=low, high=high))
     return caveats

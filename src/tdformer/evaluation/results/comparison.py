@@ -11,6 +11,7 @@ import numpy as np
 
 from tdformer.evaluation.estimators.scoring import valued
 from tdformer.evaluation.fit.fit import Fit
+from tdformer.evaluation.fit.learning import Learning
 from tdformer.evaluation.infer.caveats import one_of_each
 from tdformer.evaluation.infer.choice import conclude
 from tdformer.evaluation.infer.doubts import OF_THE_LOG, reaching
@@ -39,6 +40,7 @@ from tdformer.settings.thresholds import FEW_GROUPS
 from tdformer.support.checks import real, require
 from tdformer.support.messages import Caveat, InputError, option, quoted
 from tdformer.transitions.totals import Totals, totals_by_segment
+from tdformer.world.tracks import Contrast
 
 LOGGED = "logged"
 _UNKNOWN = frozenset({"poor_coverage", "wide_interval"})
@@ -65,6 +67,8 @@ class Comparison:
     _undiscounted: Mapping[str, Undiscounted] = field(default_factory=dict)  # of limited events
     _planning: Planning | None = None
     _doubts: Sequence[Caveat] = ()  # about the log, whichever answer they showed in
+    _paths: Mapping[str, Contrast] = field(default_factory=dict)
+    _learning: Learning | None = None  # of a fit to the whole log, for a backtest of its model
 
     @property
     def best(self) -> str | None:
@@ -248,7 +252,8 @@ def compared(
     """
     valuations = _valued_by_name(fit, targets)
     steps = SampledSteps.of(fit, targets) if fit.log.actions else None
-    whole = replace(_ranked(valuations, fit, pieces), _limits=limits, _steps=steps)
+    paths = {name: x.paths for name, x in valuations.items() if x.paths}
+    whole = replace(_ranked(valuations, fit, pieces), _limits=limits, _steps=steps, _paths=paths)
     if searched:
         segments = _found_segments(whole, valuations, fit, searched)
     parts = {
