@@ -21,7 +21,7 @@ from tdformer.values.groundwork import Groundwork
 from tdformer.values.sums import DenseSolution
 from tdformer.values.td_layers import Probes, Whitening
 
-_LARGER = 3  # a log that is this many times its sample gets layers
+_LARGER = 4  # a log that is this many times its sample gets layers
 _SAMPLE_GROWTH = 4  # where the layers have not converged
 _MOST_CHANGE = 2 * NOTABLE  # of the adjoints in a last layer, which weighs errors with the old ones
 _SKETCH_STREAM = 21

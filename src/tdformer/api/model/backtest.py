@@ -156,8 +156,9 @@ def _forecasts(subject: Subject, steps: Steps, rows: Tensor, ahead: int, is_own:
     learned, fold = subject.learned, steps.fold[rows]
     if learned:
         model = learned.along(steps) if len(subject.exogenous) else learned
-        in_turn = torch.arange(_RUNS) % learned.members
-        members = fold.repeat_interleave(_RUNS) if is_own else in_turn.repeat(len(rows))
+        members = fold.repeat_interleave(_RUNS)
+        if not is_own:
+            model, members = model.in_doubt(), torch.arange(len(members)) % learned.members
         return _summaries(subject, model, Starts.logged(steps, rows), ahead, members)
     if not is_own:
         return _summaries(subject, subject.model, Starts.logged(steps, rows), ahead)

@@ -42,7 +42,9 @@ class Subject:
     @cached_property
     def model(self) -> Model:
         """Return the model to run. Any exogenous columns follow its own log."""
-        return self.fit.process.drawing_model if self.learned else self.counts_of(self.steps)
+        if self.learned:
+            return self.fit.process.drawing_model.in_doubt()
+        return self.counts_of(self.steps)
 
     def counts_of(self, steps: Steps) -> CountedModel:
         table = StateTable.scaled(StateTable.of(steps.states).rows, self.schema)

@@ -59,6 +59,7 @@ class LearnedModel(Model):
         formulas: for each amount, one that gives it exactly, or None if it is learned.
         terms: likewise, those that were found to give it.
         script: it needs one if it has exogenous columns. See `along`.
+        stretch: multiplies each member's departure from their mean. See `in_doubt`.
     """
 
     schema: StateSchema
@@ -73,6 +74,7 @@ class LearnedModel(Model):
     formulas: tuple[Formula | None, ...] = ()
     terms: tuple[Terms | None, ...] = ()
     script: Script | None = None
+    stretch: float = 1.0
 
     @property
     def members(self) -> int:
@@ -124,6 +126,13 @@ class LearnedModel(Model):
             script = replace(script, misses=replace(misses, learned=share * misses.learned))
         moves = replace(self.moves, noise=replace(noise, learned=share * noise.learned))
         return replace(self, moves=moves, script=script)
+
+    def in_doubt(self) -> "LearnedModel":
+        """Return the model whose members are as far apart as fits to other logs would be.
+
+        Those of a closed form share all but one fold, so they are nearer by the jackknife's factor.
+        """
+        return replace(self, stretch=(self.members - 1) ** 0.5) if self.is_closed_form else self
 
     def reset(self, starts: Starts, member: Tensor | None = None) -> LearnedState:
         if member is None:
@@ -270,7 +279,8 @@ class LearnedModel(Model):
     @cached_property
     def _mixtures(self) -> Tensor:
         """Return the weights of each single member, and last, for `ALL_MEMBERS`, of their mean."""
-        return torch.cat([torch.eye(self.members), torch.full((1, self.members), 1 / self.members)])
+        mean = torch.full((1, self.members), 1 / self.members)
+        return torch.cat([mean.lerp(torch.eye(self.members), self.stretch), mean])
 
     @cached_property
     def _known_range(self) -> tuple[Tensor, Tensor]:
