@@ -143,19 +143,20 @@ class _Company:
             for target, runs in zip(targets, every, strict=True)
         ]
         self._own_run = np.concatenate([np.arange(len(runs)) for runs in every])
-        self._noise = np.concatenate([runs.noise for runs in every])
+        noise = np.concatenate([runs.noise for runs in every])
         self._lifetime = np.concatenate([runs.lifetime for runs in every])
         self._edges = np.cumsum([0, *map(len, every)])
-        self._model_rng = settings.rng(_MODEL_STREAM)
-        self._choice_rng = settings.rng(_CHOICE_STREAM)
+        draws = partial(_draws, noise, recorder.most_runs)
+        self._draws_for_choices = partial(draws, settings.rng(_CHOICE_STREAM))
+        self._decided = decided = list[Tensor]()
 
         origins = torch.from_numpy(np.concatenate([runs.origin for runs in every]))
         members = torch.from_numpy(np.concatenate([runs.member for runs in every]))
         self._rollout = Rollout(
             recorder.model,
             recorder.model.reset(recorder.starts[origins], members),
-            act=lambda state, runs: self._actions,
-            draw=partial(self._drawn, self._model_rng),
+            act=lambda state, runs: decided.pop(),
+            draw=partial(draws, settings.rng(_MODEL_STREAM)),
         )
         self._moments = enumerate(self._rollout)
         self._alive = np.ones(len(origins))
@@ -166,8 +167,8 @@ class _Company:
         runs, blank = self._rollout.runs, self._recorder.blank_action
         states = self._rollout.state.observations
         own_runs = self._own_run[runs.numpy()]
-        draws = self._drawn(self._choice_rng, runs)
-        self._actions = blank.new_zeros(len(runs), *blank.shape)
+        draws = self._draws_for_choices(runs)
+        actions = blank.new_zeros(len(runs), *blank.shape)
         for place, part in enumerate(self._parts(runs.numpy())):
             if part.start == part.stop:
                 continue
@@ -175,7 +176,8 @@ class _Company:
             if taken is None:
                 self._lifetime[self._edges[place] : self._edges[place + 1]] = 0
             else:
-                self._actions[part] = taken
+                actions[part] = taken
+        self._decided.append(actions)
         return len(runs) > 0
 
     def advance(self) -> None:
@@ -192,16 +194,15 @@ class _Company:
 
     def records(self) -> list[Record | UnansweredError]:
         pairs = zip(self._players, self._steps, strict=True)
-        found = [player.failure or Record.joined(own) for player, own in pairs]
-        self._steps.clear()  # the company refers to itself, so it is freed late
-        return found
+        return [player.failure or Record.joined(own) for player, own in pairs]
 
     def _parts(self, runs: Integers) -> list[slice]:
         """Return where each policy's are among some runs, which are in order."""
         return [slice(*ends) for ends in pairwise(runs.searchsorted(self._edges).tolist())]
 
-    def _drawn(self, rng: np.random.Generator, runs: Tensor) -> Tensor:
-        return torch.from_numpy(rng.random(self._recorder.most_runs)[self._noise[runs.numpy()]])
+
+def _draws(noise: Integers, most_runs: int, rng: np.random.Generator, runs: Tensor) -> Tensor:
+    return torch.from_numpy(rng.random(most_runs)[noise[runs.numpy()]])
 
 
 def _rows_of(moment: Moment, step: int, runs: Integers, alive: Floats) -> Record:
@@ -245,4 +246,7 @@ class Recorder:
         with one_blas_thread(), torch.no_grad():
             companies = [_Company(self, targets[part], every[part]) for part in parts]
             alternate(companies, self.settings.device)
-        return [record for company in companies for record in company.records()]
+        records: list[Record | UnansweredError] = []
+        while companies:  # each is let go once its steps are joined, and their memory with it
+            records += companies.pop(0).records()
+        return records
