@@ -117,8 +117,10 @@ class Evaluator:
                 undiscounted = fit.undiscounted()
                 recount = Recount(events, undiscounted, _targets(policies, undiscounted))
             found = compared(fit, self._pieces, targets, segments, searched, limits, recount)
-        # An updated fit has folds of its own, which a report could not deal again.
-        return found if self._dealt else replace(found, _learning=self._learning)
+            # An updated fit has folds of its own, which a report could not deal again.
+            if self._dealt or not found._paths:
+                return found
+            return replace(found, _learned=store_learning(self._learning))
 
     def improve(self, *, allowed: Any = None, confidence: float | None = None) -> Improvement:
         """Derive a better policy. It fits each half of the log afresh, to keep them apart."""

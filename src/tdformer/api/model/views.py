@@ -3,10 +3,12 @@
 from typing import Any
 
 from tdformer.api.evaluator import Evaluator
+from tdformer.api.learned import restore_learning
 from tdformer.api.model.backtest import Backtest, backtested
 from tdformer.api.model.subject import Subject
 from tdformer.evaluation.results.comparison import LOGGED, Comparison
 from tdformer.logs.streaming.pieces import MemoryPieces
+from tdformer.support.devices import CPU
 
 _STEPS = 20
 
@@ -22,8 +24,9 @@ def backtest_behind(found: Comparison, log: Any, pieces: MemoryPieces) -> Backte
         return None
     if isinstance(log, Evaluator):
         evaluator = log
-    elif found._learning:
-        evaluator = Evaluator(pieces, found.results[LOGGED]._settings(), None, found._learning)
+    elif found._learned:
+        learning = restore_learning(*found._learned, CPU)
+        evaluator = Evaluator(pieces, found.results[LOGGED]._settings(), None, learning)
     else:
         return None
     with evaluator._working():

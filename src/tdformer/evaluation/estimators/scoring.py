@@ -99,6 +99,7 @@ def prepare(fit: Fit) -> None:
         while_model_trains(fit, first=partial(_kept_own, fit), then=lambda: None)
     else:
         while_model_trains(clocked, first=partial(_kept_own, fit), then=make_the_rest)
+        _ = clocked.process.reenactment
 
 
 def while_model_trains(fit: Fit, first: Callable[[], object], then: Callable[[], object]) -> None:

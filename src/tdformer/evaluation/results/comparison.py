@@ -11,7 +11,6 @@ import numpy as np
 
 from tdformer.evaluation.estimators.scoring import valued
 from tdformer.evaluation.fit.fit import Fit
-from tdformer.evaluation.fit.learning import Learning
 from tdformer.evaluation.infer.caveats import one_of_each
 from tdformer.evaluation.infer.choice import conclude
 from tdformer.evaluation.infer.doubts import OF_THE_LOG, reaching
@@ -39,6 +38,7 @@ from tdformer.policies.targets import Target
 from tdformer.settings.thresholds import FEW_GROUPS
 from tdformer.support.checks import real, require
 from tdformer.support.messages import Caveat, InputError, option, quoted
+from tdformer.support.storage import Description, Tensors
 from tdformer.transitions.totals import Totals, totals_by_segment
 from tdformer.world.tracks import Contrast
 
@@ -68,7 +68,7 @@ class Comparison:
     _planning: Planning | None = None
     _doubts: Sequence[Caveat] = ()  # about the log, whichever answer they showed in
     _paths: Mapping[str, Contrast] = field(default_factory=dict)
-    _learning: Learning | None = None  # of a fit to the whole log, for a backtest of its model
+    _learned: tuple[Description, Tensors] | None = None  # the model as it is stored, for a report
 
     @property
     def best(self) -> str | None:
