@@ -12,7 +12,7 @@ import tdformer
 from benchmarks.cache import Arrays, cached
 from benchmarks.large_logs import alone, peak_gigabytes
 from benchmarks.off_policy import FQE_STEPS, fqe
-from benchmarks.snapshots import GAMMA, MAKERS
+from benchmarks.snapshots import GAMMA, MAKERS, SINGLE_LOGGER
 from benchmarks.tables import print_header, print_row
 
 
@@ -77,9 +77,27 @@ def remembered(name: str, seed: int, options: dict[str, Any], run: str | None) -
 def accuracy(names: list[str], seeds: list[int], options: dict[str, Any], run: str | None) -> None:
     titles = ("Error", "Rank", "Regret of `best`", "Of the top value", "No warning", "Inside")
     print_header("Log", "Seed", *titles, "Width", "Far pairs that are clear", "Wrong sign")
+    every = {}
     for name in names:
         for seed in seeds:
-            print_scores(name, seed, [scores(remembered(name, seed, options, run))])
+            every[name, seed] = remembered(name, seed, options, run)
+            print_scores(name, seed, [scores(every[name, seed])])
+    print_totals(every)
+
+
+def print_totals(every: dict[tuple[str, int], Arrays]) -> None:
+    """Misses and errors are shares of the spread of the true values."""
+    misses = []
+    for found in every.values():
+        true, (low, high) = found["truth"], found["interval"].T
+        misses += [*(np.maximum(low - true, true - high) / np.ptp(true))[found["ok"]]]
+    missed = [x for x in misses if x > 0]
+    print(f"\n{len(missed)} of {len(misses)} `ok` intervals miss,", end=" ")
+    print(f"by at most {max(missed, default=0):.3f}.")
+    for (name, seed), found in every.items():
+        if name.endswith("-single") and not name.startswith("lander"):
+            error = abs(found["value"] - found["truth"])[SINGLE_LOGGER] / np.ptp(found["truth"])
+            print(f"The policy that made {name}, seed {seed}, is off by {error:.3f}.")
 
 
 def repeatability(names: list[str], seed: int, options: dict[str, Any], run: str | None) -> None:

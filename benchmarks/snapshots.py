@@ -18,6 +18,7 @@ from benchmarks.cache import Arrays, cached
 
 POLICIES = Path(__file__).parents[2] / "shared/policies"
 GAMMA = 0.99
+SINGLE_LOGGER = 3
 _COLUMNS = ("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")
 
 
@@ -209,7 +210,7 @@ _DEEP_OPE = {
     "relocate": ("AdroitHandRelocate-v1", ClippedGaussian, 50_000, 200),
     "door": ("AdroitHandDoor-v1", ClippedGaussian, 50_000, 200),
 }
-_LOGGERS = {"mixed": (0, 2, 4, 6, 8), "single": (3,)}
+_LOGGERS = {"mixed": (0, 2, 4, 6, 8), "single": (SINGLE_LOGGER,)}
 MAKERS: dict[str, Callable[[int], Problem]] = {
     **{f"{x}-{k}": partial(deep_ope, x, _LOGGERS[k]) for x in _DEEP_OPE for k in _LOGGERS},
     **{f"lander-{k}": partial(lander, k) for k in _LOGGERS},
