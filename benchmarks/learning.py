@@ -70,36 +70,48 @@ OTHERS = {
     "reach-v3": Task(np.inf, 2500),
     "button-press-v3": Task(np.inf, 2500),
 }
-TASKS = TUNED | OTHERS
+# Each shows only some columns of another task's observation.
+HIDDEN = {"CartPole-positions": ("CartPole-v1", [0, 2]), "Pendulum-angle": ("Pendulum-v1", [0, 1])}
+TASKS = TUNED | OTHERS | {"CartPole-positions": Task(475, 3000), "Pendulum-angle": Task(-200, 2000)}
 
 
-def score(name: str, policy: Callable[[np.ndarray], np.ndarray]) -> float:
-    """The episodes run side by side, unless each would need a robot of its own."""
+def make_task(name: str) -> gym.Env:
+    if name not in HIDDEN:
+        return made(name)
+    whole, shown = HIDDEN[name]
+    env = made(whole)
+    space = gym.spaces.Box(env.observation_space.low[shown], env.observation_space.high[shown])
+    return gym.wrappers.TransformObservation(env, lambda x: x[shown], space)
+
+
+def score(name: str, policy: Callable[[np.ndarray, Any], tuple[np.ndarray, Any]]) -> float:
+    """The policy has a memory. Episodes run side by side, unless each needs a robot of its own."""
     width = 1 if name.islower() else EPISODES
-    envs, total = [made(name) for _ in range(width)], 0.0
+    envs = [make_task(name) for _ in range(width)]
+    total = 0.0
     for first in range(10_000, 10_000 + EPISODES, width):
-        running = {x: x.reset(seed=first + i)[0] for i, x in enumerate(envs)}
+        observations = np.array([env.reset(seed=first + i)[0] for i, env in enumerate(envs)])
+        running, memory = set(range(width)), None
         while running:
-            for env, action in zip(
-                list(running), policy(np.array([*running.values()])), strict=True
-            ):
-                running[env], reward, terminated, truncated, _ = env.step(action)
+            actions, memory = policy(observations, memory)
+            for i in sorted(running):
+                observations[i], reward, terminated, truncated, _ = envs[i].step(actions[i])
                 total += float(reward)
                 if terminated or truncated:
-                    del running[env]
+                    running.remove(i)
     return total / EPISODES
 
 
 def by_agent(name: str, seed: int, marks: list[float]) -> Arrays:
     """It is scored at those multiples of the task's steps. Its time includes settling a policy."""
-    env, rows, done, seconds = made(name), [], 0, 0.0
+    env, rows, done, seconds = make_task(name), [], 0, 0.0
     agent = tdformer.Agent(env.observation_space, env.action_space, seed=seed)
     for steps in (round(x * TASKS[name].steps) for x in marks):
         start = time.process_time()
         agent.learn(env, steps - done)
         agent.act(observation := env.reset()[0], explore=False)
         done, seconds = steps, seconds + time.process_time() - start
-        rows.append((steps, score(name, agent), seconds))
+        rows.append((steps, score(name, agent.with_memory), seconds))
     start = time.process_time()
     for _ in range(200):
         agent.act(observation, explore=False)
@@ -133,7 +145,7 @@ def pretrained_kernel() -> Iterator[None]:
 
 def long_run(name: str) -> None:
     """Print the time of a step, planning included, and the peak memory, as the context grows."""
-    env = made(name)
+    env = make_task(name)
     agent = tdformer.Agent(env.observation_space, env.action_space)
     print_header("Steps", "A step (ms)", "Peak (GB)", "Score")
     for done in range(20_000, 100_001, 20_000):
@@ -141,7 +153,7 @@ def long_run(name: str) -> None:
         agent.learn(env, 20_000)
         seconds, peak = time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF)
         figures = f"{seconds / 20:.2f}", f"{peak.ru_maxrss * 1024 / 1e9:.2f}"
-        print_row(f"{done:,}", *figures, f"{score(name, agent):.4g}")
+        print_row(f"{done:,}", *figures, f"{score(name, agent.with_memory):.4g}")
 
 
 def by_peer(name: str, seed: int) -> Arrays:
@@ -157,7 +169,7 @@ def by_peer(name: str, seed: int) -> Arrays:
         if model.num_timesteps < (len(rows) + 1) * task.total / 40:
             return True
         seconds = time.process_time() - clock[0]
-        found = score(name, lambda states: model.predict(states, deterministic=True)[0])
+        found = score(name, lambda states, _: model.predict(states, deterministic=True))
         rows.append((model.num_timesteps, found, seconds))
         clock[0] = time.process_time() - seconds
         return found < task.goal

@@ -13,7 +13,7 @@ import tdformer
 import tdformer.tasks
 from tdformer import Agent, InputError
 from tdformer.cli import app
-from tdformer.control.agent import imagining, learners, planning
+from tdformer.control.agent import imagining, kernel, planning
 from tdformer.control.agent.actions import Actions
 from tdformer.control.agent.spaces import columns_of
 from tdformer.world.attention import fitting
@@ -30,7 +30,7 @@ def few_keys(monkeypatch):
     monkeypatch.setattr(planning, "_PENALTY", 1e-3)  # fewer imagined tokens need a larger one
     monkeypatch.setattr(imagining, "_WINDOW", 10)
     monkeypatch.setattr(imagining, "_TRIALS", 8)
-    monkeypatch.setattr(learners, "_GROWTH", 0.3)
+    monkeypatch.setattr(kernel, "_GROWTH", 0.3)
 
 
 class Slider(gym.Env):

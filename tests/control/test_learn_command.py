@@ -1,8 +1,11 @@
 """`tdformer learn` loses no step, however it ends."""
 
 import errno
+import json
 import signal
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import pytest
@@ -100,3 +103,17 @@ def test_a_stored_agent_is_replaced_only_by_its_successor_or_on_request(learn):
         assert (refused.status, "--overwrite" in refused.err, steps_in("agent")) == (2, True, 60)
     learn("--save=agent", "--overwrite")
     assert steps_in("agent") == 30
+
+
+def test_the_flags_give_a_baseline_its_band_and_what_is_unsafe_also_on_resuming(run, monkeypatch):
+    guards = SimpleNamespace(hold=lambda o: 0 * o[:, :1] + 1, always=lambda o: o[:, 0] < 2)
+    monkeypatch.setitem(sys.modules, "guards", guards)
+    command = ["learn", "Pendulum-v1", "--steps=60", "--test-episodes=0", "--json"]
+    baseline = "--baseline=guards:hold"
+    run(*command, baseline, "--max-deviation=0.01", "--save=agent")
+    assert "had baseline=" in run(*command, "--resume=agent").err
+    assert "as in 0.5,2" in run(*command, baseline, "--max-deviation=half").err
+    run(*command, baseline, "--resume=agent", "--out=log.csv")
+    assert 0.001 < abs(tdformer.load("log.csv").actions - 1).max() <= 0.01
+    ended = run(*command, baseline, "--resume=agent", "--unsafe=guards:always")
+    assert json.loads(ended.out)["unsafe_steps"] == 60

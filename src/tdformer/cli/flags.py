@@ -88,19 +88,19 @@ def limits(text: str | None) -> dict[str, float]:
     raise InputError(f"--limits is {quoted(text)}. Give the most of each, as in crash=0.1,fuel=30.")
 
 
-def policy(text: str) -> Any:
+def policy(text: str, flag: str = "--policy") -> Any:
     if text.lower().endswith(".onnx"):
         return Path(text)
     if text.lower().endswith((".pt", ".pt2", ".pth", ".zip")):
         raise InputError(
-            f"--policy is {quoted(text)}, and such a file could run code when it is opened. Load "
+            f"{flag} is {quoted(text)}, and such a file could run code when it is opened. Load "
             "it in a module of your own and give module:name, or export it as ONNX."
         )
     if Path(text).expanduser().is_file() or text.endswith(".safetensors"):
-        from tdformer.control.agent.agent import AGENT
+        from tdformer.control.agent.stored import AGENT
 
         return (tdformer.load_agent if AGENT.holds(text) else tdformer.load_policy)(text)
-    return imported("--policy", text)
+    return imported(flag, text)
 
 
 def at_most_one(**given: object) -> None:

@@ -11,7 +11,7 @@ import typer
 import tdformer
 from tdformer.cli import flags, printing
 from tdformer.support.files import existing_file, stored_kind, writable_file, write_atomically
-from tdformer.support.messages import InputError, printable
+from tdformer.support.messages import InputError, printable, quoted
 from tdformer.support.progress import working
 from tdformer.support.signals import run_and_finish
 
@@ -34,6 +34,16 @@ def learn(
         Path | None, typer.Option(help="Write its log: a .npz, .h5, .parquet or .csv file.")
     ] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw the learning curve as a PNG.")] = None,
+    baseline: Annotated[
+        str | None, typer.Option(help="A policy to start from: module:function, or a file.")
+    ] = None,
+    max_deviation: Annotated[
+        str | None,
+        typer.Option(help="How far from the baseline an action may be, such as 0.5 or 0.5,2."),
+    ] = None,
+    unsafe: Annotated[
+        str | None, typer.Option(help="A module:function that flags the states to stay out of.")
+    ] = None,
     test_episodes: Annotated[
         int, typer.Option(min=0, help="Fresh ones at the end, without exploration.")
     ] = 10,
@@ -52,13 +62,19 @@ def learn(
     flags.at_most_one(gamma=gamma, resume=resume)
     _check_outputs(log=log, resume=resume, save=save, out=out, plot=plot, overwrite=overwrite)
     flags.search_this_folder()
+    guard: dict[str, Any] = {
+        "baseline": None if baseline is None else flags.policy(baseline, "--baseline"),
+        "max_deviation": None if max_deviation is None else _deviations(max_deviation),
+        "unsafe": None if unsafe is None else flags.imported("--unsafe", unsafe),
+    }
     with made(env) as task:
-        given: dict[str, Any] = {"log": log, "seed": seed} | (
-            {} if gamma is None else {"gamma": gamma}
-        )
-        spaces = task.observation_space, task.action_space
         with working("Reading what the agent starts from"):
-            agent = tdformer.load_agent(resume) if resume else tdformer.Agent(*spaces, **given)
+            if resume:
+                agent = tdformer.load_agent(resume, **guard)
+            else:
+                given: dict[str, Any] = guard if gamma is None else guard | {"gamma": gamma}
+                spaces = task.observation_space, task.action_space
+                agent = tdformer.Agent(*spaces, log=log, seed=seed, **given)
         earlier = len(agent._experience)
         origin = {"env": env, "policy": "agent", "seed": seed}
         returns = run_and_finish(
@@ -74,15 +90,28 @@ def learn(
     ends, mean = (earlier + lasts + 1).tolist(), float(np.mean(tests)) if tests else None
     if plot:
         write_atomically(plot, _curve(env, ends, returns, earlier + steps, mean))
-    summary = {"steps": earlier + steps, "returns": returns, "ends": ends}
+    summary: dict[str, Any] = {"steps": earlier + steps, "returns": returns, "ends": ends}
+    summary["unsafe_steps"] = agent.unsafe_steps if unsafe else None
     if as_json:
         typer.echo(json.dumps(summary | {"test_returns": tests, "test_return": mean}))
         return
     rows = {"steps": f"{earlier + steps:,}", "episodes": len(returns)}
     rows["last returns"] = ", ".join(f"{x:.4g}" for x in returns[-5:]) or "none"
+    if unsafe:
+        rows["unsafe steps"] = f"{agent.unsafe_steps:,}"
     if tests:
         rows["test return"] = f"{mean:.4g}, from {min(tests):.4g} to {max(tests):.4g}"
     printing.table(rows)
+
+
+def _deviations(text: str) -> list[float]:
+    try:
+        return [float(part) for part in text.split(",")]
+    except ValueError as error:
+        raise InputError(
+            f"--max-deviation is {quoted(text)}. Give a number, or one for each column of the "
+            "action, as in 0.5,2."
+        ) from error
 
 
 def _check_outputs(
@@ -143,6 +172,7 @@ def _keep(
 def _episode(agent: "Agent", task: Any, seed: int) -> float:
     import numpy as np
 
+    agent.reset()
     observation, total, is_over = task.reset(seed=seed)[0], 0.0, False
     while not is_over:
         observation, reward, *flags, _ = task.step(agent.act(observation, explore=False))

@@ -44,6 +44,8 @@ class UserPolicy:
         actions: Floats | None = None,
         bounds: tuple[Floats, Floats] | None = None,
     ) -> None:
+        if hasattr(function, "_as_policy"):  # an agent, which may need a memory
+            function = function._as_policy()
         setting = Setting(
             names=tuple(names), added=by_name, observations=logged, actions=actions, bounds=bounds
         )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tdformer.control.agent.spaces import Column
+from tdformer.control.agent.spaces import Column, bounds_of
 from tdformer.support.messages import InputError
 from tdformer.world.attention.basis import ActionBasis
 
@@ -40,6 +40,14 @@ class Actions:
         """Return how many each column has, or 0 for a number, (k,)."""
         return torch.tensor(self.basis.labels)
 
+    @property
+    def are_numbers(self) -> bool:
+        return not any(column.labels for column in self.columns)
+
+    @cached_property
+    def bounds(self) -> tuple[Tensor, Tensor]:
+        return bounds_of(self.columns)
+
     @cached_property
     def basis(self) -> ActionBasis:
         return ActionBasis(tuple(column.labels for column in self.columns))
@@ -61,7 +69,7 @@ class Actions:
 
     def decoded(self, actions: Tensor) -> Tensor:
         origin, unit = self._scaling
-        return (origin + unit * actions).clamp(*self._bounds)
+        return (origin + unit * actions).clamp(*self.bounds)
 
     def random(self, count: int, rng: np.random.Generator) -> Tensor:
         """Draw encoded actions uniformly."""
@@ -81,15 +89,9 @@ class Actions:
         return torch.column_stack(chosen)
 
     @cached_property
-    def _bounds(self) -> tuple[Tensor, Tensor]:
-        low = torch.tensor([column.low for column in self.columns], dtype=torch.float64)
-        high = torch.tensor([column.high for column in self.columns], dtype=torch.float64)
-        return low, high
-
-    @cached_property
     def _scaling(self) -> tuple[Tensor, Tensor]:
         """Return the action that is encoded as 0, and the change that is encoded as 1."""
-        low, high = self._bounds
+        low, high = self.bounds
         is_number = self.labels == 0
         return ((low + high) / 2).where(is_number, low), ((high - low) / 2).where(is_number, 1)
 

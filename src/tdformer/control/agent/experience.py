@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tdformer.control.agent.actions import Actions
-from tdformer.control.agent.spaces import Column, as_points
-from tdformer.world.attention.fitting import Sample
+from tdformer.control.agent.history import History
+from tdformer.control.agent.spaces import Column
 
 Floats = NDArray[np.float64]
 
@@ -63,6 +63,13 @@ class Experience:
         last_steps = np.flatnonzero(self.fields(self.table).is_last)
         return int(np.diff(last_steps, prepend=-1, append=self._count - 1).max())
 
+    @property
+    def steps_before(self) -> NDArray[np.int64]:
+        """Return the number of earlier steps in each one's episode."""
+        rows = np.arange(self._count)
+        firsts: NDArray[np.int64] = np.maximum.accumulate(rows * self.is_first(rows).numpy())
+        return rows - firsts
+
     def fields(self, table: Floats) -> Rows:
         """Return views of the parts of some rows of the table."""
         width = len(self.columns)
@@ -89,6 +96,16 @@ class Experience:
         self._table[self._count : count] = table
         self._count = count
 
+    def cut_off(self) -> None:
+        """End the episode that is running."""
+        latest = self.fields(self.table[-1:])
+        latest.truncated[~latest.is_last] = 1
+
+    def running_episode(self) -> Floats:
+        """Return the rows of the table that follow the last end of an episode."""
+        ends = np.flatnonzero(self.fields(self.table).is_last)
+        return self.table[ends[-1] + 1 :] if len(ends) else self.table
+
     def arrays(self) -> dict[str, NDArray[Any]]:
         """Return a copy in the D4RL layout. An episode that is still running counts as cut off."""
         steps = self.fields(self.table.copy())
@@ -102,18 +119,16 @@ class Experience:
             "timeouts": steps.truncated > steps.terminated,
         }
 
-    def sample(self, rows: NDArray[np.int64]) -> Sample:
-        """Return those steps as a model reads them: with one-hot labels, and encoded actions."""
-        steps = self.fields(self.table[rows])
-        return Sample(
-            states=as_points(self.columns, torch.from_numpy(steps.observations)),
-            actions=self.actions.encoded(torch.from_numpy(steps.actions)),
-            rewards=torch.from_numpy(steps.rewards),
-            next_states=as_points(self.columns, torch.from_numpy(steps.next_observations)),
-            terminated=torch.from_numpy(steps.terminated > 0),
-        )
+    def history(self, rows: NDArray[np.int64], length: int) -> History:
+        """Return that many steps before each of those, within its episode."""
+        steps = self.fields(self.table)
+        lags = np.arange(1, length + 1)
+        known = self.steps_before[rows, None]
+        earlier = rows[:, None] - np.minimum(lags, known)
+        actions = np.where((lags <= known)[..., None], steps.actions[earlier], np.nan)
+        return History(torch.from_numpy(steps.observations[earlier]), torch.from_numpy(actions))
 
     def is_first(self, rows: NDArray[np.int64]) -> Tensor:
         """Flag those of the steps that began an episode."""
-        follows_an_end = self.fields(self.table[rows - 1]).is_last
+        follows_an_end = self.fields(self.table).is_last[rows - 1]
         return torch.from_numpy(follows_an_end | (rows == 0))

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from tdformer.control.agent.actions import Actions
+from tdformer.control.agent.guard import Unsafe
 from tdformer.control.agent.plan import Plan
 from tdformer.control.agent.visited import Visited
+from tdformer.control.agent.window import Window
 from tdformer.world.attention.fitting import Fitted
 from tdformer.world.attention.model import AttentionModel, AttentionState
 from tdformer.world.base import ModelState
@@ -34,6 +36,8 @@ class World:
     visited: Visited
     model: AttentionModel
     actions: Actions
+    window: Window
+    unsafe: Unsafe | None
 
     def rollout(self, states: Tensor, act: Act, rng: np.random.Generator) -> Rollout:
         """Begin a noisy run at each of these standardised states."""
@@ -82,10 +86,11 @@ def imagine_tokens(
         survival = 1 - step.ending.float()
         goes_on = _by_chance(survival, runs, rng)
         is_continued = goes_on & (index < _WINDOW - 1)
+        rewards = step.amounts[:, 0].float() - plan.penalties(step.next_state.observations)
         tokens = Tokens(
             states=_standardised(moment.state),
             # A slip counts by its expected cost, which has less noise than its draw.
-            rewards=step.amounts[:, 0].float() - _SLIP * greedy.lead_over_random,
+            rewards=rewards - _SLIP * greedy.lead_over_random,
             next_states=_standardised(step.next_state),
             discounts=plan.gamma * survival,
             traces=_TRACE * plan.gamma * is_continued.float(),
@@ -98,21 +103,26 @@ def imagine_tokens(
     return Tokens(*by_run), _standardised(rollout.state)
 
 
-def trial_return(plan: Plan, world: World, steps: int, rng: np.random.Generator) -> float:
+def trial_return(
+    plan: Plan, world: World, steps: int, rng: np.random.Generator, act: Act | None = None
+) -> float:
     """Return a plan's mean total reward over that many steps from real first states.
 
-    The world may be newer than the plan's own dynamics.
+    The world may be newer than the plan's own dynamics. If another policy is to `act`, the plan
+    gives only the penalties.
     """
 
-    def act(state: ModelState, runs: Tensor) -> Tensor:
+    def planned(state: ModelState, runs: Tensor) -> Tensor:
         return plan.act(state.observations, world.actions)
 
-    rollout = world.rollout(world.visited.first_states(_TRIALS, rng), act, rng)
+    rollout = world.rollout(world.visited.first_states(_TRIALS, rng), act or planned, rng)
     survival = torch.ones(_TRIALS, dtype=torch.float64)
     total = 0.0
     for moment in islice(rollout, min(steps, _LONGEST_TRIAL)):
-        total += float(survival @ moment.step.amounts[:, 0])
-        survival = survival * (1 - moment.step.ending)
+        step = moment.step
+        rewards = step.amounts[:, 0] - plan.penalties(step.next_state.observations)
+        total += float(survival @ rewards)
+        survival = survival * (1 - step.ending)
         if survival.max() < _NEGLIGIBLE_CHANCE:
             break
     return total / _TRIALS

@@ -6,9 +6,13 @@ import torch
 from torch import Tensor
 
 from tdformer.control.agent.actions import Actions
+from tdformer.control.agent.guard import Unsafe
+from tdformer.control.agent.window import Window
 from tdformer.models.adaptive.heads import Heads
 from tdformer.support.storage import Tensors, prefixed, under
 from tdformer.world.attention.dynamics import Dynamics, Prediction, finite_or_zero
+
+_STEPS_AHEAD = 8  # in which an action is searched for unsafe consequences
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -50,12 +54,17 @@ class Plan:
     Attributes:
         correction: the weights of c, which is what real steps earned beyond that r + γ V(s').
             They are (features, basis), over the features of the dynamics.
+        window: makes the points that the dynamics read.
+        penalty: what r loses where s' is `unsafe`.
     """
 
     dynamics: Dynamics
     values: Values
     correction: Tensor
     gamma: float
+    window: Window
+    unsafe: Unsafe | None
+    penalty: Tensor
 
     def act(self, points: Tensor, actions: Actions) -> Tensor:
         """Return the best action (N, k) at each point (N, d), which is in the task's units."""
@@ -65,10 +74,31 @@ class Plan:
     def q(self, prediction: Prediction, basis: Tensor) -> Tensor:
         """Return Q (N, A) in the predicted states, for A actions with that basis (A, basis)."""
         outcomes = basis @ prediction.effects  # (N, A, d + 1)
+        unbounded = (prediction.states[:, None] + outcomes[..., :-1]).flatten(0, 1)
+        next_states = self.dynamics.within_range(unbounded)
+        later = value_on_arrival(self.dynamics, self.values, self.gamma, next_states)
+        if self.unsafe:
+            later -= self.penalties(self.dynamics.as_points(unbounded))
         rewards = outcomes[..., -1]
-        next_states = self.dynamics.within_range(prediction.states[:, None] + outcomes[..., :-1])
-        later = value_on_arrival(self.dynamics, self.values, self.gamma, next_states.flatten(0, 1))
         return rewards + later.view(rewards.shape) + prediction.features @ self.correction @ basis.T
+
+    def penalties(self, points: Tensor) -> Tensor:
+        """Return what arriving at each point costs, (N,)."""
+        if not self.unsafe:
+            return torch.zeros(len(points))
+        return self.penalty * self.unsafe(self.window.observations(points))
+
+    def is_risky(self, points: Tensor, first: Tensor, actions: Actions) -> Tensor:
+        """Flag the `first` actions after which this plan is expected to reach an unsafe state."""
+        states, taken = self.dynamics.standardised(points), first
+        is_risky = torch.zeros(len(points), dtype=torch.bool)
+        for step in range(_STEPS_AHEAD if self.unsafe else 0):
+            prediction = self.dynamics.predict(states)
+            if step:
+                taken = actions.best(self.q(prediction, actions.probes))
+            states = states + prediction.under(actions.basis(taken))[:, :-1]
+            is_risky |= self.penalties(self.dynamics.as_points(states)) > 0
+        return is_risky
 
     def tensors(self) -> Tensors:
         tensors = {
@@ -78,24 +108,34 @@ class Plan:
             "level": self.values.level,
             "mixture": self.values.mixture,
             "correction": self.correction,
+            "penalty": self.penalty,
         }
         return tensors | prefixed("model.", self.dynamics.tensors())
 
     @classmethod
-    def restored(cls, tensors: Tensors, gamma: float) -> "Plan":
+    def restored(
+        cls, tensors: Tensors, *, gamma: float, window: Window, unsafe: Unsafe | None
+    ) -> "Plan":
         values = Values(
             heads=Heads.single(tensors["metric"], tensors["centres"]),
             weights=tensors["weights"],
             level=tensors["level"],
             mixture=tensors["mixture"],
         )
-        dynamics = Dynamics.restored(under("model.", tensors))
-        return cls(dynamics=dynamics, values=values, correction=tensors["correction"], gamma=gamma)
+        return cls(
+            dynamics=Dynamics.restored(under("model.", tensors)),
+            values=values,
+            correction=tensors["correction"],
+            gamma=gamma,
+            window=window,
+            unsafe=unsafe,
+            penalty=tensors["penalty"],
+        )
 
     def as_if_loaded(self) -> "Plan":
         """Return a copy with a loaded plan's layout in memory, on which rounding depends."""
         tensors = {name: tensor.contiguous().clone() for name, tensor in self.tensors().items()}
-        return Plan.restored(tensors, self.gamma)
+        return Plan.restored(tensors, gamma=self.gamma, window=self.window, unsafe=self.unsafe)
 
 
 def value_on_arrival(dynamics: Dynamics, values: Values, gamma: float, states: Tensor) -> Tensor:

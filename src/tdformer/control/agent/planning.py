@@ -31,6 +31,7 @@ _RUNS = 160  # imagined side by side
 _LEAST_ROUNDS = 5
 _STEPS_PER_ROUND = 1500  # real ones, for each further round
 _LAYERS = 3  # in a round
+_UNSAFE_COST = 2.0  # of an unsafe step, in values of earning the usual reward for ever
 _MEMORY = 2000  # with this many real steps, earlier rounds weigh as much as a new one
 
 
@@ -43,7 +44,7 @@ def improved_plan(
         optimism: the bonus for a step in a novel state, in root-mean-square rewards. A negative
             one is caution.
     """
-    plan = _opening_plan(world.fitted, earlier, gamma, optimism)
+    plan = _opening_plan(world, earlier, gamma, optimism)
     tokens, positions = imagine_tokens(plan, world, world.visited.starts(_RUNS, rng), rng)
     if earlier:
         metric = _metric(plan.values, some_rows(tokens.states, _METRIC_ROWS, rng))
@@ -62,10 +63,12 @@ def improved_plan(
     return plan.as_if_loaded()
 
 
-def _opening_plan(fitted: Fitted, earlier: Plan | None, gamma: float, optimism: float) -> Plan:
+def _opening_plan(world: World, earlier: Plan | None, gamma: float, optimism: float) -> Plan:
     """Return the plan that the first round follows: the earlier values, or else 0 everywhere."""
+    fitted = world.fitted
     dynamics = fitted.dynamics
-    mixture = torch.tensor([1, optimism * _reward_size(fitted.steps)], dtype=torch.float32)
+    reward_size = _reward_size(fitted.steps)
+    mixture = torch.tensor([1, optimism * reward_size], dtype=torch.float32)
     if earlier:
         values = replace(earlier.values.rescaled(earlier.dynamics, dynamics), mixture=mixture)
     else:
@@ -73,8 +76,15 @@ def _opening_plan(fitted: Fitted, earlier: Plan | None, gamma: float, optimism: 
         heads = Heads.single(torch.eye(any_key.shape[1], dtype=torch.float64), any_key)
         weights = mixture.new_zeros(heads.size, 2)
         values = Values(heads=heads, weights=weights, level=mixture.new_zeros(2), mixture=mixture)
-    correction = _correction(fitted, values, gamma)
-    return Plan(dynamics=dynamics, values=values, correction=correction, gamma=gamma)
+    return Plan(
+        dynamics=dynamics,
+        values=values,
+        correction=_correction(fitted, values, gamma),
+        gamma=gamma,
+        window=world.window,
+        unsafe=world.unsafe,
+        penalty=torch.tensor(_UNSAFE_COST * reward_size / (1 - gamma)),
+    )
 
 
 def _reward_size(steps: Sample) -> float:

@@ -36,6 +36,11 @@ def columns_of(space: Any, role: Role) -> tuple[Column, ...]:
     return tuple(_columns(space, name=role, role=role))
 
 
+def bounds_of(columns: tuple[Column, ...]) -> tuple[Tensor, Tensor]:
+    low, high = torch.tensor([(x.low, x.high) for x in columns], dtype=torch.float64).T
+    return low, high
+
+
 def check_width(count: int, role: Role) -> None:
     most = _MOST_COLUMNS[role]
     if not 0 < count <= most:
@@ -152,3 +157,18 @@ def as_points(columns: tuple[Column, ...], rows: Tensor) -> Tensor:
             cells = one_hot.masked_fill(cells.isnan(), torch.nan)
         parts.append(cells)
     return torch.cat(parts, dim=1)
+
+
+def from_points(columns: tuple[Column, ...], points: Tensor) -> Tensor:
+    """Undo `as_points`, with the likeliest labels. Any further columns are dropped."""
+    widths = point_widths(columns)
+    parts = points[:, : sum(widths)].split(widths, dim=1)
+    cells = [
+        column.low + part.argmax(dim=1).double() if column.labels else part[:, 0]
+        for column, part in zip(columns, parts, strict=True)
+    ]
+    return torch.column_stack(cells)
+
+
+def point_widths(columns: tuple[Column, ...]) -> list[int]:
+    return [column.labels or 1 for column in columns]

@@ -5,27 +5,30 @@ they appear. An action is one number for all its columns, and a *pair* is state 
 """
 
 import math
-from collections import Counter
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from tdformer.control.agent.actions import MOST_ACTIONS, Actions
 from tdformer.control.agent.experience import Experience
+from tdformer.control.agent.guard import Unsafe, flags_on_arrival
+from tdformer.control.agent.history import Situation
+from tdformer.control.agent.learner import defers_to_baseline
 from tdformer.control.agent.spaces import Column
+from tdformer.logs.columns import Flags, Floats, Integers
 from tdformer.support.storage import Description, Tensors
+from tdformer.world.counts import END, Counts
 
-Floats = NDArray[np.float64]
+_Move = tuple[int, int, float, bool]  # a pair, the next state, the reward, and if that is unsafe
 
-_END = -1  # the next state of a termination
 _LEAST_STEPS = 10  # between two bold plans
 _MOVES_PER_STEP = 100  # kinds of transition, for each further step between them
 _LAYERS = 30  # of a bold plan, which goes on from the last
 _STEPS_PER_LAYERS = 100  # new ones, for as many layers again
 _MOST_LAYERS = 2000
 _TOLERANCE = 1e-9  # of the rewards' range; the layers stop at a smaller change
+_UNSAFE_COST = 3  # of an unsafe step, in values of the rewards' range for ever; optimism is up to 2
 
 
 class TableLearner:
@@ -34,16 +37,20 @@ class TableLearner:
     Both of its plans are tables of Q, (states, actions).
     """
 
-    def __init__(self, experience: Experience, *, gamma: float) -> None:
+    window = 0
+
+    def __init__(self, experience: Experience, *, unsafe: Unsafe | None, gamma: float) -> None:
         self._experience = experience
+        self._unsafe = unsafe
         self._gamma = gamma
         self._action_shape = experience.actions.labels.tolist()
         self._action_count = math.prod(self._action_shape)
 
         self._state_numbers: dict[bytes, int] = {}
-        self._moves: Counter[tuple[int, int]] = Counter()  # from a pair to a state
-        self._visits: Counter[int] = Counter()  # of each pair
-        self._total_rewards: Counter[int] = Counter()  # likewise
+        self._tried_pairs: set[int] = set()
+        self._kinds_of_move: set[tuple[int, int]] = set()
+        self._new_moves: list[_Move] = []  # they join the counts when a plan needs them
+        self._counts = _counted([])
         self._lowest_reward = 0.0  # the range includes the nothing that follows a termination
         self._highest_reward = 0.0
         self._steps_counted = 0
@@ -61,31 +68,39 @@ class TableLearner:
     def update(self) -> None:
         self._count_new_steps()
         new_steps = self._steps_counted - self._steps_behind_bold
-        if new_steps >= _LEAST_STEPS + len(self._moves) // _MOVES_PER_STEP:
+        if new_steps >= _LEAST_STEPS + len(self._kinds_of_move) // _MOVES_PER_STEP:
             layers = min(_LAYERS * (1 + new_steps // _STEPS_PER_LAYERS), _MOST_LAYERS)
             self._bold = self._bold_plan(layers)
             self._steps_behind_bold = self._steps_counted
 
-    def explore(self, observations: Tensor, rng: np.random.Generator) -> Tensor:
-        states = self._numbers_of(observations)
-        q = self._looked_up(self._bold, states)
-        for row, state in zip(q, states, strict=True):
-            pairs = range(state * self._action_count, (state + 1) * self._action_count)
-            is_untried = np.array([self._visits[pair] == 0 for pair in pairs])
-            row[is_untried] = np.inf
+    def explore(self, situation: Situation, rng: np.random.Generator) -> Tensor:
+        if situation.suggested is not None and defers_to_baseline(self._steps_counted, rng):
+            return situation.suggested
+        states = self._numbers_of(situation.observations)
+        q = np.where(self._are_tried(states), self._looked_up(self._bold, states), np.inf)
         is_best = q == q.max(axis=1, keepdims=True)
         tie_breaks = rng.random(q.shape)
-        return self._encoded((is_best + tie_breaks).argmax(axis=1))
+        return self._as_actions((is_best + tie_breaks).argmax(axis=1))
 
     def settle(self, least_new: int = 1) -> None:
         if self._steps_counted >= self._steps_behind_cautious + least_new:
             self._cautious = self._cautious_plan()
             self._steps_behind_cautious = self._steps_counted
 
-    def exploit(self, observations: Tensor) -> Tensor:
+    def exploit(self, situation: Situation) -> Tensor:
+        """A baseline's action stays, unless it was tried in that state and another did better."""
         self.settle()
-        q = self._looked_up(self._cautious, self._numbers_of(observations))
-        return self._encoded(q.argmax(axis=1))
+        states = self._numbers_of(situation.observations)
+        q = self._looked_up(self._cautious, states)
+        best = q.argmax(axis=1)
+        if situation.suggested is None:
+            return self._as_actions(best)
+        rows = np.arange(len(states))
+        suggested = self._action_numbers(situation.suggested.numpy())
+        are_tried = self._are_tried(states)
+        are_known = are_tried[rows, suggested] & are_tried[rows, best]
+        is_beaten = are_known & (q[rows, best] > q[rows, suggested])
+        return self._as_actions(np.where(is_beaten, best, suggested))
 
     def stored(self) -> tuple[Description, Tensors]:
         steps = {"planned": self._steps_behind_bold, "settled": self._steps_behind_cautious}
@@ -102,14 +117,16 @@ class TableLearner:
     def _count_new_steps(self) -> None:
         experience = self._experience
         steps = experience.fields(experience.table[self._steps_counted :])
-        first_labels = [column.low for column in experience.actions.columns]
-        for observation, action, reward, following, terminated, _ in zip(*steps, strict=True):
-            taken = np.ravel_multi_index((action - first_labels).astype(int), self._action_shape)
-            pair = self._numbered(observation) * self._action_count + int(taken)
-            next_state = _END if terminated else self._numbered(following)
-            self._moves[pair, next_state] += 1
-            self._visits[pair] += 1
-            self._total_rewards[pair] += reward
+        actions = self._action_numbers(steps.actions)
+        is_unsafe = flags_on_arrival(self._unsafe, steps.next_observations)
+        for row, reward in enumerate(steps.rewards):
+            state = self._numbered(steps.observations[row])
+            pair = state * self._action_count + int(actions[row])
+            is_last = steps.terminated[row]
+            next_state = END if is_last else self._numbered(steps.next_observations[row])
+            self._tried_pairs.add(pair)
+            self._kinds_of_move.add((pair, next_state))
+            self._new_moves.append((pair, next_state, reward, is_unsafe[row]))
             self._lowest_reward = min(self._lowest_reward, reward)
             self._highest_reward = max(self._highest_reward, reward)
         self._steps_counted = len(experience)
@@ -137,23 +154,22 @@ class TableLearner:
         A pair with n visits earns a bonus of surprise / (n + 1)². One with none is worth `untried`.
         """
         pair_count = len(values) * self._action_count
-        pairs, next_states = np.array(list(self._moves)).T
-        counts = np.array(list(self._moves.values()))
-        visits = np.bincount(pairs, weights=counts, minlength=pair_count)
-        chances = counts / visits[pairs]
-        total_rewards = np.zeros(pair_count)
-        total_rewards[list(self._total_rewards)] = list(self._total_rewards.values())
-        rewards = total_rewards / visits.clip(min=1) + surprise / (visits + 1) ** 2
+        self._counts = counts = self._counts + _counted(self._new_moves)
+        self._new_moves = []
+        visits = counts.visits(pair_count)
+        rewards, risks = counts.mean_amounts(pair_count).T
+        unsafe_cost = _UNSAFE_COST * self._reward_range / (1 - self._gamma)
+        rewards = rewards + surprise / (visits + 1) ** 2 - unsafe_cost * risks
 
-        values = np.append(values, 0.0)  # at `_END`
+        values = np.append(values, 0.0)  # at `END`
         for _ in range(layers):
-            later = np.bincount(pairs, weights=chances * values[next_states], minlength=pair_count)
+            later = counts.expected(values[counts.next_states], pair_count)
             by_pair = np.where(visits > 0, rewards + self._gamma * later, untried)
             q: Floats = by_pair.reshape(-1, self._action_count)
             best = q.max(axis=1)
-            if np.abs(best - values[:_END]).max() < _TOLERANCE * self._reward_range:
+            if np.abs(best - values[:END]).max() < _TOLERANCE * self._reward_range:
                 break
-            values[:_END] = best
+            values[:END] = best
         return q
 
     def _numbered(self, observation: Floats) -> int:
@@ -170,9 +186,27 @@ class TableLearner:
         blank = np.zeros(self._action_count)
         return np.array([plan[state] if state < len(plan) else blank for state in states])
 
-    def _encoded(self, actions: NDArray[np.int64]) -> Tensor:
-        columns = np.unravel_index(actions, self._action_shape)
-        return torch.from_numpy(np.column_stack(columns)).float()
+    def _are_tried(self, states: list[int]) -> Flags:
+        """Flag the actions that were taken in each of those states, (N, actions)."""
+        pairs = np.array(states)[:, None] * self._action_count + np.arange(self._action_count)
+        return np.array([[pair in self._tried_pairs for pair in row] for row in pairs.tolist()])
+
+    def _action_numbers(self, actions: Floats) -> Integers:
+        """Map actions (N, k) to one number each."""
+        places = actions - [column.low for column in self._experience.actions.columns]
+        return np.asarray(np.ravel_multi_index(tuple(places.astype(int).T), self._action_shape))
+
+    def _as_actions(self, numbers: Integers) -> Tensor:
+        places = np.column_stack(np.unravel_index(numbers, self._action_shape))
+        return self._experience.actions.decoded(torch.from_numpy(places).float())
+
+
+def _counted(moves: list[_Move]) -> Counts:
+    table = np.array(moves, np.float64).reshape(-1, 4)
+    pairs, next_states = table[:, :2].astype(np.int64).T
+    return Counts(
+        pairs=pairs, next_states=next_states, weights=np.ones(len(table)), amounts=table[:, 2:]
+    )
 
 
 def _key(observation: Floats) -> bytes:

@@ -59,6 +59,13 @@ class Search:
             return design.model(linear)
         return self._with_any_attention(design, linear)
 
+    def errors_by_lags(self) -> dict[Lags, Tensor]:
+        """Return each number's held-out error under each window, with and without its actions."""
+        design, form = self._pruned()
+        windows = [x for x in _WINDOWS if x <= form.lags.states]
+        choices = [Lags(states=x, actions=actions) for x in windows for actions in (0, x)]
+        return {lags: design.solved(replace(form, lags=lags)).errors for lags in choices}
+
     def _pruned(self) -> tuple[Design, Form]:
         """Return a design with lags of just the columns that are read, and its widest form."""
         # A column that is exact holds only what the lags of others do.
