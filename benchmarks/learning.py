@@ -72,7 +72,7 @@ OTHERS = {
 }
 # Each shows only some columns of another task's observation.
 HIDDEN = {"CartPole-positions": ("CartPole-v1", [0, 2]), "Pendulum-angle": ("Pendulum-v1", [0, 1])}
-TASKS = TUNED | OTHERS | {"CartPole-positions": Task(475, 3000), "Pendulum-angle": Task(-200, 2000)}
+TASKS = TUNED | OTHERS | {"CartPole-positions": Task(475, 1500), "Pendulum-angle": Task(-200, 1000)}
 
 
 def make_task(name: str) -> gym.Env:

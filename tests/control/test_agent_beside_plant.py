@@ -1,6 +1,8 @@
 """With a baseline and continuous actions, the agent learns a correction within its band."""
 
 import itertools
+import runpy
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -172,6 +174,12 @@ def test_a_task_without_dynamics_is_learned_in_each_column_that_may_deviate():
     found, _ = agent.with_memory([[0], [1]])
     assert (found[0, 0] < -0.5, found[1, 0] > 0.5) == (True, True)
     assert not agent.log.actions[:, 1].any()
+
+
+def test_the_example_cuts_the_error_with_no_alarm():
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples/beside_plant.py"))
+    before, after, alarms = example["main"](300)
+    assert (after < 0.85 * before, alarms) == (True, 0)
 
 
 @pytest.mark.parametrize(
