@@ -5,7 +5,6 @@ shrinks by 0.8 − 0.5 k at each step, so values are geometric sums.
 """
 
 from dataclasses import dataclass
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -68,13 +67,10 @@ class Known(Model):
     # What estimators ask about a learned model, beside its steps
     transitions = EPISODES * STEPS
     reads_time = False
-    inputs = SimpleNamespace(recalls=False)
-    moves = SimpleNamespace(
-        columns=SimpleNamespace(exogenous=()), predictor=SimpleNamespace(weights_per_member=1)
-    )
-    ongoing = final = SimpleNamespace(
-        reward=SimpleNamespace(mean=0.0), scatter=Scatter(torch.zeros(1), torch.zeros(1))
-    )
+    recalls = False
+    exogenous = ()
+    work = 1
+    scatters = (Scatter(torch.zeros(1), torch.zeros(1)),) * 2
 
     def reset(self, starts, member=None):
         return ModelState(starts.states)

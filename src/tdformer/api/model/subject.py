@@ -76,7 +76,7 @@ class Subject:
     @property
     def exogenous(self) -> Tensor:
         """Return the places of the exogenous columns in an observation."""
-        return self.learned.moves.columns.exogenous if self.learned else torch.arange(0)
+        return self.learned.exogenous if self.learned else torch.arange(0)
 
     @property
     def has_reward(self) -> bool:

@@ -53,15 +53,13 @@ def of_counts(fit: Fit, solved: SolvedTable) -> MakeDistribution:
 
 def of_rollouts(fit: Fit, sample: Batch, imagined: Imagined, errors: Tensor) -> MakeDistribution:
     """The `errors` are the model's, on that sample."""
-    model = fit.process.model
-    assert model.ongoing
-    assert model.final
+    of_ongoing, of_final = fit.process.model.scatters
     return partial(
         _played_again,
         payoffs=imagined.payoffs,
         origins=imagined.origins,
-        of_ongoing=model.ongoing.scatter,
-        of_final=model.final.scatter,
+        of_ongoing=of_ongoing,
+        of_final=of_final,
         setting=_Setting.of(fit, sample, errors),
     )
 

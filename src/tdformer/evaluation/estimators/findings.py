@@ -37,7 +37,7 @@ def _dead_time(fit: Fit) -> str:
 
 def _exogenous(fit: Fit) -> str:
     names = fit.log.schema.names
-    exogenous = [repr(names[k]) for k in fit.process.model.moves.columns.exogenous.tolist()]
+    exogenous = [repr(names[k]) for k in fit.process.model.exogenous.tolist()]
     if not exogenous:
         return "No column is taken as exogenous"
     return f"Taken as exogenous, and so replayed as logged: {', '.join(exogenous)}"

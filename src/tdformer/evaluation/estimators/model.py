@@ -96,7 +96,7 @@ class _Check:
         score = Score.of_amounts(scores, distribution)
         score = smoothed(score, fit, self.joined, self._weights, self._errors, self._news, td)
         score = score.each(self._without_noise_of_values)
-        if fit.process.model.inputs.recalls:  # its errors then hide that the state misses something
+        if fit.process.model.recalls:  # its errors then hide that the state misses something
             score = score.each(lambda x, _: x.diagnosed(history_gain=td.diagnostics.history_gain))
         return score
 

@@ -118,7 +118,7 @@ class Process:
     @cached_property
     def drawing_model(self) -> LearnedModel:
         """Return the model for rollouts with drawn noise. Exogenous columns follow the log."""
-        if not len(self.model.moves.columns.exogenous):
+        if not len(self.model.exogenous):
             return self.model
         return self.model.along(self.material.steps)
 
@@ -179,7 +179,7 @@ class Process:
     def starts_like(self, states: Tensor) -> Starts:
         """Return those starts of episodes. Exogenous columns go on as in the likest episode."""
         rows = self.logged_starts.rows
-        if not (len(self.model.moves.columns.exogenous) and len(rows)):
+        if not (len(self.model.exogenous) and len(rows)):
             return Starts(states)
         steps = self.material.steps
         likest = nearest_rows(states, steps.states[rows], steps.states.std(dim=0, correction=0))
@@ -282,7 +282,7 @@ class Process:
         steps = self.sampled_steps if sample is log.sample else self.material.steps
         draws = min(max(settings.tuning.sample_rows // log.totals.rows, 1), _MOST_DRAWS)
         rows = steps.locate(sample.row).repeat(draws)
-        model = self.model.along(steps) if len(self.model.moves.columns.exogenous) else self.model
+        model = self.model.along(steps) if len(self.model.exogenous) else self.model
         state = model.reset(Starts.logged(steps, rows), member=steps.fold[rows])
         uniform = torch.from_numpy(settings.rng(_DRAWS_STREAM).random(len(rows)))
         step = model.step(state, steps.actions[rows], uniform)

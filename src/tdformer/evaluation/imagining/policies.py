@@ -64,7 +64,7 @@ def _blocks(fit: Fit, timeline: Timeline, policy_work: int) -> Blocks:
     """Return as many blocks as a fixed amount of work allows."""
     settings, model = fit.settings, fit.process.model
     steps = episode_worth(fit.log.totals, settings.gamma, settings.stages)
-    work_of_a_run = steps * (policy_work + model.moves.predictor.weights_per_member)
+    work_of_a_run = steps * (policy_work + model.work)
     least, most = settings.tuning.rollouts
     runs = min(max(settings.tuning.rollout_work / work_of_a_run, least), most)
     return Blocks.of_about(runs, model.members, timeline)

@@ -149,7 +149,9 @@ def _instead(cause: str, names: Sequence[str]) -> Need:
 def _with_more(estimate: Estimate, times: float) -> Estimate:
     """Return the estimate as a log that many times as large would give it."""
     shrinking = times**-0.5
-    bias = {name: x * (shrinking if name in FADING else 1) for name, x in estimate.bias.items()}
+    bias = {
+        name: x * shrinking if name.startswith(FADING) else x for name, x in estimate.bias.items()
+    }
     unseen = estimate.unseen[0] / times, estimate.unseen[1] / times
     unknown = estimate.unknown[0] * shrinking, estimate.unknown[1] * shrinking
     return replace(

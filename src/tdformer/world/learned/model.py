@@ -12,7 +12,7 @@ from tdformer.networks.ensemble import Ensemble
 from tdformer.transitions.actions import ContinuousActions
 from tdformer.transitions.scaling import Warp
 from tdformer.world.base import ALL_MEMBERS, Model, ModelState, Starts, Step
-from tdformer.world.learned.amounts import Payments
+from tdformer.world.learned.amounts import Payments, Scatter
 from tdformer.world.learned.closed_form import ClosedForm
 from tdformer.world.learned.endings import Endings
 from tdformer.world.learned.gradients import advanced, formula_with_slopes
@@ -93,9 +93,31 @@ class LearnedModel(Model):
         return {name: x for name, x in named.items() if isinstance(x, Ensemble)}
 
     @property
+    def exogenous(self) -> Tensor:
+        """Return the places of those columns in an observation."""
+        return self.moves.columns.exogenous
+
+    @property
+    def recalls(self) -> bool:
+        """Tell whether it reads the action before."""
+        return self.inputs.recalls
+
+    @property
+    def work(self) -> int:
+        """Return about how many multiplications one member takes for a step."""
+        return self.moves.predictor.weights_per_member
+
+    @property
+    def scatters(self) -> tuple[Scatter, Scatter]:
+        """Return how rewards lie around their means, on steps that go on and on those that end."""
+        assert self.ongoing
+        assert self.final
+        return self.ongoing.scatter, self.final.scatter
+
+    @property
     def reads_time(self) -> bool:
         """Tell whether it has lags or exogenous columns, so that the state alone does not do."""
-        return bool(self.inputs.lags) or len(self.moves.columns.exogenous) > 0
+        return bool(self.inputs.lags) or len(self.exogenous) > 0
 
     def knows_exactly(self, amount: int) -> bool:
         """Tell whether a formula or exact terms give that amount."""
@@ -108,7 +130,7 @@ class LearnedModel(Model):
         Exogenous columns take their logged values. If it `replays`, the other numbers and the
         amounts meet what the model missed on the logged step, in place of drawn noise.
         """
-        columns = self.moves.columns.exogenous
+        columns = self.exogenous
         now, after = (self.latest(x)[:, columns] for x in (steps.states, steps.next_states))
         script = Script(
             following=following_lines(steps.steps_before, steps.steps_after, now, after),
@@ -231,7 +253,7 @@ class LearnedModel(Model):
             # A single member meets the residuals in full, so its runs show how much that matters.
             in_full = (state.member != ALL_MEMBERS).float()
             after = self.moves.drawn(outputs, now, draws, in_full)
-        if len(exogenous := self.moves.columns.exogenous):
+        if len(exogenous := self.exogenous):
             assert script
             after.index_copy_(1, exogenous, script.exogenous.index_select(0, state.line))
         return after
