@@ -18,7 +18,7 @@ Bias = dict[str, Floats]
 # The estimators' ranks by what they assume: true propensities; those or a sound critic; a Markov
 # state, and that the fit is right between the logged states and actions.
 PROPENSITIES, EITHER, MARKOV = 0, 0.1, 1
-# The beginnings of the names of those sources of bias that a larger log of the same kind would shrink.
+# The sources of bias that a larger log of the same kind would shrink, by how their names begin.
 FADING = (
     "decay",
     "shrinkage",
