@@ -196,3 +196,18 @@ def test_densities_are_tested_too(rng, stated_slope):
     result = evaluated(table, policy)
     assert is_refuted(result) == (not stated_slope)
     assert result.value == pytest.approx(state.mean(), abs=0.1)
+
+
+@pytest.mark.parametrize(("claimed_spread", "is_refuted"), [(1.0, False), (1.3, True)])
+def test_densities_of_many_columns_are_refuted_only_if_wrong(claimed_spread, is_refuted):
+    rng = np.random.default_rng(0)
+    actions = rng.normal(size=(2000, 25))
+    table = {
+        "observations": rng.normal(size=(2000, 2)),
+        "actions": actions,
+        "rewards": actions[:, 0],
+        "terminals": np.ones(2000, bool),
+        "propensity": norm.pdf(actions, scale=claimed_spread).prod(axis=1),
+    }
+    result = tdformer.evaluate(table, 1, policy=lambda x: np.zeros((len(x), 25)), estimator="td")
+    assert ("implausible_propensities" in [x.code for x in result.warnings]) == is_refuted

@@ -192,14 +192,23 @@ class FittedLogger:
     def log_likelihoods(self, batch: Batch, tokens: Tensor) -> Tensor:
         """Return the log of each token's chance or density, under a law whose total is 1."""
         if isinstance(self.actions, ContinuousActions):
-            width = len(self.whitening)
-            # The columns are scaled by the spread over √width, and then whitened.
-            scales = self.actions.spread / width**0.5
-            log_jacobian = float(self.whitening.slogdet()[1] - scales.log().sum())
-            log_normaliser = width / 2 * math.log(2 * math.pi)
-            return self.log_chances(batch, tokens) + log_jacobian - log_normaliser
+            return self._log_densities(batch, tokens, self.actions)
         logits = self.usual.log() + self._outputs(batch, tokens, sees_past=True)
         return logits.log_softmax(dim=1).gather(1, batch.actions[tokens, None])[:, 0]
+
+    def _log_densities(self, batch: Batch, tokens: Tensor, actions: ContinuousActions) -> Tensor:
+        """The covariance is held out too. In many columns it would otherwise beat the truth."""
+        departures = actions.standardised(batch.actions[tokens]) - self._outputs(batch, tokens)
+        fold, weights = batch.fold_of(tokens), batch.sample_weights[tokens]
+        logs = torch.empty_like(weights)
+        for own in (fold == each for each in fold.unique()):
+            others = own if own.all() else ~own
+            whitening = _whitening(departures[others], weights[others])
+            squares = (departures[own] @ whitening).square().sum(dim=1)
+            logs[own] = whitening.slogdet()[1] - squares / 2
+        # The columns were scaled by the spread over √width.
+        scales = actions.spread / actions.width**0.5
+        return logs - scales.log().sum() - actions.width / 2 * math.log(2 * math.pi)
 
     def mean_actions(self, states: Tensor) -> Tensor:
         """Return the mean continuous action in any states, by all the members."""
