@@ -207,7 +207,7 @@ class FittedLogger:
             squares = (departures[own] @ whitening).square().sum(dim=1)
             logs[own] = whitening.slogdet()[1] - squares / 2
         # The columns were scaled by the spread over √width.
-        scales = actions.spread / actions.width**0.5
+        scales: Tensor = actions.spread / actions.width**0.5
         return logs - scales.log().sum() - actions.width / 2 * math.log(2 * math.pi)
 
     def mean_actions(self, states: Tensor) -> Tensor:
