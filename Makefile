@@ -60,6 +60,8 @@ benchmarks: .venv/installed test-peers
 	$(BIN)/python -m benchmarks.outcomes more-data
 	$(BIN)/python -m benchmarks.outcomes memory
 	$(BIN)/python -m benchmarks.improving mixed --seeds 2 --d3rlpy $(PEERS)
+	$(BIN)/python -m benchmarks.improving random --seeds 1
+	$(BIN)/python -m benchmarks.improving plants --only building --seeds 2000
 	$(BIN)/python -m benchmarks.improving no-effect
 	$(BIN)/python -m benchmarks.learning agent --marks 1 2 > $(RESULTS)/learning.md
 	$(BIN)/python -m benchmarks.learning agent --only CartPole-positions Pendulum-angle --marks 1 --seeds 10 11 12

@@ -1,4 +1,4 @@
-"""What `improve` makes of the mixed logs, and how often it claims a gain where there is none."""
+"""What `improve` makes of mixed, random and plants' logs, and how often it claims a false gain."""
 
 import argparse
 import json
@@ -8,6 +8,7 @@ import time
 import timeit
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import torch
 
@@ -16,6 +17,9 @@ from benchmarks import snapshots
 from benchmarks.cache import Arrays
 from benchmarks.families import no_action_matters
 from benchmarks.learning import score
+from benchmarks.plants.cases import CASES
+from benchmarks.plants.problems import case
+from benchmarks.plants.simulation import GAMMA, replicate_values
 from benchmarks.tables import print_header, print_row
 
 TASKS = {
@@ -23,6 +27,9 @@ TASKS = {
     "hopper-mixed": "Hopper-v5",
     "halfcheetah-mixed": "HalfCheetah-v5",
 }
+RANDOM_TASK = "HalfCheetah-v5"
+RANDOM_STEPS = 20_000
+_ABOUT_THE_GAIN = ("Method", "Estimated gain", "Claimed", "CPU seconds")
 
 
 def iql(log: Arrays, env: str, python: str, marks: list[float]) -> list[str]:
@@ -61,6 +68,50 @@ def mixed(names: list[str], seeds: list[int], python: str | None) -> None:
             print_row(name, seed, *figures, found._method, claimed, *times, *theirs)
 
 
+def random_steps(env_id: str, steps: int, seed: int) -> Arrays:
+    env = gym.make(env_id)
+    rng = np.random.default_rng(seed)
+    observation, _ = env.reset(seed=seed)
+    rows = []
+    for _ in range(steps):
+        action = rng.uniform(env.action_space.low, env.action_space.high)
+        after, reward, terminated, truncated, _ = env.step(action)
+        rows.append((observation, action, reward, after, terminated, truncated))
+        observation = env.reset()[0] if terminated or truncated else after
+    names = ("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")
+    return dict(zip(names, map(np.array, zip(*rows, strict=True)), strict=True))
+
+
+def from_random(seeds: list[int]) -> None:
+    print_header("Seed", "The log's return", "Improved", *_ABOUT_THE_GAIN)
+    for seed in seeds:
+        log = random_steps(RANDOM_TASK, RANDOM_STEPS, seed)
+        found, cells = _timed(log, snapshots.GAMMA)
+        logged = log["rewards"].sum() / log["timeouts"].sum()
+        print_row(seed, f"{logged:.0f}", f"{score(RANDOM_TASK, found.policy):.0f}", *cells)
+
+
+def plants(names: list[str], seeds: list[int]) -> None:
+    """Values are discounted, from states all along the log, with the same noise."""
+    print_header("Log", "The log's value", "Improved", *_ABOUT_THE_GAIN)
+    for problem in (case(name, seed) for name in names for seed in seeds):
+        plant = problem.plant
+        found, cells = _timed(tdformer.load(problem.table, state=problem.state), GAMMA)
+        policies = [(plant.incumbent, plant.dither), (found.policy, 0 * plant.dither)]
+        values = [replicate_values(plant, *x, problem.states, [problem.seed]) for x in policies]
+        print_row(problem.name, *(f"{x.mean():.2f}" for x in values), *cells)
+
+
+def _timed(log: object, gamma: float) -> tuple[tdformer.Improvement, list[str]]:
+    """Return the improvement, and the cells of `_ABOUT_THE_GAIN`."""
+    improve = tdformer.improve  # which imports it
+    start = time.process_time()
+    found = improve(log, gamma)
+    seconds = time.process_time() - start
+    gain = "{:+.3g} ({:+.3g} to {:+.3g})".format(found.gain, *found.interval)
+    return found, [found._method, gain, "yes" if found.better else "no", f"{seconds:.0f}"]
+
+
 def no_effect(logs: int) -> None:
     """The state is blurred, so that it is no table and all candidates compete."""
     claims = 0
@@ -73,14 +124,18 @@ def no_effect(logs: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["mixed", "no-effect"])
-    parser.add_argument("--only", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("part", choices=["mixed", "random", "plants", "no-effect"])
+    parser.add_argument("--only", nargs="+", choices=[*TASKS, *CASES])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--logs", type=int, default=40)
     parser.add_argument("--d3rlpy", metavar="PYTHON", help="an interpreter that has d3rlpy")
     arguments = parser.parse_args()
     if arguments.part == "mixed":
-        mixed(arguments.only, arguments.seeds, arguments.d3rlpy)
+        mixed(arguments.only or list(TASKS), arguments.seeds, arguments.d3rlpy)
+    elif arguments.part == "random":
+        from_random(arguments.seeds)
+    elif arguments.part == "plants":
+        plants(arguments.only or list(CASES), arguments.seeds)
     else:
         no_effect(arguments.logs)
 

@@ -103,7 +103,7 @@ def test_a_mask_is_honoured_in_every_form_and_after_loading(tmp_path):
 @pytest.mark.parametrize("discrete", [True, False])
 def test_the_improved_policy_earns_more_in_simulation_with_logged_actions(discrete, tmp_path):
     log, rng = steering(discrete), np.random.default_rng(2)
-    found, starts = Tuned(**FEW_CENTRES).improve(log, GAMMA), log["state"][::100]
+    found, starts = Tuned(**FEW_CENTRES, policy_updates=30).improve(log, GAMMA), log["state"][::100]
     found.policy.save(tmp_path / "policy")
     policy, states = tdformer.load_policy(tmp_path / "policy"), np.linspace(-2, 2, 9)[:, None]
     assert np.array_equal(policy(states), found.policy(states))

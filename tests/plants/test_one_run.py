@@ -8,6 +8,7 @@ import pytest
 
 import tdformer
 from tests.plants.simulators import GAMMA, Loop, historian, logged, proportional, true_value
+from tests.tuned import Tuned
 
 pytestmark = pytest.mark.xdist_group("one long run")
 
@@ -183,7 +184,7 @@ def test_a_fit_takes_a_further_run(record, fitted):
 def test_improve_takes_one_run():
     plant = Loop(delay=0)
     record = historian(plant, proportional(-0.5), dither=0.5, rows=2000)
-    found = tdformer.improve(loaded(record), GAMMA)
+    found = Tuned(policy_updates=30).improve(loaded(record), GAMMA)
 
     def improved(o):
         return found.policy(np.column_stack([o["pv"], o["sp"]])).reshape(-1)

@@ -43,6 +43,8 @@ class Tuning:
     longest_warm_up: int | None = None  # steps before a start that a policy with memory is shown
     imagined_tokens: int = 6000  # that join TD's context; several for each centre
 
+    policy_updates: int = 600  # of the actor that `improve` trains through the model
+
     # Of the continuous actions that a greedy policy finds best; the very best is extreme
     averaged_actions: int = 6
 

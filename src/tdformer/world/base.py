@@ -57,6 +57,10 @@ class ModelState:
             *(own.where(kept.view(-1, *[1] * (own.ndim - 1)), theirs) for own, theirs in pairs)
         )
 
+    def detached(self) -> Self:
+        """Return the same state, through which no gradient passes back to earlier steps."""
+        return type(self)(*(part.detach() for part in self._parts()))
+
     def _parts(self) -> list[Tensor]:
         return [getattr(self, each.name) for each in fields(self)]
 

@@ -108,6 +108,13 @@ class Actor:
             added[f"bias{i}"] = layer[-1].float()
         return replace(self, tensors=self.tensors | added)
 
+    @property
+    def layers(self) -> list[Tensor]:
+        """Return them as `with_layers` takes them."""
+        tensors = self.tensors
+        depths = range(sum(name.startswith("weight") for name in tensors))
+        return [torch.vstack([tensors[f"weight{i}"], tensors[f"bias{i}"]]) for i in depths]
+
     @cached_property
     def network(self) -> Network:
         return Network(self.tensors)

@@ -1,7 +1,8 @@
 """The candidates for a better policy, all from one half of a log.
 
 Greedy steps can go beyond every logged policy, and follow the critic's errors there. Imitation
-cannot leave the log. So both kinds are made, each as the network that would be deployed.
+cannot leave the log. Gradients through the model can do what the log never did, and follow the
+model's errors. So all three kinds are made, each as the network that would be deployed.
 """
 
 import math
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from tdformer.control.improving.imitation import imitate
 from tdformer.control.improving.policy import Greedy, Policy, target_of
+from tdformer.control.improving.through_model import can_train_through_model, trained_through_model
 from tdformer.evaluation.estimators.scoring import valued
 from tdformer.evaluation.fit.fit import Fit
 from tdformer.evaluation.infer.choice import conclude
@@ -29,6 +31,8 @@ from tdformer.values.solving import solve
 
 CLONE = "cloning the log"
 _ITERATION = "policy iteration"
+_WEIGHTED = "advantage-weighted cloning"
+_GRADIENTS = "gradients through the model"
 
 _TABLE_ROUNDS = 20  # exact policy iteration ends long before
 _KERNEL_ROUNDS = 4  # later rounds chase the fit's errors
@@ -55,6 +59,8 @@ def candidates(fit: Fit, allowed: Any, columns: list[str]) -> dict[str, Policy]:
     actors = {_ITERATION: imitate(fit, batch, greedy_actions, batch.sample_weights[batch.sources])}
     for method, weights in _cloning_weights(fit, batch).items():
         actors[method] = imitate(fit, batch, batch.actions, weights)
+    if can_train_through_model(fit) and (trained := trained_through_model(fit, actors[_WEIGHTED])):
+        actors[_GRADIENTS] = trained
     return {
         method: replace(greedy, _critic=actor, _support=torch.zeros(0))
         for method, actor in actors.items()
@@ -81,7 +87,7 @@ def _cloning_weights(fit: Fit, batch: Batch) -> dict[str, Tensor]:
     return {
         CLONE: counts,
         "cloning its best episodes": counts * is_best * _favouring(step_advantages),
-        "advantage-weighted cloning": counts * _favouring(step_advantages + episode_advantages),
+        _WEIGHTED: counts * _favouring(step_advantages + episode_advantages),
     }
 
 

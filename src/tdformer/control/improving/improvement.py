@@ -20,6 +20,7 @@ from tdformer.settings.arguments import Settings
 
 IMPROVED = "improved"
 _RULE_LINES = 6
+_BOLDER = 2
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -116,7 +117,7 @@ def improved(pieces: MemoryPieces, settings: Settings, allowed: Any) -> Improvem
     policies = candidates(proposing, own, columns)
     targets = {method: Greedy(x, judging.log, columns) for method, x in policies.items()}
     every = compared(judging, halves.judging, {LOGGED: LoggingPolicy(), **targets})
-    method = max(policies, key=partial(_merit, every))
+    method = chosen(every, list(policies))
     comparison = of_one(every, method)
     assert comparison._steps
     policy = replace(policies[method], _inputs=pieces.files, _rule=_as_rule(comparison._steps))
@@ -129,6 +130,22 @@ def gain_of(found: Comparison, name: str) -> Difference | None:
         return None
     is_cost = found.results[LOGGED].lower_is_better
     return found.difference(LOGGED, name) if is_cost else found.difference(name)
+
+
+def chosen(every: Comparison, methods: list[str]) -> str:
+    """Return the safest candidate, unless a bolder one promises far more.
+
+    That one must have at least twice the estimated gain, and still be ahead halfway down to its
+    lower bound, which is about one standard error.
+    """
+    safest = max(methods, key=partial(_merit, every))
+    gains = {method: gain for method in methods if (gain := gain_of(every, method))}
+    if safest not in gains:
+        return safest
+    least = _BOLDER * max(gains[safest].value, 0)
+    halfway = {method: (gain.value + gain.interval[0]) / 2 for method, gain in gains.items()}
+    bolder = [x for x in gains if x != CLONE and gains[x].value >= least and halfway[x] > 0]
+    return max([safest, *bolder], key=halfway.__getitem__)
 
 
 def _merit(every: Comparison, method: str) -> tuple[bool, bool, float]:

@@ -156,6 +156,14 @@ class LearnedModel(Model):
         """
         return replace(self, stretch=(self.members - 1) ** 0.5) if self.is_closed_form else self
 
+    def with_wider_rewards(self) -> "LearnedModel":
+        """Let a learned reward pass its logged range by half, so that its gradient does too."""
+        assert self.ongoing
+        reward = self.ongoing.reward
+        margin = (reward.high - reward.low) / 2
+        wider = replace(reward, low=reward.low - margin, high=reward.high + margin)
+        return replace(self, ongoing=replace(self.ongoing, reward=wider))
+
     def reset(self, starts: Starts, member: Tensor | None = None) -> LearnedState:
         if member is None:
             member = torch.full((len(starts),), ALL_MEMBERS)

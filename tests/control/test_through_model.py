@@ -1,0 +1,73 @@
+"""The candidate that `improve` trains through the model, and the choice between candidates."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from tdformer import Difference
+from tdformer.control.improving.imitation import imitate
+from tdformer.control.improving.improvement import chosen
+from tdformer.control.improving.through_model import lambda_returns, trained_through_model
+from tdformer.control.improving.unsureness import Unsureness
+from tests.decisions import GAMMA, steered_value, steering
+from tests.tuned import BRIEF_TRAINING, FEW_CENTRES, Tuned
+
+pytestmark = pytest.mark.xdist_group("through the model")
+
+
+@pytest.fixture(scope="module")
+def fit():
+    """The log's actions are pure noise, so there is nothing to imitate."""
+    tuned = Tuned(**BRIEF_TRAINING, **FEW_CENTRES, policy_updates=60)
+    evaluator = tuned.unprepared(steering(discrete=False), GAMMA)
+    return evaluator._fit(with_actions=True, settings=evaluator._settings)
+
+
+def test_it_learns_what_the_log_never_did(fit):
+    batch = fit.passes.layout.batch(fit.process.rows)
+    clone = imitate(fit, batch, batch.actions, batch.sample_weights[batch.sources])
+    with torch.no_grad():  # as a caller may have it
+        trained = trained_through_model(fit, clone)
+
+    def value_of(actor):
+        return steered_value(lambda x: actor.act(torch.tensor(x), None).numpy(), starts, 30)
+
+    starts = np.linspace(-1.5, 1.5, 15)[:, None]
+    best = steered_value(lambda x: -1.6 * x, starts, 30)  # which cancels x in one step
+    assert value_of(clone) < 2 * best
+    assert value_of(trained) > 1.1 * best
+
+
+def test_only_steps_unlike_the_logged_ones_are_charged(fit):
+    unsureness = Unsureness(fit.process, np.random.default_rng(0))
+    states, actions = torch.tensor([[0.0, 0.0], [0.0, 6.0], [9.0, 0.0]]).double().T[..., None]
+    usual, strange_action, strange_state = unsureness.penalties(states, actions, torch.zeros(3))
+    assert usual == 0
+    assert min(strange_action, strange_state) > unsureness.reward_size
+    assert unsureness.penalties(states, actions, torch.full((3,), 1e3))[0] > unsureness.reward_size
+
+
+def test_a_lambda_return_is_the_weighted_mean_of_the_n_step_returns():
+    rewards, discounts, values = np.random.default_rng(0).random((3, 4, 1))
+    reached = np.cumprod(discounts)
+    n_step = np.cumsum(rewards[:, 0] * np.append(1, reached[:-1])) + reached * values[:, 0]
+    weights = np.array([0.1, 0.09, 0.081, 0.729])
+    returns = lambda_returns(*map(torch.from_numpy, (rewards, discounts, values)))
+    assert float(returns[0]) == pytest.approx(weights @ n_step)
+
+
+@pytest.mark.parametrize(
+    ("gain", "low", "choice"), [(50, -5, "bold"), (15, 9, "safe"), (50, -40, "safe")]
+)
+def test_a_clear_gain_gives_way_only_to_one_that_promises_far_more(gain, low, choice):
+    every = SimpleNamespace(
+        results={"logged": SimpleNamespace(lower_is_better=False)},
+        differences=[
+            Difference("safe", "logged", 10, (6, 14), clear=True),
+            Difference("bold", "logged", gain, (low, 2 * gain - low), clear=False),
+        ],
+    )
+    every.difference = {x.policy: x for x in every.differences}.get
+    assert chosen(every, ["safe", "bold"]) == choice
