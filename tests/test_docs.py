@@ -55,6 +55,11 @@ CHECKS = {
     "collecting": [lambda x: np.abs(x.errors).mean() < 0.25 * x.collected.truth["values"].mean()],
     "decisions": [lambda x: (next(iter(x.found.results)), x.found.best) == ("steer", "save fuel")],
     "fits": [lambda x: holds_truth(x.result, towards_zero)],
+    "laboratory": [
+        lambda x: x.ours.mean() < x.thompson.mean() < 7,
+        lambda x: x.error < 0.01,
+        lambda x: str(x.matches[0]) in x.code,
+    ],
     "model": [lambda x: x.typical_x == pytest.approx(2.5 * (1 - 0.8**5), abs=0.25)],
     "models": [
         lambda x: x.error < 0.1 * x.chains.values.square().mean(),
@@ -74,6 +79,7 @@ CHECKS = {
     "pretraining": [
         lambda x: holds_truth(x.result),
         lambda x: torch.equal(x.model.P, x.run.models[2].P) and x.run.diverged == [],
+        lambda x: x.result.method == "own" and x.result.value < 0,
     ],
     "reasoning": [lambda x: x.history.accuracy[1] == 1, lambda x: x.margins[1] < 0 < x.margins[0]],
     "results": [lambda x: holds_truth(x.result), lambda x: x.actor.weight[0, 0] < -1],
@@ -102,7 +108,7 @@ def test_python_snippets_compute_what_they_say(page):
         with torch.random.fork_rng():
             torch.manual_seed(0)
             exec(code, names := {})
-        assert check(SimpleNamespace(**names)), code
+        assert check(SimpleNamespace(**names | {"code": code})), code
 
 
 def test_command_lines_run(run):

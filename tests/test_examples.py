@@ -73,3 +73,9 @@ def test_the_pid_controller_starts_without_a_bump_and_does_not_wind_up(example):
 def test_a_policy_that_is_trained_in_the_model_does_better_in_the_simulator(example):
     found = example("train_in_model", 4096)
     assert found["in_simulator"] > 3 * found["logged"]
+
+
+def test_a_small_model_learns_to_explore_bandits(example):
+    found = example("learn_to_explore", 80)
+    assert found["regret"]["model"] < 0.5 * found["regret"]["chance"]
+    assert found["matches"][0].error < 0.5

@@ -1,6 +1,5 @@
 """Pretraining modules that are not tdformer's own, against the plain loop."""
 
-import copy
 from dataclasses import replace
 
 import pytest
@@ -10,6 +9,7 @@ from torch import nn
 from tdformer import InputError, td
 from tdformer.models import ChainOfThoughtTDTransformer, KernelTDTransformer, LinearTDTransformer
 from tdformer.pretraining import pretrain
+from tdformer.pretraining.starts import started
 from tests.contexts import assert_equal
 from tests.test_pretraining import CHAINS, SMALL, small_blocks, train_plainly, weights  # noqa: F401
 
@@ -73,19 +73,17 @@ def test_each_seed_trains_as_a_plain_loop_would(build):
         draws.append(CHAINS(*arguments))
         return draws[-1]
 
-    start, before = copy.deepcopy(model), weights(model).clone()
+    start, before = started(model, 0.3, seed=2), weights(model).clone()
     trained = pretrain(model, recorded, recipe, seeds=[7, 2]).models[2]
-    if not isinstance(model, Standard):
-        start.randomise(0.3, seed=2)
     assert torch.equal(weights(model), before)
     assert (weights(trained) - weights(start)).abs().max() > 1e-3
     assert_equal(weights(trained), weights(train_plainly(start, draws[1], recipe)), 1e-6)
 
 
-def test_a_block_keeps_its_own_initialisation():
+def test_a_block_is_drawn_at_its_own_scale():
     model = built(BUILDERS[2])
     trained = pretrain(model, CHAINS, replace(SMALL, learning_rate=1e-12)).models[0]
-    assert_equal(weights(trained.kernel), weights(model.kernel), 1e-9)
+    assert 0.2 < weights(trained.kernel).abs().max() < 3**-0.5  # as nn.Linear(3, 2) draws them
     assert trained.step_sizes.abs().max() < 0.2
 
 
@@ -98,10 +96,8 @@ def test_dropout_depends_on_the_seed_alone():
     assert_equal(weights(alone), weights(among), 1e-9)
 
 
-def test_a_wrong_shape_and_a_checkpoint_are_refused(tmp_path):
+def test_a_wrong_shape_is_refused():
     model = built(Standard)
-    with pytest.raises(InputError, match="no code"):
-        pretrain(model, CHAINS, SMALL, checkpoint=tmp_path / "c")
     model.register_forward_hook(lambda _, __, values: values[..., None])
     with pytest.raises(InputError, match="one value for each"):
         pretrain(model, CHAINS, SMALL)

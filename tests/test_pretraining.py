@@ -213,7 +213,6 @@ def test_frozen_parameters_stay_and_the_global_generator_is_untouched():
         ({"source": lambda *a: td.Transitions(*list(vars(CHAINS(*a)).values())[:3], 2)}, "0 to 1"),
         ({"seeds": 3}, r"range\(10\)"),
         ({"device": "abacus"}, "'abacus' cannot be used"),
-        ({"model": SoftmaxTDTransformer(3, 1, score=torch.cdist), "checkpoint": "c"}, "no code"),
         ({"metrics": __file__}, "would overwrite"),
     ],
 )

@@ -10,7 +10,9 @@ import pytest
 import torch
 
 from tdformer.models import KernelTDTransformer, kernel
+from tdformer.pretraining import streams
 from tdformer.studies.claims import Claim, line_fit, verdicts
+from tdformer.studies.control import emergence
 from tdformer.studies.cross_domain import domains, synthetic, walk
 from tdformer.studies.experiments import Setup
 from tdformer.td import GaussianKernel, Transitions
@@ -64,7 +66,12 @@ def test_a_line_fit_gives_the_slope_and_the_share_explained():
     [
         (
             "softmax-td",
-            ["Both blocks equal", "It stays inside", "A nears a multiple of I, 3 layers"],
+            [
+                "Both blocks equal",
+                "With one-hot states",
+                "It stays inside",
+                "A nears a multiple of I, 3 layers",
+            ],
         ),
         (
             "cot-td",
@@ -72,6 +79,7 @@ def test_a_line_fit_gives_the_slope_and_the_share_explained():
         ),
         ("cross-domain", ["A value in the kernel's RKHS", "The raw read-out is off"]),
         ("boolean", ["RL's attention matches", "SFT learns one level per update, PARITY serial"]),
+        ("control", ["Each layer is a step of SARSA", "With known dynamics", "It solves Darkroom"]),
     ],
 )
 def test_a_quick_study_writes_its_claims_numbers_and_figures(run, name, must_hold, monkeypatch):
@@ -80,6 +88,9 @@ def test_a_quick_study_writes_its_claims_numbers_and_figures(run, name, must_hol
     for module in ("domains", "temperature", "transfer", "weights"):
         module = import_module(f"tdformer.studies.cross_domain.{module}")
         monkeypatch.setattr(module, "DOMAINS", ("pick-place", "plate-slide", "button-press"))
+    if name == "control":  # so do one setting, and drawing no more tasks than are trained on
+        monkeypatch.setattr(emergence, "_SETTINGS", {"γ = 0.9": emergence._SETTINGS["γ = 0.9"]})
+        monkeypatch.setattr(streams, "_TRANSITIONS_PER_CALL", 2000)
     outcome = run("study", name, "--quick", "--seeds", 1, "--out", "new/folder", "--json")
     assert outcome.status == 0, outcome.err
     summary = json.loads(outcome.out)

@@ -304,7 +304,7 @@ class Evaluator:
                 verdict, valuation, margin = by_layers(method, depth, model, *checked)
             result = as_result(valuation, Conclusion(verdict, ranking=("td",)), fit, self._pieces)
             result = replace(result, outcomes=default.outcomes, _evidence=default._evidence)
-            return replace(result, method=method, depth=depth, margin=margin)
+            return replace(result, method=method, depth=depth or None, margin=margin)
 
     def _asking(self, estimator: str, confidence: float | None) -> Settings:
         level = self._settings.confidence if confidence is None else confidence

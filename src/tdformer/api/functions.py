@@ -132,7 +132,7 @@ def evaluate(
             "softmax", "softmax-backup", "cot" and "kernel" go layer by layer, and are checked
             against it.
         depth: their number of layers. By default, seven times the steps that matter.
-        weights: a checkpoint's path, or one of `tdformer.models`. An adaptive one takes the
+        weights: a checkpoint's path, or a module as `pretrain` takes it. An adaptive one takes the
             shipped model's place, and any other runs on the raw states.
         kernel: an earlier result or its file, whose kernel is used in place of a new one.
         quick: train the model briefly and use smaller kernels, for a first look. The interval

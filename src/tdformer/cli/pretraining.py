@@ -3,7 +3,6 @@
 import json
 import math
 from dataclasses import fields
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,20 +10,15 @@ import typer
 
 from tdformer.cli import printing
 from tdformer.cli.flags import Device, Json, imported
-from tdformer.support.messages import InputError
+from tdformer.support.messages import InputError, listed, quoted
 
-
-class Model(StrEnum):
-    softmax = "softmax"
-    cot = "cot"
-    kernel = "kernel"
-    linear = "linear"
-    adaptive = "adaptive"
-
+_MODELS = ("softmax", "cot", "kernel", "linear", "adaptive", "q-learning", "standard")
+_PROBED_TASKS = 16  # enough to show every action
 
 # How the shipped weights were made. These replace the defaults of the adaptive model.
 _SHIPPED: dict[str, Any] = {"source": "synthetic", "steps": 5400, "context": 12_000, "tasks": 1}
 _SHIPPED |= {"held_out": 128, "learning_rate": 1.5e-3, "half_life": 1350}
+_OWN_DEFAULTS = {"adaptive": _SHIPPED, "q-learning": {"source": "mdps"}}
 
 
 def _flag(meaning: str, *names: str) -> Any:
@@ -33,7 +27,9 @@ def _flag(meaning: str, *names: str) -> Any:
 
 def pretrain(
     invocation: typer.Context,
-    model: Annotated[Model, typer.Argument(help="The architecture.")],
+    model: Annotated[
+        str, typer.Argument(help=f"{', '.join(_MODELS)}, or a module:function that builds one.")
+    ],
     out: Annotated[
         Path | None,
         typer.Option(
@@ -53,10 +49,17 @@ def pretrain(
     shared: Annotated[bool, _flag("One set of weights.", "--shared/--per-layer")] = True,
     masked: Annotated[bool, _flag("Train under sparsity masks.", "--masked/--dense")] = True,
     source: Annotated[
-        str, _flag("The tasks: boyan, random, synthetic, or module:function.")
+        str,
+        _flag(
+            "The tasks: boyan, random, synthetic, mdps, bandits, darkroom, or module:function. "
+            "For q-learning the default is mdps."
+        ),
     ] = "boyan",
+    objective: Annotated[
+        str, _flag("td, optimal-action, distillation, or module:function.")
+    ] = "td",
     states: Annotated[int | None, _flag("States of a built-in task (10).")] = None,
-    features: Annotated[int | None, _flag("Features of a built-in task (4).")] = None,
+    features: Annotated[int | None, _flag("Features of a built-in task (4; mdps, 8).")] = None,
     gamma: Annotated[float | None, _flag("The discount of a built-in task (0.9).")] = None,
     steps: Annotated[int, _flag("Adam steps.")] = 2500,
     context: Annotated[int, _flag("Transitions in a window.")] = 30,
@@ -72,37 +75,32 @@ def pretrain(
         float, _flag("The size of the random start. 0 starts from the construction.")
     ] = 0.03,
 ) -> None:
-    """Train a TD transformer on many tasks. The same command resumes a run that was stopped.
+    """Train a transformer on many tasks. The same command resumes a run that was stopped.
 
     `adaptive` has defaults of its own, which rebuild the shipped weights.
     """
-    import numpy as np
     import torch
 
     from tdformer import pretraining
-    from tdformer.models import AdaptiveTDTransformer
-    from tdformer.models.storing import KINDS
-    from tdformer.td import GaussianKernel, Transitions
 
+    if model not in _MODELS and ":" not in model:
+        raise InputError(
+            f"There is no model {quoted(model)}. Give one of {listed(_MODELS)}, or module:function."
+        )
     given = dict(invocation.params)
-    for name, value in _SHIPPED.items() if model == Model.adaptive else ():
+    for name, value in _OWN_DEFAULTS.get(model, {}).items():
         origin = invocation.get_parameter_source(name)
         given[name] = value if origin and origin.name == "DEFAULT" else given[name]
     given |= {name: given[name] or None for name in ("half_life", "clip", "start_scale")}
+    if ":" in objective:
+        given["objective"] = imported("--objective", objective)
     known = {each.name for each in fields(pretraining.Recipe)}
     recipe = pretraining.Recipe(**{name: x for name, x in given.items() if name in known})
     draw = _source(given["source"], recipe.held_out, states=states, features=features, gamma=gamma)
-    if model == Model.adaptive:
-        built: torch.nn.Module = AdaptiveTDTransformer(layers or 300, dtype=torch.float32)
-    else:
-        probe = draw(1, recipe.context + 1, np.random.default_rng(0))
-        # `pretrain` says what is wrong with any other return value.
-        width = probe.states.shape[-1] if isinstance(probe, Transitions) else 1
-        options: dict[str, Any] = {"shared": shared, "masked": masked, "dtype": torch.float32}
-        options |= {"kernel": GaussianKernel()} if model == Model.kernel else {}
-        depth = (8 if model == Model.cot else 3) if layers is None else layers
-        built = KINDS[model](width, depth, **options)
-    out = out or Path(f"{model}.safetensors")
+    with torch.random.fork_rng([]):  # so that the same command builds the same model again
+        torch.default_generator.manual_seed(0)
+        built = _built(model, draw, recipe.context, layers=layers, shared=shared, masked=masked)
+    out = out or Path(f"{model.rpartition(':')[2]}.safetensors")
     metrics = metrics or out.parent / f"{out.stem}.metrics.csv"
     run = pretraining.pretrain(
         built,
@@ -132,13 +130,66 @@ def pretrain(
         raise typer.Exit(1)
 
 
+def _built(
+    name: str, source: Any, context: int, *, layers: int | None, shared: bool, masked: bool
+) -> Any:
+    """Return the model, as wide as the source's states and with as many actions."""
+    import numpy as np
+    import torch
+
+    from tdformer import models
+    from tdformer.models.storing import KINDS
+    from tdformer.td import GaussianKernel, Transitions
+
+    if name not in (*KINDS, "q-learning", "adaptive") and not (shared and masked):
+        raise InputError("Only the constructions take --per-layer and --dense. Leave them out.")
+    if ":" in name:
+        if layers is not None:
+            raise InputError("Your function decides the model's depth. Leave out --layers.")
+        return imported("MODEL", name)()
+    if name == "adaptive":
+        return models.AdaptiveTDTransformer(layers or 300, dtype=torch.float32)
+
+    probe = source(_PROBED_TASKS, context + 1, np.random.default_rng(0))
+    # `pretrain` says what is wrong with any other return value.
+    width = probe.states.shape[-1] if isinstance(probe, Transitions) else 1
+    actions = _number_of_actions(probe)
+    depth = (8 if name == "cot" else 3) if layers is None else layers
+    if name == "standard":
+        return models.StandardTransformer(width, depth, actions=actions)
+    options: dict[str, Any] = {"shared": shared, "masked": masked, "dtype": torch.float32}
+    if name == "q-learning":
+        if actions is None:
+            raise InputError("That source has no actions. Give --source mdps, bandits or darkroom.")
+        return models.QLearningTransformer(width, depth, actions=actions, sink_value=0, **options)
+    if name == "kernel":
+        options["kernel"] = GaussianKernel()
+    return KINDS[name](width, depth, **options)
+
+
+def _number_of_actions(probe: Any) -> int | None:
+    if getattr(probe, "actions", None) is None:
+        return None
+    if probe.optimal_values is not None:
+        return int(probe.optimal_values.shape[-1])
+    return int(probe.actions.max()) + 1
+
+
 def _source(name: str, held_out: int, **shape: Any) -> Any:
-    from tdformer.tasks import BoyanChains, RandomMRPs, SyntheticProcesses
+    from tdformer import tasks
 
     given = {option: value for option, value in shape.items() if value is not None}
-    if family := {"boyan": BoyanChains, "random": RandomMRPs}.get(name):
+    families: dict[str, Any] = {
+        "boyan": tasks.BoyanChains,
+        "random": tasks.RandomMRPs,
+        "mdps": tasks.RandomMDPs,
+        "bandits": tasks.Bandits,
+        "darkroom": tasks.Darkroom,
+    }
+    family = families.get(name)
+    taken = {field.name for field in fields(family)} if family else set()
+    if refused := [option for option in given if option not in taken]:
+        raise InputError(f"That source decides --{refused[0]}. Leave that flag out.")
+    if family:
         return family(**given)
-    own = SyntheticProcesses(held_out) if name == "synthetic" else imported("--source", name)
-    if given:
-        raise InputError(f"That source decides --{next(iter(given))}. Leave that flag out.")
-    return own
+    return tasks.SyntheticProcesses(held_out) if name == "synthetic" else imported("--source", name)

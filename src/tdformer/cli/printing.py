@@ -92,8 +92,11 @@ def caveats_of(found: "Comparison", share: float | None = None) -> None:
 
 def claims(rows: list[dict[str, str]], verdicts: Mapping[str, str]) -> None:
     for title, kind in (("Measurements of the paper's claims", "Claim"), ("Ours", "Hypothesis")):
+        own = [row for row in rows if kind in row]
+        if not own:
+            continue
         typer.echo(title)
-        for row in (row for row in rows if kind in row):
+        for row in own:
             claim, measure, measured, spread, threshold, _, verdict = row.values()
             typer.echo(f"{verdict:<7}{claim}")
             typer.echo(f"{'':7}{measure}: {measured} (seeds {spread}); needs {threshold}")

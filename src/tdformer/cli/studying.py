@@ -16,14 +16,16 @@ class Study(StrEnum):
     cot_td = "cot-td"
     cross_domain = "cross-domain"
     boolean = "boolean"
+    control = "control"
 
 
 def study(
-    name: Annotated[Study, typer.Argument(help="The paper.")],
+    name: Annotated[Study, typer.Argument(help="A paper, or our own study of control.")],
     out: Annotated[Path, typer.Option(help="The folder for figures and numbers.")] = Path(
         "studies"
     ),
     quick: Annotated[bool, typer.Option("--quick", help="A small run, to see it work.")] = False,
+    only: Annotated[str | None, typer.Option(help="Run just this experiment.")] = None,
     seeds: Annotated[
         int | None, typer.Option(min=1, help="How many seeds.", show_default="the study's own")
     ] = None,
@@ -41,6 +43,7 @@ def study(
             name.value,
             out,
             quick=quick,
+            only=only,
             first_seed=seed,
             seeds=seeds,
             device=device,

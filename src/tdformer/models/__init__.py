@@ -5,7 +5,9 @@ from tdformer.models.base import TDTransformer
 from tdformer.models.chain_of_thought import ChainOfThoughtTDTransformer
 from tdformer.models.kernel import KernelTDTransformer
 from tdformer.models.linear import LinearTDTransformer
+from tdformer.models.q_learning import QLearningTransformer
 from tdformer.models.softmax import SoftmaxTDTransformer
+from tdformer.models.standard import StandardTransformer
 from tdformer.models.storing import load_models, pretrained
 
 __all__ = [
@@ -13,7 +15,9 @@ __all__ = [
     "ChainOfThoughtTDTransformer",
     "KernelTDTransformer",
     "LinearTDTransformer",
+    "QLearningTransformer",
     "SoftmaxTDTransformer",
+    "StandardTransformer",
     "TDTransformer",
     "load_models",
     "pretrained",

@@ -36,7 +36,7 @@ class TDTransformer(nn.Module):
         dtype: of the weights. Inputs are converted to it.
     """
 
-    _kind: ClassVar[str]
+    _kind: ClassVar[str] = "own"  # as files and results name it
 
     def __init__(self, state_dim: int, layers: int, *, shared: bool, masked: bool) -> None:
         super().__init__()
@@ -57,7 +57,7 @@ class TDTransformer(nn.Module):
         self._layers = int(layers)
 
     def forward(self, context: Transitions, queries: Any, *, every_layer: bool = False) -> Tensor:
-        """Values at the queries, (..., q), for a context of any length.
+        """Values at the queries, (..., q), for a context of any length. Action values add an axis.
 
         Args:
             context: its leading dimensions are a batch of tasks.
@@ -134,14 +134,19 @@ class TDTransformer(nn.Module):
         return list(weight.unbind(-dims - 1))
 
     def _accept(self, context: Transitions) -> Transitions:
-        if not isinstance(context, Transitions):
-            raise InputError(f"The context is a {type(context).__name__}. Give td.Transitions.")
-        if context.states.shape[-1] != self.state_dim:
-            raise InputError(
-                f"The context's states have {context.states.shape[-1]} columns, and the model was "
-                f"built for {self.state_dim}. Give states (..., n, {self.state_dim})."
-            )
-        return context.to(next(self.parameters()))
+        return accepted(context, self.state_dim, like=next(self.parameters()))
+
+
+def accepted(context: Transitions, state_dim: int, like: Tensor) -> Transitions:
+    """Return the context in a weight's dtype and on its device, if its states are that wide."""
+    if not isinstance(context, Transitions):
+        raise InputError(f"The context is a {type(context).__name__}. Give td.Transitions.")
+    if context.states.shape[-1] != state_dim:
+        raise InputError(
+            f"The context's states have {context.states.shape[-1]} columns, and the model was "
+            f"built for {state_dim}. Give states (..., n, {state_dim})."
+        )
+    return context.to(like)
 
 
 def collect(read_outs: Iterator[Tensor], every_layer: bool) -> Tensor:

@@ -1,10 +1,10 @@
 """Saving a run, and taking it up again."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tdformer.models.storing import CHECKPOINT, WEIGHTS, describe
@@ -30,7 +30,7 @@ class Checkpoint:
             "model": described,
             "dtype": str(next(model.parameters()).dtype).removeprefix("torch."),
             "frozen": [name for name, w in model.named_parameters() if not w.requires_grad],
-            "recipe": asdict(recipe),
+            "recipe": vars(recipe) | {"objective": _name_of(recipe.objective)},
             "seeds": list(seeds),
             "source": _fingerprint(vars(probe)),
             "start": _fingerprint(given),
@@ -38,7 +38,9 @@ class Checkpoint:
         }
 
     def save(self, ensemble: Ensemble, metrics: Metrics) -> None:
-        tensors = _state(ensemble) | {_METRICS + name: x for name, x in metrics.items()}
+        states = ensemble.states()
+        tensors = {WEIGHTS + name: torch.stack([x[name] for x in states]) for name in states[0]}
+        tensors |= ensemble.moments() | {_METRICS + name: x for name, x in metrics.items()}
         CHECKPOINT.write(self._path, self._run | {"step": ensemble.steps}, tensors)
 
     def restore(self, ensemble: Ensemble) -> Metrics:
@@ -61,14 +63,20 @@ class Checkpoint:
                 f"{place} has already had {stored['step']:,} steps. Give at least that many with "
                 f"{option('steps')}, or another file."
             )
-        for name, tensor in _state(ensemble).items():
-            tensor.copy_(tensors[name])
-        ensemble.steps = stored["step"]
+        for i, state in enumerate(ensemble.states()):
+            for name, tensor in state.items():
+                tensor.copy_(tensors[WEIGHTS + name][i])
+        for name, moment in ensemble.moments().items():
+            moment.copy_(tensors[name])
+        ensemble.set_steps(stored["step"])
         return {k.removeprefix(_METRICS): x for k, x in tensors.items() if k.startswith(_METRICS)}
 
 
-def _state(ensemble: Ensemble) -> dict[str, Tensor]:
-    return {WEIGHTS + name: w for name, w in ensemble.weights().items()} | ensemble.moments()
+def _name_of(objective: Any) -> str:
+    """A file holds no code, so a function is known by its name alone."""
+    if isinstance(objective, str):
+        return objective
+    return f"function {getattr(objective, '__qualname__', type(objective).__qualname__)}"
 
 
 def _settings(run: dict[str, Any]) -> dict[str, Any]:

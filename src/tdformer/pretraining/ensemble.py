@@ -12,6 +12,7 @@ from tdformer.models.base import TDTransformer
 from tdformer.models.storing import KINDS
 from tdformer.pretraining.members import Members
 from tdformer.pretraining.recipe import Recipe
+from tdformer.pretraining.starts import started
 from tdformer.support.arrays import Array, as_array, library_of
 
 _BETA_1, _BETA_2, _EPSILON = 0.9, 0.999, 1e-8
@@ -33,10 +34,7 @@ class Ensemble:
         self, template: nn.Module, recipe: Recipe, seeds: Sequence[int], device: torch.device
     ) -> None:
         self._template, self._recipe, self._seeds = template, recipe, seeds
-        members = [copy.deepcopy(template) for _ in seeds]
-        for member, seed in zip(members, seeds, strict=True):
-            if recipe.start_scale is not None and isinstance(member, TDTransformer):
-                member.randomise(recipe.start_scale, seed)
+        members = [started(template, recipe.start_scale, seed) for seed in seeds]
         rows = [torch.cat([w.reshape(-1) for w in member.parameters()]) for member in members]
         self._rows = torch.stack(rows).detach().to(device)
         self._mean, self._square = torch.zeros_like(self._rows), torch.zeros_like(self._rows)
@@ -45,19 +43,19 @@ class Ensemble:
         self._trains = as_array(torch.cat(flags).to(self._rows))
         self.steps = 0
         self.model: TDTransformer
-        if _takes_seeds(template):
+        if _takes_seeds(template) and recipe.objective == "td":
             self.model = copy.deepcopy(template).to(device)
-            for name, weight in self.weights().items():
+            for name, weight in self._weights().items():
                 setattr(
                     self.model, name, nn.Parameter(weight, getattr(template, name).requires_grad)
                 )
         else:
             self.model = Members(members, seeds).to(device)
-            for name, weight in self.weights().items():
+            for name, weight in self._weights().items():
                 for member, own in zip(members, weight, strict=True):
                     member.get_parameter(name).data = own
 
-    def weights(self) -> dict[str, Tensor]:
+    def _weights(self) -> dict[str, Tensor]:
         """Views, each with the seeds as its first dimension."""
         shapes = {name: weight.shape for name, weight in self._template.named_parameters()}
         pieces = self._rows.split([shape.numel() for shape in shapes.values()], dim=1)
@@ -69,14 +67,25 @@ class Ensemble:
     def moments(self) -> dict[str, Tensor]:
         return {"adam.mean": self._mean, "adam.square": self._square}
 
+    def states(self) -> list[dict[str, Tensor]]:
+        """Each seed's `state_dict`, with its buffers. Writing to these tensors changes it."""
+        if isinstance(self.model, Members):
+            return [member.state_dict() for member in self.model.members]
+        weights = self._weights()
+        return [{name: w[i] for name, w in weights.items()} for i in range(len(self._seeds))]
+
     def members(self) -> dict[int, Any]:
         """Copies, on the template's device."""
         members = {seed: copy.deepcopy(self._template) for seed in self._seeds}
-        for i, member in enumerate(members.values()):
-            own = {name: w[i] for name, w in self.weights().items()}
-            apart = isinstance(self.model, Members) and self.model.members[i].state_dict()
-            member.load_state_dict(apart or own)
+        for member, state in zip(members.values(), self.states(), strict=True):
+            member.load_state_dict(state)
         return members
+
+    def set_steps(self, steps: int) -> None:
+        """The count also seeds the members' dropout."""
+        self.steps = steps
+        if isinstance(self.model, Members):
+            self.model.step = steps
 
     def step(self, gradients: Sequence[Array]) -> Array:
         """Returns each seed's gradient norm. A gradient that is not finite counts as 0."""
@@ -91,9 +100,7 @@ class Ensemble:
         if recipe.weight_decay:
             gradient += recipe.weight_decay * self._trains * rows
 
-        self.steps += 1
-        if isinstance(self.model, Members):
-            self.model.step = self.steps
+        self.set_steps(self.steps + 1)
         mean += (1 - _BETA_1) * (gradient - mean)
         square += (1 - _BETA_2) * (gradient * gradient - square)
         root = math.sqrt(1 - _BETA_2**self.steps)

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from tdformer.models.base import TDTransformer
+from tdformer.models.calling import check_outputs
 from tdformer.support.arrays import Array, as_array, library_of
-from tdformer.support.messages import InputError
-from tdformer.td.transitions import Transitions
+from tdformer.td.transitions import Transitions, each_part
 
 
 class Members(TDTransformer):
     """Each seed's module runs on its own tasks, as one batch (tasks, n, d).
 
-    Its dropout draws from its seed and the `step` alone.
+    Its dropout, and whatever else torch draws for it, depend on its seed and the `step` alone.
     """
 
     def __init__(self, members: Sequence[nn.Module], seeds: Sequence[int]) -> None:
@@ -27,13 +27,8 @@ class Members(TDTransformer):
         asked = queries.flatten(1, -3)
 
         def values(member: Any, i: int, own: Transitions) -> Tensor:
-            found = member(own, asked[i])
-            if not isinstance(found, Tensor) or found.shape != asked.shape[1:-1]:
-                given = tuple(found.shape) if isinstance(found, Tensor) else type(found).__name__
-                raise InputError(
-                    f"For queries of shape {tuple(asked.shape[1:])} the model returned {given}. "
-                    f"It must return one value for each, {tuple(asked.shape[1:-1])}."
-                )
+            found: Tensor = member(own, asked[i])
+            check_outputs(found, asked[i], may_have_actions=False)
             return found
 
         return self._each(values, context)
@@ -43,15 +38,23 @@ class Members(TDTransformer):
         return self._each(lambda member, _, own: member.generate(own)[-1], context)
 
     def _each(self, run: Callable[[Any, int, Transitions], Tensor], context: Transitions) -> Tensor:
-        batch, found, device = context.rewards.shape[:-1], [], context.rewards.device
-        flat = Transitions(*(part.flatten(1, len(batch) - 1) for part in vars(context).values()))
+        batch = context.rewards.shape[:-1]
+        flat = each_part(context, lambda part: part.flatten(1, len(batch) - 1))
+        return self.by_seed(run, flat).reshape(*batch, -1)
+
+    def by_seed(self, run: Callable[[Any, int, Transitions], Tensor], tasks: Transitions) -> Tensor:
+        """Stack what `run` gives for each member, its index and its own part of the tasks."""
+        device = tasks.rewards.device
         gpus = [device] if device.type == "cuda" else []
-        generator = torch.cuda.default_generators[device.index] if gpus else torch.default_generator
+        generators = [torch.cuda.default_generators[gpu.index] for gpu in gpus]
+        found = []
         for i, (member, seed) in enumerate(zip(self.members, self._seeds, strict=True)):
+            own_seed = int(np.random.default_rng([seed, self.step]).integers(2**63))
             with torch.random.fork_rng(gpus):
-                generator.manual_seed(int(np.random.default_rng([seed, self.step]).integers(2**63)))
-                found.append(run(member, i, flat[i]))
-        return torch.stack(found).reshape(*batch, -1)
+                for generator in (torch.default_generator, *generators):
+                    generator.manual_seed(own_seed)
+                found.append(run(member, i, tasks[i]))
+        return torch.stack(found)
 
     def _gradients(self, outputs: Tensor, slope: Tensor) -> list[Array]:
         every = super()._gradients(outputs, slope)

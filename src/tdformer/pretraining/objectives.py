@@ -1,6 +1,7 @@
 """What a step of pretraining lowers."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,11 +9,12 @@ from torch import Tensor
 from tdformer.models.adaptive.model import AdaptiveTDTransformer
 from tdformer.models.base import TDTransformer, windows
 from tdformer.models.chain_of_thought import ChainOfThoughtTDTransformer
+from tdformer.pretraining.control_losses import LOSSES
 from tdformer.pretraining.members import Members
 from tdformer.pretraining.recipe import Recipe
 from tdformer.support.arrays import Array, as_array, library_of
 from tdformer.support.checks import require
-from tdformer.support.messages import option
+from tdformer.support.messages import InputError, option
 from tdformer.td.measures import eun
 from tdformer.td.transitions import Transitions
 
@@ -24,6 +26,8 @@ Objective = Callable[[int, int], tuple[Array, list[Array]]]
 
 
 def objective(model: TDTransformer, stream: Transitions, recipe: Recipe) -> Objective:
+    if isinstance(model, Members) and (recipe.objective != "td" or _reads_actions(model, stream)):
+        return _of_each_member(model, stream, recipe)
     if isinstance(model, Members) and isinstance(model.members[0], AdaptiveTDTransformer):
         remedy = "the number of each task's transitions to predict, such as 128"
         require(option("held_out"), recipe.held_out, recipe.held_out > 1, remedy)
@@ -35,6 +39,44 @@ def objective(model: TDTransformer, stream: Transitions, recipe: Recipe) -> Obje
     if isinstance(model, Members) and isinstance(model.members[0], ChainOfThoughtTDTransformer):
         return _update_norm(model, model.last_iterate, stream, recipe.context)
     return _td_error(model, stream, recipe.context)
+
+
+def _reads_actions(model: Members, stream: Transitions) -> bool:
+    """These two have losses of their own, which take no notice of actions."""
+    of_states = AdaptiveTDTransformer | ChainOfThoughtTDTransformer
+    return stream.actions is not None and not isinstance(model.members[0], of_states)
+
+
+def _of_each_member(model: Members, stream: Transitions, recipe: Recipe) -> Objective:
+    """A loss on tasks with actions, or the user's own."""
+    for name in ("windows", "steps_per_task"):
+        remedy = "1, since only TD without actions slides a window"
+        require(option(name), getattr(recipe, name), getattr(recipe, name) == 1, remedy)
+    if isinstance(recipe.objective, str) and stream.actions is None:
+        raise InputError(
+            f"{option('objective')} {recipe.objective!r} needs tasks with actions. Give a source "
+            "such as tasks.Bandits, or return td.Transitions(..., actions=)."
+        )
+
+    def loss(member: Any, _: int, tasks: Transitions) -> Tensor:
+        if isinstance(recipe.objective, str):
+            return LOSSES[recipe.objective](member, tasks, recipe)
+        found = recipe.objective(member, tasks)
+        if not (isinstance(found, Tensor) and found.numel() == 1 and found.requires_grad):
+            raise InputError(
+                "The objective must return one number as a tensor that has the model's gradient, "
+                "such as the mean of its errors."
+            )
+        return found.reshape(())
+
+    # As without actions, TD follows half the gradient of its squared error.
+    slope = 0.5 if recipe.objective == "td" else 1.0
+
+    def measure(first: int, stop: int) -> tuple[Array, list[Array]]:
+        losses = model.by_seed(loss, stream)
+        return as_array(losses), model._gradients(losses, torch.full_like(losses, slope))
+
+    return measure
 
 
 def _held_out_td_error(model: TDTransformer, stream: Transitions, context: int) -> Objective:

@@ -1,6 +1,7 @@
 """Trajectories from a task source. They depend only on the seed and the step, so runs resume."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import count
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch.nn.functional import pad
 
 from tdformer.pretraining.recipe import Recipe
 from tdformer.support.messages import InputError, option
-from tdformer.td.transitions import Transitions
+from tdformer.td.transitions import Transitions, each_part
 
 Source = Callable[[int, int, np.random.Generator], Transitions]
 
@@ -34,19 +35,19 @@ def streams(
             for seed in seeds
         ]
         widest = max(each.states.shape[-1] for each in samples)
-        parts = [
-            torch.stack([x.unflatten(0, (draws, -1)) for x in part], dim=1).to(like.device)
-            for part in zip(*(_widened(each, widest) for each in samples), strict=True)
-        ]
+        widened = [vars(_widened(each, widest)) for each in samples]
+        parts = {
+            name: torch.stack([each[name].unflatten(0, (draws, -1)) for each in widened], dim=1)
+            for name in widened[0]
+        }
+        drawn = Transitions(**parts).to(like.device)
         for draw in range(max(first - block * draws, 0), draws):
-            yield Transitions(*(part[draw] for part in parts))
+            yield drawn[draw]
 
 
-def _widened(drawn: Transitions, width: int) -> list[Tensor]:
-    return [
-        pad(x, (0, width - x.shape[-1])) if x.ndim == 3 and x.shape[-1] < width else x
-        for x in vars(drawn).values()
-    ]
+def _widened(drawn: Transitions, width: int) -> Transitions:
+    room = (0, width - drawn.states.shape[-1])
+    return replace(drawn, states=pad(drawn.states, room), next_states=pad(drawn.next_states, room))
 
 
 def sample(
@@ -72,7 +73,7 @@ def sample(
             "The task source must return finite numbers, discounts from 0 to 1, and no counts. "
             f"With {option('held_out')}, it may pad with counts of 0."
         )
-    return Transitions(*(x.detach() for x in vars(drawn).values()))
+    return each_part(drawn, Tensor.detach)
 
 
 def _length(recipe: Recipe) -> int:

@@ -62,14 +62,16 @@ def pretrain(
     device: str | torch.device = "cpu",
     progress: bool = False,
 ) -> Pretrained:
-    """Train copies of a model on many tasks: by semi-gradient TD, or a chain of thought by EUN.
+    """Train copies of a model on many tasks, by the recipe's objective.
 
     Args:
         model: any module whose `forward(context, queries)` takes `Transitions` (tasks, n) and
-            states (tasks, q, d) to values (tasks, q). It is left unchanged. Parameters with
-            `requires_grad=False` keep their starting values.
+            states (tasks, q, d) to values (tasks, q), or to a number for each action,
+            (tasks, q, A). It is left unchanged. Parameters with `requires_grad=False` keep their
+            starting values.
         source: `source(count, length, rng)` returns `Transitions` of shape (count, length): a
-            trajectory from each of `count` tasks. Episodes may end within it.
+            trajectory from each of `count` tasks. Episodes may end within it. For distillation it
+            must be a learner's, so a source's `histories` are used if it has them.
         seeds: a seed decides its model's start and data, whatever the other seeds are.
         checkpoint: a file, written every few seconds and at the end. If it exists the run goes on
             from it, and ends with the same weights as if it had never stopped.
@@ -81,6 +83,8 @@ def pretrain(
     require("model", model, is_module, "a torch.nn.Module with parameters")
     require("source", source, callable(source), "a function of count, length and rng")
     require("recipe", recipe, isinstance(recipe, Recipe), "a Recipe")
+    if recipe.objective == "distillation":
+        source = getattr(source, "histories", source)
     dtype = next(model.parameters()).dtype
     dtypes = {weight.dtype for weight in model.parameters()}
     is_uniform = dtypes in ({torch.float32}, {torch.float64})

@@ -1,1 +1,1 @@
-"""One package for each paper: run its experiments, measure its claims, and draw them."""
+"""One package for each study: run its experiments, measure its claims, and draw them."""

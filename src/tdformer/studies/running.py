@@ -16,9 +16,10 @@ import tdformer
 from tdformer.report.figures import as_png
 from tdformer.studies.claims import Claim, verdicts
 from tdformer.studies.experiments import Setup
+from tdformer.support.checks import require
 from tdformer.support.devices import usable_device
 from tdformer.support.files import write_atomically
-from tdformer.support.messages import InputError, printable
+from tdformer.support.messages import InputError, listed, printable
 
 _FORMAT = {"format": "tdformer-study", "version": 1}
 
@@ -38,19 +39,29 @@ def run_study(
     seeds: int | None,
     device: str,
     announce: Callable[[str], None],
+    only: str | None = None,
 ) -> Outcome:
-    """A study's package has `EXPERIMENTS` by name, and the `SEEDS` of a full and a quick run."""
+    """Run all of a study's experiments, or `only` one.
+
+    A study's package has `EXPERIMENTS` by name, and the `SEEDS` of a full and a quick run.
+    """
     study, started = import_module(f"tdformer.studies.{name.replace('-', '_')}"), time.monotonic()
+    experiments = study.EXPERIMENTS
+    if only is not None:
+        require("--only", only, only in experiments, f"one of {listed(experiments)}")
+        experiments = {only: experiments[only]}
     chosen = tuple(range(first_seed, first_seed + (seeds or study.SEEDS[quick])))
     folder, usable = _made(folder), usable_device(device, torch.float32)
     # Other processes may have another working folder.
     setup = Setup(chosen, quick, folder.resolve(), usable, progress=True)
     # A quick run never replaces a full one's files.
     stem = folder / (f"{name}-quick" if quick else name)
+    # Nor do one experiment's tables replace the whole study's.
+    tables = stem if only is None else f"{stem}-{only}"
 
     claims, numbers, files = [], {}, {}
-    for i, (title, experiment) in enumerate(study.EXPERIMENTS.items(), start=1):
-        announce(f"{title} ({i} of {len(study.EXPERIMENTS)})")
+    for i, (title, experiment) in enumerate(experiments.items(), start=1):
+        announce(f"{title} ({i} of {len(experiments)})")
         findings = experiment(setup)
         claims += findings.claims
         numbers[title] = findings.numbers
@@ -68,7 +79,7 @@ def run_study(
         }
     )
     raw = json.dumps(_FORMAT | summary | {"numbers": _plain(numbers)}, allow_nan=False)
-    files |= {f"{stem}.md": _markdown(claims).encode(), f"{stem}.json": raw.encode()}
+    files |= {f"{tables}.md": _markdown(claims).encode(), f"{tables}.json": raw.encode()}
     for path, content in files.items():
         write_atomically(path, content)
     return Outcome(claims, summary | {"files": list(files)})
@@ -86,7 +97,7 @@ def _markdown(claims: list[Claim]) -> str:
     """The verdicts, the measurements behind them, and our own findings."""
     tables = [[{"The paper's claim": x, "Verdict": y} for x, y in verdicts(claims).items()]]
     tables += [[c.cells() for c in claims if c.source == source] for source in ("paper", "ours")]
-    return "\n".join(map(_table, tables))
+    return "\n".join(_table(cells) for cells in tables if cells)
 
 
 def _table(cells: list[dict[str, str]]) -> str:

@@ -5,6 +5,7 @@ is δ_i = r_i + γ_i v(s'_i) − v(s_i). A state is its vector of features.
 """
 
 from tdformer.td.algorithms import batch_td, kernel_td, softmax_backup, softmax_td
+from tdformer.td.control import q_learning
 from tdformer.td.convergence import Diagonality, diagonality
 from tdformer.td.kernels import (
     DotProductScore,
@@ -35,6 +36,7 @@ __all__ = [
     "mspbe",
     "msve",
     "neu",
+    "q_learning",
     "softmax_backup",
     "softmax_td",
 ]

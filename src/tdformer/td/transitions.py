@@ -1,5 +1,6 @@
 """The context that every algorithm and model reads."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +24,9 @@ class Transitions:
         discounts: (..., n), with 0 after a termination. One number may be given for all.
         counts: (..., n), how many times each transition occurs; by default once. This merges
             repeats, weights a known distribution, and pads with 0.
+        actions: (..., n), whole numbers from 0, or None.
+        optimal_values: (..., n, A), Q* of each action in each of the `states`, or None. They are
+            labels for an objective, which no model should read.
     """
 
     states: Tensor
@@ -30,9 +34,20 @@ class Transitions:
     next_states: Tensor
     discounts: Tensor
     counts: Tensor
+    # An instance holds these only if they were given, so `vars` lists just its tensors.
+    actions: Tensor | None = None
+    optimal_values: Tensor | None = None
 
     def __init__(
-        self, states: Any, rewards: Any, next_states: Any, discounts: Any, counts: Any = 1.0
+        self,
+        states: Any,
+        rewards: Any,
+        next_states: Any,
+        discounts: Any,
+        counts: Any = 1.0,
+        *,
+        actions: Any = None,
+        optimal_values: Any = None,
     ) -> None:
         states = as_floats(states)
         rewards, next_states, discounts, counts = (
@@ -58,20 +73,52 @@ class Transitions:
             discounts=discounts.expand(shape),
             counts=counts.expand(shape),
         )
+        if actions is not None:
+            vars(self)["actions"] = _as_actions(actions, like=rewards)
+        if optimal_values is not None:
+            vars(self)["optimal_values"] = _as_labels(optimal_values, like=rewards)
 
     @classmethod
-    def from_path(cls, states: Any, rewards: Any, discounts: Any) -> "Transitions":
+    def from_path(
+        cls, states: Any, rewards: Any, discounts: Any, *, actions: Any = None
+    ) -> "Transitions":
         """From the n + 1 states of one trajectory, (..., n + 1, d), and its n rewards."""
         states = torch.atleast_2d(as_floats(states))
-        return cls(states[..., :-1, :], rewards, states[..., 1:, :], discounts)
+        return cls(states[..., :-1, :], rewards, states[..., 1:, :], discounts, actions=actions)
 
     def __getitem__(self, index: Any) -> "Transitions":
         """Indexes the leading dimensions: the tasks of a batch, and then the transitions."""
-        return Transitions(*(part[index] for part in vars(self).values()))
+        return each_part(self, lambda part: part[index])
 
     def to(self, *target: Any) -> "Transitions":
         """On another device or in another dtype, as by `Tensor.to`."""
-        return Transitions(*(part.to(*target) for part in vars(self).values()))
+        # The other parts follow the states.
+        return Transitions(**vars(self) | {"states": self.states.to(*target)})
+
+
+def each_part(context: Transitions, change: Callable[[Tensor], Tensor]) -> Transitions:
+    return Transitions(**{name: change(part) for name, part in vars(context).items()})
+
+
+def _as_actions(actions: Any, like: Tensor) -> Tensor:
+    given = actions if isinstance(actions, Tensor) else as_floats(actions)
+    is_whole = not given.is_floating_point() or bool((given % 1 == 0).all())
+    if given.shape != like.shape or not is_whole:
+        raise InputError(
+            f"Actions of shape {tuple(given.shape)} cannot be used. Give a whole number for each "
+            f"transition, {tuple(like.shape)}."
+        )
+    return given.to(like.device, torch.int64)
+
+
+def _as_labels(optimal_values: Any, like: Tensor) -> Tensor:
+    values = as_floats(optimal_values, like=like)
+    if values.shape[:-1] != like.shape:
+        raise InputError(
+            f"The optimal values have shape {tuple(values.shape)}. Give one for each transition "
+            "and action, (..., n, A)."
+        )
+    return values
 
 
 def as_floats(values: Any, like: Tensor | None = None) -> Tensor:

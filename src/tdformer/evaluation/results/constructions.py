@@ -93,7 +93,7 @@ def constructed(method: str, depth: int, default: Critic, fit: Fit) -> Layers:
 def run_model(model: TDTransformer, fit: Fit) -> Layers:
     """Give a trained model a sample of the log as its context."""
     sample = _attended(fit)
-    spare_columns = model.state_dim - sample.states.shape[1]
+    spare_columns = max(model.state_dim - sample.states.shape[1], 0)
     context = _transitions(sample, pad(sample.states, (0, spare_columns)))
     margin = None
     if isinstance(model, SoftmaxTDTransformer) and model.masked:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from tdformer.models.base import TDTransformer
-from tdformer.models.storing import WEIGHTS, describe, rebuild, weights_in
+from tdformer.models.storing import restore_from_result, store_in_result
 from tdformer.support.storage import Description, Tensors
 from tdformer.td.kernels import GaussianScore
 from tdformer.td.transitions import Transitions
@@ -61,16 +61,16 @@ class ModelCritic(Critic):
     kernel = actions = None
 
     def __call__(self, states: Tensor) -> Tensor:
-        padded = pad(states, (0, self.model.state_dim - states.shape[1]))
+        padded = pad(states, (0, self.context.states.shape[1] - states.shape[1]))
         parts = padded.split(2 * _QUERIES_AT_ONCE)
         with torch.set_grad_enabled(states.requires_grad):
             return torch.cat([self.model(self.context, part) for part in parts])
 
     def stored(self) -> tuple[Description, Tensors]:
-        weights = {WEIGHTS + name: x for name, x in self.model.state_dict().items()}
-        return {"model": describe(self.model)}, vars(self.context) | weights
+        description, weights = store_in_result(self.model)
+        return {"model": description}, vars(self.context) | weights
 
     @classmethod
     def restored(cls, description: Description, tensors: Tensors) -> Self:
-        context = Transitions(**{part.name: tensors[part.name] for part in fields(Transitions)})
-        return cls(rebuild(description["model"], weights_in(tensors)), context)
+        parts = {part.name: tensors.get(part.name) for part in fields(Transitions)}
+        return cls(restore_from_result(description["model"], tensors), Transitions(**parts))

@@ -71,9 +71,10 @@ def default_depth(fit: Fit) -> int:
 
 
 def check_width(weights: TDTransformer, schema: StateSchema) -> None:
-    if any(schema.category_counts) or len(schema.names) > weights.state_dim:
+    width = weights.state_dim or len(schema.names)
+    if any(schema.category_counts) or len(schema.names) > width:
         raise InputError(
-            f"The model reads at most {weights.state_dim} numeric state columns, and the log has "
+            f"The model reads at most {width} numeric state columns, and the log has "
             f"{listed(schema.names)}. Choose among them with {option('state')}, or pretrain a "
             "model with more features."
         )

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from tdformer.evaluation.results.layer_critics import ModelCritic
 from tdformer.logs.columns.states import StateSchema
 from tdformer.support.messages import InputError
 from tdformer.values.critics.base import Critic
@@ -19,7 +20,9 @@ class CriticModule(nn.Module):
         self._schema = schema
         self._critic = critic
         self._bounds = bounds
-        self._description, tensors = critic.stored()
+        # A trained model is called as it is. One of the user's own has no stored form.
+        is_model = isinstance(critic, ModelCritic)
+        self._description, tensors = ({}, {}) if is_model else critic.stored()
         self._dtypes = {k: x.dtype for k, x in tensors.items() if not k.startswith("sums.")}
         for name in self._dtypes:
             # A kernel's weights are large and cancel, so `.float()` must not find them.

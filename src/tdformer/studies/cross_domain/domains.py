@@ -1,5 +1,6 @@
 """MetaWorld tasks, each one goal at one level of noise, collected once and kept on disk."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -18,6 +19,7 @@ from tdformer.support.storage import checksum
 from tdformer.tasks import collect
 from tdformer.tasks.metaworld import domain_name
 from tdformer.td import Transitions
+from tdformer.td.kernels import Kernel
 
 DOMAINS = ("pick-place", "pick-place-wall", "shelf-place", "plate-slide", "button-press")
 GAMMA, EPISODE, STATE_DIM = 0.9, 125, 39
@@ -59,9 +61,8 @@ class Test:
     """A task's first episodes are contexts. The rest, and states with true values, judge them."""
 
     def __init__(self, task: Task) -> None:
-        steps, truth = task.transitions(), task.read("truth")
-        split = len(steps.rewards) * 2 // 3
-        self.context, self._held_out = steps[:split], steps[split:]
+        truth = task.read("truth")
+        self.context, self._held_out = split(task.transitions())
         self._values = torch.from_numpy(truth["values"])
         states = torch.from_numpy(truth["observations"])
         self.queries = torch.cat([self._held_out.states, self._held_out.next_states, states])
@@ -74,9 +75,26 @@ class Test:
         """
         rewards, count = self._held_out.rewards, len(self._held_out.rewards)
         now, after, asked = values.double().split([count, count, len(self._values)], dim=-1)
-        loss = (rewards + GAMMA * after - now).square().mean(dim=-1) / rewards.square().mean()
+        loss = td_loss(now, after, rewards)
         error = (asked - self._values).square().mean(dim=-1).sqrt() / self._values.std(correction=0)
         return torch.stack([loss, error], dim=-1).nan_to_num(torch.inf, posinf=torch.inf)
+
+
+def split(steps: Transitions) -> tuple[Transitions, Transitions]:
+    """Return a context, and the last third of the steps to judge it by."""
+    cut = len(steps.rewards) * 2 // 3
+    return steps[:cut], steps[cut:]
+
+
+def td_loss(now: Tensor, after: Tensor, rewards: Tensor) -> Tensor:
+    """Return the mean squared TD error as a share of that of v = 0. An overflow is infinite."""
+    loss = (rewards + GAMMA * after - now).square().mean(dim=-1) / rewards.square().mean()
+    return loss.nan_to_num(torch.inf, posinf=torch.inf)
+
+
+def safe_step(kernel: Kernel, context: Transitions) -> float:
+    """Return the largest step size at which no state overshoots its target."""
+    return 1 / float(kernel(context.states, context.states).mean(dim=1).max())
 
 
 def context_lengths(setup: Setup) -> list[int]:
@@ -128,12 +146,21 @@ def test_tasks(setup: Setup, domain: str, seed: int) -> list[Task]:
     ]
 
 
-def collect_missing(setup: Setup) -> None:
+def noisy_and_calm_task(setup: Setup, domain: str, seed: int) -> list[Task]:
+    """Return a training task, and another goal at medium noise. Neither needs true values."""
+    calm = {"noise": TEST_NOISE["medium"], "episodes": setup.pick(6, 3)}
+    return [training_tasks(setup, domain, seed)[0], _task(setup, domain, 10 * seed + 9, calm)]
+
+
+def collect_missing(
+    setup: Setup,
+    kinds: Sequence[Callable[[Setup, str, int], list[Task]]] = (test_tasks, training_tasks),
+) -> None:
     domain_name(DOMAINS[0])  # without MetaWorld, says how to install it
     (setup.folder / "rollouts").mkdir(exist_ok=True)
     missing = [
         task
-        for tasks in (test_tasks, training_tasks)
+        for tasks in kinds
         for seed in setup.seeds
         for domain in DOMAINS
         for task in tasks(setup, domain, seed)

@@ -88,7 +88,7 @@ def _sweep(setup: Setup, job: tuple[int, str]) -> dict[str, Any]:
 @torch.no_grad()
 def _by_layers(test: Test, kernel: GaussianKernel) -> Tensor:
     context = test.context
-    safe = 1 / float(kernel(context.states, context.states).mean(dim=1).max())
+    safe = domains.safe_step(kernel, context)
     models = (
         KernelTDTransformer(domains.STATE_DIM, _DEPTHS[-1], kernel=kernel, step_size=step * safe)
         for step in _STEPS

@@ -33,6 +33,7 @@ _CONVERGED, _ACCURATE = 0.1, 0.5
 _SUMMARIES: dict[str, Any] = {"median": np.median, "worst": np.max}
 _TO_LESS_NOISE = "Weights trained at high noise make the TD loss converge at medium and low noise"
 _ACROSS = "They transfer among pick-place, pick-place-wall, shelf-place and plate-slide"
+_NOT_LINEAR = "A linear transformer does not converge"
 
 
 def transfer(setup: Setup) -> Findings:
@@ -158,7 +159,14 @@ def _of_linearity(found: Arrays) -> list[Claim]:
             loss,
             measured("linear", _LAYERS),
             at_least=_CONVERGED,
-            tests="A linear transformer does not converge",
+            tests=_NOT_LINEAR,
+        ),
+        Claim(
+            f"Untrained, the linear model does not converge at {deepest:,} layers",
+            loss,
+            measured("untrained linear", deepest),
+            at_least=_CONVERGED,
+            tests=_NOT_LINEAR,
         ),
         Claim(
             f"With that training, the kernel model converges at {_LAYERS} layers",
@@ -173,8 +181,7 @@ def _of_linearity(found: Arrays) -> list[Claim]:
                 measured(f"untrained {name}", depth),
                 at_most=_CONVERGED,
             )
-            for depth in (_LAYERS, deepest)
-            for name in _KERNELS
+            for name, depth in (("kernel", _LAYERS), ("linear", _LAYERS), ("kernel", deepest))
         ),
         Claim(
             f"Untrained, the linear one is less accurate at {deepest:,} layers",

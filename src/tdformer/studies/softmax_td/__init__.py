@@ -5,6 +5,7 @@ from tdformer.studies.softmax_td import baseline, condition, construction, emerg
 SEEDS = (10, 3)
 EXPERIMENTS = {
     "equivalence": construction.equivalence,
+    "special-cases": construction.special_cases,
     "convergence": construction.convergence,
     "condition": condition.broken_condition,
     "neu": updates.expected_update,

@@ -5,11 +5,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.nn.functional import pad
+from torch import Tensor
 
-from tdformer.models import LinearTDTransformer, SoftmaxTDTransformer
-from tdformer.models.base import linear_tokens
+from tdformer.models import LinearTDTransformer, SoftmaxTDTransformer, StandardTransformer
 from tdformer.pretraining import Recipe
 from tdformer.report.figures import band, panels
 from tdformer.studies.claims import Claim
@@ -18,53 +16,15 @@ from tdformer.tasks import BoyanChains
 from tdformer.td import Transitions, msve
 
 _CHAINS = BoyanChains(states=10, features=8)
-_WIDTH, _HEADS, _LAYERS, _CONSTRUCTED_LAYERS = 32, 4, 3, 30
+_LAYERS, _CONSTRUCTED_LAYERS = 3, 30
 _RECIPE = Recipe(steps=2000, tasks=16, held_out=10, half_life=1000)
 _LENGTHS = [5, 10, 30, 100, 300]
-
-
-class _Block(nn.Module):
-    """Pre-norm attention and an MLP. Only the first n tokens are sources."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.norm = nn.LayerNorm(_WIDTH)
-        self.attention = nn.MultiheadAttention(_WIDTH, _HEADS, batch_first=True)
-        hidden = nn.Linear(_WIDTH, 2 * _WIDTH), nn.GELU(), nn.Linear(2 * _WIDTH, _WIDTH)
-        self.mlp = nn.Sequential(nn.LayerNorm(_WIDTH), *hidden)
-
-    def forward(self, tokens: Tensor, n: int) -> Tensor:
-        sources = (normed := self.norm(tokens))[:, :n]
-        tokens = tokens + self.attention(normed, sources, sources, need_weights=False)[0]
-        changed: Tensor = tokens + self.mlp(tokens)
-        return changed
-
-
-class StandardTransformer(nn.Module):
-    """On the linear construction's prompt, with a flag for the queries and no positions."""
-
-    def __init__(self, state_dim: int) -> None:
-        super().__init__()
-        with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(0)
-            self.embed = nn.Linear(2 * state_dim + 2, _WIDTH)
-            self.blocks = nn.ModuleList(_Block() for _ in range(_LAYERS))
-            self.read = nn.Linear(_WIDTH, 1)
-
-    def forward(self, context: Transitions, queries: Tensor) -> Tensor:
-        sources, n = pad(linear_tokens(context), (0, 1), value=1), context.rewards.shape[-1]
-        asked = pad(queries, (0, sources.shape[-1] - queries.shape[-1]))
-        tokens = self.embed(torch.cat([sources, asked], dim=1))
-        for block in self.blocks:
-            tokens = block(tokens, n)
-        values: Tensor = self.read(tokens[:, n:])[..., 0]
-        return values
 
 
 def baseline(setup: Setup) -> Findings:
     d, recipe = _CHAINS.features, replace(_RECIPE, steps=setup.pick(_RECIPE.steps, 100))
     starts = {
-        "standard, pretrained": StandardTransformer(d),
+        "standard, pretrained": StandardTransformer(d, _LAYERS),
         "softmax, pretrained": SoftmaxTDTransformer(d, _LAYERS, dtype=torch.float32),
     }
     rates = dict(zip(starts, (3e-3, 2e-2), strict=True))

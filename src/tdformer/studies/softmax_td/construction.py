@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 from tdformer.models import SoftmaxTDTransformer
 from tdformer.report.figures import band, panels
@@ -21,9 +22,10 @@ from tdformer.studies.softmax_td.contexts import (
     worst_error,
 )
 from tdformer.tasks import BoyanChains, MRPs
-from tdformer.td import softmax_td
+from tdformer.td import DotProductScore, LinearKernel, Transitions, batch_td, kernel_td, softmax_td
 
 _DEPTH = 200
+_CASE_DEPTH = 30
 _CONVERGES = "Under the diagonality condition the error falls geometrically, to a floor of n^−½"
 
 
@@ -46,6 +48,65 @@ def equivalence(setup: Setup) -> Findings:
         tests="Each layer, with two heads or with one and a shift, is a step of softmax TD",
     )
     return Findings([claim], found)
+
+
+@torch.no_grad()
+def special_cases(setup: Setup) -> Findings:
+    """Tabular TD is the limit of sharp scores. Linear TD needs weights that no softmax gives."""
+
+    def measure(rng: np.random.Generator) -> dict[str, Any]:
+        tasks = BoyanChains(features=4).draw(16, rng)
+        states = tasks.rewards.shape[1]
+        path = tasks.paths(300, rng)
+        # A softmax has no answer of its own for a state that the context lacks.
+        is_visited = one_hot(path[:, :-1], states).any(dim=1).all(dim=1)
+
+        table = torch.eye(states, dtype=torch.float64)
+        context = tasks.along(path)
+        indexed = Transitions.from_path(table[path], context.rewards, tasks.gamma)
+        sharp = SoftmaxTDTransformer(states, _CASE_DEPTH, score=DotProductScore(60))
+        tabular = sharp(indexed, table) - _tabular_td(path, context.rewards, tasks)
+
+        weights = batch_td(context, _CASE_DEPTH, step_size=0.5)[-1]
+        linear = (tasks.features @ weights[..., None])[..., 0]
+        weighted = kernel_td(
+            context, tasks.features, _CASE_DEPTH, kernel=LinearKernel(), step_size=0.5
+        )
+        return {
+            "tasks": is_visited.sum(),
+            "tabular": tabular[is_visited].abs().max(),
+            "linear": (weighted[-1] - linear).abs().max(),
+        }
+
+    found = setup.each_seed(measure)
+    cases = {
+        "tabular": "With one-hot states and sharp scores, the layers are tabular TD",
+        "linear": "With the weights ⟨s_i, s⟩ / n in place of the softmax, the update is linear TD",
+    }
+    claims = [
+        Claim(
+            claim,
+            f"largest difference after {_CASE_DEPTH} steps",
+            found[name],
+            at_most=1e-10,
+            every_seed=True,
+            tests="Tabular and linear TD are special cases of the weighted update",
+        )
+        for name, claim in cases.items()
+    ]
+    return Findings(claims, found)
+
+
+def _tabular_td(path: Tensor, rewards: Tensor, tasks: MRPs) -> Tensor:
+    """Move each state's value by the mean TD error of its visits, again and again."""
+    here, there = path[:, :-1], path[:, 1:]
+    values = torch.zeros_like(tasks.rewards)
+    for _ in range(_CASE_DEPTH):
+        errors = rewards + tasks.gamma * values.gather(1, there) - values.gather(1, here)
+        values += torch.zeros_like(values).scatter_reduce(
+            1, here, errors, "mean", include_self=False
+        )
+    return values
 
 
 @torch.no_grad()
