@@ -50,7 +50,10 @@ def holds_truth(result, rule=None):
 
 # What each page's snippets, in order, must have computed.
 CHECKS = {
-    "README": [lambda x: holds_truth(x.result) and x.ranking.best == "new"],
+    "README": [
+        lambda x: x.ranking.best == "mild",
+        lambda x: holds_truth(x.result) and x.ranking.best == "new",
+    ],
     "agent": [lambda x: x.action == 0],
     "collecting": [lambda x: np.abs(x.errors).mean() < 0.25 * x.collected.truth["values"].mean()],
     "decisions": [lambda x: (next(iter(x.found.results)), x.found.best) == ("steer", "save fuel")],
@@ -100,7 +103,7 @@ def example_files(tmp_path, monkeypatch):
     "page", [x for x in PAGES if snippets("python", [x])], ids=lambda x: x.stem
 )
 def test_python_snippets_compute_what_they_say(page):
-    if page.stem in ("plants", "tuning"):
+    if page.stem in ("README", "plants", "tuning"):
         runpy.run_path(str(ROOT / "examples/plant.py"))["write_historian"](
             Path("historian.csv"), 3000
         )
