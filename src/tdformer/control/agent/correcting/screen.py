@@ -21,6 +21,7 @@ _STEPS_AHEAD = torch.tensor([1, 2, 3, 5, 8, 12, 17, 24, 32])
 _HELD_STEPS = 3
 _RUNS = 1000
 _SCENARIOS = 32
+_MOSTLY = 0.9  # of the steps, in which a setpoint stays as it is
 _MARGIN = 1.5  # times the real disturbances, which the scenarios meet
 
 
@@ -61,7 +62,7 @@ class Screen:
         moves = (plain - situation.observations[:, None]).flatten(1)
         inputs = correction.reading(situation)
         forecast = Smooth.fit(correction.function.heads, inputs, moves)
-        misses = (moves - forecast(inputs))[:_SCENARIOS]
+        misses = (moves - forecast(inputs))[_with_fewest_jumps(world, situation, plain)]
 
         moving = world.material.columns.learned.columns
         return cls(
@@ -91,3 +92,14 @@ class Screen:
         disturbed = (moves[:, None] + self.scenarios).unflatten(2, (len(_STEPS_AHEAD), -1))
         forecasts = (situation.observations[:, None, None] + disturbed).clamp_(self.low, self.high)
         return unsafe(forecasts.flatten(0, 2)).view(forecasts.shape[:3])
+
+
+def _with_fewest_jumps(world: World, situation: Situation, paths: Tensor) -> Tensor:
+    """Choose the runs for the scenarios, from their `paths` (N, H, d).
+
+    A setpoint's jump is no disturbance. From another level it would lead where no setpoint is.
+    """
+    steps, exogenous = world.material.steps, world.material.columns.exogenous
+    is_held = (steps.states == steps.next_states)[:, exogenous].double().mean(dim=0) > _MOSTLY
+    has_jumped = (paths != situation.observations[:, None])[..., exogenous[is_held]]
+    return has_jumped.sum(dim=(1, 2)).argsort(stable=True)[:_SCENARIOS]
