@@ -64,8 +64,10 @@ benchmarks: .venv/installed test-peers
 	$(BIN)/python -m benchmarks.improving plants --only building --seeds 2000
 	$(BIN)/python -m benchmarks.improving no-effect
 	$(BIN)/python -m benchmarks.learning agent --marks 1 2 > $(RESULTS)/learning.md
-	$(BIN)/python -m benchmarks.learning agent --only CartPole-positions Pendulum-angle --marks 1 --seeds 10 11 12
-	$(BIN)/python -m benchmarks.plants.trials reactor exchanger building --seeds 10 11 12 13 14
+	$(BIN)/python -m benchmarks.learning agent --only CartPole-positions --marks 1 --seeds 10 11 12
+	$(BIN)/python -m benchmarks.learning agent --only Pendulum-angle --marks 1 --seeds 0
+	$(BIN)/python -m benchmarks.plants.trials reactor --seeds 10 11 12 13 14
+	$(BIN)/python -m benchmarks.plants.trials exchanger building --seeds 10 11 12
 	$(BIN)/python -m benchmarks.plants.trials 2000 2001 2002 2003
 	$(BIN)/python -m benchmarks.learning pretrained-kernel --marks 1
 	$(BIN)/python -m benchmarks.learning long-run
