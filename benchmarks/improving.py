@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 import time
 import timeit
+from collections.abc import Callable
 from pathlib import Path
 
 import gymnasium as gym
@@ -32,6 +33,10 @@ RANDOM_STEPS = 20_000
 _ABOUT_THE_GAIN = ("Method", "Estimated gain", "Claimed", "CPU seconds")
 
 
+def _return_of(env: str, policy: Callable[[np.ndarray], np.ndarray]) -> float:
+    return score(env, lambda observations, _: (policy(observations), None))
+
+
 def iql(log: Arrays, env: str, python: str, marks: list[float]) -> list[str]:
     """Give the return of d3rlpy's IQL after each number of CPU seconds, with its steps."""
     with tempfile.TemporaryDirectory() as folder:
@@ -39,7 +44,9 @@ def iql(log: Arrays, env: str, python: str, marks: list[float]) -> list[str]:
         command = [python, Path(__file__).with_name("iql.py"), folder, *map(str, marks)]
         printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
         actors = [torch.jit.load(Path(folder, f"{i}.pt")) for i in range(len(marks))]
-    found = (score(env, lambda x, f=f: f(torch.tensor(x).float()).detach().numpy()) for f in actors)
+    found = (
+        _return_of(env, lambda x, f=f: f(torch.tensor(x).float()).detach().numpy()) for f in actors
+    )
     steps = json.loads(printed.splitlines()[-1])
     return [f"{x:.0f} ({count:,} steps)" for x, count in zip(found, steps, strict=True)]
 
@@ -61,7 +68,9 @@ def mixed(names: list[str], seeds: list[int], python: str | None) -> None:
             module, state = found.policy.as_module(), torch.tensor(log["observations"][:1]).float()
             timer = timeit.Timer(lambda: module(state), timer=time.process_time)  # noqa: B023
             times = f"{seconds:.0f}", f"{min(timer.repeat(3, 1000)):.3f}"
-            figures = (f"{x:.0f}" for x in (returns.mean(), best, score(TASKS[name], found.policy)))
+            figures = (
+                f"{x:.0f}" for x in (returns.mean(), best, _return_of(TASKS[name], found.policy))
+            )
             claimed, theirs = "yes" if found.better else "no", [""] * len(peers)
             if python and log["actions"].ndim > 1:  # IQL takes no discrete actions
                 theirs = iql(log, TASKS[name], python, [seconds, 10 * seconds])
@@ -88,7 +97,7 @@ def from_random(seeds: list[int]) -> None:
         log = random_steps(RANDOM_TASK, RANDOM_STEPS, seed)
         found, cells = _timed(log, snapshots.GAMMA)
         logged = log["rewards"].sum() / log["timeouts"].sum()
-        print_row(seed, f"{logged:.0f}", f"{score(RANDOM_TASK, found.policy):.0f}", *cells)
+        print_row(seed, f"{logged:.0f}", f"{_return_of(RANDOM_TASK, found.policy):.0f}", *cells)
 
 
 def plants(names: list[str], seeds: list[int]) -> None:
