@@ -46,7 +46,7 @@ benchmarks: .venv/installed test-peers
 	$(BIN)/python -m benchmarks.plants generated
 	$(BIN)/python -m benchmarks.plants cases
 	$(BIN)/python -m benchmarks.plants times
-	$(BIN)/python -m benchmarks.plants.tuning generated --count 20
+	$(BIN)/python -m benchmarks.plants.tuning generated --count 7
 	$(BIN)/python -m benchmarks.plants.tuning cases
 	$(BIN)/python -m benchmarks.real_logs
 	$(BIN)/python -m benchmarks.bands
