@@ -25,7 +25,7 @@ test-lowest:
 
 # d3rlpy pins another Gymnasium, so it has an environment of its own.
 test-peers: .venv-peers/installed
-	$(PEERS) -m pytest tests/test_other_policies.py -k d3rlpy
+	$(PEERS) -m pytest tests/evaluation/test_other_policies.py -k d3rlpy
 
 package:
 	PYTHON=$(PYTHON) .ci/check-package

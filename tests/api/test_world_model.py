@@ -9,7 +9,7 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 import tdformer
-from tests.test_report import HOSTILE, Page
+from tests.report.test_page import HOSTILE, Page
 
 NOISE = 0.02
 

@@ -13,7 +13,7 @@ from gymnasium import spaces
 import tdformer
 from tdformer import Agent, InputError
 from tdformer.control.agent.correcting import checks, imagining, learner, model, planning, screen
-from tests.test_agent import agent_for
+from tests.control.test_agent import agent_for
 
 STEPS = 100  # of an episode
 CALLS = itertools.count()

@@ -6,7 +6,7 @@ import pytest
 from gymnasium import spaces
 
 from tdformer import Agent, InputError
-from tests.test_agent import agent_for, few_keys  # noqa: F401
+from tests.control.test_agent import agent_for, few_keys  # noqa: F401
 
 
 class Ledge(gym.Env):

@@ -9,7 +9,7 @@ from gymnasium import spaces
 import tdformer
 from tdformer.control.agent.window import Window, needed_lags
 from tdformer.world.learned.inputs import Lags
-from tests.test_agent import agent_for, few_keys  # noqa: F401
+from tests.control.test_agent import agent_for, few_keys  # noqa: F401
 
 
 class Puck(gym.Env):

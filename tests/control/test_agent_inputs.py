@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 import tdformer
 from tdformer import Agent, InputError
-from tests.test_agent import Slider, agent_for, few_keys  # noqa: F401
+from tests.control.test_agent import Slider, agent_for, few_keys  # noqa: F401
 
 LINE, TWO = spaces.Box(-1, 1, (1,)), spaces.Discrete(2)
 

@@ -8,7 +8,7 @@ import torch
 from tdformer.control.agent import imagining
 from tdformer.control.agent.planning import improved_plan
 from tdformer.world.base import Starts
-from tests.test_agent import Slider, agent_for, few_keys  # noqa: F401
+from tests.control.test_agent import Slider, agent_for, few_keys  # noqa: F401
 
 GAMMA = 0.9
 RUNS = 6

@@ -11,8 +11,8 @@ from tdformer.evaluation.infer.choice import conclude
 from tdformer.evaluation.infer.ranking import differences
 from tdformer.evaluation.infer.verdict import judge
 from tdformer.evaluation.scores import MARKOV, Score
-from tests.test_inference import FACTS, noise, terms
-from tests.test_other_policies import holds
+from tests.evaluation.test_inference import FACTS, noise, terms
+from tests.evaluation.test_other_policies import holds
 
 NEVER = {"never": lambda o: np.zeros(len(o), int)}
 

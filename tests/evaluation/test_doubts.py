@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import tdformer
-from tests.test_other_policies import holds
+from tests.evaluation.test_other_policies import holds
 from tests.tuned import FEW_CENTRES, Tuned
 
 BRIEF = Tuned(**FEW_CENTRES, training=(100, 100), short_training=100, rollout_work=0)

@@ -17,7 +17,7 @@ from tdformer.pretraining.recipe import OBJECTIVES
 from tdformer.tasks import Bandits, BoyanChains, Darkroom, RandomMDPs
 from tests.contexts import assert_equal
 from tests.models.test_standard import built
-from tests.test_pretraining import weights
+from tests.pretraining.test_pretrain import weights
 
 PROCESSES = RandomMDPs(states=4, features=3)
 ONE_STEP = Recipe(steps=1, context=5, tasks=2, start_scale=None)

@@ -15,7 +15,7 @@ from tdformer.models import QLearningTransformer, StandardTransformer, load_mode
 from tdformer.pretraining import Recipe, pretrain
 from tdformer.pretraining.starts import started
 from tdformer.tasks import BoyanChains
-from tests.test_pretraining import small_blocks, weights  # noqa: F401
+from tests.pretraining.test_pretrain import small_blocks, weights  # noqa: F401
 
 CHAINS = BoyanChains(states=4, features=2)
 RECIPE = Recipe(steps=4, context=5, tasks=3, held_out=2)

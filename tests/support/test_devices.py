@@ -11,9 +11,9 @@ import tdformer
 from tdformer.models import AdaptiveTDTransformer, SoftmaxTDTransformer
 from tdformer.pretraining import pretrain, training
 from tests.decisions import steering
+from tests.pretraining.test_pretrain import SMALL, assert_equal, episodic, every_model, weights
 from tests.processes import autoregression
 from tests.second_device import DEVICE, SecondDevice
-from tests.test_pretraining import SMALL, assert_equal, episodic, every_model, weights
 from tests.tuned import BRIEF_TRAINING, FEW_CENTRES, Tuned, in_pieces_of
 
 LOG = autoregression(40, 10) | {"actions": np.arange(400) % 3 % 2}

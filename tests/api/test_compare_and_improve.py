@@ -180,7 +180,7 @@ def test_the_commands_go_from_a_log_to_actions_that_stay_text(run):
 
 
 def test_a_stored_policy_keeps_its_rule_and_its_averaged_actions():
-    folder = Path(__file__).parent / "stored"
+    folder = Path(__file__).parents[1] / "stored"
     expected = json.loads((folder / "expected-v4.json").read_text(encoding="utf-8"))
     policy = tdformer.load_policy(folder / "kernel-policy-v4.safetensors")
     assert policy([[0], [1]]).ravel() == pytest.approx(expected["actions"])
@@ -188,14 +188,14 @@ def test_a_stored_policy_keeps_its_rule_and_its_averaged_actions():
 
 
 def test_a_stored_policy_with_a_warped_column_still_acts_the_same():
-    policy = tdformer.load_policy(Path(__file__).parent / "stored/kernel-policy-v3.safetensors")
+    policy = tdformer.load_policy(Path(__file__).parents[1] / "stored/kernel-policy-v3.safetensors")
     assert policy([[-1.0], [1.0], [0.3]]).tolist() == [1, -1, -1]
 
 
 @pytest.mark.parametrize("version", ["v1", "v2"])
 @pytest.mark.parametrize("kind", ["tabular", "kernel"])
 def test_policies_and_action_values_of_every_released_version_still_open(kind, version):
-    folder = Path(__file__).parent / "stored"
+    folder = Path(__file__).parents[1] / "stored"
     expected = json.loads((folder / f"expected-{version}.json").read_text())[kind]
     policy = tdformer.load_policy(folder / f"{kind}-policy-{version}.safetensors")
     result = tdformer.load_result(folder / f"{kind}-q-{version}.safetensors")

@@ -120,7 +120,7 @@ def test_a_damaged_file_is_refused(path, damage):
     ],
 )
 def test_files_of_every_released_version_still_open(name, value, states, values):
-    result = tdformer.load_result(Path(__file__).parent / f"stored/{name}.safetensors")
+    result = tdformer.load_result(Path(__file__).parents[1] / f"stored/{name}.safetensors")
     assert result.value == value
     assert result.predict(states) == pytest.approx(values, rel=1e-9)
 
@@ -133,5 +133,5 @@ def test_files_of_every_released_version_still_open(name, value, states, values)
     ],
 )
 def test_stored_sums_of_every_released_version_still_take_new_episodes(name, log, value):
-    result = tdformer.load_result(Path(__file__).parent / f"stored/{name}.safetensors")
+    result = tdformer.load_result(Path(__file__).parents[1] / f"stored/{name}.safetensors")
     assert result.update(log).value == pytest.approx(value, rel=1e-7)

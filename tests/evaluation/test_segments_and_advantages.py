@@ -11,7 +11,7 @@ import tdformer
 from tdformer.evaluation.infer.conditions import best_condition
 from tests.decisions import GAMMA, exact_q, steering, table_log
 from tests.processes import autoregression
-from tests.test_report import Page
+from tests.report.test_page import Page
 
 
 def offers(seed=0, count=1500, effect=lambda x: np.where(x["age"] > 60, 1, -1)):

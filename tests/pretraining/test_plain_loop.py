@@ -11,7 +11,7 @@ from tdformer.models import ChainOfThoughtTDTransformer, KernelTDTransformer, Li
 from tdformer.pretraining import pretrain
 from tdformer.pretraining.starts import started
 from tests.contexts import assert_equal
-from tests.test_pretraining import CHAINS, SMALL, small_blocks, train_plainly, weights  # noqa: F401
+from tests.pretraining.test_pretrain import CHAINS, SMALL, small_blocks, train_plainly, weights  # noqa: F401
 
 
 class Standard(nn.Module):

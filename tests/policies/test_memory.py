@@ -18,7 +18,7 @@ from tdformer.policies.targets import as_target
 from tdformer.settings.arguments import Settings
 from tdformer.tasks import collect
 from tests.decisions import steering
-from tests.test_other_policies import holds
+from tests.evaluation.test_other_policies import holds
 
 RNG = np.random.default_rng(0)
 

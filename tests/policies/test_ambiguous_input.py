@@ -17,8 +17,8 @@ import tdformer
 from tdformer import InputError
 from tdformer.policies.calling import UserPolicy
 from tests.decisions import steering, table_log
-from tests.test_objects import guesses
-from tests.test_other_policies import holds
+from tests.evaluation.test_other_policies import holds
+from tests.logs.test_library_objects import guesses
 from tests.tuned import FEW_CENTRES, Tuned
 from tests.walks import STREAMED, walks
 

@@ -13,8 +13,8 @@ from scipy import stats
 import tdformer
 from tdformer import InputError
 from tests.decisions import GAMMA, MOVES, PAY, exact_q, lookup, steering, table_log
-from tests.test_other_policies import holds
-from tests.test_report import HOSTILE, Page
+from tests.evaluation.test_other_policies import holds
+from tests.report.test_page import HOSTILE, Page
 from tests.tuned import FEW_CENTRES, Tuned, in_pieces_of
 
 ARMS = {name: (lambda x, k=k: np.full(len(x), k)) for k, name in enumerate(("safe", "bold"))}

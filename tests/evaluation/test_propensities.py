@@ -13,8 +13,8 @@ import tdformer
 from benchmarks import families
 from benchmarks.families import constant, table
 from tdformer import InputError
+from tests.evaluation.test_other_policies import holds
 from tests.processes import codes
-from tests.test_other_policies import holds
 from tests.tuned import FEW_CENTRES, Tuned, in_pieces_of
 
 WEIGHTED = ("importance", "doubly-robust")

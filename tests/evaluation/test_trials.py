@@ -8,7 +8,7 @@ import pytest
 
 import tdformer
 from tdformer import InputError
-from tests.test_other_policies import holds
+from tests.evaluation.test_other_policies import holds
 from tests.tuned import FEW_CENTRES, Tuned, in_pieces_of
 from tests.walks import walks
 

@@ -23,8 +23,8 @@ from tdformer.tasks import BoyanChains
 from tests.cluster import Cluster
 from tests.decisions import lookup, steering, table_log
 from tests.processes import autoregression, walk
-from tests.test_large_logs import STATES, assert_same, frame_of
 from tests.tuned import BRIEF_TRAINING, FEW_CENTRES, Tuned, in_pieces_of
+from tests.values.test_large_logs import STATES, assert_same, frame_of
 
 pytestmark = pytest.mark.xdist_group("cluster")
 LARGE = Tuned(**FEW_CENTRES, **BRIEF_TRAINING, sizes=in_pieces_of(512))

@@ -17,8 +17,8 @@ from tdformer import InputError
 from tdformer.networks.training import Trainer
 from tdformer.world.learned.material import Material
 from tests.decisions import steering, table_log
+from tests.evaluation.test_other_policies import holds
 from tests.processes import autoregression
-from tests.test_other_policies import holds
 from tests.tuned import FEW_CENTRES, Tuned, in_pieces_of
 
 GAMMA = 0.9

@@ -9,8 +9,8 @@ import tdformer
 from benchmarks import families
 from benchmarks.families import TUNING, constant, table
 from tests.decisions import table_log
+from tests.evaluation.test_other_policies import holds
 from tests.processes import autoregression, codes
-from tests.test_other_policies import holds
 from tests.tuned import FEW_CENTRES, Tuned, in_pieces_of
 
 QUICK = Tuned(**FEW_CENTRES)

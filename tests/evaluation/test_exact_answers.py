@@ -15,8 +15,8 @@ from tdformer.evaluation.infer.conditions import Condition
 from tdformer.evaluation.results import comparison
 from tdformer.logs.columns.states import STEP, StateField, StateSchema
 from tests.decisions import steering
+from tests.evaluation.test_other_policies import holds
 from tests.processes import autoregression, codes
-from tests.test_other_policies import holds
 from tests.tuned import FEW_CENTRES, Tuned, in_pieces_of
 
 QUICK = Tuned(**FEW_CENTRES)

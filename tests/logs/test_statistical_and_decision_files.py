@@ -15,11 +15,11 @@ import torch
 
 import tdformer
 from tdformer import InputError
-from tests.test_other_policies import holds
+from tests.evaluation.test_other_policies import holds
 from tests.walks import STREAMED, assert_read_as, vectors, walks
 
 TABLE = walks()
-CASES = Path(__file__).parents[2] / "shared/cases/tables"
+CASES = Path(__file__).parents[3] / "shared/cases/tables"
 WRITERS = {
     "dta": lambda table, path: table.to_stata(path, write_index=False),
     "sav": pyreadstat.write_sav,

@@ -263,7 +263,7 @@ def test_held_out_transitions_are_predicted_from_one_context(build):
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_checkpoints_of_every_released_version_still_open_and_resume(version, tmp_path):
-    stored = Path(__file__).parent / f"stored/checkpoint-v{version}.safetensors"
+    stored = Path(__file__).parents[1] / f"stored/checkpoint-v{version}.safetensors"
     path = Path(shutil.copy(stored, tmp_path))
     assert load_models(path)[1](*problem(0, queries=1)).item() == pytest.approx(0.02034511627311477)
     model, recipe = SoftmaxTDTransformer(3, 2), replace(SMALL, steps=8)
