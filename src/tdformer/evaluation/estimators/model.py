@@ -29,7 +29,7 @@ from tdformer.evaluation.imagining.returns import Imagined
 from tdformer.evaluation.imagining.tracks import beside_the_log
 from tdformer.evaluation.scores import MARKOV, Bias, Score, Terms, beyond_chance, t_half_width
 from tdformer.policies.targets import Target
-from tdformer.settings.thresholds import EDGE, FAR_GAP, SUSPECT
+from tdformer.settings.thresholds import EDGE, FAR_GAP, REJECT
 from tdformer.support.devices import moved
 from tdformer.support.messages import option
 from tdformer.transitions.actions import Decisions
@@ -39,6 +39,7 @@ from tdformer.values.sums import DenseEquations, DenseSolution, Sums
 
 _IMAGINED_TRACE = 0.9  # imagined transitions follow the policy, so a trace is sound
 _RATIO_DECAY = 1.0  # at least, for the visit ratios, which few rollouts make noisy
+_ONE_ERROR = 0.68  # the level of one standard error
 _LEAST_CHANCE = 0.1  # of an action's frequency; a fitted chance below that is mostly error
 
 
@@ -95,7 +96,7 @@ class _Check:
         distribution = of_rollouts(fit, self.real.sample, self.imagined, self._errors[:, 0])
         score = Score.of_amounts(scores, distribution)
         score = smoothed(score, fit, self.joined, self._weights, self._errors, self._news, td)
-        score = score.each(self._without_noise_of_values)
+        score = score.each(self._without_noise)
         if fit.process.model.recalls:  # its errors then hide that the state misses something
             score = score.each(lambda x, _: x.diagnosed(history_gain=td.diagnostics.history_gain))
         return score
@@ -334,15 +335,21 @@ class _Check:
         of_outcomes = [log.bounds for log in self.fit.parts.outcome_logs]
         return values.clamp(*values.new_tensor([(-torch.inf, torch.inf), *of_outcomes]).T)
 
-    def _without_noise_of_values(self, score: Score, amount: int) -> Score:
-        """Let the part of the correction that rests on V move the value only beyond chance.
+    def _without_noise(self, score: Score, amount: int) -> Score:
+        """Let the correction move the value only as far as it stands out from its own noise.
 
-        V is rough where the policy seldom goes, so that part is often mere noise. The interval
-        stays where the whole correction puts it.
+        V is rough where the policy seldom goes, so the part that rests on it must be sure. The
+        interval stays where the whole correction puts it.
         """
-        of_values = (self._errors - self._errors_of_amounts)[:, amount]
-        moves = self._news * self._calibrated * of_values
-        by_unit = on_sample(self.real, moves.nan_to_num(0)).by_unit()
+        of_amounts = self._errors_of_amounts[:, amount]
+        of_values = self._errors[:, amount] - of_amounts
+        noise = self._noise_in(self._calibrated * of_values, confidence=REJECT)
+        noise += self._noise_in((self._calibrated + self._sharpening) * of_amounts, _ONE_ERROR)
+        return replace(score, exact=score.terms.mean - noise)
+
+    def _noise_in(self, moves: Tensor, confidence: float) -> float:
+        """Return the part of the sum of the tokens' `moves` that chance allows at that level."""
+        by_unit = on_sample(self.real, (self._news * moves).nan_to_num(0)).by_unit()
         found = float(by_unit.sum())
-        sure = math.copysign(beyond_chance(found, t_half_width(by_unit, SUSPECT)), found)
-        return replace(score, exact=score.terms.mean - found + sure)
+        sure = beyond_chance(found, t_half_width(by_unit, confidence))
+        return found - math.copysign(sure, found)
