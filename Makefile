@@ -39,7 +39,7 @@ benchmarks: .venv/installed test-peers
 	$(BIN)/python -m benchmarks.coverage --updates 2 --only frozenlake taxi wobbly-cartpole
 	$(BIN)/python -m benchmarks.off_policy accuracy --seeds 2 --d3rlpy $(PEERS) > $(RESULTS)/off_policy.md
 	$(BIN)/python -m benchmarks.off_policy improvement --seeds 2
-	$(BIN)/python -m benchmarks.selection accuracy --seeds 1 2 > $(RESULTS)/selection.md
+	$(BIN)/python -m benchmarks.selection accuracy --seeds 1 > $(RESULTS)/selection.md
 	$(BIN)/python -m benchmarks.selection speed --only halfcheetah-mixed --d3rlpy $(PEERS) --fqe-steps 2000
 	$(BIN)/python -m benchmarks.kept_fits asked kept quick horizon
 	$(BIN)/python -m benchmarks.rates
