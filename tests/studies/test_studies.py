@@ -103,9 +103,10 @@ def test_a_quick_study_writes_its_claims_numbers_and_figures(run, name, must_hol
     figures = [Path(file) for file in summary["files"] if file.endswith(".png")]
     assert {figure.read_bytes()[1:4] for figure in figures} == {b"PNG"}
 
-    page = (Path(__file__).parents[2] / f"docs/{name}.md").read_text(encoding="utf-8")
+    published = Path(__file__).parents[2] / f"benchmarks/results/studies/{name}.md"
+    tables = published.read_text(encoding="utf-8")
     rows = (f"| {claim['claim']} | {claim['measure']} |" for claim in summary["claims"])
-    assert [row for row in rows if row not in page] == []
+    assert [row for row in rows if row not in tables] == []
 
 
 def random_steps():

@@ -35,6 +35,10 @@ class SyntheticProcesses:
     A task is a log of random length and width, padded with counts and columns of 0. Then come
     `queries` states of other episodes, as terminations whose rewards are their true values. So
     pretrain with `Recipe(held_out=queries)`.
+
+    An episode ends at its time limit, and in some processes at a limit on the state or by a
+    hazard. Rewards pay for survival, outcomes or progress, or are smooth or sharp functions of a
+    few directions. Some are logged with noise, or as clicks.
     """
 
     queries: int = 128
