@@ -130,7 +130,7 @@ def coverage(arguments: argparse.Namespace) -> None:
 
 
 def saving(_: argparse.Namespace) -> None:
-    from tests.processes import autoregression, walk
+    from tests.helpers.processes import autoregression, walk
 
     print_header("Log", "evaluate (s)", "save (s)")
     for name, log in (("kernel", autoregression(200, 50)), ("table", walk(1100))):
@@ -165,7 +165,7 @@ def traffic(_: argparse.Namespace) -> None:
     """Counted by the kernel, on the TCP connections of each worker's process."""
     from distributed import Client
 
-    from tests.cluster import Cluster
+    from tests.helpers.cluster import Cluster
 
     def moved(pid: int) -> np.ndarray:
         listed = subprocess.run(["ss", "-tinpOH"], check=True, capture_output=True, text=True)

@@ -13,11 +13,11 @@ import pytest
 
 import tdformer
 from tdformer.support.storage import Format
-from tests import surface
-from tests.decisions import steering
-from tests.evaluation.test_other_policies import holds
-from tests.stored_objects import AGENTS, EVALUATORS, POLICIES
-from tests.stored_results import measured, sign
+from tests.helpers import surface
+from tests.helpers.checks import holds
+from tests.helpers.decisions import steering
+from tests.helpers.stored_objects import AGENTS, EVALUATORS, POLICIES
+from tests.helpers.stored_results import measured, sign
 
 STORED = Path(__file__).parent / "stored"
 RELEASES = ("v1", "68508d1", "a74a473")

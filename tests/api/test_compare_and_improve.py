@@ -10,9 +10,18 @@ import pytest
 import tdformer
 from tdformer import InputError
 from tdformer.evaluation.infer.conditions import rule
-from tests.decisions import GAMMA, MOVES, PAY, exact_q, lookup, steered_value, steering, table_log
-from tests.processes import codes
-from tests.tuned import FEW_CENTRES, Tuned
+from tests.helpers.checks import codes
+from tests.helpers.decisions import (
+    GAMMA,
+    MOVES,
+    PAY,
+    exact_q,
+    lookup,
+    steered_value,
+    steering,
+    table_log,
+)
+from tests.helpers.tuned import FEW_CENTRES, Tuned
 
 STATES = np.arange(5)
 

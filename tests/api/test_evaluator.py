@@ -16,10 +16,10 @@ from benchmarks.cases import ALWAYS
 from tdformer import InputError
 from tdformer.networks.training import Trainer
 from tdformer.world.learned.material import Material
-from tests.decisions import steering, table_log
-from tests.evaluation.test_other_policies import holds
-from tests.processes import autoregression
-from tests.tuned import FEW_CENTRES, Tuned, in_pieces_of
+from tests.helpers.checks import holds
+from tests.helpers.decisions import steering, table_log
+from tests.helpers.processes import autoregression
+from tests.helpers.tuned import FEW_CENTRES, Tuned, in_pieces_of
 
 GAMMA = 0.9
 

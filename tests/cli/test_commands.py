@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 
 import tdformer
-from tests.processes import SHARED_LOGS, needs_shared_logs, walk
-from tests.surface import paths
+from tests.helpers.processes import SHARED_LOGS, needs_shared_logs, walk
+from tests.helpers.surface import paths
 from tests.test_released import lost_keys
 
 

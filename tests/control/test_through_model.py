@@ -11,8 +11,8 @@ from tdformer.control.improving.imitation import imitate
 from tdformer.control.improving.improvement import chosen
 from tdformer.control.improving.through_model import lambda_returns, trained_through_model
 from tdformer.control.improving.unsureness import Unsureness
-from tests.decisions import GAMMA, steered_value, steering
-from tests.tuned import BRIEF_TRAINING, FEW_CENTRES, Tuned
+from tests.helpers.decisions import GAMMA, steered_value, steering
+from tests.helpers.tuned import BRIEF_TRAINING, FEW_CENTRES, Tuned
 
 pytestmark = pytest.mark.xdist_group("through the model")
 

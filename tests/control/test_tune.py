@@ -8,9 +8,9 @@ import pytest
 
 import tdformer
 from tdformer.control.tuning.family import Range
-from tests.decisions import MOVES, PAY, exact_q, table_log
+from tests.helpers.decisions import MOVES, PAY, exact_q, table_log
+from tests.helpers.tuned import BRIEF_TRAINING, FEW_CENTRES, Tuned
 from tests.plants.simulators import GAMMA, Loop, Room, historian, logged, proportional, true_value
-from tests.tuned import BRIEF_TRAINING, FEW_CENTRES, Tuned
 
 pytestmark = pytest.mark.xdist_group("tune")
 

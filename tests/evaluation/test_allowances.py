@@ -8,10 +8,10 @@ import pytest
 import tdformer
 from benchmarks import families
 from benchmarks.families import TUNING, constant, table
-from tests.decisions import table_log
-from tests.evaluation.test_other_policies import holds
-from tests.processes import autoregression, codes
-from tests.tuned import FEW_CENTRES, Tuned, in_pieces_of
+from tests.helpers.checks import codes, holds
+from tests.helpers.decisions import table_log
+from tests.helpers.processes import autoregression
+from tests.helpers.tuned import FEW_CENTRES, Tuned, in_pieces_of
 
 QUICK = Tuned(**FEW_CENTRES)
 

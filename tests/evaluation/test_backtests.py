@@ -10,7 +10,8 @@ import tdformer
 from tdformer.evaluation.imagining.drift import share_beyond
 from tdformer.world.learned.fitting import Fitting
 from tdformer.world.learned.model import LearnedModel
-from tests.tuned import FEW_CENTRES, Tuned
+from tests.helpers.checks import codes
+from tests.helpers.tuned import FEW_CENTRES, Tuned
 
 GAMMA, STEPS = 0.9, 40
 TUNED = Tuned(**FEW_CENTRES, training=(500, 500), short_training=500, rollout_work=0)
@@ -61,10 +62,6 @@ def log_of(policies, count=40):
 def mixed():
     table, returns = log_of([steering_to(1.0), steering_to(-2.0)])
     return TUNED.fit(table, GAMMA), returns
-
-
-def codes(result):
-    return [warning.code for warning in result.warnings]
 
 
 def test_a_loggers_own_episodes_are_found_among_others(mixed):

@@ -12,7 +12,7 @@ from tdformer.evaluation.infer.ranking import differences
 from tdformer.evaluation.infer.verdict import judge
 from tdformer.evaluation.scores import MARKOV, Score
 from tests.evaluation.test_inference import FACTS, noise, terms
-from tests.evaluation.test_other_policies import holds
+from tests.helpers.checks import codes, holds
 
 NEVER = {"never": lambda o: np.zeros(len(o), int)}
 
@@ -43,7 +43,7 @@ def test_a_loop_that_was_seen_once_counts_as_not_covered(step_cost):
     result = found.results["never"]
     assert result.value == pytest.approx(0.75, abs=0.01)
     assert result.coverage == pytest.approx(1 - 20 / 181)
-    assert "poor_coverage" in [x.code for x in result.warnings]
+    assert "poor_coverage" in codes(result)
     assert np.abs(found.difference("never").interval).max() < 0.5
 
 

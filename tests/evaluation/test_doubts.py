@@ -5,16 +5,12 @@ import pandas as pd
 import pytest
 
 import tdformer
-from tests.evaluation.test_other_policies import holds
-from tests.tuned import FEW_CENTRES, Tuned
+from tests.helpers.checks import codes, holds
+from tests.helpers.tuned import FEW_CENTRES, Tuned
 
 BRIEF = Tuned(**FEW_CENTRES, training=(100, 100), short_training=100, rollout_work=0)
 ARMS = {name: (lambda o, k=k: np.full(len(o), k)) for k, name in enumerate(("none", "a", "b"))}
 CHANCES = np.array([0.02, 0.04, 0.06])
-
-
-def codes(answer):
-    return [x.code for x in answer.warnings]
 
 
 def mailings(rows=9000, **options):

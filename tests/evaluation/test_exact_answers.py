@@ -14,10 +14,10 @@ from benchmarks.processes import Process, textbook
 from tdformer.evaluation.infer.conditions import Condition
 from tdformer.evaluation.results import comparison
 from tdformer.logs.columns.states import STEP, StateField, StateSchema
-from tests.decisions import steering
-from tests.evaluation.test_other_policies import holds
-from tests.processes import autoregression, codes
-from tests.tuned import FEW_CENTRES, Tuned, in_pieces_of
+from tests.helpers.checks import codes, holds
+from tests.helpers.decisions import steering
+from tests.helpers.processes import autoregression
+from tests.helpers.tuned import FEW_CENTRES, Tuned, in_pieces_of
 
 QUICK = Tuned(**FEW_CENTRES)
 

@@ -10,6 +10,7 @@ import pytest
 
 import tdformer
 from tdformer import InputError
+from tests.helpers.checks import codes
 
 
 def clicks(rows, seed=0):
@@ -24,7 +25,7 @@ def fitted(source, **options):
 
 
 def is_warned(evaluator):
-    return "repeated_episodes" in [x.code for x in evaluator.evaluate().warnings]
+    return "repeated_episodes" in codes(evaluator.evaluate())
 
 
 @pytest.fixture

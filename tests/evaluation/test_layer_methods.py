@@ -9,7 +9,8 @@ import torch
 import tdformer
 from tdformer import InputError, td
 from tdformer.models import ChainOfThoughtTDTransformer, SoftmaxTDTransformer, load_models
-from tests.processes import autoregression, autoregression_values, codes, counted_chain, walk
+from tests.helpers.checks import codes
+from tests.helpers.processes import autoregression, autoregression_values, counted_chain, walk
 
 METHODS = ["softmax", "softmax-backup", "cot", "kernel"]
 

@@ -7,9 +7,9 @@ import pandas as pd
 import pytest
 
 import tdformer
-from tests.evaluation.test_other_policies import holds
 from tests.evaluation.test_outcomes import text_of
-from tests.tuned import FEW_CENTRES, Tuned, in_pieces_of
+from tests.helpers.checks import holds
+from tests.helpers.tuned import FEW_CENTRES, Tuned, in_pieces_of
 
 POLICIES = {"risky": lambda o: np.ones(len(o), int), "safe": lambda o: np.zeros(len(o), int)}
 STEPS, DANGER = 12, 9

@@ -11,10 +11,10 @@ import pytest
 import tdformer
 from benchmarks.snapshots import Greedy, networks
 from tdformer import InputError
-from tests.decisions import GAMMA, exact_q, steered_value, steering, table_log
-from tests.evaluation.test_other_policies import holds
-from tests.processes import SHARED_LOGS, codes
-from tests.tuned import FEW_CENTRES, Tuned, in_pieces_of
+from tests.helpers.checks import codes, holds
+from tests.helpers.decisions import GAMMA, exact_q, steered_value, steering, table_log
+from tests.helpers.processes import SHARED_LOGS
+from tests.helpers.tuned import FEW_CENTRES, Tuned, in_pieces_of
 
 CASES = SHARED_LOGS.parent / "cases"
 QUICK = Tuned(**FEW_CENTRES)

@@ -11,15 +11,12 @@ import torch
 import tdformer
 from tdformer import InputError
 from tdformer.tasks import collect
-from tests.decisions import GAMMA, exact_q, lookup, steered_value, steering, table_log
-from tests.processes import autoregression, codes
+from tests.helpers.checks import codes, holds
+from tests.helpers.decisions import GAMMA, exact_q, lookup, steered_value, steering, table_log
+from tests.helpers.processes import autoregression
 
 CHANCES = np.random.default_rng(1).dirichlet([1] * 3, 5)
 STATES = np.arange(5)
-
-
-def holds(result, truth):
-    return result.interval[0] <= truth <= result.interval[1]
 
 
 @pytest.mark.parametrize(("gamma", "horizon"), [(GAMMA, None), (1, 6)])

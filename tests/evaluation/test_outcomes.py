@@ -12,10 +12,10 @@ from scipy import stats
 
 import tdformer
 from tdformer import InputError
-from tests.decisions import GAMMA, MOVES, PAY, exact_q, lookup, steering, table_log
-from tests.evaluation.test_other_policies import holds
+from tests.helpers.checks import codes, holds
+from tests.helpers.decisions import GAMMA, MOVES, PAY, exact_q, lookup, steering, table_log
+from tests.helpers.tuned import FEW_CENTRES, Tuned, in_pieces_of
 from tests.report.test_page import HOSTILE, Page
-from tests.tuned import FEW_CENTRES, Tuned, in_pieces_of
 
 ARMS = {name: (lambda x, k=k: np.full(len(x), k)) for k, name in enumerate(("safe", "bold"))}
 FUEL = np.arange(15.0).reshape(5, 3) % 4
@@ -141,7 +141,7 @@ def test_the_model_gives_the_outcomes_and_the_tail_of_a_simulation():
     assert (risk.source, holds(risk, worst)) == ("rollouts", True)
     assert risk.interval[1] < result.interval[0]
     crash = result.outcomes["crash"]
-    assert ([x.code for x in crash.warnings], crash.interval[1] >= 1) == (["never_seen"], True)
+    assert (codes(crash), crash.interval[1] >= 1) == (["never_seen"], True)
 
 
 @pytest.mark.parametrize(
@@ -208,9 +208,6 @@ def test_a_table_s_risk_is_that_of_the_process_played_out():
 
 
 def test_a_risk_that_the_log_cannot_support_says_so():
-    def codes(risk):
-        return [x.code for x in risk.warnings]
-
     assert codes(tdformer.evaluate(trial(40), 1).risk()) == ["thin_tail"]
     assert codes(tdformer.evaluate(trial(), 1, policy=ARMS["bold"]).risk(5e-4)) == ["thin_tail"]
     assert codes(tdformer.evaluate(table_log(0, 200, 3), GAMMA).risk()) == ["cut_off_early"]

@@ -13,9 +13,8 @@ import tdformer
 from benchmarks import families
 from benchmarks.families import constant, table
 from tdformer import InputError
-from tests.evaluation.test_other_policies import holds
-from tests.processes import codes
-from tests.tuned import FEW_CENTRES, Tuned, in_pieces_of
+from tests.helpers.checks import codes, holds
+from tests.helpers.tuned import FEW_CENTRES, Tuned, in_pieces_of
 
 WEIGHTED = ("importance", "doubly-robust")
 MOSTLY_ONE = partial(constant, [0.2, 0.8])

@@ -8,7 +8,8 @@ from scipy.special import expit
 from scipy.stats import norm
 
 import tdformer
-from tests.tuned import BRIEF_TRAINING, FEW_CENTRES, Tuned
+from tests.helpers.checks import codes, holds
+from tests.helpers.tuned import BRIEF_TRAINING, FEW_CENTRES, Tuned
 
 QUICK = Tuned(**FEW_CENTRES, **BRIEF_TRAINING)
 ROWS = 4000
@@ -41,16 +42,12 @@ def is_refuted(result):
     return any("actions refute the propensities" in x.message for x in result.warnings)
 
 
-def holds(result, truth):
-    return result.interval[0] <= truth <= result.interval[1]
-
-
 @pytest.mark.parametrize("is_table", [True, False])
 def test_even_chances_that_the_logger_did_not_use_are_set_aside(rng, is_table):
     state = rng.integers(-2, 3, ROWS) if is_table else rng.normal(size=ROWS)
     table = bandit(rng, state, 0.1 + 0.8 * expit(3 * state), stated=0.5)
     result = evaluated(table)
-    assert [x.code for x in result.warnings] == ["implausible_propensities"]
+    assert codes(result) == ["implausible_propensities"]
     assert is_refuted(result)
     assert result.value == pytest.approx(state.mean() - 0.3, abs=0.05)
     # Each end is that of one reading: the column is wrong, or the state followed the action.
@@ -113,7 +110,7 @@ def test_refuted_propensities_do_not_hide_a_guess_that_decides(rng):
     table = table[["tier", "bought", "action", "propensity", "reward"]]
     result = tdformer.evaluate(tdformer.load(table, one_step=True), 1, policy=always)
     assert is_refuted(result)
-    assert "guessed_state" in [x.code for x in result.warnings]
+    assert "guessed_state" in codes(result)
 
 
 def test_a_guess_is_judged_in_the_weighted_population(rng):
@@ -124,7 +121,7 @@ def test_a_guess_is_judged_in_the_weighted_population(rng):
     table["reward"] = bought + 0.5 * rng.normal(size=ROWS)
     table["w"] = np.where(bought == action, 3, 1)
     result = tdformer.evaluate(tdformer.load(table, one_step=True, weight="w"), 1, policy=always)
-    assert "guessed_state" in [x.code for x in result.warnings]
+    assert "guessed_state" in codes(result)
     assert holds(result, 0.5)
     assert holds(result, 0.75)
 
@@ -210,4 +207,4 @@ def test_densities_of_many_columns_are_refuted_only_if_wrong(claimed_spread, is_
         "propensity": norm.pdf(actions, scale=claimed_spread).prod(axis=1),
     }
     result = tdformer.evaluate(table, 1, policy=lambda x: np.zeros((len(x), 25)), estimator="td")
-    assert ("implausible_propensities" in [x.code for x in result.warnings]) == is_refuted
+    assert ("implausible_propensities" in codes(result)) == is_refuted

@@ -12,7 +12,7 @@ import safetensors.numpy
 
 import tdformer
 from tdformer import InputError
-from tests.processes import autoregression, walk
+from tests.helpers.processes import autoregression, walk
 
 STATES = pd.DataFrame({"x": [0.1, -1.0, 0.7], "y": [0.0, 0.5, 2.0]})
 

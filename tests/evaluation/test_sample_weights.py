@@ -5,7 +5,8 @@ import pandas as pd
 import pytest
 
 import tdformer
-from tests.tuned import BRIEF_TRAINING, FEW_CENTRES, Tuned, in_pieces_of
+from tests.helpers.checks import holds
+from tests.helpers.tuned import BRIEF_TRAINING, FEW_CENTRES, Tuned, in_pieces_of
 
 STATES = [[0], [1], [2]]
 QUICK = Tuned(**FEW_CENTRES, **BRIEF_TRAINING)
@@ -67,10 +68,6 @@ def cases_and_controls(table, every):
     """Keep each episode that earned something, and one in `every` of the others."""
     is_case = table.groupby("episode").reward.transform("sum") > 0
     return table.assign(w=np.where(is_case, 1, every))[is_case | (table.episode % every == 0)]
-
-
-def holds(result, truth):
-    return result.interval[0] <= truth <= result.interval[1]
 
 
 @pytest.mark.parametrize("horizon", [None, 3])

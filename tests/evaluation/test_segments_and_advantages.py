@@ -9,8 +9,8 @@ import torch
 
 import tdformer
 from tdformer.evaluation.infer.conditions import best_condition
-from tests.decisions import GAMMA, exact_q, steering, table_log
-from tests.processes import autoregression
+from tests.helpers.decisions import GAMMA, exact_q, steering, table_log
+from tests.helpers.processes import autoregression
 from tests.report.test_page import Page
 
 

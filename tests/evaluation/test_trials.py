@@ -8,9 +8,9 @@ import pytest
 
 import tdformer
 from tdformer import InputError
-from tests.evaluation.test_other_policies import holds
-from tests.tuned import FEW_CENTRES, Tuned, in_pieces_of
-from tests.walks import walks
+from tests.helpers.checks import holds
+from tests.helpers.tuned import FEW_CENTRES, Tuned, in_pieces_of
+from tests.helpers.walks import walks
 
 QUICK = {**FEW_CENTRES, "training": (100, 100), "short_training": 100, "rollout_work": 0}
 WHOLE = Tuned(**QUICK)

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import tdformer
-from tests.processes import codes, from_paths, walk
-from tests.tuned import Tuned
+from tests.helpers.checks import codes
+from tests.helpers.processes import from_paths, walk
+from tests.helpers.tuned import Tuned
 
 
 def width(result):

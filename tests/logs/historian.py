@@ -7,7 +7,7 @@ import tdformer
 from tdformer.logs.notes import joined
 from tdformer.logs.streaming import opening, pieces
 from tdformer.logs.streaming.piece import RESUMES, Piece
-from tests.tuned import in_pieces_of
+from tests.helpers.tuned import in_pieces_of
 
 
 def loop(rows=600, delay=0, kp=0.3, ki=0.0, kd=0.0, dither=0.5, seed=0, start="2024-01-08"):

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import tdformer
-from tests.processes import codes
+from tests.helpers.checks import codes
 
 STAGES = [{"state": "z", "action": "A1"}, {"state": "R", "action": "A2", "reward": "Y"}]
 

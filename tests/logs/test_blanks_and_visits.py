@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import tdformer
-from tests.walks import GAMMA, STREAMED, assert_read_as, walks
+from tests.helpers.walks import GAMMA, STREAMED, assert_read_as, walks
 
 TABLE = walks()
 ROWS = TABLE[["episode", "obs_0", "obs_1", "reward", "terminated"]]

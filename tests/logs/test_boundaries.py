@@ -6,7 +6,7 @@ import pytest
 
 import tdformer
 from tdformer.logs.notes import Note, joined
-from tests.tuned import Tuned, in_pieces_of
+from tests.helpers.tuned import Tuned, in_pieces_of
 
 
 @pytest.mark.parametrize(

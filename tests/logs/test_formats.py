@@ -17,7 +17,8 @@ import torch
 import tdformer
 from tdformer import InputError
 from tdformer.tasks import collect
-from tests.processes import SHARED_LOGS, codes, needs_shared_logs
+from tests.helpers.checks import codes
+from tests.helpers.processes import SHARED_LOGS, needs_shared_logs
 
 LOG = collect("CartPole-v1", episodes=12, max_steps=18, workers=1).log
 LAST = LOG["terminals"] | LOG["timeouts"]

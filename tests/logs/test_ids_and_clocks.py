@@ -11,7 +11,7 @@ import pyarrow.parquet
 import pytest
 
 import tdformer
-from tests.walks import assert_read_as, walks
+from tests.helpers.walks import assert_read_as, walks
 
 TABLE = walks()
 ROWS = TABLE[["episode", "obs_0", "obs_1", "reward"]]

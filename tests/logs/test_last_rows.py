@@ -8,7 +8,7 @@ import tdformer
 from tdformer import InputError
 from tdformer.logs.limits import Sizes
 from tdformer.logs.streaming.opening import open_pieces
-from tests.processes import codes
+from tests.helpers.checks import codes
 
 
 def table(episodes=30, steps=4, flag="truncated"):

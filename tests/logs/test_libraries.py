@@ -12,7 +12,7 @@ import pyarrow.parquet
 import pytest
 
 import tdformer
-from tests.walks import assert_read_as, vectors, walks
+from tests.helpers.walks import assert_read_as, vectors, walks
 
 TABLE = walks(limit=12)
 

@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 import tdformer
 from tdformer.tasks import collect
-from tests.walks import STREAMED
+from tests.helpers.walks import STREAMED
 
 
 class Paid(gym.Env):

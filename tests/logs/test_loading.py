@@ -7,7 +7,7 @@ import torch
 
 import tdformer
 from tdformer import InputError
-from tests.processes import codes
+from tests.helpers.checks import codes
 
 FRAME = pd.DataFrame(
     {

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tdformer
+from tests.helpers.checks import codes
 from tests.logs.historian import kinds, loop
 
 
@@ -45,7 +46,7 @@ def test_propensities_and_end_flags_stay_with_their_actions():
 def test_a_log_that_needs_the_option_is_warned_of(gains, noise):
     table = read_after(loop(2000, **gains))
     table["x"] += noise * np.random.default_rng(5).normal(size=len(table))
-    assert [x.code for x in tdformer.load(table).warnings] == ["observed_after"]
+    assert codes(tdformer.load(table)) == ["observed_after"]
 
 
 def test_feedback_and_dead_time_raise_no_alarm():

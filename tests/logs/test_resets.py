@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import tdformer
-from tests.walks import GAMMA, STREAMED, assert_read_as, mean_return, vectors, walks
+from tests.helpers.walks import GAMMA, STREAMED, assert_read_as, mean_return, vectors, walks
 
 FLAGS, NEXT = ["terminated", "truncated"], ["next_obs_0", "next_obs_1"]
 BARE = ["obs_0", "obs_1", "action", "reward", *FLAGS]

@@ -15,8 +15,8 @@ import torch
 
 import tdformer
 from tdformer import InputError
-from tests.evaluation.test_other_policies import holds
-from tests.walks import STREAMED, assert_read_as, vectors, walks
+from tests.helpers.checks import holds
+from tests.helpers.walks import STREAMED, assert_read_as, vectors, walks
 
 TABLE = walks()
 CASES = Path(__file__).parents[3] / "shared/cases/tables"

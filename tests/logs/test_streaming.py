@@ -12,7 +12,7 @@ import tdformer
 from tdformer.logs.notes import as_assumptions, as_warnings, joined
 from tdformer.logs.streaming import opening, pieces
 from tdformer.logs.streaming.piece import Piece
-from tests.tuned import in_pieces_of
+from tests.helpers.tuned import in_pieces_of
 
 SIZES = in_pieces_of(256, block_rows=150, text_bytes=2**14)
 

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 import tdformer
 from tdformer import InputError
-from tests.processes import codes
+from tests.helpers.checks import codes
 
 RNG = np.random.default_rng(0)
 STATES, REWARDS = RNG.normal(size=(24, 2)).round(4), (3000 * RNG.normal(size=24)).round(2)

@@ -16,8 +16,8 @@ from tdformer.models.adaptive.heads import Heads
 from tdformer.pretraining import Recipe, pretrain, streams
 from tdformer.tasks import BoyanChains, LoggedTasks, SyntheticProcesses
 from tdformer.td.context import Context
-from tests.decisions import steered_value, steering
-from tests.stored_results import sign
+from tests.helpers.decisions import steered_value, steering
+from tests.helpers.stored_results import sign
 
 GAMMA, PULL = 0.9, 0.8
 MODEL = models.pretrained().requires_grad_(False)

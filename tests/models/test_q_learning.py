@@ -11,7 +11,7 @@ from tdformer import InputError, td
 from tdformer.models import QLearningTransformer
 from tdformer.models.q_table import IndexedSteps, QTable
 from tdformer.tasks import Bandits, Darkroom, RandomMDPs
-from tests.contexts import assert_equal, problem
+from tests.helpers.contexts import assert_equal, problem
 
 ACTIONS = 3
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tdformer.models import StandardTransformer
-from tests.contexts import assert_equal
+from tests.helpers.contexts import assert_equal
 from tests.models.test_q_learning import with_actions
 
 

@@ -15,7 +15,7 @@ from tdformer.models import (
     SoftmaxTDTransformer,
 )
 from tdformer.tasks import BoyanChains
-from tests.contexts import MODELS, assert_equal, every_model, problem
+from tests.helpers.contexts import MODELS, assert_equal, every_model, problem
 
 KERNELS = [
     td.LinearKernel(),

@@ -7,8 +7,9 @@ import pandas as pd
 import pytest
 
 import tdformer
+from tests.helpers.checks import codes, holds
+from tests.helpers.tuned import Tuned
 from tests.plants.simulators import GAMMA, Loop, historian, logged, proportional, true_value
-from tests.tuned import Tuned
 
 pytestmark = pytest.mark.xdist_group("one long run")
 
@@ -19,14 +20,6 @@ CONTROLLERS = {"gentle": proportional(0.6), "unstable": proportional(3.0)}
 
 def loaded(record, **options):
     return tdformer.load(logged(PLANT, record), state=["pv", "sp"], action="valve", **options)
-
-
-def holds(result, truth):
-    return result.interval[0] < truth < result.interval[1]
-
-
-def codes(result):
-    return [warning.code for warning in result.warnings]
 
 
 @pytest.fixture(scope="module")

@@ -16,11 +16,11 @@ from torch import distributions as D
 import tdformer
 from tdformer import InputError
 from tdformer.policies.calling import UserPolicy
-from tests.decisions import steering, table_log
-from tests.evaluation.test_other_policies import holds
+from tests.helpers.checks import holds
+from tests.helpers.decisions import steering, table_log
+from tests.helpers.tuned import FEW_CENTRES, Tuned
+from tests.helpers.walks import STREAMED, walks
 from tests.logs.test_library_objects import guesses
-from tests.tuned import FEW_CENTRES, Tuned
-from tests.walks import STREAMED, walks
 
 SMALL = Tuned(**FEW_CENTRES)
 

@@ -17,8 +17,8 @@ from tdformer.policies.calling import UserPolicy
 from tdformer.policies.targets import as_target
 from tdformer.settings.arguments import Settings
 from tdformer.tasks import collect
-from tests.decisions import steering
-from tests.evaluation.test_other_policies import holds
+from tests.helpers.checks import holds
+from tests.helpers.decisions import steering
 
 RNG = np.random.default_rng(0)
 

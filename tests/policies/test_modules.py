@@ -14,9 +14,9 @@ from tdformer import InputError
 from tdformer.policies.adapters.compiled import portable
 from tdformer.policies.calling import UserPolicy
 from tdformer.support.devices import full_precision
-from tests.decisions import table_log
+from tests.helpers.decisions import table_log
+from tests.helpers.second_device import DEVICE, SecondDevice
 from tests.policies.common import ask
-from tests.second_device import DEVICE, SecondDevice
 
 pytestmark = pytest.mark.filterwarnings(r"ignore:.*torch\.jit")
 

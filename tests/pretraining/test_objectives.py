@@ -15,7 +15,7 @@ from tdformer.models import LinearTDTransformer, QLearningTransformer, load_mode
 from tdformer.pretraining import Recipe, pretrain, streams
 from tdformer.pretraining.recipe import OBJECTIVES
 from tdformer.tasks import Bandits, BoyanChains, Darkroom, RandomMDPs
-from tests.contexts import assert_equal
+from tests.helpers.contexts import assert_equal
 from tests.models.test_standard import built
 from tests.pretraining.test_pretrain import weights
 

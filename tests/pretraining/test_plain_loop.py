@@ -10,7 +10,7 @@ from tdformer import InputError, td
 from tdformer.models import ChainOfThoughtTDTransformer, KernelTDTransformer, LinearTDTransformer
 from tdformer.pretraining import pretrain
 from tdformer.pretraining.starts import started
-from tests.contexts import assert_equal
+from tests.helpers.contexts import assert_equal
 from tests.pretraining.test_pretrain import CHAINS, SMALL, small_blocks, train_plainly, weights  # noqa: F401
 
 

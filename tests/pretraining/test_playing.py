@@ -8,7 +8,7 @@ from tdformer import InputError
 from tdformer.models import QLearningTransformer, SoftmaxTDTransformer
 from tdformer.pretraining import play, playing
 from tdformer.tasks import Bandits, BoyanChains, Darkroom, RandomMDPs
-from tests.contexts import assert_equal
+from tests.helpers.contexts import assert_equal
 
 
 def preferring(*outputs):

@@ -21,7 +21,7 @@ from tdformer.models import (
 )
 from tdformer.pretraining import Recipe, pretrain, streams, training
 from tdformer.tasks import BoyanChains
-from tests.contexts import assert_equal, every_model, problem
+from tests.helpers.contexts import assert_equal, every_model, problem
 
 CHAINS = BoyanChains(states=5, features=3)
 SMALL = Recipe(steps=6, context=5, tasks=2, windows=3, steps_per_task=4, report_every=2)

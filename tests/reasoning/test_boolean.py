@@ -24,7 +24,7 @@ from tdformer.reasoning import (
     separation,
     train,
 )
-from tests.contexts import assert_equal
+from tests.helpers.contexts import assert_equal
 
 NAND = Gate("NAND", lambda a, b: -torch.minimum(a, b), lambda z: 1 - torch.relu(z))
 RIPPLED = Gate("rippled", torch.mul, lambda z: torch.sin(2.5 * torch.pi * z) ** 2)

@@ -9,8 +9,8 @@ import pandas as pd
 import pytest
 
 import tdformer
-from tests.decisions import GAMMA, steering, table_log
-from tests.tuned import FEW_CENTRES, Tuned, in_pieces_of
+from tests.helpers.decisions import GAMMA, steering, table_log
+from tests.helpers.tuned import FEW_CENTRES, Tuned, in_pieces_of
 
 HOSTILE = '<img src=x onerror="alert(1)">$\\frac{$ 漢'
 

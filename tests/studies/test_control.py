@@ -8,7 +8,7 @@ from tdformer.studies.control import construction
 from tdformer.studies.control.keeping import kept
 from tdformer.studies.experiments import Setup
 from tdformer.tasks import RandomMDPs
-from tests.contexts import assert_equal
+from tests.helpers.contexts import assert_equal
 
 
 def test_a_merged_walk_reads_like_the_walk():

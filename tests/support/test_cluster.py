@@ -20,10 +20,10 @@ from tdformer.pretraining import Recipe
 from tdformer.studies.experiments import Setup
 from tdformer.support import cluster as _cluster
 from tdformer.tasks import BoyanChains
-from tests.cluster import Cluster
-from tests.decisions import lookup, steering, table_log
-from tests.processes import autoregression, walk
-from tests.tuned import BRIEF_TRAINING, FEW_CENTRES, Tuned, in_pieces_of
+from tests.helpers.cluster import Cluster
+from tests.helpers.decisions import lookup, steering, table_log
+from tests.helpers.processes import autoregression, walk
+from tests.helpers.tuned import BRIEF_TRAINING, FEW_CENTRES, Tuned, in_pieces_of
 from tests.values.test_large_logs import STATES, assert_same, frame_of
 
 pytestmark = pytest.mark.xdist_group("cluster")

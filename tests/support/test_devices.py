@@ -10,11 +10,11 @@ import torch
 import tdformer
 from tdformer.models import AdaptiveTDTransformer, SoftmaxTDTransformer
 from tdformer.pretraining import pretrain, training
-from tests.decisions import steering
+from tests.helpers.decisions import steering
+from tests.helpers.processes import autoregression
+from tests.helpers.second_device import DEVICE, SecondDevice
+from tests.helpers.tuned import BRIEF_TRAINING, FEW_CENTRES, Tuned, in_pieces_of
 from tests.pretraining.test_pretrain import SMALL, assert_equal, episodic, every_model, weights
-from tests.processes import autoregression
-from tests.second_device import DEVICE, SecondDevice
-from tests.tuned import BRIEF_TRAINING, FEW_CENTRES, Tuned, in_pieces_of
 
 LOG = autoregression(40, 10) | {"actions": np.arange(400) % 3 % 2}
 STATES = LOG["observations"][:50]

@@ -9,8 +9,8 @@ import pandas as pd
 import pytest
 
 import tdformer
-from tests.decisions import table_log
-from tests.tuned import Tuned, in_pieces_of
+from tests.helpers.decisions import table_log
+from tests.helpers.tuned import Tuned, in_pieces_of
 
 WRITERS = {
     "report": lambda log, to: tdformer.write_report(tdformer.evaluate(log, 0.9), log, to),

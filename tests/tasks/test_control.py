@@ -7,7 +7,7 @@ from gymnasium.utils.env_checker import check_env
 
 from tdformer import InputError
 from tdformer.tasks import Bandits, Darkroom, MDPs, RandomMDPs
-from tests.contexts import assert_equal
+from tests.helpers.contexts import assert_equal
 
 SOURCES = [RandomMDPs(noise=0.1), Bandits(), Darkroom(size=4, horizon=10)]
 

@@ -4,7 +4,7 @@ import torch
 
 from tdformer import InputError
 from tdformer.tasks import BoyanChains, MRPs, RandomMRPs
-from tests.contexts import assert_equal
+from tests.helpers.contexts import assert_equal
 
 FAMILIES = [BoyanChains(states=5), RandomMRPs(states=5, laziness=0.5), BoyanChains(states=2)]
 

@@ -8,7 +8,7 @@ import torch
 
 from tdformer import InputError, td
 from tdformer.tasks import BoyanChains
-from tests.contexts import assert_equal, problem
+from tests.helpers.contexts import assert_equal, problem
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,11 @@ import torch
 
 import tdformer
 from benchmarks.coverage import Family, repeat
-from tests.processes import (
+from tests.helpers.checks import codes
+from tests.helpers.processes import (
     SHARED_LOGS,
     autoregression,
     autoregression_values,
-    codes,
     from_paths,
     needs_shared_logs,
 )

@@ -9,9 +9,10 @@ import pytest
 
 import tdformer
 from tdformer.transitions.log import Passes
-from tests.decisions import steering
-from tests.processes import autoregression, autoregression_values, codes, counted_chain, walk
-from tests.tuned import FEW_CENTRES, Tuned, in_pieces_of
+from tests.helpers.checks import codes
+from tests.helpers.decisions import steering
+from tests.helpers.processes import autoregression, autoregression_values, counted_chain, walk
+from tests.helpers.tuned import FEW_CENTRES, Tuned, in_pieces_of
 
 STATES = np.random.default_rng(1).normal(size=(200, 2)).clip(-2, 2)
 SMALL = Tuned(**FEW_CENTRES)

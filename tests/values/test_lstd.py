@@ -24,7 +24,7 @@ from tdformer.values.errors import THROUGH_FIT, Asked, Weighing, weigh
 from tdformer.values.features.nystrom import Nystrom
 from tdformer.values.features.pairs import PairKernel
 from tdformer.values.sums import DenseSolution, dense_sums
-from tests.processes import autoregression
+from tests.helpers.processes import autoregression
 
 GAMMA = 0.9
 

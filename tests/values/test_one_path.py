@@ -26,9 +26,9 @@ from tdformer.transitions.log import Request
 from tdformer.values.critics.base import Features, Solved
 from tdformer.values.lstd import Design
 from tdformer.values.sums import DenseSolution, dense_sums
-from tests.decisions import GAMMA, exact_q, lookup, steered_value, steering, table_log
-from tests.processes import autoregression
-from tests.tuned import BRIEF_TRAINING, FEW_CENTRES, Tuned, in_pieces_of
+from tests.helpers.decisions import GAMMA, exact_q, lookup, steered_value, steering, table_log
+from tests.helpers.processes import autoregression
+from tests.helpers.tuned import BRIEF_TRAINING, FEW_CENTRES, Tuned, in_pieces_of
 
 WHOLE = Tuned(**FEW_CENTRES)
 IN_PIECES = Tuned(**FEW_CENTRES, sizes=in_pieces_of(1024), sample_rows=1500)

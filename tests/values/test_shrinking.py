@@ -14,8 +14,8 @@ from tdformer.values.features.nystrom import Nystrom
 from tdformer.values.shrinking import best_amplitudes
 from tdformer.values.sums import DenseSolution, Sums
 from tdformer.values.td_layers import Probes
-from tests.processes import autoregression
-from tests.tuned import Tuned, in_pieces_of
+from tests.helpers.processes import autoregression
+from tests.helpers.tuned import Tuned, in_pieces_of
 
 ROWS = 5000
 

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import tdformer
-from tests.processes import codes, counted_chain, from_paths, walk
+from tests.helpers.checks import codes
+from tests.helpers.processes import counted_chain, from_paths, walk
 
 INNER = np.arange(1, 6)
 

@@ -9,8 +9,8 @@ import torch
 import tdformer
 from tdformer.world.base import Starts
 from tdformer.world.rollouts import Rollout
+from tests.helpers.tuned import BRIEF_TRAINING, Tuned
 from tests.plants.simulators import GAMMA, Loop, historian, logged, proportional
-from tests.tuned import BRIEF_TRAINING, Tuned
 
 STEPS = 5
 PLANT = Loop(delay=1)

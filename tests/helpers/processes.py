@@ -5,14 +5,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-SHARED_LOGS = Path(__file__).parents[2] / "shared/logs"
+SHARED_LOGS = Path(__file__).parents[3] / "shared/logs"
 needs_shared_logs = pytest.mark.skipif(not SHARED_LOGS.is_dir(), reason="no ../shared/logs")
 
 PULL = 0.8
-
-
-def codes(result):
-    return [warning.code for warning in result.warnings]
 
 
 def from_paths(paths, rewards):

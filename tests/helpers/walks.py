@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import tdformer
-from tests.tuned import FEW_CENTRES, Tuned, in_pieces_of
+from tests.helpers.tuned import FEW_CENTRES, Tuned, in_pieces_of
 
 GAMMA = 0.9
 STREAMED = Tuned(sizes=in_pieces_of(128, block_rows=90, text_bytes=3000), **FEW_CENTRES)

@@ -4,8 +4,8 @@ import numpy as np
 
 import tdformer
 from tdformer.models import SoftmaxTDTransformer
-from tests.decisions import steering, table_log
-from tests.processes import autoregression, walk
+from tests.helpers.decisions import steering, table_log
+from tests.helpers.processes import autoregression, walk
 
 PLANE, LINE, IDS = [[0.0, 0.0], [1.0, -1.0]], [[0.0], [1.0]], [2, 4]
 

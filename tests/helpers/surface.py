@@ -10,7 +10,7 @@ import pandas as pd
 import typer
 
 from tdformer.cli import app
-from tests.decisions import table_log
+from tests.helpers.decisions import table_log
 
 PACKAGES = ("", ".models", ".td", ".tasks", ".pretraining", ".reasoning")
 COMMANDS = {

@@ -5,8 +5,8 @@ import numpy as np
 import pandas as pd
 
 import tdformer
-from tests.decisions import steering, table_log
-from tests.stored_results import IDS, LINE, sign
+from tests.helpers.decisions import steering, table_log
+from tests.helpers.stored_results import IDS, LINE, sign
 
 
 def ward(seed=0, episodes=40):
