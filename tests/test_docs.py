@@ -15,7 +15,7 @@ import torch
 
 from tdformer.evaluation.infer import wording
 from tdformer.logs.notes import WARNINGS
-from tests import surface
+from tests.helpers import surface
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
