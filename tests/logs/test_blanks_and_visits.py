@@ -39,6 +39,22 @@ def test_a_table_with_no_sign_of_episodes_suggests_one_step():
         tdformer.load(ROWS, one_step=True, episode="episode")
 
 
+def test_a_word_in_place_of_a_reading_gets_a_remedy_that_suits_one_run(tmp_path):
+    readings = [f"{x:.2f}" for x in np.linspace(50, 60, 40)]
+    path = tmp_path / "export.csv"
+
+    def write(third):
+        cells = [*readings[:2], third, *readings[3:]]
+        path.write_text("temp,reward\n" + "".join(f"{x},1\n" for x in cells), encoding="utf-8")
+
+    write("Bad Input")
+    with pytest.raises(tdformer.InputError, match=r"row 3 .* empty the cell and give missing="):
+        tdformer.load(path, state="temp")
+    write("")
+    log = tdformer.load(path, state="temp", missing="carry")
+    assert log.observations[2].tolist() == [float(readings[1]), 1]
+
+
 def with_blanks():
     table = ROWS.assign(obs_2=np.where(TABLE.obs_0 > 0.5, "late", "early"))
     blank = np.random.default_rng(1).random((len(table), 2)) < 0.15

@@ -346,14 +346,16 @@ class Columns:
         entry = f", entry {index[1]}," if len(index) > 1 else ""
         found = "empty or NaN" if str(cell) in ("", "nan") else quoted(cell)
         others = f", one of {bad.sum():,} bad cells" if bad.sum() > 1 else ""
-        carry = (
-            ". missing='carry' (--missing carry) takes the episode's last known value" * of_state
-        )
-        skip = f". {option('skip_incomplete')} leaves out episodes with empty cells"
+        carry = "missing='carry' (--missing carry)"
+        remedy = f"Put {expected} there, or remove that episode"
+        if str(cell) in _EMPTY:
+            if of_state:
+                remedy += f". {carry} takes the episode's last known value"
+            remedy += f". {option('skip_incomplete')} leaves out episodes with empty cells"
+        elif of_state:  # historians write such words as "Bad Input", and have only one episode
+            remedy += f". If the reading is missing, empty the cell and give {carry}"
         self.refuse(
-            f"column {quoted(name)}{entry} is {found} in {self.row(index[0])}{others}",
-            f"Put {expected} there, or remove that episode"
-            + (carry + skip) * (str(cell) in _EMPTY),
+            f"column {quoted(name)}{entry} is {found} in {self.row(index[0])}{others}", remedy
         )
 
     def _decimal_mark(self, name: str, cells: list[str]) -> str:
