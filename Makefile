@@ -4,7 +4,7 @@ PEERS := .venv-peers/bin/python
 RESULTS := benchmarks/results
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo demo-plant test test-lowest test-peers package benchmarks
+.PHONY: demo demo-plant test test-types test-code test-lowest test-peers package benchmarks
 
 demo: .venv/installed
 	$(BIN)/tdformer demo
@@ -15,9 +15,15 @@ demo-plant: .venv/installed
 test: .venv/installed
 	$(BIN)/ruff check src tests benchmarks examples
 	$(BIN)/ruff format --check src tests benchmarks examples
+	$(MAKE) --no-print-directory --jobs=2 test-types test-code
+
+test-types: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadgroup
+
+# A file goes whole to one worker, so that its tests can share a fit.
+test-code: .venv/installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 
 # With the lowest version that pyproject.toml allows of each dependency, but those in KEEP.
 test-lowest:

@@ -22,35 +22,41 @@ def example(monkeypatch):
     return run
 
 
+@pytest.mark.usefixtures("least_work")
 def test_choosing_a_checkpoint(example):
     ranking = example("choose_checkpoint", 800)["ranking"]
     assert len(ranking.results) == 5
     assert all(result.interval for result in ranking.results.values())
 
 
+@pytest.mark.usefixtures("least_work")
 def test_scores_during_training_reach_the_logger(example, capsys):
-    results = example("score_during_training", 402)["scorer"].results
+    results = example("score_during_training", 201)["scorer"].results
     assert [x.interval[0] < x.value < 0 for x in results.values()] == [True] * 3
     assert capsys.readouterr().out.count("offline/") == 3
 
 
+@pytest.mark.usefixtures("modest_work")
 def test_the_treatment_rule_helps_those_without_diabetes_and_harms_the_others(example):
     segments = example("treatment_rule", 500)["ranking"].segments
     gains = {name: part.difference("high if severe").value for name, part in segments.items()}
     assert gains["diabetes is no"] > 0 > gains["diabetes is yes"]
 
 
+@pytest.mark.usefixtures("modest_work")
 def test_weighted_imitation_earns_more(example):
     found = example("weighted_imitation", 100)
     assert found["weighted"] > found["plain"] + 0.5
 
 
+@pytest.mark.usefixtures("modest_work")
 def test_the_plant_demo_chooses_gains_that_are_truly_good(example):
     ranking, truths = example("plant", 0)["main"](3000)
     assert truths[ranking.best] < 1.05 * min(truths.values()) < truths["logged"]
     assert max(truths.values()) > 2 * truths["logged"]
 
 
+@pytest.mark.usefixtures("modest_work")
 def test_the_pid_example_truly_cuts_the_error_within_its_limit(example):
     script = example("pid", 0)
     script["RANGES"].update(ti=(110, 110), td=(20, 20))  # one parameter is quicker to search

@@ -87,11 +87,13 @@ def test_a_file_goes_through_just_the_migrations_after_its_version(tmp_path):
         assert Format("thing", "", tuple(steps)).read(tmp_path / "file")[0]["through"] == expected
 
 
+@pytest.mark.usefixtures("modest_work")
 def test_a_stored_evaluator_opens_answers_and_takes_new_episodes():
     fitted = tdformer.load_evaluator(STORED / "evaluator-v1.safetensors")
     fresh = tdformer.evaluate(steering(True, 10, 4), 0.9, policy=sign, quick=True)
     result = fitted.evaluate(sign)
-    assert (result.episodes, holds(result, fresh.value)) == (10, True)
+    widest = 1.5 * np.ptp(fresh.interval)
+    assert (result.episodes, holds(result, fresh.value, widest)) == (10, True)
     assert fitted.update(steering(True, 2, 4, seed=1)).evaluate().episodes == 12
 
 

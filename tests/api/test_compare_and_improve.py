@@ -10,7 +10,7 @@ import pytest
 import tdformer
 from tdformer import InputError
 from tdformer.evaluation.infer.conditions import rule
-from tests.helpers.checks import codes
+from tests.helpers.checks import codes, holds, textbook_width
 from tests.helpers.decisions import (
     GAMMA,
     MOVES,
@@ -21,7 +21,7 @@ from tests.helpers.decisions import (
     steering,
     table_log,
 )
-from tests.helpers.tuned import FEW_CENTRES, Tuned
+from tests.helpers.tuned import BRIEF_TRAINING, MODEST
 
 STATES = np.arange(5)
 
@@ -56,6 +56,7 @@ def test_segments_have_the_values_of_their_own_start_states():
         for name, chances in (("best", np.eye(3)[actions]), ("logged", np.full((5, 3), 1 / 3))):
             low, high = found[site].results[name].interval
             assert low - 0.02 <= (chances * exact_q(chances))[state].sum() <= high + 0.02
+            assert high - low < 2 * textbook_width(PAY.std() / np.sqrt(1 - GAMMA**2), 29)
     assert found["north"].results["best"].episodes == 29
     assert "few_episodes" in codes(found["rare"].results["logged"])
 
@@ -69,9 +70,9 @@ def test_a_numeric_state_column_is_split_into_quartiles():
 def test_improve_finds_the_optimal_table_and_its_gain_comes_from_the_other_half():
     found = tdformer.improve(table_log(episodes=200), GAMMA)
     assert found.policy(STATES).tolist() == best_actions().tolist()
-    gain = np.diff([(p * exact_q(p))[:2].sum() / 2 for p in (1 / 3, np.eye(3)[best_actions()])])
+    (gain,) = np.diff([(p * exact_q(p))[:2].sum() / 2 for p in (1 / 3, np.eye(3)[best_actions()])])
     assert found.better
-    assert found.interval[0] <= gain <= found.interval[1]
+    assert holds(found, gain, widest=gain / 4)
     assert found.comparison.results["improved"].episodes == 100
 
 
@@ -112,7 +113,8 @@ def test_a_mask_is_honoured_in_every_form_and_after_loading(tmp_path):
 @pytest.mark.parametrize("discrete", [True, False])
 def test_the_improved_policy_earns_more_in_simulation_with_logged_actions(discrete, tmp_path):
     log, rng = steering(discrete), np.random.default_rng(2)
-    found, starts = Tuned(**FEW_CENTRES, policy_updates=30).improve(log, GAMMA), log["state"][::100]
+    found = MODEST.but(**BRIEF_TRAINING, policy_updates=30).improve(log, GAMMA)
+    starts = log["state"][::100]
     found.policy.save(tmp_path / "policy")
     policy, states = tdformer.load_policy(tmp_path / "policy"), np.linspace(-2, 2, 9)[:, None]
     assert np.array_equal(policy(states), found.policy(states))

@@ -16,10 +16,10 @@ from benchmarks.cases import ALWAYS
 from tdformer import InputError
 from tdformer.networks.training import Trainer
 from tdformer.world.learned.material import Material
-from tests.helpers.checks import holds
-from tests.helpers.decisions import steering, table_log
+from tests.helpers.checks import codes, holds, textbook_width
+from tests.helpers.decisions import damped_width, steering, table_log
 from tests.helpers.processes import autoregression
-from tests.helpers.tuned import FEW_CENTRES, Tuned, in_pieces_of
+from tests.helpers.tuned import LEAST, MODEST, Tuned, in_pieces_of
 
 GAMMA = 0.9
 
@@ -62,12 +62,12 @@ def steps_trained(monkeypatch):
     return found
 
 
-@pytest.fixture(scope="module")
-def fitted():
+@pytest.fixture
+def fitted(least_work):
     return tdformer.fit(steering(False, 40), GAMMA, quick=True)
 
 
-@pytest.mark.xdist_group("fitted")
+@pytest.mark.usefixtures("separate_rollouts")
 def test_it_answers_exactly_as_the_functions_do_and_trains_nothing_more(fitted, steps_trained):
     policies, starts = {"damping": damping, "drifting": drifting}, [[0.5], [-1.0]]
     asked = {"confidence": 0.8, "start_states": starts, "estimator": "td"}
@@ -83,7 +83,6 @@ def test_it_answers_exactly_as_the_functions_do_and_trains_nothing_more(fitted, 
     assert fitted.evaluate(damping).to_dict() == ours[1].results["damping"].to_dict()
 
 
-@pytest.mark.xdist_group("fitted")
 def test_a_stored_one_answers_the_same_with_no_training(fitted, steps_trained, tmp_path):
     fitted.save(tmp_path / "fit")
     tdformer.load_evaluator(tmp_path / "fit").save(tmp_path / "again")
@@ -99,7 +98,6 @@ def test_a_stored_one_answers_the_same_with_no_training(fitted, steps_trained, t
         tdformer.load_result(tmp_path / "fit")
 
 
-@pytest.mark.xdist_group("fitted")
 def test_threads_get_the_answers_of_one_thread(fitted):
     policies = [damping, drifting, None, damping]
     with ThreadPoolExecutor(4) as pool:
@@ -107,6 +105,7 @@ def test_threads_get_the_answers_of_one_thread(fitted):
     assert [x.to_dict() for x in together] == [fitted.evaluate(x).to_dict() for x in policies]
 
 
+@pytest.mark.usefixtures("modest_work")
 def test_an_update_trains_on_briefly_and_leaves_the_first_as_it_was(steps_trained, tmp_path):
     with pytest.MonkeyPatch.context() as patch:  # only networks have weights to train on from
         patch.setattr(Material, "suits_closed_form", lambda *_: False)
@@ -137,10 +136,10 @@ def test_episodes_of_another_kind_are_learned_in_full(steps_trained):
         reward = np.sin(2 * gain * state[:, 0]) + action[:, 0] + rng.normal(0, 0.01 + gain, count)
         return tdformer.load({"state": state, "action": action, "reward": reward}, one_step=True)
 
-    first = Tuned(**FEW_CENTRES).fit(log(0, 600, 0), 1)
+    first = MODEST.but(short_training=1000).fit(log(0, 600, 0), 1)
     steps_trained.clear()
     first.update(log(1, 100, 1))
-    assert [steps for name, steps in steps_trained if name == "last rewards"] == [86, 600]
+    assert [steps for name, steps in steps_trained if name == "last rewards"] == [29, 200]
 
 
 def test_an_updated_table_matches_columns_by_name_and_takes_new_labels(tmp_path):
@@ -181,15 +180,17 @@ def test_an_improved_policy_reads_another_logs_columns_by_name_or_is_refused():
         return tdformer.fit(tdformer.load(frame, state=state, terminated="terminated"), 1)
 
     usual, turned = (fit(*x).evaluate(policy) for x in (("plan", "visit"), ("visit", "plan")))
-    assert (holds(usual, 2), turned.value) == (True, pytest.approx(usual.value))
+    assert holds(usual, 2, widest=1.5 * textbook_width(2, 150))  # an episode earns 0 or 4
+    assert turned.value == pytest.approx(usual.value)
     with pytest.raises(InputError, match="plan"):
         fit("site", "visit").evaluate(policy)
 
 
 def test_the_same_episodes_again_are_warned_of():
     log = autoregression(30)
-    twice = Tuned(**FEW_CENTRES).fit(log, GAMMA).update(log)
-    assert twice.evaluate().status == "doubtful"
+    twice = MODEST.fit(log, GAMMA).update(log)
+    result = twice.evaluate()
+    assert (result.status, codes(result)) == ("doubtful", ["repeated_episodes"])
 
 
 def test_a_streamed_log_is_stored_and_updated_whole(tmp_path):
@@ -209,11 +210,12 @@ def test_a_streamed_log_is_stored_and_updated_whole(tmp_path):
         streamed.save(tmp_path / "log.parquet")
 
 
+@pytest.mark.usefixtures("least_work")
 def test_a_result_does_not_keep_its_fit_alive_and_nor_does_a_cycle():
     gc.collect()
     gc.disable()
     try:
-        fitted = Tuned(**FEW_CENTRES).fit(steering(False, 15), GAMMA)
+        fitted = LEAST.fit(steering(False, 15), GAMMA)
         found = fitted.compare({"damping": damping})
         fit = fitted._fits[True]
         parts = [weakref.ref(x) for x in (fit.parts, fit.log.sample, fit.process.model)]
@@ -232,12 +234,14 @@ def test_a_large_logs_two_members_are_checked_on_rows_that_one_has_not_seen(monk
         small.setattr("tdformer.world.learned.neural.WIDE_FROM", 0)
         small.setattr("tdformer.world.learned.neural.WIDTH", 32)
         small.setattr(Material, "suits_closed_form", lambda *_: False)
-        fitted = Tuned(**FEW_CENTRES, pool_rows=1000, checked_rows=600).fit(log, GAMMA)
+        tuned = MODEST.but(training=(600, 600), pool_rows=1000, checked_rows=600)
+        fitted = tuned.fit(log, GAMMA)
     fit, result = fitted._fits[True], fitted.evaluate(damping)
     sample = fit.process.checked_sample
     assert (fit.process.model.members, sample.fold_edges[2]) == (2, len(sample))
-    usual = Tuned(**FEW_CENTRES).evaluate(log, GAMMA, policy=damping)
-    assert (result.estimator, result.status, holds(result, usual.value)) == ("model", "ok", True)
+    usual = MODEST.evaluate(log, GAMMA, policy=damping)
+    assert (result.estimator, result.status) == ("model", "ok")
+    assert holds(result, usual.value, widest=2 * damped_width(log["state"][::25]))
 
 
 def test_saving_a_result_fits_no_advantages_and_they_are_the_same_afterwards(tmp_path):
@@ -275,7 +279,7 @@ def test_commands_take_the_file_in_place_of_a_log(run):
 
 
 def test_a_log_without_actions_is_fitted_for_its_own_policy():
-    fitted = Tuned(**FEW_CENTRES).fit(autoregression(10), GAMMA)
+    fitted = MODEST.fit(autoregression(10), GAMMA)
     assert fitted.evaluate().status == "ok"
     with pytest.raises(InputError, match="no actions"):
         fitted.evaluate(ALWAYS)

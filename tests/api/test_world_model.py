@@ -239,6 +239,7 @@ def test_a_comparison_keeps_its_rollouts_beside_the_log(evaluator, tmp_path, mon
     assert f"level{evaluator.model.backtest().errors[-1, 0]:.3g}" in page.text
 
 
+@pytest.mark.usefixtures("least_work")
 def test_pages_of_paths_and_backtests_show_names_as_text(tmp_path):
     table = plant(400, seed=0).rename(columns={"level": HOSTILE})
     table.to_csv(source := tmp_path / "log.csv", index=False)

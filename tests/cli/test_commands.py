@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 import tdformer
+from tests.helpers.checks import textbook_width
 from tests.helpers.processes import SHARED_LOGS, needs_shared_logs, walk
 from tests.helpers.surface import paths
 from tests.test_released import lost_keys
@@ -89,8 +90,13 @@ def test_column_names_cannot_control_the_terminal(run):
     assert "\x1b" not in done.err + done.out
 
 
-def test_help_does_not_import_torch():
-    command = [sys.executable, "-X", "importtime", "-m", "tdformer", "evaluate", "--help"]
+@pytest.mark.parametrize(
+    "program",
+    [["-m", "tdformer"], [Path(sys.executable).with_name("tdformer")]],
+    ids=["-m", "script"],
+)
+def test_help_does_not_import_torch(program):
+    command = [sys.executable, "-X", "importtime", *program, "evaluate", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "gamma" in done.stdout
     assert "typer" in done.stderr
@@ -103,22 +109,26 @@ def test_the_demo_brackets_the_simulated_truth(run):
     assert answer["status"] == "ok"
     assert answer["interval"][0] < answer["truth"] < answer["interval"][1]
     assert answer["comparison"]["best"] == max(answer["truths"], key=answer["truths"].get)
+    spread = np.ptp(list(answer["truths"].values()))
     for name, result in answer["comparison"]["results"].items():
-        assert result["interval"][0] < answer["truths"][name] < result["interval"][1]
+        low, high = result["interval"]
+        assert low < answer["truths"][name] < high < low + spread / 3
 
 
 @needs_shared_logs
 @pytest.mark.parametrize(
-    ("file", "flags", "episodes", "logged"),
+    ("file", "flags", "episodes", "logged", "spread"),
     [
-        ("d3rlpy_v1_cartpole/cartpole_random_v1.1.0.h5", [], 4512, 19.45),
-        ("deepracer/22-iteration.csv", ["--state", "X,Y,yaw,progress"], 20, 51.44),
+        ("d3rlpy_v1_cartpole/cartpole_random_v1.1.0.h5", [], 4512, 19.45, 8.6),
+        ("deepracer/22-iteration.csv", ["--state", "X,Y,yaw,progress"], 20, 51.44, 13.3),
     ],
 )
-def test_public_logs(run, file, flags, episodes, logged):
+@pytest.mark.usefixtures("modest_work")
+def test_public_logs(run, file, flags, episodes, logged, spread):
     done = run("evaluate", SHARED_LOGS / file, "--gamma", 0.99, "--json", *flags)
     answer = json.loads(done.out)
     assert (done.status, answer["episodes"]) == (0, episodes)
     assert answer["logged_return"] == pytest.approx(logged, abs=0.005)
     assert answer["value"] == pytest.approx(logged, rel=0.02)
-    assert answer["interval"][0] < logged < answer["interval"][1]
+    low, high = answer["interval"]
+    assert low < logged < high < low + 1.5 * textbook_width(spread, episodes)

@@ -130,6 +130,7 @@ def test_a_saved_agent_goes_on_exactly_as_the_original(make, tmp_path):
     assert np.array_equal(again(states := agent.log.observations), agent(states))
 
 
+@pytest.mark.usefixtures("least_work")
 def test_it_starts_from_a_log_and_compare_takes_it_as_a_policy():
     log = tdformer.tasks.collect(Slider, episodes=40, workers=1).log
     agent = agent_for(env := Slider(), gamma=0.9, log=log)

@@ -10,8 +10,7 @@ from typer.testing import CliRunner
 import tdformer
 from tdformer import InputError
 from tdformer.cli import app
-
-pytestmark = pytest.mark.xdist_group("deploying")
+from tests.helpers.checks import holds, textbook_width
 
 
 def one_step(reward, action, count=600):
@@ -25,6 +24,7 @@ def as_tensor(rows):
     return torch.tensor(np.column_stack([rows.x, rows.kind == "b"]), dtype=torch.float32)
 
 
+@pytest.mark.usefixtures("modest_work")
 def test_the_onnx_file_the_module_and_the_saved_policy_give_the_same_actions(tmp_path):
     def reward(rows):
         return -((rows.action - rows.x / 2 - (rows.kind == "b")) ** 2)
@@ -59,10 +59,11 @@ def test_a_tables_module_takes_a_mask_and_can_be_exported():
         masked(states)
 
 
+@pytest.mark.usefixtures("least_work")
 def test_where_no_action_matters_it_says_not_to_deploy():
     rows = one_step(
         lambda rows: rows.x + np.sin(rows.index), lambda rng, n: rng.integers(2, size=n)
     )
     found = tdformer.improve(tdformer.load(rows, state=["x", "kind"], one_step=True), 1)
-    assert found.interval[0] < 0 < found.interval[1]
+    assert holds(found, 0, widest=1.5 * textbook_width(rows.reward.std(), len(rows) / 2))
     assert "do not deploy" in str(found)

@@ -14,8 +14,6 @@ from tdformer.control.improving.unsureness import Unsureness
 from tests.helpers.decisions import GAMMA, steered_value, steering
 from tests.helpers.tuned import BRIEF_TRAINING, FEW_CENTRES, Tuned
 
-pytestmark = pytest.mark.xdist_group("through the model")
-
 
 @pytest.fixture(scope="module")
 def fit():

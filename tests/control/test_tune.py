@@ -8,14 +8,13 @@ import pytest
 
 import tdformer
 from tdformer.control.tuning.family import Range
+from tests.helpers.checks import holds
 from tests.helpers.decisions import MOVES, PAY, exact_q, table_log
-from tests.helpers.tuned import BRIEF_TRAINING, FEW_CENTRES, Tuned
+from tests.helpers.tuned import BRIEF_TRAINING, MODEST
 from tests.plants.simulators import GAMMA, Loop, Room, historian, logged, proportional, true_value
 
-pytestmark = pytest.mark.xdist_group("tune")
-
 PLANT = Loop(delay=2)
-SMALL = Tuned(**BRIEF_TRAINING, **FEW_CENTRES, trial_runs=48, logged_starts=200, last_discount=0.05)
+SMALL = MODEST.but(**BRIEF_TRAINING, trial_runs=48, logged_starts=200, last_discount=0.05)
 GAINS = {"gain": (0.1, 8)}
 
 
@@ -55,7 +54,7 @@ def test_it_finds_nearly_the_best_gain_and_the_interval_holds_the_truth(record, 
     assert max(costs) > 3 * logged_cost  # the range holds unstable loops
     assert gain > 0.9 * (logged_cost - min(costs))
     assert found.better
-    assert found.interval[0] < gain < found.interval[1]
+    assert holds(found, gain, widest=0.75 * gain)
     assert str(found).startswith(f"gain={found.parameters['gain']}\n")
 
 
@@ -211,6 +210,7 @@ def test_a_range_is_searched_by_ratios_only_if_it_is_positive_and_wide(ends, mid
     assert [Range(*ends).at(share) for share in (-0.1, 0.5, 1.1)] == [ends[0], middle, ends[1]]
 
 
+@pytest.mark.usefixtures("modest_work")
 def test_the_command_prints_json_and_draws_a_report(run, record):
     record[["pv", "sp", "valve"]][:1200].to_csv("log.csv", index=False)
     Path("laws.py").write_text(

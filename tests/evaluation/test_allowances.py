@@ -11,27 +11,25 @@ from benchmarks.families import TUNING, constant, table
 from tests.helpers.checks import codes, holds
 from tests.helpers.decisions import table_log
 from tests.helpers.processes import autoregression
-from tests.helpers.tuned import FEW_CENTRES, Tuned, in_pieces_of
-
-QUICK = Tuned(**FEW_CENTRES)
+from tests.helpers.tuned import MODEST, in_pieces_of
 
 
 def answer(name, seed=0, **options):
     case = TUNING[name](np.random.default_rng(seed))
     case.log.pop("propensity", None)
-    return QUICK.evaluate(case.log, case.gamma, policy=case.policy, **options), case.truth
+    return MODEST.evaluate(case.log, case.gamma, policy=case.policy, **options), case.truth
 
 
 @pytest.mark.parametrize("estimator", ["td", "model"])
 def test_a_reward_that_peaks_at_the_policys_action_is_not_smoothed_away(estimator):
     result, truth = answer("peaked reward", estimator=estimator)
-    assert holds(result, truth)
+    assert holds(result, truth, widest=0.75 * (truth - 4))
     assert result.value > 8  # the logging policy earns 4
 
 
 def test_a_reward_that_comes_to_a_point_there_is_within_the_models_interval():
     result, truth = answer("pointed reward", estimator="model")
-    assert holds(result, truth)
+    assert holds(result, truth, widest=1.5 * 0.64)
     assert result.interval[0] > -0.45  # the logging policy earns -0.64
 
 
@@ -44,12 +42,15 @@ def test_rare_clicks_do_not_shrink_toward_the_logging_policy():
     assert (result.status, result.coverage > 0.97) == ("ok", True)
 
 
-@pytest.mark.parametrize("name", ["rare action", "rare termination"])
-def test_an_event_that_the_log_happens_to_lack_is_allowed_for(name):
+@pytest.mark.parametrize(
+    ("name", "widest"), [("rare action", 3 * 0.6), ("rare termination", 1.2 * 500)]
+)
+def test_an_event_that_the_log_happens_to_lack_is_allowed_for(name, widest):
+    """By the rule of three, the unseen events could be worth 0.6 and 500."""
     answers = [answer(name, seed) for seed in range(25)]
     lacking = [(x, truth) for x, truth in answers if x.value == 0 or x.value > 990]
     assert len(lacking) >= 4
-    assert all(holds(*each) or "zero_rewards" in codes(each[0]) for each in lacking)
+    assert all(holds(*each, widest) or "zero_rewards" in codes(each[0]) for each in lacking)
 
 
 def test_the_allowance_is_the_rule_of_three():
@@ -94,7 +95,7 @@ def spoiled(kind):
 @pytest.mark.parametrize("kind", ["outlier", "code", "income"])
 def test_a_dirty_column_does_not_flatten_the_values_even_once_stored(kind, tmp_path):
     log, queries = spoiled(kind)
-    result = QUICK.evaluate(log, 1)
+    result = MODEST.evaluate(log, 1)
     result.save(tmp_path / "result")
     for each in (result, tdformer.load_result(tmp_path / "result").update(log | {"y": -log["y"]})):
         assert each.predict(queries) == pytest.approx(np.tanh(np.linspace(-3, 3, 7)), abs=0.2)
@@ -111,19 +112,19 @@ def test_a_note_names_the_suspicious_cell(kind, cell):
 
 def test_the_model_sees_past_a_skewed_column():
     result, truth = answer("skewed column", estimator="model")
-    assert holds(result, truth)
+    assert holds(result, truth, widest=truth / 4)
     assert result.interval[0] > 0.7 * truth
 
 
 def test_predict_warns_of_states_far_from_the_log_and_of_no_others():
     log = autoregression(30, 20)
-    result = QUICK.evaluate(log, 0.9)
+    result = MODEST.evaluate(log, 0.9)
     result.predict(autoregression(30, 20, seed=1)["observations"])  # a warning would be an error
     with pytest.warns(UserWarning, match="1 of 2 states .* index 1.* far from it"):
         result.predict([[0, 0], [50, 50]])
 
 
-@pytest.mark.parametrize("tuned", [QUICK, Tuned(**FEW_CENTRES, sizes=in_pieces_of(256))])
+@pytest.mark.parametrize("tuned", [MODEST, MODEST.but(sizes=in_pieces_of(256))])
 @pytest.mark.parametrize("log", [autoregression(40, 30), table_log(0, 40, 30)])
 def test_copied_episodes_are_warned_of(log, tuned):
     assert "repeated_episodes" not in codes(tuned.evaluate(log, 0.9))

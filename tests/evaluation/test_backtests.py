@@ -1,6 +1,7 @@
 """A model is held to the log's own episodes, which answer for the policy that made them."""
 
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,10 +12,10 @@ from tdformer.evaluation.imagining.drift import share_beyond
 from tdformer.world.learned.fitting import Fitting
 from tdformer.world.learned.model import LearnedModel
 from tests.helpers.checks import codes
-from tests.helpers.tuned import FEW_CENTRES, Tuned
+from tests.helpers.tuned import MODEST
 
 GAMMA, STEPS = 0.9, 40
-TUNED = Tuned(**FEW_CENTRES, training=(500, 500), short_training=500, rollout_work=0)
+TUNED = MODEST.but(training=(500, 500), short_training=500, rollout_work=0)
 
 
 def steering_to(goal, gain=0.5):
@@ -58,10 +59,16 @@ def log_of(policies, count=40):
     return table, returns_of(states)
 
 
+def fit_to(table):
+    """No formula gives a sine, and the search for one would take most of the time."""
+    with mock.patch("tdformer.world.learned.material.recovered", return_value=None):
+        return TUNED.fit(table, GAMMA)
+
+
 @pytest.fixture(scope="module")
 def mixed():
     table, returns = log_of([steering_to(1.0), steering_to(-2.0)])
-    return TUNED.fit(table, GAMMA), returns
+    return fit_to(table), returns
 
 
 def test_a_loggers_own_episodes_are_found_among_others(mixed):
@@ -111,7 +118,7 @@ def test_a_model_that_cannot_give_the_returns_back_is_not_believed(monkeypatch):
 
     monkeypatch.setattr(Fitting, "model", forgetful)
     monkeypatch.setattr(ForgetfulModel, "logged", table["observations"][:, 0], raising=False)
-    kept = TUNED.fit(table, GAMMA)
+    kept = fit_to(table)
 
     other = kept.evaluate(steering_to(1.2), estimator="model")
     assert "backtest_failed" in codes(other)

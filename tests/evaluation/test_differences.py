@@ -50,7 +50,7 @@ def test_a_loop_that_was_seen_once_counts_as_not_covered(step_cost):
 def test_a_loop_that_is_well_known_earns_nothing_and_its_differences_stay_in_bounds():
     found = tdformer.compare(with_a_loop(50), 1, NEVER, by="state", estimator="td")
     assert found.results["never"].value == pytest.approx(0.75 * 161 / 181, abs=0.01)
-    assert holds(found.segments["1"].results["never"], 0)
+    assert holds(found.segments["1"].results["never"], 0, widest=1)
     for part in (found, *found.segments.values()):
         assert np.abs(part.difference("never").interval).max() <= 1
 

@@ -5,10 +5,10 @@ import pandas as pd
 import pytest
 
 import tdformer
-from tests.helpers.checks import codes, holds
-from tests.helpers.tuned import FEW_CENTRES, Tuned
+from tests.helpers.checks import codes, holds, textbook_width
+from tests.helpers.tuned import MODEST
 
-BRIEF = Tuned(**FEW_CENTRES, training=(100, 100), short_training=100, rollout_work=0)
+BRIEF = MODEST.but(training=(100, 100), short_training=100, rollout_work=0)
 ARMS = {name: (lambda o, k=k: np.full(len(o), k)) for k, name in enumerate(("none", "a", "b"))}
 CHANCES = np.array([0.02, 0.04, 0.06])
 
@@ -28,14 +28,17 @@ def test_the_intervals_hold_both_readings_of_a_guessed_column():
     found = tdformer.compare(log, 1, ARMS, by="years")
     for part, rows in ((found, table), (found.segments["0"], table[table.years == 0])):
         own_means = rows.groupby("action")[["reward", "parcel"]].mean()
+        noise = 2 * textbook_width(rows[["reward", "parcel"]].std(), len(rows) / 3)
+        widest = own_means.max() - own_means.min() + noise
         for arm, name in enumerate(ARMS):
             result = part.results[name]
-            assert holds(result, own_means.reward[arm])
+            assert holds(result, own_means.reward[arm], widest.reward)
             assert holds(result, rows.reward.mean())  # if the purchase had come first
-            assert holds(result.outcomes["parcel"], own_means.parcel[arm])
-            assert holds(part.difference(name), own_means.reward[arm] - rows.reward.mean())
+            assert holds(result.outcomes["parcel"], own_means.parcel[arm], widest.parcel)
+            gain = own_means.reward[arm] - rows.reward.mean()
+            assert holds(part.difference(name), gain, widest.reward)
         assert holds(part.difference("b", "none"), own_means.reward[2] - own_means.reward[0])
-        assert holds(part.difference("b", "none"), 0)
+        assert holds(part.difference("b", "none"), 0, widest.reward)
 
 
 def test_a_guess_that_decides_one_value_marks_every_answer():
@@ -73,7 +76,8 @@ def test_a_guess_that_only_a_policy_of_the_state_shows_reaches_the_others():
     policies = {"by region": lambda o: o["region"].astype(int), "always": ARMS["a"]}
     found = tdformer.compare(tdformer.load(table, one_step=True), 1, policies)
     assert all("guessed_state" in codes(x) for x in found.results.values())
-    assert holds(found.results["by region"], bought[region == action].mean())
+    truth = bought[region == action].mean()
+    assert holds(found.results["by region"], truth, widest=2 * (truth - bought.mean()))
 
 
 def plant(delay, episodes=40, steps=25):
@@ -130,4 +134,5 @@ def test_improve_claims_no_gain_from_a_log_with_late_effects():
 def test_logged_propensities_on_whole_episodes_need_no_state():
     found = tdformer.compare(late_pay(propensity=0.5), 1, {"always": ARMS["a"]})
     result = found.results["always"]
-    assert (holds(result, 2), result.status, found.differences[0].clear) == (True, "ok", True)
+    assert holds(result, 2, widest=textbook_width(0.5**0.5, 600))  # as for the logged returns
+    assert (result.status, found.differences[0].clear) == ("ok", True)

@@ -14,15 +14,13 @@ from benchmarks.processes import Process, textbook
 from tdformer.evaluation.infer.conditions import Condition
 from tdformer.evaluation.results import comparison
 from tdformer.logs.columns.states import STEP, StateField, StateSchema
-from tests.helpers.checks import codes, holds
+from tests.helpers.checks import codes, holds, textbook_width
 from tests.helpers.decisions import steering
 from tests.helpers.processes import autoregression
-from tests.helpers.tuned import FEW_CENTRES, Tuned, in_pieces_of
-
-QUICK = Tuned(**FEW_CENTRES)
+from tests.helpers.tuned import MODEST, Tuned, in_pieces_of
 
 
-def answer(name, seed=1, tuned=QUICK):
+def answer(name, seed=1, tuned=MODEST):
     case = CASES[name](np.random.default_rng(seed))
     return tuned.evaluate(case.log, case.gamma, policy=case.policy), case.truth
 
@@ -49,22 +47,23 @@ def test_the_truth_is_in_an_interval_that_decides(name, widest):
 
 def test_a_time_limit_is_allowed_for_in_pieces_too():
     result, truth = answer("time limit", tuned=Tuned(sizes=in_pieces_of(1024), pool_rows=2000))
-    assert holds(result, truth)
+    assert holds(result, truth, widest=0.3)
     assert result.predict([0, 1]) == pytest.approx([truth] * 2, rel=0.04)
 
 
 def test_a_hazard_that_falls_with_the_step_is_not_carried_past_the_cut_off_with_confidence():
     result, truth = answer("loyalty")
-    assert ("cut_off_early" in codes(result), holds(result, truth)) == (True, True)
+    assert "cut_off_early" in codes(result)
+    assert holds(result, truth, widest=truth)
 
 
 def test_a_cusp_one_step_later_is_within_the_interval():
-    assert holds(*answer("later cusp"))
+    assert holds(*answer("later cusp"), widest=1.5 * 0.64)  # the logging policy earns −0.64
 
 
 def test_a_markov_state_is_not_given_the_step():
     log = steering(False, episodes=100, gain=-0.5)  # its rewards rise with the step
-    for result in (QUICK.evaluate(log, 0.9), QUICK.evaluate(autoregression(), 0.9)):
+    for result in (MODEST.evaluate(log, 0.9), MODEST.evaluate(autoregression(), 0.9)):
         assert not any("allows for" in note for note in result.assumptions)
 
 
@@ -77,7 +76,7 @@ def test_only_a_lasting_effect_of_the_step_casts_doubt_on_what_follows_a_cut_off
     result = tdformer.evaluate(log, 0.9)
     assert any("allows for the step" in note for note in result.assumptions)
     assert codes(result) == expected
-    assert expected or holds(result, 11)
+    assert expected or holds(result, 11, widest=2 * textbook_width(1, step.size) / (1 - 0.9))
 
 
 @pytest.mark.parametrize("hidden_effect", [0, 2])
@@ -87,9 +86,9 @@ def test_logged_densities_show_confounding_for_a_policy_that_has_none(hidden_eff
     action, density = 0.7 * hidden + slip, stats.norm.pdf(slip[..., 0])
     reward = rng.normal(action + hidden_effect * hidden, 0.3)[..., 0]
     log = table(True, state=state, action=action, reward=reward, propensity=density)
-    result = QUICK.evaluate(log, 1, policy=lambda x: 1.5 + 0 * x)
+    result = MODEST.evaluate(log, 1, policy=lambda x: 1.5 + 0 * x)
     assert codes(result) == ["propensities_disagree"] * bool(hidden_effect)
-    assert hidden_effect or holds(result, 1.5)
+    assert hidden_effect or holds(result, 1.5, widest=2 * textbook_width(reward.std(), 3000))
 
 
 def test_two_policies_that_propose_the_same_split_from_either_side_get_it_once():
@@ -120,7 +119,7 @@ def test_coin_flips_are_not_explained_by_a_kernel_that_has_seen_them():
     rng = np.random.default_rng(0)
     state = rng.normal(size=(200, 1, 384)) + rng.normal(0, 0.3, (200, 8, 384))
     reward = for_good(rng.integers(2, size=200), 8) * (steps_of((200, 8)) == 7)
-    assert QUICK.evaluate(table(True, state=state, reward=reward), 1).held_out_r2 < 0.02
+    assert MODEST.evaluate(table(True, state=state, reward=reward), 1).held_out_r2 < 0.02
 
 
 def test_a_random_policys_own_draws_are_in_the_interval():
@@ -140,7 +139,7 @@ def test_a_random_policys_own_draws_are_in_the_interval():
 @pytest.mark.parametrize("name", TRIALS)
 def test_an_ab_test_gets_about_welchs_interval(name):
     trial = TRIALS[name](np.random.default_rng(1))
-    found = QUICK.compare(trial.log, 1, {"A": NEVER, "B": ALWAYS})
+    found = MODEST.compare(trial.log, 1, {"A": NEVER, "B": ALWAYS})
     arms = (trial.returns[trial.arms == arm] for arm in (1, 0))
     low, high = stats.ttest_ind(*arms, equal_var=False).confidence_interval()
     assert [x.status for x in found.results.values()] == ["ok"] * 3
@@ -155,7 +154,7 @@ def test_a_small_change_has_a_small_interval():
     action = 1 * np.where((x > 0.5) & (x < 0.55), rng.random(x.shape) < 0.5, x < 0.5)
     log = table(True, state=x, action=action, reward=rng.normal(6 * x + action))
     rules = {"old": lambda s: 1 * (s[:, 0] < 0.5), "new": lambda s: 1 * (s[:, 0] < 0.55)}
-    gain = QUICK.compare(log, 1, rules).difference("new", "old")
+    gain = MODEST.compare(log, 1, rules).difference("new", "old")
     assert (gain.clear, holds(gain, 0.05), np.ptp(gain.interval) < 0.075) == (True, True, True)
 
 
@@ -167,7 +166,10 @@ def test_segments_by_a_column_outside_the_state_have_their_own_values(by):
     log = table(True, state=steps_of(action.shape), young=young, action=action, reward=reward)
     found = tdformer.compare(tdformer.load(log, keep=["young"]), 1, {"all": ALWAYS}, by=by)
     for part, truth in zip(found.segments.values(), (-3, 3), strict=True):
-        assert (holds(part.results["all"], truth), part.difference("all").clear) == (True, True)
+        result = part.results["all"]
+        # Half of an episode's three steps take the policy's action.
+        assert holds(result, truth, widest=2 * textbook_width(3**0.5, result.episodes / 2))
+        assert part.difference("all").clear
 
 
 def test_segments_for_two_policies_are_found_and_a_column_does_as_well_as_a_function():
@@ -184,18 +186,22 @@ def test_segments_for_two_policies_are_found_and_a_column_does_as_well_as_a_func
         "always": "rule",
         "pro only": lambda s: np.where(s["plan"] == "pro", "call", "wait"),
     }
-    found = QUICK.compare(log, 0.9, policies, by="auto").segments
+    found = MODEST.compare(log, 0.9, policies, by="auto").segments
     assert list(found)[:2] in (["plan is basic", "plan is pro"], ["plan is pro", "plan is basic"])
-    whole = QUICK.compare(log, 0.9, {"always": "rule"}, by="plan").segments["pro"].results["always"]
-    assert holds(whole, 2 * (1 - 0.9**6) / 0.1)
+    whole = (
+        MODEST.compare(log, 0.9, {"always": "rule"}, by="plan").segments["pro"].results["always"]
+    )
+    truth = 2 * (1 - 0.9**6) / 0.1
+    assert holds(whole, truth, widest=0.05 * truth)
     assert np.ptp(whole.interval) < np.ptp(found["plan is pro"].results["always"].interval)
 
 
-def test_the_generators_truth_is_what_its_own_logs_and_weights_say():
+def test_the_generators_truth_is_what_its_own_logs_and_weights_say(monkeypatch):
+    monkeypatch.setattr("benchmarks.processes._SIMULATED_STEPS", 200_000)
     inside = []
     for process in map(Process, range(40)):
-        log, policy = process.log(), process.near if process.seed % 2 else None
-        if process.steps < 9 and (found := textbook(process, log, policy)):
+        policy = process.near if process.seed % 2 else None
+        if process.steps < 9 and (found := textbook(process, process.log(), policy)):
             inside.append(abs(found.value - process.truth(policy)) < found.half_width)
     assert len(inside) >= 8
     assert sum(inside) >= len(inside) - 2

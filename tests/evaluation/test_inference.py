@@ -46,15 +46,18 @@ def test_with_nothing_else_the_interval_is_the_t_interval_of_the_units():
 
 def test_a_long_tail_stretches_its_own_side_and_improves_the_coverage():
     rng, ours, plain = np.random.default_rng(0), 0, 0
+    stretched = []
     for values in rng.lognormal(0, 1.2, (600, 60)):
         low, high = judge(Score("a", terms(values)), FACTS).interval
         usual = stats.ttest_1samp(values, 0).confidence_interval()
         assert low == pytest.approx(usual.low)
+        stretched.append((high - low) / (usual.high - usual.low))
         ours, plain = (
             ours + (low < np.exp(0.72) < high),
             plain + (usual.low < np.exp(0.72) < usual.high),
         )
     assert ours > max(plain + 15, 0.9 * 600)
+    assert np.median(stretched) < 1.5
 
 
 def test_a_difference_loses_the_noise_and_the_bias_that_both_share():

@@ -25,6 +25,7 @@ from tdformer.settings.tuning import Tuning
 from tdformer.transitions.log import Request
 from tdformer.world.base import Model, ModelState, Step
 from tdformer.world.learned.amounts import Scatter
+from tests.helpers.checks import holds
 
 GAMMA = 0.8
 EPISODES, STEPS = 100, 10
@@ -137,9 +138,8 @@ def test_the_real_transitions_correct_a_model_that_pays_too_much():
     result = evaluate_in(Known(excess=0.3), gain=0.3)
     exact = exact_value(gain=0.3)
     bias = 0.3 / (1 - GAMMA)
-    low, high = result.interval
     assert abs(result.value - exact) < bias / 4
-    assert low < exact < high
+    assert holds(result, exact, widest=2 * bias)
 
 
 def test_without_a_model_the_same_question_needs_training():

@@ -87,6 +87,7 @@ def test_a_checkpoint_s_model_reads_the_raw_log(run):
     with torch.no_grad():
         expected = model(td.Transitions(now, log["rewards"], after, 0.9), now[::8]).numpy()
     assert (answer["method"], answer["status"]) == ("softmax", "doubtful")
+    assert [x["code"] for x in answer["warnings"]] == ["not_diagonal", "method_disagrees"]
     assert answer["value"] == pytest.approx(expected.mean())
     assert tdformer.load_result("saved").predict(now[::8, :2]) == pytest.approx(expected)
 

@@ -8,8 +8,8 @@ import pytest
 
 import tdformer
 from tests.evaluation.test_outcomes import text_of
-from tests.helpers.checks import holds
-from tests.helpers.tuned import FEW_CENTRES, Tuned, in_pieces_of
+from tests.helpers.checks import holds, textbook_width
+from tests.helpers.tuned import MODEST, Tuned, in_pieces_of
 
 POLICIES = {"risky": lambda o: np.ones(len(o), int), "safe": lambda o: np.zeros(len(o), int)}
 STEPS, DANGER = 12, 9
@@ -43,6 +43,7 @@ def test_a_late_event_breaks_a_limit_that_its_discounted_sum_would_keep(chance, 
     low, high = judged["results"]["risky"]["interval"]
     assert 0 <= low <= chance <= high + 1e-9
     assert high <= 1
+    assert high - low < 2 * textbook_width(0.5, 150)
 
 
 def test_the_printout_and_the_page_say_which_figure_was_judged(tmp_path):
@@ -70,7 +71,7 @@ def test_a_kept_fit_a_streamed_log_and_segments_judge_the_same_chance(tmp_path):
     in_pieces = Tuned(sizes=in_pieces_of(512, block_rows=400, text_bytes=9000))
     streamed = in_pieces.compare(tdformer.scan(path, **options), 0.7, POLICIES, **asked)
     for found in (direct, streamed):
-        assert holds(found._judged("risky", "crash"), 0.5)
+        assert holds(found._judged("risky", "crash"), 0.5, widest=1.5 * textbook_width(0.5, 300))
         assert {name: x.best for name, x in found.segments.items()} == {"0": "risky", "1": "safe"}
 
 
@@ -108,7 +109,7 @@ def test_an_event_that_ends_episodes_of_measured_states_is_judged_by_its_chance(
             rows.append((x, action, action, crash, ends))
             x += rng.normal(1, 0.1)
     table = pd.DataFrame(rows, columns=["state", "action", "reward", "crash", "terminated"])
-    brief = Tuned(**FEW_CENTRES, short_training=100)
+    brief = MODEST.but(short_training=100)
     found = brief.compare(table, 0.6, POLICIES, limits={"crash": 0.4}, estimator="td")
     assert found.results["risky"].outcomes["crash"].interval[1] < 0.4
     assert (rulings(found)["risky"], found.best) == ("broken", "safe")

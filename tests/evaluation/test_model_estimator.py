@@ -12,20 +12,20 @@ import tdformer
 from benchmarks.snapshots import Greedy, networks
 from tdformer import InputError
 from tests.helpers.checks import codes, holds
-from tests.helpers.decisions import GAMMA, exact_q, steered_value, steering, table_log
+from tests.helpers.decisions import GAMMA, damped_width, exact_q, steered_value, steering, table_log
 from tests.helpers.processes import SHARED_LOGS
-from tests.helpers.tuned import FEW_CENTRES, Tuned, in_pieces_of
+from tests.helpers.tuned import LEAST, MODEST, in_pieces_of
 
 CASES = SHARED_LOGS.parent / "cases"
-QUICK = Tuned(**FEW_CENTRES)
+SHORT_TRAINING = MODEST.but(training=(1000, 1000))
 
 
 def damping(x):
     return -0.5 * x[:, :1]
 
 
-def modelled(log, gamma, policy, **options):
-    result = QUICK.evaluate(log, gamma, policy=policy, estimator="model", **options)
+def modelled(log, gamma, policy, tuned=MODEST, **options):
+    result = tuned.evaluate(log, gamma, policy=policy, estimator="model", **options)
     assert result.estimator == "model"
     return result
 
@@ -62,11 +62,11 @@ def test_noise_that_depends_on_the_action_is_modelled():
 
     log = episodes_of(step, np.zeros((200, 1)), 25)
     policies = {"calm": lambda x: np.zeros(len(x), int), "wild": lambda x: np.ones(len(x), int)}
-    found = QUICK.compare(log, GAMMA, policies, estimator="model").results
+    found = MODEST.compare(log, GAMMA, policies, estimator="model").results
     for name, deviation in (("calm", 0.3), ("wild", 1)):
         truth = -(deviation**2) * GAMMA / (1 - GAMMA) / (1 - 0.36 * GAMMA)
         assert found[name].value == pytest.approx(truth, rel=0.1)
-        assert holds(found[name], truth)
+        assert holds(found[name], truth, widest=abs(truth) / 2)
 
 
 def test_labels_constants_and_terminations_by_chance():
@@ -82,11 +82,13 @@ def test_labels_constants_and_terminations_by_chance():
     def policy(states):
         return actions[names.searchsorted(states[:, 0].astype(str))]
 
-    result = modelled(tdformer.load(frame, state=["room", "noise", "site", "one"]), GAMMA, policy)
+    result = modelled(
+        tdformer.load(frame, state=["room", "noise", "site", "one"]), GAMMA, policy, SHORT_TRAINING
+    )
     q = exact_q(np.eye(3)[actions], GAMMA * np.array([[[1]], [[1]], [[1]], [[0.8]], [[1]]]))
     truth = q[[0, 1], actions[:2]].mean()
     assert (result.status, result.value) == ("ok", pytest.approx(truth, rel=0.05))
-    assert holds(result, truth)
+    assert holds(result, truth, widest=0.1 * truth)
 
 
 @pytest.mark.parametrize("kind", ["embedding", "noise"])
@@ -98,9 +100,11 @@ def test_hundreds_of_columns(kind):
         wide[key] = np.c_[
             log[key], noise[:, steps].reshape(-1, 199) if kind == "noise" else embedded
         ]
-    result, truth = modelled(log | wide, GAMMA, damping), steered_value(damping, log["state"][::25])
+    result = modelled(log | wide, GAMMA, damping, SHORT_TRAINING)
+    starts = log["state"][::25]
+    truth = steered_value(damping, starts)
     assert result.value == pytest.approx(truth, rel=0.08)
-    assert holds(result, truth)
+    assert holds(result, truth, widest=2 * damped_width(starts))
 
 
 def springs(act, steps, episodes=100):
@@ -120,9 +124,9 @@ def test_history_makes_a_hidden_velocity_visible():
     log = springs(lambda x, rng: 0.7 * rng.normal(size=x.shape), 25)
     rewards = springs(lambda x, _: 0.4 * x, 80)["rewards"].reshape(100, -1)
     truth = rewards.mean(axis=0) @ GAMMA ** np.arange(80)
-    unaided = QUICK.evaluate(log, GAMMA, policy=lambda x: 0.4 * x, history=1)
+    unaided = MODEST.evaluate(log, GAMMA, policy=lambda x: 0.4 * x, history=1)
     assert "history_would_help" in codes(unaided)
-    by_lags = QUICK.evaluate(log, GAMMA, policy=lambda x: 0.4 * x)
+    by_lags = MODEST.evaluate(log, GAMMA, policy=lambda x: 0.4 * x)
     assert (by_lags.status, by_lags.value) == ("ok", pytest.approx(truth, rel=0.04))
     result = modelled(log, GAMMA, lambda x: 0.4 * x, history=2)
     assert (result.status, result.value) == ("ok", pytest.approx(truth, rel=0.04))
@@ -149,20 +153,21 @@ def test_an_action_that_acts_a_step_late_is_recalled():
 def test_a_log_in_pieces_is_sampled_for_the_model():
     log, tuned = (
         steering(False, 120),
-        Tuned(**FEW_CENTRES, sizes=in_pieces_of(512), model_rows=1000, model_leads=1000),
+        MODEST.but(sizes=in_pieces_of(512), model_rows=1000, model_leads=1000),
     )
     result = tuned.evaluate(log, GAMMA, policy=damping, estimator="model")
     assert result.value == pytest.approx(steered_value(damping, log["state"][::25]), rel=0.05)
 
 
+@pytest.mark.usefixtures("separate_rollouts")
 def test_each_estimator_s_answer_is_shown_and_compare_repeats_evaluate(tmp_path):
     log = steering(False, episodes=20)
-    both, alone = (QUICK.evaluate(log, GAMMA, policy=damping, estimator=x) for x in ("auto", "td"))
+    both, alone = (LEAST.evaluate(log, GAMMA, policy=damping, estimator=x) for x in ("auto", "td"))
     assert (list(both.estimates), list(alone.estimates)) == (["td", "model"], ["td"])
     assert both.estimates["td"].value == alone.value != both.estimates["model"].value
     assert both.estimates[both.estimator] == (both.value, both.interval)
     policies = {"other": lambda x: 0 * x, "same": damping, "column": "new"}
-    found = QUICK.compare(log | {"new": -0.5 * log["state"]}, GAMMA, policies).results
+    found = LEAST.compare(log | {"new": -0.5 * log["state"]}, GAMMA, policies).results
     assert found["same"].to_dict() == both.to_dict()
     assert list(found["column"].estimates) == list(found["logged"].estimates) == ["td"]
     both.save(tmp_path / "result")
@@ -172,7 +177,7 @@ def test_each_estimator_s_answer_is_shown_and_compare_repeats_evaluate(tmp_path)
 def test_a_policy_that_knows_only_the_logged_states_keeps_td():
     log = steering(False, episodes=20, steps=10)
     known = {x: -0.5 * x for x in np.r_[log["state"], log["next_state"]]}
-    work = partial(QUICK.evaluate, log, GAMMA, policy=lambda s: [known[x] for x in s[:, 0]])
+    work = partial(LEAST.evaluate, log, GAMMA, policy=lambda s: [known[x] for x in s[:, 0]])
     result = work()
     assert (result.value, result.estimates["model"]) == (work(estimator="td").value, (None, None))
     with pytest.raises(InputError, match=r"model imagined \(KeyError"):
@@ -183,26 +188,31 @@ def test_segments_have_their_own_rollouts():
     log = steering(False)
     starts = log["state"][::25]
     log["far"] = np.where(abs(starts) > 0.7, "yes", "no").repeat(25)
-    found = QUICK.compare(log, GAMMA, {"new": damping}, by="far", estimator="model").segments
+    found = MODEST.compare(log, GAMMA, {"new": damping}, by="far", estimator="model").segments
     for name, part in found.items():
-        truth = steered_value(damping, starts[log["far"][::25] == name])
+        own = starts[log["far"][::25] == name]
+        truth = steered_value(damping, own)
         assert part.results["new"].value == pytest.approx(truth, rel=0.1)
-        assert holds(part.results["new"], truth)
+        assert holds(part.results["new"], truth, widest=2 * damped_width(own))
 
 
-@pytest.mark.parametrize(("episodes", "steps"), [(1, 30), (2, 2), (12, 1)])
-def test_a_tiny_log_gives_no_confident_wrong_answer(episodes, steps):
+@pytest.mark.parametrize(
+    ("episodes", "steps", "code"),
+    [(1, 30, "few_episodes"), (2, 2, "few_episodes"), (12, 1, "poor_coverage")],
+)
+def test_a_tiny_log_gives_no_confident_wrong_answer(episodes, steps, code):
     log = steering(False, episodes, steps)
     result = tdformer.evaluate(log, GAMMA, policy=damping)
-    assert result.status == "doubtful"
-    assert holds(result, steered_value(damping, log["state"][::steps]))
+    assert (result.status, code in codes(result)) == ("doubtful", True)
+    worst = log["reward"].min() / (1 - GAMMA)
+    assert holds(result, steered_value(damping, log["state"][::steps]), widest=-1.01 * worst)
 
 
 def test_a_policy_that_leaves_the_log_is_doubtful_and_is_not_picked():
     log = steering(False, gain=-0.5, noise=0.3)
     log["reward"] = np.minimum(log["state"], 4) - np.maximum(log["state"] - 4, 0) ** 2
     policies = {"wild": lambda x: 3 + 0 * x, "mild": lambda x: 0.2 - 0.5 * x}
-    found = QUICK.compare(log, GAMMA, policies)
+    found = MODEST.compare(log, GAMMA, policies)
     assert {"poor_coverage", "wide_interval"} <= set(codes(found.results["wild"]))
     assert next(iter(found.results)) == "wild"
     assert found.shortlist == ["mild", "wild"]
@@ -224,20 +234,21 @@ def test_a_policy_s_own_episodes_can_contradict_the_answer(monkeypatch):
     monkeypatch.setattr(
         "tdformer.world.learned.residuals.LINK_ERRORS", np.inf
     )  # earlier actions would give it away
-    result = QUICK.evaluate(log, GAMMA, policy=lambda x: np.ones(len(x), int))
+    result = SHORT_TRAINING.evaluate(log, GAMMA, policy=lambda x: np.ones(len(x), int))
     assert result.estimates["model"].value < 8
     assert result.estimates["doubly-robust"].value == pytest.approx(9.9, abs=0.3)
     assert (result.estimator, result.value) == ("episodes", pytest.approx(10))
-    assert holds(result, 9.9)
+    assert holds(result, 9.9, widest=0.4)  # the rule of three gives 0.3
 
 
 def test_estimators_that_disagree_are_warned_of():
     log = steering(False)
     log["reward"] = log["reward"] + 1
-    hasty = Tuned(**FEW_CENTRES, last_discount=0.85)  # rollouts stop after two steps
+    hasty = MODEST.but(last_discount=0.85)  # rollouts stop after two steps
     result = hasty.evaluate(log, GAMMA, policy=damping, start_states=[[2.0]], estimator="model")
     assert "estimators_disagree" in codes(result)
-    assert all(holds(result, answer.value) for answer in result.estimates.values())
+    values = [answer.value for answer in result.estimates.values()]
+    assert all(holds(result, value, widest=1.2 * np.ptp(values)) for value in values)
 
 
 @pytest.mark.parametrize(
@@ -253,6 +264,7 @@ def test_an_estimator_that_cannot_run_is_refused(options, message):
         tdformer.evaluate(steering(False, 4, 4), GAMMA, **options)
 
 
+@pytest.mark.usefixtures("least_work")
 def test_the_commands_show_both_estimators_and_the_pick(run):
     pd.DataFrame(steering(False, 20, 10)).to_csv("log.csv", index=False)
     Path("damper.py").write_text("def act(x):\n    return -0.5 * x")

@@ -11,8 +11,8 @@ import torch
 import tdformer
 from tdformer import InputError
 from tdformer.tasks import collect
-from tests.helpers.checks import codes, holds
-from tests.helpers.decisions import GAMMA, exact_q, lookup, steered_value, steering, table_log
+from tests.helpers.checks import codes, holds, textbook_width
+from tests.helpers.decisions import GAMMA, PAY, exact_q, lookup, steered_value, steering, table_log
 from tests.helpers.processes import autoregression
 
 CHANCES = np.random.default_rng(1).dirichlet([1] * 3, 5)
@@ -35,13 +35,16 @@ def test_a_table_gives_the_exact_values_of_the_counted_process(gamma, horizon):
 def test_intervals_and_paired_intervals_cover_the_truth():
     other = 0.8 * CHANCES + 0.2 / 3
     first, second = ((p * exact_q(p)).sum(axis=1)[:2].mean() for p in (CHANCES, other))
-    alone = paired = 0
+    alone, paired = [], []
     for seed in range(60):
         policies = {"a": lookup(CHANCES), "b": lookup(other)}
         found = tdformer.compare(table_log(seed, 30, 20), GAMMA, policies)
-        alone += holds(found.results["a"], first)
-        paired += holds(found.difference("a", "b"), first - second)
-    assert min(alone, paired) >= 54
+        alone.append(found.results["a"])
+        paired.append(found.difference("a", "b"))
+    for answers, truth in ((alone, first), (paired, first - second)):
+        assert sum(holds(x, truth) for x in answers) >= 54
+        needed = textbook_width(np.std([x.value for x in answers]), 1)
+        assert np.median([np.ptp(x.interval) for x in answers]) < 2 * needed
     assert np.ptp(found.difference("a", "b").interval) < 0.5 * np.ptp(found.results["a"].interval)
 
 
@@ -103,6 +106,7 @@ def test_continuous_states_match_simulation_and_the_result_can_be_saved(
     )
 
 
+@pytest.mark.usefixtures("modest_work")
 def test_columns_give_what_the_function_gives_also_at_cut_offs():
     log = steering(discrete=False, episodes=30)
     by_function = tdformer.evaluate(log, GAMMA, policy=lambda x: -0.5 * x, estimator="td")
@@ -110,6 +114,7 @@ def test_columns_give_what_the_function_gives_also_at_cut_offs():
     assert by_column.value == pytest.approx(by_function.value, rel=0.005)
 
 
+@pytest.mark.usefixtures("modest_work")
 def test_actions_that_the_log_does_not_cover_are_warned_of_and_widen_the_interval():
     log = steering(discrete=False, episodes=30, gain=-0.5, noise=0.02)
     result = tdformer.evaluate(log, GAMMA, policy=lambda x: 0.3 * x + 0.5)
@@ -122,7 +127,8 @@ def test_actions_that_the_log_does_not_cover_are_warned_of_and_widen_the_interva
     }
     result = tdformer.evaluate(log, GAMMA, policy=lookup([0] * 5), start_states=[0])
     assert "poor_coverage" in codes(result)
-    assert holds(result, exact_q(np.eye(3)[[0] * 5])[0, 0])
+    possible = np.ptp(PAY) / (1 - GAMMA)
+    assert holds(result, exact_q(np.eye(3)[[0] * 5])[0, 0], widest=possible / 2)
 
 
 def test_an_action_that_acts_a_step_late_is_warned_of():
@@ -152,10 +158,13 @@ def test_baird_s_counterexample_with_rewards_does_not_diverge():
             for k in ("state", "next_state")
         }
         shown["next_state"][~log["truncated"]] = shown["state"][1:][~log["truncated"][:-1]]
-        result = tdformer.evaluate(log | shown, 0.99, policy=lambda s: np.ones(len(s), int))
+        result = tdformer.evaluate(
+            log | shown, 0.99, policy=lambda s: np.ones(len(s), int), estimator="td"
+        )
         assert result.value == pytest.approx(truth, rel=0.03)
 
 
+@pytest.mark.usefixtures("modest_work")
 def test_mountain_car_does_not_diverge():
     def rock(s):
         return 2 * (s[:, 1] >= 0)
@@ -166,8 +175,8 @@ def test_mountain_car_does_not_diverge():
     ).logged_return
     found = tdformer.compare(log, 0.99, {"rock": rock, "brake": lambda s: 2 - rock(s)}).results
     assert found["rock"].value == pytest.approx(truth, rel=0.1)
-    assert holds(found["rock"], truth)
-    assert found["brake"].warnings or found["brake"].value == pytest.approx(-100)
+    assert holds(found["rock"], truth, widest=(truth + 100) / 3)  # never arriving is worth −100
+    assert "poor_coverage" in codes(found["brake"]) or found["brake"].value == pytest.approx(-100)
     assert list(found) == ["rock", "logged", "brake"]
 
 
@@ -177,6 +186,7 @@ def test_a_loop_that_never_ends_at_gamma_1_gives_no_confident_number():
     assert tdformer.evaluate(log, 1, policy=lambda s: ["stay"] * len(s)).status == "failed"
 
 
+@pytest.mark.usefixtures("least_work", "separate_rollouts")
 def test_torch_and_stable_baselines_models_are_policies():
     from stable_baselines3 import PPO
 

@@ -12,9 +12,9 @@ from scipy import stats
 
 import tdformer
 from tdformer import InputError
-from tests.helpers.checks import codes, holds
+from tests.helpers.checks import codes, holds, textbook_width
 from tests.helpers.decisions import GAMMA, MOVES, PAY, exact_q, lookup, steering, table_log
-from tests.helpers.tuned import FEW_CENTRES, Tuned, in_pieces_of
+from tests.helpers.tuned import MODEST, Tuned, in_pieces_of
 from tests.report.test_page import HOSTILE, Page
 
 ARMS = {name: (lambda x, k=k: np.full(len(x), k)) for k, name in enumerate(("safe", "bold"))}
@@ -135,10 +135,10 @@ def test_the_model_gives_the_outcomes_and_the_tail_of_a_simulation():
     for step in range(40):
         paid, effort = paid - 0.8**step * x**2, effort + 0.8**step * np.mean(policy(x) ** 2)
         x = 0.8 * x + 0.5 * policy(x) + 0.1 * rng.normal(size=len(x))
-    assert holds(result.outcomes["effort"], effort)
+    assert holds(result.outcomes["effort"], effort, widest=0.75 * effort)
     assert result.outcomes["effort"].value == pytest.approx(effort, rel=0.3)
     risk, worst = result.risk(0.2), np.sort(paid)[:10_000].mean()
-    assert (risk.source, holds(risk, worst)) == ("rollouts", True)
+    assert (risk.source, holds(risk, worst, widest=0.75 * abs(worst))) == ("rollouts", True)
     assert risk.interval[1] < result.interval[0]
     crash = result.outcomes["crash"]
     assert (codes(crash), crash.interval[1] >= 1) == (["never_seen"], True)
@@ -203,7 +203,8 @@ def test_a_table_s_risk_is_that_of_the_process_played_out():
         upto = MOVES[state, choices[state]].cumsum(axis=1)[:, :-1]
         state = (upto < rng.random((len(state), 1))).sum(axis=1)
     risk = tdformer.evaluate(table_log(episodes=200), GAMMA, policy=lookup(choices)).risk()
-    assert (risk.source, holds(risk, np.sort(returns)[:4000].mean())) == ("rollouts", True)
+    assert risk.source == "rollouts"
+    assert holds(risk, np.sort(returns)[:4000].mean(), widest=returns.std())
     assert risk.quantile == pytest.approx(np.quantile(returns, 0.1), abs=0.3 * returns.std())
 
 
@@ -231,13 +232,13 @@ def test_a_saved_result_keeps_its_outcomes_and_risk_and_takes_more_episodes(make
     first, second = (
         {k: x[rows] for k, x in log.items()} for rows in (slice(half), slice(half, None))
     )
-    result = Tuned(**FEW_CENTRES).evaluate(tdformer.load(first, outcomes="twice"), 0.6)
+    result = MODEST.evaluate(tdformer.load(first, outcomes="twice"), 0.6)
     result.save(tmp_path / "result")
     loaded = tdformer.load_result(tmp_path / "result")
     assert (loaded.to_dict(), loaded.risk(0.3)) == (result.to_dict(), result.risk(0.3))
     updated, whole = (
         loaded.update(second),
-        Tuned(**FEW_CENTRES).evaluate(log | {"twice": 0 * log["cost"]}, 0.6),
+        MODEST.evaluate(log | {"twice": 0 * log["cost"]}, 0.6),
     )
     assert updated.outcomes["twice"].interval == pytest.approx(2 * np.array(updated.interval), 0.05)
     assert updated.risk(0.3).tail_mean == pytest.approx(whole.risk(0.3).tail_mean, rel=0.01)
@@ -299,7 +300,8 @@ def test_the_command_line_takes_all_of_it_from_a_log_or_a_fit(run):
     assert printed == json.loads(kept.out)
     assert (printed["best"], printed["within_limits"]) == ("safe", ["safe"])
     low, high = printed["results"]["bold"]["risk"]["interval"]
-    assert low < -normal_tail(1, 3) < high
+    # The mean of the worst tenth varies twice as much as the mean of all.
+    assert low < -normal_tail(1, 3) < high < low + 2 * textbook_width(2 * 3, 1000)
     assert "broken" in run("compare", *reading, *asked, "--report", "out.html").out
     page = Page(Path("out.html").read_text(encoding="utf-8"))
     assert (len(page.sources), name in page.text) == (4, True)

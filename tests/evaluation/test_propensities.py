@@ -13,8 +13,8 @@ import tdformer
 from benchmarks import families
 from benchmarks.families import constant, table
 from tdformer import InputError
-from tests.helpers.checks import codes, holds
-from tests.helpers.tuned import FEW_CENTRES, Tuned, in_pieces_of
+from tests.helpers.checks import codes, holds, textbook_width
+from tests.helpers.tuned import MODEST, Tuned, in_pieces_of
 
 WEIGHTED = ("importance", "doubly-robust")
 MOSTLY_ONE = partial(constant, [0.2, 0.8])
@@ -105,7 +105,7 @@ def test_weights_answer_where_they_refute_td(family):
     case = drawn(family, 1)
     result = tdformer.evaluate(case.log, case.gamma, policy=case.policy)
     assert (result.status, result.estimator in WEIGHTED) == ("ok", True)
-    assert holds(result, case.truth)
+    assert holds(result, case.truth, widest=0.6 * abs(case.truth))
     assert any("the state misses something" in note for note in result.assumptions)
 
 
@@ -118,7 +118,7 @@ def test_weights_that_are_too_rough_to_answer_still_warn_of_confounding():
     assert result.estimates["td"].value < -7
     assert (result.estimator, codes(result)[0]) == ("td", "propensities_disagree")
     assert "confounding" in result.warnings[0].message
-    assert holds(result, -5)
+    assert holds(result, -5, widest=7)  # values can range over 10
 
 
 def test_weights_over_a_long_horizon_leave_the_answer_alone_and_are_doubtful_by_themselves():
@@ -148,10 +148,10 @@ def test_a_policy_that_returns_a_distribution_is_weighted_by_its_density(bounded
         return kinds.Uniform(centre - 1, centre + 1) if bounded else kinds.Normal(centre, 0.7)
 
     before = torch.get_rng_state()
-    result = Tuned(**FEW_CENTRES).evaluate(log, 1, policy=policy, estimator="doubly-robust")
+    result = MODEST.evaluate(log, 1, policy=policy, estimator="doubly-robust")
     assert torch.equal(before, torch.get_rng_state())
     assert result.status == "ok"
-    assert holds(result, 0.7)
+    assert holds(result, 0.7, widest=3 * textbook_width(reward.std(), 1500))
     assert result.estimates["td"].value > 0.9
 
 

@@ -8,10 +8,10 @@ from scipy.special import expit
 from scipy.stats import norm
 
 import tdformer
-from tests.helpers.checks import codes, holds
-from tests.helpers.tuned import BRIEF_TRAINING, FEW_CENTRES, Tuned
+from tests.helpers.checks import codes, holds, textbook_width
+from tests.helpers.tuned import BRIEF_TRAINING, MODEST
 
-QUICK = Tuned(**FEW_CENTRES, **BRIEF_TRAINING)
+QUICK = MODEST.but(**BRIEF_TRAINING)
 ROWS = 4000
 
 
@@ -39,7 +39,8 @@ def evaluated(table, policy=always, estimator="auto", **options):
 
 
 def is_refuted(result):
-    return any("actions refute the propensities" in x.message for x in result.warnings)
+    messages = [x.message for x in result.warnings if x.code == "implausible_propensities"]
+    return any("actions refute the propensities" in message for message in messages)
 
 
 @pytest.mark.parametrize("is_table", [True, False])
@@ -72,12 +73,13 @@ def test_a_named_column_that_follows_the_action_leaves_the_truth_in_every_interv
     policies = {"always": always, "never": lambda states: 0 * always(states)}
     # Twelve intervals must all hold, hence the level.
     comparison = QUICK.compare(log, 1, policies, by="site", estimator=estimator, confidence=0.999)
+    # If `later` had come first, each would be 0.3 away, or 0.6 for the load and the difference.
     for part in [comparison, *comparison.segments.values()]:
-        assert holds(part.results["always"], 0.5)
-        assert holds(part.results["always"].outcomes["load"], 1.6)
-        assert holds(part.results["never"], 0.2)
+        assert holds(part.results["always"], 0.5, widest=2 * 0.3)
+        assert holds(part.results["always"].outcomes["load"], 1.6, widest=2 * 0.6)
+        assert holds(part.results["never"], 0.2, widest=2 * 0.3)
         difference = part.difference("always", "never")
-        assert holds(difference, 0.3)
+        assert holds(difference, 0.3, widest=2 * 0.6)
         assert not difference.clear
     warnings = comparison.results["always"].warnings
     (message,) = (x.message for x in warnings if x.code == "implausible_propensities")
@@ -96,7 +98,7 @@ def test_a_column_that_follows_a_continuous_action_leaves_the_truth_in_the_inter
 
     result = evaluated(table, policy)
     assert is_refuted(result)
-    assert holds(result, 0.5)
+    assert holds(result, 0.5, widest=2 * 0.5)  # the other reading gives 0
 
 
 def test_refuted_propensities_do_not_hide_a_guess_that_decides(rng):
@@ -123,7 +125,7 @@ def test_a_guess_is_judged_in_the_weighted_population(rng):
     result = tdformer.evaluate(tdformer.load(table, one_step=True, weight="w"), 1, policy=always)
     assert "guessed_state" in codes(result)
     assert holds(result, 0.5)
-    assert holds(result, 0.75)
+    assert holds(result, 0.75, widest=2 * (0.75 - 0.5))
 
 
 def test_the_propensities_of_another_logger_are_refuted(rng):
@@ -145,9 +147,11 @@ def test_a_slight_error_that_rewards_magnify_does_not_decide(rng):
 def test_propensities_that_know_more_than_the_state_still_cure_confounding(rng, is_table):
     state = rng.integers(-2, 3, ROWS) if is_table else rng.normal(size=ROWS)
     hidden = rng.choice([-1, 1], ROWS)
-    result = evaluated(bandit(rng, state, expit(state / 2 + hidden), hidden=hidden))
+    table = bandit(rng, state, expit(state / 2 + hidden), hidden=hidden)
+    result = evaluated(table)
     assert result.estimates["td"].value > 0
-    assert (result.status, holds(result, -0.3)) == ("ok", True)
+    assert result.status == "ok"
+    assert holds(result, -0.3, widest=2 * textbook_width(table.reward.std(), ROWS / 2))
 
 
 def test_true_propensities_hold_under_weights_censoring_and_unlogged_masks(rng):
@@ -170,7 +174,9 @@ def test_a_guessed_column_that_may_follow_the_action_leaves_both_readings_open(r
     columns = {"tier": rng.integers(3, size=ROWS), "action": action, "bought": bought}
     table = pd.DataFrame(columns).assign(propensity=0.5, reward=bought * rng.uniform(20, 80, ROWS))
     result = tdformer.evaluate(tdformer.load(table, one_step=True), 1, policy=always)
-    assert (result.status, holds(result, 12.5)) == ("doubtful", True)
+    assert result.status == "doubtful"
+    assert codes(result) == ["guessed_state", "implausible_propensities"]
+    assert holds(result, 12.5, widest=2 * (12.5 - 8.75))  # the two readings
 
 
 def test_rounded_propensities_are_not_refuted(rng):
@@ -196,6 +202,7 @@ def test_densities_are_tested_too(rng, stated_slope):
 
 
 @pytest.mark.parametrize(("claimed_spread", "is_refuted"), [(1.0, False), (1.3, True)])
+@pytest.mark.usefixtures("modest_work")
 def test_densities_of_many_columns_are_refuted_only_if_wrong(claimed_spread, is_refuted):
     rng = np.random.default_rng(0)
     actions = rng.normal(size=(2000, 25))

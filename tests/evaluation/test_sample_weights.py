@@ -6,10 +6,10 @@ import pytest
 
 import tdformer
 from tests.helpers.checks import holds
-from tests.helpers.tuned import BRIEF_TRAINING, FEW_CENTRES, Tuned, in_pieces_of
+from tests.helpers.tuned import BRIEF_TRAINING, MODEST, Tuned, in_pieces_of
 
 STATES = [[0], [1], [2]]
-QUICK = Tuned(**FEW_CENTRES, **BRIEF_TRAINING)
+QUICK = MODEST.but(**BRIEF_TRAINING)
 
 
 def always(states):
@@ -168,10 +168,11 @@ def test_keeping_episodes_by_their_outcome_raises_no_doubt():
     sample = cases_and_controls(population, 6)
     for table in (sample, sample.drop(columns="propensity")):
         for name, result in tdformer.compare(loaded(table), 0.9, policies).results.items():
-            assert (result.status, holds(result, truth[name].value)) == ("ok", True)
+            value = truth[name].value
+            assert (result.status, holds(result, value, widest=0.1 * value)) == ("ok", True)
             assert not any("the step" in note for note in result.assumptions)
             for estimate in result.estimates.values():
-                assert holds(estimate, truth[name].value)
+                assert holds(estimate, value, widest=0.2 * value)
 
 
 def test_continuous_states_have_the_values_of_the_population():
@@ -179,7 +180,7 @@ def test_continuous_states_have_the_values_of_the_population():
     truth, ours = (
         QUICK.evaluate(loaded(x), 1) for x in (population, cases_and_controls(population, 5))
     )
-    assert holds(ours, truth.value)
+    assert holds(ours, truth.value, widest=0.2 * truth.value)
     assert ours.predict(states) == pytest.approx(truth.predict(states), abs=0.06)
 
 
@@ -210,7 +211,7 @@ def test_the_model_and_its_q_describe_the_population():
     population = pd.DataFrame(columns).assign(reward=reward, terminated=True, site=0)
     log = loaded(cases_and_controls(population, 10))
     result = QUICK.evaluate(log, 1, policy=always, estimator="model")
-    assert (result.status, holds(result, 0.1)) == ("ok", True)
+    assert (result.status, holds(result, 0.1, widest=0.04)) == ("ok", True)
     assert result.q([[0.0]])[0] == pytest.approx([0.05, 0.1], abs=0.025)
 
 
@@ -222,4 +223,4 @@ def test_improve_serves_the_weighted_population():
     table = pd.DataFrame(columns).assign(reward=1.0 * (action == gains), site=0)
     found = tdformer.improve(loaded(table, one_step=True), 1)
     assert (found.policy(STATES).tolist(), found.better) == ([1, 1, 1], True)
-    assert found.interval[0] < 1 / 3 < found.interval[1]
+    assert holds(found, 1 / 3, widest=1 / 6)

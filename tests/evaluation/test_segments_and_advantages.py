@@ -9,9 +9,13 @@ import torch
 
 import tdformer
 from tdformer.evaluation.infer.conditions import best_condition
+from tests.helpers.checks import holds, textbook_width
 from tests.helpers.decisions import GAMMA, exact_q, steering, table_log
 from tests.helpers.processes import autoregression
+from tests.helpers.tuned import BRIEF_TRAINING, MODEST
 from tests.report.test_page import Page
+
+pytestmark = pytest.mark.usefixtures("modest_work")
 
 
 def offers(seed=0, count=1500, effect=lambda x: np.where(x["age"] > 60, 1, -1)):
@@ -43,8 +47,9 @@ def test_auto_finds_for_whom_a_policy_gains_and_measures_it_on_other_episodes():
     assert (old, abs(age - 60) < 5) == (f"age > {age:g}", True)
     assert below.results["call"].episodes + above.results["call"].episodes == 750
     for part, rows in ((below, table.age <= age), (above, table.age > age)):
-        low, high = part.difference("call").interval
-        assert low < np.where(table.age[rows] > 60, 0.5, -0.5).mean() < high
+        widest = 1.5 * textbook_width(table.reward[rows].std(), rows.sum() / 2)
+        gain = np.where(table.age[rows] > 60, 0.5, -0.5).mean()
+        assert holds(part.difference("call"), gain, widest)
     assert f"Where age > {age:g} (" in str(found)
 
 
@@ -89,7 +94,7 @@ def test_the_comparison_report_is_about_the_comparison_and_shows_dates(tmp_path)
 
 
 def test_an_improved_policy_prints_as_a_rule_that_is_saved_with_it(tmp_path):
-    found = tdformer.improve(loaded(offers(count=1000)), 1)
+    found = MODEST.but(**BRIEF_TRAINING).improve(loaded(offers(count=1000)), 1)
     *lines, agreement = str(found.policy).split("\n")
     age = float(re.fullmatch(r"if age ≤ ([\d.]+): wait", lines[0])[1])
     assert (lines[1:], abs(age - 60) < 4) == ([f"if age > {age:g}: call"], True)

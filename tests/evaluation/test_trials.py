@@ -8,13 +8,12 @@ import pytest
 
 import tdformer
 from tdformer import InputError
-from tests.helpers.checks import holds
-from tests.helpers.tuned import FEW_CENTRES, Tuned, in_pieces_of
+from tests.helpers.checks import holds, textbook_width
+from tests.helpers.tuned import MODEST, in_pieces_of
 from tests.helpers.walks import walks
 
-QUICK = {**FEW_CENTRES, "training": (100, 100), "short_training": 100, "rollout_work": 0}
-WHOLE = Tuned(**QUICK)
-IN_PIECES = Tuned(**QUICK, sizes=in_pieces_of(512, block_rows=400, text_bytes=9000))
+WHOLE = MODEST.but(training=(100, 100), short_training=100, rollout_work=0)
+IN_PIECES = WHOLE.but(sizes=in_pieces_of(512, block_rows=400, text_bytes=9000))
 ARMS = {"never": lambda o: np.zeros(len(o), int), "always": lambda o: np.ones(len(o), int)}
 N = 3000
 
@@ -44,6 +43,11 @@ def warned(result):
     return {warning.code: warning.message for warning in result.warnings}
 
 
+def widest_for(rewards, arms=2):
+    """Allow one and a half times the textbook interval of one of so many equal arms."""
+    return 1.5 * textbook_width(np.std(rewards), N / arms)
+
+
 def mailing(rng):
     """An e-mail doubles the chance of buying, from 10%, and a purchase pays 50."""
     tenure, action = rng.integers(5, size=N), rng.integers(2, size=N)
@@ -67,13 +71,18 @@ def test_a_guessed_column_that_follows_the_action_is_named_with_the_state_to_giv
         assert "state=['tenure']" in message
         said = float(message.partition("about ")[2].partition(". ")[0])
         assert said == pytest.approx(named[name].value, abs=0.2)
-        assert (holds(named[name], truth), named[name].status) == (True, "ok")
+        assert holds(named[name], truth, widest_for(table.reward))
+        assert named[name].status == "ok"
 
 
 def test_a_column_that_follows_the_action_is_noticed_in_longer_episodes(results, rng):
     table = mailing(rng).assign(episode=np.arange(N) // 3, terminated=np.arange(N) % 3 == 2)
     found = results(table, {"never": ARMS["never"]})["never"]
     assert "without 'bought'" in warned(found)["guessed_state"]
+
+
+# Where severity is only guessed to come before the action, intervals span two values 1 apart.
+BOTH_READINGS = 1.5
 
 
 def severities(rng):
@@ -94,7 +103,7 @@ def test_text_with_few_labels_joins_the_guessed_state_of_other_policies(results,
     }
     found = results(severities(rng), policies, one_step=True)
     for name, truth in (("never", -1.5), ("always", -0.5), ("the sick", -1)):
-        assert holds(found[name], truth)
+        assert holds(found[name], truth, widest=BOTH_READINGS)
 
 
 def test_a_loaded_log_keeps_that_text_through_fits_files_and_improvement(rng, tmp_path):
@@ -103,7 +112,7 @@ def test_a_loaded_log_keeps_that_text_through_fits_files_and_improvement(rng, tm
     tdformer.fit(log, 1).save(tmp_path / "fit")
     fitted = tdformer.load_evaluator(tmp_path / "fit").update(severities(rng))
     result = fitted.evaluate(ARMS["never"])
-    assert (result.episodes, holds(result, -1.5)) == (2 * N, True)
+    assert (result.episodes, holds(result, -1.5, widest=BOTH_READINGS)) == (2 * N, True)
     assert result.predict([[0, "high"], [0, "low"]]) == pytest.approx([-3, 0], abs=0.3)
     with pytest.warns(UserWarning, match="lack 'severity'"):
         assert result.predict(log.observations).shape == (N,)
@@ -179,7 +188,8 @@ def test_a_wide_table_has_a_step_for_each_decision(results, rng):
     found = results(table := smart(rng), policies, stages=STAGES)
     assert found["logged"].value == pytest.approx(table.Y.mean())
     assert found["logged"].transitions == N + table.A2.count()
-    assert (holds(found["both"], 12.9), holds(found["switch"], 9.9)) == (True, True)
+    assert holds(found["both"], 12.9, widest_for(table.Y, arms=4))
+    assert holds(found["switch"], 9.9, widest_for(table.Y, arms=4))
     assert found["both"].status == "ok"
 
 
@@ -269,7 +279,8 @@ def test_censored_episodes_go_on_as_the_others_do(results, rng, form):
         given = pd.concat([table, later]).sort_values("episode", kind="stable")
     found = results(given, {}, **options)["logged"]
     assert found.value == pytest.approx(kaplan_meier(table), abs=2e-3)
-    assert (holds(found, 1 - (0.96**5 + 0.8**5) / 2), found.status) == (True, "ok")
+    assert holds(found, 1 - (0.96**5 + 0.8**5) / 2, widest=2 * textbook_width(0.5, 1500))
+    assert found.status == "ok"
 
 
 def test_an_empty_outcome_is_refused_with_no_remedy_that_would_bias_it(rng):
@@ -283,7 +294,7 @@ def test_other_policies_allow_for_outcomes_that_were_never_seen(results, rng):
     table.loc[(table.severity == "high") & (rng.random(N) < 0.6), "reward"] = np.nan
     found = results(table, one_step=True, state="severity", censored="reward")
     for name, truth in (("never", -1.5), ("always", -0.5), ("logged", -1)):
-        assert holds(found[name], truth)
+        assert holds(found[name], truth, widest_for(table.reward.dropna(), arms=3))
 
 
 def survey(rng):
@@ -297,7 +308,8 @@ def survey(rng):
 def test_episodes_count_by_their_weights(results, rng, state):
     table = survey(rng).assign(unrelated=rng.integers(2, size=N))
     found = results(table, one_step=True, state=state)
-    assert (holds(found["always"], -0.6), holds(found["never"], 0)) == (True, True)
+    assert holds(found["always"], -0.6, widest_for(table["reward"]))
+    assert holds(found["never"], 0, widest_for(table["reward"]))
     weights, logged = table.sample_weight, found["logged"]
     assert logged.value == pytest.approx(np.average(table.reward, weights=weights), abs=2e-3)
     error = np.linalg.norm(weights * (table.reward - logged.value)) / weights.sum()
@@ -323,7 +335,8 @@ def test_a_score_may_be_the_chance_of_treatment(results, rng):
     unsaid = results(table, one_step=True)["never"]
     assert "--propensity-of" in warned(unsaid)["implausible_propensities"]
     found = results(table, one_step=True, propensity_of="1")
-    assert (holds(found["never"], 0), holds(found["always"], 1)) == (True, True)
+    assert holds(found["never"], 0, widest_for(table["reward"]))
+    assert holds(found["always"], 1, widest_for(table["reward"]))
 
 
 @pytest.mark.parametrize("elsewhere", [0.6, 0, np.nan])
@@ -332,7 +345,8 @@ def test_the_chance_of_treatment_holds_only_where_it_is_available(results, rng, 
     table["rand_prob"] = np.where(table.can_send, 0.6, elsewhere)
     options = {"state": "state", "propensity": "rand_prob", "propensity_of": 1, "one_step": True}
     found = results(table, {"never": ARMS["never"], "rule": "rule"}, **options)
-    assert (holds(found["never"], 1), holds(found["rule"], 1.6)) == (True, True)
+    assert holds(found["never"], 1, widest_for(table["reward"]))
+    assert holds(found["rule"], 1.6, widest_for(table["reward"]))
     assert "implausible_propensities" not in warned(found["never"])
 
 

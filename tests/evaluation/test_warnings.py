@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import tdformer
-from tests.helpers.checks import codes
+from tests.helpers.checks import codes, holds
 from tests.helpers.processes import from_paths, walk
 from tests.helpers.tuned import Tuned
 
@@ -92,7 +92,7 @@ def test_a_state_that_hides_something_else_falls_back_on_the_returns():
     assert result.value == pytest.approx(result.logged_return)
     from_given = blind.evaluate(log, 0.8, start_states=[0])
     assert "returns_disagree" in codes(from_given)
-    assert from_given.interval[0] < result.logged_return < from_given.interval[1]
+    assert holds(from_given, result.logged_return, widest=1.5 * result.logged_return)
 
 
 def test_a_few_identical_episodes_do_not_show_certainty():

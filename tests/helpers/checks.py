@@ -15,3 +15,8 @@ def holds(answer, truth, widest=math.inf):
     """
     low, high = answer.interval
     return bool(low <= truth <= high and high - low <= widest)
+
+
+def textbook_width(spread, count):
+    """Return the width of the 95% interval for the mean of that many independent numbers."""
+    return 2 * 1.96 * spread / math.sqrt(count)

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from tests.helpers.checks import textbook_width
+
 GAMMA = 0.9
 _RNG = np.random.default_rng(0)
 MOVES, PAY = _RNG.dirichlet([0.5] * 5, (5, 3)), _RNG.uniform(0, 1, (5, 3))
@@ -60,3 +62,9 @@ def steered_value(policy, starts, steps=100, gamma=GAMMA):
         total -= gamma**step * np.mean(x**2)
         x = 0.8 * x + 0.5 * np.ravel(policy(x[:, None])) + 0.1 * rng.normal(size=len(x))
     return total
+
+
+def damped_width(starts):
+    """Return the textbook interval's width, if each start's value under a = −x / 2 were known."""
+    values = -(starts**2) / (1 - GAMMA * 0.55**2)  # and a constant
+    return textbook_width(values.std(), len(starts))

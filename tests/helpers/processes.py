@@ -37,6 +37,13 @@ def autoregression_values(states, gamma, horizon=2000):
     return np.sum(gamma**t) + np.asarray(states)[:, 0] * np.sum((gamma * PULL) ** t)
 
 
+def autoregression_spread(gamma, horizon=200):
+    """Return the standard deviation of an episode's return."""
+    t = np.arange(horizon)
+    covariances = PULL ** abs(t[:, None] - t)
+    return np.sqrt(gamma**t @ covariances @ gamma**t)
+
+
 def walk(episodes=60, seed=0):
     """A fair walk on 1 … 5 from 3. It ends at 0 or at 6, which pays 1: V(s) = s / 6 at γ = 1."""
     rng, rows = np.random.default_rng(seed), []

@@ -11,8 +11,29 @@ from tdformer.settings.arguments import Settings
 from tdformer.settings.tuning import Tuning
 
 FEW_CENTRES = {"centres": 300, "action_centres": 200}
-# For a test that two paths give the same answer, however good that is.
 BRIEF_TRAINING = {"training": (250, 250), "short_training": 250, "rollout_work": 0}
+
+# It is enough for good answers on a small log of a few columns.
+MODEST_WORK = {
+    "centres": 160,
+    "action_centres": 120,
+    "rough_centres": 80,
+    "least_draws": 20_000,
+    "short_training": 600,
+    "rollout_work": 1e8,
+    "imagined_tokens": 3000,
+}
+# For a test of something else than accuracy, such as that two paths give the same answer.
+LEAST_WORK = {
+    "centres": 50,
+    "action_centres": 50,
+    "rough_centres": 25,
+    "least_draws": 5000,
+    "training": (125, 125),
+    "short_training": 125,
+    "rollouts": (100, 100),
+    "imagined_tokens": 1000,
+}
 
 
 def in_pieces_of(rows, **more):
@@ -48,3 +69,7 @@ class Tuned:
         given = {f.name: options.pop(f.name) for f in fields(Settings) if f.name in options}
         given["device"] = torch.device(given.get("device", "cpu"))
         return Settings(gamma=gamma, tuning=self.tuning, **given)
+
+
+MODEST = Tuned(**MODEST_WORK)
+LEAST = Tuned(**LEAST_WORK)

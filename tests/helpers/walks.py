@@ -5,10 +5,10 @@ import pandas as pd
 import pytest
 
 import tdformer
-from tests.helpers.tuned import FEW_CENTRES, Tuned, in_pieces_of
+from tests.helpers.tuned import LEAST, in_pieces_of
 
 GAMMA = 0.9
-STREAMED = Tuned(sizes=in_pieces_of(128, block_rows=90, text_bytes=3000), **FEW_CENTRES)
+STREAMED = LEAST.but(sizes=in_pieces_of(128, block_rows=90, text_bytes=3000))
 
 
 def walks(episodes=60, limit=30, goal=1.0, seed=0):

@@ -7,7 +7,10 @@ import pandas as pd
 import pytest
 
 import tdformer
+from tests.helpers.tuned import MODEST_WORK
 from tests.helpers.walks import GAMMA, STREAMED, assert_read_as, walks
+
+pytestmark = pytest.mark.usefixtures("modest_work")
 
 TABLE = walks()
 ROWS = TABLE[["episode", "obs_0", "obs_1", "reward", "terminated"]]
@@ -33,7 +36,7 @@ def test_each_row_of_a_click_log_is_an_episode(tmp_path):
 
 def test_a_table_with_no_sign_of_episodes_suggests_one_step():
     (warning,) = tdformer.load(clicks()).warnings
-    assert "one_step=" in warning.message
+    assert (warning.code, "one_step=" in warning.message) == ("unrelated_rows", True)
     assert not tdformer.load(clicks(), ends="truncated").warnings
     with pytest.raises(tdformer.InputError, match="no use for episode"):
         tdformer.load(ROWS, one_step=True, episode="episode")
@@ -106,7 +109,7 @@ def visits(continuous, episodes=400):
 def test_the_discount_is_per_unit_of_duration(tmp_path, continuous):
     (table := visits(continuous)).to_parquet(tmp_path / "log.parquet")
     log = tdformer.scan(tmp_path / "log.parquet", duration="days", ends="truncated")
-    for evaluate in (tdformer.evaluate, STREAMED.evaluate):
+    for evaluate in (tdformer.evaluate, STREAMED.but(**MODEST_WORK).evaluate):
         result = evaluate(log, 0.98)
         assert result.value == pytest.approx(1 / (1 - (0.98**table.days).mean()), rel=0.01)
         assert 0.2 < result.interval[1] - result.interval[0] < 0.4

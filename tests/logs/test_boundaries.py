@@ -6,6 +6,7 @@ import pytest
 
 import tdformer
 from tdformer.logs.notes import Note, joined
+from tests.helpers.checks import codes
 from tests.helpers.tuned import Tuned, in_pieces_of
 
 
@@ -41,4 +42,4 @@ def test_a_warning_counts_the_whole_log_however_it_is_cut(tmp_path):
     table.to_parquet(path := tmp_path / "log.parquet")
     whole, pieces = (x.evaluate(path, 0.9) for x in (Tuned(), Tuned(sizes=in_pieces_of(1024))))
     assert pieces.warnings == whole.warnings
-    assert "100 " in whole.warnings[0].message
+    assert (codes(whole)[0], "100 " in whole.warnings[0].message) == ("early_end_flags", True)

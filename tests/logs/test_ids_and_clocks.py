@@ -13,6 +13,8 @@ import pytest
 import tdformer
 from tests.helpers.walks import assert_read_as, walks
 
+pytestmark = pytest.mark.usefixtures("least_work")
+
 TABLE = walks()
 ROWS = TABLE[["episode", "obs_0", "obs_1", "reward"]]
 ENDS = {"ends": "terminated"}

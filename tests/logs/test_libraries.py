@@ -14,6 +14,8 @@ import pytest
 import tdformer
 from tests.helpers.walks import assert_read_as, vectors, walks
 
+pytestmark = pytest.mark.usefixtures("least_work")
+
 TABLE = walks(limit=12)
 
 

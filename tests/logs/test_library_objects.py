@@ -55,6 +55,7 @@ def test_a_buffers_actions_are_in_the_environments_units(limits):
 
 
 @pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.usefixtures("modest_work")
 def test_a_model_is_shown_what_it_was_trained_on(nested):
     keys = {"norm_obs_keys": ["place"]} if nested else {}
     env = VecNormalize(DummyVecEnv([lambda: Paid(nested=nested)]), **keys)
@@ -114,6 +115,7 @@ def rollout():
 
 
 @pytest.mark.parametrize("form", ["itself", "flat keys", "h5", "memmap", "buffer"])
+@pytest.mark.usefixtures("least_work")
 def test_a_torchrl_rollout_has_one_episode_for_each_environment(rollout, form, tmp_path):
     from torchrl.data import LazyTensorStorage, ReplayBuffer
 

@@ -8,6 +8,8 @@ import pytest
 import tdformer
 from tests.helpers.walks import GAMMA, STREAMED, assert_read_as, mean_return, vectors, walks
 
+pytestmark = pytest.mark.usefixtures("least_work")
+
 FLAGS, NEXT = ["terminated", "truncated"], ["next_obs_0", "next_obs_1"]
 BARE = ["obs_0", "obs_1", "action", "reward", *FLAGS]
 

@@ -15,8 +15,10 @@ import torch
 
 import tdformer
 from tdformer import InputError
-from tests.helpers.checks import holds
+from tests.helpers.checks import holds, textbook_width
 from tests.helpers.walks import STREAMED, assert_read_as, vectors, walks
+
+pytestmark = pytest.mark.usefixtures("least_work")
 
 TABLE = walks()
 CASES = Path(__file__).parents[3] / "shared/cases/tables"
@@ -83,7 +85,8 @@ def test_a_vowpal_wabbit_log_is_read_as_decisions_with_costs(tmp_path):
     assert (log.episodes, log.state_names) == (900, ("c.User.paid", "c.User.sky"))
     assert log.rewards.tolist() == [x["_label_cost"] for x in records]
     result = tdformer.evaluate(log, 1, policy=lambda o: np.full(len(o), 3), estimator="importance")
-    assert (holds(result, -0.6), result.status) == (True, "ok")
+    assert holds(result, -0.6, widest=1.5 * textbook_width(0.5, 0.2 * 900))
+    assert result.status == "ok"
     records[5]["c"]["_multi"].reverse()
     path.write_text(json.dumps(records))
     with pytest.raises(InputError, match="record 6 offers other actions"):
@@ -113,8 +116,12 @@ def test_tianshous_rings_are_read_from_their_oldest_filled_slots(tmp_path):
 def test_files_that_tianshou_and_stata_wrote():
     buffer = tdformer.load(CASES / "part_filled_tianshou.hdf5")
     assert (buffer.episodes, len(buffer)) == (120, 1200)
-    assert holds(tdformer.evaluate(buffer, 1), 10)
-    assert holds(tdformer.evaluate(tdformer.scan(CASES / "trial.dta", one_step=True), 1), 0.5)
+    assert holds(tdformer.evaluate(buffer, 1), 10, widest=0.1 * 10)
+    trial = tdformer.scan(CASES / "trial.dta", one_step=True)
+    rewards = tdformer.load(CASES / "trial.dta", one_step=True).rewards
+    assert holds(
+        tdformer.evaluate(trial, 1), 0.5, 1.5 * textbook_width(rewards.std(), len(rewards))
+    )
 
 
 @pytest.mark.parametrize(("environments", "steps"), [(4, 12), (4, 54), (1, 200)])

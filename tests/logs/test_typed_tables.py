@@ -196,7 +196,7 @@ def repeated_text(path):
         ("b.csv", lambda p: p.write_text("x," * 30_000 + "r\n"), "20,000 columns"),
         (
             "c.csv",
-            lambda p: p.write_text("state,r\n" + "a" * 10**6 + ",1\n" + "b,1\n" * 10**5),
+            lambda p: p.write_text("state,r\n" + "a word " * 150_000 + ",1\n" + "b,1\n" * 10**5),
             "far longer",
         ),
         ("a.jsonl", lambda p: p.write_text('{"a":' * 10**5 + "1" + "}" * 10**5), "32 deep"),
@@ -207,7 +207,9 @@ def repeated_text(path):
         ),
     ],
 )
-def test_files_past_the_limits_are_refused(name, write, message, tmp_path):
+def test_files_past_the_limits_are_refused(name, write, message, tmp_path, monkeypatch):
+    if name.endswith(".bz2"):  # it is unpacked until the allowance is spent
+        monkeypatch.setattr("tdformer.logs.limits._ALLOWANCE", 2**22)
     write(tmp_path / name)
     with pytest.raises(InputError, match=message):
         tdformer.load(tmp_path / name)

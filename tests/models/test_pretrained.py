@@ -16,6 +16,7 @@ from tdformer.models.adaptive.heads import Heads
 from tdformer.pretraining import Recipe, pretrain, streams
 from tdformer.tasks import BoyanChains, LoggedTasks, SyntheticProcesses
 from tdformer.td.context import Context
+from tests.helpers.checks import holds
 from tests.helpers.decisions import steered_value, steering
 from tests.helpers.stored_results import sign
 
@@ -165,6 +166,7 @@ def test_the_prior_is_seeded_and_its_targets_are_what_its_logs_teach():
     assert np.mean([pair.corrcoef()[0, 1] for pair in pairs]) > 0.3
 
 
+@pytest.mark.usefixtures("modest_work")
 def test_the_command_resumes_to_the_same_weights_and_evaluate_takes_them(run, monkeypatch):
     monkeypatch.setattr(streams, "_TRANSITIONS_PER_CALL", 1000)
     command = ("pretrain", "adaptive", "--context", 300, "--held-out", 16, "--json", "--out")
@@ -177,8 +179,9 @@ def test_the_command_resumes_to_the_same_weights_and_evaluate_takes_them(run, mo
     assert (own.method, own.status) == ("auto", "ok")
     assert 1e-3 < error(own.predict(queries), usual.predict(queries)) < 0.5
     log = steering(True, 10, 4)
-    low, high = tdformer.evaluate(log, GAMMA, policy=sign, weights=whole).interval
-    assert low < steered_value(sign, log["state"][::4]) < high
+    result = tdformer.evaluate(log, GAMMA, policy=sign, weights=whole)
+    worst = log["reward"].min() / (1 - GAMMA)
+    assert holds(result, steered_value(sign, log["state"][::4]), widest=-worst / 4)
 
 
 def test_logged_tasks_hold_out_returns_from_other_episodes():

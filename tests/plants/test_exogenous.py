@@ -10,8 +10,6 @@ import tdformer
 from tdformer.world.learned import exogenous
 from tests.plants.simulators import GAMMA, Room, historian, thermostat, true_value
 
-pytestmark = pytest.mark.xdist_group("a heated room")
-
 PLANT = Room()
 
 

@@ -8,10 +8,8 @@ import pytest
 
 import tdformer
 from tests.helpers.checks import codes, holds
-from tests.helpers.tuned import Tuned
+from tests.helpers.tuned import BRIEF_TRAINING, MODEST
 from tests.plants.simulators import GAMMA, Loop, historian, logged, proportional, true_value
-
-pytestmark = pytest.mark.xdist_group("one long run")
 
 PLANT = Loop(delay=4)
 INCUMBENT = proportional(0.2)
@@ -20,6 +18,10 @@ CONTROLLERS = {"gentle": proportional(0.6), "unstable": proportional(3.0)}
 
 def loaded(record, **options):
     return tdformer.load(logged(PLANT, record), state=["pv", "sp"], action="valve", **options)
+
+
+def holds_closely(result, truth):
+    return holds(result, truth, widest=0.4 * truth)
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +49,7 @@ def test_the_value_is_a_mean_all_along_the_run(record, ranking):
 def test_another_controller_gets_its_value(record, ranking):
     result, truth = ranking.results["gentle"], true_value(PLANT, CONTROLLERS["gentle"], record)
     assert result.status == "ok"
-    assert holds(result, truth)
+    assert holds_closely(result, truth)
     assert result.value == pytest.approx(truth, rel=0.15)
 
 
@@ -68,7 +70,7 @@ def test_history_overrules_the_lags(record):
         loaded(record), GAMMA, policy=CONTROLLERS["gentle"], history=6, quick=True
     )
     assert "reads 5 earlier states and 5 earlier actions," in " ".join(result.assumptions)
-    assert holds(result, true_value(PLANT, CONTROLLERS["gentle"], record))
+    assert holds_closely(result, true_value(PLANT, CONTROLLERS["gentle"], record))
     assert "delayed_effects" not in codes(result)
 
 
@@ -84,7 +86,7 @@ def test_start_states_value_the_first_row(record, fitted):
     result = fitted.evaluate(CONTROLLERS["gentle"], start_states=first[["pv", "sp"]])
     truth = true_value(PLANT, CONTROLLERS["gentle"], first)
     assert result.value == pytest.approx(truth, rel=0.3)
-    assert holds(result, truth)
+    assert holds_closely(result, truth)
 
 
 def test_a_pi_controller_starts_with_the_integral_of_the_logged_past():
@@ -100,7 +102,7 @@ def test_a_pi_controller_starts_with_the_integral_of_the_logged_past():
     result = tdformer.evaluate(loaded(record), GAMMA, policy=by_memory, quick=True)
     warm = true_value(PLANT, by_hidden_integral, record)
     cold = true_value(PLANT, by_hidden_integral, record.assign(integral=0.0))
-    assert holds(result, warm)
+    assert holds_closely(result, warm)
     assert abs(result.value - warm) < abs(result.value - cold)
 
 
@@ -124,7 +126,7 @@ def test_formulas_give_a_cost_and_an_alarm_that_the_log_never_shows(record):
     )
     results = tdformer.compare(log, GAMMA, CONTROLLERS, quick=True).results
     alarms = true_value(PLANT, CONTROLLERS["unstable"], record, lambda now, _: now["pv"] > limit)
-    assert holds(results["gentle"], true_value(PLANT, CONTROLLERS["gentle"], record))
+    assert holds_closely(results["gentle"], true_value(PLANT, CONTROLLERS["gentle"], record))
     assert alarms > 1
     assert results["unstable"].outcomes["alarm"].value == pytest.approx(alarms, rel=0.3)
     assert "poor_coverage" in codes(results["unstable"])
@@ -170,14 +172,15 @@ def test_a_fit_takes_a_further_run(record, fitted):
     more = historian(PLANT, INCUMBENT, dither=0.3, seed=5)
     result = fitted.update(loaded(more)).evaluate(CONTROLLERS["gentle"])
     truths = [true_value(PLANT, CONTROLLERS["gentle"], starts) for starts in (record, more)]
-    assert holds(result, np.mean(truths))
+    assert holds_closely(result, np.mean(truths))
     assert "a dead time of 4 steps" in " ".join(result.assumptions)
 
 
 def test_improve_takes_one_run():
     plant = Loop(delay=0)
     record = historian(plant, proportional(-0.5), dither=0.5, rows=2000)
-    found = Tuned(policy_updates=30).improve(loaded(record), GAMMA)
+    tuned = MODEST.but(**BRIEF_TRAINING, logged_starts=300, last_discount=0.05, policy_updates=30)
+    found = tuned.improve(loaded(record), GAMMA)
 
     def improved(o):
         return found.policy(np.column_stack([o["pv"], o["sp"]])).reshape(-1)

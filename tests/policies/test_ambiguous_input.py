@@ -16,13 +16,11 @@ from torch import distributions as D
 import tdformer
 from tdformer import InputError
 from tdformer.policies.calling import UserPolicy
-from tests.helpers.checks import holds
+from tests.helpers.checks import holds, textbook_width
 from tests.helpers.decisions import steering, table_log
-from tests.helpers.tuned import FEW_CENTRES, Tuned
+from tests.helpers.tuned import LEAST, MODEST
 from tests.helpers.walks import STREAMED, walks
 from tests.logs.test_library_objects import guesses
-
-SMALL = Tuned(**FEW_CENTRES)
 
 
 class TowardsGoal:
@@ -96,13 +94,14 @@ def actor(distribution, mode):
     ],
     ids=["torch", "numpy", "python"],
 )
+@pytest.mark.usefixtures("modest_work")
 def test_a_policy_that_draws_from_a_global_generator_repeats_on_any_thread(policy):
     log, before = tdformer.load(table_log()), torch.get_rng_state()
     with ThreadPoolExecutor(4) as threads:
         found = threads.map(lambda _: tdformer.evaluate(log, 0.9, policy=policy), range(4))
     (interval,) = {result.interval for result in found}
-    exact = tdformer.evaluate(log, 0.9, policy=lambda o: np.full((len(o), 3), 1 / 3)).value
-    assert interval[0] < exact < interval[1]
+    exact = tdformer.evaluate(log, 0.9, policy=lambda o: np.full((len(o), 3), 1 / 3))
+    assert interval[0] < exact.value < interval[1] < interval[0] + 2 * np.ptp(exact.interval)
     assert torch.equal(before, torch.get_rng_state())
 
 
@@ -146,14 +145,15 @@ def test_weights_are_sound_where_tanh_rounds_logged_actions_onto_the_bound():
     action = exact.round(decimals=4)
     assert (action.abs() == 1).float().mean() > 0.005
     columns = {"state": state, "action": action, "reward": action, "logp": logger.log_prob(exact)}
-    result = SMALL.evaluate(
+    result = MODEST.evaluate(
         tdformer.load(columns, one_step=True),
         1,
         policy=lambda o: squashed(torch.ones(len(o), 1), 1.5),
         estimator="importance",
     )
     truth = stats.norm(1, 1.5).expect(np.tanh)
-    assert (holds(result, truth), result.warnings) == (True, [])
+    assert holds(result, truth, widest=1.5 * textbook_width(float(action.std()), 3000))
+    assert result.warnings == []
 
 
 def test_a_density_is_made_float64_only_once_it_is_on_the_cpu():
@@ -174,6 +174,7 @@ def test_a_density_is_made_float64_only_once_it_is_on_the_cpu():
 
 
 @pytest.mark.parametrize("unit", ["s", "ms", "ns"])
+@pytest.mark.usefixtures("least_work")
 def test_a_span_of_time_is_read_in_seconds_however_it_is_stored(unit, tmp_path):
     table = walks().assign(wait=2)
     expected = (table.reward * 0.9 ** (2 * table.step)).sum() / 60
@@ -201,7 +202,7 @@ def test_an_update_must_have_durations_just_if_the_first_log_had(first):
 
 def test_autocast_changes_no_answer():
     log, states = steering(True, 20), np.linspace(-1, 1, 5)[:, None]
-    tuned = Tuned(**FEW_CENTRES, training=(20, 20), short_training=20, rollout_work=0)
+    tuned = LEAST.but(training=(20, 20), short_training=20)
 
     def answers():
         own = tuned.evaluate(log, 0.5)
@@ -227,12 +228,14 @@ def test_carried_cells_may_be_empty_in_predictions_and_in_kept_columns():
     table["site"] = np.where(table.episode % 3, table.episode, np.nan)
     table.loc[5::7, "obs_1"] = np.nan
     log = tdformer.load(table, missing="carry", keep="site")
-    result = SMALL.evaluate(log, 0.9, history=2)
+    result = MODEST.evaluate(log, 0.9, history=2)
     flagged = [[[0.2, 1.0, 0, 0], [0.3, 1.0, 0, 1]]]
     assert result.predict([[[0.2, 1.0], [0.3, np.nan]]]) == result.predict(flagged)
-    single = SMALL.evaluate(log, 0.9)
+    single = MODEST.evaluate(log, 0.9)
     assert single.predict([[0.3, np.nan, 0, 0]]) == single.predict([[0.3, np.nan]])
-    assert SMALL.compare(log, 0.9, {}, by="site").segments["empty"].results["logged"].episodes == 20
+    assert (
+        MODEST.compare(log, 0.9, {}, by="site").segments["empty"].results["logged"].episodes == 20
+    )
 
 
 def test_a_mask_may_be_written_as_yes_and_no():

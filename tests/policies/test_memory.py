@@ -17,7 +17,7 @@ from tdformer.policies.calling import UserPolicy
 from tdformer.policies.targets import as_target
 from tdformer.settings.arguments import Settings
 from tdformer.tasks import collect
-from tests.helpers.checks import holds
+from tests.helpers.checks import holds, textbook_width
 from tests.helpers.decisions import steering
 
 RNG = np.random.default_rng(0)
@@ -38,9 +38,10 @@ def recalling(observations, memory):
     return memory, memory
 
 
+@pytest.mark.usefixtures("modest_work")
 def test_weights_carry_a_memory_that_no_state_shows(tmp_path):
     result = tdformer.evaluate(cued(), 1, policy=recalling, quick=True)
-    assert holds(result, 1)
+    assert holds(result, 1, widest=textbook_width(0.5, 600))
     assert result.interval[0] > 0.8
     assert "td" not in result.estimates
     result.save(tmp_path / "result")
@@ -52,6 +53,7 @@ def test_weights_carry_a_memory_that_no_state_shows(tmp_path):
         tdformer.evaluate(cued(), 1, policy=recalling, estimator="td")
 
 
+@pytest.mark.usefixtures("modest_work")
 def test_rollouts_carry_the_memory():
     """The policy keeps pushing against where it started, which is far worse than forgetting."""
 
@@ -66,7 +68,10 @@ def test_rollouts_carry_the_memory():
         truth -= 0.85**step * np.mean(x**2)
         x = 0.8 * x - 0.25 * first + 0.1 * np.random.default_rng(step).normal(size=len(x))
     found = fitted.compare({"own": stubborn, "wiped": lambda x: stubborn(x, None)[0]}).results
-    assert (found["own"].estimator, holds(found["own"], truth)) == ("model", True)
+    assert (found["own"].estimator, holds(found["own"], truth, widest=0.75 * abs(truth))) == (
+        "model",
+        True,
+    )
     assert found["own"].value == pytest.approx(truth, rel=0.2)
     assert not holds(found["wiped"], truth)
 

@@ -185,7 +185,7 @@ def test_two_rl_updates_follow_the_closed_form():
 @every_gate
 def test_rl_takes_one_update_and_fine_tuning_one_for_each_level(gate):
     def learned(learner):
-        history = train(*pair(gate, d=10, k=8), learner, updates=2)
+        history = train(*pair(gate, d=10, k=8), learner, updates=2, samples=50_000)
         assert history.accuracy[-1] == 1 > history.accuracy[0]
         return (history.child_attention > 0.45).sum(dim=1).tolist()
 

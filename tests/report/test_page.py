@@ -10,7 +10,7 @@ import pytest
 
 import tdformer
 from tests.helpers.decisions import GAMMA, steering, table_log
-from tests.helpers.tuned import FEW_CENTRES, Tuned, in_pieces_of
+from tests.helpers.tuned import MODEST, in_pieces_of
 
 HOSTILE = '<img src=x onerror="alert(1)">$\\frac{$ 漢'
 
@@ -98,10 +98,10 @@ def surprises(result, log, folder):
 def test_the_page_explains_the_fit_that_it_shows_however_that_was_made(tmp_path):
     log = steering(discrete=True, episodes=100, steps=15)
     log["reward"][15 * 77 + 4] += 30
-    large = Tuned(**FEW_CENTRES, sizes=in_pieces_of(1024), sample_rows=500).evaluate(log, 0.5)
+    large = MODEST.but(sizes=in_pieces_of(1024), sample_rows=500).evaluate(log, 0.5)
     large.save(tmp_path / "result")
     first, rest = ({k: v[rows] for k, v in log.items()} for rows in (slice(750), slice(750, None)))
-    updated = Tuned(**FEW_CENTRES).evaluate(first, 0.5).update(rest)
+    updated = MODEST.evaluate(first, 0.5).update(rest)
     shown = surprises(large, log, tmp_path)
     assert shown == [divmod(int(row), 15) for row in large._explanation.surprises[:, 0, 1]]
     assert shown == surprises(tdformer.load_result(tmp_path / "result"), log, tmp_path)

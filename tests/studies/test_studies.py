@@ -2,7 +2,6 @@
 
 import json
 import math
-from importlib import import_module
 from pathlib import Path
 
 import joblib
@@ -10,12 +9,11 @@ import pytest
 import torch
 
 from tdformer.models import KernelTDTransformer, kernel
-from tdformer.pretraining import streams
 from tdformer.studies.claims import Claim, line_fit, verdicts
-from tdformer.studies.control import emergence
 from tdformer.studies.cross_domain import domains, synthetic, walk
 from tdformer.studies.experiments import Setup
 from tdformer.td import GaussianKernel, Transitions
+from tests.studies.shortening import SHORTENED, shorten_episodes
 
 CLAIM_KEYS = {"claim", "source", "measure", "measured", "spread", "threshold", "holds", "by_seed"}
 
@@ -83,14 +81,8 @@ def test_a_line_fit_gives_the_slope_and_the_share_explained():
     ],
 )
 def test_a_quick_study_writes_its_claims_numbers_and_figures(run, name, must_hold, monkeypatch):
-    # Three domains keep the test short, and only this process would know of the change.
-    monkeypatch.setattr(joblib, "cpu_count", lambda: 1)
-    for module in ("domains", "temperature", "transfer", "weights"):
-        module = import_module(f"tdformer.studies.cross_domain.{module}")
-        monkeypatch.setattr(module, "DOMAINS", ("pick-place", "plate-slide", "button-press"))
-    if name == "control":  # so do one setting, and drawing no more tasks than are trained on
-        monkeypatch.setattr(emergence, "_SETTINGS", {"γ = 0.9": emergence._SETTINGS["γ = 0.9"]})
-        monkeypatch.setattr(streams, "_TRANSITIONS_PER_CALL", 2000)
+    monkeypatch.setattr(joblib, "cpu_count", lambda: 1)  # only this process knows of the changes
+    SHORTENED[name](monkeypatch)
     outcome = run("study", name, "--quick", "--seeds", 1, "--out", "new/folder", "--json")
     assert outcome.status == 0, outcome.err
     summary = json.loads(outcome.out)
@@ -152,7 +144,9 @@ def test_a_greedy_step_gains_by_its_values_and_an_offset_matters_only_if_the_wal
 
 
 def test_rollouts_are_collected_once_and_an_interrupted_one_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(joblib, "cpu_count", lambda: 1)
     monkeypatch.setattr(domains, "DOMAINS", ("button-press",))
+    shorten_episodes(monkeypatch)
     setup = Setup((0,), True, tmp_path, torch.device("cpu"), False)
     domains.collect_missing(setup)
     written = {path: path.stat().st_mtime_ns for path in (tmp_path / "rollouts").iterdir()}

@@ -23,11 +23,10 @@ from tdformer.tasks import BoyanChains
 from tests.helpers.cluster import Cluster
 from tests.helpers.decisions import lookup, steering, table_log
 from tests.helpers.processes import autoregression, walk
-from tests.helpers.tuned import BRIEF_TRAINING, FEW_CENTRES, Tuned, in_pieces_of
+from tests.helpers.tuned import LEAST, in_pieces_of
 from tests.values.test_large_logs import STATES, assert_same, frame_of
 
-pytestmark = pytest.mark.xdist_group("cluster")
-LARGE = Tuned(**FEW_CENTRES, **BRIEF_TRAINING, sizes=in_pieces_of(512))
+LARGE = LEAST.but(sizes=in_pieces_of(512))
 
 
 @pytest.fixture(scope="module")
@@ -70,6 +69,7 @@ def test_files_are_spread_over_both_workers_and_give_the_local_answer(cluster):
 
 
 @pytest.mark.parametrize("in_memory", [False, True])
+@pytest.mark.usefixtures("least_work")
 def test_other_policies_go_to_the_workers_and_give_the_local_answer(cluster, in_memory):
     frame = pd.DataFrame(steering(discrete=False, episodes=100)).eval("new = -0.4 * state")
     log, before = frame if in_memory else in_files(frame), jobs_done(cluster)

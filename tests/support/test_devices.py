@@ -13,7 +13,7 @@ from tdformer.pretraining import pretrain, training
 from tests.helpers.decisions import steering
 from tests.helpers.processes import autoregression
 from tests.helpers.second_device import DEVICE, SecondDevice
-from tests.helpers.tuned import BRIEF_TRAINING, FEW_CENTRES, Tuned, in_pieces_of
+from tests.helpers.tuned import LEAST, MODEST, in_pieces_of
 from tests.pretraining.test_pretrain import SMALL, assert_equal, episodic, every_model, weights
 
 LOG = autoregression(40, 10) | {"actions": np.arange(400) % 3 % 2}
@@ -52,14 +52,14 @@ def assert_same_on(on_device, work, tolerance=1e-6):
     ids=["default", "horizon", "layers", "policy"],
 )
 def test_evaluation_in_one_piece(on_device, options):
-    assert_same_on(on_device, partial(Tuned(**FEW_CENTRES).evaluate, LOG, 0.9, **options))
+    assert_same_on(on_device, partial(LEAST.evaluate, LOG, 0.9, **options))
 
 
 @pytest.mark.parametrize(
     ("sample_rows", "tolerance"), [(10**9, 1e-6), (90, 2e-3)], ids=["sums", "layers"]
 )
 def test_evaluation_in_pieces(on_device, tmp_path, sample_rows, tolerance):
-    tuned = Tuned(**FEW_CENTRES, sizes=in_pieces_of(256), sample_rows=sample_rows)
+    tuned = LEAST.but(sizes=in_pieces_of(256), sample_rows=sample_rows)
 
     def work(device):
         result = tuned.evaluate(LOG, 0.9, start_states=STATES, device=device)
@@ -73,9 +73,8 @@ def test_the_model_gives_nearly_the_same_answer(on_device):
     log = steering(discrete=True, episodes=30)
     log["terminated"] = log["truncated"] & (log["next_state"] > 0)
     log["truncated"] &= ~log["terminated"]
-    tuned = Tuned(**FEW_CENTRES, **BRIEF_TRAINING)
     work = partial(
-        tuned.evaluate, log, 0.7, policy=lambda x: 1 - 2 * (x[:, 0] > 0), estimator="model"
+        LEAST.evaluate, log, 0.7, policy=lambda x: 1 - 2 * (x[:, 0] > 0), estimator="model"
     )
     assert on_device(work).value == pytest.approx(work(device="cpu").value, rel=0.03)
 
@@ -84,13 +83,13 @@ def test_weights_and_a_warped_column(on_device):
     log = LOG | {"propensity": np.full(400, 0.5), "observations": LOG["observations"].copy()}
     log["observations"][390, 0] = 1e5
     options = {"policy": lambda x: (x[:, 0] > 0).astype(int), "estimator": "doubly-robust"}
-    assert_same_on(on_device, partial(Tuned(**FEW_CENTRES).evaluate, log, 0.5, **options))
+    assert_same_on(on_device, partial(LEAST.evaluate, log, 0.5, **options))
 
 
 def test_a_comparison_in_pieces(on_device):
     log, tuned = (
         steering(discrete=False, episodes=20),
-        Tuned(**FEW_CENTRES, sizes=in_pieces_of(256)),
+        LEAST.but(sizes=in_pieces_of(256)),
     )
     policies = {"column": "new", "far": lambda x: 3 + x}
     log["new"] = -0.5 * log["state"]
@@ -103,7 +102,7 @@ def test_a_comparison_in_pieces(on_device):
 @pytest.mark.parametrize("policy", [None, lambda x: (x[:, 0] > 0).astype(int)])
 def test_a_batch_moves_once_and_sums_and_solves_stay_on_the_device(policy):
     with SecondDevice() as device:
-        Tuned(**FEW_CENTRES).evaluate(LOG, 0.9, policy=policy, estimator="td", device=DEVICE)
+        MODEST.evaluate(LOG, 0.9, policy=policy, estimator="td", device=DEVICE)
     tokens, features = 440, max(size for size, _ in device.solved)
     assert device.arrived.count(((tokens,), torch.bool)) == 1
     assert {place for size, place in device.solved if size == features} == {DEVICE}

@@ -1,7 +1,6 @@
 """`collect` on real Gymnasium and MetaWorld simulators."""
 
 import json
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+from joblib.externals.loky import get_reusable_executor
 
 import tdformer
 from tdformer import InputError
@@ -19,6 +19,16 @@ from tdformer.tasks.metaworld import MetaWorld
 
 def same(these, those):
     return these.keys() == those.keys() and all(np.array_equal(these[k], those[k]) for k in these)
+
+
+def test_the_command_sends_a_user_s_policy_to_its_workers_and_keeps_existing_files(run):
+    get_reusable_executor().shutdown()  # as in a new process; later tests reuse these workers
+    Path("mine.py").write_text("def left(observations):\n    return [0] * len(observations)")
+    flags = ["collect", "CartPole-v1", "--policy", "mine:left", "--episodes", "10"]
+    assert run(*flags, "--workers", 2).status == 0
+    assert not tdformer.load("CartPole-v1.npz").actions.any()
+    again = run(*flags)
+    assert (again.status, "--overwrite" in again.err) == (2, True)
 
 
 def test_the_log_depends_on_the_seed_and_not_on_the_workers():
@@ -118,17 +128,6 @@ def test_every_format_reads_back_as_the_arrays(run, env, ending):
         assert np.array_equal(getattr(written, name), getattr(expected, name))
     assert (written.episodes, written.warnings) == (4, ())
     assert np.array_equal(written._schema.read(summary["truth"]), arrays.truth["observations"])
-
-
-def test_the_command_sends_a_user_s_policy_to_its_workers_and_keeps_existing_files(run):
-    Path("mine.py").write_text("def left(observations):\n    return [0] * len(observations)")
-    flags = ["collect", "CartPole-v1", "--policy", "mine:left", "--episodes", "10"]
-    subprocess.run(
-        [Path(sys.executable).with_name("tdformer"), *flags, "--workers", "2"], check=True
-    )
-    assert not tdformer.load("CartPole-v1.npz").actions.any()
-    again = run(*flags)
-    assert (again.status, "--overwrite" in again.err) == (2, True)
 
 
 class Restless(gym.Env):

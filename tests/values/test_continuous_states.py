@@ -6,10 +6,11 @@ import torch
 
 import tdformer
 from benchmarks.coverage import Family, repeat
-from tests.helpers.checks import codes
+from tests.helpers.checks import codes, holds, textbook_width
 from tests.helpers.processes import (
     SHARED_LOGS,
     autoregression,
+    autoregression_spread,
     autoregression_values,
     from_paths,
     needs_shared_logs,
@@ -51,7 +52,8 @@ def test_a_horizon_within_and_beyond_the_episodes(gamma, horizon):
     result = tdformer.evaluate(autoregression(episodes=150), gamma, horizon=horizon)
     truth = autoregression_values(QUERIES, gamma, horizon)
     assert relative_error(result.predict(QUERIES), truth) < 0.25
-    assert result.interval[0] < autoregression_values([[0]], gamma, horizon)[0] < result.interval[1]
+    widest = 1.5 * textbook_width(autoregression_spread(gamma, horizon), 150)
+    assert holds(result, autoregression_values([[0]], gamma, horizon)[0], widest)
     assert result.status == "ok"
     assert result.held_out_r2 > 0.1
 
@@ -116,7 +118,8 @@ def test_labels_beside_numbers_are_part_of_the_state():
 
 def test_given_start_states_replace_the_logged_ones(log):
     result = tdformer.evaluate(log, 0.9, start_states=[[1.0, 0.0]])
-    assert result.interval[0] < autoregression_values([[1.0]], 0.9)[0] < result.interval[1]
+    widest = 1.5 * textbook_width(autoregression_spread(0.9), 40)
+    assert holds(result, autoregression_values([[1.0]], 0.9)[0], widest)
     assert result.value == pytest.approx(result.predict([[1.0, 0.0]])[0], abs=0.5)
     assert result.status == "ok"
     far = tdformer.evaluate(log, 0.9, start_states=[[30.0, 0.0]])
@@ -126,9 +129,10 @@ def test_given_start_states_replace_the_logged_ones(log):
 def test_one_unbroken_run_is_valued_from_starts_all_along_it():
     run = autoregression(episodes=1, steps=3000)
     result = tdformer.evaluate({name: run[name] for name in ("observations", "rewards")}, 0.9)
-    low, high = result.interval
     assert codes(result) == []
-    assert low < autoregression_values(run["observations"], 0.9).mean() < high
+    # A mean of these rewards varies as one of independent numbers with a spread of 3.
+    widest = 1.5 * textbook_width(3, 3000) / (1 - 0.9)
+    assert holds(result, autoregression_values(run["observations"], 0.9).mean(), widest)
     assert relative_error(result.predict(QUERIES), autoregression_values(QUERIES, 0.9)) < 0.25
 
 
@@ -144,11 +148,12 @@ def test_mountain_car_cut_at_twenty_steps_is_flagged(noisy_rewards):
             state = after
     result = tdformer.evaluate(pd.DataFrame(rows, columns=["x", "v", "reward", "truncated"]), 0.99)
     assert "cut_off_early" in codes(result)
-    # The car reaches the goal after about 160 steps, which is worth −80.
-    assert result.interval[0] < -80 < result.interval[1]
+    # The car reaches the goal after about 160 steps, which is worth −80. Never is worth −100.
+    assert holds(result, -80, widest=1.5 * 100)
 
 
 @needs_shared_logs
+@pytest.mark.usefixtures("modest_work")
 def test_a_horizon_far_beyond_the_episodes_does_not_diverge():
     with np.load(SHARED_LOGS / "imitation_pendulum/final.npz") as file:
         log = from_paths(file["obs"].reshape(56, 201, 3), file["rews"].reshape(56, 200))
@@ -161,7 +166,7 @@ def test_a_random_walk_that_is_still_spreading_is_flagged():
     paths = np.random.default_rng(0).normal(size=(150, 21, 1)).cumsum(axis=1)
     result = tdformer.evaluate(from_paths(paths, paths[:, :-1, 0] ** 2), 0.99)
     assert "cut_off_early" in codes(result)
-    assert result.interval[0] < 100 * 100 < result.interval[1]
+    assert holds(result, 100 * 100, widest=2.5 * 100 * 100)
 
 
 def test_with_a_horizon_no_held_out_fit_is_left_to_diverge():

@@ -12,11 +12,10 @@ from tdformer.transitions.log import Passes
 from tests.helpers.checks import codes
 from tests.helpers.decisions import steering
 from tests.helpers.processes import autoregression, autoregression_values, counted_chain, walk
-from tests.helpers.tuned import FEW_CENTRES, Tuned, in_pieces_of
+from tests.helpers.tuned import MODEST, in_pieces_of
 
 STATES = np.random.default_rng(1).normal(size=(200, 2)).clip(-2, 2)
-SMALL = Tuned(**FEW_CENTRES)
-LARGE = Tuned(**FEW_CENTRES, sizes=in_pieces_of(1024), sample_rows=1500)
+LARGE = MODEST.but(sizes=in_pieces_of(1024), sample_rows=1500)
 
 
 @pytest.fixture(autouse=True)
@@ -64,7 +63,7 @@ def test_a_table_from_pieces_is_that_of_plain_counting():
 
 @pytest.mark.parametrize("log", [walk(400), autoregression(200, 15)], ids=["table", "kernel"])
 def test_pieces_give_about_the_interval_of_one_piece(log):
-    whole = SMALL.evaluate(log, 0.9)
+    whole = MODEST.evaluate(log, 0.9)
     result = LARGE.evaluate(log, 0.9, kernel=whole)
     assert result.value == pytest.approx(whole.value, rel=1e-6)
     assert np.ptp(result.interval) == pytest.approx(np.ptp(whole.interval), rel=0.05)
@@ -76,14 +75,14 @@ def test_pieces_give_about_the_interval_of_one_piece(log):
 )
 def test_neither_the_format_nor_the_size_of_pieces_matters(episodes, steps, history, layers):
     """Where pieces cut episodes, layers agree only as far as they have converged."""
-    tuned = LARGE.but(most_layers=layers)
+    tuned = LARGE.but(most_layers=layers, centres=60)
     frame = frame_of(autoregression(episodes, steps))
     frame.to_parquet("log.parquet")
     Path("parts").mkdir()
     for i, start in enumerate(range(0, len(frame), 2310)):
         frame[start : start + 2310].to_csv(f"parts/{i}.csv", index=False)
     first, *others = (tuned.evaluate(x, 0.8, history=history) for x in (frame, "log.parquet"))
-    longer = LARGE.but(most_layers=layers, sizes=in_pieces_of(2048))
+    longer = tuned.but(sizes=in_pieces_of(2048))
     for other in (*others, longer.evaluate("parts", 0.8, history=history)):
         assert_same(other, first, STATES.repeat(history, axis=0).reshape(-1, 2 * history))
         assert other.interval == pytest.approx(first.interval, abs=1e-5 * np.ptp(first.interval))
@@ -123,9 +122,10 @@ def test_layers_reach_the_answer_of_exact_sums(monkeypatch, passes, horizon, pol
     # Layers would choose the decays on the sample.
     monkeypatch.setattr("tdformer.values.critics.kernel._FINAL_DECAYS", (1.0,))
     monkeypatch.setattr("tdformer.values.critics.action_kernel._DECAYS", (0.1,))
-    layered = LARGE.evaluate(log, 0.9, **options)
+    tuned = LARGE.but(centres=300, action_centres=80, short_training=125, sizes=in_pieces_of(4096))
+    layered = tuned.evaluate(log, 0.9, **options)
     assert max(summed_rows(passes)) < 0.25
-    exact = LARGE.but(most_layers=0).evaluate(log, 0.9, **options)
+    exact = tuned.but(most_layers=0).evaluate(log, 0.9, **options)
     assert max(summed_rows(passes)) == 1
     width, states = np.ptp(exact.interval), log["state"][::50]
     assert layered.value == pytest.approx(exact.value, abs=0.1 * width)
@@ -184,11 +184,11 @@ def test_logs_that_cannot_support_an_answer_are_told_in_pieces_too():
 )
 def test_updates_equal_one_fit_with_the_same_kernel(options):
     logs = [autoregression(episodes, 15, seed) for seed, episodes in enumerate((60, 90, 3))]
-    first = result = SMALL.evaluate(logs[0], 0.9, **options)
+    first = result = MODEST.evaluate(logs[0], 0.9, **options)
     for log in logs[1:]:
         result.save("critic.safetensors")
         result = tdformer.load_result("critic.safetensors").update(log)
-    whole = SMALL.evaluate(joined(*logs), 0.9, kernel=first, **options)
+    whole = MODEST.evaluate(joined(*logs), 0.9, kernel=first, **options)
     assert_same(result, whole, STATES.reshape(-1, 2 * options.get("history", 1)))
     assert np.ptp(result.interval) == pytest.approx(np.ptp(whole.interval), rel=0.25)
     assert np.ptp(result.interval) < np.ptp(first.interval)
@@ -199,14 +199,14 @@ def test_an_updated_table_takes_new_labels_and_equals_a_fresh_fit():
     old, new = walk(50), walk(70, seed=1)
     old["state"] = np.array(list("-bdfhj"))[old["state"]]
     new["state"], new["episode"] = np.array(list("-adfhk"))[new["state"]], new["episode"] + 50
-    SMALL.evaluate(old, 1).save("table.safetensors")
+    MODEST.evaluate(old, 1).save("table.safetensors")
     result = tdformer.load_result("table.safetensors").update(new)
-    assert_same(result, SMALL.evaluate(joined(old, new), 1), list("abdfhjk"), 1e-10)
+    assert_same(result, MODEST.evaluate(joined(old, new), 1), list("abdfhjk"), 1e-10)
 
 
 def test_an_update_warns_of_repeated_episodes_and_of_new_regions():
     log = autoregression(60)
-    result = SMALL.evaluate(log, 0.9)
+    result = MODEST.evaluate(log, 0.9)
     assert codes(result.update(log)) == ["repeated_episodes"]
     shifted = {k: x + 20 if "obs" in k else x for k, x in autoregression(60, seed=1).items()}
     assert "outgrown_kernel" in codes(result.update(shifted))
@@ -215,9 +215,9 @@ def test_an_update_warns_of_repeated_episodes_and_of_new_regions():
 def test_an_update_that_cannot_work_is_refused():
     log = autoregression(20)
     with pytest.raises(tdformer.InputError, match="but the earlier one's is"):
-        SMALL.evaluate(log, 0.9).update(autoregression(20, columns=3))
+        MODEST.evaluate(log, 0.9).update(autoregression(20, columns=3))
     with pytest.raises(tdformer.InputError, match="keeps no sums"):
-        SMALL.evaluate(log, 0.9, method="cot").update(log)
+        MODEST.evaluate(log, 0.9, method="cot").update(log)
 
 
 def test_the_command_updates_a_file_in_place_with_the_first_flags(run):

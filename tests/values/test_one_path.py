@@ -28,10 +28,10 @@ from tdformer.values.lstd import Design
 from tdformer.values.sums import DenseSolution, dense_sums
 from tests.helpers.decisions import GAMMA, exact_q, lookup, steered_value, steering, table_log
 from tests.helpers.processes import autoregression
-from tests.helpers.tuned import BRIEF_TRAINING, FEW_CENTRES, Tuned, in_pieces_of
+from tests.helpers.tuned import LEAST_WORK, MODEST, in_pieces_of
 
-WHOLE = Tuned(**FEW_CENTRES)
-IN_PIECES = Tuned(**FEW_CENTRES, sizes=in_pieces_of(1024), sample_rows=1500)
+WHOLE = MODEST
+IN_PIECES = MODEST.but(sizes=in_pieces_of(1024), sample_rows=1500)
 
 
 def toward_zero(x):
@@ -52,11 +52,12 @@ def written(log, folder):
     ],
     ids=["table", "kernel"],
 )
+@pytest.mark.usefixtures("least_work")
 def test_compare_gives_what_evaluate_gives(tuned, log, policy, random, tmp_path):
     """Policies share the model's float32 products, whose rounding depends on their company."""
     path = written(log | {"half": np.arange(len(log["state"])) // 1200}, tmp_path)
     source = tdformer.load(path, keep=["half", "action"]) if tuned is WHOLE else path
-    tuned = tuned.but(**BRIEF_TRAINING)
+    tuned = tuned.but(**LEAST_WORK)
     policies = {"rule": policy, "random": random, "again": "action"}
     compared = tuned.compare(source, GAMMA, policies, by="half").results
     for name, each in (policies | {"logged": None}).items():
@@ -84,6 +85,7 @@ def test_another_policy_from_pieces_has_its_simulated_value(tmp_path):
     assert low < steered_value(toward_zero, log["state"][::25]) < high < low + 1.5
 
 
+@pytest.mark.usefixtures("modest_work")
 def test_states_that_never_vary_leave_the_actions_to_tell():
     actions = np.random.default_rng(0).normal(size=600)
     log = {"state": np.full(600, 0.5), "action": actions, "reward": actions}
