@@ -59,8 +59,8 @@ def candidates(fit: Fit, allowed: Any, columns: list[str]) -> dict[str, Policy]:
     actors = {_ITERATION: imitate(fit, batch, greedy_actions, batch.sample_weights[batch.sources])}
     for method, weights in _cloning_weights(fit, batch).items():
         actors[method] = imitate(fit, batch, batch.actions, weights)
-    if can_train_through_model(fit) and (trained := trained_through_model(fit, actors[_WEIGHTED])):
-        actors[_GRADIENTS] = trained
+    if can_train_through_model(fit):
+        actors[_GRADIENTS] = trained_through_model(fit, first=actors[_WEIGHTED])
     return {
         method: replace(greedy, _critic=actor, _support=torch.zeros(0))
         for method, actor in actors.items()

@@ -1,5 +1,7 @@
 """The actor and the critic that are trained through a model, each with its own optimiser."""
 
+from typing import Self
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -9,7 +11,7 @@ from tdformer.control.improving.actor import Actor
 from tdformer.logs.columns.states import StateSchema
 from tdformer.networks.ensemble import Ensemble
 
-_RATE = 0.002
+_RATE = 0.005
 _BETAS = (0.7, 0.95)  # a short memory, since each learner's target moves with the other
 _LONGEST_GRADIENT = 1.0
 _CRITIC_WIDTH = 128
@@ -17,7 +19,7 @@ _CRITIC_STEPS = 2  # on each batch
 _RESCALING = 0.1  # how far the critic's scale moves toward that of each batch
 
 
-class _Layers(nn.Module):
+class Layers(nn.Module):
     """These are a ReLU network's layers, each given as (inputs + 1, outputs) with the bias last."""
 
     def __init__(self, layers: list[Tensor], *, normalises: bool) -> None:
@@ -26,6 +28,14 @@ class _Layers(nn.Module):
         self.biases = nn.ParameterList(layer[-1].clone() for layer in layers)
         self._normalises = normalises
         self._optimiser = torch.optim.Adam(self.parameters(), _RATE, _BETAS, fused=True)
+
+    @classmethod
+    def drawn(
+        cls, inputs: int, width: int, rng: np.random.Generator, *, normalises: bool = False
+    ) -> Self:
+        """Return a new network with two hidden layers of that width, and one output."""
+        drawn = Ensemble.drawn(1, [inputs, width, width, 1], rng)
+        return cls([layer[0] for layer in drawn.layers], normalises=normalises)
 
     def forward(self, hidden: Tensor) -> Tensor:
         for depth, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
@@ -57,16 +67,20 @@ class ActorLearner:
         self._spread = spread.where(spread > 0, 1)
         *hidden, last = first.layers
         last = torch.vstack([last[:-1], last[-1] - self._mean]) / self._spread
-        self.layers = _Layers([*hidden, last], normalises=False)
+        self.layers = Layers([*hidden, last], normalises=False)
 
-    def act(self, states: Tensor) -> Tensor:
-        """Actions are clipped, but pass gradients as if they were not, so that none gets stuck."""
-        wanted, clipped_off = self._wanted(states)
-        return (wanted - clipped_off.detach()).double()
+    def act(self, states: Tensor, jitter: Tensor) -> Tensor:
+        """Return the actions, with a standardised `jitter` added before they are clipped.
+
+        A clipped action passes no gradient. If it did, the actor would chase gains that the clip
+        does not let it have, and end with every action at a limit.
+        """
+        return self._clipped(self._wanted(states) + self._spread * jitter).double()
 
     def overshoot(self, states: Tensor) -> Tensor:
         """Return the mean square of what is clipped off in those states, standardised."""
-        _, clipped_off = self._wanted(states)
+        wanted = self._wanted(states)
+        clipped_off = wanted - self._clipped(wanted)
         return (clipped_off / self._spread).square().sum(dim=1).mean()
 
     def actor(self) -> Actor:
@@ -76,10 +90,12 @@ class ActorLearner:
         network = self._first.network
         return self._first.with_layers([*hidden, last], low=network.low, high=network.high)
 
-    def _wanted(self, states: Tensor) -> tuple[Tensor, Tensor]:
-        network = self._first.network
-        wanted = self._mean + self._spread * self.layers(network.inputs(states.float()))
-        return wanted, wanted - wanted.detach().clamp(network.low, network.high)
+    def _wanted(self, states: Tensor) -> Tensor:
+        outputs: Tensor = self.layers(self._first.network.inputs(states.float()))
+        return self._mean + self._spread * outputs
+
+    def _clipped(self, actions: Tensor) -> Tensor:
+        return actions.clamp(self._first.network.low, self._first.network.high)
 
 
 class CriticLearner:
@@ -97,8 +113,7 @@ class CriticLearner:
         self._level = 0.0
         self._scale = self._least_scale = least_scale
         inputs = len(actor.network.column) + len(schema.clocks)
-        drawn = Ensemble.drawn(1, [inputs, _CRITIC_WIDTH, _CRITIC_WIDTH, 1], rng)
-        self._layers = _Layers([layer[0] for layer in drawn.layers], normalises=True)
+        self._layers = Layers.drawn(inputs, _CRITIC_WIDTH, rng, normalises=True)
 
     def values(self, states: Tensor) -> Tensor:
         """Map states (T, N, d) to their values, (T, N)."""
