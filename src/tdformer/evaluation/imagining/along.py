@@ -127,9 +127,13 @@ class AlongTheLog:
         )
 
     def _outside(self, record: Record, weights: Floats) -> float:
-        """A closed form can be followed some way past the log, and networks cannot."""
+        """Only a closed form that misses alike in all states can be followed past the log.
+
+        Else its misses are its own errors, as at a contact, and replay would pay them out to a
+        policy that never makes that contact.
+        """
         far_out = float(np.average(record.left_range, weights=weights))
-        if self._model.is_closed_form or self.fit.log.is_long_run:
+        if self._model.holds_beyond_log or self.fit.log.is_long_run:
             return far_out
         rows = np.flatnonzero(weights)[:: len(record) // _MOST_TESTED + 1]
         imagined = self.fit.ground.scaler(torch.from_numpy(record.states[rows]))

@@ -82,9 +82,8 @@ class Estimate:
 
     @property
     def deviation(self) -> float:
-        """Return how far a new log's estimate may stray. A bias moves it as well as widening it."""
-        bias = self.bound / _normal_quantile(_BOUND_LEVEL)
-        return math.hypot(float(np.linalg.norm(self.errors)), bias)
+        """Return how far a new log's estimate may stray. All that widens its interval moves it."""
+        return sum(self.sides(_BOUND_LEVEL)) / 2 / _normal_quantile(_BOUND_LEVEL)
 
     def sides(self, confidence: float, stretch: float = 1) -> tuple[float, float]:
         """Return how far the interval reaches below and above. One of many has a `stretch`."""

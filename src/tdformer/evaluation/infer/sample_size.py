@@ -1,8 +1,12 @@
 """How many episodes would make a difference clear.
 
 With n episodes in place of n₀, sampling errors and the biases that fade go as √(n₀ / n), and the
-rule of three as n₀ / n. The other biases stay. The answer is the least n at which the difference,
-less 0.84 standard deviations of its estimate, still passes the interval's side.
+rule of three as n₀ / n. The other biases stay in a larger log, and grow like those in a smaller
+one. A new estimate is taken to be normal, and to stray as far as its interval allows for. The
+answer is the least n at which it passes the interval's side four times in five.
+
+A difference that was only estimated may truly be smaller, so its own error adds to that spread.
+The chance is then the assurance of O'Hagan, Stevens and Campbell (2005), and not the power.
 """
 
 import math
@@ -12,7 +16,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import NamedTuple
 
-from scipy.special import ndtri
+from scipy.special import ndtr
 
 from tdformer.evaluation.infer.choice import Conclusion
 from tdformer.evaluation.infer.facts import Facts
@@ -44,6 +48,13 @@ class Need(NamedTuple):
     episodes: int | None
     advice: str | None = None
     log_instead: tuple[str, ...] = ()
+
+
+class _Assumed(NamedTuple):
+    """It is the true `difference` that is planned for, with its standard `error`."""
+
+    difference: float
+    error: float
 
 
 @dataclass(frozen=True)
@@ -80,18 +91,22 @@ class Planning:
     facts: Facts
     runs: int | None = None
 
-    def need(self, first: str, second: str, logged: str, difference: float) -> Need:
+    def need(
+        self, first: str, second: str, logged: str, difference: float, *, is_estimated: bool
+    ) -> Need:
         pair = {name: self.prospects[name] for name in (first, second)}
-        need = _need(pair, self.prospects[logged], difference, self.stretch, self.facts)
+        ours, theirs = (self.prospects[name].estimates[0] for name in (first, second))
+        assumed = _Assumed(difference, error=(ours - theirs).deviation if is_estimated else 0.0)
+        need = _need(pair, self.prospects[logged], assumed, self.stretch, self.facts)
         if self.runs and need.episodes:
             return Need(math.ceil(self.runs * need.episodes / self.facts.episodes))
         return need
 
 
 def _need(
-    pair: Mapping[str, Prospect], logged: Prospect, difference: float, stretch: float, facts: Facts
+    pair: Mapping[str, Prospect], logged: Prospect, assumed: _Assumed, stretch: float, facts: Facts
 ) -> Need:
-    """The `difference` is the first's value less the second's. `logged` may be one of the pair."""
+    """The difference is the first's value less the second's. `logged` may be one of the pair."""
     # A policy's own episodes would settle any doubt but those that the logging policy has too.
     shared = [code for own in pair.values() for code in own.lasting if code in logged.lasting]
     if shared:
@@ -101,17 +116,17 @@ def _need(
     if doubted:
         causes = (f"{quoted(name)} has the warning {code}" for name, code in doubted.items())
         return _instead(" and ".join(causes), list(doubted))
-    if not difference:
+    if not assumed.difference:
         return Need(None, "The two have the same value, so no number of episodes parts them.")
 
     better, worse = pair.values()
-    if difference < 0:
+    if assumed.difference < 0:
         better, worse = worse, better
     gaps = [high - low for high, low in product(better.estimates, worse.estimates)]
 
     def is_enough(episodes: float) -> bool:
         later = (_with_more(gap, times=episodes / facts.episodes) for gap in gaps)
-        return any(_would_show(abs(difference), gap, stretch, facts.confidence) for gap in later)
+        return any(_chance(assumed, gap, stretch, facts.confidence) >= _POWER for gap in later)
 
     least = math.ceil(FEW_GROUPS * facts.episodes / facts.groups)
     counts = range(least, _MOST_TIMES * facts.episodes)
@@ -123,11 +138,14 @@ def _need(
     return _instead("the bound on its bias is too large beside it", _most_biased(pair, logged))
 
 
-def _would_show(size: float, gap: Estimate, stretch: float, confidence: float) -> bool:
-    """Tell whether a true gap of that size would be clear, with a chance of `_POWER`."""
-    unlucky_estimate = size - ndtri(_POWER) * gap.deviation
-    below, _ = gap.sides(confidence, stretch)
-    return bool(unlucky_estimate > below)
+def _chance(assumed: _Assumed, gap: Estimate, stretch: float, confidence: float) -> float:
+    """Return the chance that a new estimate of the `gap` is clear."""
+    size = abs(assumed.difference)
+    below, above = gap.sides(confidence, stretch)
+    spread = math.hypot(gap.deviation, assumed.error)
+    if not spread:
+        return float(size > below)
+    return float(ndtr((size - below) / spread) + ndtr((-size - above) / spread))
 
 
 def _most_biased(pair: Mapping[str, Prospect], logged: Prospect) -> list[str]:
@@ -149,11 +167,18 @@ def _instead(cause: str, names: Sequence[str]) -> Need:
 def _with_more(estimate: Estimate, times: float) -> Estimate:
     """Return the estimate as a log that many times as large would give it."""
     shrinking = times**-0.5
+    lasting = max(shrinking, 1)
     bias = {
-        name: x * shrinking if name.startswith(FADING) else x for name, x in estimate.bias.items()
+        name: x * (shrinking if name.startswith(FADING) else lasting)
+        for name, x in estimate.bias.items()
     }
     unseen = estimate.unseen[0] / times, estimate.unseen[1] / times
     unknown = estimate.unknown[0] * shrinking, estimate.unknown[1] * shrinking
     return replace(
-        estimate, errors=estimate.errors * shrinking, bias=bias, unseen=unseen, unknown=unknown
+        estimate,
+        errors=estimate.errors * shrinking,
+        bias=bias,
+        unseen=unseen,
+        lean=estimate.lean * lasting,
+        unknown=unknown,
     )

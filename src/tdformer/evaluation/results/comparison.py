@@ -102,7 +102,8 @@ class Comparison:
         and a `UserWarning` says which policy to log instead.
 
         Args:
-            difference: the true value of `a` less that of `b`. By default it is the estimated one.
+            difference: the true value of `a` less that of `b`. By default it is the estimated one,
+                and the number allows for that estimate's error.
         """
         need = self._need(a, b, difference)
         if need.advice:
@@ -192,9 +193,9 @@ class Comparison:
             is_usable = math.isfinite(real(difference)) and difference != 0
             require("difference=", difference, is_usable, "a number other than 0")
         assert self._planning
-        return self._planning.need(
-            a, b, LOGGED, estimated if difference is None else real(difference)
-        )
+        if difference is None:
+            return self._planning.need(a, b, LOGGED, estimated, is_estimated=True)
+        return self._planning.need(a, b, LOGGED, real(difference), is_estimated=False)
 
     def _next_step(self) -> dict[str, Any] | None:
         """Say what would part the top two, if their difference is not clear."""

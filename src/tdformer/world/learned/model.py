@@ -85,6 +85,12 @@ class LearnedModel(Model):
         return isinstance(self.moves.predictor, ClosedForm)
 
     @property
+    def holds_beyond_log(self) -> bool:
+        """Tell whether it is a closed form whose errors are of one size in all logged states."""
+        predictor = self.moves.predictor
+        return isinstance(predictor, ClosedForm) and predictor.scales is None
+
+    @property
     def networks(self) -> dict[str, Ensemble]:
         """Return its ensembles by the names under which they were trained."""
         named = {"dynamics": self.moves.predictor, "endings": self.endings.network}
