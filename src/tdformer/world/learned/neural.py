@@ -51,15 +51,22 @@ class NeuralMoves:
         """Return the share of a model's held-out error that one briefly trained network removes.
 
         The network adds to the model's outputs, so it shows only what that has missed: a bend, a
-        jump, noise that depends on the state, or what changes a label.
+        jump, noise that depends on the state, or what changes a label. It adds in units of each
+        column's error, or its own roughness would drown its gains where some are nearly exact.
         """
         material = self.material
         rows = material.going_on[:: len(material.going_on) // _TRIAL_ROWS + 1]
         examples = material.examples(model.inputs, rows)
         held_out = model.moves.predictor(examples.inputs)[examples.fold, torch.arange(len(rows))]
+        now, after = material.observations_at(rows)
+        learned = material.columns.learned
+        errors = learned.standardised(now, after) - held_out[:, : len(learned)]
+        units = torch.ones(held_out.shape[1])
+        units[: len(learned)] = errors.abs().mean(dim=0)
         loss = _OnTopOf(
-            MoveLoss(material.columns, *material.observations_at(rows), trainer.device),
+            MoveLoss(material.columns, now, after, trainer.device),
             outputs=held_out.to(trainer.device),
+            units=units.to(trainer.device),
         )
         problem = Problem(
             name="first model",
@@ -83,13 +90,17 @@ class NeuralMoves:
 
 @dataclass(frozen=True, eq=False)
 class _OnTopOf:
-    """It is a `loss` of what a network adds to fixed `outputs`, (rows, outputs)."""
+    """It is a `loss` of what a network adds to fixed `outputs` (rows, outputs), in `units`."""
 
     loss: Loss
     outputs: Tensor
+    units: Tensor
 
     def __call__(self, outputs: Tensor, rows: Tensor) -> Tensor:
-        return self.loss(outputs + at_rows(self.outputs, rows), rows)
+        return self.loss(self._sums(outputs, rows), rows)
 
     def slopes(self, outputs: Tensor, rows: Tensor) -> Tensor:
-        return self.loss.slopes(outputs + at_rows(self.outputs, rows), rows)
+        return self.units * self.loss.slopes(self._sums(outputs, rows), rows)
+
+    def _sums(self, outputs: Tensor, rows: Tensor) -> Tensor:
+        return at_rows(self.outputs, rows) + self.units * outputs
