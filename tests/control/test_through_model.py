@@ -9,6 +9,7 @@ import torch
 from tdformer import Difference
 from tdformer.control.improving.imitation import imitate
 from tdformer.control.improving.improvement import chosen
+from tdformer.control.improving.learners import ActorLearner
 from tdformer.control.improving.through_model import lambda_returns, trained_through_model
 from tdformer.control.improving.unsureness import Unsureness
 from tests.helpers.decisions import GAMMA, steered_value, steering
@@ -38,13 +39,36 @@ def test_it_learns_what_the_log_never_did(fit):
     assert value_of(trained) > 1.1 * best
 
 
-def test_only_steps_unlike_the_logged_ones_are_charged(fit):
-    unsureness = Unsureness(fit.process, np.random.default_rng(0))
-    states, actions = torch.tensor([[0.0, 0.0], [0.0, 6.0], [9.0, 0.0]]).double().T[..., None]
-    usual, strange_action, strange_state = unsureness.penalties(states, actions, torch.zeros(3))
-    assert usual == 0
-    assert min(strange_action, strange_state) > unsureness.reward_size
-    assert unsureness.penalties(states, actions, torch.full((3,), 1e3))[0] > unsureness.reward_size
+def test_steps_that_the_log_never_took_are_charged_though_each_part_is_usual(fit):
+    """The log's actions ignore its states. The same actions in another order do not."""
+    rng, steps = np.random.default_rng(0), fit.process.material.steps
+    states, logged = steps.states[:500], steps.actions[:500]
+    all_agree = torch.zeros(500)
+
+    def charge_for(actions):
+        unsureness = Unsureness(fit.process, rng)
+        for _ in range(150):
+            unsureness.learn(states, actions)
+        with torch.no_grad():
+            charges = unsureness.penalties(states, actions, all_agree) / unsureness.reward_size
+            if_they_differ = unsureness.penalties(states, actions, all_agree + 1e3)
+        assert if_they_differ.min() > unsureness.reward_size
+        return charges.median()
+
+    assert charge_for(logged) == pytest.approx(0.15 * np.log(2), rel=0.3)  # even odds
+    assert charge_for(
+        logged.sort(dim=0).values[states[:, 0].argsort().argsort()]
+    ) > 1.25 * charge_for(logged)
+
+
+def test_a_clipped_action_passes_no_gradient(fit):
+    """Else the actor would chase gains beyond the limit, and end with every action there."""
+    batch = fit.passes.layout.batch(fit.process.rows)
+    clone = imitate(fit, batch, batch.actions, batch.sample_weights[batch.sources])
+    jitter = torch.tensor([[0.0], [100.0], [-100.0]], requires_grad=True)
+    actions = ActorLearner(clone, batch.actions).act(torch.zeros(3, 1), jitter)
+    actions.sum().backward()
+    assert jitter.grad[:, 0].tolist() == pytest.approx([float(batch.actions.std()), 0, 0], rel=0.01)
 
 
 def test_a_lambda_return_is_the_weighted_mean_of_the_n_step_returns():

@@ -264,6 +264,18 @@ def test_that_many_episodes_give_a_clear_difference_four_times_in_five():
     assert 0.7 <= np.mean([compared(count, x).differences[0].clear for x in range(1, 81)]) <= 0.9
 
 
+def test_an_estimated_difference_needs_the_episodes_that_assure_a_clear_one():
+    """True differences are drawn around the estimate, and each gets a z-test of that size."""
+    found = tdformer.compare(trial(2000, 1, 0.07, 1), 1, {"bold": ARMS["bold"]})
+    gap, count = found.difference("bold"), found.episodes_needed("bold")
+    error, rng = np.ptp(gap.interval) / 2 / 1.96, np.random.default_rng(0)
+    truths = rng.normal(gap.value, error, 20_000)
+    later_error = error * (2000 / count) ** 0.5
+    is_clear = abs(rng.normal(truths, later_error)) > 1.96 * later_error
+    assert is_clear.mean() == pytest.approx(0.8, abs=0.02)
+    assert count > 1.2 * found.episodes_needed("bold", difference=gap.value)
+
+
 def test_more_of_the_same_episodes_do_not_cover_a_policy():
     log = trial()
     log["action"][log["state"] > 0] = 0
@@ -284,7 +296,12 @@ def test_a_bias_that_stays_is_not_cured_by_more_episodes():
     # A bias within ±1 may also lower the estimate, so four in five need 1 + 0.84 / 1.96 = 1.43.
     with pytest.warns(UserWarning, match="its bias is too large beside it"):
         assert found.episodes_needed("bold", difference=1.4) is None
-    assert found.episodes_needed("bold", difference=1.5) < 2000
+    # It is larger in a smaller log, so a difference that only just shows needs about all of this.
+    assert (
+        0.85 * found.results["bold"].episodes
+        < found.episodes_needed("bold", difference=1.5)
+        < found.results["bold"].episodes
+    )
 
 
 def test_the_command_line_takes_all_of_it_from_a_log_or_a_fit(run):

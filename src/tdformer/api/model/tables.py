@@ -35,15 +35,12 @@ def paths_table(paths: Paths, subject: Subject) -> dict[str, NDArray[Any]]:
     logged = {name: subject.schema.column(states, i) for i, name in enumerate(paths.state_names)}
 
     actions = paths.actions[run, step].reshape(len(run), -1)
-    log = subject.whole().log
-    names = action_names(log)
-    if len(names) != actions.shape[1]:  # the log has a column of vectors
-        names = [f"action[{i}]" for i in range(actions.shape[1])]
+    names = [column.name for column in subject.columns[subject.schema.width :]]
     logged |= dict(zip(names, actions.T, strict=True))
 
     own: dict[str, NDArray[Any]] = {"run": run, "step": step}
     if paths.rewards is not None:
-        own["cost" if log._is_cost else "reward"] = paths.rewards[run, step]
+        own["cost" if subject.whole().log._is_cost else "reward"] = paths.rewards[run, step]
     own["terminated"] = ~paths.alive[run, step + 1]
     own["left_range"] = paths.left_range[run, step]
     return {f"simulated {name}" if name in logged else name: x for name, x in own.items()} | logged

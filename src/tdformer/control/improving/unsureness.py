@@ -25,7 +25,8 @@ _FOR_UNSEEN = 4  # times what the judging half allows for, so that a gain can st
 _MOST_MULTIPLES = 8
 _LOST = 4  # multiples of the usual disagreement
 _CLASSIFIER_WIDTH = 64
-_CLASSIFIER_PACE = 0.6
+_CLASSIFIER_PACE = 1.2  # of the actor's; one that lags is chased in circles
+_STATE_BLUR, _ACTION_BLUR = 0.2, 0.8  # of the logged steps' own scatter
 
 
 class Unsureness:
@@ -38,6 +39,7 @@ class Unsureness:
         self._rng = rng
         self._inputs = model.inputs
         self._logged = self._points(steps.states, steps.actions)
+        self._centre = self._logged.mean(dim=0)
         self._classifier = Layers.drawn(self._logged.shape[1], _CLASSIFIER_WIDTH, rng)
 
         probes = torch.from_numpy(rng.permutation(len(steps))[:PROBES])
@@ -53,15 +55,26 @@ class Unsureness:
 
     def learn(self, states: Tensor, actions: Tensor) -> None:
         """Learn a little better to tell those N imagined steps from logged ones."""
-        rows = torch.from_numpy(self._rng.integers(len(self._logged), size=len(states)))
-        of_imagined = self._classifier(self._points(states, actions))
-        of_logged = self._classifier(self._logged[rows])
+        of_imagined = self._classifier(self._blurred(self._points(states, actions)))
+        of_logged = self._classifier(self._blurred(self._drawn(len(states))))
         loss = (softplus(-of_imagined) + softplus(of_logged)).mean()
         self._classifier.descend(loss, _CLASSIFIER_PACE)
 
     def is_lost(self, disagreement: Tensor) -> Tensor:
         """Flag the steps after which the model no longer knows what becomes of a run."""
         return disagreement > _LOST * self._usual_disagreement
+
+    def _blurred(self, points: Tensor) -> Tensor:
+        """Add noise, or any steady policy would stand out, and would swing about to hide.
+
+        It has the log's own shape, so what the logged columns always keep to stays sharp.
+        """
+        noise = self._drawn(len(points)) - self._centre
+        of_states, of_actions = noise.tensor_split([-self._inputs.actions.width], dim=1)
+        return points + torch.cat([_STATE_BLUR * of_states, _ACTION_BLUR * of_actions], dim=1)
+
+    def _drawn(self, count: int) -> Tensor:
+        return self._logged[self._rng.integers(len(self._logged), size=count)]
 
     def _points(self, states: Tensor, actions: Tensor) -> Tensor:
         parts = [self._inputs.scaler(states), self._inputs.actions.standardised(actions)]

@@ -37,7 +37,8 @@ _ALL_ALONG = Note(
     "sentence",
     (
         "The log is of long runs that never end, so the value is the mean over starts all along "
-        f"them. To value certain states, such as the first row, give {option('start_states')}.",
+        "them. To value certain states, such as the first row, give `evaluate` or `compare` "
+        f"{option('start_states')}.",
     ),
 )
 _POLICIES_AT_ONCE = 12  # in an inquiry; each adds up to 50 MB
