@@ -1,15 +1,12 @@
 """How often the 95% interval holds the true value, over fresh logs."""
 
 import argparse
-import multiprocessing
-from concurrent.futures import Executor, ProcessPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
-import torch
+from joblib import Parallel, delayed
 from scipy import stats
 
 import tdformer
@@ -82,11 +79,10 @@ def repeat(family: Family, updates: int, seed: int) -> tuple[dict[str, Any], flo
     return result.to_dict(), t_width
 
 
-def report(family: Family, repeats: int, updates: int, workers: Executor) -> None:
+def report(family: Family, repeats: int, updates: int) -> None:
     truth, truth_error = family.truth()
-    results, t_widths = zip(
-        *workers.map(partial(repeat, family, updates), range(repeats)), strict=True
-    )
+    jobs = (delayed(repeat)(family, updates, seed) for seed in range(repeats))
+    results, t_widths = zip(*Parallel(-1)(jobs), strict=True)
     # A failed result counts as a miss.
     low, high = np.array([result["interval"] or (np.nan, np.nan) for result in results]).T
     complete = family.cut == family.horizon
@@ -112,14 +108,9 @@ def main() -> None:
     print_header(
         "Family", "Task", "Episodes", "Truth", "Covered", "Width", "÷ t-interval", "Warned"
     )
-    with ProcessPoolExecutor(
-        mp_context=multiprocessing.get_context("spawn"),
-        initializer=torch.set_num_threads,
-        initargs=(1,),
-    ) as workers:
-        for family in TUNING if arguments.tuning else REPORTED:
-            if available(family.task) and family.task in (arguments.only or [family.task]):
-                report(family, arguments.repeats, arguments.updates, workers)
+    for family in TUNING if arguments.tuning else REPORTED:
+        if available(family.task) and family.task in (arguments.only or [family.task]):
+            report(family, arguments.repeats, arguments.updates)
 
 
 if __name__ == "__main__":

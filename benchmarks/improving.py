@@ -3,10 +3,13 @@
 import argparse
 import json
 import subprocess
+import sys
 import tempfile
 import time
 import timeit
 from collections.abc import Callable
+from functools import partial
+from itertools import product
 from pathlib import Path
 
 import gymnasium as gym
@@ -15,7 +18,7 @@ import torch
 
 import tdformer
 from benchmarks import snapshots
-from benchmarks.cache import Arrays
+from benchmarks.cache import Arrays, cached
 from benchmarks.families import no_action_matters
 from benchmarks.learning import score
 from benchmarks.plants.cases import CASES
@@ -30,6 +33,7 @@ TASKS = {
 }
 RANDOM_TASK = "HalfCheetah-v5"
 RANDOM_STEPS = 20_000
+IQL_SECONDS = (200, 2000)
 _ABOUT_THE_GAIN = ("Method", "Estimated gain", "Claimed", "CPU seconds")
 
 
@@ -37,44 +41,49 @@ def _return_of(env: str, policy: Callable[[np.ndarray], np.ndarray]) -> float:
     return score(env, lambda observations, _: (policy(observations), None))
 
 
-def iql(log: Arrays, env: str, python: str, marks: list[float]) -> list[str]:
-    """Give the return of d3rlpy's IQL after each number of CPU seconds, with its steps."""
+def iql(names: list[str], seeds: list[int], python: str) -> None:
+    """The first mark is about the time that `improve` takes. IQL takes no discrete actions."""
+    print_header("Log", "Seed", *(f"Return after {x:,} CPU seconds" for x in IQL_SECONDS))
+    for name, seed in product(names, seeds):
+        if snapshots.MAKERS[name](seed).log["actions"].ndim > 1:
+            found = cached(f"iql-{name}-{seed}", partial(_by_iql, name, seed, python))
+            pairs = zip(found["returns"], found["steps"], strict=True)
+            print_row(name, seed, *(f"{earned:.0f} ({steps:,} steps)" for earned, steps in pairs))
+
+
+def _by_iql(name: str, seed: int, python: str) -> Arrays:
     with tempfile.TemporaryDirectory() as folder:
-        np.savez(Path(folder, "log.npz"), **log)
-        command = [python, Path(__file__).with_name("iql.py"), folder, *map(str, marks)]
+        np.savez(Path(folder, "log.npz"), **snapshots.MAKERS[name](seed).log)
+        command = [python, Path(__file__).with_name("iql.py"), folder, *map(str, IQL_SECONDS)]
         printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-        actors = [torch.jit.load(Path(folder, f"{i}.pt")) for i in range(len(marks))]
-    found = (
-        _return_of(env, lambda x, f=f: f(torch.tensor(x).float()).detach().numpy()) for f in actors
-    )
-    steps = json.loads(printed.splitlines()[-1])
-    return [f"{x:.0f} ({count:,} steps)" for x, count in zip(found, steps, strict=True)]
+        actors = [torch.jit.load(Path(folder, f"{i}.pt")) for i in range(len(IQL_SECONDS))]
+
+    def act(actor: torch.nn.Module, observations: np.ndarray) -> np.ndarray:
+        return actor(torch.tensor(observations).float()).detach().numpy()
+
+    returns = [_return_of(TASKS[name], partial(act, actor)) for actor in actors]
+    return {"returns": np.array(returns), "steps": np.array(json.loads(printed.splitlines()[-1]))}
 
 
-def mixed(names: list[str], seeds: list[int], python: str | None) -> None:
-    """A logger's return is the mean of its episodes in the log, of which each has a fifth."""
-    titles = ("The log's return", "Its best logger's", "Improved", "Method", "Claimed")
-    peers = ("IQL, in equal time", "In ten times that") if python else ()
-    print_header("Log", "Seed", *titles, "CPU seconds", "One state (ms)", *peers)
-    for name in names:
-        for seed in seeds:
-            log, start = snapshots.MAKERS[name](seed).log, time.process_time()
-            found = tdformer.improve(log, snapshots.GAMMA)
-            seconds, is_last = time.process_time() - start, log["terminals"] | log["timeouts"]
-            returns = np.bincount(is_last.cumsum() - is_last, log["rewards"])
-            logger = (np.flatnonzero(is_last) - 1) * 5 // len(is_last)
-            firsts = np.append(0, logger[:-1])  # an episode belongs to the fifth that it began in
-            best = max(returns[firsts == k].mean() for k in range(5))
-            module, state = found.policy.as_module(), torch.tensor(log["observations"][:1]).float()
-            timer = timeit.Timer(lambda: module(state), timer=time.process_time)  # noqa: B023
-            times = f"{seconds:.0f}", f"{min(timer.repeat(3, 1000)):.3f}"
-            figures = (
-                f"{x:.0f}" for x in (returns.mean(), best, _return_of(TASKS[name], found.policy))
-            )
-            claimed, theirs = "yes" if found.better else "no", [""] * len(peers)
-            if python and log["actions"].ndim > 1:  # IQL takes no discrete actions
-                theirs = iql(log, TASKS[name], python, [seconds, 10 * seconds])
-            print_row(name, seed, *figures, found._method, claimed, *times, *theirs)
+def mixed(names: list[str], seeds: list[int]) -> None:
+    returns = "The log's return", "Its best logger's", "Improved"
+    print_header("Log", "Seed", *returns, *_ABOUT_THE_GAIN, "One state (ms)")
+    for name, seed in product(names, seeds):
+        log = snapshots.MAKERS[name](seed).log
+        found, cells = _timed(log, snapshots.GAMMA)
+        figures = *_logged_returns(log), _return_of(TASKS[name], found.policy)
+        answer = partial(found.policy.as_module(), torch.tensor(log["observations"][:1]).float())
+        milliseconds = min(timeit.repeat(answer, timer=time.process_time, repeat=3, number=1000))
+        print_row(name, seed, *(f"{x:.0f}" for x in figures), *cells, f"{milliseconds:.3f}")
+
+
+def _logged_returns(log: Arrays) -> tuple[float, float]:
+    """Return the mean of all episodes, and that of the best of the five loggers."""
+    is_last = log["terminals"] | log["timeouts"]
+    returns = np.bincount(is_last.cumsum() - is_last, log["rewards"])
+    logger = (np.flatnonzero(is_last) - 1) * 5 // len(is_last)
+    firsts = np.append(0, logger[:-1])  # an episode belongs to the fifth that it began in
+    return returns.mean(), max(returns[firsts == k].mean() for k in range(5))
 
 
 def random_steps(env_id: str, steps: int, seed: int) -> Arrays:
@@ -133,14 +142,18 @@ def no_effect(logs: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["mixed", "random", "plants", "no-effect"])
+    parser.add_argument("part", choices=["mixed", "iql", "random", "plants", "no-effect"])
     parser.add_argument("--only", nargs="+", choices=[*TASKS, *CASES])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--logs", type=int, default=40)
-    parser.add_argument("--d3rlpy", metavar="PYTHON", help="an interpreter that has d3rlpy")
+    parser.add_argument(
+        "--d3rlpy", metavar="PYTHON", default=sys.executable, help="an interpreter that has d3rlpy"
+    )
     arguments = parser.parse_args()
     if arguments.part == "mixed":
-        mixed(arguments.only or list(TASKS), arguments.seeds, arguments.d3rlpy)
+        mixed(arguments.only or list(TASKS), arguments.seeds)
+    elif arguments.part == "iql":
+        iql(arguments.only or list(TASKS), arguments.seeds, arguments.d3rlpy)
     elif arguments.part == "random":
         from_random(arguments.seeds)
     elif arguments.part == "plants":

@@ -4,6 +4,7 @@ import argparse
 import json
 import statistics
 import subprocess
+import sys
 import tempfile
 import timeit
 from functools import partial
@@ -50,84 +51,76 @@ def task_fqe(task: Task, python: str) -> dict[str, Any]:
     return fqe(task.log(0), task.gamma, list(task.covered.values())[1], python)
 
 
-def measure(task: Task, seed: int) -> list[dict[str, Any]]:
+def measure(task: Task, seed: int) -> Arrays:
+    """Each array has an entry for each policy. Errors and widths are shares of the true spread."""
     policies = task.covered | task.uncovered
-    results = tdformer.compare(task.log(seed), task.gamma, policies).results
-    true = {name: truth(task, name) for name in policies}
-    spread, rows = np.ptp([value for value, _ in true.values()]), []
-    for name, (value, _) in true.items():
-        result = results[name]
-        low, high = result.interval or (np.nan, np.nan)
-        estimate = np.nan if result.value is None else result.value
-        rows.append(
-            {
-                "truth": value,
-                "estimate": estimate,
-                "error": np.nan_to_num(abs(estimate - value) / spread, nan=np.inf),
-                "width": (high - low) / spread,
-                "inside": low <= value <= high,
-                "warned": bool(result.warnings),
-                "covered": name in task.covered,
-            }
-        )
-    return rows
+    found = tdformer.compare(task.log(seed), task.gamma, policies).results
+    results = [found[name] for name in policies]
+    true = np.array([truth(task, name)[0] for name in policies])
+    estimates = np.array([np.nan if x.value is None else x.value for x in results])
+    low, high = np.array([x.interval or (np.nan, np.nan) for x in results]).T
+    return {
+        "truth": true,
+        "estimate": estimates,
+        "error": np.nan_to_num(abs(estimates - true) / np.ptp(true), nan=np.inf),
+        "width": (high - low) / np.ptp(true),
+        "inside": (low <= true) & (true <= high),
+        "warned": np.array([bool(x.warnings) for x in results]),
+        "covered": np.array([name in task.covered for name in policies]),
+    }
 
 
-def accuracy(tasks: list[Task], seeds: int, python: str | None) -> None:
-    everything, correlations, paired = [], [], []
+def remembered(task: Task, seed: int, run: str | None) -> Arrays:
+    work = partial(measure, task, seed)
+    return cached(f"off-policy-{run}-{task.name}-{seed}", work) if run else work()
+
+
+def accuracy(tasks: list[Task], seeds: int, run: str | None) -> None:
     print_header(
-        "Task", "Policy", "Covered", "Truth", "Estimates (! warned, ? outside the interval)", "FQE"
+        "Task", "Policy", "Covered", "Truth", "Estimates (! warned, ? outside the interval)"
     )
+    logs = []
     for task in tasks:
-        runs = [measure(task, seed) for seed in range(seeds)]
-        everything += [row for run in runs for row in run]
-        correlations += [
-            spearmanr(
-                *([row[key] for row in run] for key in ("truth", "estimate")), nan_policy="omit"
-            )[0]
-            for run in runs
-        ]
-        spread = np.ptp([row["truth"] for row in runs[0]])
+        own = [remembered(task, seed, run) for seed in range(seeds)]
+        logs += own
         for i, name in enumerate(task.covered | task.uncovered):
-            (value, error), theirs = truth(task, name), ""
-            if python and i == 1 and not isinstance(task, Clinic):  # FQE takes no text
-                found = cached(f"fqe-{task.name}", partial(task_fqe, task, python))["value"]
-                paired.append((runs[0][i]["error"], abs(found - value) / spread))
-                theirs = f"{found:.4g}"
-            cells = (
-                f"{r['estimate']:.4g}{'!' * r['warned']}{'?' * (not r['inside'])}"
-                for r in (run[i] for run in runs)
-            )
+            value, error = truth(task, name)
             shown = f"{value:.4g}" + (f" ± {error:.2g}" if error else "")
+            cells = (
+                f"{x['estimate'][i]:.4g}{'!' * int(x['warned'][i])}{'?' * (not x['inside'][i])}"
+                for x in own
+            )
             print_row(
-                task.name,
-                name,
-                "yes" if name in task.covered else "no",
-                shown,
-                ", ".join(cells),
-                theirs,
+                task.name, name, "yes" if name in task.covered else "no", shown, ", ".join(cells)
             )
 
-    def of(key: str, **where: bool) -> list[Any]:
-        return [row[key] for row in everything if all(row[k] == x for k, x in where.items())]
+    every = {key: np.concatenate([x[key] for x in logs]) for key in logs[0]}
+    warned, covered = every["warned"], every["covered"]
+    ranks = [spearmanr(x["truth"], x["estimate"], nan_policy="omit")[0] for x in logs]
+    print_header("Measure", "Result")
+    print_row("Median error", f"{np.median(every['error']):.3f}")
+    print_row("Mean rank correlation", f"{np.mean(ranks):.3f}")
+    print_row("Answers with no warning", f"{np.sum(~warned)} of {len(warned)}")
+    print_row("Of those, inside the interval", f"{every['inside'][~warned].mean():.1%}")
+    print_row("Their median width", f"{np.median(every['width'][~warned]):.3f}")
+    print_row("Covered policies with a warning", f"{warned[covered].mean():.1%}")
+    print_row("Other policies with a warning", f"{warned[~covered].mean():.1%}")
 
-    print(f"\nmedian error over the spread: {np.median(of('error')):.3f}")
-    print(f"mean rank correlation: {np.mean(correlations):.3f}")
-    print(
-        f"without a warning: {len(of('inside', warned=False))} answers, "
-        f"{np.mean(of('inside', warned=False)):.1%} inside"
-    )
-    print(f"their median width over the spread: {np.median(of('width', warned=False)):.3f}")
-    print(
-        f"warned: {np.mean(of('warned', covered=True)):.1%} of covered, "
-        f"{np.mean(of('warned', covered=False)):.1%} of others"
-    )
-    if paired:
-        print(
-            "median error on FQE's policies: tdformer {:.3f}, FQE {:.3f}".format(
-                *np.median(paired, axis=0)
-            )
-        )
+
+def beside_fqe(tasks: list[Task], python: str, run: str | None) -> None:
+    """Both value each task's second policy from its first log."""
+    print_header("Task", "Truth", "tdformer", "FQE", "tdformer's error", "FQE's")
+    errors = []
+    for task in tasks:
+        if isinstance(task, Clinic):  # FQE takes no text
+            continue
+        ours = remembered(task, 0, run)
+        theirs = float(cached(f"fqe-{task.name}", partial(task_fqe, task, python))["value"])
+        true = ours["truth"][1]
+        errors.append((ours["error"][1], abs(theirs - true) / np.ptp(ours["truth"])))
+        values = (f"{x:.4g}" for x in (true, ours["estimate"][1], theirs))
+        print_row(task.name, *values, *(f"{x:.3f}" for x in errors[-1]))
+    print_row("median", "", "", "", *(f"{x:.3f}" for x in np.median(errors, axis=0)))
 
 
 def speed(tasks: list[Task], python: str | None) -> None:
@@ -172,16 +165,19 @@ def improvement(tasks: list[Task], seeds: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["accuracy", "speed", "improvement"])
+    parser.add_argument("part", choices=["accuracy", "fqe", "speed", "improvement"])
     parser.add_argument("--tuning", action="store_true", help="run the tuning tasks instead")
     parser.add_argument("--only", nargs="+", metavar="TASK")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--d3rlpy", metavar="PYTHON", help="an interpreter that has d3rlpy 2.8.1")
+    parser.add_argument("--run", help="a name under which to cache answers, and to resume")
     arguments = parser.parse_args()
     makers = TUNING if arguments.tuning else REPORTED
     tasks = [makers[name]() for name in arguments.only or makers if available(name)]
     if arguments.part == "accuracy":
-        accuracy(tasks, arguments.seeds, arguments.d3rlpy)
+        accuracy(tasks, arguments.seeds, arguments.run)
+    elif arguments.part == "fqe":
+        beside_fqe(tasks, arguments.d3rlpy or sys.executable, arguments.run)
     elif arguments.part == "speed":
         speed(tasks, arguments.d3rlpy)
     else:

@@ -21,6 +21,29 @@ from benchmarks.generated import interval_score
 from benchmarks.tables import print_header, print_row
 
 FAMILIES = TUNING | UNSEEN | CASES
+# These train networks, so they get fewer logs.
+SLOW = {
+    "peaked reward",
+    "one outlier",
+    "skewed column",
+    "rare clicks",
+    "hidden score",
+    "seen confounder",
+    "pointed reward",
+    "missing code",
+    "less noise",
+    "trough",
+    "later cusp",
+    "rarely random",
+    "five visits",
+    "lab value",
+    "rare spending, by three numbers",
+}
+MOST_SLOW_LOGS = 12
+
+
+def logs_of(name: str, most: int) -> int:
+    return min(most, MOST_SLOW_LOGS) if name in SLOW else most
 
 
 def measure(name: str, seed: int, ablate: bool) -> Arrays:
@@ -37,12 +60,13 @@ def remembered(name: str, seed: int, run: str | None, ablate: bool) -> Arrays:
     return cached(f"trust-{run}-{name}-{seed}", work) if run else work()
 
 
-def coverage(names: list[str], logs: int, run: str | None, ablate: bool) -> None:
+def coverage(names: list[str], most: int, run: str | None, ablate: bool) -> None:
     titles = ("Truth", "Determined", "Logs", "`ok` and wrong", "Warned", "Covered", "Width")
     print_header("Family", *titles, "Interval score")
     wrong, without = [], []
     for name in names:
         case = FAMILIES[name](np.random.default_rng(0))
+        logs = logs_of(name, most)
         runs = Parallel(-1)(delayed(remembered)(name, seed, run, ablate) for seed in range(logs))
         ok, intervals = (np.stack([x[key] for x in runs]) for key in ("ok", "interval"))
         inside = (intervals[:, 0] <= case.truth) & (case.truth <= intervals[:, 1])
@@ -78,9 +102,10 @@ def detected(name: str, seed: int) -> list[float]:
     return [*found, (high - low) / (welch.high - welch.low)]
 
 
-def trials(names: list[str], logs: int) -> None:
+def trials(names: list[str], most: int) -> None:
     print_header("Trial", "Logs", "Clear", "Found by Welch's test", "Covered", "Width ÷ Welch's")
     for name in names:
+        logs = logs_of(name, most)
         *counts, ratios = np.array(Parallel(-1)(delayed(detected)(name, x) for x in range(logs))).T
         print_row(name, logs, *(int(x.sum()) for x in counts), f"{np.median(ratios):.2f}")
 
