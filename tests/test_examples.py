@@ -49,14 +49,14 @@ def test_weighted_imitation_earns_more(example):
     assert found["weighted"] > found["plain"] + 0.5
 
 
-@pytest.mark.usefixtures("modest_work")
+@pytest.mark.usefixtures("least_work")
 def test_the_plant_demo_chooses_gains_that_are_truly_good(example):
     ranking, truths = example("plant", 0)["main"](3000)
     assert truths[ranking.best] < 1.05 * min(truths.values()) < truths["logged"]
     assert max(truths.values()) > 2 * truths["logged"]
 
 
-@pytest.mark.usefixtures("modest_work")
+@pytest.mark.usefixtures("least_work")
 def test_the_pid_example_truly_cuts_the_error_within_its_limit(example):
     script = example("pid", 0)
     script["RANGES"].update(ti=(110, 110), td=(20, 20))  # one parameter is quicker to search

@@ -188,9 +188,8 @@ def test_segments_for_two_policies_are_found_and_a_column_does_as_well_as_a_func
     }
     found = MODEST.compare(log, 0.9, policies, by="auto").segments
     assert list(found)[:2] in (["plan is basic", "plan is pro"], ["plan is pro", "plan is basic"])
-    whole = (
-        MODEST.compare(log, 0.9, {"always": "rule"}, by="plan").segments["pro"].results["always"]
-    )
+    by_plan = MODEST.compare(log, 0.9, {"always": "rule"}, by="plan")
+    whole = by_plan.segments["pro"].results["always"]
     truth = 2 * (1 - 0.9**6) / 0.1
     assert holds(whole, truth, widest=0.05 * truth)
     assert np.ptp(whole.interval) < np.ptp(found["plan is pro"].results["always"].interval)

@@ -82,9 +82,8 @@ def test_labels_constants_and_terminations_by_chance():
     def policy(states):
         return actions[names.searchsorted(states[:, 0].astype(str))]
 
-    result = modelled(
-        tdformer.load(frame, state=["room", "noise", "site", "one"]), GAMMA, policy, SHORT_TRAINING
-    )
+    loaded = tdformer.load(frame, state=["room", "noise", "site", "one"])
+    result = modelled(loaded, GAMMA, policy, SHORT_TRAINING)
     q = exact_q(np.eye(3)[actions], GAMMA * np.array([[[1]], [[1]], [[1]], [[0.8]], [[1]]]))
     truth = q[[0, 1], actions[:2]].mean()
     assert (result.status, result.value) == ("ok", pytest.approx(truth, rel=0.05))

@@ -32,6 +32,8 @@ LEAST_WORK = {
     "training": (125, 125),
     "short_training": 125,
     "rollouts": (100, 100),
+    "logged_starts": 200,
+    "trial_runs": 32,
     "imagined_tokens": 1000,
 }
 

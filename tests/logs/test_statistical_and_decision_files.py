@@ -119,9 +119,8 @@ def test_files_that_tianshou_and_stata_wrote():
     assert holds(tdformer.evaluate(buffer, 1), 10, widest=0.1 * 10)
     trial = tdformer.scan(CASES / "trial.dta", one_step=True)
     rewards = tdformer.load(CASES / "trial.dta", one_step=True).rewards
-    assert holds(
-        tdformer.evaluate(trial, 1), 0.5, 1.5 * textbook_width(rewards.std(), len(rewards))
-    )
+    widest = 1.5 * textbook_width(rewards.std(), len(rewards))
+    assert holds(tdformer.evaluate(trial, 1), 0.5, widest)
 
 
 @pytest.mark.parametrize(("environments", "steps"), [(4, 12), (4, 54), (1, 200)])

@@ -233,9 +233,8 @@ def test_carried_cells_may_be_empty_in_predictions_and_in_kept_columns():
     assert result.predict([[[0.2, 1.0], [0.3, np.nan]]]) == result.predict(flagged)
     single = MODEST.evaluate(log, 0.9)
     assert single.predict([[0.3, np.nan, 0, 0]]) == single.predict([[0.3, np.nan]])
-    assert (
-        MODEST.compare(log, 0.9, {}, by="site").segments["empty"].results["logged"].episodes == 20
-    )
+    segments = MODEST.compare(log, 0.9, {}, by="site").segments
+    assert segments["empty"].results["logged"].episodes == 20
 
 
 def test_a_mask_may_be_written_as_yes_and_no():

@@ -68,10 +68,8 @@ def test_rollouts_carry_the_memory():
         truth -= 0.85**step * np.mean(x**2)
         x = 0.8 * x - 0.25 * first + 0.1 * np.random.default_rng(step).normal(size=len(x))
     found = fitted.compare({"own": stubborn, "wiped": lambda x: stubborn(x, None)[0]}).results
-    assert (found["own"].estimator, holds(found["own"], truth, widest=0.75 * abs(truth))) == (
-        "model",
-        True,
-    )
+    assert found["own"].estimator == "model"
+    assert holds(found["own"], truth, widest=0.75 * abs(truth))
     assert found["own"].value == pytest.approx(truth, rel=0.2)
     assert not holds(found["wiped"], truth)
 

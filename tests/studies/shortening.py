@@ -3,7 +3,11 @@
 Every experiment still runs. The runs behind a claim that must hold in a test stay as they are.
 """
 
+import copy
 from dataclasses import replace
+from functools import cache
+
+import mujoco
 
 from tdformer.pretraining import streams
 from tdformer.reasoning import PARITY, PolicyGradient, Supervised
@@ -33,10 +37,15 @@ def shorten_pretraining(monkeypatch, unless):
 
 
 def shorten_episodes(monkeypatch):
-    """Shorten MetaWorld's episodes, and the rollouts that give its true values."""
+    """Shorten MetaWorld's episodes, and the rollouts that give its true values.
+
+    Each scene is also compiled only once.
+    """
     for module in (domains, temperature):
         monkeypatch.setattr(module, "EPISODE", 20)
     monkeypatch.setattr(rollouts, "_NEGLIGIBLE", 0.6)
+    compiled = cache(mujoco.MjModel.from_xml_path)
+    monkeypatch.setattr(mujoco.MjModel, "from_xml_path", lambda path: copy.copy(compiled(path)))
 
 
 def softmax_td(monkeypatch):
