@@ -17,6 +17,7 @@ from tdformer.evaluation.results.steps import SampledSteps
 from tdformer.logs.streaming.pieces import MemoryPieces
 from tdformer.policies.targets import LoggingPolicy, column_names
 from tdformer.settings.arguments import Settings
+from tdformer.world.learned.material import LARGE_FROM
 
 IMPROVED = "improved"
 _RULE_LINES = 6
@@ -107,6 +108,7 @@ class Improvement:
 
 def improved(pieces: MemoryPieces, settings: Settings, allowed: Any) -> Improvement:
     columns = column_names(allowed)
+    settings = _with_longer_training(settings, rows=pieces.rows // 2)
     halves = Halves.of(pieces, settings)
     to_maximise = replace(halves.proposing, log=halves.proposing.log._to_maximise())
     proposing = halves.fit(to_maximise, settings)
@@ -122,6 +124,17 @@ def improved(pieces: MemoryPieces, settings: Settings, allowed: Any) -> Improvem
     assert comparison._steps
     policy = replace(policies[method], _inputs=pieces.files, _rule=_as_rule(comparison._steps))
     return Improvement(policy, comparison, _method=method)
+
+
+def _with_longer_training(settings: Settings, rows: int) -> Settings:
+    """A trained policy seeks out a model's errors, so the model needs more care than for a value.
+
+    On that many `rows`, each member then gets about the steps that it would in the largest log.
+    """
+    if rows >= LARGE_FROM:
+        return settings
+    _, most = settings.tuning.training
+    return replace(settings, tuning=replace(settings.tuning, training=(2 * most, 2 * most)))
 
 
 def gain_of(found: Comparison, name: str) -> Difference | None:

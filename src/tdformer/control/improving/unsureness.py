@@ -4,7 +4,8 @@ Gradients find a model's errors as readily as its truths. The members' disagreem
 those. It misses what all of them get wrong alike, where the log has never been. In many columns no
 distance shows such a place: a body that stands still is near the mean of a log in which it always
 moved. So a classifier learns to tell the imagined steps from the logged ones. Its log-odds are
-those of how often the policy and the log take such a step.
+those of how often the policy and the log take such a step. They cost nothing in a linear model
+that has no such errors to hide.
 """
 
 import numpy as np
@@ -25,8 +26,7 @@ _FOR_UNSEEN = 4  # times what the judging half allows for, so that a gain can st
 _MOST_MULTIPLES = 8
 _LOST = 4  # multiples of the usual disagreement
 _CLASSIFIER_WIDTH = 64
-_CLASSIFIER_PACE = 1.2  # of the actor's; one that lags is chased in circles
-_STATE_BLUR, _ACTION_BLUR = 0.2, 0.8  # of the logged steps' own scatter
+_CLASSIFIER_PACE = 0.6
 
 
 class Unsureness:
@@ -37,9 +37,9 @@ class Unsureness:
         self.reward_size = float(steps.amounts[:, 0].std(correction=0)) or 1.0
         self._process = process
         self._rng = rng
+        self._for_strangeness = 0.0 if model.holds_beyond_log else _FOR_STRANGENESS
         self._inputs = model.inputs
         self._logged = self._points(steps.states, steps.actions)
-        self._centre = self._logged.mean(dim=0)
         self._classifier = Layers.drawn(self._logged.shape[1], _CLASSIFIER_WIDTH, rng)
 
         probes = torch.from_numpy(rng.permutation(len(steps))[:PROBES])
@@ -50,31 +50,20 @@ class Unsureness:
         """Return what each of N steps costs, in the reward's units."""
         multiples = (disagreement / self._usual_disagreement - 1).clamp(0, _MOST_MULTIPLES)
         strangeness = softplus(self._classifier(self._points(states, actions))[:, 0])
-        charged = _FOR_DISAGREEMENT * multiples + _FOR_STRANGENESS * strangeness
+        charged = _FOR_DISAGREEMENT * multiples + self._for_strangeness * strangeness
         return self.reward_size * charged + _FOR_UNSEEN * self._process.unseen_penalties(states)
 
     def learn(self, states: Tensor, actions: Tensor) -> None:
         """Learn a little better to tell those N imagined steps from logged ones."""
-        of_imagined = self._classifier(self._blurred(self._points(states, actions)))
-        of_logged = self._classifier(self._blurred(self._drawn(len(states))))
+        rows = torch.from_numpy(self._rng.integers(len(self._logged), size=len(states)))
+        of_imagined = self._classifier(self._points(states, actions))
+        of_logged = self._classifier(self._logged[rows])
         loss = (softplus(-of_imagined) + softplus(of_logged)).mean()
         self._classifier.descend(loss, _CLASSIFIER_PACE)
 
     def is_lost(self, disagreement: Tensor) -> Tensor:
         """Flag the steps after which the model no longer knows what becomes of a run."""
         return disagreement > _LOST * self._usual_disagreement
-
-    def _blurred(self, points: Tensor) -> Tensor:
-        """Add noise, or any steady policy would stand out, and would swing about to hide.
-
-        It has the log's own shape, so what the logged columns always keep to stays sharp.
-        """
-        noise = self._drawn(len(points)) - self._centre
-        of_states, of_actions = noise.tensor_split([-self._inputs.actions.width], dim=1)
-        return points + torch.cat([_STATE_BLUR * of_states, _ACTION_BLUR * of_actions], dim=1)
-
-    def _drawn(self, count: int) -> Tensor:
-        return self._logged[self._rng.integers(len(self._logged), size=count)]
 
     def _points(self, states: Tensor, actions: Tensor) -> Tensor:
         parts = [self._inputs.scaler(states), self._inputs.actions.standardised(actions)]

@@ -29,7 +29,7 @@ from tdformer.world.rollouts import forecast
 from tdformer.world.steps import Steps
 
 WIDE_FROM = 300_000  # predicted cells, which pay for hidden layers of twice the width
-_LARGE_FROM = 20_000  # steps
+LARGE_FROM = 20_000  # steps
 _MEMBERS_IF_LARGE = 2  # in the same time, five are less accurate
 _LEAST_ROWS_PER_INPUT = 10
 _SCORED_ROWS = 5000
@@ -73,7 +73,7 @@ class Material:
         rows = len(self.steps)
         has_every_fold = len(self.steps.fold.unique()) == self.spaces.folds
         cells = rows * int((~self._is_idle).sum())
-        return rows > _LARGE_FROM and cells >= WIDE_FROM and has_every_fold
+        return rows > LARGE_FROM and cells >= WIDE_FROM and has_every_fold
 
     @property
     def members(self) -> int:
