@@ -50,12 +50,12 @@ def test_naming_them_overrules_the_search(record, named, said):
     assert said in " ".join(result.assumptions)
 
 
-def test_a_column_that_actions_drive_only_late_in_a_log_is_not_exogenous(monkeypatch):
-    monkeypatch.setattr(exogenous, "_MOST_ROWS", 1000)
+def found_where(gain_at):
+    """The action drives the first of three columns, and the second with that gain."""
     rng, rows = np.random.default_rng(0), 4000
     actions, states = rng.normal(size=(rows, 1)), np.zeros((rows + 1, 3))
     for t in range(rows):
-        gains = np.array([1, t >= 1000, 0])
+        gains = np.array([1, gain_at(t, states[t]), 0])
         states[t + 1] = 0.8 * states[t] + gains * actions[t] + 0.3 * rng.normal(size=3)
     states, before = torch.from_numpy(states), torch.arange(rows)
     steps = mock.MagicMock(
@@ -66,5 +66,17 @@ def test_a_column_that_actions_drive_only_late_in_a_log_is_not_exogenous(monkeyp
         terminated=before < 0,
     )
     steps.__len__.return_value = rows
-    found = exogenous.exogenous_columns(steps, 3, torch.from_numpy(actions))
-    assert found.tolist() == [False, False, True]
+    return exogenous.exogenous_columns(steps, 3, torch.from_numpy(actions)).tolist()
+
+
+def test_a_column_that_actions_drive_only_late_in_a_log_is_not_exogenous(monkeypatch):
+    monkeypatch.setattr(exogenous, "_MOST_ROWS", 1000)
+    assert found_where(lambda t, state: t >= 1000) == [False, False, True]
+
+
+def test_a_column_that_actions_drive_one_way_and_later_the_other_is_not_exogenous():
+    assert found_where(lambda t, state: (-1) ** (t // 400)) == [False, False, True]
+
+
+def test_a_column_that_actions_drive_as_another_column_says_is_not_exogenous():
+    assert found_where(lambda t, state: np.sin(state[2])) == [False, False, True]

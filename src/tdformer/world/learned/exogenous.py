@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
+from torch.nn.functional import normalize, one_hot
 
 from tdformer.world.learned.ridge import Moments
 from tdformer.world.steps import Steps
@@ -18,10 +18,11 @@ _MOST_CELLS = 96  # of a clock's range, in which other columns may each have the
 _STATE_LAGS = 4
 _ACTION_LAGS = 32
 _BLOCKS = 10
+_STRETCH = 100  # rows, over which an action's effect is taken to keep its sign
 _SURE = 2.5  # standard errors of a held-out gain
 _LEAST_GAIN = 0.02  # of the squared error; any smooth column may show a clock's shape that well
 _LARGE_GAIN = 0.1  # so large a gain needs no test
-_ACTION, _CLOCK = -1, -2
+_ACTION, _CLOCK, _PRODUCT = -1, -2, -3
 
 
 def exogenous_columns(steps: Steps, observed: int, actions: Tensor) -> Tensor:
@@ -57,7 +58,7 @@ def exogenous_columns(steps: Steps, observed: int, actions: Tensor) -> Tensor:
     )
     unaffected = undecided.clone()
     for column in undecided.nonzero()[:, 0].tolist():
-        unaffected[column] = not forecasts.is_helped(column)
+        unaffected[column] = not forecasts.is_affected(column)
     # Where the actions show no effect at all, the log may just be too weak to show one.
     if (undecided & ~unaffected & ~copies_action(after, actions[:_MOST_ROWS])).any():
         found |= unaffected
@@ -117,24 +118,35 @@ class _Forecasts:
         of_columns = [levels[rows], *(moves[rows - lag] for lag in range(1, _STATE_LAGS + 1))]
         of_actions = [actions[rows - lag] for lag in range(action_lags + 1)]
         of_clocks = [_cells(now[rows, k]) for k in is_clock.nonzero()[:, 0].tolist()]
-        design = torch.cat([*of_columns, *of_actions, *of_clocks], dim=1)
+        # An action's effect may depend on the state, as a torque's on the cosine of an angle does.
+        moving = levels[rows][:, moves.any(dim=0)]
+        products = (moving[:, :, None] * torch.cat(of_actions[:2], dim=1)[:, None]).flatten(1)
+        design = torch.cat([*of_columns, *of_actions, *of_clocks, products], dim=1)
         # Each input's column of the state, or else what it is.
         self._source = torch.cat(
             [
                 torch.arange(now.shape[1]).repeat(len(of_columns)),
                 torch.full((len(of_actions) * actions.shape[1],), _ACTION),
                 torch.full((sum(x.shape[1] for x in of_clocks),), _CLOCK),
+                torch.full((products.shape[1],), _PRODUCT),
             ]
         )
         blocks = torch.arange(len(rows)) * _BLOCKS // len(rows)
         self._moments = Moments.of(design, moves[rows], blocks, _BLOCKS, weights=None)
+        self._design, self._moves, self._actions = design, moves[rows], actions[rows]
 
-    def is_helped(self, column: int) -> bool:
-        """Tell whether a column's forecast from its own past and the clocks gains from the rest."""
-        every = self._moments
-        moments = Moments(every.gram, every.cross[..., [column]], every.squares[:, [column]])
-        is_own = (self._source == column) | (self._source == _CLOCK)
-        own, others = is_own.nonzero()[:, 0], (~is_own).nonzero()[:, 0]
+    def is_affected(self, column: int) -> bool:
+        is_product = self._source == _PRODUCT
+        return (
+            self._is_helped(column, by=~is_product)
+            or self._is_helped(column, by=is_product)
+            or self._is_pushed(column)
+        )
+
+    def _is_helped(self, column: int, by: Tensor) -> bool:
+        """Tell whether its forecast from its own past and the clocks gains by those inputs."""
+        moments, is_own = self._moments_of(column), self._is_own(column)
+        own, others = is_own.nonzero()[:, 0], (by & ~is_own).nonzero()[:, 0]
         narrow, wide = moments.among(own), moments.among(torch.cat([own, others]))
         penalties = narrow.best_penalties()
         alone = narrow.held_out_squares(narrow.without_each_fold(penalties))
@@ -146,6 +158,35 @@ class _Forecasts:
         is_sure = gains.mean() > _SURE * gains.std() / _BLOCKS**0.5
         least = _LEAST_GAIN if is_sure else _LARGE_GAIN
         return bool(gains.sum() > least * alone.sum() + 1e-6 * moments.squares.sum())
+
+    def _is_pushed(self, column: int) -> bool:
+        """Tell whether the actions move a column one way at some times, and another way at others.
+
+        No one forecast gains from that, as when a machine has reversed. But the errors then go with
+        the actions alike in neighbouring stretches of time.
+        """
+        stretches = len(self._moves) // _STRETCH
+        if stretches < _BLOCKS:
+            return False
+        own = self._is_own(column).nonzero()[:, 0]
+        narrow = self._moments_of(column).among(own)
+        weights = narrow.without_each_fold(narrow.best_penalties()).mean(dim=0)
+        errors = self._moves[:, [column]] - self._design[:, own] @ weights[:-1]
+
+        def by_stretch(columns: Tensor) -> Tensor:
+            parts = columns[: stretches * _STRETCH].view(stretches, _STRETCH, -1)
+            return normalize(parts - parts.mean(dim=1, keepdim=True), dim=1)
+
+        correlations = (by_stretch(errors) * by_stretch(self._actions)).sum(dim=1)
+        gains = (correlations[:-1] * correlations[1:]).sum(dim=1)
+        return bool(gains.mean() > max(_SURE * gains.std() / len(gains) ** 0.5, _LEAST_GAIN))
+
+    def _moments_of(self, column: int) -> Moments:
+        every = self._moments
+        return Moments(every.gram, every.cross[..., [column]], every.squares[:, [column]])
+
+    def _is_own(self, column: int) -> Tensor:
+        return (self._source == column) | (self._source == _CLOCK)
 
 
 def _cells(clock: Tensor) -> Tensor:
