@@ -229,7 +229,7 @@ def test_a_result_does_not_keep_its_fit_alive_and_nor_does_a_cycle():
 def test_a_large_logs_two_members_are_checked_on_rows_that_one_has_not_seen(monkeypatch):
     log = steering(False, 150)
     with monkeypatch.context() as small:
-        small.setattr("tdformer.world.learned.material._LARGE_FROM", 1000)
+        small.setattr("tdformer.world.learned.material.LARGE_FROM", 1000)
         small.setattr("tdformer.world.learned.material.WIDE_FROM", 0)
         small.setattr("tdformer.world.learned.neural.WIDE_FROM", 0)
         small.setattr("tdformer.world.learned.neural.WIDTH", 32)

@@ -12,6 +12,7 @@ from tdformer.control.improving.improvement import chosen
 from tdformer.control.improving.learners import ActorLearner
 from tdformer.control.improving.through_model import lambda_returns, trained_through_model
 from tdformer.control.improving.unsureness import Unsureness
+from tdformer.world.learned.model import LearnedModel
 from tests.helpers.decisions import GAMMA, steered_value, steering
 from tests.helpers.tuned import BRIEF_TRAINING, FEW_CENTRES, Tuned
 
@@ -39,11 +40,13 @@ def test_it_learns_what_the_log_never_did(fit):
     assert value_of(trained) > 1.1 * best
 
 
-def test_steps_that_the_log_never_took_are_charged_though_each_part_is_usual(fit):
+def test_steps_that_the_log_never_took_are_charged_though_each_part_is_usual(fit, monkeypatch):
     """The log's actions ignore its states. The same actions in another order do not."""
     rng, steps = np.random.default_rng(0), fit.process.material.steps
     states, logged = steps.states[:500], steps.actions[:500]
     all_agree = torch.zeros(500)
+
+    monkeypatch.setattr(LearnedModel, "holds_beyond_log", False)
 
     def charge_for(actions):
         unsureness = Unsureness(fit.process, rng)
@@ -55,10 +58,9 @@ def test_steps_that_the_log_never_took_are_charged_though_each_part_is_usual(fit
         assert if_they_differ.min() > unsureness.reward_size
         return charges.median()
 
+    in_order_of_states = logged.sort(dim=0).values[states[:, 0].argsort().argsort()]
     assert charge_for(logged) == pytest.approx(0.15 * np.log(2), rel=0.3)  # even odds
-    assert charge_for(
-        logged.sort(dim=0).values[states[:, 0].argsort().argsort()]
-    ) > 1.25 * charge_for(logged)
+    assert charge_for(in_order_of_states) > 2 * charge_for(logged)
 
 
 def test_a_clipped_action_passes_no_gradient(fit):
@@ -81,7 +83,7 @@ def test_a_lambda_return_is_the_weighted_mean_of_the_n_step_returns():
 
 
 @pytest.mark.parametrize(
-    ("gain", "low", "choice"), [(50, -5, "bold"), (15, 9, "safe"), (50, -40, "safe")]
+    ("gain", "low", "choice"), [(50, -5, "bold"), (15, 9, "safe"), (50, -80, "safe")]
 )
 def test_a_clear_gain_gives_way_only_to_one_that_promises_far_more(gain, low, choice):
     every = SimpleNamespace(

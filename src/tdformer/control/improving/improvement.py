@@ -148,17 +148,17 @@ def gain_of(found: Comparison, name: str) -> Difference | None:
 def chosen(every: Comparison, methods: list[str]) -> str:
     """Return the safest candidate, unless a bolder one promises far more.
 
-    That one must have at least twice the estimated gain, and still be ahead halfway down to its
-    lower bound, which is about one standard error.
+    That one must have at least twice the estimated gain, and still be ahead a third of the way down
+    to the lower bounds. It is then the better one about three times in four.
     """
     safest = max(methods, key=partial(_merit, every))
     gains = {method: gain for method in methods if (gain := gain_of(every, method))}
     if safest not in gains:
         return safest
     least = _BOLDER * max(gains[safest].value, 0)
-    halfway = {method: (gain.value + gain.interval[0]) / 2 for method, gain in gains.items()}
-    bolder = [x for x in gains if x != CLONE and gains[x].value >= least and halfway[x] > 0]
-    return max([safest, *bolder], key=halfway.__getitem__)
+    likely = {method: (2 * gain.value + gain.interval[0]) / 3 for method, gain in gains.items()}
+    bolder = [x for x in gains if x != CLONE and gains[x].value >= least and likely[x] > 0]
+    return max([safest, *bolder], key=likely.__getitem__)
 
 
 def _merit(every: Comparison, method: str) -> tuple[bool, bool, float]:

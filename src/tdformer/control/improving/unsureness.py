@@ -5,7 +5,7 @@ those. It misses what all of them get wrong alike, where the log has never been.
 distance shows such a place: a body that stands still is near the mean of a log in which it always
 moved. So a classifier learns to tell the imagined steps from the logged ones. Its log-odds are
 those of how often the policy and the log take such a step. They cost nothing in a linear model
-that has no such errors to hide.
+whose reward is known exactly, since that hides no such errors.
 """
 
 import numpy as np
@@ -37,7 +37,8 @@ class Unsureness:
         self.reward_size = float(steps.amounts[:, 0].std(correction=0)) or 1.0
         self._process = process
         self._rng = rng
-        self._for_strangeness = 0.0 if model.holds_beyond_log else _FOR_STRANGENESS
+        is_trusted = model.holds_beyond_log and model.knows_exactly(0)
+        self._for_strangeness = 0.0 if is_trusted else _FOR_STRANGENESS
         self._inputs = model.inputs
         self._logged = self._points(steps.states, steps.actions)
         self._classifier = Layers.drawn(self._logged.shape[1], _CLASSIFIER_WIDTH, rng)
