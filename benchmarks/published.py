@@ -23,7 +23,7 @@ BENCHMARKS = [
     Benchmark(
         "improve-random",
         "`improve` from random steps of HalfCheetah",
-        "benchmarks.improving random --seeds 10 11 12",
+        "benchmarks.improving random --seeds 20 21 22",
     ),
     Benchmark(
         "improve-tasks", "`improve` on small tasks", "benchmarks.off_policy improvement --seeds 1"
