@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import tdformer
+from benchmarks.tables import print_header, print_row
 
 LOGS = Path(__file__).parents[2] / "shared/logs"
 FIRST_START = 20
@@ -86,21 +87,20 @@ def free_run_error(forecast, test):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=0)
-    seed = parser.parse_args().seed
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(5))
+    seeds = parser.parse_args().seeds
     if not LOGS.is_dir():
         raise SystemExit(f"The logs are not in {LOGS}.")
-    lines = ["| Log | Forecast | tdformer | ARX(5) | Ratio |", "|---|---|---|---|---|"]
+    print_header("Log", "Forecast", "ARX(5)", *(f"tdformer, seed {seed}" for seed in seeds))
     for name, records, steps in [("Cascaded tanks", cascaded_tanks, 50), ("TCLab", tclab, 20)]:
         training, test = records()
-        forecasts = [by_tdformer(training, seed), by_arx(training)]
+        forecasts = [by_arx(training), *(by_tdformer(training, seed) for seed in seeds)]
         errors = {
             f"{steps} steps ahead": [error_ahead(x, test, steps) for x in forecasts],
             "Free run": [free_run_error(x, test) for x in forecasts],
         }
-        for measure, (own, arx) in errors.items():
-            lines.append(f"| {name} | {measure} | {own:.2f} | {arx:.2f} | {own / arx:.2f} |")
-    print("\n".join(lines))
+        for measure, each in errors.items():
+            print_row(name, measure, *(f"{error:.2f}" for error in each))
 
 
 if __name__ == "__main__":
