@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tdformer
+from tdformer.world.learned.material import Material
 
 
 def test_a_clipped_level_is_followed_to_its_wall_and_back():
@@ -21,7 +22,7 @@ def test_a_clipped_level_is_followed_to_its_wall_and_back():
     assert np.median(paths.observations[:, -2:, 0], axis=0) == pytest.approx([2, 0.8], abs=0.03)
 
 
-def test_a_jump_is_left_to_networks_though_other_columns_are_exact():
+def with_a_jump():
     """The copies of earlier levels are exactly linear, and say nothing of the one that jumps."""
     rng = np.random.default_rng(0)
     inflow, level = rng.normal(size=1500), np.zeros(1500)
@@ -29,8 +30,24 @@ def test_a_jump_is_left_to_networks_though_other_columns_are_exact():
         level[t + 1] = 0.5 * level[t] + np.sign(inflow[t] - level[t]) + 0.01 * rng.normal()
     copies = [np.roll(x, 1) for x in (level, inflow, level + inflow, level - inflow)]
     table = {"observations": np.column_stack([level, *copies]), "actions": inflow}
-    model = tdformer.fit_model(tdformer.load(table, reward=False), quick=True)
-    assert "networks" in repr(model)
+    return tdformer.load(table, reward=False)
+
+
+def test_a_jump_is_left_to_networks_though_other_columns_are_exact():
+    assert "networks" in repr(tdformer.fit_model(with_a_jump(), quick=True))
+
+
+def test_networks_that_forecast_worse_do_not_win_by_their_other_losses(monkeypatch):
+    def in_favour_of_networks(material, model, folds):
+        return float(model.is_closed_form)
+
+    def against_networks(material, model, folds=None):
+        return forecast_losses(material, model, folds) + 10 * (not model.is_closed_form)
+
+    forecast_losses = Material.forecast_losses
+    monkeypatch.setattr(Material, "loss", in_favour_of_networks)
+    monkeypatch.setattr(Material, "forecast_losses", against_networks)
+    assert "closed form" in repr(tdformer.fit_model(with_a_jump(), quick=True))
 
 
 @pytest.mark.parametrize("misses_alike", [True, False])

@@ -21,6 +21,7 @@ from tdformer.world.learned.scales import with_scales
 from tdformer.world.learned.searching import MOST_INPUTS, Search
 
 _LEAST_PROMISE = 0.05  # of the closed form's loss, for networks to be trained at all
+_MOST_WORSE = 0.1  # the share by which the forecasts of networks that win may be worse
 _TRIAL = Effort(moves=(400, 400), others=400)
 _LEAST_LAG_SHARE = 0.25  # of a trial's errors, that lags must explain for networks to read them
 _NETWORK_LAGS = 8  # of the states, at most; networks overfit more
@@ -113,8 +114,17 @@ class Fitting:
         networks = NeuralMoves(material).trained(entrants.network_inputs, teacher)
         if closed is None:
             return networks
-        folds = networks.members
-        return networks if material.loss(networks, folds) < material.loss(closed, folds) else closed
+        return networks if self._beats(networks, closed) else closed
+
+    def _beats(self, networks: LearnedModel, closed: LearnedModel) -> bool:
+        """Values rest on forecasts, so a better account of the noise cannot make up for those."""
+        material, folds = self.material, networks.members
+        worse_by = material.forecast_losses(networks, folds) - material.forecast_losses(
+            closed, folds
+        )
+        if worse_by.mean() > _MOST_WORSE:
+            return False
+        return material.loss(networks, folds) < material.loss(closed, folds)
 
     def _network_inputs(self, inputs: Inputs, closed: LearnedModel | None) -> Inputs:
         """Return what the networks are to read.
