@@ -11,7 +11,7 @@ from tdformer.report.tuning import search_chart
 
 ROOT = Path(__file__).parent.parent
 FIGURES = ROOT / "docs/figures"
-_TOP_OF_PAGE = "1040,560"  # in pixels
+_TOP_OF_PAGE = "1040,505"  # in pixels
 _PLANT_ROWS = 10_000
 _GAINS = {"kp": (0.2, 8), "ki": (0.01, 1)}
 
