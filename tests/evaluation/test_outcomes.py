@@ -297,11 +297,7 @@ def test_a_bias_that_stays_is_not_cured_by_more_episodes():
     with pytest.warns(UserWarning, match="its bias is too large beside it"):
         assert found.episodes_needed("bold", difference=1.4) is None
     # It is larger in a smaller log, so a difference that only just shows needs about all of this.
-    assert (
-        0.85 * found.results["bold"].episodes
-        < found.episodes_needed("bold", difference=1.5)
-        < found.results["bold"].episodes
-    )
+    assert 1700 < found.episodes_needed("bold", difference=1.5) < 2000
 
 
 def test_the_command_line_takes_all_of_it_from_a_log_or_a_fit(run):
