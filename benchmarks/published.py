@@ -44,6 +44,7 @@ BENCHMARKS = [
         "benchmarks.plants.tuning generated --count 20",
     ),
     Benchmark("tune-cases", "`tune` on the named plants", "benchmarks.plants.tuning cases"),
+    Benchmark("tune-times", "Time for `tune`", "benchmarks.plants.tuning times", is_timed=True),
     Benchmark(
         "plants-generated",
         "Controllers' gains on generated plants",
@@ -127,7 +128,7 @@ BENCHMARKS = [
     Benchmark(
         "episodes-needed",
         "Logs of the size that `episodes_needed` gives",
-        "benchmarks.outcomes more-data --processes 60 --first 2100 --repeats 1",
+        "benchmarks.outcomes more-data --processes 60 --first 2200 --repeats 2",
         resumes=True,
     ),
     Benchmark("memory", "A policy with memory", "benchmarks.outcomes memory --seeds 2"),

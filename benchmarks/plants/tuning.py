@@ -14,6 +14,7 @@ from scipy.optimize import direct, minimize
 
 import tdformer
 from benchmarks.cache import Arrays, cached
+from benchmarks.large_logs import alone
 from benchmarks.plants.arx import ClosedLoop
 from benchmarks.plants.cases import CASES
 from benchmarks.plants.problems import Problem, case, generated
@@ -22,7 +23,7 @@ from benchmarks.plants.simulation import GAMMA, Controller, replicate_values
 from benchmarks.tables import print_header, print_row
 from tdformer.control.tuning.family import Family, Setting
 
-FIRST_PUBLISHED = 2000
+FIRST_PUBLISHED = 2020
 _TRIALS_PER_PARAMETER = 13  # in a global search, and again in a local one
 _POLISHED_SHARE = 0.08  # of each range: the local search's first steps
 _SEARCHED_STARTS = 32  # of each replicate, in the search for the truly best setting
@@ -121,6 +122,16 @@ def report(problems: list[Problem]) -> None:
         print_row(title, *(f"{summary([row[key] for row in rows]):.2f}" for key in rows[0]))
 
 
+def timed_case(name: str, seed: int) -> tuple[int, str]:
+    """Return how many parameters a case has, and the seconds that `tune` takes."""
+    problem = case(name, seed)
+    table, plant = problem.table, problem.plant
+    load, tune = tdformer.load, tdformer.tune  # which imports them
+    began = time.perf_counter()
+    tune(load(table, state=problem.state), GAMMA, plant.family, plant.ranges)
+    return len(plant.ranges), f"{time.perf_counter() - began:.1f}"
+
+
 def _cell(figure: float) -> str:
     if isinstance(figure, bool | np.bool_):
         return "yes" if figure else "no"
@@ -129,13 +140,17 @@ def _cell(figure: float) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.plants.tuning", description=__doc__)
-    parser.add_argument("part", choices=["generated", "cases"])
+    parser.add_argument("part", choices=["generated", "cases", "times"])
     parser.add_argument("--first", type=int, default=FIRST_PUBLISHED, help="the first seed")
     parser.add_argument("--count", type=int, default=1, help="how many seeds")
     arguments = parser.parse_args()
     seeds = range(arguments.first, arguments.first + arguments.count)
     if arguments.part == "generated":
         report([generated(seed) for seed in seeds])
+    elif arguments.part == "times":
+        print_header("Log", "Parameters", "Seconds")
+        for name in CASES:
+            print_row(name, *alone(timed_case, name, arguments.first))
     else:
         report([case(name, seed) for name in CASES for seed in seeds])
 

@@ -8,6 +8,8 @@ import pytest
 
 import tdformer
 from tdformer.control.tuning.family import Range
+from tdformer.control.tuning.search import Search
+from tdformer.control.tuning.trials import Trial
 from tests.helpers.checks import holds
 from tests.helpers.decisions import MOVES, PAY, exact_q, table_log
 from tests.helpers.tuned import BRIEF_TRAINING, MODEST
@@ -152,6 +154,18 @@ def test_a_penalty_that_the_log_never_met_does_not_pass_for_a_saving():
     found = SMALL.unprepared(log, GAMMA).tune(office_thermostat, {"day": (14, 24)})
     assert true_value(plant, found.policy, record) < record.cost.mean() / (1 - GAMMA)
     assert "as a formula" in str(found)
+
+
+def test_the_judging_half_also_gets_settings_that_stay_nearer_to_the_log():
+    """A saving of x lies x widths outside. Under a penalty of k x² / 8, the best x is 4 / k."""
+    trials = [
+        Trial(
+            setting={"x": x}, value=x, unseen_penalty=x**2 / 8, outcomes={}, margins={}, uncovered=0
+        )
+        for x in np.arange(0, 8, 0.25)
+    ]
+    search = Search(ranges={"x": Range(0, 8)}, limits={}, sign=1, trials=trials, failures=[])
+    assert search.finalists() == [{"x": 4}, {"x": 1}, {"x": 0.25}]
 
 
 def test_a_table_gets_the_exactly_best_member_of_the_family():

@@ -296,8 +296,10 @@ def test_a_bias_that_stays_is_not_cured_by_more_episodes():
     # A bias within ±1 may also lower the estimate, so four in five need 1 + 0.84 / 1.96 = 1.43.
     with pytest.warns(UserWarning, match="its bias is too large beside it"):
         assert found.episodes_needed("bold", difference=1.4) is None
-    # It is larger in a smaller log, so a difference that only just shows needs about all of this.
-    assert 1700 < found.episodes_needed("bold", difference=1.5) < 2000
+    # In a smaller log it is √(2000 / n) times as large, and also comes off the difference.
+    assert found.episodes_needed("bold", difference=1.5) == 2000
+    fewer = 2000 * ((1 + 1.43) / 6) ** 2
+    assert found.episodes_needed("bold", difference=6) == pytest.approx(fewer, rel=0.02)
 
 
 def test_the_command_line_takes_all_of_it_from_a_log_or_a_fit(run):

@@ -28,8 +28,8 @@ _STREAM = 31
 
 # Half of what draws a warning, since the judging half is not quite the same log.
 _MOST_UNCOVERED = NOTABLE / 2
-# The judging half may fail to confirm a setting that just keeps a limit. So it also gets the best
-# ones that keep to these multiples of their margins.
+# The judging half may fail to confirm a setting that just keeps a limit, or may have met a penalty
+# that this half has not. So it also gets the best settings with margins that many times as wide.
 _CAUTIONS = (1, 2, 4)
 
 # The optimiser's losses. The asinh of any number is below the first.
@@ -77,7 +77,8 @@ class Search:
     def standing(self, trial: Trial, caution: float = 1) -> tuple[float, float]:
         """Return how far a trial is out of bounds, and then its value as a loss. Less is better."""
         excess = self.beyond_coverage(trial, caution) + self.beyond_limits(trial, caution)
-        return excess, trial.unseen_penalty - self.sign * trial.value
+        # The penalty goes with the square of the distance from the log.
+        return excess, caution**2 * trial.unseen_penalty - self.sign * trial.value
 
     def beyond_coverage(self, trial: Trial, caution: float = 1) -> float:
         return max(trial.uncovered - _MOST_UNCOVERED / caution, 0)

@@ -5,6 +5,9 @@ rule of three as n₀ / n. The other biases stay in a larger log, and grow like 
 one. A new estimate is taken to be normal, and to stray as far as its interval allows for. The
 answer is the least n at which it passes the interval's side four times in five.
 
+A fit to fewer episodes is smoother, which draws two values together. So for an n below n₀, the
+bound on the fit's bias is also taken off the difference.
+
 A difference that was only estimated may truly be smaller, so its own error adds to that spread.
 The chance is then the assurance of O'Hagan, Stevens and Campbell (2005), and not the power.
 """
@@ -125,8 +128,9 @@ def _need(
     gaps = [high - low for high, low in product(better.estimates, worse.estimates)]
 
     def is_enough(episodes: float) -> bool:
-        later = (_with_more(gap, times=episodes / facts.episodes) for gap in gaps)
-        return any(_chance(assumed, gap, stretch, facts.confidence) >= _POWER for gap in later)
+        times = episodes / facts.episodes
+        chances = (_chance(assumed, gap, times, stretch, facts.confidence) for gap in gaps)
+        return max(chances) >= _POWER
 
     least = math.ceil(FEW_GROUPS * facts.episodes / facts.groups)
     counts = range(least, _MOST_TIMES * facts.episodes)
@@ -138,11 +142,16 @@ def _need(
     return _instead("the bound on its bias is too large beside it", _most_biased(pair, logged))
 
 
-def _chance(assumed: _Assumed, gap: Estimate, stretch: float, confidence: float) -> float:
-    """Return the chance that a new estimate of the `gap` is clear."""
+def _chance(
+    assumed: _Assumed, gap: Estimate, times: float, stretch: float, confidence: float
+) -> float:
+    """Return the chance that the `gap` is clear in a log that many `times` as large."""
+    later = _with_more(gap, times)
     size = abs(assumed.difference)
-    below, above = gap.sides(confidence, stretch)
-    spread = math.hypot(gap.deviation, assumed.error)
+    if times < 1:
+        size = max(size - later.bound, 0)
+    below, above = later.sides(confidence, stretch)
+    spread = math.hypot(later.deviation, assumed.error)
     if not spread:
         return float(size > below)
     return float(ndtr((size - below) / spread) + ndtr((-size - above) / spread))
