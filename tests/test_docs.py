@@ -116,6 +116,7 @@ PRINTED = {
     "improving": r"policy is better.*action\s+left\s+right",
     "model": r"'temp': model 0\.",
     "scale": r"episodes +40.*episodes +80",
+    "trials": r"best +Drug",
 }
 
 

@@ -394,3 +394,46 @@ def test_a_table_without_a_header_takes_names(results, tmp_path):
 def test_bad_options_get_one_message(options, message):
     with pytest.raises(InputError, match=message):
         tdformer.load(walks(5).assign(debt=-1, half=0.5), **options)
+
+
+def stateless_trial(rng, arms=(0, 1)):
+    """A third of the outcomes are lost."""
+    arm = rng.integers(2, size=N)
+    stroke = np.where(rng.random(N) < 1 / 3, np.nan, rng.random(N) < 0.3 - 0.1 * arm)
+    return pd.DataFrame({"arm": np.take(arms, arm), "stroke": stroke})
+
+
+STATELESS = {"action": "arm", "cost": "stroke", "censored": "stroke", "one_step": True}
+
+
+@pytest.mark.parametrize("ids", [None, np.arange(N), [f"P-{i % 2900}" for i in range(N)]])
+def test_a_trial_with_no_covariates_gets_the_means_of_its_arms(results, rng, ids):
+    table = stateless_trial(rng)
+    found = results(table if ids is None else table.assign(patient_id=ids), **STATELESS)
+    means = table.groupby("arm").stroke.mean().tolist()
+    assert [found[name].value for name in ARMS] == pytest.approx(means, abs=0.002)
+    assert holds(found["always"], 0.2, widest=widest_for(table.stroke, arms=3))
+
+
+def test_a_fit_to_such_a_trial_takes_more_patients(rng):
+    table = stateless_trial(rng)
+    fitted = WHOLE.fit(tdformer.load(table[:1000], **STATELESS), 1).update(table[1000:])
+    assert fitted.evaluate().value == pytest.approx(table.stroke.mean(), abs=0.002)
+
+
+def test_a_few_ids_that_come_again_and_again_are_a_state(rng):
+    table = stateless_trial(rng).assign(user_id=rng.integers(20, size=N))
+    assert tdformer.load(table, **STATELESS).state_names == ("user_id",)
+
+
+@pytest.mark.parametrize("arms", [("Placebo", "Drug"), (0, 2.5), (False, True)])
+def test_the_commands_name_an_arm_and_count_only_outcomes_that_were_seen(run, rng, arms):
+    table = stateless_trial(rng, arms)
+    table.to_csv("trial.csv", index=False)
+    flags = ["trial.csv", "--one-step", "--action", "arm", "--cost", "stroke"]
+    flags += ["--censored", "stroke", "--action-type", "discrete", "--json"]
+    found = json.loads(run("compare", *flags, "--gamma", 1, "--always", f"new={arms[1]}").out)
+    treated = table.stroke[table.arm == arms[1]].mean()
+    assert found["results"]["new"]["value"] == pytest.approx(treated, abs=0.002)
+    inspected = json.loads(run("inspect", *flags).out)
+    assert inspected["rewards"]["mean"] == pytest.approx(table.stroke.mean())

@@ -35,6 +35,13 @@ def compare(
             help="Columns that hold a policy's actions or probabilities.", metavar="[NAME=]A,B,..."
         ),
     ] = None,
+    always: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="The policy that always takes this action, as a trial's arm does.",
+            metavar="[NAME=]ACTION",
+        ),
+    ] = None,
     by: Annotated[
         str | None, typer.Option(help="Also by this column's value at the start, or auto.")
     ] = None,
@@ -56,7 +63,8 @@ def compare(
     files = [text.partition("=")[2] or text for text in policy or ()]
     flags.check_destinations([report], log.path, [start_states, *files])
     policies: dict[str, Any] = {}
-    for given, read in ((policy, flags.policy), (policy_columns, flags.names)):
+    kinds = ((policy, flags.policy), (policy_columns, flags.names), (always, flags.constant_policy))
+    for given, read in kinds:
         for text in given or ():
             name, _, source = text.partition("=")
             if name in policies:

@@ -1,8 +1,9 @@
 """Flags that several commands share."""
 
+import json
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
@@ -101,6 +102,15 @@ def policy(text: str, flag: str = "--policy") -> Any:
 
         return (tdformer.load_agent if AGENT.holds(text) else tdformer.load_policy)(text)
     return imported(flag, text)
+
+
+def constant_policy(text: str) -> Callable[[Any], Any]:
+    """Return the policy that always takes an action, which is a number, a flag or else a label."""
+    action: str | float = text
+    with suppress(ValueError):
+        if isinstance(number := json.loads(text.lower()), int | float):
+            action = number
+    return lambda observations: [action] * len(observations)
 
 
 def at_most_one(**given: object) -> None:

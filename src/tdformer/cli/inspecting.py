@@ -31,9 +31,10 @@ def inspect(
     labels, error = found["action_labels"], found["logged_return_error"]
     spread = f" ± {error:.4g}" if error else ""
     paid, total = ("costs", "cost") if found["lower_is_better"] else ("rewards", "return")
+    terms = f"gamma {gamma:g}" + (", with nothing added at cut-offs" if found["truncated"] else "")
     amounts = {
         paid: "{least:.4g} to {most:.4g}, mean {mean:.4g}".format(**found["rewards"]),
-        f"logged {total}": f"{found['logged_return']:.5g}{spread}  (gamma {gamma:g})",
+        f"logged {total}": f"{found['logged_return']:.5g}{spread}  ({terms})",
     }
     typer.echo()
     printing.table(

@@ -118,6 +118,10 @@ _ASSUMPTIONS = {
     "scaled_actions": "Actions are as stored. Stable-Baselines3's algorithms scale them to ±1.",
     "success_as_reward": "There is no reward, so {0} pays 1 wherever it is true.",
     "clock": "The rows of an episode are ordered by {0}.",
+    "no_state": (
+        "No column describes the episodes before their action, so all have the same state. That "
+        "is sound only if the action was chosen at random, or the log has its propensities."
+    ),
     "guessed_state": (
         "No column is called a state, so the state is taken to be {0}. "
         f"Choose others with {option('state')}."

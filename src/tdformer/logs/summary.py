@@ -16,6 +16,7 @@ def summarise(log: Trajectories, gamma: float) -> dict[str, Any]:
     returns = np.add.reduceat(
         log.rewards * gamma ** elapsed(log._durations, step), np.flatnonzero(step == 0)
     )
+    seen = log.rewards if log._censored is None else log.rewards[~log._censored]
     kind = (
         None if log.actions is None else "continuous" if log.action_labels is None else "discrete"
     )
@@ -38,11 +39,7 @@ def summarise(log: Trajectories, gamma: float) -> dict[str, Any]:
         },
         "terminated": int(log.terminated.sum()),
         "truncated": int(log.truncated.sum()),
-        "rewards": {
-            "least": log.rewards.min(),
-            "mean": log.rewards.mean(),
-            "most": log.rewards.max(),
-        },
+        "rewards": {"least": seen.min(), "mean": seen.mean(), "most": seen.max()},
         "gamma": gamma,
         "logged_return": returns.mean(),
         "logged_return_error": returns.std(ddof=1) / len(returns) ** 0.5

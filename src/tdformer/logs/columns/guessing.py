@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tdformer.logs.columns.table import Columns, ObjectsError, canonical
+from tdformer.logs.columns.table import NO_STATE, Blank, Columns, ObjectsError, canonical
 from tdformer.logs.notes import Note
 from tdformer.support.messages import InputError, listed, option
 
@@ -46,11 +46,18 @@ def is_named_as_time(name: str) -> bool:
 
 
 def guess_state(
-    columns: Columns, free: list[str], never: set[str], episode: str | None, wanted: Sequence[str]
+    columns: Columns,
+    free: list[str],
+    *,
+    never: set[str],
+    episode: str | None,
+    wanted: Sequence[str],
+    one_step: bool,
 ) -> Guess:
     """Take the `free` columns that are called a state, or else the numbers among them.
 
-    The `wanted` columns are part of it in any case, unless they are next states.
+    The `wanted` columns are part of it in any case, unless they are next states. Episodes of
+    `one_step` need no state: a trial may record nothing but the arm and the outcome.
     """
     free, wanted = ([x for x in own if not _NEXT.fullmatch(canonical(x))] for own in (free, wanted))
     usable = [x for x in free if not _NEVER_GUESSED.fullmatch(canonical(x)) and x not in never]
@@ -62,6 +69,9 @@ def guess_state(
         state = [*state, *(name for name in wanted if name not in state)]
         others = [x for x in usable * is_table if x not in {*called, *wanted}]
         found = Guess(state, _spare(columns, others, episode))
+    elif one_step and not wanted and all(_names_each_row(columns, name) for name in usable):
+        columns.notes.append(Note("no_state"))
+        found, explained = Guess([Blank.of(NO_STATE, like=columns.names[0])]), []
     else:
         found, explained = _guessed(columns, usable, episode, wanted), usable
     if unused := [name for name in free if name not in {*explained, *wanted, "", "tdformer_log"}]:
@@ -136,6 +146,13 @@ def _spare(columns: Columns, names: list[str], episode: str | None) -> tuple[str
 def _has_few_labels(columns: Columns, name: str) -> bool:
     cells = columns.array(name)
     return 1 < len(np.unique(cells)) <= min(_FEW_LABELS, len(cells) / 10)
+
+
+def _names_each_row(columns: Columns, name: str) -> bool:
+    if not _is_id(columns, name, episode=None):
+        return False
+    cells = columns.array(name)[:_JUDGED_ROWS]
+    return len(np.unique(cells)) > len(cells) / 2  # some people may have come back
 
 
 def _is_id(columns: Columns, name: str, episode: str | None) -> bool:

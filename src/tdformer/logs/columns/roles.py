@@ -225,7 +225,14 @@ def assign_roles(columns: Columns, options: ReadOptions) -> Roles:
     if not guess.state:
         never = {name for name in free if canonical(name) in _PROPENSITIES}
         never |= {x for x in free if x == single.get("timer") or (is_blank and _is_paid(x))}
-        guess = guess_state(columns, free, never, single["episode"], wanted)
+        guess = guess_state(
+            columns,
+            free,
+            never=never,
+            episode=single["episode"],
+            wanted=wanted,
+            one_step=options.one_step,
+        )
     state = guess.state
     require_in_state(columns, read, state)
     reward = Blank.of(reward, like=state[0]) if is_blank else reward

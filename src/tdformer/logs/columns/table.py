@@ -96,10 +96,14 @@ class Key(str):
         return key
 
 
+NO_STATE = "(none)"  # the name of the state where a log has none
+
+
 class Blank(str):
     """A blank is the name of a column of zeros, as long as the column `like`.
 
-    It stands in for a reward that a log lacks, or that a formula gives once the rows are read.
+    It stands in for a state or a reward that a log lacks, or for a reward that a formula gives
+    once the rows are read.
     """
 
     like: str
@@ -161,6 +165,8 @@ class Columns:
         """Return the column that a user means by `name`."""
         if (name := self.aliases.get(name, name)) in self._counts:
             return name
+        if name == NO_STATE:
+            return Blank.of(name, like=self.names[0])
         alike = [known for known in self.names if canonical(known) == canonical(name)]
         if len(alike) != 1:
             close = get_close_matches(name, self.names, n=1)
