@@ -39,12 +39,11 @@ def print_scores(title: str, scores: list[Arrays]) -> None:
         *(_share(pooled[key]) for key in _SHARES.values()),
         pooled["wrong signs"].sum(),
         pooled["failed"].sum(),
-        f"{pooled['seconds'].mean():.1f}",
     )
 
 
 def report(problems: list[Problem], quick: bool, run: str | None, workers: int) -> None:
-    print_header("Log", "tdformer", *BASELINES, *_SHARES, "Wrong signs", "Failed", "Seconds")
+    print_header("Log", "tdformer", *BASELINES, *_SHARES, "Wrong signs", "Failed")
     jobs = (delayed(measured)(problem, quick, run) for problem in problems)
     scores = []
     for score in Parallel(workers, return_as="generator")(jobs):
