@@ -199,6 +199,7 @@ def test_segments_have_their_own_rollouts():
     ("episodes", "steps", "code"),
     [(1, 30, "few_episodes"), (2, 2, "few_episodes"), (12, 1, "poor_coverage")],
 )
+@pytest.mark.usefixtures("modest_work")
 def test_a_tiny_log_gives_no_confident_wrong_answer(episodes, steps, code):
     log = steering(False, episodes, steps)
     result = tdformer.evaluate(log, GAMMA, policy=damping)

@@ -89,6 +89,7 @@ def test_a_random_policy_is_averaged_whether_or_not_it_takes_rng():
         (False, lambda x: 0.3 - 0.3 * x, 8),
     ],
 )
+@pytest.mark.usefixtures("modest_work")
 def test_continuous_states_match_simulation_and_the_result_can_be_saved(
     discrete, policy, horizon, tmp_path
 ):

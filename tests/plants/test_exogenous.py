@@ -45,6 +45,7 @@ def test_they_are_found_and_the_hour_wraps(record):
     ("named", "said"),
     [(["price", "hour"], "as logged: 'price', 'hour'."), ([], "No column is taken as exogenous.")],
 )
+@pytest.mark.usefixtures("least_work")
 def test_naming_them_overrules_the_search(record, named, said):
     result = evaluated(record, thermostat(at_peak=17), exogenous=named)
     assert said in " ".join(result.assumptions)

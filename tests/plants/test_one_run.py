@@ -106,6 +106,7 @@ def test_a_pi_controller_starts_with_the_integral_of_the_logged_past():
     assert abs(result.value - warm) < abs(result.value - cold)
 
 
+@pytest.mark.usefixtures("modest_work")
 def test_without_dither_other_controllers_are_not_covered():
     log = loaded(historian(PLANT, INCUMBENT, dither=0))
     ranking = tdformer.compare(log, GAMMA, CONTROLLERS | {"same": INCUMBENT}, quick=True)
@@ -115,6 +116,7 @@ def test_without_dither_other_controllers_are_not_covered():
     assert "poor_coverage" not in codes(ranking.results["same"])
 
 
+@pytest.mark.usefixtures("modest_work")
 def test_formulas_give_a_cost_and_an_alarm_that_the_log_never_shows(record):
     limit = round(record.pv.max() + 0.05, 2)
     log = tdformer.load(
