@@ -45,7 +45,6 @@ def tclab():
 
 def by_tdformer(training, seed):
     model = tdformer.fit_model(training.log(), seed=seed)
-    print(model)
 
     def forecast(test, start, steps):
         paths = model.simulate(test.inputs[start:], steps, after=test.log(rows=start + 1))
