@@ -37,7 +37,13 @@ def test_a_jump_is_left_to_networks_though_other_columns_are_exact():
     assert "networks" in repr(tdformer.fit_model(with_a_jump(), quick=True))
 
 
-def test_networks_that_forecast_worse_do_not_win_by_their_other_losses(monkeypatch):
+@pytest.mark.parametrize(("step_error", "winner"), [(2, "closed form"), (0.5, "networks")])
+def test_networks_that_forecast_worse_win_only_if_their_single_steps_are_better(
+    monkeypatch, step_error, winner
+):
+    def usual_error(material, model):
+        return 1 if model.is_closed_form else step_error
+
     def in_favour_of_networks(material, model, folds):
         return float(model.is_closed_form)
 
@@ -47,7 +53,8 @@ def test_networks_that_forecast_worse_do_not_win_by_their_other_losses(monkeypat
     forecast_losses = Material.forecast_losses
     monkeypatch.setattr(Material, "loss", in_favour_of_networks)
     monkeypatch.setattr(Material, "forecast_losses", against_networks)
-    assert "closed form" in repr(tdformer.fit_model(with_a_jump(), quick=True))
+    monkeypatch.setattr(Material, "usual_error", usual_error)
+    assert winner in repr(tdformer.fit_model(with_a_jump(), quick=True))
 
 
 @pytest.mark.parametrize("misses_alike", [True, False])

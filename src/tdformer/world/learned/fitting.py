@@ -117,13 +117,16 @@ class Fitting:
         return networks if self._beats(networks, closed) else closed
 
     def _beats(self, networks: LearnedModel, closed: LearnedModel) -> bool:
-        """Values rest on forecasts, so a better account of the noise cannot make up for those."""
+        """Values rest on predictions, so a better account of the noise cannot make up for those.
+
+        Worse forecasts alone do not count against networks. Where motion is chaotic, a model that
+        soon falls back on the mean forecasts best, and says little of a policy.
+        """
         material, folds = self.material, networks.members
-        worse_by = material.forecast_losses(networks, folds) - material.forecast_losses(
-            closed, folds
-        )
-        if worse_by.mean() > _MOST_WORSE:
-            return False
+        if material.usual_error(networks) > material.usual_error(closed):
+            own, rival = (material.forecast_losses(x, folds).mean() for x in (networks, closed))
+            if own - rival > _MOST_WORSE:
+                return False
         return material.loss(networks, folds) < material.loss(closed, folds)
 
     def _network_inputs(self, inputs: Inputs, closed: LearnedModel | None) -> Inputs:
