@@ -79,7 +79,7 @@ def _misses(intervals: np.ndarray, truth: np.ndarray) -> np.ndarray:
 
 
 def score(answers: Arrays, truth: np.ndarray) -> Arrays:
-    """Return the `error` and `seconds` of one log, and flags for its values and gains.
+    """Return the `error` of one log, and flags for its values and gains.
 
     Wrong means that the interval misses the truth. A gain is `ok` if both of its values are.
     """
@@ -95,7 +95,6 @@ def score(answers: Arrays, truth: np.ndarray) -> Arrays:
         "failed": np.isnan(answers["values"]),
         "large gains found": (clear & has_right_sign)[is_large],
         "wrong signs": clear & ~has_right_sign,
-        "seconds": np.atleast_1d(answers["seconds"]),
     }
 
 

@@ -88,14 +88,18 @@ def true_gains(problem: Problem, settings: dict[str, Setting]) -> dict[str, floa
     }
 
 
-def measured(problem: Problem) -> dict[str, float]:
-    """Only the state is named. ARX is told the reward and the exogenous columns."""
+def tuned(problem: Problem, clock: Callable[[], float]) -> tuple[tdformer.Improvement, float]:
+    """Return what `tune` finds with only the state named, and its seconds by that `clock`."""
     table, plant = problem.table, problem.plant
     load, tune = tdformer.load, tdformer.tune  # which imports them
-    began = time.process_time()
+    began = clock()
     found = tune(load(table, state=problem.state), GAMMA, plant.family, plant.ranges)
-    seconds = time.process_time() - began
+    return found, clock() - began
 
+
+def measured(problem: Problem) -> dict[str, float]:
+    """ARX is told the reward and the exogenous columns."""
+    found, seconds = tuned(problem, time.process_time)
     gains = true_gains(problem, rival_settings(problem) | {"tdformer": found.parameters})
     most = max(gains.values())
     gain = gains["tdformer"]
@@ -125,11 +129,8 @@ def report(problems: list[Problem]) -> None:
 def timed_case(name: str, seed: int) -> tuple[int, str]:
     """Return how many parameters a case has, and the seconds that `tune` takes."""
     problem = case(name, seed)
-    table, plant = problem.table, problem.plant
-    load, tune = tdformer.load, tdformer.tune  # which imports them
-    began = time.perf_counter()
-    tune(load(table, state=problem.state), GAMMA, plant.family, plant.ranges)
-    return len(plant.ranges), f"{time.perf_counter() - began:.1f}"
+    _, seconds = tuned(problem, time.perf_counter)
+    return len(problem.plant.ranges), f"{seconds:.1f}"
 
 
 def _cell(figure: float) -> str:

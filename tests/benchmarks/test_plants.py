@@ -108,7 +108,6 @@ def test_scores_count_misses_signs_and_failures():
         "ok": np.array([True, True, True, False, False]),
         "gain intervals": values[1:, None] + [-0.5, 0.5],
         "clear": np.array([True, True, False, False]),
-        "seconds": np.array(1.0),
     }
     score = scoring.score(answers, truth)
     assert score["error"] == pytest.approx((1 + 14 + 0 + 8) / 4 / 20)
