@@ -421,6 +421,15 @@ def test_a_fit_to_such_a_trial_takes_more_patients(rng):
     assert fitted.evaluate().value == pytest.approx(table.stroke.mean(), abs=0.002)
 
 
+@pytest.mark.parametrize("columns", [["patient_id"], ["patient_id", "arm", "stroke"]])
+def test_such_a_trial_gives_any_patient_the_same_answer(rng, columns):
+    table = stateless_trial(rng).assign(patient_id=np.arange(N))
+    found = WHOLE.evaluate(tdformer.load(table, **STATELESS), 1)
+    means = table.groupby("arm").stroke.mean().tolist()
+    assert found.predict(table[columns][:2]) == pytest.approx([table.stroke.mean()] * 2, abs=0.002)
+    assert found.q(table[columns][:2]) == pytest.approx(np.array([means, means]), abs=0.005)
+
+
 def test_a_few_ids_that_come_again_and_again_are_a_state(rng):
     table = stateless_trial(rng).assign(user_id=rng.integers(20, size=N))
     assert tdformer.load(table, **STATELESS).state_names == ("user_id",)

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tdformer.logs.columns import Flags, Floats, Integers
-from tdformer.logs.columns.table import Columns, canonical
+from tdformer.logs.columns.table import NO_STATE, Columns, canonical
 from tdformer.logs.formats.sources import is_named, open_columns
 from tdformer.support.messages import InputError, listed, option
 
@@ -351,6 +351,8 @@ class StateSchema:
 
     def _may_go_by_position(self, columns: Columns) -> bool:
         """Tell whether one side has no names for its columns. A row of numbers is no header."""
+        if self.names[0] == NO_STATE:  # no column stands for it
+            return False
         if list(columns.names) == ["observations"]:
             return True
         if columns.first_row == 0 and list(columns.names) == list(map(str, range(len(self.names)))):
