@@ -58,8 +58,9 @@ def td_mlp(log: Arrays, gamma: float, queries: np.ndarray, seed: int) -> np.ndar
         torch.nn.Flatten(0),
     )
     target = copy.deepcopy(critic).requires_grad_(False)
-    optimiser = torch.optim.Adam(critic.parameters(), lr=3e-4)
+    optimiser = torch.optim.Adam(critic.parameters(), lr=3e-4, fused=True)
     predictions = []
+    torch.set_flush_denormal(True)  # Adam's moments for dead units decay into slow numbers
     for step in range(1, MLP_CHECKPOINTS[-1] + 1):
         batch = torch.randint(len(now), (100,))
         goal = rewards[batch] + discounts[batch] * target(after[batch])
@@ -70,4 +71,5 @@ def td_mlp(log: Arrays, gamma: float, queries: np.ndarray, seed: int) -> np.ndar
             target.load_state_dict(critic.state_dict())
         if step in MLP_CHECKPOINTS:
             predictions.append(critic(asked).detach().numpy() * scale)
+    torch.set_flush_denormal(False)
     return np.array(predictions)
