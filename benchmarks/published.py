@@ -128,7 +128,7 @@ BENCHMARKS = [
     Benchmark(
         "episodes-needed",
         "Logs of the size that `episodes_needed` gives",
-        "benchmarks.outcomes more-data --processes 60 --first 2200 --repeats 2",
+        "benchmarks.outcomes more-data --processes 60 --first 2300 --repeats 2",
         resumes=True,
     ),
     Benchmark("memory", "A policy with memory", "benchmarks.outcomes memory --seeds 2"),

@@ -12,6 +12,8 @@ from scipy import stats
 
 import tdformer
 from tdformer import InputError
+from tdformer.evaluation.infer.intervals import Estimate
+from tdformer.evaluation.infer.sample_size import _at_upper_limit
 from tests.helpers.checks import codes, holds, textbook_width
 from tests.helpers.decisions import GAMMA, MOVES, PAY, exact_q, lookup, steering, table_log
 from tests.helpers.tuned import MODEST, Tuned, in_pieces_of
@@ -265,15 +267,23 @@ def test_that_many_episodes_give_a_clear_difference_four_times_in_five():
 
 
 def test_an_estimated_difference_needs_the_episodes_that_assure_a_clear_one():
-    """True differences are drawn around the estimate, and each gets a z-test of that size."""
+    """True differences are drawn around 0. Those that gave such an estimate get a z-test."""
     found = tdformer.compare(trial(2000, 1, 0.07, 1), 1, {"bold": ARMS["bold"]})
     gap, count = found.difference("bold"), found.episodes_needed("bold")
     error, rng = np.ptp(gap.interval) / 2 / 1.96, np.random.default_rng(0)
-    truths = rng.normal(gap.value, error, 20_000)
+    truths = rng.normal(0, np.hypot(gap.value, error), 1_000_000)
+    truths = truths[abs(rng.normal(truths, error) - gap.value) < 0.05 * error]
     later_error = error * (2000 / count) ** 0.5
     is_clear = abs(rng.normal(truths, later_error)) > 1.96 * later_error
     assert is_clear.mean() == pytest.approx(0.8, abs=0.02)
     assert count > 1.2 * found.episodes_needed("bold", difference=gap.value)
+
+
+def test_a_spread_that_rests_on_few_episodes_is_planned_for_at_its_upper_limit():
+    """The limit is that of χ², for a first log of 30 normal returns."""
+    errors = stats.norm.ppf((np.arange(30) + 0.5) / 30)
+    planned = _at_upper_limit(Estimate(0.0, np.arange(30), errors))
+    assert planned.errors == pytest.approx(errors * (29 / stats.chi2.ppf(0.2, 29)) ** 0.5, rel=0.02)
 
 
 def test_more_of_the_same_episodes_do_not_cover_a_policy():

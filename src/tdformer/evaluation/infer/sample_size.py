@@ -8,8 +8,12 @@ answer is the least n at which it passes the interval's side four times in five.
 A fit to fewer episodes is smoother, which draws two values together. So for an n below n₀, the
 bound on the fit's bias is also taken off the difference.
 
+The sampling error is itself estimated, and mostly too low where a few episodes carry it. So the
+plan takes its upper 80% limit (Browne, 1995).
+
 A difference that was only estimated may truly be smaller, so its own error adds to that spread.
-The chance is then the assurance of O'Hagan, Stevens and Campbell (2005), and not the power.
+The chance is then the assurance of O'Hagan, Stevens and Campbell (2005), and not the power. Small
+differences are more common than large ones, so the estimate is first drawn toward 0.
 """
 
 import math
@@ -19,7 +23,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import NamedTuple
 
-from scipy.special import ndtr
+from scipy.special import ndtr, ndtri
 
 from tdformer.evaluation.infer.choice import Conclusion
 from tdformer.evaluation.infer.facts import Facts
@@ -58,6 +62,14 @@ class _Assumed(NamedTuple):
 
     difference: float
     error: float
+
+    @classmethod
+    def from_estimate(cls, estimate: float, error: float) -> "_Assumed":
+        """Return the posterior under a normal prior around 0, of variance estimate² + error²."""
+        if not error:
+            return cls(estimate, error=0.0)
+        kept = 1 - 1 / ((estimate / error) ** 2 + 2)
+        return cls(kept * estimate, math.sqrt(kept) * error)
 
 
 @dataclass(frozen=True)
@@ -99,7 +111,9 @@ class Planning:
     ) -> Need:
         pair = {name: self.prospects[name] for name in (first, second)}
         ours, theirs = (self.prospects[name].estimates[0] for name in (first, second))
-        assumed = _Assumed(difference, error=(ours - theirs).deviation if is_estimated else 0.0)
+        assumed = _Assumed(difference, error=0.0)
+        if is_estimated:
+            assumed = _Assumed.from_estimate(difference, (ours - theirs).deviation)
         need = _need(pair, self.prospects[logged], assumed, self.stretch, self.facts)
         if self.runs and need.episodes:
             return Need(math.ceil(self.runs * need.episodes / self.facts.episodes))
@@ -125,7 +139,8 @@ def _need(
     better, worse = pair.values()
     if assumed.difference < 0:
         better, worse = worse, better
-    gaps = [high - low for high, low in product(better.estimates, worse.estimates)]
+    candidates = product(better.estimates, worse.estimates)
+    gaps = [_at_upper_limit(high - low) for high, low in candidates]
 
     def is_enough(episodes: float) -> bool:
         times = episodes / facts.episodes
@@ -140,6 +155,12 @@ def _need(
     if is_enough(math.inf):
         return Need(None, f"The difference is too small to show in {counts.stop:,} episodes.")
     return _instead("the bound on its bias is too large beside it", _most_biased(pair, logged))
+
+
+def _at_upper_limit(gap: Estimate) -> Estimate:
+    """The logarithm of a standard error that k units carry is unsure by about 1 / (2 √k)."""
+    unsure = 0.5 / math.sqrt(gap.dominant_units())
+    return replace(gap, errors=gap.errors * math.exp(ndtri(_POWER) * unsure))
 
 
 def _chance(
