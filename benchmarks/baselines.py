@@ -42,7 +42,13 @@ def boosted_returns(log: Arrays, gamma: float, queries: np.ndarray, seed: int) -
     return model.predict(asked)
 
 
-def td_mlp(log: Arrays, gamma: float, queries: np.ndarray, seed: int) -> np.ndarray:
+def td_mlp(
+    log: Arrays,
+    gamma: float,
+    queries: np.ndarray,
+    seed: int,
+    checkpoints: tuple[int, ...] = MLP_CHECKPOINTS,
+) -> np.ndarray:
     """A 256×256 critic trained by TD. One row of predictions per checkpoint."""
     torch.manual_seed(seed)
     now, after, asked = (torch.tensor(x, dtype=torch.float32) for x in _inputs(log, queries))
@@ -61,7 +67,7 @@ def td_mlp(log: Arrays, gamma: float, queries: np.ndarray, seed: int) -> np.ndar
     optimiser = torch.optim.Adam(critic.parameters(), lr=3e-4, fused=True)
     predictions = []
     torch.set_flush_denormal(True)  # Adam's moments for dead units decay into slow numbers
-    for step in range(1, MLP_CHECKPOINTS[-1] + 1):
+    for step in range(1, checkpoints[-1] + 1):
         batch = torch.randint(len(now), (100,))
         goal = rewards[batch] + discounts[batch] * target(after[batch])
         optimiser.zero_grad()
@@ -69,7 +75,7 @@ def td_mlp(log: Arrays, gamma: float, queries: np.ndarray, seed: int) -> np.ndar
         optimiser.step()
         if step % 100 == 0:
             target.load_state_dict(critic.state_dict())
-        if step in MLP_CHECKPOINTS:
+        if step in checkpoints:
             predictions.append(critic(asked).detach().numpy() * scale)
     torch.set_flush_denormal(False)
     return np.array(predictions)

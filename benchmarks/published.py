@@ -190,11 +190,13 @@ BENCHMARKS = [
     Benchmark("accuracy", "Error of state values", "benchmarks.accuracy"),
     Benchmark("pretrained", "What pretraining adds", "benchmarks.pretrained"),
     Benchmark("speed", "Time for state values", "benchmarks.speed", is_timed=True),
-    Benchmark("coverage", "Coverage of the logging policy's interval", "benchmarks.coverage"),
+    Benchmark(
+        "coverage", "Coverage of the logging policy's interval", "benchmarks.coverage --repeats 100"
+    ),
     Benchmark(
         "coverage-updated",
         "Coverage after two updates",
-        "benchmarks.coverage --updates 2 --only frozenlake taxi wobbly-cartpole",
+        "benchmarks.coverage --repeats 100 --updates 2 --only frozenlake taxi wobbly-cartpole",
     ),
     Benchmark("scale", "Large logs", "benchmarks.scale --only rows peers", is_timed=True),
     Benchmark(

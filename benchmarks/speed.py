@@ -7,11 +7,12 @@ from collections.abc import Callable
 import torch
 
 import tdformer
-from benchmarks.baselines import td_mlp
+from benchmarks.baselines import MLP_CHECKPOINTS, td_mlp
 from benchmarks.suite import REPORTED, Case, available
 from benchmarks.tables import print_header, print_row
 
 QUERIES = 300
+TIMED_STEPS = 2000  # of the MLP, whose steps all cost the same
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -31,9 +32,9 @@ def time_mlp(case: Case, threads: int) -> float:
     queries = log["observations"][:QUERIES]
     usual = torch.get_num_threads()
     torch.set_num_threads(threads)
-    elapsed = seconds(lambda: td_mlp(log, case.gamma, queries, seed=0))
+    elapsed = seconds(lambda: td_mlp(log, case.gamma, queries, seed=0, checkpoints=(TIMED_STEPS,)))
     torch.set_num_threads(usual)
-    return elapsed
+    return elapsed * MLP_CHECKPOINTS[-1] / TIMED_STEPS
 
 
 def main() -> None:
@@ -41,6 +42,7 @@ def main() -> None:
     cases = [case for case in REPORTED if case.transitions == 10_000 and available(case.task)]
     # These first runs also pay for imports. A small network can be quicker on one thread.
     time_tdformer(cases[0])
+    time_mlp(cases[0], threads=1)
     threads = min((torch.get_num_threads(), 1), key=lambda count: time_mlp(cases[0], count))
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads; the MLP on {threads}\n")
     print_header("Log", "tdformer (s)", "MLP (s)", "times faster")
