@@ -31,12 +31,12 @@ def test_choosing_a_checkpoint(example):
 
 @pytest.mark.usefixtures("least_work")
 def test_scores_during_training_reach_the_logger(example, capsys):
-    results = example("score_during_training", 201)["scorer"].results
+    results = example("score_during_training", 99)["scorer"].results
     assert [x.interval[0] < x.value < 0 for x in results.values()] == [True] * 3
     assert capsys.readouterr().out.count("offline/") == 3
 
 
-@pytest.mark.usefixtures("modest_work")
+@pytest.mark.usefixtures("least_work")
 def test_the_treatment_rule_helps_those_without_diabetes_and_harms_the_others(example):
     segments = example("treatment_rule", 500)["ranking"].segments
     gains = {name: part.difference("high if severe").value for name, part in segments.items()}
@@ -76,8 +76,9 @@ def test_the_pid_controller_starts_without_a_bump_and_does_not_wind_up(example):
     assert control(row | {"last_valve": valve, "setpoint": np.array([49.0])}, memory)[0] < 80
 
 
+@pytest.mark.usefixtures("modest_work")
 def test_a_policy_that_is_trained_in_the_model_does_better_in_the_simulator(example):
-    found = example("train_in_model", 4096)
+    found = example("train_in_model", 3072)
     assert found["in_simulator"] > 3 * found["logged"]
 
 

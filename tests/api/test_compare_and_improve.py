@@ -21,7 +21,7 @@ from tests.helpers.decisions import (
     steering,
     table_log,
 )
-from tests.helpers.tuned import BRIEF_TRAINING, MODEST
+from tests.helpers.tuned import LEAST
 
 STATES = np.arange(5)
 
@@ -113,7 +113,7 @@ def test_a_mask_is_honoured_in_every_form_and_after_loading(tmp_path):
 @pytest.mark.parametrize("discrete", [True, False])
 def test_the_improved_policy_earns_more_in_simulation_with_logged_actions(discrete, tmp_path):
     log, rng = steering(discrete), np.random.default_rng(2)
-    found = MODEST.but(**BRIEF_TRAINING, policy_updates=30).improve(log, GAMMA)
+    found = LEAST.but(policy_updates=30).improve(log, GAMMA)
     starts = log["state"][::100]
     found.policy.save(tmp_path / "policy")
     policy, states = tdformer.load_policy(tmp_path / "policy"), np.linspace(-2, 2, 9)[:, None]

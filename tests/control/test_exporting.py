@@ -24,7 +24,7 @@ def as_tensor(rows):
     return torch.tensor(np.column_stack([rows.x, rows.kind == "b"]), dtype=torch.float32)
 
 
-@pytest.mark.usefixtures("modest_work")
+@pytest.mark.usefixtures("least_work")
 def test_the_onnx_file_the_module_and_the_saved_policy_give_the_same_actions(tmp_path):
     def reward(rows):
         return -((rows.action - rows.x / 2 - (rows.kind == "b")) ** 2)

@@ -12,11 +12,11 @@ from tdformer.control.tuning.search import Search
 from tdformer.control.tuning.trials import Trial
 from tests.helpers.checks import holds
 from tests.helpers.decisions import MOVES, PAY, exact_q, table_log
-from tests.helpers.tuned import BRIEF_TRAINING, MODEST
+from tests.helpers.tuned import BRIEF_TRAINING, LEAST, MODEST
 from tests.plants.simulators import GAMMA, Loop, Room, historian, logged, proportional, true_value
 
 PLANT = Loop(delay=2)
-SMALL = MODEST.but(**BRIEF_TRAINING, trial_runs=48, logged_starts=200, last_discount=0.05)
+SMALL = LEAST.but(last_discount=0.05)
 GAINS = {"gain": (0.1, 8)}
 
 
@@ -168,6 +168,7 @@ def test_the_judging_half_also_gets_settings_that_stay_nearer_to_the_log():
     assert search.finalists() == [{"x": 4}, {"x": 1}, {"x": 0.25}]
 
 
+@pytest.mark.usefixtures("least_work")
 def test_a_table_gets_the_exactly_best_member_of_the_family():
     def constant(action):
         return lambda states: np.full(len(states), round(action))
@@ -188,7 +189,7 @@ def test_single_decisions_get_a_threshold_that_keeps_a_limit_on_a_chance():
         return lambda o: (o["severity"] > above).astype(int)
 
     found = (
-        SMALL.but(trial_runs=128)
+        MODEST.but(**BRIEF_TRAINING, logged_starts=200)
         .unprepared(log, 1)
         .tune(rule, {"above": (0, 1)}, limits={"harm": 0.5})
     )
@@ -224,7 +225,7 @@ def test_a_range_is_searched_by_ratios_only_if_it_is_positive_and_wide(ends, mid
     assert [Range(*ends).at(share) for share in (-0.1, 0.5, 1.1)] == [ends[0], middle, ends[1]]
 
 
-@pytest.mark.usefixtures("modest_work")
+@pytest.mark.usefixtures("least_work")
 def test_the_command_prints_json_and_draws_a_report(run, record):
     record[["pv", "sp", "valve"]][:1200].to_csv("log.csv", index=False)
     Path("laws.py").write_text(

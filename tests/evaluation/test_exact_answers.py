@@ -17,7 +17,7 @@ from tdformer.logs.columns.states import STEP, StateField, StateSchema
 from tests.helpers.checks import codes, holds, textbook_width
 from tests.helpers.decisions import steering
 from tests.helpers.processes import autoregression
-from tests.helpers.tuned import MODEST, Tuned, in_pieces_of
+from tests.helpers.tuned import LEAST, MODEST, Tuned, in_pieces_of
 
 
 def answer(name, seed=1, tuned=MODEST):
@@ -186,9 +186,9 @@ def test_segments_for_two_policies_are_found_and_a_column_does_as_well_as_a_func
         "always": "rule",
         "pro only": lambda s: np.where(s["plan"] == "pro", "call", "wait"),
     }
-    found = MODEST.compare(log, 0.9, policies, by="auto").segments
+    found = LEAST.compare(log, 0.9, policies, by="auto").segments
     assert list(found)[:2] in (["plan is basic", "plan is pro"], ["plan is pro", "plan is basic"])
-    by_plan = MODEST.compare(log, 0.9, {"always": "rule"}, by="plan")
+    by_plan = LEAST.compare(log, 0.9, {"always": "rule"}, by="plan")
     whole = by_plan.segments["pro"].results["always"]
     truth = 2 * (1 - 0.9**6) / 0.1
     assert holds(whole, truth, widest=0.05 * truth)

@@ -187,7 +187,7 @@ def test_segments_have_their_own_rollouts():
     log = steering(False)
     starts = log["state"][::25]
     log["far"] = np.where(abs(starts) > 0.7, "yes", "no").repeat(25)
-    found = MODEST.compare(log, GAMMA, {"new": damping}, by="far", estimator="model").segments
+    found = LEAST.compare(log, GAMMA, {"new": damping}, by="far", estimator="model").segments
     for name, part in found.items():
         own = starts[log["far"][::25] == name]
         truth = steered_value(damping, own)
@@ -199,10 +199,9 @@ def test_segments_have_their_own_rollouts():
     ("episodes", "steps", "code"),
     [(1, 30, "few_episodes"), (2, 2, "few_episodes"), (12, 1, "poor_coverage")],
 )
-@pytest.mark.usefixtures("modest_work")
 def test_a_tiny_log_gives_no_confident_wrong_answer(episodes, steps, code):
     log = steering(False, episodes, steps)
-    result = tdformer.evaluate(log, GAMMA, policy=damping)
+    result = MODEST.but(training=(600, 600)).evaluate(log, GAMMA, policy=damping)
     assert (result.status, code in codes(result)) == ("doubtful", True)
     worst = log["reward"].min() / (1 - GAMMA)
     assert holds(result, steered_value(damping, log["state"][::steps]), widest=-1.01 * worst)

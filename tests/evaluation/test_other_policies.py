@@ -14,6 +14,7 @@ from tdformer.tasks import collect
 from tests.helpers.checks import codes, holds, textbook_width
 from tests.helpers.decisions import GAMMA, PAY, exact_q, lookup, steered_value, steering, table_log
 from tests.helpers.processes import autoregression
+from tests.helpers.tuned import MODEST
 
 CHANCES = np.random.default_rng(1).dirichlet([1] * 3, 5)
 STATES = np.arange(5)
@@ -89,7 +90,7 @@ def test_a_random_policy_is_averaged_whether_or_not_it_takes_rng():
         (False, lambda x: 0.3 - 0.3 * x, 8),
     ],
 )
-@pytest.mark.usefixtures("modest_work")
+@pytest.mark.usefixtures("least_work")
 def test_continuous_states_match_simulation_and_the_result_can_be_saved(
     discrete, policy, horizon, tmp_path
 ):
@@ -145,6 +146,7 @@ def test_an_action_that_acts_a_step_late_is_warned_of():
     assert "delayed_effects" in codes(result)
 
 
+@pytest.mark.usefixtures("least_work")
 def test_baird_s_counterexample_with_rewards_does_not_diverge():
     features = np.c_[2 * np.eye(7), np.ones(7)]
     features[6, 6:] = 1, 2
@@ -165,7 +167,6 @@ def test_baird_s_counterexample_with_rewards_does_not_diverge():
         assert result.value == pytest.approx(truth, rel=0.03)
 
 
-@pytest.mark.usefixtures("modest_work")
 def test_mountain_car_does_not_diverge():
     def rock(s):
         return 2 * (s[:, 1] >= 0)
@@ -174,7 +175,8 @@ def test_mountain_car_does_not_diverge():
     truth = tdformer.evaluate(
         collect("MountainCar-v0", rock, episodes=30, workers=1).log, 0.99
     ).logged_return
-    found = tdformer.compare(log, 0.99, {"rock": rock, "brake": lambda s: 2 - rock(s)}).results
+    policies = {"rock": rock, "brake": lambda s: 2 - rock(s)}
+    found = MODEST.but(training=(750, 750)).compare(log, 0.99, policies).results
     assert found["rock"].value == pytest.approx(truth, rel=0.1)
     assert holds(found["rock"], truth, widest=(truth + 100) / 3)  # never arriving is worth −100
     assert "poor_coverage" in codes(found["brake"]) or found["brake"].value == pytest.approx(-100)

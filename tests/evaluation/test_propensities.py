@@ -88,16 +88,15 @@ def test_the_critic_takes_the_states_share_out_of_the_variance():
     assert found["doubly-robust"].value == pytest.approx(3 * state.mean() + 0.8, abs=0.05)
 
 
-@pytest.mark.parametrize("name", WEIGHTED)
-def test_intervals_hold_as_often_as_they_should_and_are_no_wider_than_needed(name):
-    truth, found = (0.8 + 1) / (1 - 0.9 * 0.66), []
-    for seed in range(40):
-        log = ragged(200, seed)
-        found.append(tdformer.evaluate(log, 0.9, policy=MOSTLY_ONE, estimator=name, horizon=3))
-    truth *= 1 - (0.9 * 0.66) ** 3
-    assert sum(holds(x, truth) for x in found) >= 36
-    width = np.median([np.ptp(x.interval) for x in found])
-    assert width < 1.6 * 3.92 * np.std([x.value for x in found])
+def test_intervals_hold_as_often_as_they_should_and_are_no_wider_than_needed():
+    truth = (0.8 + 1) * (1 - (0.9 * 0.66) ** 3) / (1 - 0.9 * 0.66)
+    logs = (ragged(200, seed) for seed in range(40))
+    results = [tdformer.evaluate(log, 0.9, policy=MOSTLY_ONE, horizon=3) for log in logs]
+    for name in WEIGHTED:
+        found = [result.estimates[name] for result in results]
+        assert sum(holds(x, truth) for x in found) >= 36
+        width = np.median([np.ptp(x.interval) for x in found])
+        assert width < 1.6 * 3.92 * np.std([x.value for x in found])
 
 
 @pytest.mark.parametrize("family", [families.hidden_state, families.hidden_type])

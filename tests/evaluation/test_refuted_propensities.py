@@ -186,6 +186,7 @@ def test_rounded_propensities_are_not_refuted(rng):
 
 
 @pytest.mark.parametrize("stated_slope", [1, 0])
+@pytest.mark.usefixtures("least_work")
 def test_densities_are_tested_too(rng, stated_slope):
     state = rng.normal(size=1000)
     action = rng.normal(5 * state, 5)

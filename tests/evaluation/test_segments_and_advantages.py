@@ -53,6 +53,7 @@ def test_auto_finds_for_whom_a_policy_gains_and_measures_it_on_other_episodes():
     assert f"Where age > {age:g} (" in str(found)
 
 
+@pytest.mark.usefixtures("least_work")
 def test_auto_finds_nothing_where_the_gain_is_the_same_for_all():
     found = [segments_of(offers(seed, 200, lambda _: 1)) for seed in range(8)]
     assert sum(bool(x.segments) for x in found) <= 1

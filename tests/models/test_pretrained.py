@@ -53,12 +53,13 @@ def test_it_finds_the_values_and_is_what_evaluate_runs():
     assert error(tdformer.evaluate(log, GAMMA).predict(queries), values) < 0.1
 
 
-def test_a_program_that_sets_the_number_of_threads_gets_the_same_value(tmp_path):
+def test_a_program_that_sets_the_number_of_threads_gets_the_same_value(tmp_path, monkeypatch):
     log = process(150)[0]  # long enough for systems that torch factorises in parallel
     np.savez(tmp_path / "log.npz", **log)
     # In a process of its own, since the setting cannot be undone.
     program = "import torch, tdformer; torch.set_num_threads(2)\n"
     program += f"print(tdformer.evaluate('log.npz', {GAMMA}).value)"
+    monkeypatch.setenv("OMP_WAIT_POLICY", "passive")  # the other core is busy with other tests
     printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, timeout=300)
     assert float(printed) == pytest.approx(tdformer.evaluate(log, GAMMA).value, rel=1e-3)
 
@@ -166,7 +167,7 @@ def test_the_prior_is_seeded_and_its_targets_are_what_its_logs_teach():
     assert np.mean([pair.corrcoef()[0, 1] for pair in pairs]) > 0.3
 
 
-@pytest.mark.usefixtures("modest_work")
+@pytest.mark.usefixtures("least_work")
 def test_the_command_resumes_to_the_same_weights_and_evaluate_takes_them(run, monkeypatch):
     monkeypatch.setattr(streams, "_TRANSITIONS_PER_CALL", 1000)
     command = ("pretrain", "adaptive", "--context", 300, "--held-out", 16, "--json", "--out")

@@ -8,7 +8,7 @@ import pytest
 
 import tdformer
 from tests.helpers.checks import codes, holds
-from tests.helpers.tuned import BRIEF_TRAINING, MODEST
+from tests.helpers.tuned import LEAST
 from tests.plants.simulators import GAMMA, Loop, historian, logged, proportional, true_value
 
 PLANT = Loop(delay=4)
@@ -65,6 +65,7 @@ def test_a_note_names_the_dead_time_and_the_setpoint(ranking):
     assert "replayed as logged: 'sp'." in notes
 
 
+@pytest.mark.usefixtures("least_work")
 def test_history_overrules_the_lags(record):
     result = tdformer.evaluate(
         loaded(record), GAMMA, policy=CONTROLLERS["gentle"], history=6, quick=True
@@ -106,7 +107,7 @@ def test_a_pi_controller_starts_with_the_integral_of_the_logged_past():
     assert abs(result.value - warm) < abs(result.value - cold)
 
 
-@pytest.mark.usefixtures("modest_work")
+@pytest.mark.usefixtures("least_work")
 def test_without_dither_other_controllers_are_not_covered():
     log = loaded(historian(PLANT, INCUMBENT, dither=0))
     ranking = tdformer.compare(log, GAMMA, CONTROLLERS | {"same": INCUMBENT}, quick=True)
@@ -116,7 +117,7 @@ def test_without_dither_other_controllers_are_not_covered():
     assert "poor_coverage" not in codes(ranking.results["same"])
 
 
-@pytest.mark.usefixtures("modest_work")
+@pytest.mark.usefixtures("least_work")
 def test_formulas_give_a_cost_and_an_alarm_that_the_log_never_shows(record):
     limit = round(record.pv.max() + 0.05, 2)
     log = tdformer.load(
@@ -181,7 +182,7 @@ def test_a_fit_takes_a_further_run(record, fitted):
 def test_improve_takes_one_run():
     plant = Loop(delay=0)
     record = historian(plant, proportional(-0.5), dither=0.5, rows=2000)
-    tuned = MODEST.but(**BRIEF_TRAINING, logged_starts=300, last_discount=0.05, policy_updates=30)
+    tuned = LEAST.but(last_discount=0.05, policy_updates=30)
     found = tuned.improve(loaded(record), GAMMA)
 
     def improved(o):
@@ -191,6 +192,7 @@ def test_improve_takes_one_run():
     assert true_value(plant, improved, record, runs=500) < 0.8 * record.cost.mean() / (1 - GAMMA)
 
 
+@pytest.mark.usefixtures("least_work")
 def test_the_command_line_reads_a_historians_csv(run, tmp_path, record, ranking):
     times = pd.date_range("2025-03-01", periods=len(record), freq="10s")
     record[["pv", "sp", "valve"]].assign(timestamp=times).to_csv("loop.csv", index=False)
@@ -208,6 +210,7 @@ def test_the_command_line_reads_a_historians_csv(run, tmp_path, record, ranking)
 
 
 @pytest.mark.parametrize("kind", ["a switch", "two valves"])
+@pytest.mark.usefixtures("least_work")
 def test_dead_time_is_found_for_other_actions(kind):
     rng, level = np.random.default_rng(0), np.zeros(2000)
     first, second = rng.integers(2, size=len(level)), rng.normal(size=len(level))

@@ -94,7 +94,7 @@ def actor(distribution, mode):
     ],
     ids=["torch", "numpy", "python"],
 )
-@pytest.mark.usefixtures("modest_work")
+@pytest.mark.usefixtures("least_work")
 def test_a_policy_that_draws_from_a_global_generator_repeats_on_any_thread(policy):
     log, before = tdformer.load(table_log()), torch.get_rng_state()
     with ThreadPoolExecutor(4) as threads:

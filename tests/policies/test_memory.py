@@ -38,7 +38,7 @@ def recalling(observations, memory):
     return memory, memory
 
 
-@pytest.mark.usefixtures("modest_work")
+@pytest.mark.usefixtures("least_work")
 def test_weights_carry_a_memory_that_no_state_shows(tmp_path):
     result = tdformer.evaluate(cued(), 1, policy=recalling, quick=True)
     assert holds(result, 1, widest=textbook_width(0.5, 600))

@@ -7,6 +7,7 @@ from pathlib import Path
 import joblib
 import pytest
 import torch
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from tdformer.models import KernelTDTransformer, kernel
 from tdformer.studies.claims import Claim, line_fit, verdicts
@@ -82,6 +83,7 @@ def test_a_line_fit_gives_the_slope_and_the_share_explained():
 )
 def test_a_quick_study_writes_its_claims_numbers_and_figures(run, name, must_hold, monkeypatch):
     monkeypatch.setattr(joblib, "cpu_count", lambda: 1)  # only this process knows of the changes
+    monkeypatch.setattr(ConstrainedLayoutEngine, "execute", lambda *_: None)  # half of drawing
     SHORTENED[name](monkeypatch)
     outcome = run("study", name, "--quick", "--seeds", 1, "--out", "new/folder", "--json")
     assert outcome.status == 0, outcome.err

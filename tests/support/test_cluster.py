@@ -203,6 +203,8 @@ def test_a_studys_seeds_give_the_local_numbers(cluster, tmp_path):
 
 
 def test_a_worker_that_is_killed_midway_changes_nothing(cluster):
+    """It leaves one worker, so it is the last to use the cluster."""
+
     class DiesWhileSumming(WorkerPlugin):
         def setup(self, worker):
             self.worker = worker
@@ -221,8 +223,6 @@ def test_a_worker_that_is_killed_midway_changes_nothing(cluster):
     assert cluster.workers["b"].wait(timeout=10) == 1
     assert_same(spread, local, STATES)
     assert spread.interval == pytest.approx(local.interval, rel=1e-7)
-    cluster.workers["b"] = cluster.start_worker("b")
-    client.wait_for_workers(2, timeout=120)
 
 
 @pytest.mark.parametrize("listens", [False, True])

@@ -18,6 +18,8 @@ from tests.pretraining.test_pretrain import SMALL, assert_equal, episodic, every
 
 LOG = autoregression(40, 10) | {"actions": np.arange(400) % 3 % 2}
 STATES = LOG["observations"][:50]
+# The stand-in handles each operation in Python, and every step of training has the same ones.
+BRIEF = LEAST.but(training=(50, 50), short_training=50)
 
 
 @pytest.fixture(params=["stand-in", "cuda"])
@@ -52,14 +54,14 @@ def assert_same_on(on_device, work, tolerance=1e-6):
     ids=["default", "horizon", "layers", "policy"],
 )
 def test_evaluation_in_one_piece(on_device, options):
-    assert_same_on(on_device, partial(LEAST.evaluate, LOG, 0.9, **options))
+    assert_same_on(on_device, partial(BRIEF.evaluate, LOG, 0.9, **options))
 
 
 @pytest.mark.parametrize(
     ("sample_rows", "tolerance"), [(10**9, 1e-6), (90, 2e-3)], ids=["sums", "layers"]
 )
 def test_evaluation_in_pieces(on_device, tmp_path, sample_rows, tolerance):
-    tuned = LEAST.but(sizes=in_pieces_of(256), sample_rows=sample_rows)
+    tuned = BRIEF.but(sizes=in_pieces_of(256), sample_rows=sample_rows)
 
     def work(device):
         result = tuned.evaluate(LOG, 0.9, start_states=STATES, device=device)
@@ -74,7 +76,7 @@ def test_the_model_gives_nearly_the_same_answer(on_device):
     log["terminated"] = log["truncated"] & (log["next_state"] > 0)
     log["truncated"] &= ~log["terminated"]
     work = partial(
-        LEAST.evaluate, log, 0.7, policy=lambda x: 1 - 2 * (x[:, 0] > 0), estimator="model"
+        BRIEF.evaluate, log, 0.7, policy=lambda x: 1 - 2 * (x[:, 0] > 0), estimator="model"
     )
     assert on_device(work).value == pytest.approx(work(device="cpu").value, rel=0.03)
 
@@ -83,13 +85,13 @@ def test_weights_and_a_warped_column(on_device):
     log = LOG | {"propensity": np.full(400, 0.5), "observations": LOG["observations"].copy()}
     log["observations"][390, 0] = 1e5
     options = {"policy": lambda x: (x[:, 0] > 0).astype(int), "estimator": "doubly-robust"}
-    assert_same_on(on_device, partial(LEAST.evaluate, log, 0.5, **options))
+    assert_same_on(on_device, partial(BRIEF.evaluate, log, 0.5, **options))
 
 
 def test_a_comparison_in_pieces(on_device):
     log, tuned = (
         steering(discrete=False, episodes=20),
-        LEAST.but(sizes=in_pieces_of(256)),
+        BRIEF.but(sizes=in_pieces_of(256)),
     )
     policies = {"column": "new", "far": lambda x: 3 + x}
     log["new"] = -0.5 * log["state"]
@@ -102,7 +104,9 @@ def test_a_comparison_in_pieces(on_device):
 @pytest.mark.parametrize("policy", [None, lambda x: (x[:, 0] > 0).astype(int)])
 def test_a_batch_moves_once_and_sums_and_solves_stay_on_the_device(policy):
     with SecondDevice() as device:
-        MODEST.evaluate(LOG, 0.9, policy=policy, estimator="td", device=DEVICE)
+        MODEST.but(short_training=50).evaluate(
+            LOG, 0.9, policy=policy, estimator="td", device=DEVICE
+        )
     tokens, features = 440, max(size for size, _ in device.solved)
     assert device.arrived.count(((tokens,), torch.bool)) == 1
     assert {place for size, place in device.solved if size == features} == {DEVICE}

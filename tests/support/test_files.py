@@ -23,6 +23,7 @@ WRITERS = {
 
 @pytest.mark.parametrize("source", ["logs/a.csv", "logs", "logs/*.csv"])
 @pytest.mark.parametrize("write", WRITERS.values(), ids=WRITERS)
+@pytest.mark.usefixtures("least_work")
 def test_the_library_never_writes_over_the_log(write, source, tmp_path):
     (tmp_path / "logs").mkdir()
     pd.DataFrame(table_log(episodes=20)).to_csv(log := tmp_path / "logs/a.csv", index=False)

@@ -33,6 +33,7 @@ def relative_error(values, truth):
     return np.sqrt(np.mean((values - truth) ** 2)) / truth.std()
 
 
+@pytest.mark.usefixtures("modest_work")
 def test_values_match_the_closed_form_on_a_log_larger_than_the_search_sample():
     result = tdformer.evaluate(autoregression(episodes=2000, steps=10), 0.9)
     assert relative_error(result.predict(QUERIES), autoregression_values(QUERIES, 0.9)) < 0.08
@@ -48,6 +49,7 @@ def test_noise_columns_are_ignored():
 
 
 @pytest.mark.parametrize(("gamma", "horizon"), [(1.0, 1), (1.0, 15), (0.95, 25)])
+@pytest.mark.usefixtures("modest_work")
 def test_a_horizon_within_and_beyond_the_episodes(gamma, horizon):
     result = tdformer.evaluate(autoregression(episodes=150), gamma, horizon=horizon)
     truth = autoregression_values(QUERIES, gamma, horizon)

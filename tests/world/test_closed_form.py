@@ -38,6 +38,7 @@ def test_a_jump_is_left_to_networks_though_other_columns_are_exact():
 
 
 @pytest.mark.parametrize(("step_error", "winner"), [(2, "closed form"), (0.5, "networks")])
+@pytest.mark.usefixtures("least_work")
 def test_networks_that_forecast_worse_win_only_if_their_single_steps_are_better(
     monkeypatch, step_error, winner
 ):
