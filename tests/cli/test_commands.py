@@ -103,7 +103,6 @@ def test_help_does_not_import_torch(program):
     assert "torch" not in done.stderr
 
 
-@pytest.mark.usefixtures("modest_work")
 def test_the_demo_brackets_the_simulated_truth(run):
     answer = json.loads(run("demo", "--json").out)
     assert lost_keys("demo", paths(answer)) == set()

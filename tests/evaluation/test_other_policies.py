@@ -146,7 +146,6 @@ def test_an_action_that_acts_a_step_late_is_warned_of():
     assert "delayed_effects" in codes(result)
 
 
-@pytest.mark.usefixtures("least_work")
 def test_baird_s_counterexample_with_rewards_does_not_diverge():
     features = np.c_[2 * np.eye(7), np.ones(7)]
     features[6, 6:] = 1, 2
